@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test lint soak
+.PHONY: install demo demo-sites demo-devices test lint soak
 install: $(READY)
 
 # PyPI's Linux torch is a CUDA build of several GB. To get the CPU one, give pip the PyTorch project's
@@ -14,6 +14,12 @@ $(READY): pyproject.toml constraints.txt
 
 demo: $(READY)
 	$(BIN)/sottovoce simulate
+
+demo-sites: $(READY)
+	$(BIN)/python -m sottovoce.simulations.demos.sites
+
+demo-devices: $(READY)
+	$(BIN)/python -m sottovoce.simulations.demos.devices
 
 test: $(READY)
 	$(BIN)/python -m pytest

@@ -33,9 +33,9 @@ def atomic_writer(path: Path, *, private: bool = False, durable: bool = True) ->
         partial.unlink(missing_ok=True)
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: bytes, *, private: bool = False) -> None:
     """Write ``data`` to ``path``, whole or not at all."""
-    with atomic_writer(path) as file:
+    with atomic_writer(path, private=private) as file:
         file.write(data)
 
 

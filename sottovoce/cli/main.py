@@ -8,7 +8,21 @@ from typing import Annotated
 import typer
 
 from sottovoce import __version__
-from sottovoce.cli import data, pretrain, privacy, score, simulate, site
+from sottovoce.cli import (
+    compare,
+    data,
+    doctor,
+    edge,
+    enroll,
+    evaluate,
+    hub,
+    pretrain,
+    privacy,
+    score,
+    server,
+    simulate,
+    site,
+)
 from sottovoce.errors import SottovoceError
 
 app = typer.Typer(
@@ -17,11 +31,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # they would print local variables, which can be patient data
     rich_markup_mode=None,
 )
-for command in (simulate.simulate, score.score, data.check, data.synth, data.transcribe, pretrain.pretrain):
+for command in (
+    *(simulate.simulate, score.score, evaluate.evaluate, compare.compare),
+    *(data.check, data.synth, data.transcribe, pretrain.pretrain),
+    *(privacy.plan, privacy.audit, doctor.doctor),
+):
     app.command()(command)
-app.command()(privacy.plan)
-app.command()(privacy.audit)
+edge.edge_app.command()(enroll.enroll)
+app.add_typer(server.server_app, name="server")
 app.add_typer(site.site_app, name="site")
+app.add_typer(hub.hub_app, name="hub")
+app.add_typer(edge.edge_app, name="edge")
 app.add_typer(data.cache_app, name="cache")
 
 
@@ -53,6 +73,11 @@ def main() -> None:
         app(prog_name="sottovoce")
     except SottovoceError as error:
         sys.exit(f"Error: {error}")
+    except ModuleNotFoundError as error:
+        sys.exit(
+            f"Error: this command needs {error.name}, which is not installed. The light sottovoce-edge "
+            "distribution runs only `edge` and `score`; for the rest, install the full one."
+        )
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
         sys.exit(

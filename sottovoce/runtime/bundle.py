@@ -4,6 +4,7 @@ Nothing in it is code or a pickle. It carries a known input and output, because 
 model that they cannot run and then return nonsense without an error.
 """
 
+import hashlib
 import io
 import json
 import zipfile
@@ -44,6 +45,8 @@ class Bundle:
     scorer: Scorer
     privacy: dict[str, Any]
     about: dict[str, Any]
+    digest: str  # the file's SHA-256
+    encoder_digest: str  # the same for two models whose encoders give the same output
 
 
 def bundle_bytes(
@@ -98,7 +101,8 @@ def read_bundle(file: io.BufferedIOBase, name: str) -> Bundle:
     """Do what ``load_bundle`` does, on an open file."""
     try:
         with zipfile.ZipFile(file) as archive:
-            return _unpacked(archive, name)
+            file.seek(0)
+            return _unpacked(archive, name, hashlib.file_digest(file, "sha256").hexdigest())
     except (SottovoceError, ImportError):
         raise
     except Exception as error:  # zip, JSON, safetensors and LiteRT each fail in ways of their own
@@ -108,7 +112,7 @@ def read_bundle(file: io.BufferedIOBase, name: str) -> Bundle:
         ) from error
 
 
-def _unpacked(archive: zipfile.ZipFile, name: str) -> Bundle:
+def _unpacked(archive: zipfile.ZipFile, name: str, digest: str) -> Bundle:
     if sum(member.file_size for member in archive.infolist()) > _MAX_UNPACKED_BYTES:
         raise ValueError("too large for a model")
     manifest = json.loads(archive.read("manifest.json"))
@@ -122,9 +126,11 @@ def _unpacked(archive: zipfile.ZipFile, name: str) -> Bundle:
     front_end = FrontEnd(**manifest["front_end"])
     settings = HeadSettings(**manifest["heads"] | {"tasks": tuple(manifest["heads"]["tasks"])})
     known, voters = safetensors.load(archive.read("known.safetensors")), []
+    encoders = hashlib.sha256(json.dumps(manifest["front_end"], sort_keys=True).encode())
     for index in range(manifest["voters"]):
         heads = Heads(safetensors.load(archive.read(f"heads-{index}.safetensors")), settings)
-        voter = Voter(LiteEncoder(archive.read(f"encoder-{index}.tflite")), heads)
+        encoders.update(encoder := archive.read(f"encoder-{index}.tflite"))
+        voter = Voter(LiteEncoder(encoder), heads)
         # The heads start from the stored embedding, since a last-bit difference could flip a rounded code.
         embedding = known[f"embedding-{index}"]
         if not (
@@ -136,8 +142,13 @@ def _unpacked(archive: zipfile.ZipFile, name: str) -> Bundle:
                 f"{_CURE} If that does not help, upgrade ai-edge-litert."
             )
         voters.append(voter)
-    scorer = Scorer(voters, front_end, settings)
-    return Bundle(scorer=scorer, privacy=dict(manifest["privacy"]), about=dict(manifest["about"]))
+    return Bundle(
+        scorer=Scorer(voters, front_end, settings),
+        privacy=dict(manifest["privacy"]),
+        about=dict(manifest["about"]),
+        digest=digest,
+        encoder_digest=encoders.hexdigest(),
+    )
 
 
 def _test_sound() -> np.ndarray:

@@ -1,0 +1,6 @@
+"""``sottovoce compare``."""
+
+
+def compare() -> None:
+    """Not built yet."""
+    raise NotImplementedError

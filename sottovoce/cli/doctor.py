@@ -1,0 +1,6 @@
+"""``sottovoce doctor``."""
+
+
+def doctor() -> None:
+    """Not built yet."""
+    raise NotImplementedError

@@ -1,0 +1,6 @@
+"""``sottovoce enroll``."""
+
+
+def enroll() -> None:
+    """Not built yet."""
+    raise NotImplementedError

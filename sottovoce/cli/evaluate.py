@@ -1,0 +1,6 @@
+"""``sottovoce evaluate``."""
+
+
+def evaluate() -> None:
+    """Not built yet."""
+    raise NotImplementedError

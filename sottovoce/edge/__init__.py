@@ -1,0 +1,1 @@
+"""The device: it listens, scores and keeps a local history."""

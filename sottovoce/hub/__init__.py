@@ -1,0 +1,1 @@
+"""The device service: it enrols devices, signs models for them and shows their health."""

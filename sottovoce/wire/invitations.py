@@ -1,0 +1,135 @@
+"""Single-use, expiring invitations, and the issuer's book of them.
+
+An invitation holds the issuer's address, its certificate authority and a secret. So the guest trusts the
+right server from its first byte, and the server knows whom it invited. Send it as you would a password.
+"""
+
+import base64
+import hashlib
+import json
+import secrets
+import sqlite3
+import ssl
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from sottovoce.errors import SottovoceError
+from sottovoce.files import read_text
+
+INVITATION_VERSION = 1
+_MAX_BYTES = 20_000
+_COMMANDS = {"site": "sottovoce site join", "device": "sottovoce edge enroll"}
+_WRAPPING = "\"'`<>\u2018\u2019\u201c\u201d\u200b\ufeff"  # what mail and chat programs put round pasted text
+
+
+@dataclass(frozen=True, kw_only=True)
+class Invitation:
+    """What a guest needs to enrol. ``kind`` is ``site`` or ``device``; ``terms`` are that kind's own."""
+
+    kind: str
+    host: str
+    port: int
+    authority: bytes  # PEM
+    secret: str = field(repr=False)
+    terms: Mapping[str, Any] = field(default_factory=dict)
+
+    def text(self) -> str:
+        """Return the one word that the guest pastes."""
+        facts = json.dumps([self.host, self.port, self.secret, self.terms], separators=(",", ":")).encode()
+        packed = zlib.compress(facts + b"\n" + ssl.PEM_cert_to_DER_cert(self.authority.decode()), 9)
+        body = base64.urlsafe_b64encode(packed).decode().rstrip("=")
+        return f"sottovoce.{self.kind}.{INVITATION_VERSION}.{body}"
+
+
+def read_invitation(given: str, kind: str) -> Invitation:
+    """Read a pasted invitation, or the file that holds one. No error repeats the secret."""
+    word, name = _joined(given), "The invitation"
+    if not word.startswith("sottovoce.") or (len(word) < 100 and Path(given).is_file()):
+        if len(given) > 255:
+            raise SottovoceError("The invitation has lost its start. Copy all of it, from 'sottovoce.' on.")
+        word, name = _joined(read_text(Path(given), max_bytes=_MAX_BYTES)), f"{given}: the invitation"
+    _, found, version, body, *_ = [*word.split("."), "", "", ""]
+    if found != kind and found in _COMMANDS:
+        raise SottovoceError(f"{name} is for a {found}. Give it to `{_COMMANDS[found]}`.")
+    if version.isdecimal() and version != str(INVITATION_VERSION):
+        raise SottovoceError(f"{name} was made by a later Sottovoce. Upgrade this one.")
+    try:
+        unpacker = zlib.decompressobj()
+        facts, der = unpacker.decompress(base64.urlsafe_b64decode(body + "=="), _MAX_BYTES).split(b"\n", 1)
+        if not unpacker.eof:  # the end holds the checksum
+            raise ValueError("cut short")
+        host, port, secret, terms = json.loads(facts)
+        authority = ssl.DER_cert_to_PEM_cert(der).encode()
+        return Invitation(
+            kind=kind,
+            host=str(host),
+            port=int(port),
+            authority=authority,
+            secret=str(secret),
+            terms=dict(terms),
+        )
+    except (ValueError, TypeError, zlib.error) as error:
+        raise SottovoceError(f"{name} is cut short or mistyped. Copy all of it again.") from error
+
+
+def _joined(text: str) -> str:
+    return "".join(letter for letter in text if not (letter.isspace() or letter in _WRAPPING))
+
+
+class InvitationRefusedError(SottovoceError):
+    """An invitation is unknown, used, withdrawn or expired. The text is fit to send to whoever showed it."""
+
+
+class InvitationBook:
+    """The invitations issued, as a table in the issuer's database. It keeps only each secret's hash.
+
+    It commits nothing, so a caller can redeem an invitation and record the guest in one transaction.
+    """
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+        database.execute(
+            "CREATE TABLE IF NOT EXISTS invitations "
+            "(hash TEXT PRIMARY KEY, guest TEXT NOT NULL, expires REAL NOT NULL, used_by TEXT)"
+        )
+
+    def issue(self, guest: str, *, expires: float) -> str:
+        """Return a new secret for this guest. Any earlier one of theirs stops working."""
+        self.withdraw(guest)
+        secret = secrets.token_urlsafe(24)
+        self._database.execute(
+            "INSERT INTO invitations VALUES (?, ?, ?, NULL)", (_hash(secret), guest, expires)
+        )
+        return secret
+
+    def withdraw(self, guest: str) -> None:
+        """Cancel this guest's invitations."""
+        self._database.execute("DELETE FROM invitations WHERE guest = ?", (guest,))
+
+    def redeem(self, secret: str, holder: str, *, now: float) -> str:
+        """Return the guest that a secret was issued to, and bind the secret to ``holder``, a public key.
+
+        The same holder may ask again until it expires, so a lost reply does not cost the invitation.
+        """
+        self._database.execute(
+            "UPDATE invitations SET used_by = ? WHERE hash = ? AND used_by IS NULL AND expires > ?",
+            (holder, _hash(secret), now),
+        )
+        query = "SELECT guest, expires, used_by FROM invitations WHERE hash = ?"
+        if (row := self._database.execute(query, (_hash(secret),)).fetchone()) is None:
+            raise InvitationRefusedError("The invitation is unknown or was withdrawn. Ask for a new one.")
+        guest, expires, used_by = row
+        if used_by not in (None, holder):
+            raise InvitationRefusedError(
+                "The invitation was already used. If not by you, tell its sender. Ask for a new one."
+            )
+        if expires <= now:
+            raise InvitationRefusedError("The invitation has expired. Ask for a new one.")
+        return str(guest)
+
+
+def _hash(secret: str) -> str:
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
