@@ -1,1 +1,1 @@
-"""The device service: it enrols devices, signs models for them and shows their health."""
+"""The hub: it enrols devices, signs models for them, and shows staff their health and flags."""
