@@ -5,5 +5,5 @@ from typing import Annotated
 
 import typer
 
-State = Annotated[Path, typer.Option("--state", envvar="SOTTOVOCE_STATE", help="The device's folder.")]
+State = Annotated[Path, typer.Option("--state", envvar="SOTTOVOCE_DEVICE", help="The device's folder.")]
 DEFAULT_STATE = Path("device")
