@@ -1,29 +1,36 @@
 """The ClientApp: Flower's messages in, a site's noised arrays and declared constants out."""
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
+from flwr.clientapp.typing import Mod
 
-from sottovoce.client.site import SITE_LOG, Site
+from sottovoce.client.log import SITE_LOG
 from sottovoce.errors import SottovoceError
 from sottovoce.wire.messages import (
     ARRAYS,
     CONSTANTS,
+    PACKED,
     Arrays,
     EvaluationRequest,
     Refusal,
     RefusedError,
     RoundRequest,
+    packed,
+    unpacked,
 )
+
+if TYPE_CHECKING:  # a worker with no approved study never loads torch
+    from sottovoce.client.site import Site
 
 Constant = TypeVar("Constant", str, int)
 
 
-def client_app(site_of: Callable[[Context], Site]) -> ClientApp:
+def client_app(site_of: Callable[[Context], "Site"], *, mods: Sequence[Mod] = ()) -> ClientApp:
     """Return the app for the site that each node's context stands for."""
-    app = ClientApp()
+    app = ClientApp(mods=list(mods))
 
     @app.query()
     def declare(message: Message, context: Context) -> Message:
@@ -44,7 +51,7 @@ def client_app(site_of: Callable[[Context], Site]) -> ClientApp:
                 round=_constant(message, "round", int),
                 weights=_weights(message),
             )
-            return _record(site_of(context).answer(request))
+            return _record(site_of(context).answer(request), message)
 
         return _reply(message, content)
 
@@ -52,7 +59,7 @@ def client_app(site_of: Callable[[Context], Site]) -> ClientApp:
     def evaluate(message: Message, context: Context) -> Message:
         def content() -> RecordDict:
             request = EvaluationRequest(study=_constant(message, "study", str), weights=_weights(message))
-            return _record(site_of(context).evaluate(request))
+            return _record(site_of(context).evaluate(request), message)
 
         return _reply(message, content)
 
@@ -72,7 +79,14 @@ def _reply(message: Message, content: Callable[[], RecordDict]) -> Message:
     return Message(Error(int(refusal), refusal.name), reply_to=message)
 
 
-def _record(arrays: Arrays) -> RecordDict:
+def _block(message: Message) -> object:
+    return message.content.config_records.get(CONSTANTS, ConfigRecord()).get(PACKED)
+
+
+def _record(arrays: Arrays, request: Message) -> RecordDict:
+    """A reply takes the form of its request."""
+    if _block(request):
+        return RecordDict({CONSTANTS: ConfigRecord({PACKED: packed(arrays)})})
     return RecordDict({ARRAYS: ArrayRecord({name: Array(value) for name, value in arrays.items()})})
 
 
@@ -86,6 +100,8 @@ def _constant(message: Message, name: str, kind: type[Constant]) -> Constant:
 
 def _weights(message: Message) -> Arrays:
     try:
+        if block := _block(message):
+            return unpacked(block)
         return {name: array.numpy() for name, array in message.content.array_records[ARRAYS].items()}
     except Exception as error:  # NumPy's reader fails in many ways
         raise RefusedError(

@@ -26,14 +26,15 @@ def open_site(
     cohort: Cohort,
     scorer_of: ScorerOf,
     progress: Progress = SILENT,
+    *,
+    once: bool = False,
 ) -> Site:
     """Check the policy, and only then read the audio of those who have not withdrawn.
 
     The checks on the data are for the site's operator, and so belong before the site joins a run.
     """
     policy, cache = folder.policy(), FeatureCache()
-    refuse_outside_policy(policy, study)
-    _refuse_if_it_cannot_finish(folder, study)
+    refuse_if_not_allowed(folder, study)
     groups = folder.split(cohort.participants)
     learner = build_learner(study, tasks)
     refuse_if_lacking(study, learner, policy.cohort, groups[Group.TRAINING])
@@ -51,11 +52,12 @@ def open_site(
     for name, why in idle_terms(learner, speakers[Group.TRAINING], study.front_end.frames).items():
         progress.warn(f"The objective {name} has nothing to work on: {why}.")
     held = People(training=speakers[Group.TRAINING], held_out=speakers[Group.HELD_OUT], cache=cache)
-    return Site(study, tasks, held, folder, scorer_of)
+    return Site(study, tasks, held, folder, scorer_of, once=once)
 
 
-def _refuse_if_it_cannot_finish(folder: SiteFolder, study: Study) -> None:
-    """A study that stops at the cap halfway would use up the budget and leave no model."""
+def refuse_if_not_allowed(folder: SiteFolder, study: Study) -> None:
+    """Raise if the policy forbids a study, or if it would stop at the cap and so spend for no model."""
+    refuse_outside_policy(folder.policy(), study)
     spent = folder.ledger.book().tally
     to_come = Counter(charges_of(study)) - Counter(spent)
     if reason := folder.ledger.meter.refusal(spent, to_come, folder.policy().cap):

@@ -4,21 +4,20 @@ Whether a request is refused depends on the request, the policy and the ledger, 
 """
 
 import hashlib
-import logging
 import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
-from safetensors import numpy as safetensors
 
 from sottovoce.client.folder import SiteFolder
 from sottovoce.client.gradients import Gradients
 from sottovoce.client.heldout import HeldOut, ScorerOf, exact_results, summed_histograms
+from sottovoce.client.log import SITE_LOG
 from sottovoce.client.people import People
 from sottovoce.client.policy import Policy
 from sottovoce.methods.plan import charges_of, evaluation_mechanism, mechanism_for, releases_of
-from sottovoce.privacy.ledger import OverBudgetError
+from sottovoce.privacy.ledger import OverBudgetError, ReplyLostError
 from sottovoce.privacy.randomness import Randomness, SeededRandomness
 from sottovoce.study.schema import Study
 from sottovoce.wire.messages import (
@@ -29,9 +28,9 @@ from sottovoce.wire.messages import (
     RoundRequest,
     SiteCard,
     array_fault,
+    packed,
+    unpacked,
 )
-
-SITE_LOG = logging.getLogger("sottovoce.site")
 
 
 def refuse_outside_policy(policy: Policy, study: Study) -> None:
@@ -47,10 +46,18 @@ class Site:
     """The only way out of a site's data. It takes the noise and the number of rounds from its own study.
 
     The study's model has heads for ``tasks``. ``scorer_of`` turns models into what a device would run.
+    With ``once``, a request whose reply was lost is refused, where it would otherwise be charged again.
     """
 
     def __init__(
-        self, study: Study, tasks: Sequence[str], people: People, folder: SiteFolder, scorer_of: ScorerOf
+        self,
+        study: Study,
+        tasks: Sequence[str],
+        people: People,
+        folder: SiteFolder,
+        scorer_of: ScorerOf,
+        *,
+        once: bool = False,
     ) -> None:
         refuse_outside_policy(folder.policy(), study)
         self.card = folder.policy().card
@@ -58,7 +65,7 @@ class Site:
         self.faults = 0  # times that a person's part could not be computed; it never leaves the site
         self._study, self._tasks, self._digest, self._legs = study, tuple(tasks), study.digest(), study.legs()
         self._plan = list(charges_of(study).items())
-        self._people = people
+        self._people, self._once = people, once
         self._leave_out(folder.ledger.book().withdrawn)
         wanted = study.privacy.private_evaluation and self.card.tasks
         self._held_out = HeldOut(study, tasks, people.cache, scorer_of) if wanted else None
@@ -101,15 +108,19 @@ class Site:
             raise RefusedError(Refusal.OUTSIDE_POLICY, f"The policy now forbids it: {'; '.join(objections)}.")
         request = _hashed(f"{self._digest} {self._tasks} {self.card} {part} {number}", weights)
         try:
-            receipt = self.folder.ledger.charge(request, charge, planned=planned, cap=policy.cap)
+            receipt = self.folder.ledger.charge(
+                request, charge, planned=planned, cap=policy.cap, once=self._once
+            )
         except OverBudgetError as error:
             raise RefusedError(Refusal.OVER_BUDGET, f"It is over budget: {error}.") from error
+        except ReplyLostError as error:
+            raise RefusedError(Refusal.ROUND_SPENT, f"The site sits this round out: {error}.") from error
         if (reply := receipt.stored) is None:
             if receipt.withdrawn != self._withdrawn:
                 self._leave_out(receipt.withdrawn, refill=True)
-            reply = safetensors.save(compute(self._randomness(part, number)))
+            reply = packed(compute(self._randomness(part, number)))
             self.folder.ledger.store(receipt, reply)
-        return dict(sorted(safetensors.load(reply).items()))
+        return unpacked(reply)
 
     def _leave_out(self, withdrawn: frozenset[str], *, refill: bool = False) -> None:
         """Prepare the people afresh, so that nothing of anyone who has left stays in use."""

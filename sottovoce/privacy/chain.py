@@ -1,6 +1,5 @@
 """A ledger's entries, each hashed with the one before, and what they add up to. Nothing here does I/O."""
 
-import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterable
@@ -9,6 +8,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from sottovoce.privacy.budget import Charge, Group
+from sottovoce.privacy.events import link
 
 LEDGER_VERSION = 1
 
@@ -61,13 +61,13 @@ class Book:
         """Return the entry that would record this event next."""
         text = json.dumps({"kind": _KINDS[type(event)], **asdict(event)}, allow_nan=False)
         number = self.entries + 1
-        return Entry(number, time, request, text, _link(self.head, number, time, request, text))
+        return Entry(number, time, request, text, link(self.head, number, time, request, text))
 
     def read_on(self, rows: Iterable[tuple[int, str, str, str, str]]) -> None:
         """Verify the next entries and add them up. After an error the book must be thrown away."""
         events: Counter[str] = Counter()  # a study repeats a few events, so each is parsed once
         for number, time, request, event, digest in rows:
-            if number != self.entries + 1 or digest != _link(self.head, number, time, request, event):
+            if number != self.entries + 1 or digest != link(self.head, number, time, request, event):
                 raise BrokenChainError(f"entry {self.entries + 1:,} was altered or removed")
             self.entries, self.head = number, digest
             events[event] += 1
@@ -88,7 +88,3 @@ def event_in(text: str) -> Event:
         return kind(**fields | ({"group": Group(fields["group"])} if kind is Charge else {}))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise BrokenChainError("an entry is of no known kind") from error
-
-
-def _link(previous: str, number: int, time: str, request: str, event: str) -> str:
-    return hashlib.sha256(f"{previous}\n{number}\n{time}\n{request}\n{event}".encode()).hexdigest()

@@ -52,6 +52,10 @@ class OverBudgetError(Exception):
     """A charge would pass the cohort's cap or its study's plan."""
 
 
+class ReplyLostError(Exception):
+    """A request was charged before, and a crash or later replies have taken its own."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Receipt:
     """Leave to compute one release or, if the request was answered before, that answer."""
@@ -109,14 +113,19 @@ class Ledger:
         with self._verified() as database:
             return [Entry(*row) for row in database.execute("SELECT * FROM entries ORDER BY number")]
 
-    def charge(self, request: str, charge: Charge, *, planned: int, cap: Cap) -> Receipt:
+    def charge(self, request: str, charge: Charge, *, planned: int, cap: Cap, once: bool = False) -> Receipt:
         """Record one release for good, before it is computed, unless this request has a stored reply.
 
-        ``planned`` is how many such releases the study holds.
+        ``planned`` is how many such releases the study holds. With ``once``, no request is charged twice.
         """
         with self._verified() as database:
             book, stored = self._book, self._stored(database, request)
             if stored is None:
+                if (
+                    once
+                    and database.execute("SELECT 1 FROM entries WHERE request = ?", (request,)).fetchone()
+                ):
+                    raise ReplyLostError("it has paid for this request, and no longer has the reply")
                 if book.tally[charge] >= planned:
                     raise OverBudgetError(
                         f"all {planned:,} releases of this part of the study have been made"
@@ -194,7 +203,7 @@ class Ledger:
             self._compare_with_mark(database)
             try:
                 yield database
-            except OverBudgetError:
+            except (OverBudgetError, ReplyLostError):
                 self._seen = _signature(self.path)
                 raise
             self._seen = _signature(self.path)

@@ -3,30 +3,72 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from sottovoce.privacy.accounting import ACCOUNTANT, Release, epsilon_of
 from sottovoce.privacy.budget import Group, Tally, releases_in
 
-_NOT_COVERED = (
-    "This is a simulation. It keeps no lasting ledger, so epsilon covers this one run only: "
-    "every other run on the same people adds to it.",
-    "Site names, declared sizes and tasks, and who is held out or at which site, are treated as public "
-    "and fixed. A simulation takes them from the corpus.",
-    "Someone who is at more sites than the study declares, or under two ids at one, is protected less.",
-    "The report's exact results, baselines, counts and warnings. They are not a private release: "
-    "only the model is, and any figures marked as privately evaluated.",
+_SEVERAL_SITES = (
+    "Someone who is at more sites than the study declares, or under two ids at one, is protected less."
+)
+_NEVER_COVERED = (
     "What a score or state code reveals about whoever is speaking. That is measured, never proved.",
     "Whether a site takes part at all, which it may decide by looking at its data.",
     "The feature cache, which is as sensitive as the recordings, and the time that a site takes to reply.",
 )
 
 
+@dataclass(frozen=True, kw_only=True)
+class Setting:
+    """What differs between the promise of a simulation and that of a deployment."""
+
+    ledger: str
+    scope: str
+    not_covered: tuple[str, ...]
+
+
+SIMULATION = Setting(
+    ledger="throwaway",
+    scope="for this one run only. It takes each site's size and tasks, and who trains where, as public",
+    not_covered=(
+        "This is a simulation. It keeps no lasting ledger, so epsilon covers this one run only: "
+        "every other run on the same people adds to it.",
+        "Site names, declared sizes and tasks, and who is held out or at which site, are treated as public "
+        "and fixed. A simulation takes them from the corpus.",
+        _SEVERAL_SITES,
+        "The report's exact results, baselines, counts and warnings. They are not a private release: "
+        "only the model is, and any figures marked as privately evaluated.",
+        *_NEVER_COVERED,
+    ),
+)
+DEPLOYMENT = Setting(
+    ledger="site",
+    scope="for this study. Each site's own ledger adds it to that site's other studies",
+    not_covered=(
+        "Other studies on the same people. Each site's ledger adds them up and stops at its lifetime cap.",
+        "The coordinator cannot see a site's ledger or check its code. So each site is listed with all that "
+        "the study lets it release, even if it missed rounds; its ledger has the exact figure.",
+        "Site names, declared sizes and tasks are public.",
+        _SEVERAL_SITES,
+        *_NEVER_COVERED,
+    ),
+)
+
+
 def simulation_statement(
     spent: Mapping[str, Tally], *, delta: float, seeded: bool, sites_per_participant: int = 1
 ) -> dict[str, Any]:
-    """Return the statement as JSON data, from what each site's ledger holds. It has no private value.
+    """Return the statement of a simulation, from what each site's throwaway ledger holds."""
+    return statement(
+        SIMULATION, spent, delta=delta, seeded=seeded, sites_per_participant=sites_per_participant
+    )
+
+
+def statement(
+    setting: Setting, spent: Mapping[str, Tally], *, delta: float, seeded: bool, sites_per_participant: int
+) -> dict[str, Any]:
+    """Return the statement as JSON data, from the most that each site has spent. It has no private value.
 
     Epsilon is ``None`` where there is no guarantee.
     """
@@ -35,17 +77,19 @@ def simulation_statement(
     where = "one site" if sites_per_participant == 1 else f"up to {sites_per_participant} sites"
     return {
         "guarantee": guaranteed,
-        "summary": _summary(worst, delta, seeded, where if sites_per_participant > 1 else None),
+        "summary": _summary(
+            worst, delta, seeded, where if sites_per_participant > 1 else None, setting.scope
+        ),
         "epsilon": worst if guaranteed else None,
         "delta": delta,
-        "ledger": "throwaway",
+        "ledger": setting.ledger,
         "max_sites_per_participant": sites_per_participant,
         "unit": "One participant, with all of their recordings and labels.",
         "neighbours": f"Two federations that differ by adding or removing one participant at {where}.",
         "accountant": ACCOUNTANT,
         "trusted": "The participant's own site. Each site adds its full noise, so neither the coordinator "
         "nor another site need be trusted.",
-        "not_covered": list(_NOT_COVERED),
+        "not_covered": list(setting.not_covered),
         "sites": [
             {"name": name, "delta": delta, "guarantee": guaranteed}
             | _spend(tally, Group.TRAINING, delta)
@@ -88,7 +132,7 @@ def _spend(tally: Tally, group: Group, delta: float) -> dict[str, Any]:
     }
 
 
-def _summary(epsilon: float, delta: float, seeded: bool, where: str | None) -> str:
+def _summary(epsilon: float, delta: float, seeded: bool, where: str | None, scope: str) -> str:
     if math.isinf(epsilon):
         return "Trained without noise: no DP guarantee."
     if seeded:
@@ -96,6 +140,5 @@ def _summary(epsilon: float, delta: float, seeded: bool, where: str | None) -> s
     who = f"each training participant, at {where}," if where else "each training participant"
     return (
         f"Differential privacy for {who} at epsilon {math.ceil(epsilon * 100) / 100:g}, "
-        f"delta {delta:g}, for this one run only. It takes each site's size and tasks, and who trains where, "
-        "as public."
+        f"delta {delta:g}, {scope}."
     )

@@ -11,15 +11,19 @@ from flwr.serverapp import Grid, ServerApp
 from sottovoce.errors import SottovoceError
 from sottovoce.methods.build import build_learners
 from sottovoce.methods.learner import Learner
-from sottovoce.methods.plan import mechanism_for, releases_of, study_tasks
+from sottovoce.methods.plan import mechanism_for, releases_of
 from sottovoce.models.voice import VoiceModel
 from sottovoce.progress import Progress
+from sottovoce.server.checkpoints import Checkpoints, Position
 from sottovoce.server.evaluation import private_results
 from sottovoce.server.messenger import Messenger
+from sottovoce.server.panel import Panel
 from sottovoce.strategies.optimizer import ServerOptimizer
 from sottovoce.strategies.replies import Expectation, average
 from sottovoce.study.schema import Leg, Study
-from sottovoce.wire.messages import Arrays, EvaluationRequest, RoundRequest, SiteCard, of_voters
+from sottovoce.wire.messages import Arrays, EvaluationRequest, RoundRequest, of_voters
+
+_NOT_KEPT = Checkpoints()
 
 
 @dataclass(frozen=True)
@@ -31,32 +35,51 @@ class Trained:
     private_results: dict[str, Any] = field(default_factory=dict)
 
 
-def server_app(study: Study, deliver: Callable[[Trained], None], progress: Progress) -> ServerApp:
-    """Return the app that runs this study and hands its models to ``deliver``."""
+def server_app(
+    study: Study,
+    deliver: Callable[[Trained], None],
+    progress: Progress,
+    *,
+    checkpoints: Checkpoints = _NOT_KEPT,
+    panel_of: Callable[[Grid], Panel] | None = None,
+) -> ServerApp:
+    """Return the app that runs this study, from its checkpoint if it has one, and delivers its models.
+
+    Without ``panel_of`` each site is asked once a round, and one usable reply is enough.
+    """
     app = ServerApp()
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
-        deliver(_Run(study, Messenger(grid), progress).train())
+        panel = panel_of(grid) if panel_of else Panel(Messenger(grid), progress)
+        deliver(_Run(study, panel, checkpoints, progress).train())
 
     return app
 
 
 class _Run:
-    def __init__(self, study: Study, messenger: Messenger, progress: Progress) -> None:
-        self._study = study
-        self._messenger = messenger
+    def __init__(self, study: Study, panel: Panel, checkpoints: Checkpoints, progress: Progress) -> None:
+        self._study, self._digest = study, study.digest()
+        self._panel = panel
+        self._checkpoints = checkpoints
         self._progress = progress
-        self._cards: Sequence[SiteCard] = messenger.roll_call(progress.warn)
-        self._complaints: set[str] = set()
+        self._at: Position = panel.convene(self._digest, checkpoints.load(self._digest))
+        checkpoints.save(self._at)  # whoever is asked from here on may spend, and must be in the statement
 
     def train(self) -> Trained:
-        legs, tasks = self._study.legs(), study_tasks(self._cards)
-        learners = build_learners(self._study, tasks)
-        for index, leg in enumerate(legs):
-            weights = self._train_leg(index, leg, learners[leg.voter])
-            learners[leg.voter].load_state_dict(
-                {n: torch.tensor(w) for n, w in weights.items()}, strict=False
+        at, learners = self._at, build_learners(self._study, self._at.tasks)
+        for voter, learner in enumerate(learners):
+            own = f"{voter}/"
+            _load(learner, {n.removeprefix(own): w for n, w in at.finished.items() if n.startswith(own)})
+        for leg in self._study.legs()[at.leg :]:
+            weights = self._train_leg(leg, learners[leg.voter])
+            _load(learners[leg.voter], weights)
+            at.finished |= {f"{leg.voter}/{name}": value for name, value in weights.items()}
+            at.leg, at.round = at.leg + 1, 0
+        if not at.used:
+            raise SottovoceError(
+                "The sites had spent every round before, so nothing was learnt and no model was made. "
+                "To train again, give the study another name."
             )
         models, seeds = [learner.model for learner in learners], self._study.voting.seeds
         return Trained(models[:seeds], models[seeds:], self._evaluate(learners[:seeds]))
@@ -66,48 +89,39 @@ class _Run:
             return {}
         own = [learner.weights(self._study.stages) for learner in learners]
         weights = of_voters([{name: value.numpy() for name, value in each.items()} for each in own])
-        request = EvaluationRequest(study=self._study.digest(), weights=weights)
-        cards = [card for card in self._cards if card.tasks]
-        replies = self._messenger.ask([card.name for card in cards], request)
+        cards = [card for card in self._at.cards if card.tasks]
+        request = EvaluationRequest(study=self._digest, weights=weights)
+        replies = self._panel.evaluations([card.name for card in cards], request)
         return private_results(self._study, cards, replies, self._progress.warn)
 
-    def _train_leg(self, index: int, leg: Leg, learner: Learner) -> Arrays:
-        stage, digest = leg.stage, self._study.digest()
+    def _train_leg(self, leg: Leg, learner: Learner) -> Arrays:
+        stage, at = leg.stage, self._at
         weights = {
             name: w.numpy().copy() for name, w in learner.weights(self._study.stages_of(leg.voter)).items()
         }
-        release = releases_of(self._study)[index]
+        release = releases_of(self._study)[at.leg]
         expected = {
             card.name: Expectation(
                 {name: weights[name].shape for name in own}, mechanism_for(stage, release, card)
             )
-            for card in self._cards
+            for card in at.cards
             if (own := learner.scales(stage, card.tasks))
         }
         optimizer = ServerOptimizer(weights, stage, learner.scales(stage))
+        if at.round:
+            optimizer.restore(at.round, at.optimizer)
         label = f"Training: {stage.name}" + (f", voter {leg.voter + 1}" if leg.voter else "")
-        for number in self._progress.track(range(stage.rounds), label, stage.rounds):
-            request = RoundRequest(study=digest, leg=index, round=number, weights=optimizer.weights)
-            optimizer.step(average(self._believed(request, expected), expected))
+        left = range(at.round, stage.rounds)
+        for number in self._progress.track(left, label, len(left)):
+            request = RoundRequest(study=self._digest, leg=at.leg, round=number, weights=optimizer.weights)
+            replies = self._panel.gradients(request, expected)
+            optimizer.step(average(replies, expected))
+            at.round, at.optimizer = number + 1, optimizer.state()
+            at.used |= {site: at.used.get(site, 0) + 1 for site in replies}
+            self._checkpoints.save(at)
+            self._panel.reached(at)
         return optimizer.result()
 
-    def _believed(self, request: RoundRequest, expected: dict[str, Expectation]) -> dict[str, Arrays]:
-        believed = {}
-        for site, reply in self._messenger.ask(list(expected), request).items():
-            if isinstance(reply, str):
-                self._complain(site, reply)
-            elif fault := expected[site].fault(reply):
-                self._complain(site, fault)
-            else:
-                believed[site] = reply
-        if not believed:
-            raise SottovoceError(
-                f"No site gave a usable reply in round {request.round + 1}, so no model was made. "
-                "The messages above say why."
-            )
-        return believed
 
-    def _complain(self, site: str, fault: str) -> None:
-        if (complaint := f"{site} was left out of at least one round: {fault}.") not in self._complaints:
-            self._complaints.add(complaint)
-            self._progress.warn(complaint)
+def _load(learner: Learner, weights: Arrays) -> None:
+    learner.load_state_dict({name: torch.tensor(value) for name, value in weights.items()}, strict=False)

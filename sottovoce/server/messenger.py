@@ -1,6 +1,7 @@
 """The coordinator's side of Flower's Message API: plain data in, plain data out."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
@@ -10,84 +11,145 @@ from sottovoce.runtime.codes import TASKS
 from sottovoce.wire.messages import (
     ARRAYS,
     CONSTANTS,
+    PACKED,
     Arrays,
     EvaluationRequest,
     Refusal,
     RoundRequest,
     SiteCard,
+    packed,
+    unpacked,
 )
 
-_DEADLINE_SECONDS = 3600
+_LARGEST_SITE = 10**7
+
+
+class Absence(str):
+    """Why a site's reply is missing or unusable, with the site's own code if it gave one."""
+
+    refusal: Refusal | None = None
 
 
 class Messenger:
     """Talks to the sites of one grid, by name."""
 
-    def __init__(self, grid: Grid) -> None:
+    def __init__(self, grid: Grid, deadline_seconds: float = 3600) -> None:
         self._grid = grid
-        self._nodes: dict[str, int] = {}
+        self._deadline_seconds = deadline_seconds
+        self._nodes: Mapping[str, int] = {}
 
     def roll_call(self, warn: Callable[[str], None]) -> list[SiteCard]:
         """Ask every site what it declares. One that declines is left out, with a warning."""
         questions = {node: RecordDict() for node in self._grid.get_node_ids()}
-        cards = []
+        cards, nodes = [], {}
         replies = self._exchange(questions, MessageType.QUERY)
         for node in questions:
             if absence := _absence(replies.get(node)):
                 warn(f"Node {node} takes no part: {absence}.")
                 continue
             card = _card(replies[node])
-            if card is None or card.name in self._nodes:
+            if card is None or card.name in nodes:
                 raise SottovoceError(
                     f"Node {node} did not declare a name of its own, a size and known tasks."
                 )
-            self._nodes[card.name] = node
+            nodes[card.name] = node
             cards.append(card)
         if not cards:
             raise SottovoceError("No site takes part, so no model was made. Each site's own log says why.")
+        self._nodes = nodes
         return sorted(cards, key=lambda card: card.name)
 
-    def ask(self, sites: Sequence[str], request: RoundRequest | EvaluationRequest) -> dict[str, Arrays | str]:
+    def ask(
+        self, sites: Sequence[str], request: RoundRequest | EvaluationRequest
+    ) -> dict[str, Arrays | Absence]:
         """Return each site's arrays, or why there are none."""
-        arrays = ArrayRecord({name: Array(value) for name, value in request.weights.items()})
         constants, kind = ConfigRecord({"study": request.study}), MessageType.EVALUATE
         if isinstance(request, RoundRequest):
             constants["leg"], constants["round"], kind = request.leg, request.round, MessageType.TRAIN
-        contents = {self._nodes[site]: RecordDict({ARRAYS: arrays, CONSTANTS: constants}) for site in sites}
-        replies = self._exchange(contents, kind)
-        return {site: _arrays(replies.get(self._nodes[site])) for site in sites}
+        replies = self._to_sites(sites, self._content(constants, request.weights), kind)
+        return {
+            site: reply if isinstance(reply, Absence) else _arrays(reply) for site, reply in replies.items()
+        }
+
+    def _content(self, constants: ConfigRecord, weights: Arrays) -> RecordDict:
+        arrays = ArrayRecord({name: Array(value) for name, value in weights.items()})
+        return RecordDict({ARRAYS: arrays, CONSTANTS: constants})
+
+    def _to_sites(self, sites: Sequence[str], content: RecordDict, kind: str) -> dict[str, Message | Absence]:
+        nodes = {site: self._nodes[site] for site in sites if site in self._nodes}
+        replies = self._exchange(dict.fromkeys(nodes.values(), content), kind)
+        answers = {site: _absence(replies.get(node)) or replies[node] for site, node in nodes.items()}
+        return {site: answers.get(site, Absence("it is revoked or has never connected")) for site in sites}
 
     def _exchange(self, contents: Mapping[int, RecordDict], kind: str) -> dict[int, Message]:
+        # A message dies with its deadline, so that a slow site does not pay for a round that has closed.
         messages = [
-            Message(content, dst_node_id=node, message_type=kind) for node, content in contents.items()
+            Message(content, dst_node_id=node, message_type=kind, ttl=self._deadline_seconds)
+            for node, content in contents.items()
         ]
-        replies = self._grid.send_and_receive(messages, timeout=_DEADLINE_SECONDS)
+        replies = self._grid.send_and_receive(messages, timeout=self._deadline_seconds)
         return {reply.metadata.src_node_id: reply for reply in replies}
+
+
+class NetworkMessenger(Messenger):
+    """Talks to enrolled sites, under the names that they were invited by.
+
+    Every message names the model's tasks, since a site may have restarted since the last. Arrays go as one
+    block, because Flower makes several HTTP calls for each array.
+    """
+
+    def __init__(self, grid: Grid, deadline_seconds: float, nodes: Callable[[], Mapping[str, int]]) -> None:
+        super().__init__(grid, deadline_seconds)
+        self._enrolled = nodes
+        self.tasks: tuple[str, ...] = TASKS
+
+    def cards(self, sites: Sequence[str], study: str) -> dict[str, SiteCard | Absence]:
+        """Have these sites get ready for a study, and return what each declares."""
+        content = RecordDict({CONSTANTS: ConfigRecord({"study": study, "tasks": list(self.tasks)})})
+        cards: dict[str, SiteCard | Absence] = {}
+        for site, reply in self._to_sites(sites, content, MessageType.QUERY).items():
+            if isinstance(reply, Absence):
+                cards[site] = reply
+            elif card := _card(reply):
+                cards[site] = replace(card, name=site)
+            else:
+                cards[site] = Absence("it did not declare a size and known tasks")
+        return cards
+
+    def _content(self, constants: ConfigRecord, weights: Arrays) -> RecordDict:
+        constants["tasks"], constants[PACKED] = list(self.tasks), packed(weights)
+        return RecordDict({CONSTANTS: constants})
+
+    def _to_sites(self, sites: Sequence[str], content: RecordDict, kind: str) -> dict[str, Message | Absence]:
+        self._nodes = self._enrolled()
+        return super()._to_sites(sites, content, kind)
 
 
 def _card(reply: Message) -> SiteCard | None:
     declared = dict(reply.content.config_records.get(CONSTANTS, {}))
     name, size, tasks = (declared.get(key) for key in ("name", "size", "tasks"))
-    if isinstance(name, str) and isinstance(size, int) and size > 0 and isinstance(tasks, list):
+    if isinstance(name, str) and type(size) is int and 0 < size <= _LARGEST_SITE and isinstance(tasks, list):
         known = tuple(task for task in TASKS if task in tasks)
         return SiteCard(name=name, size=size, tasks=known) if len(known) == len(tasks) else None
     return None
 
 
-def _absence(reply: Message | None) -> str | None:
+def _absence(reply: Message | None) -> Absence | None:
     """Only the code of an error is read: its text is the site's to write."""
     if reply is None:
-        return "it did not reply in time"
-    if reply.has_error():
-        reason = next((refusal.name for refusal in Refusal if refusal == reply.error.code), "lost")
-        return f"it gave no result ({reason.lower().replace('_', ' ')})"
-    return None
+        return Absence("it did not reply in time")
+    if not reply.has_error():
+        return None
+    refusal = next((refusal for refusal in Refusal if refusal == reply.error.code), None)
+    absence = Absence(f"it gave no result ({refusal.name.lower().replace('_', ' ') if refusal else 'lost'})")
+    absence.refusal = refusal
+    return absence
 
 
-def _arrays(reply: Message | None) -> Arrays | str:
-    if reply is None or reply.has_error():
-        return _absence(reply) or ""
+def _arrays(reply: Message) -> Arrays | Absence:
     try:
+        if block := reply.content.config_records.get(CONSTANTS, ConfigRecord()).get(PACKED):
+            return unpacked(block)
         return {name: array.numpy() for name, array in reply.content.array_records[ARRAYS].items()}
     except Exception:  # NumPy's reader fails in many ways
-        return "its reply cannot be read"
+        return Absence("its reply cannot be read")

@@ -22,7 +22,6 @@ class ServerOptimizer:
         self._velocity = {name: np.zeros(weights[name].shape) for name in scales}
         self._power = {name: np.zeros(weights[name].shape) for name in scales}
         self._tail_sum = {name: np.zeros(weights[name].shape) for name in scales}
-        self._tail_rounds = 0
         self._round = 0
 
     def step(self, averages: Mapping[str, Average]) -> None:
@@ -31,8 +30,7 @@ class ServerOptimizer:
         for name, mean in averages.items():
             moved = self.weights[name] - self._scales[name] * self._change(name, mean)
             self.weights[name] = np.asarray(moved, dtype=np.float32)
-        if self._round > self._stage.rounds * (1 - self._stage.tail):
-            self._tail_rounds += 1
+        if self._tail_rounds:
             for name, total in self._tail_sum.items():
                 total += self.weights[name]
 
@@ -44,6 +42,28 @@ class ServerOptimizer:
             name: np.asarray(total / self._tail_rounds, np.float32) for name, total in self._tail_sum.items()
         }
         return self.weights | tail
+
+    def state(self) -> dict[str, np.ndarray]:
+        """Return all that a later round depends on. It holds until the next step."""
+        return {f"{part}/{name}": value for part, own in self._parts().items() for name, value in own.items()}
+
+    def restore(self, rounds_done: int, state: Mapping[str, np.ndarray]) -> None:
+        """Go on from what ``state`` gave after so many rounds."""
+        self._round = rounds_done
+        for part, own in self._parts().items():
+            own.update({name: state[f"{part}/{name}"].copy() for name in own})
+
+    def _parts(self) -> dict[str, dict[str, np.ndarray]]:
+        return {
+            "weights": self.weights,
+            "velocity": self._velocity,
+            "power": self._power,
+            "tail": self._tail_sum,
+        }
+
+    @property
+    def _tail_rounds(self) -> int:
+        return max(0, self._round - math.floor(self._stage.rounds * (1 - self._stage.tail)))
 
     def _change(self, name: str, mean: Average) -> np.ndarray:
         stage = self._stage

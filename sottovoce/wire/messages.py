@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 import numpy as np
+import safetensors.numpy
 from numpy.typing import NDArray
 
 from sottovoce.errors import SottovoceError
@@ -14,6 +15,7 @@ Arrays = dict[str, NDArray[np.float32]]
 # The names of the records in a Flower message.
 ARRAYS = "arrays"
 CONSTANTS = "constants"
+PACKED = "packed"  # over a network, the constant that holds all the arrays in place of their own record
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +53,8 @@ class Refusal(IntEnum):
     OVER_BUDGET = 103
     SITE_ERROR = 104
     OUTSIDE_POLICY = 105
+    NOT_APPROVED = 106
+    ROUND_SPENT = 107
 
 
 class RefusedError(SottovoceError):
@@ -64,6 +68,18 @@ class RefusedError(SottovoceError):
 def of_voters(weights: Sequence[Arrays]) -> Arrays:
     """Put several voters' weights under one set of names."""
     return {f"{voter}/{name}": value for voter, own in enumerate(weights) for name, value in own.items()}
+
+
+def packed(arrays: Arrays) -> bytes:
+    """Return arrays as one block, in the safetensors format."""
+    return safetensors.numpy.save({name: np.asarray(value, order="C") for name, value in arrays.items()})
+
+
+def unpacked(block: object) -> Arrays:
+    """Return the arrays of a block, by name. Anything else raises."""
+    if not isinstance(block, bytes):
+        raise TypeError("not a block of arrays")
+    return dict(sorted(safetensors.numpy.load(block).items()))
 
 
 def array_fault(arrays: Arrays, shapes: dict[str, tuple[int, ...]]) -> str | None:

@@ -21,6 +21,7 @@ from sottovoce.progress import SILENT, Progress
 from sottovoce.runtime.bundle import read_bundle
 from sottovoce.runtime.codes import TASKS
 from sottovoce.server.app import server_app
+from sottovoce.server.checkpoints import Checkpoints
 from sottovoce.server.messenger import Messenger
 from sottovoce.simulations.audit.rig import Probe, nudged_weights
 from sottovoce.simulations.federation import federate
@@ -71,9 +72,9 @@ class Run(InProcessGrid, Progress):
         self.study, self.tamper = study, tamper
         self.requests, self.replies, self.warnings = [], [], []
 
-    def train(self):
+    def train(self, **options):
         results = []
-        self.serve(server_app(self.study, results.append, self))
+        self.serve(server_app(self.study, results.append, self, **options))
         return results[0]
 
     def send_and_receive(self, messages, *, timeout=None):
@@ -86,8 +87,8 @@ class Run(InProcessGrid, Progress):
         self.warnings.append(text)
 
 
-def weights_of(trained):
-    return {name: value.tolist() for name, value in trained.speech[0].state_dict().items()}
+def weights_of(trained, voter=0):
+    return {name: value.tolist() for name, value in trained.speech[voter].state_dict().items()}
 
 
 def test_only_arrays_and_the_declared_constants_leave_a_site(sites):
@@ -288,3 +289,40 @@ def test_impossible_histograms_are_left_out(sites, count):
     run = Run(study, sites(study, TASKS, TASKS), tamper)
     assert run.train().private_results["agitation"]["sites"] == ["site-0"]
     assert "site-1 was left out of the private evaluation" in run.warnings[0]
+
+
+@pytest.mark.parametrize("rounds_done", [1, 3, 4, 11])
+def test_a_run_goes_on_from_its_checkpoint_to_the_same_weights(sites, tmp_path, rounds_done):
+    stages = [EXACT.stages[0], EXACT.stages[0].model_copy(update={"optimizer": "adam"})]
+    study = quick_study(stages=stages, voting={"seeds": 2}, seed=0)
+    own, checkpoints = sites(study, TASKS), Checkpoints(tmp_path / "checkpoint")
+
+    def crash(request, reply):
+        if len(cut_short.requests) > 1 + rounds_done:
+            raise KeyboardInterrupt
+        return reply
+
+    cut_short, resumed = Run(study, own, crash), Run(study, own)
+    with pytest.raises(KeyboardInterrupt):
+        cut_short.train(checkpoints=checkpoints)
+    trained, whole = resumed.train(checkpoints=checkpoints), Run(study, sites(study, TASKS)).train()
+    assert [weights_of(trained, voter) for voter in (0, 1)] == [weights_of(whole, voter) for voter in (0, 1)]
+    assert len(resumed.requests) == 1 + 12 - rounds_done
+    assert own[0].folder.ledger.book().tally.total() == 12
+
+
+def test_a_checkpoint_is_refused_for_another_study_other_sites_or_damage(sites, tmp_path):
+    checkpoints = Checkpoints(tmp_path / "checkpoint")
+    Run(STUDY, sites(STUDY, TASKS)).train(checkpoints=checkpoints)
+    with pytest.raises(SottovoceError, match="other sites"):
+        Run(STUDY, sites(STUDY, TASKS, TASKS)).train(checkpoints=checkpoints)
+    with pytest.raises(SottovoceError, match="another study's"):
+        checkpoints.load(EXACT.digest())
+    whole = checkpoints.path.read_bytes()
+    for data, said in [
+        (whole[:-9], "damaged"),
+        (whole.replace(b'version\\": 1', b'version\\": 2'), "Upgrade"),
+    ]:
+        checkpoints.path.write_bytes(data)
+        with pytest.raises(SottovoceError, match=said):
+            checkpoints.load(STUDY.digest())
