@@ -3,7 +3,7 @@
 import math
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from io import BufferedReader
 from pathlib import Path
 
@@ -72,16 +72,17 @@ def open_recording(path: Path) -> BufferedReader:
         ) from error
 
 
-def decode(path: Path, spans: Spans = ()) -> Iterator[Floats]:
+def decode(path: Path, spans: Spans = (), *, any_length: bool = False) -> Generator[Floats, None, None]:
     """Yield a recording, or the given spans of it joined, as 16 kHz mono blocks of any size.
 
     Raises ``UnusableAudioError``, possibly after the last block: silence shows only at the end.
+    ``any_length`` is for a caller whose memory does not grow with the recording.
     """
-    count = 0
-    for block in _blocks(path, spans):
+    count, longest = 0, math.inf if any_length else LONGEST_SECONDS
+    for block in _blocks(path, spans, longest):
         if len(block):
             count += len(block)
-            if count > LONGEST_SECONDS * SAMPLE_RATE:
+            if count > longest * SAMPLE_RATE:
                 raise UnusableAudioError(TOO_LONG)
             yield block
     if count < SHORTEST_SECONDS * SAMPLE_RATE:
@@ -106,7 +107,7 @@ def _too_short(count: int, spans: Spans) -> str:
     return f"it is too short: {count / SAMPLE_RATE:.3f} s, under {SHORTEST_SECONDS} s. Record it again."
 
 
-def _blocks(path: Path, spans: Spans) -> Iterator[Floats]:
+def _blocks(path: Path, spans: Spans, longest: float) -> Iterator[Floats]:
     with open_recording(path) as file:
         container = containers.inspect(file)
     if container.kind == "ffmpeg":
@@ -117,7 +118,7 @@ def _blocks(path: Path, spans: Spans) -> Iterator[Floats]:
             raise UnusableAudioError(
                 f"its header gives a rate of {reader.rate} Hz. Export it again at 16 kHz."
             )
-        if not spans and (reader.stated_seconds or 0) > LONGEST_SECONDS:
+        if not spans and (reader.stated_seconds or 0) > longest:
             raise UnusableAudioError(TOO_LONG)
         ranges = _ranges(spans, reader.rate)
         reader.skip_towards(ranges[0][0])

@@ -35,8 +35,7 @@ def extract(source: Source, front_end: FrontEnd) -> Features:
     refuse_unsuited([source], front_end)
     with _thread_pools().limit(limits=1, user_api="blas"):  # on such small products, more threads only spin
         frames, chunks, seconds = (_from_waveform if source.has_waveform else _from_power)(source, front_end)
-    centres = np.arange(len(frames)) * front_end.hop_samples // gate.CHUNK_SAMPLES
-    voiced = chunks[np.minimum(centres, len(chunks) - 1)]
+    voiced = gate.voiced_frames(chunks, len(frames), front_end.hop_samples)
     return Features(frames, voiced, seconds, min(seconds, int(voiced.sum()) * front_end.hop_seconds))
 
 

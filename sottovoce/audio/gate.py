@@ -35,6 +35,12 @@ def voiced_chunks(block: Floats) -> NDArray[np.bool_]:
     return voiced
 
 
+def voiced_frames(chunks: NDArray[np.bool_], count: int, hop_samples: int) -> NDArray[np.bool_]:
+    """Give each of ``count`` frames the decision on the chunk that holds its centre."""
+    centres = np.arange(count) * hop_samples // CHUNK_SAMPLES
+    return chunks[np.minimum(centres, len(chunks) - 1)]
+
+
 def _shouted(block: Floats, count: int) -> NDArray[np.bool_]:
     """Silero misses shouting, which is what agitation sounds like, but knows it when it is played slower."""
     odds = _speech_odds(soxr.resample(block, SAMPLE_RATE * _SLOWER, SAMPLE_RATE))

@@ -1,5 +1,256 @@
-"""``sottovoce edge``."""
+"""``sottovoce edge``: a device's commands."""
+
+import json
+import math
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from sottovoce.cli.device_state import DEFAULT_STATE, State
+from sottovoce.cli.score import model_warnings
+from sottovoce.errors import SottovoceError
+
+if TYPE_CHECKING:
+    from sottovoce.audio.frontend import Floats
+    from sottovoce.edge.monitor import Tick
+    from sottovoce.edge.sources import Source
+
 edge_app = typer.Typer(help="Run the monitoring loop on a device.", no_args_is_help=True)
+
+Model = Annotated[
+    Path | None, typer.Option("--model", help="A model.sottovoce file, in place of the hub's releases.")
+]
+MicrophoneName = Annotated[
+    str | None,
+    typer.Option(
+        "--microphone", envvar="SOTTOVOCE_MICROPHONE", help="Part of an input's name, or its number."
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+_GUIDED_TICKS = 4
+
+
+@edge_app.callback()
+def _one_thread() -> None:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # on such small products, more threads only spin
+
+
+def _log(text: str) -> None:
+    with suppress(OSError):  # the log may be on the card that is full
+        print(text, file=sys.stderr, flush=True)
+
+
+def _finite(value: float | None) -> float | None:
+    if value is not None and not math.isfinite(value):
+        raise typer.BadParameter("must be a number")
+    return value
+
+
+@edge_app.command()
+def onboard(
+    audio: Annotated[
+        list[Path] | None, typer.Argument(help="Three or more calm recordings. Without any, it records them.")
+    ] = None,
+    model: Model = None,
+    state: State = DEFAULT_STATE,
+    microphone: MicrophoneName = None,
+    accept_agitated: Annotated[
+        bool, typer.Option("--accept-agitated", help="For a wearer whose calm voice scores high.")
+    ] = False,
+) -> None:
+    """Build the wearer's profile and baseline from three calm recordings. The audio is not kept."""
+    from sottovoce.edge import recording
+    from sottovoce.edge.choice import models_at_hand
+    from sottovoce.edge.folder import Folder
+    from sottovoce.edge.microphone import Microphone
+    from sottovoce.edge.onboarding import save_onboarding
+    from sottovoce.edge.wearer import Wearer
+
+    def record(prompt: str) -> Iterator["Floats"]:
+        typer.prompt(f"{prompt} Press Enter to start", default="", show_default=False, err=True)
+        _log("Listening for 20 seconds.")
+        return Microphone(microphone).recording(_GUIDED_TICKS)
+
+    folder = Folder(state)
+    models = models_at_hand(folder, model, _log)
+    for warning in model_warnings(models[0]):
+        _log(f"Warning: {warning}")
+    if audio:
+        takes = recording.from_files(audio, models, _log, any_score=accept_agitated)
+    else:
+        with folder.microphone_lent():
+            takes = recording.guided(record, models, _log, any_score=accept_agitated)
+    save_onboarding(folder, takes)
+    wearer = Wearer.of(models[0].scorer, [take.embeddings[models[0].encoder_digest] for take in takes])
+    typer.echo(
+        f"Onboarded from {len(takes)} recordings, with {sum(take.speech_seconds for take in takes):.0f} s of "
+        f"speech. The baseline is {wearer.baseline:.2f}, and the threshold {wearer.threshold:.2f}."
+    )
+
+
+@edge_app.command()
+def run(
+    model: Model = None,
+    state: State = DEFAULT_STATE,
+    input: Annotated[
+        str | None,
+        typer.Option(help="A recording to replay, or - for 16 kHz mono 16-bit PCM. Default: the microphone."),
+    ] = None,
+    microphone: MicrophoneName = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each tick.")] = False,
+    threshold: Annotated[
+        float | None,
+        typer.Option(min=0, max=4, callback=_finite, help="A fixed threshold, such as the paper's 2.5."),
+    ] = None,
+    wearer_check: Annotated[
+        bool, typer.Option("--wearer-check", help="Leave out speech that is far from the wearer's profile.")
+    ] = False,
+    keep_days: Annotated[int, typer.Option(min=1, max=3650, help="Days of history to keep.")] = 90,
+) -> None:
+    """Monitor every five seconds, and raise a review flag when agitation lasts."""
+    from sottovoce.edge.choice import load_model
+    from sottovoce.edge.folder import Folder
+    from sottovoce.edge.monitor import Rules
+    from sottovoce.edge.service import serve
+
+    named, raised = load_model(model) if model else None, False
+    for warning in model_warnings(named) if named else ():
+        _log(f"Warning: {warning}")
+
+    def show(tick: "Tick") -> None:
+        nonlocal raised
+        if as_json:
+            print(json.dumps(asdict(tick)), flush=True)
+        elif tick.flag != raised and input is not None:  # a service's log outlives `forget`, so it gets none
+            minutes, seconds = divmod(round(tick.time), 60)
+            print(f"{minutes}:{seconds:02} Review flag {'raised' if tick.flag else 'cleared'}.", flush=True)
+        raised = tick.flag
+
+    rules = Rules(fixed_threshold=threshold, wearer_check=wearer_check)
+    serve(
+        Folder(state),
+        _source(input, microphone),
+        named,
+        rules=rules,
+        keep_days=keep_days,
+        show=show,
+        log=_log,
+    )
+
+
+def _source(name: str | None, microphone: str | None) -> "Source":
+    from sottovoce.edge.microphone import Microphone
+    from sottovoce.edge.sources import FileSource, PipeSource
+
+    if name is None:
+        return Microphone(microphone)
+    return PipeSource(sys.stdin.fileno()) if name == "-" else FileSource(Path(name))
+
+
+@edge_app.command()
+def status(state: State = DEFAULT_STATE, as_json: AsJson = False) -> None:
+    """Say whether the loop is running, what is wrong, and whether a flag is up."""
+    from sottovoce.edge.folder import Folder
+    from sottovoce.edge.overview import in_words, overview
+
+    seen = overview(Folder(state))
+    typer.echo(json.dumps(seen) if as_json else in_words(seen))
+
+
+@edge_app.command()
+def pause(
+    state: State = DEFAULT_STATE,
+    minutes: Annotated[
+        int | None, typer.Option(min=1, max=525_600, help="How long. Default: until `resume`.")
+    ] = None,
+) -> None:
+    """Close the microphone. A pause outlasts a restart."""
+    from sottovoce.edge.folder import Folder
+
+    (folder := Folder(state)).require()
+    folder.pause(time.time() + 60 * minutes if minutes else None)
+    typer.echo(f"Paused for {minutes} min." if minutes else "Paused until `sottovoce edge resume`.")
+
+
+@edge_app.command()
+def resume(state: State = DEFAULT_STATE) -> None:
+    """End a pause."""
+    from sottovoce.edge.folder import Folder
+
+    (folder := Folder(state)).require()
+    folder.resume()
+    typer.echo("Resumed." if folder.in_use() else "There is no pause now, but the loop is not running.")
+
+
+@edge_app.command()
+def report(
+    state: State = DEFAULT_STATE,
+    days: Annotated[int, typer.Option(min=1, help="How many days to show.")] = 14,
+    out: Annotated[
+        Path | None, typer.Option(help="Default: timeline.html in the folder, where `forget` erases it.")
+    ] = None,
+) -> None:
+    """Write the timeline as one page that needs no network."""
+    from sottovoce.edge.folder import Folder
+    from sottovoce.edge.timeline import timeline_html
+    from sottovoce.files import write_atomically
+
+    (folder := Folder(state)).require()
+    page = out or folder.report
+    if page.is_dir() or not page.parent.is_dir():
+        raise SottovoceError(f"{page}: cannot be written. Give --out a file name in a folder that exists.")
+    write_atomically(page, timeline_html(folder, days, _log), private=True)
+    typer.echo(page)
+
+
+@edge_app.command()
+def bench(
+    model: Model = None,
+    state: State = DEFAULT_STATE,
+    input: Annotated[
+        Path | None, typer.Option(help="A recording to hear. Default: synthetic speech and a quiet room.")
+    ] = None,
+    ticks: Annotated[int, typer.Option(min=1, help="How many ticks of each kind.")] = 24,
+    as_json: AsJson = False,
+) -> None:
+    """Measure a tick's time, the duty cycle and the memory on this machine. Nothing is stored."""
+    import numpy as np
+
+    from sottovoce.audio.decode import decode
+    from sottovoce.edge.bench import in_words, measured
+    from sottovoce.edge.choice import models_at_hand
+    from sottovoce.edge.folder import Folder
+    from sottovoce.edge.hearing import TICK_SAMPLES, TICK_SECONDS
+    from sottovoce.simulations.synthetic.voices import State as Mood
+    from sottovoce.simulations.synthetic.voices import random_voice, room_noise, speak
+
+    scorer, rng = models_at_hand(Folder(state), model, _log)[0].scorer, np.random.default_rng(0)
+    inputs = {
+        "synthetic speech": (speak(random_voice(rng), Mood(), TICK_SECONDS, rng) for _ in range(ticks)),
+        "quiet room": (room_noise(TICK_SAMPLES, rng) for _ in range(ticks)),
+    }
+    figures = measured(scorer, {str(input): decode(input, any_length=True)} if input else inputs, ticks)
+    typer.echo(json.dumps(figures) if as_json else in_words(figures))
+
+
+@edge_app.command()
+def forget(
+    state: State = DEFAULT_STATE,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
+) -> None:
+    """Erase the wearer's profile, history and flags, and the device's enrolment."""
+    from sottovoce.edge.folder import Folder
+
+    (folder := Folder(state)).require()
+    if not yes:
+        typer.confirm(f"Erase the wearer and the enrolment in {state}, for good?", abort=True, err=True)
+    folder.erase()
+    typer.echo("Erased. Flags that a hub has already received stay there until its operator removes them.")

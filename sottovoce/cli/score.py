@@ -13,6 +13,7 @@ from sottovoce.errors import SottovoceError, UnusableAudioError
 
 if TYPE_CHECKING:
     from sottovoce.audio.sources import AudioFile
+    from sottovoce.runtime.bundle import Bundle
     from sottovoce.runtime.scorer import Scored
 
 
@@ -35,10 +36,8 @@ def score(
         ["path", "start" if windows else "speech_seconds", "agitation", "depression", *["code"] * windows]
     )
     with ConsoleProgress(bars=not sys.stdout.isatty()) as progress:
-        if bundle.about.get("synthetic"):
-            progress.warn("This model was trained on synthetic data. Its scores say nothing about people.")
-        if not bundle.privacy.get("guarantee"):
-            progress.warn("This model has no DP guarantee.")
+        for warning in model_warnings(bundle):
+            progress.warn(warning)
         results = extract_many([source for _, source in items], bundle.scorer.front_end, progress)
         for (name, _), features in zip(items, results, strict=True):
             if isinstance(features, UnusableAudioError):
@@ -56,6 +55,14 @@ def score(
             raise SottovoceError("No recording could be read. Cure the faults above, and run again.")
         if skipped:
             progress.warn(f"Skipped {skipped} of {len(items)} recordings.")
+
+
+def model_warnings(bundle: "Bundle") -> Iterator[str]:
+    """Yield what anyone who uses a model should know of it."""
+    if bundle.about.get("synthetic"):
+        yield "This model was trained on synthetic data. Its scores say nothing about people."
+    if not bundle.privacy.get("guarantee"):
+        yield "This model has no DP guarantee."
 
 
 def _items(name: str) -> list[tuple[str, "AudioFile"]]:

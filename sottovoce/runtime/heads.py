@@ -60,11 +60,15 @@ class Heads:
 
     def traits(self, embeddings: Floats) -> NDArray[np.float16]:
         """Return each window's 64 trait values. They are a biometric; the optional noise is not DP."""
-        traits = _normed(self._linear("trait", self._adapted(embeddings)))
+        traits = self.exact_traits(embeddings)
         if self._settings.fusion:
             traits = _trailing_means(traits).mean(axis=1)
         noise = np.random.default_rng().normal(0, self._settings.trait_noise, traits.shape)
         return (traits + noise).astype(np.float16)
+
+    def exact_traits(self, embeddings: Floats) -> Floats:
+        """Return each window's own trait values with no noise, for use where they never leave the machine."""
+        return _normed(self._linear("trait", self._adapted(embeddings)))
 
     def uncertainty(self, embeddings: Floats) -> Floats:
         """Return how much each window's state varies under the stored dropout masks."""

@@ -62,7 +62,7 @@ class Scorer:
         starts = window_starts(voiced, self.front_end)
         if not len(starts):
             return Scored(np.empty(0), np.empty((0, 0), np.int8), {}, {}, {})
-        readings, rule = self._read(frames, starts), self.settings.voting
+        readings, rule = self.read(self.embed(frames, starts)), self.settings.voting
         each = {task: np.array([r.scores[task] for r in readings]) for task in self.settings.tasks}
         votes = {task: combined(scores.T, task, rule) for task, scores in each.items()}
         return Scored(
@@ -73,14 +73,18 @@ class Scorer:
             scores={task: verdict(scores, task, rule) for task, scores in votes.items()},
         )
 
-    def _read(self, frames: Floats, starts: NDArray[np.int64]) -> list[Reading]:
+    def embed(self, frames: Floats, starts: NDArray[np.int64]) -> Floats:
+        """Return the encoders' outputs for at least one window, as (voters, windows, 128)."""
         embeddings = []
         for first in range(0, len(starts), _WINDOWS_AT_ONCE):
             some = starts[first : first + _WINDOWS_AT_ONCE]
             windows = self._level(cut(frames, some, self.front_end.window_frames))
             embeddings.append([voter.encode(windows) for voter in self.voters])
-        joined = np.concatenate(embeddings, axis=1)
-        return [voter.heads.read(own) for voter, own in zip(self.voters, joined, strict=True)]
+        return np.concatenate(embeddings, axis=1)
+
+    def read(self, embeddings: Floats) -> list[Reading]:
+        """Return what each voter's heads make of its own encoder's outputs."""
+        return [voter.heads.read(own) for voter, own in zip(self.voters, embeddings, strict=True)]
 
 
 def verdict(votes: NDArray[np.floating], task: str, rule: str) -> float:

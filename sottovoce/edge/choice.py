@@ -1,0 +1,110 @@
+"""Which model the loop runs: the operator's, or the newest release that the wearer has a baseline for."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from sottovoce.edge.folder import Folder
+from sottovoce.edge.hearing import TASK
+from sottovoce.edge.link.shelf import Shelf
+from sottovoce.edge.onboarding import Onboarding, load_onboarding
+from sottovoce.edge.wearer import Wearer
+from sottovoce.errors import SottovoceError
+from sottovoce.runtime.bundle import Bundle, load_bundle
+from sottovoce.wire.devices import Condition
+
+Trouble = tuple[Condition, str]
+
+_ONBOARD = "Run `sottovoce edge onboard`."
+_NO_MODEL = "There is no usable model. Publish one at the hub, or give --model."
+
+
+@dataclass(frozen=True, eq=False)
+class Fitted:
+    """A model, with the wearer as it hears them."""
+
+    model: Bundle
+    wearer: Wearer
+    onboarding: str  # its digest
+
+
+def load_model(path: Path) -> Bundle:
+    """Open a bundle that can score agitation."""
+    model = load_bundle(path)
+    if TASK not in model.scorer.settings.tasks:
+        raise SottovoceError(f"{path}: has no agitation head. Give a model trained with agitation labels.")
+    return model
+
+
+def released_models(shelf: Shelf, log: Callable[[str], None]) -> Iterator[Bundle]:
+    """Yield the shelf's models that open, newest first."""
+    for release in shelf.usable():
+        try:
+            model = load_model(release.path)
+        except SottovoceError as error:
+            log(f"Passed over release {release.number}: {error}")
+            continue
+        if model.digest == release.digest:
+            yield model
+        else:
+            log(f"Passed over release {release.number}: {release.path} is not the file that was signed.")
+
+
+def models_at_hand(folder: Folder, named: Path | None, log: Callable[[str], None]) -> list[Bundle]:
+    """Return the named model, or every release, newest first. Raise if there is none."""
+    models = [load_model(named)] if named else list(released_models(Shelf(folder.path), log))
+    if not models:
+        raise SottovoceError(
+            f"{folder.path}: holds no model. Give --model, or enrol the device and start "
+            "`sottovoce edge run`, which fetches one from the hub."
+        )
+    return models
+
+
+class Choice:
+    """Holds the model in use, and chooses again whenever the shelf or the onboarding changes."""
+
+    def __init__(self, folder: Folder, named: Bundle | None, log: Callable[[str], None]) -> None:
+        self.fitted: Fitted | None = None
+        self.trouble: Trouble | None = None
+        self._folder, self._named, self._log = folder, named, log
+        self._shelf = Shelf(folder.path)
+        self._seen: object = None
+
+    def refresh(self) -> None:
+        """Look for a change. This is cheap when there is none."""
+        paths = [self._folder.onboarding, *([] if self._named else (r.path for r in self._shelf.usable()))]
+        seen = [(path, _stamp(path)) for path in paths]
+        if seen != self._seen:
+            self._seen = seen
+            self.fitted, self.trouble = self._choose()
+            if self.fitted and not self._named:
+                self._shelf.hold(self.fitted.model.digest)
+
+    def _choose(self) -> tuple[Fitted | None, Trouble | None]:
+        onboarding, wanted = self._onboarding()
+        waiting = False
+        for model in [self._named] if self._named else released_models(self._shelf, self._log):
+            if onboarding and (recordings := onboarding.recordings.get(model.encoder_digest)):
+                fitted = Fitted(model, Wearer.of(model.scorer, recordings), onboarding.digest)
+                newer = f"A newer model has another encoder, so the old one still runs. {_ONBOARD}"
+                return fitted, (Condition.NEEDS_ONBOARDING, newer) if waiting else None
+            waiting = True
+        return None, (Condition.NEEDS_ONBOARDING, wanted) if waiting else (Condition.NO_MODEL, _NO_MODEL)
+
+    def _onboarding(self) -> tuple[Onboarding | None, str]:
+        """Return the onboarding, and what to say if no model can use it."""
+        try:
+            onboarding = load_onboarding(self._folder.onboarding)
+        except SottovoceError as error:
+            return None, str(error)
+        fault = "the wearer was onboarded with another encoder" if onboarding else "no wearer is onboarded"
+        return onboarding, f"{self._folder.path}: {fault}. {_ONBOARD}"
+
+
+def _stamp(path: Path) -> tuple[int, int, int] | None:
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_ino, status.st_size, status.st_ctime_ns
+    return None

@@ -1,0 +1,142 @@
+"""The device's folder: what is in it, who is using it, a pause, and erasure."""
+
+import fcntl
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from sottovoce.edge.link.enrolment import leave
+from sottovoce.errors import SottovoceError
+from sottovoce.files import PARTIAL_SUFFIX, write_atomically
+
+STORE_VERSION = 1
+_STOP_SECONDS = 60
+_LOAN_SECONDS = 30 * 60
+
+
+def refuse_newer(version: int, path: Path) -> None:
+    """Raise if a stored file's version is past ours."""
+    if version > STORE_VERSION:
+        raise SottovoceError(
+            f"{path}: has format version {version}, and this Sottovoce reads version {STORE_VERSION}. "
+            "Upgrade Sottovoce."
+        )
+
+
+def versioned(fields: dict[str, Any]) -> bytes:
+    """Return one line of JSON, with the store's version."""
+    text = json.dumps({"version": STORE_VERSION} | fields, separators=(",", ":"), allow_nan=False)
+    return text.encode() + b"\n"
+
+
+class Folder:
+    """One wearer's state. It never holds audio."""
+
+    def __init__(self, path: Path) -> None:
+        if path.exists() and not path.is_dir():
+            raise SottovoceError(f"{path}: is a file. Give --state a folder.")
+        self.path = path
+        self.onboarding = path / "onboarding.safetensors"
+        self.history = path / "history"
+        self.status = path / "status.json"
+        self.report = path / "timeline.html"
+        self._pause = path / "pause.json"
+        self._erasing = path / "erasing"
+
+    def create(self) -> None:
+        """Make the folder, for its owner alone."""
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def require(self) -> None:
+        """Refuse a folder that is not there, since a mistyped name must not pass for a done job."""
+        if not self.path.is_dir():
+            raise SottovoceError(
+                f"{self.path}: no such device folder. Check --state, or run `sottovoce edge onboard` first."
+            )
+
+    @contextmanager
+    def claimed(self, seconds: float = 1) -> Iterator[bool]:
+        """Try for this long to become the one loop here. The lock needs no space and dies with its holder."""
+        descriptor, deadline = os.open(self.path, os.O_RDONLY), time.monotonic() + seconds
+        try:
+            while not (mine := _locked(descriptor)) and time.monotonic() < deadline:
+                time.sleep(0.05)
+            yield mine
+        finally:
+            os.close(descriptor)
+
+    def in_use(self) -> bool:
+        """Say whether a loop is running here."""
+        with self.claimed(0.1) as mine:
+            return not mine
+
+    def pause(self, until: float | None) -> None:
+        """Stop listening until a Unix time, or until ``resume``. This works on a full card too."""
+        try:
+            write_atomically(self._pause, versioned({"until": until}), private=True)
+        except OSError:
+            self._pause.write_bytes(b"")
+
+    def resume(self) -> None:
+        """End a pause."""
+        self._pause.unlink(missing_ok=True)
+
+    def paused(self, now: float) -> bool:
+        """Say whether listening is paused. A pause that cannot be read holds until ``resume``."""
+        try:
+            return not json.loads(self._pause.read_bytes())["until"] <= now
+        except FileNotFoundError:
+            return False
+        except (OSError, ValueError, KeyError, TypeError):
+            return True
+
+    @contextmanager
+    def microphone_lent(self) -> Iterator[None]:
+        """Pause a running loop meanwhile, since most microphones serve one program at a time."""
+        lent = self.path.is_dir() and self.in_use() and not self.paused(time.time())
+        if lent:
+            self.pause(time.time() + _LOAN_SECONDS)  # it ends by itself if the borrower is killed
+            time.sleep(1)
+        try:
+            yield
+        finally:
+            if lent:
+                self.resume()
+
+    @property
+    def being_erased(self) -> bool:
+        """Whether ``erase`` has begun and not finished. No loop runs meanwhile."""
+        return self._erasing.exists()
+
+    def erase(self) -> None:
+        """Stop the loop, then delete all that the device knows of the wearer, and its enrolment."""
+        self._erasing.touch()
+        with self.claimed(_STOP_SECONDS) as mine:
+            if not mine:
+                raise SottovoceError(
+                    f"{self.path}: the loop has not stopped, so nothing was erased. Stop it, and run "
+                    "`sottovoce edge forget` again."
+                )
+            for path in (self.onboarding, self.status, self.report, self._pause):
+                path.unlink(missing_ok=True)
+                for partial in self.path.glob(f".{path.name}.*{PARTIAL_SUFFIX}"):
+                    partial.unlink()
+            for day in self.history.glob("*.jsonl"):
+                day.unlink()
+            with suppress(OSError):  # anything else in it is not ours
+                self.history.rmdir()
+            leave(self.path)
+            self._erasing.unlink()
+            os.sync()
+
+
+def _locked(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

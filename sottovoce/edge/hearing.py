@@ -1,0 +1,56 @@
+"""From one tick's samples to a reading. The voice gate runs before this, and nothing here keeps audio."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sottovoce.audio.frontend import SAMPLE_RATE, Floats, log_mel
+from sottovoce.audio.gate import voiced_frames
+from sottovoce.audio.windows import window_starts
+from sottovoce.runtime.heads import FUSION_SPANS
+from sottovoce.runtime.scorer import Scorer, combined, verdict
+
+TICK_SECONDS = 5
+TICK_SAMPLES = TICK_SECONDS * SAMPLE_RATE
+TASK = "agitation"
+
+
+@dataclass(frozen=True, eq=False)
+class Heard:
+    """What a model makes of some speech. The arrays are biometric, and stay on the device."""
+
+    embeddings: Floats  # (voters, windows, 128)
+    agitation: float  # 0 to 4
+    trait: Floats  # (64,): the first voter's mean over the windows
+
+
+def hear(
+    scorer: Scorer, samples: Floats, chunks: NDArray[np.bool_], earlier: Floats | None = None
+) -> Heard | None:
+    """Score the speech in some samples, given the gate's decision on each chunk; ``None`` without any.
+
+    ``earlier`` holds the encoder outputs of the speech just before, which fusion pools with these.
+    """
+    if not chunks.any():
+        return None
+    front_end = scorer.front_end
+    frames = log_mel(samples, front_end)
+    starts = window_starts(voiced_frames(chunks, len(frames), front_end.hop_samples), front_end)
+    return interpret(scorer, scorer.embed(frames, starts), earlier) if len(starts) else None
+
+
+def interpret(scorer: Scorer, embeddings: Floats, earlier: Floats | None = None) -> Heard:
+    """Run the heads on encoder outputs, with fusion and dynamic precision where the model has them."""
+    rule, count = scorer.settings.voting, embeddings.shape[1]
+    readings = scorer.read(joined(earlier, embeddings) if scorer.settings.fusion else embeddings)
+    scores = np.array([reading.scores[TASK][-count:] for reading in readings])
+    agitation = verdict(combined(scores.T, TASK, rule), TASK, rule)
+    return Heard(embeddings, agitation, scorer.voters[0].heads.exact_traits(embeddings[0]).mean(axis=0))
+
+
+def joined(earlier: Floats | None, embeddings: Floats) -> Floats:
+    """Put before some encoder outputs as many earlier ones as fusion can reach."""
+    if earlier is None:
+        return embeddings
+    return np.concatenate([earlier[:, 1 - max(FUSION_SPANS) :], embeddings], axis=1)

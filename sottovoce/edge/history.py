@@ -1,0 +1,121 @@
+"""The timeline: a line of JSON a minute, in a file for each day of running.
+
+Files are only appended to, so damage costs the lines that it touches and no more. They are numbered and
+counted, not dated, so no jump of the clock can erase or keep any.
+"""
+
+import json
+import math
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from sottovoce.edge.folder import refuse_newer, versioned
+from sottovoce.wire.devices import Condition, Flag
+
+MINUTES_A_FILE = 24 * 60
+KEEP_DAYS = 90
+_LONGEST_LINE = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class Minute:
+    """One minute of running. It has scores, and never audio, traits or codes."""
+
+    time: float  # of its start, in Unix seconds
+    clock: str  # "set", "unset" where the time is a guess, or "replay"
+    condition: Condition
+    scores: list[float]  # one for each tick with the wearer's speech
+    median: float | None
+    threshold: float | None
+    flag: str | None  # the id of the flag that was up
+
+
+class History:
+    """Reads and appends minutes. Those that cannot be written wait in memory, up to a day of them."""
+
+    def __init__(self, folder: Path, keep_days: int = KEEP_DAYS) -> None:
+        self.damaged_lines = 0  # met while reading
+        self._folder, self._keep_days = folder, keep_days
+        self._waiting: deque[Minute] = deque(maxlen=MINUTES_A_FILE)
+        self._place: tuple[int, int] | None = None  # the open file's number, and the lines in it
+
+    def minutes(self, days: int | None = None) -> Iterator[Minute]:
+        """Yield the minutes of the last files, or of all, in the order they were written."""
+        for path in self._files()[-days if days else 0 :]:
+            for line in self._lines(path):
+                try:
+                    yield _minute(line, path)
+                except (ValueError, KeyError, TypeError, AttributeError):
+                    self.damaged_lines += 1
+
+    def add(self, minute: Minute) -> None:
+        """Queue a minute for ``flush``."""
+        self._waiting.append(minute)
+
+    def flush(self) -> bool:
+        """Write the minutes that wait, or raise ``OSError`` and keep them. Say whether old days went."""
+        dropped = False
+        while self._waiting:
+            number, count = self._place or self._find_place()
+            if count >= MINUTES_A_FILE:
+                number, count = number + 1, 0
+            if count == 0 or self._place is None:
+                dropped |= self._drop_before(number - self._keep_days + 1)
+            self._append(self._folder / f"{number:06}.jsonl", self._waiting[0])
+            self._waiting.popleft()
+            self._place = number, count + 1
+        return dropped
+
+    def _files(self) -> list[Path]:
+        return sorted(self._folder.glob("[0-9]" * 6 + ".jsonl"))
+
+    def _lines(self, path: Path) -> Iterator[bytes]:
+        try:
+            with path.open("rb") as file:
+                yield from filter(bytes.strip, iter(lambda: file.readline(_LONGEST_LINE), b""))
+        except OSError:
+            self.damaged_lines += 1
+
+    def _find_place(self) -> tuple[int, int]:
+        files = self._files()
+        return (int(files[-1].stem), sum(1 for _ in self._lines(files[-1]))) if files else (1, 0)
+
+    def _drop_before(self, number: int) -> bool:
+        old = [path for path in self._files() if int(path.stem) < number]
+        for path in old:
+            path.unlink()
+        return bool(old)
+
+    def _append(self, path: Path, minute: Minute) -> None:
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        with os.fdopen(os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600), "ab") as file:
+            size = os.fstat(file.fileno()).st_size
+            torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
+            file.write((b"\n" if torn else b"") + versioned(asdict(minute)))
+            file.flush()
+            if minute.clock != "replay":
+                os.fsync(file.fileno())
+
+
+def flags_in(minutes: Iterable[Minute]) -> list[Flag]:
+    """Return the flags that some minutes show, to the minute, oldest first."""
+    flags: list[Flag] = []
+    for minute in minutes:
+        if flags and flags[-1].cleared_at is None and flags[-1].id != minute.flag:
+            flags[-1] = Flag(flags[-1].id, flags[-1].raised_at, minute.time)
+        if minute.flag and not (flags and flags[-1].id == minute.flag):
+            flags.append(Flag(minute.flag, minute.time, None))
+    return flags
+
+
+def _minute(line: bytes, path: Path) -> Minute:
+    fields = json.loads(line)
+    refuse_newer(fields.pop("version"), path)
+    minute = Minute(**fields | {"condition": Condition(fields["condition"])})
+    Flag(minute.flag or "none", minute.time, None)  # raises for an id or a time that is out of range
+    if not all(map(math.isfinite, [minute.time, *minute.scores, minute.median or 0, minute.threshold or 0])):
+        raise ValueError("not a number")
+    return minute

@@ -1,0 +1,142 @@
+"""What the loop writes down: minutes, flags and its status. A full card never stops it."""
+
+import errno
+import secrets
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from sottovoce.edge.choice import Trouble
+from sottovoce.edge.clock import Clock, spelled
+from sottovoce.edge.folder import Folder
+from sottovoce.edge.hearing import TICK_SECONDS
+from sottovoce.edge.history import History, Minute
+from sottovoce.edge.monitor import Tick
+from sottovoce.edge.review import WINDOW_SECONDS, Review
+from sottovoce.edge.status import Status, load_status, save_status
+from sottovoce.wire.devices import MAX_FLAGS, Condition, Flag
+
+_TICKS_A_MINUTE = 60 // TICK_SECONDS
+
+
+class Journal:
+    """The store, as one run of the loop sees it."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        log: Callable[[str], None],
+        *,
+        live: bool,
+        keep_days: int,
+        wall: Callable[[], float],
+        alone: bool,
+    ) -> None:
+        self.status: Status = load_status(folder, log)
+        self.trouble: Trouble | None = None
+        self._folder, self._log = folder, log
+        self._history = History(folder.history, keep_days)
+        minutes = list(self._history.minutes(days=2))
+        worn = any(m.scores and m.clock != "replay" for m in minutes) or (
+            self.status.open_flag is not None and not self.status.replay
+        )
+        self.writes = alone and (live or not worn)  # a replay must not touch a real wearer's record
+        self._recent = minutes[-WINDOW_SECONDS // 60 :]
+        if damaged := self._history.damaged_lines:
+            log(f"{folder.history}: passed over {damaged} damaged lines. The rest is kept.")
+        last = max(self._recent[-1].time + 60 if self._recent else 0, self.status.updated or 0)
+        self.clock = Clock(last, live=live, wall=wall)
+        self._ticks: list[Tick] = []
+        self._guessed: set[float] = set()  # the times given to flags while the clock was not set
+        if self.status.replay or not live:  # a replay is no part of the wearer's day, nor of another replay
+            self._set_flag(False, last)
+            self.status, self._recent = replace(self.status, drift=(), median=None), []
+        self.status = replace(self.status, replay=not live)
+
+    def resumed_review(self) -> Review:
+        """Return the flag and its window as they were before a restart.
+
+        With no clock there is no telling how long the device was off, so then only the flag is kept.
+        """
+        review, start = Review(), self.clock.at(0)
+        for minute in self._recent if self.clock.is_set else ():
+            if minute.clock == "set" and minute.threshold is not None and minute.time <= start:
+                for score in minute.scores:
+                    review.add(minute.time - start, score - minute.threshold)
+        review.raised = self.status.open_flag is not None
+        return review
+
+    def follow_clock(self, seconds: float) -> None:
+        """Notice a jump of the clock. Flags that were dated by guess get their true times."""
+        if not (jump := self.clock.check(seconds)):
+            return
+        self._log(f"The clock jumped to {spelled(self.clock.at(seconds))}. Monitoring is not affected.")
+
+        def corrected(moment: float | None) -> float | None:
+            return moment + jump if moment is not None and moment in self._guessed else moment
+
+        flags = (Flag(f.id, corrected(f.raised_at), corrected(f.cleared_at)) for f in self.status.flags)
+        self.status, self._guessed = replace(self.status, flags=tuple(flags)), set()
+
+    def note(self, **fields: Any) -> None:
+        """Change the status in memory."""
+        self.status = replace(self.status, **fields)
+
+    def add(self, tick: Tick) -> None:
+        """Record a tick. The card is written once a minute."""
+        if self._ticks and tick.threshold != self._ticks[-1].threshold:
+            self.save(tick.time, ending=True)  # a minute's scores share one threshold
+        self._ticks.append(tick)
+        self._set_flag(tick.flag, self.clock.at(tick.time + TICK_SECONDS))
+        self.note(median=tick.median)
+        if len(self._ticks) >= _TICKS_A_MINUTE:
+            self.save(tick.time + TICK_SECONDS, ending=True)
+
+    def save(self, seconds: float, *, ending: bool = False) -> None:
+        """Write the status and any minutes that wait, after ``ending`` the present minute if asked."""
+        if ending and self._ticks:
+            self._history.add(self._minute())
+            self._ticks = []
+        self.note(updated=self.clock.at(seconds))
+        if not self.writes:
+            return
+        try:
+            if self._history.flush():
+                self._forget_old_flags()
+            save_status(self._folder.status, self.status)
+            self.trouble = None
+        except OSError as error:
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            self.trouble = (
+                Condition.STORAGE_FULL if full else Condition.FAULT,
+                f"{self._folder.path}: cannot be written ({error.strerror}). Monitoring goes on, and up to a "
+                f"day of history waits in memory. {'Free some space' if full else 'Check the card'}.",
+            )
+
+    def _minute(self) -> Minute:
+        first, last, flag = self._ticks[0], self._ticks[-1], self.status.open_flag
+        return Minute(
+            time=self.clock.at(first.time),
+            clock=self.clock.kind,
+            condition=self.status.condition,
+            scores=[round(tick.agitation, 2) for tick in self._ticks if tick.agitation is not None],
+            median=last.median,
+            threshold=last.threshold,
+            flag=flag.id if flag else None,
+        )
+
+    def _set_flag(self, raised: bool, now: float) -> None:
+        flags, flag = self.status.flags, self.status.open_flag
+        if raised == (flag is not None):
+            return
+        if flag:
+            self.note(flags=(*flags[:-1], replace(flag, cleared_at=max(now, flag.raised_at or 0))))
+        else:
+            self.note(flags=(*flags, Flag(secrets.token_hex(8), now, None))[-MAX_FLAGS:])
+        if not self.clock.is_set:
+            self._guessed.add(now)
+
+    def _forget_old_flags(self) -> None:
+        """A flag that has cleared is kept as long as the history is."""
+        oldest = next((minute.time for minute in self._history.minutes()), 0)
+        self.note(flags=tuple(f for f in self.status.flags if f.cleared_at is None or f.cleared_at >= oldest))

@@ -1,0 +1,124 @@
+"""The monitoring loop. It joins a source, the model in use, the monitor and the journal."""
+
+from collections.abc import Callable
+
+from sottovoce.edge.choice import Choice, Trouble
+from sottovoce.edge.folder import Folder
+from sottovoce.edge.journal import Journal
+from sottovoce.edge.monitor import Monitor, Rules, Tick
+from sottovoce.edge.sources import Sound, Source
+from sottovoce.edge.wearer import DRIFT_LIMIT, Drift
+from sottovoce.wire.devices import Condition, Health
+
+_PAUSED = (Condition.PAUSED, "Listening is paused. `sottovoce edge resume` ends the pause.")
+_NO_CLOCK = (Condition.CLOCK_UNSET, "The clock is not set, so dates are guesses. Monitoring goes on.")
+_DRIFTED = (
+    Condition.NEEDS_ONBOARDING,
+    f"The voice has stayed more than {DRIFT_LIMIT} from its profile. Monitoring goes on. "
+    "Run `sottovoce edge onboard` again.",
+)
+_WELL = (Condition.MONITORING, "Monitoring.")
+
+
+class Loop:
+    """Call ``step`` until the source has ended, then ``close``."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        source: Source,
+        choice: Choice,
+        journal: Journal,
+        rules: Rules,
+        log: Callable[[str], None],
+    ) -> None:
+        self.on_change: Callable[[], None] = lambda: None  # called when ``health`` has changed
+        self._folder, self._source, self._choice = folder, source, choice
+        self._journal, self._log = journal, log
+        self._monitor = Monitor(rules, journal.resumed_review(), Drift(journal.status.drift))
+        self._paused = False
+        self._fault: Trouble | None = None
+        self._said: list[Trouble] = []
+        self._told: Health | None = None
+        self._look_around()
+        self._tell()
+
+    def health(self) -> Health:
+        """Return all that the hub may be told. Any thread may ask."""
+        return self._journal.status.health
+
+    def step(self) -> Tick | None:
+        """Return the next tick, or ``None`` if it is not complete after a short wait."""
+        listening = not self._paused and self._monitor.fitted is not None
+        sound, tick = self._source.read(listening=listening), None
+        self._look_around()
+        if sound:
+            tick = self._tick(sound)
+            self._journal.add(tick)
+        self._tell()
+        return tick
+
+    def close(self) -> None:
+        """Let go of the source, and store the last part of a minute."""
+        self._source.close()
+        self._journal.save(self._source.seconds, ending=True)
+
+    def _look_around(self) -> None:
+        self._journal.follow_clock(self._source.seconds)
+        self._paused = self._folder.paused(self._journal.clock.wall())
+        self._choice.refresh()
+        fitted = self._choice.fitted
+        if fitted is self._monitor.fitted:
+            return
+        anew = fitted is not None and fitted.onboarding != self._journal.status.onboarding
+        self._monitor.use(fitted, onboarded_anew=anew)
+        self._journal.note(
+            model=fitted and fitted.model.digest,
+            baseline=fitted and round(fitted.wearer.baseline, 4),
+            threshold=self._monitor.threshold and round(self._monitor.threshold, 4),
+        )
+        if fitted:
+            self._journal.note(onboarding=fitted.onboarding)
+            self._log(f"Running model {fitted.model.digest[:12]}.")
+
+    def _tick(self, sound: Sound) -> Tick:
+        try:
+            tick = self._monitor.tick(sound.time, None if self._paused else sound.samples)
+        except Exception as error:  # one tick that fails must not end the watch; its text could hold data
+            detail = f"Scoring failed with {type(error).__name__}. If it lasts, install Sottovoce again."
+            self._fault = (Condition.FAULT, detail)
+            return self._monitor.judge(sound.time, None)
+        if tick.speech:
+            self._fault = None
+        return tick
+
+    def _troubles(self) -> list[Trouble]:
+        """Return all that is wrong, starting with what keeps the loop from listening."""
+        choice, deaf = self._choice, self._source.trouble
+        troubles = [
+            _PAUSED if self._paused else None,
+            None if choice.fitted else choice.trouble,
+            (Condition.NO_MICROPHONE, deaf) if deaf else None,
+            self._fault,
+            self._journal.trouble,
+            None if self._journal.clock.is_set else _NO_CLOCK,
+            choice.trouble if choice.fitted else None,
+            _DRIFTED if self._monitor.drift.lasting else None,
+        ]
+        return [trouble for trouble in troubles if trouble] or [_WELL]
+
+    def _tell(self) -> None:
+        """Log, store and pass on whatever has changed."""
+        troubles = self._troubles()
+        for trouble in troubles:
+            if trouble not in self._said:
+                self._log(trouble[1])
+        self._journal.note(
+            condition=troubles[0][0],
+            detail=" ".join(detail for _, detail in troubles),
+            drift=tuple(self._monitor.drift.measurements),
+        )
+        if (troubles, self.health()) != (self._said, self._told):
+            self._said, self._told = troubles, self.health()
+            self._journal.save(self._source.seconds)
+            self.on_change()

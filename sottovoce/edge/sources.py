@@ -1,0 +1,127 @@
+"""Where the loop's audio comes from: a file or a pipe here, and ``microphone`` beside it."""
+
+import os
+import select
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from sottovoce.audio.decode import SILENT_AUDIO, decode
+from sottovoce.audio.frontend import SAMPLE_RATE, Floats
+from sottovoce.audio.streaming import fixed_blocks
+from sottovoce.edge.hearing import TICK_SAMPLES, TICK_SECONDS
+from sottovoce.errors import SottovoceError, UnusableAudioError
+
+WAIT_SECONDS = 0.5  # the longest that a source keeps the loop from its other duties
+_LEAST_SAMPLES = SAMPLE_RATE // 2  # in the last tick of a stream
+_STALL_SECONDS = 120
+_CONTAINERS = (b"RIFF", b"RF64", b"fLaC", b"OggS", b"FORM", b"ID3\x03", b"ID3\x04")
+
+
+@dataclass(frozen=True, eq=False)
+class Sound:
+    """One tick's audio, and when it began on the source's clock. Without samples, nothing was heard."""
+
+    time: float
+    samples: Floats | None
+
+
+class Source(ABC):
+    """A supply of ticks."""
+
+    live = False  # whether its clock is the world's
+    ended = False
+    trouble: str | None = None
+
+    @property
+    @abstractmethod
+    def seconds(self) -> float:
+        """The time on its clock."""
+
+    @abstractmethod
+    def read(self, *, listening: bool) -> Sound | None:
+        """Return the next tick, or ``None`` if it is not complete after a short wait."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Let go of the input."""
+
+
+class _Stream(Source):
+    """Audio whose clock is the count of its own samples."""
+
+    _ticks = 0
+
+    @property
+    def seconds(self) -> float:
+        return float(self._ticks * TICK_SECONDS)
+
+    def _sound(self, samples: Floats, listening: bool) -> Sound | None:
+        if len(samples) < _LEAST_SAMPLES:
+            return None
+        sound = Sound(self.seconds, samples if listening else None)
+        self._ticks += 1
+        return sound
+
+
+class FileSource(_Stream):
+    """A recording in any format that ``score`` reads, of any length."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._decoded = decode(path, any_length=True)
+        self._blocks = fixed_blocks(self._audible(), TICK_SAMPLES)
+        self._first = [next(self._blocks, None)]  # a bad file is refused before the store is touched
+
+    def read(self, *, listening: bool) -> Sound | None:
+        """Return the next tick."""
+        samples = self._first.pop() if self._first else next(self._blocks, None)
+        self.ended = samples is None
+        return None if samples is None else self._sound(samples, listening)
+
+    def close(self) -> None:
+        """Close the file."""
+        self._decoded.close()
+
+    def _audible(self) -> Iterator[Floats]:
+        try:
+            yield from self._decoded
+        except UnusableAudioError as error:
+            if str(error) != SILENT_AUDIO:  # to the loop, silence is an ordinary input
+                raise SottovoceError(f"{self._path}: {error}") from error
+
+
+class PipeSource(_Stream):
+    """16 kHz mono 16-bit little-endian PCM, until the pipe closes."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._pending = bytearray()
+        self._last_data = time.monotonic()
+
+    def read(self, *, listening: bool) -> Sound | None:
+        """Return the next tick, if the rest of it arrives soon."""
+        if not select.select([self._descriptor], [], [], WAIT_SECONDS)[0]:
+            if time.monotonic() - self._last_data > _STALL_SECONDS:
+                self.trouble = "No audio is arriving on standard input. Check the program that sends it."
+            return None
+        data = os.read(self._descriptor, 2 * TICK_SAMPLES - len(self._pending))
+        self._pending += data
+        self._last_data, self.trouble, self.ended = time.monotonic(), None, not data
+        if self._ticks == 0 and self._pending.startswith(_CONTAINERS):
+            raise SottovoceError(
+                "standard input holds an audio file, and must be raw 16 kHz mono 16-bit PCM. Give the "
+                "file's path to --input, or record with `arecord -t raw -f S16_LE -r 16000 -c 1`."
+            )
+        if data and len(self._pending) < 2 * TICK_SAMPLES:
+            return None
+        whole, self._pending = self._pending, bytearray()
+        return self._sound(np.frombuffer(whole, "<i2", len(whole) // 2).astype(np.float32) / 32768, listening)
+
+    def close(self) -> None:
+        """Drop what has not been heard."""
+        self._pending.clear()

@@ -1,0 +1,69 @@
+"""What a model knows of the wearer: a baseline score and a trait profile, and how far a voice is from it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sottovoce.audio.frontend import Floats
+from sottovoce.edge.hearing import Heard, interpret
+from sottovoce.edge.review import MARGIN
+from sottovoce.runtime.scorer import Scorer
+
+DRIFT_LIMIT = 0.3
+DRIFT_TICKS = 120  # ten minutes of calm speech make one measurement,
+DRIFT_RUN = 12  # and this many in a row over the limit ask for a new onboarding
+_SAME_VOICE = 0.3
+_ROOM_TO_SHOUT = 0.2  # for each point of agitation over the baseline
+
+
+@dataclass(frozen=True, eq=False)
+class Wearer:
+    """The wearer as one model hears them. The profile is a biometric: 64 FP16 values, 128 bytes."""
+
+    baseline: float
+    profile: NDArray[np.float16]
+
+    @classmethod
+    def of(cls, scorer: Scorer, recordings: Sequence[Floats]) -> "Wearer":
+        """Work both out from the encoder outputs of calm recordings, so new heads need no new audio."""
+        heard = [interpret(scorer, embeddings) for embeddings in recordings]
+        profile = np.median([one.trait for one in heard], axis=0).astype(np.float16)
+        return cls(float(np.mean([one.agitation for one in heard])), profile)
+
+    @property
+    def threshold(self) -> float:
+        """The score that the 30-minute median must pass."""
+        return self.baseline + MARGIN
+
+    def distance(self, trait: Floats) -> float:
+        """Return the cosine distance from the profile, from 0 to 2."""
+        profile = self.profile.astype(np.float32)
+        return 1 - float(trait @ profile) / max(float(np.linalg.norm(trait) * np.linalg.norm(profile)), 1e-9)
+
+    def sounds_like(self, heard: Heard) -> bool:
+        """Say whether this may be the wearer. Shouting moves a voice from its profile, so it gets room."""
+        raised = max(heard.agitation - self.baseline, 0)
+        return self.distance(heard.trait) <= _SAME_VOICE + _ROOM_TO_SHOUT * raised
+
+
+class Drift:
+    """Follows how far the wearer's calm voice has moved from the profile."""
+
+    def __init__(self, measurements: Sequence[float] = ()) -> None:
+        self.measurements = list(measurements)
+        self._traits: list[Floats] = []
+
+    def add(self, wearer: Wearer, heard: Heard) -> None:
+        """Count one tick, unless it is agitated."""
+        if heard.agitation <= wearer.threshold:
+            self._traits.append(heard.trait)
+        if len(self._traits) >= DRIFT_TICKS:
+            distance = round(wearer.distance(np.mean(self._traits, axis=0)), 3)
+            self.measurements, self._traits = [*self.measurements, distance][-DRIFT_RUN:], []
+
+    @property
+    def lasting(self) -> bool:
+        """Whether it has stayed over the limit."""
+        return len(self.measurements) >= DRIFT_RUN and min(self.measurements) > DRIFT_LIMIT
