@@ -1,23 +1,169 @@
-"""Keeps a device in touch with its hub, beside the monitoring loop."""
+"""Keeps a device in touch with its hub, beside the monitoring loop.
 
+One thread reports health. While it is connected, a second holds the stream of news and takes updates,
+so that a slow download never holds up a flag.
+"""
+
+import random
+import threading
+import time
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Any, Self
 
-from sottovoce.wire.devices import Health
+from sottovoce import __version__
+from sottovoce.edge.link.enrolment import Enrolment, read_contact, read_enrolment
+from sottovoce.edge.link.shelf import Shelf
+from sottovoce.errors import SottovoceError
+from sottovoce.wire.devices import MAX_FLAGS, Condition, Health, Report, UpdateFault
+
+if TYPE_CHECKING:
+    from sottovoce.edge.link.connection import Connection
+
+_HEARTBEAT_SECONDS = 60
+_LOOK_SECONDS = 5  # between looks at the loop's health, and for an enrolment
+_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 1.0, 60.0
+_RECHECK_SECONDS, _RETRY_UPDATE_SECONDS = 3600, 120  # without news: a hub that says nothing may be frozen
+_SAVE_SECONDS = 600  # between writes of the last contact, to spare the card
+_PARTING_SECONDS = 3
 
 
 class Link:
-    """Use it in a ``with`` block around the loop. It never raises into the loop."""
+    """Use it in a ``with`` block around the loop. It never raises into the loop.
+
+    Until the folder is enrolled it only waits, and imports nothing heavy. ``health`` and ``log`` are called
+    from its own threads.
+    """
 
     def __init__(self, state: Path, health: Callable[[], Health], log: Callable[[str], None]) -> None:
         self._state, self._health, self._log = state, health, log
+        self._stop, self._wake, self._noting = threading.Event(), threading.Event(), threading.Lock()
+        self._thread = threading.Thread(target=self._run, name="link", daemon=True)
+        self._contact = read_contact(state)
+        self._update_fault: UpdateFault | None = None
+        self._hub: Connection | None = None
 
     def __enter__(self) -> Self:
+        self._contact = replace(self._contact, link_error=None, update_error=None)  # so each is logged anew
+        self._thread.start()
         return self
 
     def __exit__(self, *error: object) -> None:
-        pass
+        self._stop.set()
+        self._wake.set()
+        self._thread.join(_PARTING_SECONDS)  # time for a last report
+        if hub := self._hub:
+            hub.close()
+            self._thread.join(_PARTING_SECONDS)
 
     def poke(self) -> None:
-        """Ask for health to be sent now."""
+        """Ask for health to be sent now. Nothing goes unless what the hub may know has changed."""
+        self._wake.set()
+
+    def _run(self) -> None:
+        retry = _FIRST_RETRY_SECONDS
+        while not self._stop.is_set():
+            started, pause = time.monotonic(), 0.0
+            try:
+                if enrolment := read_enrolment(self._state):
+                    self._converse(enrolment)
+                else:
+                    pause = _LOOK_SECONDS
+            except Exception as error:
+                if not self._stop.is_set():
+                    self._note(link_error=_said(error))
+                if time.monotonic() - started > _LAST_RETRY_SECONDS:
+                    retry = _FIRST_RETRY_SECONDS
+                pause = retry * random.uniform(0.5, 1)  # so that a hub's devices do not all return at once
+                retry = min(2 * retry, _LAST_RETRY_SECONDS)
+            self._stop.wait(pause)
+
+    def _converse(self, enrolment: Enrolment) -> None:
+        """Return when the link is stopped or the enrolment has changed."""
+        from sottovoce.edge.link.connection import connect
+        from sottovoce.wire.device_calls import Call
+
+        ended: list[Exception] = []
+        sent, due, follower = None, time.monotonic(), None
+        try:
+            with connect(enrolment) as self._hub:
+                while read_enrolment(self._state) == enrolment:
+                    self._wake.clear()
+                    last, report = self._stop.is_set(), self._report(enrolment)
+                    # Without consent, even the timing of a report must not give a flag away.
+                    if report != sent or time.monotonic() >= due:
+                        self._hub.ask(Call.REPORT, report.to_bytes())
+                        sent, due = report, time.monotonic() + _HEARTBEAT_SECONDS
+                        self._note(link_error=None, last_contact=time.time())
+                    if last:
+                        return
+                    if ended:
+                        raise ended[0]
+                    if follower is None:
+                        follower = threading.Thread(
+                            target=self._follow, args=(enrolment, self._hub, ended), daemon=True
+                        )
+                        follower.start()
+                    self._wake.wait(min(_LOOK_SECONDS, due - time.monotonic()))
+        finally:
+            self._hub = None
+            if follower:
+                follower.join(_PARTING_SECONDS)
+
+    def _follow(self, enrolment: Enrolment, hub: "Connection", ended: list[Exception]) -> None:
+        try:
+            from sottovoce.edge.link.joining import renew_if_due
+            from sottovoce.edge.link.updates import UpdateError, Updates
+
+            updates, revision = Updates(self._state, enrolment), None
+            while True:
+                patient = revision is not None and self._update_fault is None
+                revision = hub.await_news(revision, _RECHECK_SECONDS if patient else _RETRY_UPDATE_SECONDS)
+                try:
+                    updates.catch_up(hub)
+                    self._update_fault, text = None, None
+                except UpdateError as error:
+                    if hub is not self._hub or self._stop.is_set():
+                        return  # we hung up on it ourselves
+                    self._update_fault, text = error.fault, str(error)
+                self._note(update_error=text)
+                renew_if_due(self._state, enrolment, hub)
+                self._wake.set()
+        except Exception as error:
+            ended.append(error)
+            self._wake.set()
+
+    def _report(self, enrolment: Enrolment) -> Report:
+        try:
+            health = self._health()
+        except Exception:  # the hub should hear of a loop that cannot describe itself
+            health = Health(Condition.FAULT, None, ())
+        flags = sorted(health.flags, key=lambda flag: -(flag.raised_at or float("inf")))[:MAX_FLAGS]
+        return Report(
+            health=replace(health, flags=tuple(flags) if enrolment.consent is True else ()),
+            software=__version__,
+            newest=next((release.digest for release in Shelf(self._state).usable()), None),
+            update_fault=self._update_fault,
+        )
+
+    def _note(self, **changes: Any) -> None:
+        """Log what has changed, once, and keep it for ``edge status``."""
+        with self._noting, suppress(Exception):
+            old, new = self._contact, replace(self._contact, **changes)
+            self._contact = new
+            for name, cured in (
+                ("link_error", "The hub answers again."),
+                ("update_error", "Updates work again."),
+            ):
+                if getattr(new, name) != getattr(old, name):
+                    self._log(getattr(new, name) or cured)
+            stored = read_contact(self._state)
+            stale = abs((new.last_contact or 0) - (stored.last_contact or 0)) > _SAVE_SECONDS
+            if stale or replace(new, last_contact=stored.last_contact) != stored:
+                new.save(self._state)
+
+
+def _said(error: Exception) -> str:
+    return str(error) if isinstance(error, SottovoceError) else f"The link to the hub failed: {error!r}."

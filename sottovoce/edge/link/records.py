@@ -1,7 +1,11 @@
 """The link's small JSON files: versioned, private and replaced whole."""
 
+import fcntl
 import json
 import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +13,7 @@ from sottovoce.errors import SottovoceError
 from sottovoce.files import atomic_writer
 
 _VERSION = 1
+_LOCK_WAIT_SECONDS = 600
 
 
 def link_folder(state: Path) -> Path:
@@ -17,14 +22,14 @@ def link_folder(state: Path) -> Path:
 
 
 def read_record(path: Path) -> dict[str, Any] | None:
-    """Return a file's fields, or ``None`` if there is no such file."""
+    """Return a file's fields, or ``None`` if there is no such file. A damaged one is a ``ValueError``."""
     try:
         fields = json.loads(path.read_bytes())
         newer = fields["version"] > _VERSION
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (ValueError, KeyError, TypeError) as error:
-        raise SottovoceError(f"{path}: is damaged.") from error
+    except (KeyError, TypeError) as error:
+        raise ValueError("no version") from error
     if newer:
         raise SottovoceError(f"{path}: was written by a newer Sottovoce. Upgrade this one.")
     return {name: value for name, value in fields.items() if name != "version"}
@@ -44,3 +49,27 @@ def flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def locked(state: Path) -> Iterator[None]:
+    """Keep other processes from changing the shelf or the enrolment. It writes nothing."""
+    descriptor, deadline = os.open(link_folder(state), os.O_RDONLY), time.monotonic() + _LOCK_WAIT_SECONDS
+    try:
+        while not _took(descriptor):
+            if time.monotonic() > deadline:
+                raise SottovoceError(
+                    f"{link_folder(state)}: an update holds it. Stop the loop, and try again."
+                )
+            time.sleep(0.1)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _took(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -4,7 +4,6 @@ A model's file is complete before the index names it, and the index is replaced 
 loop sees the shelf as it was before an update or as it is after, wherever the update is cut off.
 """
 
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,7 @@ from pathlib import Path
 from sottovoce.edge.link.records import link_folder, read_record, write_record
 from sottovoce.errors import SottovoceError
 
-_DAMAGE = (SottovoceError, OSError, KeyError, TypeError)
+_DAMAGE = (SottovoceError, OSError, ValueError, KeyError, TypeError)
 
 
 @dataclass(frozen=True)
@@ -64,8 +63,8 @@ class Shelf:
         if numbers != {release.digest: release.number for release in self.usable()}:
             write_record(self._index, {"releases": numbers})
 
-    def sweep(self, spared: Iterable[str] = ()) -> None:
-        """Delete every file but those that are usable, in use or ``spared``."""
-        digests = [*(release.digest for release in self.usable()), *self.held()[:1], *spared]
+    def sweep(self) -> None:
+        """Delete every file that is neither usable nor in use."""
+        digests = [*(release.digest for release in self.usable()), *self.held()[:1]]
         for path in set(self.folder.iterdir()) - {self.path_of(digest) for digest in digests}:
             path.unlink()

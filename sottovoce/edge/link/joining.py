@@ -1,0 +1,93 @@
+"""Enrols a device, and renews its certificate. Its keys are made here and never sent."""
+
+import dataclasses
+import hashlib
+import json
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+from sottovoce.edge.link.connection import Connection, HubError, check_clock, connect
+from sottovoce.edge.link.enrolment import Contact, Enrolment, describe, read_enrolment
+from sottovoce.edge.link.records import link_folder, locked
+from sottovoce.edge.link.updates import UpdateError, Updates
+from sottovoce.errors import SottovoceError
+from sottovoce.files import write_atomically
+from sottovoce.wire.certificates import new_key, signing_request, validity
+from sottovoce.wire.device_calls import Call
+from sottovoce.wire.invitations import Invitation
+
+
+def join(state: Path, invitation: Invitation, *, consent: bool, replace: bool = False) -> Enrolment:
+    """Redeem an invitation. After any failure, the same command can be run again."""
+    if not replace and describe(state):
+        raise SottovoceError(
+            f"{state}: is already enrolled. To enrol the same wearer again, add --replace. "
+            "For another wearer, run `sottovoce edge forget` first."
+        )
+    check_clock(invitation.authority)
+    state.mkdir(0o700, parents=True, exist_ok=True)
+    link_folder(state).mkdir(0o700, exist_ok=True)
+    pending = link_folder(state) / "pending.key"
+    key = _kept_key(pending)
+    pin = invitation.terms.get("root")
+    asked = {"secret": invitation.secret, "request": signing_request(key).decode(), "root": pin}
+    with closing(Connection(invitation.host, invitation.port, invitation.authority)) as hub:
+        answer = hub.ask(Call.ENROL, json.dumps(asked | {"consent": consent}).encode())
+    try:
+        given = json.loads(answer)
+        enrolment = Enrolment(
+            host=invitation.host,
+            port=int(invitation.terms["port"]),
+            consent=consent,
+            authority=invitation.authority.decode(),
+            key=key.decode(),
+            **{name: str(given[name]) for name in ("device", "label", "certificate", "root")},
+        )
+    except (ValueError, KeyError, TypeError) as error:
+        raise HubError("The hub's answer cannot be read. Upgrade Sottovoce on both.") from error
+    if hashlib.sha256(enrolment.root.encode()).hexdigest() != pin:
+        raise HubError("The hub sent another signing root than the invitation names. Tell its operator.")
+    with locked(state):
+        enrolment.save(state)
+    pending.unlink()
+    return enrolment
+
+
+def first_update(state: Path, enrolment: Enrolment) -> str | None:
+    """Fetch the current model, so that onboarding can follow at once. Return what went wrong, if anything."""
+    fault = None
+    try:
+        with connect(enrolment) as hub:
+            Updates(state, enrolment).catch_up(hub)
+    except (UpdateError, HubError) as error:
+        fault = str(error)
+    Contact(last_contact=time.time(), update_error=fault).save(state)
+    return fault
+
+
+def renew_if_due(state: Path, enrolment: Enrolment, hub: Connection) -> None:
+    """Get a certificate for a new key, once a month of the present one has passed."""
+    if not _is_due(enrolment.certificate.encode()):
+        return
+    key = new_key()
+    certificate = hub.ask(Call.RENEW, signing_request(key))
+    check_clock(certificate)
+    if _is_due(certificate):  # our clock is ahead, and taking it would start another renewal at once
+        return
+    with suppress(OSError), locked(state):  # on a full card the old certificate goes on serving
+        if read_enrolment(state) == enrolment:
+            dataclasses.replace(enrolment, key=key.decode(), certificate=certificate.decode()).save(state)
+
+
+def _is_due(certificate: bytes) -> bool:
+    return time.time() > validity(certificate)[0].timestamp() + 30 * 86_400
+
+
+def _kept_key(path: Path) -> bytes:
+    """The key is stored before it is used, because the invitation will then accept no other."""
+    with suppress(FileNotFoundError, ValueError):
+        signing_request(key := path.read_bytes())
+        return key
+    write_atomically(path, key := new_key(), private=True)
+    return key

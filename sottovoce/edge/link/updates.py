@@ -1,0 +1,170 @@
+"""Brings the shelf into line with the hub's signed catalogue. python-tuf decides what can be trusted.
+
+A device takes the newest release that is offered to it. It also takes the newest with the encoder that
+it runs now, which needs no new onboarding. It fetches nothing else, whatever else the hub has signed.
+"""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
+
+from tuf.api import exceptions
+from tuf.ngclient import FetcherInterface, TargetFile, Updater, UpdaterConfig
+
+from sottovoce.edge.link import trial
+from sottovoce.edge.link.connection import Connection, HubError, check_clock
+from sottovoce.edge.link.enrolment import Enrolment
+from sottovoce.edge.link.records import flush, link_folder, locked
+from sottovoce.edge.link.shelf import Shelf
+from sottovoce.errors import SottovoceError
+from sottovoce.wire.device_calls import Call
+from sottovoce.wire.device_catalogue import CATALOGUE, MAX_TARGET_BYTES, Offer, read_catalogue
+from sottovoce.wire.devices import UpdateFault
+
+_DOWNLOAD_SECONDS = 300  # for all the files of one update
+_CATALOGUE_BYTES = 1_000_000
+_CONFIG = UpdaterConfig(max_delegations=0, snapshot_max_length=16_384, targets_max_length=_CATALOGUE_BYTES)
+_NEWEST_KEPT = 2
+_FAULTS = (  # the first that fits
+    (
+        exceptions.ExpiredMetadataError,
+        UpdateFault.EXPIRED,
+        "The hub's releases look stale; check both clocks",
+    ),
+    (exceptions.RepositoryError, UpdateFault.UNTRUSTED, "An update was refused"),
+    (exceptions.DownloadLengthMismatchError, UpdateFault.UNTRUSTED, "An update was refused"),
+    (exceptions.DownloadError, UpdateFault.DOWNLOAD, "An update could not be downloaded"),
+    (OSError, UpdateFault.STORAGE, "An update could not be stored; check the card"),
+    (SottovoceError, UpdateFault.UNTRUSTED, "An update was refused"),
+)
+
+
+class UpdateError(SottovoceError):
+    """An update failed. What the device was running is still on the shelf, unless it was withdrawn."""
+
+    def __init__(self, fault: UpdateFault, text: str) -> None:
+        super().__init__(text)
+        self.fault = fault
+
+
+class _Fetcher(FetcherInterface):
+    def __init__(self, hub: Connection) -> None:
+        self._hub, self._deadline = hub, time.monotonic() + _DOWNLOAD_SECONDS
+
+    def _fetch(self, url: str) -> Iterator[bytes]:
+        try:
+            with closing(
+                self._hub.stream(Call.FETCH, url.encode(), self._deadline - time.monotonic())
+            ) as pieces:
+                yield from pieces
+        except KeyError as error:
+            raise exceptions.DownloadHTTPError(f"the hub has no {url}", 404) from error
+        except TimeoutError as error:
+            raise exceptions.SlowRetrievalError(f"it took over {_DOWNLOAD_SECONDS:g} s") from error
+        except HubError as error:
+            raise exceptions.DownloadError(str(error)) from error
+
+
+class Updates:
+    """One device's updates. A bundle that fails here is not tried again until the next connection."""
+
+    def __init__(self, state: Path, enrolment: Enrolment) -> None:
+        self._state, self._enrolment = state, enrolment
+        self._shelf = Shelf(state)
+        self._trusted = link_folder(state) / "tuf"
+        self._failures: dict[str, str] = {}
+
+    def catch_up(self, hub: Connection) -> None:
+        """Drop what was withdrawn, and fetch and try what is new."""
+        check_clock(self._enrolment.certificate.encode())
+        try:
+            with locked(self._state):
+                updater = self._refreshed(hub)
+                try:
+                    failure = self._restock(updater, self._catalogue(updater))
+                finally:
+                    self._shelf.sweep()
+        except tuple(kind for kind, _, _ in _FAULTS) as error:
+            fault, text = next((fault, text) for kind, fault, text in _FAULTS if isinstance(error, kind))
+            raise UpdateError(fault, f"{text} ({str(error).rstrip('.')}).") from error
+        if failure:
+            raise UpdateError(UpdateFault.BAD_MODEL, failure)
+
+    def _refreshed(self, hub: Connection) -> Updater:
+        for folder in (self._trusted, self._shelf.folder):
+            folder.mkdir(exist_ok=True)
+        for leftover in self._trusted.glob("tmp*"):  # of an update that was cut off
+            leftover.unlink()
+        updater = Updater(
+            str(self._trusted),
+            "metadata/",
+            target_base_url="targets/",
+            fetcher=_Fetcher(hub),
+            config=_CONFIG,
+            bootstrap=self._enrolment.root.encode(),
+        )
+        try:
+            updater.refresh()
+        finally:  # python-tuf does not flush, and a power cut must not bring back a revoked key
+            for path in (*self._trusted.rglob("*"), self._trusted):
+                flush(path)
+        return updater
+
+    def _catalogue(self, updater: Updater) -> list[Offer]:
+        path, target = self._trusted / CATALOGUE, _target(updater, CATALOGUE, _CATALOGUE_BYTES)
+        if not updater.find_cached_target(target, str(path)):
+            updater.download_target(target, str(path))
+        return read_catalogue(path.read_bytes())
+
+    def _restock(self, updater: Updater, offers: list[Offer]) -> str | None:
+        """Return why a newer release than those taken was passed over, if one was."""
+        before, held = [release.digest for release in self._shelf.usable()], self._shelf.held()
+        had = [offer for offer in offers if offer.digest in before and not offer.withdrawn]
+        had = [offer for offer in had if updater.find_cached_target(*self._place(updater, offer))]
+        self._stock(had)  # a withdrawal holds even if no download succeeds
+        device = self._enrolment.device
+        open_to_us = [o for o in offers if o.reaches(device) or (o.digest in before and not o.withdrawn)]
+        encoders = {offer.encoder for offer in offers if offer.digest in (held[:1] or before)}
+        chosen, failures = [], []
+        for line in (open_to_us, *([o for o in open_to_us if o.encoder == encoder] for encoder in encoders)):
+            for offer in line:
+                if offer in had or not (failure := self._fetched(updater, offer)):
+                    chosen.append(offer)
+                    had = [one for one in offers if one in had or one == offer]
+                    self._stock(had)
+                    break
+                failures.append(f"Release {offer.number} failed its check here, and is not used. {failure}")
+        self._stock([*had[:_NEWEST_KEPT], *chosen, *(offer for offer in had if offer.digest in held)])
+        return next(iter(failures), None)
+
+    def _fetched(self, updater: Updater, offer: Offer) -> str | None:
+        """Put a bundle's file in place, or return why it cannot be run."""
+        if offer.digest not in self._failures:
+            (target, path), incoming = self._place(updater, offer), self._shelf.folder / "incoming"
+            updater.download_target(target, str(incoming))
+            flush(incoming)
+            if failure := trial.failure_of(incoming):
+                self._failures[offer.digest] = failure
+            else:
+                incoming.replace(path)
+                flush(self._shelf.folder)
+        return self._failures.get(offer.digest)
+
+    def _place(self, updater: Updater, offer: Offer) -> tuple[TargetFile, str]:
+        target = _target(updater, offer.target, MAX_TARGET_BYTES)
+        if target.hashes.get("sha256") != offer.digest:
+            raise exceptions.RepositoryError(
+                f"release {offer.number} is not the file that the catalogue names"
+            )
+        return target, str(self._shelf.path_of(offer.digest))
+
+    def _stock(self, offers: Iterable[Offer]) -> None:
+        self._shelf.stock({offer.digest: offer.number for offer in offers})
+
+
+def _target(updater: Updater, name: str, max_bytes: int) -> TargetFile:
+    target = updater.get_targetinfo(name)
+    if target is None or target.length > max_bytes:
+        raise exceptions.RepositoryError(f"{name} is not signed, or is over {max_bytes:,} bytes")
+    return target

@@ -1,0 +1,180 @@
+"""The TUF repository, kept in the hub's database so that a release appears whole or not at all.
+
+The root key names the other keys. The release key signs the catalogue and the bundles. The online key,
+the only one that the service reads, says that they are current. Callers hold ``hub.changing()``.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from securesystemslib.exceptions import UnverifiedSignatureError
+from securesystemslib.signer import Signer
+from tuf.api.exceptions import RepositoryError
+from tuf.api.metadata import Metadata, MetaFile, Root, Signed, Snapshot, TargetFile, Targets, Timestamp
+
+from sottovoce.errors import SottovoceError
+from sottovoce.hub.keys import ROLES, Keys
+from sottovoce.hub.store import DATABASE, Hub
+from sottovoce.wire.device_catalogue import CATALOGUE, Offer, catalogue_bytes, read_catalogue
+
+_LIFETIME_DAYS = {"root": 3 * 365, "targets": 365, "snapshot": 7, "timestamp": 7}
+_WARNING_DAYS = 90
+
+
+class Repository:
+    """Reads and signs one hub's metadata."""
+
+    def __init__(self, hub: Hub, keys: Keys | None = None) -> None:
+        self._hub = hub
+        self._keys = keys or Keys(hub.folder)
+
+    def create(self) -> None:
+        """Make the keys, and sign an empty catalogue."""
+        root, signers = Root(), {kind: self._keys.create(kind) for kind in ROLES}
+        for kind, roles in ROLES.items():
+            for role in roles:
+                root.add_key(signers[kind].public_key, role)
+        self._sign(root, signers["root"])
+        self._list(Targets(), [], signers["release"])
+
+    def offers(self) -> list[Offer]:
+        """Return the releases, newest first, for display."""
+        return self._offers_in(self._latest("targets").signed)
+
+    def verified_offers(self) -> list[Offer]:
+        """Return the releases as the release key last signed them.
+
+        So someone who can write the database, but has no key, cannot get a model signed along with the next.
+        """
+        return self._offers_in(self._signed_by("targets", self._signer("release")))
+
+    def offer(self, offers: Sequence[Offer], *, new: bytes | None = None) -> None:
+        """Sign a changed catalogue. ``new`` is the bundle of the first offer, if that has just been added."""
+        signer = self._signer("release")
+        targets = self._signed_by("targets", signer)
+        if new is not None:
+            self._add(targets, offers[0].target, new)
+        for offer in offers:
+            if offer.withdrawn and (gone := targets.targets.pop(offer.target, None)):
+                self._hub.database.execute("DELETE FROM files WHERE name = ?", (_stored_as(gone),))
+        self._list(targets, offers, signer)
+
+    def rotate(self, kind: str) -> str:
+        """Replace a key, and sign afresh what it signed. Return the old key's id."""
+        root_signer = self._signer("root")
+        root = self._signed_by("root", root_signer)
+        (old,) = root.roles[ROLES[kind][0]].keyids
+        targets = self._checked("targets", root.keys[root.roles["targets"].keyids[0]])
+        new = self._keys.create(kind)
+        for role in ROLES[kind]:
+            root.revoke_key(old, role)
+            root.add_key(new.public_key, role)
+        self._sign(root, root_signer, *([new] if kind == "root" else []))
+        if kind == "release":
+            self._sign(targets, new)
+        self.stamp()
+        return old
+
+    def stamp(self) -> None:
+        """Sign that the catalogue is current. Devices hear of each new stamp."""
+        signer = self._signer("online")
+        self._sign(Snapshot(meta={"targets.json": self._described("targets")}), signer)
+        self._sign(Timestamp(snapshot_meta=self._described("snapshot")), signer)
+
+    def stamp_is_due(self) -> bool:
+        """Say whether the stamp is a day old, or was made under a clock that ran ahead."""
+        return not 0 <= _LIFETIME_DAYS["timestamp"] - self._days_left("timestamp") < 1
+
+    def revision(self) -> int:
+        """Return a number that grows with every stamp."""
+        return self._latest("timestamp").signed.version
+
+    def root(self, digest: str | None = None) -> bytes | None:
+        """Return the signing root with this SHA-256, or the newest one."""
+        if digest is None:
+            return self._read("latest/root")
+        roots = self._hub.rows("SELECT data FROM files WHERE name GLOB 'metadata/*.root.json'")
+        return next((data for (data,) in roots if hashlib.sha256(data).hexdigest() == digest), None)
+
+    def warnings(self) -> list[str]:
+        """Say which signatures are running out. Devices take no update once one has."""
+        return [
+            f"The {kind} key's signature {f'expires in {days:.0f} days' if days > 0 else 'has expired'}, "
+            f"after which devices take no updates. Run `sottovoce hub rotate {kind}`."
+            for kind in ("root", "release")
+            if (days := self._days_left(ROLES[kind][0])) < _WARNING_DAYS
+        ]
+
+    def _list(self, targets: Targets, offers: Sequence[Offer], signer: Signer) -> None:
+        self._add(targets, CATALOGUE, catalogue_bytes(offers))
+        self._sign(targets, signer)
+        self.stamp()
+
+    def _add(self, targets: Targets, name: str, data: bytes) -> None:
+        targets.targets[name] = TargetFile.from_data(name, data, ["sha256"])
+        self._write(_stored_as(targets.targets[name]), data)
+
+    def _offers_in(self, targets: Targets) -> list[Offer]:
+        listed = targets.targets[CATALOGUE]
+        data = self._read(_stored_as(listed))
+        if hashlib.sha256(data).hexdigest() != listed.hashes["sha256"]:
+            raise self._altered(CATALOGUE)
+        return read_catalogue(data)
+
+    def _sign(self, signed: Signed, *signers: Signer) -> None:
+        role = signed.type
+        first = self._hub.row("SELECT 1 FROM files WHERE name = ?", f"latest/{role}") is None
+        signed.version = 1 if first else self._latest(role).signed.version + 1
+        signed.expires = datetime.now(UTC) + timedelta(days=_LIFETIME_DAYS[role])
+        metadata: Metadata[Any] = Metadata(signed)
+        for signer in signers:
+            metadata.sign(signer, append=True)
+        prefix = "" if role == "timestamp" else f"{signed.version}."
+        for name in (f"metadata/{prefix}{role}.json", f"latest/{role}"):
+            self._write(name, metadata.to_bytes())
+
+    def _signer(self, kind: str) -> Signer:
+        return self._keys.load(kind, self._latest("root").signed.roles[ROLES[kind][0]].keyids[0])
+
+    def _signed_by(self, role: str, signer: Signer) -> Any:
+        return self._checked(role, signer.public_key)
+
+    def _checked(self, role: str, key: Any) -> Any:
+        metadata = self._latest(role)
+        try:
+            key.verify_signature(metadata.signatures[key.keyid], metadata.signed_bytes)
+        except (KeyError, UnverifiedSignatureError) as error:
+            raise self._altered(f"{role}.json") from error
+        return metadata.signed
+
+    def _described(self, role: str) -> MetaFile:
+        return MetaFile.from_data(self._latest(role).signed.version, self._read(f"latest/{role}"), ["sha256"])
+
+    def _days_left(self, role: str) -> float:
+        return (self._latest(role).signed.expires - datetime.now(UTC)) / timedelta(days=1)
+
+    def _latest(self, role: str) -> Metadata[Any]:
+        try:
+            return Metadata.from_bytes(self._read(f"latest/{role}"))
+        except RepositoryError as error:
+            raise self._altered(f"{role}.json") from error
+
+    def _read(self, name: str) -> bytes:
+        if (row := self._hub.row("SELECT data FROM files WHERE name = ?", name)) is None:
+            raise self._altered(name)
+        return row["data"]
+
+    def _write(self, name: str, data: bytes) -> None:
+        self._hub.database.execute("INSERT OR REPLACE INTO files VALUES (?, ?)", (name, data))
+
+    def _altered(self, name: str) -> SottovoceError:
+        return SottovoceError(
+            f"{self._hub.folder / DATABASE}: its {name} is not as this hub's keys signed it. "
+            "It was damaged or altered. Restore it from a backup."
+        )
+
+
+def _stored_as(target: TargetFile) -> str:
+    return f"targets/{target.get_prefixed_paths()[0]}"

@@ -1,0 +1,146 @@
+"""The gRPC calls that the hub answers. One event loop holds every device's stream."""
+
+import asyncio
+import json
+import sqlite3
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+
+from sottovoce.errors import SottovoceError
+from sottovoce.hub import fleet
+from sottovoce.hub.repository import Repository
+from sottovoce.hub.store import Hub
+from sottovoce.wire.certificates import Authority
+from sottovoce.wire.device_calls import SERVICE, Call, grpc
+from sottovoce.wire.devices import Report
+from sottovoce.wire.throttle import Throttle
+
+_CERTIFICATE_DAYS = 365
+_PIECE_BYTES = 64_000
+_ENROLMENTS_A_MINUTE = 600  # from one address: a clinic's devices share theirs
+_Status = grpc.StatusCode
+
+
+class Service:
+    """Answers devices from one open hub."""
+
+    def __init__(self, hub: Hub, log: Callable[[str], None]) -> None:
+        self._hub, self._log = hub, log
+        self._authority = Authority.load(hub.folder)
+        self._repository = Repository(hub)
+        self._throttle = Throttle(_ENROLMENTS_A_MINUTE, 60)
+        self._revision = self._repository.revision()
+        self._database_version = None
+        self._news = asyncio.Event()
+
+    def enrolment_handler(self) -> Any:
+        """Return the one call that is open to a caller with no certificate."""
+        return grpc.method_handlers_generic_handler(
+            SERVICE, {Call.ENROL.value: grpc.unary_unary_rpc_method_handler(self._enrol)}
+        )
+
+    def device_handler(self) -> Any:
+        """Return the calls of enrolled devices."""
+        answer, stream = self._guarded, grpc.unary_stream_rpc_method_handler
+        calls = {
+            Call.LISTEN: stream(self._listen),
+            Call.FETCH: stream(self._fetch),
+            Call.REPORT: answer(
+                lambda device, body: fleet.record(self._hub, device, Report.from_bytes(body))
+            ),
+            Call.RENEW: answer(self._certificate),
+            Call.LEAVE: answer(lambda device, _: fleet.let_go(self._hub, device)),
+        }
+        return grpc.method_handlers_generic_handler(SERVICE, {c.value: how for c, how in calls.items()})
+
+    def notice_changes(self) -> None:
+        """Wake the streams if there is a new stamp, or a command has changed the database."""
+        seen = self._repository.revision(), self._hub.row("PRAGMA data_version")[0]
+        if seen != (self._revision, self._database_version):
+            self._revision, self._database_version = seen
+            self._news.set()
+            self._news = asyncio.Event()
+
+    async def _enrol(self, body: bytes, context: Any) -> bytes:
+        if not self._throttle.allows(context.peer().rpartition(":")[0]):
+            await context.abort(_Status.RESOURCE_EXHAUSTED, "Too many attempts. Try again in a minute.")
+        return await self._answered(context, lambda: self._admitted(body))
+
+    def _admitted(self, body: bytes) -> bytes:
+        try:
+            asked = json.loads(body)
+            request, secret, pin = asked["request"].encode(), str(asked["secret"]), str(asked["root"])
+            key = x509.load_pem_x509_csr(request).public_key()
+            consent = asked["consent"] is True
+        except (KeyError, TypeError, AttributeError, RecursionError, UnsupportedAlgorithm) as error:
+            raise ValueError("not an enrolment") from error
+        with self._hub.changing():
+            public = key.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
+            device, label = fleet.admit(self._hub, secret, public, consent=consent)
+            certificate = self._certificate(device, request)
+            if (root := self._repository.root(pin)) is None:
+                raise SottovoceError("The invitation names another signing root. Ask for a new one.")
+        self._log(f"Enrolled device {device}.")  # a label may name a person, so logs have none
+        reply = {"device": device, "label": label, "certificate": certificate.decode(), "root": root.decode()}
+        return json.dumps(reply).encode()
+
+    def _certificate(self, device: str, request: bytes) -> bytes:
+        return self._authority.issue_client(request, device, days=_CERTIFICATE_DAYS)
+
+    async def _listen(self, _: bytes, context: Any) -> AsyncIterator[bytes]:
+        told = None
+        while True:
+            news = self._news
+            await self._caller(context)
+            if told != self._revision:
+                told = self._revision
+                yield str(told).encode()
+            await news.wait()
+
+    async def _fetch(self, body: bytes, context: Any) -> AsyncIterator[bytes]:
+        await self._caller(context)
+        name, start = body.decode(errors="replace"), 0
+        while (piece := self._piece(name, start)) is not None:
+            yield piece
+            if len(piece) < _PIECE_BYTES:
+                return
+            start += len(piece)
+        await context.abort(_Status.NOT_FOUND, "There is no such file.")
+
+    def _piece(self, name: str, start: int) -> bytes | None:
+        """A piece at a time, so that hundreds of downloads do not each hold a bundle in memory."""
+        if (row := self._hub.row("SELECT rowid FROM files WHERE name = ?", name)) is None:
+            return None
+        with self._hub.database.blobopen("files", "data", row[0], readonly=True) as blob:
+            return blob[start : start + _PIECE_BYTES]
+
+    def _guarded(self, act: Callable[[str, bytes], bytes | None]) -> Any:
+        async def handler(body: bytes, context: Any) -> bytes:
+            device = await self._caller(context)
+            return await self._answered(context, lambda: act(device, body) or b"")
+
+        return grpc.unary_unary_rpc_method_handler(handler)
+
+    async def _caller(self, context: Any) -> str:
+        device = b"".join(context.auth_context().get("x509_common_name", ())).decode()
+        if not fleet.is_enrolled(self._hub, device):
+            await context.abort(
+                _Status.PERMISSION_DENIED, "This device was revoked, or has left. Ask for a new invitation."
+            )
+        return device
+
+    async def _answered(self, context: Any, act: Callable[[], bytes]) -> bytes:
+        try:
+            return act()
+        except SottovoceError as error:
+            refusal = _Status.FAILED_PRECONDITION, str(error)
+        except ValueError:
+            refusal = _Status.INVALID_ARGUMENT, "The message is malformed, or holds what may not be sent."
+        except sqlite3.Error as error:
+            self._log(f"Warning: the database failed ({error}). Check the free space.")
+            refusal = _Status.UNAVAILABLE, "The hub cannot store anything just now."
+        return await context.abort(*refusal)

@@ -1,0 +1,122 @@
+"""Runs the hub: the devices' port, the enrolment port, the staff page and the upkeep."""
+
+import asyncio
+import signal
+import socket
+import sqlite3
+import time
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from sottovoce.errors import SottovoceError
+from sottovoce.hub.fleet import drop_old_records
+from sottovoce.hub.repository import Repository
+from sottovoce.hub.service import Service
+from sottovoce.hub.staff_server import StaffServer
+from sottovoce.hub.store import Address, Hub
+from sottovoce.wire.certificates import Authority, new_key
+from sottovoce.wire.device_calls import MAX_MESSAGE_BYTES, address, grpc
+
+_POLL_SECONDS = 0.1
+_UPKEEP_SECONDS = 3600
+_SERVER_DAYS = 3650  # its key is made at each start, and is never written down
+_OPTIONS = [
+    ("grpc.so_reuseport", 0),  # or a second hub would silently share the port
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_concurrent_streams", 8),
+    ("grpc.server_handshake_timeout_ms", 30_000),
+    ("grpc.max_connection_idle_ms", 300_000),
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Listening:
+    """The interfaces to listen on, and the staff page's own certificate and key if it has them."""
+
+    devices: str
+    staff: str
+    staff_files: tuple[Path, Path] | None = None
+
+
+def serve(hub: Hub, on: Listening, ready: Callable[[Address], None], log: Callable[[str], None]) -> None:
+    """Serve until interrupted or terminated."""
+
+    async def until_signalled() -> None:
+        stop = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        await serve_until(stop, hub, on, ready, log)
+
+    asyncio.run(until_signalled())
+
+
+async def serve_until(
+    stop: asyncio.Event, hub: Hub, on: Listening, ready: Callable[[Address], None], log: Callable[[str], None]
+) -> None:
+    """Serve until ``stop`` is set."""
+    _upkeep(hub, log)
+    service, wanted, authority, key = Service(hub, log), hub.address, Authority.load(hub.folder), new_key()
+    identity = [(key, authority.issue_server(key, [wanted.host], days=_SERVER_DAYS))]
+    mutual = grpc.ssl_server_credentials(identity, authority.certificate, require_client_auth=True)
+    one_way = grpc.ssl_server_credentials(identity)
+    async with AsyncExitStack() as stack:
+        devices = await _start(stack, service.device_handler(), on.devices, wanted.devices, mutual)
+        enrolment = await _start(stack, service.enrolment_handler(), on.devices, wanted.enrolment, one_way)
+        listener = stack.enter_context(_listener(on.staff, wanted.staff))
+        staff = await stack.enter_async_context(StaffServer(hub, listener, on.staff_files))
+        hub.settle_at(replace(wanted, devices=devices, enrolment=enrolment, staff=listener.getsockname()[1]))
+        ready(hub.address)
+        due = time.monotonic() + _UPKEEP_SECONDS
+        while not stop.is_set():
+            if time.monotonic() > due:
+                due = time.monotonic() + _UPKEEP_SECONDS
+                _upkeep(hub, log, staff.renew_certificate)
+            service.notice_changes()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stop.wait(), _POLL_SECONDS)
+
+
+def _upkeep(hub: Hub, log: Callable[[str], None], *more: Callable[[], None]) -> None:
+    """A chore that fails is reported, and tried again in an hour: flags must still get through."""
+    repository = Repository(hub)
+
+    def stamp() -> None:
+        with hub.changing():
+            if repository.stamp_is_due():
+                repository.stamp()
+
+    for chore in (stamp, lambda: drop_old_records(hub, time.time()), *more):
+        try:
+            chore()
+        except (SottovoceError, OSError, sqlite3.OperationalError) as error:
+            log(f"Warning: {error}")
+    for warning in repository.warnings():
+        log(f"Warning: {warning}")
+
+
+async def _start(stack: AsyncExitStack, handler: Any, host: str, port: int, credentials: Any) -> int:
+    server = grpc.aio.server(handlers=[handler], options=_OPTIONS)
+    try:
+        bound = server.add_secure_port(address(host, port), credentials)
+    except RuntimeError as error:
+        raise _taken(host, port) from error
+    await server.start()
+    stack.push_async_callback(server.stop, None)
+    return bound
+
+
+def _listener(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise _taken(host, port) from error
+
+
+def _taken(host: str, port: int) -> SottovoceError:
+    return SottovoceError(
+        f"Cannot listen on {address(host, port)}. Check that the hub is not already running, "
+        "and that the address is this machine's."
+    )

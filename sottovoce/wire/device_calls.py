@@ -1,0 +1,30 @@
+"""The gRPC calls between a device and its hub. Messages are JSON or raw bytes, so nothing is generated."""
+
+import os
+from enum import StrEnum
+
+# gRPC reads these as it is imported, so both parties take it from here.
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # it would print every failed handshake, from C
+os.environ.setdefault("GRPC_DNS_RESOLVER", "native")  # its own resolver knows no .local names
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
+import grpc as grpc
+
+SERVICE = "sottovoce.hub.v1"
+MAX_MESSAGE_BYTES = 256_000
+
+
+class Call(StrEnum):
+    """``ENROL`` has a port of its own. Every other call needs the device's certificate."""
+
+    ENROL = "Enrol"  # a secret, a certificate request and consent, for a certificate and the signing root
+    LISTEN = "Listen"  # nothing, for a stream of revision numbers: the present one, then each new one
+    FETCH = "Fetch"  # a TUF file's name, for its bytes in pieces
+    REPORT = "Report"  # a Report, for nothing
+    RENEW = "Renew"  # a certificate request, for a certificate
+    LEAVE = "Leave"  # nothing, for nothing; the hub erases the device's flags
+
+
+def address(host: str, port: int) -> str:
+    """Join a host and a port, with an IPv6 address in brackets."""
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
