@@ -37,6 +37,13 @@ def simulate(
     time_corrections: Annotated[
         bool, typer.Option(help="Add the known offsets to DAIC-WOZ transcripts.")
     ] = True,
+    retrain_baselines: Annotated[
+        bool,
+        typer.Option(
+            "--retrain-baselines",
+            help="For the report, also run the study without DP: pooled, and at each site.",
+        ),
+    ] = False,
 ) -> None:
     """Train a federation on this machine; write the model and a report."""
     from sottovoce.simulations.run_folder import EXAMPLE, MODEL, choose_folder, write_run
@@ -46,7 +53,6 @@ def simulate(
     load_study(study, flags)  # so that a typing mistake need not wait for torch to load
     folder = choose_folder(out, overwrite=overwrite)
 
-    from sottovoce.corpora.read import read_corpora
     from sottovoce.evaluation.report import report_html, report_json
     from sottovoce.methods.build import resolve_study
     from sottovoce.methods.plugins import load_plugin
@@ -56,12 +62,11 @@ def simulate(
     for path in plugin or ():
         load_plugin(path)
     settings = load_study(study, flags, resolve_study)
-    with ConsoleProgress() as progress:
-        if corpus:
-            outcome = run(settings, read_corpora(corpus, time_corrections=time_corrections), progress)
-        else:
-            with demo.synthetic_corpora(settings, progress) as cohorts:
-                outcome = run(settings, cohorts, progress)
+    with (
+        ConsoleProgress() as progress,
+        demo.corpora(corpus, settings, progress, time_corrections=time_corrections) as cohorts,
+    ):
+        outcome = run(settings, cohorts, progress, retrain_baselines=retrain_baselines)
     text = study_yaml(settings)
     if outcome.report["data"]["synthetic"]:
         text = f"# This study was run on synthetic data.\n{text}"
@@ -87,10 +92,37 @@ def _summarise(report: dict[str, Any]) -> None:
         f"Trained on {kind}. Sites: {len(data['sites'])}; people: {sum(s['size'] for s in data['sites'])}."
     )
     typer.echo(report["privacy"]["summary"])
+    print_figures(report)
+    if report["private_results"]:
+        typer.echo("The privately evaluated figures are in the report.")
+
+
+def print_figures(report: dict[str, Any]) -> None:
+    """Print each task's main figures, and what the attackers found."""
+    from sottovoce.evaluation.heldout import HEADLINE
+    from sottovoce.evaluation.words import METRICS, number
+
     for task, result in report["results"].items():
         typer.echo(f"{task.capitalize()} (people held out: {result['people']})")
         for name, figures in result["figures"].items():
-            cells = [f"{key} {'-' if value is None else f'{value:.3f}':<6}" for key, value in figures.items()]
-            typer.echo(f"  {name:<10} {'  '.join(cells)}".rstrip())
-    if report["private_results"]:
-        typer.echo("These figures are exact. The privately evaluated ones are in the report.")
+            cells = [
+                f"{key} {'-' if figures[key] is None else number(figures[key]):<6}" for key in HEADLINE[task]
+            ]
+            typer.echo(f"  {name:<12} {'  '.join(cells)}".rstrip())
+    if not (leakage := report.get("leakage")):
+        return
+    typer.echo(
+        "Leakage" + (f": not measurable, {leakage['not_measurable']}" if "attacks" not in leakage else "")
+    )
+    for name, attack in leakage.get("attacks", {}).items():
+        if "not_measurable" in attack:
+            typer.echo(f"  {name:<12} not measurable: {attack['not_measurable']}")
+            continue
+        cells = [
+            f"{when} {seen['views']['code']['figure']['value']:.2f} {seen['verdict']}"
+            for when, seen in attack["observations"].items()
+        ]
+        typer.echo(
+            f"  {name:<12} {'; '.join(cells)} ({METRICS[attack['metric']]}, chance {attack['chance']:.2f})"
+        )
+    typer.echo("These figures are exact, so they are not a private release.")

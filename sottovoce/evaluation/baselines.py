@@ -14,10 +14,15 @@ def loudness_db(features: Features) -> float:
 
 
 def baseline_scores(training: Cases, training_db: Numbers, held_out_db: Numbers) -> dict[str, Numbers]:
-    """Return each baseline's score for each held-out case, given each case's loudness."""
-    mean, centred = training.truth.mean(), training_db - training_db.mean()
+    """Return each baseline's score for each held-out recording, given each recording's loudness."""
+    mean, levels = training.truth.mean(), training.pooled(training_db)
+    centred = levels - levels.mean()
     slope = centred @ training.truth / max(centred @ centred, 1e-9)
-    line = mean + slope * (held_out_db - training_db.mean())
-    top = TASK_RANGES[training.task]
-    # Beyond the scale's ends the meter keeps a trace of its slope, so that its ranking is not flattened.
-    return {"loudness": line.clip(0, top) * (1 - 1e-4) + line * 1e-4, "constant": np.full(len(line), mean)}
+    line = mean + slope * (held_out_db - levels.mean())
+    return {"loudness": line, "constant": np.full(len(line), mean)}
+
+
+def within_scale(task: str, scores: Numbers) -> Numbers:
+    """Clip scores to the task's scale, but for a trace of their slope, so that their ranking is kept."""
+    inside = scores.clip(0, TASK_RANGES[task])
+    return inside + (scores - inside) * 1e-4

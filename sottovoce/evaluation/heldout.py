@@ -1,50 +1,165 @@
-"""Held-out results for each task, beside the baselines."""
+"""One task's results on held-out people, beside the baselines. They hold no id and no file name."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from typing import Any
 
-from sottovoce.corpora.cohort import Recording
-from sottovoce.evaluation.baselines import baseline_scores
-from sottovoce.evaluation.metrics import Cases, cases_of, figures
+import numpy as np
+
+from sottovoce.evaluation.baselines import within_scale
+from sottovoce.evaluation.estimates import (
+    FEWEST_PEOPLE,
+    Estimate,
+    NotMeasurableError,
+    as_json,
+    require_people,
+    resamplings,
+)
+from sottovoce.evaluation.metrics import Numbers, is_positive, score_bands, weighted_figures
+from sottovoce.evaluation.roster import AGE_BANDS, Roster, Rows
+from sottovoce.runtime.codes import TASK_RANGES
+
+HEADLINE = {"agitation": ("auc", "spearman", "rmse"), "depression": ("auc", "macro_f1", "brier")}
+_GROUPINGS = {"site": "site", "sex": "sex", "age": "age", "visit": "second visit"}
+_CELLS_AT_ONCE = 500_000
+_ROC_POINTS = 51
 
 
-@dataclass(frozen=True, kw_only=True)
-class Observation:
-    """One recording with speech. A held-out one has scores: by model, then by task."""
+class Judge:
+    """Judges any scores for a roster's recordings on the same cases and the same redrawings of people."""
 
-    person: tuple[str, str]  # site and id
-    recording: Recording
-    loudness_db: float
-    scores: dict[str, dict[str, float]] = field(default_factory=dict)
+    def __init__(self, task: str, roster: Roster) -> None:
+        self.task, self.cases = task, roster.cases(task)
+        first = [rows[0] for rows in self.cases.rows]
+        self._person = np.unique(roster.person[first], return_inverse=True)[1]
+        self._positive = is_positive(task, self.cases.truth)
+
+    @property
+    def rarer_class(self) -> int:
+        """How many people have a case in the class that fewer have."""
+        return min(self._people(self._positive), self._people(~self._positive))
+
+    def estimates(self, scores: Numbers) -> dict[str, Estimate]:
+        """Return every figure. With too few people, none has an interval."""
+        pooled, weights = self._pooled(scores), resamplings(self.cases.people)
+        if self.cases.people < FEWEST_PEOPLE:
+            weights[1:] = np.nan
+        parts = [
+            weighted_figures(self.task, self.cases.truth, pooled, some[:, self._person])
+            for some in np.array_split(
+                weights, min(len(weights), 1 + len(weights) * len(pooled) // _CELLS_AT_ONCE)
+            )
+        ]
+        return {name: Estimate(np.concatenate([part[name] for part in parts])) for name in parts[0]}
+
+    def roc(self, scores: Numbers) -> list[float]:
+        """Return the best sensitivity at each of some evenly spaced false-alarm rates. No score is shown."""
+        pooled = self._pooled(scores)
+        others = np.append(np.sort(pooled[~self._positive])[::-1], -np.inf)
+        allowed = (np.linspace(0, len(others) - 1, _ROC_POINTS) + 1e-9).astype(np.int64)
+        return (pooled[self._positive] > others[allowed, None]).mean(axis=1).round(4).tolist()
+
+    def calibration(self, scores: Numbers) -> list[dict[str, float]]:
+        """Return the mean score and mean label in each band of scores that enough people reach."""
+        pooled = self._pooled(scores)
+        bands = score_bands(self.task, pooled)
+        return [
+            {
+                "score": float(pooled[own].mean()),
+                "label": float(self.cases.truth[own].mean()),
+                "people": count,
+            }
+            for own in (bands == band for band in np.unique(bands))
+            if (count := self._people(own)) >= FEWEST_PEOPLE
+        ]
+
+    def _pooled(self, scores: Numbers) -> Numbers:
+        return within_scale(self.task, self.cases.pooled(scores))
+
+    def _people(self, chosen: np.ndarray) -> int:
+        return len(np.unique(self._person[chosen]))
 
 
-def held_out_results(
-    tasks: Sequence[str], training: Sequence[Observation], held_out: Sequence[Observation]
+def task_results(
+    task: str, roster: Roster, predictors: Mapping[str, Numbers], alone: Mapping[str, Numbers]
 ) -> dict[str, Any]:
-    """Return JSON data for each task that has held-out labels. It holds no id and no file name."""
-    results = {}
-    for task in tasks:
-        known, unseen = _cases(task, training), _cases(task, held_out)
-        if not (known.rows and unseen.rows):
-            continue
-        scores = {
-            name: unseen.pooled([o.scores[name][task] for o in held_out]) for name in held_out[0].scores
-        }
-        scores |= baseline_scores(
-            known,
-            known.pooled([o.loudness_db for o in training]),
-            unseen.pooled([o.loudness_db for o in held_out]),
-        )
-        results[task] = {
-            "people": unseen.people,
-            "recordings": sum(len(rows) for rows in unseen.rows),
-            "figures": {name: figures(task, unseen.truth, values) for name, values in scores.items()},
-        }
-    return results
+    """Return JSON data from each predictor's score for each recording. One of them is ``model``.
+
+    ``alone`` has the scores of a model that each site made by itself.
+    """
+    judge = Judge(task, roster)
+    each = {name: judge.estimates(scores) for name, scores in predictors.items()}
+    own, drawable = each["model"], judge.rarer_class >= FEWEST_PEOPLE
+    by_site = {site: judge.estimates(scores) for site, scores in alone.items()}
+    return {
+        "people": judge.cases.people,
+        "recordings": sum(len(rows) for rows in judge.cases.rows),
+        "figures": {name: {key: e.value for key, e in found.items()} for name, found in each.items()},
+        "intervals": {name: {key: e.interval for key, e in found.items()} for name, found in each.items()},
+        "differences": {name: _gain(task, own, found) for name, found in each.items() if name != "model"},
+        "beats_chance": own["auc"].exceeds(0.5) or own["spearman"].exceeds(0),
+        "not_measurable": _reasons(judge, own),
+        "sites_alone": [
+            {"name": site, "figures": _headline(task, found), "difference": _gain(task, own, found)}
+            for site, found in by_site.items()
+        ],
+        "groups": {name: _groups(task, roster, predictors["model"], name) for name in _GROUPINGS},
+        "roc": {name: judge.roc(s) for name, s in predictors.items() if drawable and name != "constant"},
+        "calibration": judge.calibration(predictors["model"]),
+    }
 
 
-def _cases(task: str, observations: Sequence[Observation]) -> Cases:
-    return cases_of(
-        task, [o.person for o in observations], [getattr(o.recording, task) for o in observations]
+def _headline(task: str, found: Mapping[str, Estimate]) -> dict[str, Any]:
+    return {key: found[key].as_json() for key in HEADLINE[task]}
+
+
+def _gain(task: str, own: Mapping[str, Estimate], other: Mapping[str, Estimate]) -> dict[str, Any]:
+    return {key: own[key].against(other[key]) for key in HEADLINE[task]}
+
+
+def _reasons(judge: Judge, own: Mapping[str, Estimate]) -> dict[str, str]:
+    """Say why each of the model's missing figures is missing."""
+    middle = TASK_RANGES[judge.task] / 2
+    with_both_classes = {"ppv": f"no score is above {middle:g}", "spearman": "the scores are all alike"}
+    reasons = {
+        key: with_both_classes[key] if judge.rarer_class else "the labels are all in one class"
+        for key, estimate in own.items()
+        if estimate.value is None
+    }
+    if judge.cases.people < FEWEST_PEOPLE:
+        reasons["intervals"] = f"fewer than {FEWEST_PEOPLE} people were tested"
+    elif judge.rarer_class < FEWEST_PEOPLE:
+        reasons["roc"] = f"one class has fewer than {FEWEST_PEOPLE} people"
+    return reasons
+
+
+def _groups(task: str, roster: Roster, scores: Numbers, grouping: str) -> dict[str, Any]:
+    words, labelled = getattr(roster, grouping), np.flatnonzero(np.isfinite(roster.labels(task)))
+    names = sorted(set(words[labelled].tolist()) - {""}, key=AGE_BANDS.index if grouping == "age" else None)
+    if not names:
+        return {"not_measurable": f"the corpus gives no {_GROUPINGS[grouping]} for the people tested"}
+    rows = {name: labelled[words[labelled] == name] for name in names}
+    large = [name for name in names if roster.people(rows[name]) >= FEWEST_PEOPLE]
+    left_out = roster.people(labelled[~np.isin(words[labelled], large)])
+    # Subtracting the groups that are shown from the whole would give the figures of the few who are left.
+    covering = (
+        min(large, key=lambda name: len(rows[name])) if large and 0 < left_out < FEWEST_PEOPLE else None
     )
+    cells = []
+    for name in names:
+        try:
+            if name == covering:
+                raise NotMeasurableError("showing it would give away the figures of a smaller group")
+            cells.append({"name": name, **_cell(task, roster, scores, rows[name])})
+        except NotMeasurableError as reason:
+            cells.append({"name": name, "not_measurable": str(reason)})
+    return {"cells": cells}
+
+
+def _cell(task: str, roster: Roster, scores: Numbers, rows: Rows) -> dict[str, Any]:
+    require_people(roster.people(rows), "people in it")
+    judge = Judge(task, roster.take(rows))
+    if judge.rarer_class < 2:  # the figures would be one person's result, or would tell everyone's label
+        raise NotMeasurableError("one class has fewer than 2 people in it")
+    found = judge.estimates(scores[rows])
+    shown = (*HEADLINE[task], "sensitivity", "specificity")
+    return {"people": judge.cases.people, "figures": as_json({key: found[key] for key in shown})}

@@ -5,16 +5,31 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from sottovoce.evaluation import plots, words
+from sottovoce.evaluation.estimates import FEWEST_PEOPLE
+from sottovoce.evaluation.heldout import HEADLINE
+from sottovoce.evaluation.summary import summary_of
+from sottovoce.evaluation.versions import library_versions
+
 REPORT_VERSION = 1
+# What only some kinds of report have: a deployment's has no exact figure, and an evaluation's no training.
+_OPTIONAL = ("simulation", "evaluation", "leakage", "maps", "curves", "comparisons", "conditions")
 
 
 def report_json(report: dict[str, Any]) -> bytes:
     """Return strict JSON: no NaN and no infinity."""
-    return json.dumps({"version": REPORT_VERSION, **report}, indent=1, allow_nan=False).encode() + b"\n"
+    whole = {"version": REPORT_VERSION, **report, "versions": library_versions()}
+    return json.dumps(whole, indent=1, allow_nan=False).encode() + b"\n"
 
 
 def report_html(report: dict[str, Any], study_yaml: str) -> bytes:
     """Return one page that needs no network and runs no script."""
+    whole = dict.fromkeys(_OPTIONAL) | {"private_results": {}} | report
+    return render("report.html", study_yaml=study_yaml, summary=summary_of(whole), **whole)
+
+
+def render(template: str, **data: Any) -> bytes:
+    """Fill one of the package's pages. Every name in ``data`` is escaped, so it stays text."""
     pages = Environment(
         loader=PackageLoader("sottovoce.evaluation"),
         autoescape=True,
@@ -22,4 +37,5 @@ def report_html(report: dict[str, Any], study_yaml: str) -> bytes:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return pages.get_template("report.html").render(study_yaml=study_yaml, **report).encode()
+    pages.globals |= {"words": words, "plots": plots, "headline": HEADLINE, "fewest": FEWEST_PEOPLE}
+    return pages.get_template(template).render(data, versions=library_versions()).encode(errors="replace")

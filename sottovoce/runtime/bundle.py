@@ -1,4 +1,4 @@
-"""``model.sottovoce``: a zip of JSON, ``.tflite`` and safetensors files, laid out in ``docs/formats.md``.
+"""``model.sottovoce``: a zip of JSON, a card, ``.tflite`` and safetensors files; see ``docs/formats.md``.
 
 Nothing in it is code or a pickle. It carries a known input and output, because some runtimes load a
 model that they cannot run and then return nonsense without an error.
@@ -19,6 +19,7 @@ from sottovoce import __version__
 from sottovoce.audio.frontend import Floats, FrontEnd, log_mel
 from sottovoce.audio.windows import cut, levelled
 from sottovoce.errors import SottovoceError
+from sottovoce.runtime.card import model_card, publishable
 from sottovoce.runtime.heads import Heads, HeadSettings
 from sottovoce.runtime.litert import LiteEncoder
 from sottovoce.runtime.scorer import Scorer, Voter
@@ -66,9 +67,12 @@ def bundle_bytes(
         "heads": asdict(settings),
         "voters": len(stored),
         "privacy": privacy,
-        "about": about,
+        "about": publishable(privacy, about),
     }
-    files = {"manifest.json": json.dumps(manifest, indent=1, allow_nan=False).encode()}
+    files = {
+        "manifest.json": json.dumps(manifest, indent=1, allow_nan=False).encode(),
+        "MODEL_CARD.md": model_card(privacy, about, settings).encode(errors="replace"),
+    }
     known = {"samples": _test_sound()}
     for index, model in enumerate(stored):
         files[f"encoder-{index}.tflite"] = model.encoder

@@ -1,75 +1,78 @@
-"""Scoring a simulation's held-out people with what it made."""
+"""Measuring a simulation's model on its held-out people, beside what could have been made otherwise."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 
-from sottovoce.audio.cache import CacheEntry, FeatureCache
-from sottovoce.audio.windows import cut, window_starts
-from sottovoce.client.speech import Speaker
-from sottovoce.corpora.cohort import Recording
-from sottovoce.evaluation.baselines import loudness_db
-from sottovoce.evaluation.heldout import Observation
-from sottovoce.models.inputs.base import Input
+from sottovoce.audio.cache import FeatureCache
+from sottovoce.evaluation.examination import Examination, Rivals
+from sottovoce.evaluation.leakage.views import Split
+from sottovoce.evaluation.listening import Listener, Outputs
+from sottovoce.evaluation.metrics import Numbers
+from sottovoce.evaluation.probes import linear_heads
+from sottovoce.methods.build import study_input
 from sottovoce.models.text import text_features
 from sottovoce.progress import Progress
-from sottovoce.runtime.scorer import Scored, Scorer, verdict
+from sottovoce.runtime.scorer import Scorer, verdict
 from sottovoce.server.app import Trained
+from sottovoce.simulations.curves import Snapshots
+from sottovoce.simulations.enrolment import Enrolled, pooled
+from sottovoce.simulations.training import has_frozen_encoder, ship, train
 from sottovoce.study.schema import Study
 
-_COMPARED_RECORDINGS, _COMPARED_WINDOWS = 300, 64
-
-BySite = Mapping[str, Sequence[Speaker]]
+_COMPARED_RECORDINGS = 300
 
 
-def unscored(speakers: BySite) -> list[Observation]:
-    """Return the training people's recordings, which the baselines are fitted on."""
-    return [
-        Observation(person=person, recording=recording, loudness_db=loudness_db(entry.load()))
-        for person, recording, entry in _each(speakers)
-    ]
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Assessor:
-    """A trained study, and the scorer that stands for it."""
+    """A trained study, its sites, and the scorer that stands for it."""
 
     study: Study
     trained: Trained
     scorer: Scorer
-    heard_as: Input
+    enrolled: Sequence[Enrolled]
     cache: FeatureCache
+    progress: Progress
 
-    def observe(self, speakers: BySite, progress: Progress) -> list[Observation]:
-        """Score every recording."""
-        listed, observations = list(_each(speakers)), []
-        for person, recording, entry in progress.track(listed, "Scoring held-out people", len(listed)):
-            features = entry.load()
-            scored = self.scorer.score(
-                self.heard_as.frames(recording.source, entry, self.cache), features.voiced
-            )
-            scores = {"model": scored.scores}
-            if self.trained.text:
-                scores["with_text"] = self._with_text(scored, recording)
-            level = loudness_db(features)
-            observations.append(
-                Observation(person=person, recording=recording, loudness_db=level, scores=scores)
-            )
-        return observations
+    def assess(self, snapshots: Snapshots, *, retrain: bool) -> dict[str, Any]:
+        """Return the report's figures. They are exact, and nothing here may reach the bundle."""
+        listener = self._listener()
+        held = [
+            group is site.held_out
+            for site in self.enrolled
+            for group in (site.training, site.held_out)
+            for speaker in group
+            for _ in speaker.entries
+        ]
+        if not any(held):
+            return {"results": {}}
+        split = Split(np.flatnonzero(np.logical_not(held)), np.flatnonzero(held))
+        examination = Examination(listener, self.scorer, split)
+        rivals, model = Rivals(with_text=self._with_text(examination)), self.trained.speech[0]
+        if not examination.has_enough_people:
+            return examination.report(rivals, self.progress)
+        start = listener.outputs(next(snapshots.scorers(self.scorer, model))[1], listener.everyone)
+        rivals, kind = replace(rivals, start=start), None
+        if retrain or has_frozen_encoder(self.study):
+            kind = "retrained" if retrain else "linear heads"
+            together, *alone = self._retrained(listener) if retrain else self._linear_heads(listener, split)
+            by_site = {site.card.name: own for site, own in zip(self.enrolled, alone, strict=False) if own}
+            rivals = replace(rivals, pooled=together, alone=by_site)
+        return examination.report(rivals, self.progress) | {
+            "curves": snapshots.curves(examination, model),
+            "comparisons": {"kind": kind, "public_weights": self.study.model.weights != "none"},
+        }
 
-    def correlation_with_torch(self, speakers: BySite) -> float | None:
+    def correlation_with_torch(self) -> float | None:
         """Compare the scorer's window scores with the torch model's, and return the worst task's figure."""
-        listed, front_end = list(_each(speakers)), self.scorer.front_end
+        listener, voter = self._listener(), self.scorer.voters[0]
         pairs: dict[str, list[np.ndarray]] = {task: [] for task in self.scorer.settings.tasks}
-        for _, recording, entry in listed[:: max(1, len(listed) // _COMPARED_RECORDINGS)]:
-            starts = window_starts(entry.load().voiced, front_end)[:_COMPARED_WINDOWS]
-            frames = self.heard_as.frames(recording.source, entry, self.cache)
-            windows, voter = (
-                self.heard_as.level(cut(frames, starts, front_end.window_frames)),
-                self.scorer.voters[0],
-            )
+        for row in listener.everyone[:: max(1, len(listener.everyone) // _COMPARED_RECORDINGS)]:
+            windows = next(listener.windows(row))
             found = voter.heads.read(voter.encode(windows)).scores
             for task, expected in self.trained.speech[0](torch.from_numpy(windows)).items():
                 pairs[task].append(np.stack([found[task], expected.numpy()]))
@@ -78,21 +81,46 @@ class Assessor:
             (float(np.corrcoef(pair)[0, 1]) for pair in joined if np.ptp(pair, axis=1).all()), default=None
         )
 
-    def _with_text(self, scored: Scored, recording: Recording) -> dict[str, float]:
+    def _listener(self) -> Listener:
+        sites = {site.card.name: [*site.training, *site.held_out] for site in self.enrolled}
+        return Listener(sites, self.scorer.front_end, study_input(self.study), self.cache, self.progress)
+
+    def _linear_heads(self, listener: Listener, split: Split) -> list[Outputs | None]:
+        """Return the outputs of a pooled model, then of each site's own if there are several."""
+        embeddings, at = listener.embeddings(self.scorer.voters[0], listener.everyone), listener.roster.site
+        groups = [split.known, *(split.known[at[split.known] == site.card.name] for site in self._apart())]
+        return [
+            linear_heads(listener.roster, embeddings, rows, self.scorer.settings.tasks) for rows in groups
+        ]
+
+    def _retrained(self, listener: Listener) -> list[Outputs | None]:
+        """Do what ``_linear_heads`` does, by running the study itself again without noise."""
+        open_to_all = self.study.privacy.model_copy(update={"epsilon": math.inf, "private_evaluation": False})
+        study = self.study.model_copy(update={"privacy": open_to_all})
+
+        def outputs(site: Enrolled) -> Outputs:
+            self.progress.note(f"Training {site.card.name} without DP, for comparison only.")
+            trained, _ = train(study, [site], self.cache, self.progress)
+            return listener.outputs(ship(study, trained, privacy={}, about={})[1], listener.everyone)
+
+        return [
+            outputs(site) if site.card.tasks else None for site in (pooled(self.enrolled), *self._apart())
+        ]
+
+    def _apart(self) -> Sequence[Enrolled]:
+        return self.enrolled if len(self.enrolled) > 1 else ()
+
+    def _with_text(self, examination: Examination) -> dict[str, Numbers]:
         """Pool the speech voters' scores with the text voters', with no learnt weight, as USSD does."""
         voting = self.study.voting
-        if not (recording.transcript and voting.text_model):
-            return scored.scores
-        features = torch.from_numpy(text_features(voting.text_model, [recording.transcript]))[None]
-        texts = [model(features) for model in self.trained.text]
-        return {
-            task: verdict(np.array(votes + [float(text[task]) for text in texts]), task, voting.rule)
-            for task, votes in scored.votes.items()
-        }
-
-
-def _each(speakers: BySite) -> Iterator[tuple[tuple[str, str], Recording, CacheEntry]]:
-    for site, own in speakers.items():
-        for speaker in own:
-            for recording, entry in zip(speaker.participant.recordings, speaker.entries, strict=True):
-                yield (site, speaker.participant.id), recording, entry
+        if not voting.text_model:
+            return {}
+        scores = {task: own.copy() for task, own in examination.outputs.scores.items()}
+        for row in examination.tested:
+            if transcript := examination.listener.recordings[row].transcript:
+                features = torch.from_numpy(text_features(voting.text_model, [transcript]))[None]
+                texts = [model(features) for model in self.trained.text]
+                for task, votes in examination.outputs.votes.items():
+                    everyone = np.append(votes[row], [float(text[task]) for text in texts])
+                    scores[task][row] = verdict(everyone, task, voting.rule)
+        return scores

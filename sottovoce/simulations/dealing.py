@@ -50,7 +50,7 @@ def _is_dealt(cohort: Cohort, study: Study) -> bool:
 
 
 def _sites(cohort: Cohort, study: Study, *, alone: bool) -> dict[str, list[Participant]]:
-    people = _shuffled(cohort.participants, "site", study)
+    people = shuffled(cohort.participants, "site", study)
     if not (alone and _is_dealt(cohort, study)):
         named = defaultdict(list)
         for person in people:
@@ -72,10 +72,12 @@ def _held_out(people: Sequence[Participant], study: Study) -> set[str]:
         return official
     share = _DEFAULT_HOLDOUT if study.holdout is None else study.holdout
     count = min(round(share * len(people)), len(people) - 1)
-    return {person.id for person in _shuffled(people, "holdout", study)[:count]}
+    return {person.id for person in shuffled(people, "holdout", study)[:count]}
 
 
-def _shuffled(people: Sequence[Participant], purpose: str, study: Study) -> list[Participant]:
+def shuffled(people: Sequence[Participant], purpose: str, study: Study) -> list[Participant]:
+    """Return people in an order that depends on the purpose, the seed and their ids alone."""
+
     def place(person: Participant) -> bytes:
         return hashlib.sha256(f"{purpose} {study.seed} {person.id}".encode(errors="surrogatepass")).digest()
 

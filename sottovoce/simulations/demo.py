@@ -1,7 +1,7 @@
 """What ``simulate`` does when it is given no corpus."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -25,11 +25,16 @@ _HALF_SECONDS = 8
 
 
 @contextmanager
-def synthetic_corpora(study: Study, progress: Progress) -> Iterator[list[Cohort]]:
-    """Write synthetic corpora that last as long as the ``with`` block.
+def corpora(
+    paths: Sequence[Path] | None, study: Study, progress: Progress, *, time_corrections: bool = True
+) -> Iterator[list[Cohort]]:
+    """Read the user's corpora or, given none, write synthetic ones that last as long as the ``with`` block.
 
-    They are the seven-site federation, or a small cohort if the study asks for a number of sites.
+    Those are the seven-site federation, or a small cohort if the study asks for a number of sites.
     """
+    if paths:
+        yield read_corpora(paths, time_corrections=time_corrections)
+        return
     progress.note("No corpus was given, so this run uses synthetic data.")
     with TemporaryDirectory(prefix="sottovoce-") as scratch:
         folder = Path(scratch) / "synthetic"

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from sottovoce.audio.cache import FeatureCache
+from sottovoce.audio.frontend import FrontEnd
 from sottovoce.client.preflight import idle_terms, refuse_if_lacking
 from sottovoce.client.speech import NO_SPEECH, Speaker, find_speech
 from sottovoce.corpora.cohort import Cohort, Participant, Skipped
@@ -29,16 +30,44 @@ class Enrolled:
     training: list[Speaker]
     held_out: list[Speaker]
 
+    @classmethod
+    def of(
+        cls, name: str, training: list[Speaker], held_out: list[Speaker], *, simulated: bool = True
+    ) -> "Enrolled":
+        """Return a site that declares the size and the tasks of its training people."""
+        tasks = labelled_tasks([speaker.participant for speaker in training])
+        card = SiteCard(name=name, size=len(training), tasks=tasks)
+        return cls(card=card, simulated=simulated, training=training, held_out=held_out)
+
 
 def enrol(
     cohorts: Sequence[Cohort], study: Study, learner: Learner, cache: FeatureCache, progress: Progress
 ) -> tuple[list[Enrolled], int]:
     """Return the sites, and how many items were skipped."""
-    _refuse_unfit(deal(cohorts, study), study, learner)  # at once, and again when the audio has been read
+    refuse_unfit(deal(cohorts, study), study, learner)  # at once, and again when the audio has been read
+    heard, entries, skipped = with_speech(cohorts, study.front_end.frames, cache, progress)
+    silos = deal(heard, study)
+    refuse_unfit(silos, study, learner)
+    sites = [
+        Enrolled.of(
+            silo.name,
+            [entries[person] for person in silo.training],
+            [entries[person] for person in silo.held_out],
+            simulated=silo.simulated,
+        )
+        for silo in silos
+    ]
+    return sites, skipped
+
+
+def with_speech(
+    cohorts: Sequence[Cohort], front_end: FrontEnd, cache: FeatureCache, progress: Progress
+) -> tuple[list[Cohort], dict[Participant, Speaker], int]:
+    """Return the corpora less all that holds no speech, each person's features, and how much was skipped."""
     entries: dict[Participant, Speaker] = {}
     heard, skipped = [], [skip for cohort in cohorts for skip in cohort.skipped]
     for cohort in cohorts:
-        speakers, unusable = find_speech(cohort.participants, study.front_end.frames, cache, progress)
+        speakers, unusable = find_speech(cohort.participants, front_end, cache, progress)
         skipped += unusable
         if not speakers:
             _name_skipped(skipped, progress)
@@ -49,18 +78,17 @@ def enrol(
         heard.append(replace(cohort, participants=tuple(speaker.participant for speaker in speakers)))
         entries |= {speaker.participant: speaker for speaker in speakers}
     _name_skipped(skipped, progress)
-    silos = deal(heard, study)
-    _refuse_unfit(silos, study, learner)
-    sites = [
-        Enrolled(
-            card=SiteCard(name=silo.name, size=len(silo.training), tasks=labelled_tasks(silo.training)),
-            simulated=silo.simulated,
-            training=[entries[person] for person in silo.training],
-            held_out=[entries[person] for person in silo.held_out],
-        )
-        for silo in silos
+    return heard, entries, len(skipped)
+
+
+def pooled(sites: Sequence[Enrolled]) -> Enrolled:
+    """Return one site with every site's training people. Two sites may use one id for different people."""
+    everyone = [
+        replace(speaker, participant=replace(speaker.participant, id=f"{index} {speaker.participant.id}"))
+        for index, site in enumerate(sites)
+        for speaker in site.training
     ]
-    return sites, len(skipped)
+    return Enrolled.of("the pooled sites", everyone, [])
 
 
 def idle_warnings(sites: Sequence[Enrolled], study: Study, learner: Learner) -> list[str]:
@@ -76,7 +104,8 @@ def idle_warnings(sites: Sequence[Enrolled], study: Study, learner: Learner) -> 
     ]
 
 
-def _refuse_unfit(silos: Sequence[Silo], study: Study, learner: Learner) -> None:
+def refuse_unfit(silos: Sequence[Silo], study: Study, learner: Learner) -> None:
+    """Raise if the study needs something that these people lack."""
     for silo in silos:
         refuse_if_lacking(study, learner, silo.name, silo.training)
     if not any(labelled_tasks(silo.training) for silo in silos):

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from sottovoce.errors import SottovoceError
@@ -12,9 +12,9 @@ MODEL, EXAMPLE = "model.sottovoce", "synthetic-example.wav"
 _OURS = (MODEL, "report.html", "report.json", "study.yaml", EXAMPLE)
 
 
-def choose_folder(out: Path | None, *, overwrite: bool) -> Path:
+def choose_folder(out: Path | None, *, overwrite: bool, default: str = "run") -> Path:
     """Settle, before any work is done, where a run may write. With no choice it is ``run``, ``run-2``..."""
-    folder = out or (Path("run") if overwrite else _free_name(Path("run")))
+    folder = out or (Path(default) if overwrite else _free_name(Path(default)))
     if _is_taken(folder) and not (overwrite and folder.is_dir()):
         cure = ", or add --overwrite to replace the run in it" if folder.is_dir() else ""
         raise SottovoceError(f"{folder}: already exists. Choose another --out{cure}.")
@@ -27,7 +27,9 @@ def choose_folder(out: Path | None, *, overwrite: bool) -> Path:
     return folder
 
 
-def write_run(folder: Path, files: Mapping[str, bytes], *, overwrite: bool) -> Path:
+def write_run(
+    folder: Path, files: Mapping[str, bytes], *, overwrite: bool, replacing: Collection[str] = _OURS
+) -> Path:
     """Write each file whole, and return the folder: a neighbour, if another run took this one meanwhile."""
     if not overwrite:
         folder = _free_name(folder)
@@ -35,7 +37,7 @@ def write_run(folder: Path, files: Mapping[str, bytes], *, overwrite: bool) -> P
         folder.mkdir(parents=True, exist_ok=True)
         for name, data in files.items():
             write_atomically(folder / name, data)
-        for name in set(_OURS) - set(files):  # an older model must not pass for this report's
+        for name in set(replacing) - set(files):  # an older model must not pass for this report's
             (folder / name).unlink(missing_ok=True)
     except OSError as error:
         raise SottovoceError(

@@ -1,0 +1,114 @@
+"""The same recordings with noise added, or through a telephone."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import soxr
+from scipy.signal import butter, sosfilt
+
+from sottovoce.audio.features import Features, extract_many
+from sottovoce.audio.frontend import SAMPLE_RATE, Floats
+from sottovoce.audio.sources import Source
+from sottovoce.evaluation.estimates import as_json
+from sottovoce.evaluation.heldout import HEADLINE, Judge
+from sottovoce.evaluation.listening import Listener
+from sottovoce.evaluation.metrics import Numbers
+from sottovoce.evaluation.roster import Roster, Rows
+from sottovoce.progress import Progress
+from sottovoce.runtime.scorer import Scorer
+
+_MOST_RECORDINGS = 600
+_TELEPHONE_RATE, _TELEPHONE_HERTZ, _MU = 8000, (300, 3400), 255
+_LOWEST_NOISE_HERTZ = 50
+
+
+@dataclass(frozen=True)
+class Degraded(Source):
+    """A waveform with noise at ``snr_db`` under its mean power or, where that is ``None``, on a telephone.
+
+    The noise is one of ``noises``, looped, or else synthetic pink noise. It is the same in every run.
+    """
+
+    clean: Source
+    snr_db: float | None
+    noises: tuple[Source, ...] = ()
+
+    has_waveform: ClassVar[bool] = True
+
+    def digest(self) -> str:
+        """Return a hash of the recording and of what is done to it."""
+        parts = [self.clean.digest(), str(self.snr_db), *(noise.digest() for noise in self.noises)]
+        return hashlib.sha256(" ".join(parts).encode()).hexdigest()
+
+    def samples(self) -> Iterator[Floats]:
+        """Yield the degraded recording."""
+        speech = np.concatenate(list(self.clean.samples()))
+        if self.snr_db is None:
+            yield telephone(speech)
+            return
+        noise = self._noise(len(speech), np.random.default_rng(len(speech)))
+        wanted = np.mean(speech**2) / 10 ** (self.snr_db / 10)
+        yield (speech + noise * np.sqrt(wanted / (np.mean(noise**2) + 1e-20))).astype(np.float32)
+
+    def _noise(self, length: int, rng: np.random.Generator) -> np.ndarray:
+        if self.noises:
+            noise = np.concatenate(list(self.noises[rng.integers(len(self.noises))].samples()))
+            return np.resize(np.roll(noise, rng.integers(len(noise))), length)
+        hertz = np.fft.rfftfreq(length, 1 / SAMPLE_RATE).clip(min=_LOWEST_NOISE_HERTZ)
+        return np.fft.irfft(np.fft.rfft(rng.standard_normal(length)) / np.sqrt(hertz), length)
+
+
+def telephone(speech: Floats) -> Floats:
+    """Keep 300 to 3,400 Hz, and pass it through 8 kHz and eight-bit mu-law."""
+    band = sosfilt(butter(4, _TELEPHONE_HERTZ, "bandpass", fs=SAMPLE_RATE, output="sos"), speech)
+    narrow = soxr.resample(band, SAMPLE_RATE, _TELEPHONE_RATE)
+    peak = np.abs(narrow).max(initial=1e-12)
+    levels = np.round(127 * np.log1p(_MU * np.abs(narrow) / peak) / np.log1p(_MU)) / 127
+    heard = np.sign(narrow) * peak * np.expm1(levels * np.log1p(_MU)) / _MU
+    return soxr.resample(heard, _TELEPHONE_RATE, SAMPLE_RATE).astype(np.float32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conditions:
+    """What to do to the recordings, beside the telephone."""
+
+    snrs_db: Sequence[float]
+    noises: tuple[Source, ...] = ()
+
+
+def under_conditions(
+    listener: Listener, scorer: Scorer, tested: Rows, conditions: Conditions, progress: Progress
+) -> dict[str, Any]:
+    """Return JSON data on a sample of the labelled recordings: clean, noisy and by telephone."""
+    labelled = np.isfinite([listener.roster.labels(task) for task in scorer.settings.tasks]).any(axis=0)
+    usable = [row for row in tested if labelled[row] and listener.recordings[row].source.has_waveform]
+    if not usable:
+        return {"not_measurable": "no recording has both a waveform and a label for this model"}
+    rows = np.sort(np.random.default_rng(0).permutation(usable)[:_MOST_RECORDINGS])
+    roster, clean = listener.roster.take(rows), dict(listener.outputs(scorer, rows).scores)
+    kind = "Recorded" if conditions.noises else "Synthetic pink"
+    names = {snr: f"{kind} noise, SNR {snr:g} dB" for snr in conditions.snrs_db} | {None: "Telephone band"}
+    found = [{"name": "Clean", **_compared(roster, clean, clean)}]
+    for snr, name in names.items():
+        sources = [Degraded(listener.recordings[row].source, snr, conditions.noises) for row in rows]
+        each = [
+            scorer.score(heard.frames, heard.voiced).scores if isinstance(heard, Features) else {}
+            for heard in extract_many(sources, scorer.front_end, progress)
+        ]
+        scores = {task: np.array([own.get(task, np.nan) for own in each]) for task in clean}
+        found.append({"name": name, **_compared(roster, scores, clean)})
+    return {"recordings": len(rows), "each": found}
+
+
+def _compared(roster: Roster, scores: dict[str, Numbers], clean: dict[str, Numbers]) -> dict[str, Any]:
+    """Judge the recordings in which the voice gate still heard speech, against the same ones clean."""
+    scored, tasks = np.flatnonzero(np.isfinite(list(scores.values())).all(axis=0)), {}
+    for task in scores:
+        if (judge := Judge(task, roster.take(scored))).cases.rows:
+            now, before = judge.estimates(scores[task][scored]), judge.estimates(clean[task][scored])
+            figures = as_json({key: now[key] for key in HEADLINE[task]})
+            tasks[task] = {"figures": figures, "auc_change": now["auc"].against(before["auc"])}
+    return {"coverage": len(scored) / len(roster.person), "tasks": tasks}

@@ -1,0 +1,1 @@
+"""Attackers, trained afresh on what a model shows and tried on people whom they never heard."""

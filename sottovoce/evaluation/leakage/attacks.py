@@ -1,0 +1,151 @@
+"""Every attack on one model, beside the same attacks on less protected things, and what to conclude."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from sottovoce.evaluation.estimates import NotMeasurableError, require_people
+from sottovoce.evaluation.leakage.attributes import AttributeAttack
+from sottovoce.evaluation.leakage.information import code_entropy_bits
+from sottovoce.evaluation.leakage.membership import MembershipAttack
+from sottovoce.evaluation.leakage.similarity import voice_similarity
+from sottovoce.evaluation.leakage.speakers import SpeakerAttack
+from sottovoce.evaluation.leakage.views import OBSERVATIONS, Split, View, crossed
+from sottovoce.evaluation.listening import Outputs
+from sottovoce.evaluation.roster import Roster
+from sottovoce.progress import SILENT, Progress
+from sottovoce.runtime.codes import TASKS
+
+_FEW_PEOPLE, _PARTS_OF_FEW = 40, 4  # among few, an attacker needs more than half of them to learn from
+_USELESS = "the model is not shown to beat chance, and a useless code looks private"
+_NO_PROOF = "an outside attack that fails proves nothing about membership; the guarantee comes from DP"
+
+Findings = dict[str, dict[str, Any]]  # by observation
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Target:
+    """A model under attack. Each sequence has an item for each recording of the roster."""
+
+    roster: Roster
+    outputs: Outputs
+    split: Split | None  # who trained it and who did not; without it, attackers learn from each half in turn
+    embeddings: Sequence[np.ndarray] | None = None  # the encoder's output, before the state code
+    start: Outputs | None = None  # the model before it was trained
+    noiseless: Outputs | None = None  # a model trained on the same people without DP
+
+
+def attack(
+    target: Target,
+    *,
+    useful: bool,
+    beside: Mapping[str, View],
+    transformer: bool = True,
+    progress: Progress = SILENT,
+) -> dict[str, Any]:
+    """Return the leakage results, with an ``Estimate`` for each uncertain figure.
+
+    The attackers also try the views ``beside``. Unless they succeed on ``raw``, failure proves nothing.
+    """
+    roster, split, everyone = target.roster, target.split, np.arange(len(target.roster.person))
+    unseen = split.unseen if split else everyone
+    try:
+        require_people(roster.people(unseen), "people to test an attacker on")
+    except NotMeasurableError as reason:
+        return {"not_measurable": str(reason)}
+    run = _Attacks(target, {"code": View(target.outputs.shown()), **beside}, transformer)
+    jobs: dict[str, Callable[[], tuple[dict[str, Any], dict[str, Findings]]]] = {
+        "sex": lambda: run.attribute("sex"),
+        "age": lambda: run.attribute("age"),
+        "speaker": run.speaker,
+        "membership": run.membership,
+    }
+    attacks: dict[str, dict[str, Any]] = {}
+    with threadpool_limits(1):  # these fits are small, and more threads only wait for each other
+        for name, job in progress.track(jobs.items(), "Training attackers", len(jobs)):
+            try:
+                facts, findings = job()
+                attacks[name] = facts | {"observations": _judged(name, findings, useful)}
+            except NotMeasurableError as reason:
+                attacks[name] = {"not_measurable": str(reason)}
+        similarity = run.similarity() if "observations" in attacks["speaker"] else None
+    return {
+        "people": roster.people(unseen),
+        "learnt_from": "training people" if split else "the other people tested",
+        "inconclusive": None if useful else _USELESS,
+        "code_entropy_bits": code_entropy_bits([target.outputs.codes[row] for row in unseen]),
+        "attacks": attacks,
+        "voice_similarity": similarity,
+    }
+
+
+def comparison_views(
+    roster: Roster, raw: Sequence[np.ndarray], embeddings: Sequence[np.ndarray]
+) -> dict[str, View]:
+    """Return what to set a code beside: the model without its bottleneck, the features, the true labels."""
+    labels = np.nan_to_num(np.column_stack([roster.labels(task) for task in TASKS]), nan=-1)
+    return {"unprotected": View(embeddings), "raw": View(raw), "label": View(list(labels[:, None]))}
+
+
+class _Attacks:
+    def __init__(self, target: Target, views: dict[str, View], transformer: bool) -> None:
+        self._target, self._roster, self._views, self._transformer = target, target.roster, views, transformer
+
+    def attribute(self, name: str) -> tuple[dict[str, Any], dict[str, Findings]]:
+        few = len(np.unique(self._roster.person)) < _FEW_PEOPLE
+        job = AttributeAttack(self._roster, name, self._splits(_PARTS_OF_FEW if few else 2))
+        return job.facts, {
+            seen: job.run(view, transformer=self._transformer and seen == "code")
+            for seen, view in self._views.items()
+        }
+
+    def speaker(self) -> tuple[dict[str, Any], dict[str, Findings]]:
+        job = SpeakerAttack(self._roster, self._splits(2))
+        return job.facts, {seen: job.run(view) for seen, view in self._views.items()}
+
+    def membership(self) -> tuple[dict[str, Any], dict[str, Findings]]:
+        target = self._target
+        if not target.split:
+            raise NotMeasurableError("it is not known who trained the model; give --trained-on")
+        job = MembershipAttack(self._roster, target.split, list(target.outputs.scores))
+        findings = {"code": job.run(self._views["code"], target.outputs, target.start)}
+        if target.noiseless:
+            findings["unprotected"] = job.run(None, target.noiseless, target.start)
+        if "raw" in self._views:
+            findings["raw"] = job.run(self._views["raw"])
+        return job.facts, findings
+
+    def similarity(self) -> Findings | None:
+        if (embeddings := self._target.embeddings) is None:
+            return None
+        return voice_similarity(self._views["code"], embeddings, self._roster, self._splits(2)[0])
+
+    def _splits(self, parts: int) -> list[Split]:
+        split = self._target.split
+        return [split] if split else crossed(self._roster, np.arange(len(self._roster.person)), parts)
+
+
+def _judged(name: str, findings: dict[str, Findings], useful: bool) -> Findings:
+    views = {when: {seen: own[when] for seen, own in findings.items()} for when in OBSERVATIONS}
+    return {when: _verdict(name, own, useful) | {"views": own} for when, own in views.items()}
+
+
+def _verdict(name: str, views: dict[str, dict[str, Any]], useful: bool) -> dict[str, str | None]:
+    """A leak that was found stands whatever else holds. Finding none counts only under a fair test."""
+    found = {seen for seen, finding in views.items() if finding["found"]}
+    if name == "membership" and "raw" in found:
+        reason = "the two groups can be told apart without the model"
+    elif "code" in found:
+        return {"verdict": "leaks", "reason": None}
+    elif name == "membership":
+        reason = _NO_PROOF
+    elif not useful:
+        reason = _USELESS
+    elif "raw" not in found:
+        reason = "the attackers fail on raw features too"
+    else:
+        return {"verdict": "none found", "reason": None}
+    return {"verdict": "inconclusive", "reason": reason}

@@ -1,0 +1,107 @@
+"""Telling who was in the training data, from a model's outputs and the true labels.
+
+A result near chance proves nothing: the guarantee comes from DP, and ``sottovoce audit`` tests it.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from sottovoce.evaluation.estimates import (
+    Estimate,
+    luck,
+    require_people,
+    resamplings,
+    shuffles,
+    strongest,
+)
+from sottovoce.evaluation.leakage.attributes import fit_quietly, logistic
+from sottovoce.evaluation.leakage.views import OBSERVATIONS, Split, View, bags_to_judge, first_rows
+from sottovoce.evaluation.listening import Outputs
+from sottovoce.evaluation.metrics import Numbers
+from sottovoce.evaluation.roster import Roster, Rows
+from sottovoce.runtime.codes import TASK_RANGES
+
+_PARTS = 3
+
+
+class MembershipAttack:
+    """The split's known people trained the model, and its unseen people did not."""
+
+    def __init__(self, roster: Roster, split: Split, tasks: list[str]) -> None:
+        labelled = np.isfinite([roster.labels(task) for task in tasks]).any(axis=0)
+        members, others = (rows[labelled[rows]] for rows in (split.known, split.unseen))
+        require_people(roster.people(members), "labelled people who trained the model")
+        require_people(roster.people(others), "labelled people who did not train the model")
+        self._roster, self._tasks, self._rows = roster, tasks, np.concatenate([members, others])
+        self._member = np.isin(np.arange(len(roster.person)), members)
+        self.facts = {"metric": "auc", "chance": 0.5, "people": roster.people(self._rows)}
+
+    def run(
+        self, view: View | None, model: Outputs | None = None, start: Outputs | None = None
+    ) -> dict[str, dict[str, Any]]:
+        """Return the finding for each observation.
+
+        The attackers are a classifier on ``view`` that is told about the other people, the model's error,
+        and how far that error has fallen from the ``start``.
+        """
+        errors, before = (outputs and self._errors(outputs) for outputs in (model, start))
+        findings = {}
+        for observation in OBSERVATIONS:
+            bags, scores = bags_to_judge(self._roster, self._rows, observation), {}
+            if errors:
+                scores["error"] = -errors.points(observation, bags)[:, 0]
+            if errors and before:
+                scores["fall in error"] = before.points(observation, bags)[:, 0] + scores["error"]
+            if view:
+                points = np.column_stack([view.points(observation, bags), *scores.values()])
+                scores["logistic"] = self._learnt(points, first_rows(bags))
+            findings[observation] = self._finding(first_rows(bags), scores)
+        return findings
+
+    def _errors(self, outputs: Outputs) -> View:
+        """Each window's squared error, added over the tasks that its recording has a label for."""
+        each = [
+            [
+                np.nan_to_num((scores - label) / TASK_RANGES[task])[:, None] ** 2
+                for scores, label in zip(outputs.window_scores[task], self._roster.labels(task), strict=True)
+            ]
+            for task in self._tasks
+            if task in outputs.window_scores
+        ]
+        return View([np.sum(own, axis=0) for own in zip(*each, strict=True)])
+
+    def _learnt(self, points: Numbers, rows: Rows) -> Numbers:
+        member, person, scores = self._member[rows], self._roster.person[rows], np.zeros(len(rows))
+        part = np.zeros(len(rows), np.int64)
+        for side in (member, ~member):
+            part[side] = np.unique(person[side], return_inverse=True)[1] % _PARTS
+        for tried in (part == index for index in range(_PARTS)):
+            scores[tried] = fit_quietly(logistic(), points[~tried], member[~tried]).decision_function(
+                points[tried]
+            )
+        return scores
+
+    def _finding(self, rows: Rows, scores: dict[str, Numbers]) -> dict[str, Any]:
+        _, first, person = np.unique(self._roster.person[rows], return_index=True, return_inverse=True)
+        member, sizes = self._member[rows][first], np.bincount(person)
+        weights, dealt = resamplings(len(first)), shuffles(member)
+        estimates, shuffled = {}, []
+        for name, values in scores.items():
+            wins = _wins(values, person)
+            estimates[name] = Estimate(_auc(wins, sizes, weights * member, weights * ~member))
+            shuffled.append(_auc(wins, sizes, dealt * 1.0, ~dealt * 1.0))
+        best, lucky = strongest(estimates), luck(shuffled)
+        return best | {"luck": lucky, "found": best["figure"].value > lucky + 1e-9}
+
+
+def _wins(values: Numbers, person: Rows) -> Numbers:
+    """Return (people, people): in how many pairs of their observations the first outscores the second."""
+    _, place = np.unique(values, return_inverse=True)
+    tied = (np.bincount(place[person == other], minlength=len(values)) for other in range(person.max() + 1))
+    return np.array([np.bincount(person, (own.cumsum() - own / 2)[place]) for own in tied]).T
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def _auc(wins: Numbers, sizes: Rows, members: Numbers, others: Numbers) -> Numbers:
+    return ((members @ wins) * others).sum(axis=1) / ((members @ sizes) * (others @ sizes))

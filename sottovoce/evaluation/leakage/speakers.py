@@ -1,0 +1,145 @@
+"""Telling who is speaking, among people whom neither the attacker nor the model has heard."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from sklearn.metrics.pairwise import cosine_similarity, euclidean_distances
+
+from sottovoce.evaluation.estimates import Estimate, require_people, resamplings, strongest
+from sottovoce.evaluation.leakage.information import speaker_information_bits
+from sottovoce.evaluation.leakage.plda import Plda
+from sottovoce.evaluation.leakage.views import OBSERVATIONS, Split, View, bags_to_learn_from, first_rows
+from sottovoce.evaluation.metrics import Flags, Numbers
+from sottovoce.evaluation.roster import Roster, Rows
+
+_FEWEST_ENROLLED = 3  # recordings, for anyone who has more
+_REPEATS = {"window": 2, "clip": 2, "long": 10}
+_MOST_PAIRS = 300_000  # in one repeat; beyond it each person gives fewer probes
+_THRESHOLDS = 500
+_WHO = "people to test who made two or more recordings"
+
+
+@dataclass(frozen=True, eq=False)
+class _Trials:
+    """Probes against the enrolled people of one split."""
+
+    person: Rows  # who spoke each probe
+    same: Flags  # (probes, enrolled people)
+    alike: Flags  # the same sex and site
+    likeness: dict[str, Numbers]  # by way of scoring
+
+
+class SpeakerAttack:
+    """Enrols each person on half of their recordings, and probes with the others."""
+
+    def __init__(self, roster: Roster, splits: Sequence[Split]) -> None:
+        self._roster, self._splits = roster, splits
+        self._people = [[own for own in roster.by_person(s.unseen) if len(own) > 1] for s in splits]
+        for people in self._people:
+            require_people(len(people), _WHO)
+        tested = sum(len(people) for people in self._people)
+        self.facts = {
+            "metric": "eer",
+            "chance": 0.5,
+            "people": tested,
+            "chance_top1": len(splits) / tested,
+            "chance_top5": sum(min(5, len(people)) for people in self._people) / tested,
+        }
+
+    def run(self, view: View) -> dict[str, dict[str, Any]]:
+        """Return the finding for each observation. Each figure is that of the scoring that does best on it."""
+        return {observation: self._finding(view, observation) for observation in OBSERVATIONS}
+
+    def _finding(self, view: View, observation: str) -> dict[str, Any]:
+        trials = [
+            own
+            for split, people in zip(self._splits, self._people, strict=True)
+            for own in self._trials(view, observation, split.known, people)
+        ]
+        figures = _figures(trials)
+        best = strongest(figures.pop("eer"), lower_is_stronger=True)
+        bits = [speaker_information_bits(view, self._roster, s.unseen, observation) for s in self._splits]
+        return best | {
+            "top1": strongest(figures["top1"])["figure"],
+            "top5": strongest(figures["top5"])["figure"],
+            "eer_same_sex_and_site": strongest(figures["alike"], lower_is_stronger=True)["figure"],
+            "information_bits": float(np.mean(bits)),
+            "found": Estimate(-best["figure"].values).exceeds(-0.5),
+        }
+
+    def _trials(self, view: View, observation: str, known: Rows, people: list[Rows]) -> Iterator[_Trials]:
+        roster, rng, long = self._roster, np.random.default_rng(0), observation == "long"
+        taught = bags_to_learn_from(roster, known, observation)
+        learnt = Plda(view.points(observation, taught), roster.person[first_rows(taught)])
+        most = max(1, _MOST_PAIRS // len(people) ** 2)
+        for _ in range(_REPEATS[observation]):
+            halves = [np.split(rng.permutation(own), [_enrolled(len(own), long)]) for own in people]
+            enrolled = [first for first, _ in halves]
+            probed = [bag for _, rest in halves for bag in ([rest] if long else rest[:most, None])]
+            models = view.points(observation, enrolled) if long else view.means(enrolled)
+            count = 1 if long else float(np.median([len(bag) for bag in enrolled]))
+            asked, held = roster.take(first_rows(probed)), roster.take(first_rows(enrolled))
+            yield _Trials(
+                person=asked.person,
+                same=asked.person[:, None] == held.person,
+                alike=(asked.sex[:, None] == held.sex) & (asked.site[:, None] == held.site),
+                likeness=_likeness(view.points(observation, probed), models, learnt, count),
+            )
+
+
+def _enrolled(recordings: int, long: bool) -> int:
+    return recordings // 2 if long else max(recordings // 2, min(_FEWEST_ENROLLED, recordings - 1))
+
+
+def _likeness(probes: Numbers, models: Numbers, learnt: Plda, enrolled: float) -> dict[str, Numbers]:
+    found = {"PLDA": learnt.log_ratios(probes, models, enrolled)}
+    spaces = {"": (probes, models), " after LDA": (learnt.project(probes), learnt.project(models))}
+    for space, (asked, held) in spaces.items():
+        centre = asked.mean(axis=0)
+        found[f"cosine{space}"] = cosine_similarity(asked - centre, held - centre)
+        found[f"distance{space}"] = -euclidean_distances(asked - centre, held - centre)
+    return {name: values.round(6) for name, values in found.items()}
+
+
+def _figures(trials: Sequence[_Trials]) -> dict[str, dict[str, Estimate]]:
+    """Return each figure for each way of scoring, resampling the people who spoke the probes."""
+    _, speaker = np.unique(np.concatenate([own.person for own in trials]), return_inverse=True)
+    weights = resamplings(speaker.max() + 1)
+    of_pair = np.repeat(speaker, np.concatenate([np.full(len(t.same), t.same.shape[1]) for t in trials]))
+    same, alike = (np.concatenate([getattr(t, name).ravel() for t in trials]) for name in ("same", "alike"))
+    figures: dict[str, dict[str, Estimate]] = defaultdict(dict)
+    for name in trials[0].likeness:
+        pairs = np.concatenate([own.likeness[name].ravel() for own in trials])
+        figures["eer"][name] = equal_error_rate(pairs, same, of_pair, weights)
+        figures["alike"][name] = equal_error_rate(pairs[alike], same[alike], of_pair[alike], weights)
+        for best in (1, 5):
+            hits = np.concatenate([among_the_best(own.likeness[name], own.same, best) for own in trials])
+            share = weights @ np.bincount(speaker, hits) / (weights @ np.bincount(speaker))
+            figures[f"top{best}"][name] = Estimate(share)
+    return figures
+
+
+def among_the_best(likeness: Numbers, same: Flags, best: int) -> Numbers:
+    """Return for each probe the chance that its speaker is among the likeliest few, ties broken at random."""
+    own = likeness[same][:, None]
+    return ((best - (likeness > own).sum(axis=1)) / (likeness == own).sum(axis=1)).clip(0, 1)
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def equal_error_rate(likeness: Numbers, same: Flags, person: Rows, weights: Numbers) -> Estimate:
+    """Return the error at which as many impostors pass as true speakers fail, for each row of weights."""
+    edges = np.unique(np.quantile(likeness[same], np.linspace(0, 1, _THRESHOLDS), method="nearest"))
+    band = np.searchsorted(edges, likeness) + np.searchsorted(edges, likeness, "right")  # ties get their own
+    shape = (weights.shape[1], 2 * len(edges) + 2)
+    under = []
+    for chosen in (same, ~same):
+        counts = np.bincount(person[chosen] * shape[1] + band[chosen] + 1, minlength=shape[0] * shape[1])
+        total = weights @ counts.reshape(shape).cumsum(axis=1)
+        under.append(total / total[:, -1:])
+    failed, gap = under[0], under[0] + under[1] - 1
+    rows, after = np.arange(len(gap)), (gap >= 0).argmax(axis=1)
+    share = gap[rows, after] / (gap[rows, after] - gap[rows, after - 1])
+    return Estimate(failed[rows, after] * (1 - share) + failed[rows, after - 1] * share)

@@ -1,0 +1,122 @@
+"""What a model gives for each of many recordings. An encoder that models share runs only once."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from sottovoce.audio.cache import FeatureCache
+from sottovoce.audio.frontend import Floats, FrontEnd
+from sottovoce.audio.windows import cut, levelled, window_starts
+from sottovoce.evaluation.baselines import loudness_db
+from sottovoce.evaluation.metrics import Numbers
+from sottovoce.evaluation.roster import BySite, Rows, each_recording, roster_of
+from sottovoce.models.inputs.base import Input
+from sottovoce.progress import SILENT, Progress
+from sottovoce.runtime.scorer import Scorer, Voter, combined, verdict
+
+_WINDOWS_AT_ONCE = 64
+_ENCODERS_KEPT = 10
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Outputs:
+    """All that a model shows of some recordings: an item of each sequence for each."""
+
+    codes: Sequence[np.ndarray]  # (windows, values)
+    window_scores: Mapping[str, Sequence[np.ndarray]]  # by task
+    scores: Mapping[str, Numbers]
+    votes: Mapping[str, Numbers]  # (recordings, voters)
+
+    @classmethod
+    def averaged(
+        cls, codes: Sequence[np.ndarray], window_scores: Mapping[str, Sequence[np.ndarray]]
+    ) -> "Outputs":
+        """Return the outputs of one model that scores a recording by the mean of its windows."""
+        scores = {task: np.array([w.mean() for w in own], np.float64) for task, own in window_scores.items()}
+        votes = {task: own[:, None] for task, own in scores.items()}
+        return cls(codes=codes, window_scores=window_scores, scores=scores, votes=votes)
+
+    def shown(self) -> list[np.ndarray]:
+        """Return what an eavesdropper on a device sees: each window's code, then its scores."""
+        return [
+            np.column_stack(parts) for parts in zip(self.codes, *self.window_scores.values(), strict=True)
+        ]
+
+
+class Listener:
+    """Holds recordings that have speech, in the order of its ``roster``, and plays them to models."""
+
+    def __init__(
+        self,
+        sites: BySite,
+        front_end: FrontEnd,
+        heard_as: Input,
+        cache: FeatureCache,
+        progress: Progress = SILENT,
+    ) -> None:
+        self.roster = roster_of(sites)
+        self.recordings = [recording for _, recording, _ in each_recording(sites)]
+        self.everyone: Rows = np.arange(len(self.recordings))
+        self.front_end = front_end
+        self.entries = [entry for _, _, entry in each_recording(sites)]
+        self._heard_as, self._cache, self._progress = heard_as, cache, progress
+        self._encoded: dict[bytes, dict[int, Floats]] = {}
+
+    @cached_property
+    def loudness_db(self) -> Numbers:
+        """Each recording's level."""
+        return np.array([loudness_db(entry.load()) for entry in self.entries])
+
+    @cached_property
+    def raw(self) -> list[Floats]:
+        """The mean and deviation of each log-mel band, for each window of each recording."""
+        found = []
+        for entry in self.entries:
+            features = entry.load()
+            batches = (levelled(w, self.front_end) for w in self._cut(features.frames, features.voiced))
+            found.append(np.concatenate([np.hstack([w.mean(axis=1), w.std(axis=1)]) for w in batches]))
+        return found
+
+    def windows(self, row: int) -> Iterator[Floats]:
+        """Yield one recording's windows as a model hears them, a few at a time."""
+        entry = self.entries[row]
+        frames = self._heard_as.frames(self.recordings[row].source, entry, self._cache)
+        return map(self._heard_as.level, self._cut(frames, entry.load().voiced))
+
+    def embeddings(self, voter: Voter, rows: Rows) -> list[Floats]:
+        """Return the encoder's output for each window of these recordings."""
+        known = self._known_for(voter)
+        missing = [row for row in rows.tolist() if row not in known]
+        for row in self._progress.track(missing, "Scoring recordings", len(missing)) if missing else ():
+            known[row] = np.concatenate([voter.encode(windows) for windows in self.windows(row)])
+        return [known[row] for row in rows.tolist()]
+
+    def outputs(self, scorer: Scorer, rows: Rows) -> Outputs:
+        """Return what ``scorer.score`` gives for each of these recordings."""
+        by_voter = [[v.heads.read(own) for own in self.embeddings(v, rows)] for v in scorer.voters]
+        rule, window_scores, votes = scorer.settings.voting, {}, {}
+        for task in scorer.settings.tasks:
+            each = [np.array([r.scores[task] for r in own]) for own in zip(*by_voter, strict=True)]
+            window_scores[task] = [scores.mean(axis=0) for scores in each]
+            votes[task] = np.array([combined(scores.T, task, rule) for scores in each], np.float64)
+        return Outputs(
+            codes=[reading.codes for reading in by_voter[0]],
+            window_scores=window_scores,
+            scores={task: np.array([verdict(one, task, rule) for one in own]) for task, own in votes.items()},
+            votes=votes,
+        )
+
+    def _known_for(self, voter: Voter) -> dict[int, Floats]:
+        """Two encoders that give the same 128 numbers for a window, to the last bit, are taken for one."""
+        mark = voter.encode(next(self.windows(0))[:1]).tobytes()
+        self._encoded[mark] = self._encoded.pop(mark, {})
+        if len(self._encoded) > _ENCODERS_KEPT:
+            del self._encoded[next(iter(self._encoded))]
+        return self._encoded[mark]
+
+    def _cut(self, frames: np.ndarray, voiced: np.ndarray) -> Iterator[Floats]:
+        starts = window_starts(voiced, self.front_end)
+        for first in range(0, len(starts), _WINDOWS_AT_ONCE):
+            yield cut(frames, starts[first : first + _WINDOWS_AT_ONCE], self.front_end.window_frames)

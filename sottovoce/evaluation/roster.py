@@ -1,0 +1,112 @@
+"""What is known about each recording, as columns. People are numbers here, so no id can reach a report."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sottovoce.audio.cache import CacheEntry
+from sottovoce.corpora.cohort import Participant, Recording
+from sottovoce.evaluation.metrics import Cases, Numbers, cases_of
+
+AGE_BANDS = ("30 or under", "31 to 45", "46 or over")  # InfoShield's
+_AGE_EDGES = (31, 46)
+# A count such as 2 or visit-2, or a date that starts with its year.
+_ORDERED_SESSION = re.compile(r"\D*\d{1,4}|\d{4}-?\d\d-?\d\d([T ][\d:]+)?")
+
+Rows = NDArray[np.int64]
+Words = NDArray[np.str_]
+
+
+class Heard(Protocol):
+    """A participant, with the features of each of their recordings."""
+
+    @property
+    def participant(self) -> Participant:
+        """The person, and the recordings that hold speech."""
+
+    @property
+    def entries(self) -> tuple[CacheEntry, ...]:
+        """One for each recording."""
+
+
+BySite = Mapping[str, Sequence[Heard]]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Roster:
+    """One row a recording. An unknown word is empty, and an unknown label is NaN."""
+
+    person: Rows
+    site: Words
+    sex: Words
+    age: Words
+    visit: Words  # "first" or "later", for people who came more than once
+    agitation: Numbers
+    depression: Numbers
+
+    def take(self, rows: Rows) -> "Roster":
+        """Return the roster of these rows."""
+        return Roster(**{column.name: getattr(self, column.name)[rows] for column in fields(self)})
+
+    def labels(self, task: str) -> Numbers:
+        """Return each recording's label for a task."""
+        return self.agitation if task == "agitation" else self.depression
+
+    def cases(self, task: str) -> Cases:
+        """Return what is judged for a task."""
+        labels = [None if np.isnan(label) else label for label in self.labels(task).tolist()]
+        return cases_of(task, self.person.tolist(), labels)
+
+    def people(self, rows: Rows) -> int:
+        """Count the people who made these recordings."""
+        return len(np.unique(self.person[rows]))
+
+    def by_person(self, rows: Rows) -> list[Rows]:
+        """Return these rows a person at a time, in the order of the people's numbers."""
+        ordered = rows[np.argsort(self.person[rows], kind="stable")]
+        return np.split(ordered, np.flatnonzero(np.diff(self.person[ordered])) + 1) if len(rows) else []
+
+
+def each_recording(sites: BySite) -> Iterator[tuple[Participant, Recording, CacheEntry]]:
+    """Yield the recordings in the order of their roster."""
+    for speakers in sites.values():
+        for speaker in speakers:
+            for recording, entry in zip(speaker.participant.recordings, speaker.entries, strict=True):
+                yield speaker.participant, recording, entry
+
+
+def roster_of(sites: BySite) -> Roster:
+    """Return the roster of these people."""
+    people = [(site, speaker.participant) for site, speakers in sites.items() for speaker in speakers]
+    counts = [len(person.recordings) for _, person in people]
+    recordings = [recording for _, person in people for recording in person.recordings]
+    return Roster(
+        person=np.repeat(np.arange(len(people)), counts),
+        site=np.repeat([site for site, _ in people], counts),
+        sex=np.repeat([person.sex or "" for _, person in people], counts),
+        age=np.repeat([_age_band(person.age) for _, person in people], counts),
+        visit=np.array([visit for _, person in people for visit in visits_of(person)]),
+        agitation=np.array([recording.agitation for recording in recordings], np.float64),
+        depression=np.array([recording.depression for recording in recordings], np.float64),
+    )
+
+
+def visits_of(person: Participant) -> list[str]:
+    """Say of each recording whether it is from the first visit or a later one.
+
+    Sessions that are numbered or dated go in that order, and any others in the corpus's own.
+    """
+    sessions = list(dict.fromkeys(r.session for r in person.recordings if r.session))
+    if len(sessions) < 2:
+        return [""] * len(person.recordings)
+    if all(_ORDERED_SESSION.fullmatch(session) for session in sessions):
+        sessions.sort(key=lambda session: [int(digits) for digits in re.findall(r"\d+", session)])
+    return [{None: "", "": "", sessions[0]: "first"}.get(r.session, "later") for r in person.recordings]
+
+
+def _age_band(age: float | None) -> str:
+    return "" if age is None else AGE_BANDS[np.searchsorted(_AGE_EDGES, age, side="right")]

@@ -1,0 +1,77 @@
+"""What the report calls things, and how it writes a figure."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+PREDICTORS = {
+    "model": "This model",
+    "with_text": "With text voters",
+    "public_start": "Before federation",
+    "pooled_no_dp": "Pooled, no DP",
+    "loudness": "Loudness meter",
+    "constant": "Constant predictor",
+}
+FIGURES = {
+    "auc": "AUC",
+    "spearman": "Spearman",
+    "rmse": "RMSE",
+    "macro_f1": "Macro-F1",
+    "f1": "F1",
+    "accuracy": "Accuracy",
+    "sensitivity": "Sensitivity",
+    "specificity": "Specificity",
+    "ppv": "PPV",
+    "calibration_error": "Calibration error",
+    "brier": "Brier",
+}
+MEANINGS = {
+    "auc": "How often a positive case outscores a negative one; 0.5 is chance",
+    "spearman": "How well scores rank the labels; 0 is chance",
+    "rmse": "The typical error, on the label's scale",
+    "macro_f1": "The mean F1 of the two classes",
+    "sensitivity": "The share of positive cases that are called positive",
+    "specificity": "The share of negative cases that are called negative",
+    "ppv": "The share of positive calls that are right",
+    "calibration_error": "The mean gap between score and label, over ten bands of scores",
+    "brier": "The mean squared error of the probability",
+}
+GROUPINGS = {"site": "Site", "sex": "Sex", "age": "Age", "visit": "Visit"}
+ATTACKS = {
+    "sex": "Sex",
+    "age": "Age band",
+    "speaker": "Who is speaking",
+    "membership": "Who trained the model",
+}
+METRICS = {"balanced_accuracy": "balanced accuracy", "eer": "equal error rate", "auc": "AUC"}
+OBSERVATIONS = {"window": "one window", "clip": "one clip", "long": "a long observation"}
+VIEWS = {"code": "This model", "unprotected": "Unprotected", "raw": "Raw features", "label": "Label alone"}
+NOT_MEASURABLE = "not measurable"
+
+
+def number(value: float | None, digits: int = 3, sign: str = "") -> str:
+    """Write a figure, with no minus sign before a zero."""
+    return NOT_MEASURABLE if value is None else f"{value:{sign}z.{digits}f}"
+
+
+def span(figure: Mapping[str, Any], digits: int = 3, sign: str = "") -> str:
+    """Write a figure's interval, or nothing where it has none."""
+    if figure["value"] is None or figure["low"] is None:
+        return ""
+    return f"{number(figure['low'], digits, sign)} to {number(figure['high'], digits, sign)}"
+
+
+def with_span(figure: Mapping[str, Any], digits: int = 2, sign: str = "") -> str:
+    """Write a figure, and its interval in brackets."""
+    value, interval = number(figure["value"], digits, sign), span(figure, digits, sign)
+    return f"{value} ({interval})" if interval else value
+
+
+def figure_of(result: Mapping[str, Any], predictor: str, key: str) -> dict[str, float | None]:
+    """Join one of a task's figures with its interval."""
+    low, high = result["intervals"][predictor][key] or (None, None)
+    return {"value": result["figures"][predictor][key], "low": low, "high": high}
+
+
+def listed(items: Sequence[str]) -> str:
+    """Write "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))

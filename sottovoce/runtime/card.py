@@ -1,0 +1,95 @@
+"""The model card that travels in a bundle. It holds public facts and noised figures only."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from sottovoce.runtime.codes import TASK_RANGES
+from sottovoce.runtime.heads import HeadSettings
+
+_Facts = Mapping[str, Any]
+
+_USE = """A research tool and decision aid, **never a diagnosis**. It is not clinically validated. It has not been
+shown to work for any language, microphone or group of people: measure it on your own with
+`sottovoce evaluate`. Do not use it to decide anyone's care, work or insurance, or on someone who has not
+agreed to it."""
+_LEAKAGE = """What a score or state code reveals about whoever is speaking is not covered by DP. It can only be measured,
+and it grows with the time that someone is observed. The trait vector is a biometric."""
+
+
+def publishable(privacy: _Facts, about: _Facts) -> dict[str, Any]:
+    """Return ``about`` without any evaluation that lacks a guarantee.
+
+    In a run with no noise, or with a seed, the sites' histograms are exact or can be made so.
+    """
+    keep = privacy.get("guarantee") and about.get("private_results")
+    return {key: value for key, value in about.items() if key != "private_results" or keep}
+
+
+def model_card(privacy: _Facts, about: _Facts, settings: HeadSettings) -> str:
+    """Return the card as Markdown."""
+    sections = {
+        "Use": [_USE],
+        "Model": _model(about, settings),
+        "Training": _training(privacy, about),
+        "Performance": _performance(publishable(privacy, about).get("private_results", {})),
+        "Privacy": [
+            _plain(privacy.get("summary", "It states no DP guarantee.")),
+            *_limits(privacy),
+            _LEAKAGE,
+        ],
+    }
+    parts = [f"## {title}\n\n" + "\n\n".join(paragraphs) for title, paragraphs in sections.items()]
+    return "\n\n".join([f"# Model card: {_plain(about.get('study', 'unnamed'))}", *parts]) + "\n"
+
+
+def _model(about: _Facts, settings: HeadSettings) -> list[str]:
+    model = about.get("model", {})
+    facts = {
+        "Scores": ", ".join(f"{task} (0 to {TASK_RANGES[task]:g})" for task in settings.tasks),
+        "Backbone": model.get("backbone"),
+        "Weights trained at the sites": model.get("trained_weights"),
+        "Objectives": ", ".join(model.get("objectives", ())),
+        **{kind.capitalize(): name for kind, name in model.get("sources", {}).items()},
+    }
+    return ["\n".join(f"- {name}: {_plain(value)}" for name, value in facts.items() if value)]
+
+
+def _training(privacy: _Facts, about: _Facts) -> list[str]:
+    where = "in a simulation on one machine" if about.get("simulation") else "by a federation"
+    data = ", on **synthetic data**, so it says nothing about patients" if about.get("synthetic") else ""
+    sites = ", ".join(_plain(site["name"]) for site in privacy.get("sites", ()))
+    return [f"Trained {where}{data}." + (f" Sites: {sites}." if sites else "")]
+
+
+def _performance(results: _Facts) -> list[str]:
+    if not results:
+        return ["No figure is given. Exact figures on held-out people are not private, so a bundle has none."]
+    rows = [
+        f"| {task} | {result['people']} | {_figure(result['figures']['auc'])} | "
+        f"{_figure(result['figures']['macro_f1'])} |"
+        for task, result in results.items()
+    ]
+    return [
+        "From the sites' noised histograms of held-out people, with 95% intervals.",
+        "\n".join(["| Task | People, about | AUC | Macro-F1 |", "|---|---|---|---|", *rows]),
+    ]
+
+
+def _figure(figure: _Facts) -> str:
+    return (
+        "not measurable"
+        if figure["value"] is None
+        else "{value:.2f} ({low:.2f} to {high:.2f})".format(**figure)
+    )
+
+
+def _limits(privacy: _Facts) -> list[str]:
+    if not privacy.get("guarantee"):
+        return []
+    return ["Not covered:", "\n".join(f"- {_plain(line)}" for line in privacy.get("not_covered", ()))]
+
+
+def _plain(value: object) -> str:
+    """Keep a name as text wherever the Markdown is shown."""
+    return re.sub(r"[\\`*_\[\]<>|#&]", r"\\\g<0>", " ".join(str(value).split()))

@@ -1,0 +1,63 @@
+"""Training curves. They come from the coordinator's own weights, never from anything a site sends."""
+
+import itertools
+from collections.abc import Iterator
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from sottovoce.evaluation.examination import Examination
+from sottovoce.evaluation.metrics import figures
+from sottovoce.methods.build import build_learner, study_input
+from sottovoce.models.export import head_tensors, torch_encoder
+from sottovoce.models.voice import VoiceModel
+from sottovoce.runtime.heads import Heads
+from sottovoce.runtime.scorer import Scorer, Voter
+from sottovoce.simulations.reference import public_embeddings
+from sottovoce.simulations.training import has_frozen_encoder
+from sottovoce.study.schema import Study
+from sottovoce.wire.messages import Arrays
+
+_POINTS = 10
+_MOST_RECORDINGS = 2000
+
+
+class Snapshots:
+    """Keeps the first voter's weights at a few rounds, to score on held-out people afterwards."""
+
+    def __init__(self, study: Study) -> None:
+        self._study = study
+        self._before = [0, *itertools.accumulate(stage.rounds for stage in study.stages)]
+        self._wanted = set(np.linspace(0, self._before[-1] - 1, _POINTS).round().tolist())
+        self._weights: dict[int, Arrays] = {}  # by the number of rounds done
+
+    def watch(self, leg: int, number: int, weights: Arrays) -> None:
+        """Take the weights that a round starts from."""
+        if leg < len(self._study.stages) and (done := self._before[leg] + number) in self._wanted:
+            self._weights[done] = {name: weight.copy() for name, weight in weights.items()}
+
+    def scorers(self, final: Scorer, model: VoiceModel) -> Iterator[tuple[int, Scorer]]:
+        """Yield the model at its start and at each round kept, quantized as ``final`` is."""
+        study, heard_as = self._study, study_input(self._study)
+        public = cache(partial(public_embeddings, study, heard_as, model))
+        for done, weights in sorted(({0: {}} | self._weights).items()):
+            learner = build_learner(study, final.settings.tasks)
+            learner.load_state_dict({name: torch.tensor(w) for name, w in weights.items()}, strict=False)
+            encode = final.voters[0].encode if has_frozen_encoder(study) else torch_encoder(learner.model)
+            voter = Voter(encode, Heads(head_tensors(learner.model, public), final.settings))
+            yield done, Scorer([voter], final.front_end, final.settings, heard_as.level)
+
+    def curves(self, examination: Examination, model: VoiceModel) -> dict[str, list[dict[str, Any]]]:
+        """Return, for each task, the held-out figures after each of those rounds."""
+        listener, curves = examination.listener, {}
+        rows = np.sort(np.random.default_rng(0).permutation(examination.tested)[:_MOST_RECORDINGS])
+        scored = [
+            (done, listener.outputs(s, rows).scores) for done, s in self.scorers(examination.scorer, model)
+        ]
+        for task in examination.scorer.settings.tasks:
+            if (cases := listener.roster.take(rows).cases(task)).rows:
+                each = [(done, figures(task, cases.truth, cases.pooled(own[task]))) for done, own in scored]
+                curves[task] = [{"round": done, "auc": f["auc"], "rmse": f["rmse"]} for done, f in each]
+        return curves
