@@ -95,12 +95,14 @@ def _device(row: Any, offers: list[Offer], now: float) -> dict[str, Any]:
 
 def _notes(row: Any, running: Offer | None, newest: Offer | None) -> list[str]:
     notes = [_CONDITIONS.get(row["condition"]), _UPDATE_FAULTS.get(row["update_fault"])]
+    if row["condition"] == Condition.NEEDS_ONBOARDING and running:
+        notes[0] = "Monitoring, but needs three new calm recordings of the wearer."
+        if newest and newest.encoder != running.encoder:
+            notes.append(f"Release {newest.number} waits for those recordings.")
     if row["seen_at"] is None:
         notes.append("Enrolled, but its loop has not started.")
     if running and running.withdrawn:
         notes.append(f"Still runs release {running.number}, which was withdrawn.")
-    if running and newest and newest.number > running.number and newest.encoder != running.encoder:
-        notes.append(f"Release {newest.number} waits for the wearer's three calm recordings.")
     if row["model"] and not running:
         notes.append("Runs a model that this hub did not publish.")
     return [note for note in notes if note]

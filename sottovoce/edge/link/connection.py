@@ -112,7 +112,7 @@ def check_clock(certificate: bytes) -> None:
         ) from error
     today = time.strftime("%Y-%m-%d", time.gmtime(time.time()))
     if time.time() < start.timestamp():
-        raise HubError(f"This device's clock says {today}, which is in the past. Set it, to reach the hub.")
+        raise HubError(f"This device's clock says {today}, so the link waits until it is set.")
     if time.time() > end.timestamp():
         raise HubError(
             f"This device's certificate ended on {end:%Y-%m-%d}, and its clock says {today}. If that is right, "

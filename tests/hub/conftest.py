@@ -1,0 +1,33 @@
+import pytest
+
+from sottovoce.edge.link import agent, trial
+from sottovoce.hub.creation import create_hub
+from sottovoce.hub.store import open_hub
+from tests.hub.rig import Served, failure_in_this_process
+
+
+@pytest.fixture
+def unserved(tmp_path):
+    create_hub(tmp_path / "hub", "127.0.0.1", 0)
+    with open_hub(tmp_path / "hub") as hub:
+        yield (rig := Served(hub, tmp_path))
+        rig.stop()
+
+
+@pytest.fixture
+def served(unserved, monkeypatch):
+    monkeypatch.setattr(trial, "failure_of", failure_in_this_process)
+    monkeypatch.setattr(agent, "_FIRST_RETRY_SECONDS", 0.05)
+    monkeypatch.setattr(agent, "_LAST_RETRY_SECONDS", 0.2)
+    unserved.start()
+    return unserved
+
+
+@pytest.fixture
+def device(served):
+    """An enrolled device that runs release 1."""
+    served.publish("first")
+    device = served.device()
+    device.update()
+    assert device.runs() == 1
+    return device

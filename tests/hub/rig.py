@@ -1,0 +1,147 @@
+"""A real hub on loopback, in a thread of the test's own process, and devices to go with it."""
+
+import asyncio
+import hashlib
+import io
+import json
+import queue
+import threading
+import time
+import zipfile
+from pathlib import Path
+
+from sottovoce.edge.link.agent import Link
+from sottovoce.edge.link.connection import connect
+from sottovoce.edge.link.enrolment import describe, read_enrolment
+from sottovoce.edge.link.joining import join
+from sottovoce.edge.link.shelf import Shelf
+from sottovoce.edge.link.updates import Updates
+from sottovoce.errors import SottovoceError
+from sottovoce.hub import fleet, releases
+from sottovoce.hub.overview import overview
+from sottovoce.hub.serving import Listening, serve_until
+from sottovoce.hub.store import open_hub
+from sottovoce.runtime.bundle import load_bundle
+from sottovoce.wire.devices import Condition, Health
+
+SAMPLE = Path(__file__).parents[1] / "released" / "0.1" / "run" / "model.sottovoce"
+_ONE_AT_A_TIME = threading.Lock()
+
+
+def write_bundle(path, *, encoder=0, change=lambda files: None, **manifest):
+    """Write the sample model as if a deployment had made it. Each name and ``encoder`` gives another."""
+    with zipfile.ZipFile(SAMPLE) as archive:
+        files = {name: archive.read(name) for name in archive.namelist()}
+    claims = {"privacy": {"guarantee": True}, "about": {"simulation": False, "study": path.stem}}
+    files["manifest.json"] = json.dumps(json.loads(files["manifest.json"]) | claims | manifest)
+    files["encoder-0.tflite"] += bytes(16 * encoder)
+    change(files)
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for name, data in files.items():
+            archive.writestr(zipfile.ZipInfo(name), data)
+    path.write_bytes(buffer.getvalue())
+    return path
+
+
+def failure_in_this_process(bundle):
+    """The same check of the known answer, without the cost of starting Python."""
+    try:
+        with _ONE_AT_A_TIME:
+            load_bundle(bundle)
+    except SottovoceError as error:
+        return str(error)
+    return None
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return found
+
+
+class Served:
+    """``hub`` is the operator's own handle on the folder that the thread serves."""
+
+    def __init__(self, hub, scratch):
+        self.hub, self.scratch, self.log, self._thread = hub, scratch, [], None
+
+    def start(self, **listening):
+        started = queue.Queue()
+
+        async def run():
+            stop, loop = asyncio.Event(), asyncio.get_running_loop()
+            self._stop = lambda: loop.call_soon_threadsafe(stop.set)
+            with open_hub(self.hub.folder) as own:
+                on = Listening(devices="127.0.0.1", staff="127.0.0.1", **listening)
+                await serve_until(stop, own, on, started.put, self.log.append)
+
+        self._thread = threading.Thread(target=asyncio.run, args=(run(),), daemon=True)
+        self._thread.start()
+        self.address = started.get(timeout=60)
+
+    def stop(self):
+        if self._thread:
+            self._stop()
+            self._thread.join(60)
+            self._thread = None
+
+    def publish(self, name, *, encoder=0, **options):
+        path = write_bundle(self.scratch / f"{name}.sottovoce", encoder=encoder)
+        return releases.publish(self.hub, path, **options)[0]
+
+    def device(self, label="Room 1", *, consent=True):
+        state = self.scratch / f"device-{hashlib.sha256(label.encode()).hexdigest()[:8]}"
+        join(state, fleet.invite(self.hub, label, 1), consent=consent)
+        return Device(state)
+
+    def status(self):
+        return overview(self.hub, time.time())
+
+    def seen(self, label="Room 1"):
+        return next(device for device in self.status()["devices"] if device["label"] == label)
+
+    def files(self):
+        return dict(map(tuple, self.hub.rows("SELECT name, data FROM files")))
+
+    def put(self, files):
+        """Change what is served, as someone could who had the server and none of its keys."""
+        with self.hub.changing() as database:
+            database.executemany("INSERT OR REPLACE INTO files VALUES (?, ?)", files.items())
+
+
+class Device:
+    """A state folder, with a stand-in for the loop that runs the newest model on the shelf."""
+
+    def __init__(self, state):
+        self.state, self.shelf = state, Shelf(state)
+        self.condition, self.flags, self.log = Condition.MONITORING, (), []
+
+    @property
+    def enrolment(self):
+        return read_enrolment(self.state)
+
+    def update(self):
+        with connect(self.enrolment) as hub:
+            Updates(self.state, self.enrolment).catch_up(hub)
+
+    def numbers(self):
+        return [release.number for release in self.shelf.usable()]
+
+    def runs(self):
+        """Open the newest model, which must be whole and give its known answer, and return its number."""
+        release = self.shelf.usable()[0]
+        with _ONE_AT_A_TIME:
+            assert load_bundle(release.path).digest == release.digest
+        self.shelf.hold(release.digest)
+        return release.number
+
+    def link(self):
+        return Link(self.state, self._health, self.log.append)
+
+    def described(self, field):
+        return describe(self.state)[field]
+
+    def _health(self):
+        return Health(self.condition, next((one.digest for one in self.shelf.usable()), None), self.flags)

@@ -1,0 +1,228 @@
+"""Enrolment and the operator's commands, as typed."""
+
+import dataclasses
+import io
+import json
+import sqlite3
+import stat
+import sys
+import textwrap
+import time
+from contextlib import closing
+from types import SimpleNamespace
+
+import pytest
+
+from sottovoce.edge.link import connection
+from sottovoce.edge.link.connection import Connection, HubError
+from sottovoce.edge.link.enrolment import Enrolment, read_enrolment
+from sottovoce.edge.link.joining import join
+from sottovoce.errors import SottovoceError
+from sottovoce.hub import fleet
+from sottovoce.hub.repository import Repository
+from sottovoce.wire.certificates import Authority, new_key, signing_request
+from sottovoce.wire.device_calls import Call
+from tests.cli.conftest import sottovoce
+from tests.hub.rig import SAMPLE, Device, write_bundle
+
+
+@pytest.fixture
+def hub(unserved):
+    return lambda *arguments: sottovoce("hub", *arguments, "--hub", unserved.hub.folder)
+
+
+@pytest.fixture
+def enroll(tmp_path):
+    return lambda *arguments, state="pi": sottovoce("edge", "enroll", *arguments, "--state", tmp_path / state)
+
+
+def refused(done, saying):
+    assert (done.status, done.out) == (1, "")
+    assert saying in done.err
+
+
+def test_one_command_enrols_a_device_and_fetches_its_model(served, hub, enroll, tmp_path):
+    served.publish("first")
+    done = enroll(hub("invite", "  Zimmer  12 (Süd) ").out, "--consent")
+    assert done.status == 0
+    assert "Enrolled as Zimmer 12 (Süd)" in done.out
+    assert Device(tmp_path / "pi").runs() == 1
+    (device,) = json.loads(hub("status", "--json").out)["devices"]
+    assert (device["label"], device["consent"]) == ("Zimmer 12 (Süd)", True)
+    assert "its loop has not started" in hub("status").out
+
+
+def test_the_key_is_made_on_the_device_and_stays_there(served, monkeypatch):
+    sent, ask = [], Connection.ask
+    monkeypatch.setattr(Connection, "ask", lambda *call: sent.append(call[2]) or ask(*call))
+    device = served.device()
+    assert device.enrolment.key.splitlines()[1].encode() not in b"".join(sent)
+    assert b"CERTIFICATE REQUEST" in sent[0]
+    assert stat.S_IMODE((device.state / "link" / "enrolment.json").stat().st_mode) == 0o600
+
+
+def test_an_invitation_may_be_wrapped_by_mail_or_saved_by_notepad(served, hub, enroll, tmp_path):
+    assert enroll(*textwrap.wrap(hub("invite", "a").out, 72), state="a").status == 0
+    (tmp_path / "invitation.txt").write_text(hub("invite", "b").out + "\r\n", encoding="utf-16")
+    assert enroll(tmp_path / "invitation.txt", state="b").status == 0
+
+
+def test_an_invitation_works_once(served, hub, enroll):
+    invitation = hub("invite", "Room 1").out
+    assert enroll(invitation).status == 0
+    refused(enroll(invitation, state="thief"), "already used")
+    refused(enroll(invitation), "already enrolled")
+    refused(hub("invite", "ROOM 1"), "already enrolled as")
+    assert len(served.status()["devices"]) == 1
+
+
+def test_an_invitation_expires_and_can_be_cancelled_or_superseded(served, hub, enroll):
+    refused(enroll(hub("invite", "a", "--hours", 1e-9).out), "expired")
+    first, second = hub("invite", "b").out, hub("invite", "B").out
+    refused(enroll(first), "unknown or was withdrawn")
+    assert hub("revoke", "b").status == 0
+    refused(enroll(second), "unknown or was withdrawn")
+    refused(enroll(second[:-30]), "cut short")
+    assert served.status()["devices"] == []
+
+
+def test_a_lost_reply_or_a_dead_hub_does_not_cost_the_invitation(served, hub, enroll, monkeypatch):
+    invitation = hub("invite", "Room 1").out
+    with monkeypatch.context() as patch:
+        patch.setattr(Enrolment, "save", lambda *_: open("/dev/null/card"))  # noqa: PTH123, SIM115
+        assert enroll(invitation).status == 1
+    served.stop()
+    refused(enroll(invitation), "does not answer")
+    served.start()
+    assert enroll(invitation).status == 0
+    assert len(served.status()["devices"]) == 1
+
+
+def test_enrolling_under_a_1970_clock_says_so(served, hub, enroll, monkeypatch):
+    clock = SimpleNamespace(time=lambda: 0, strftime=time.strftime, gmtime=time.gmtime)
+    monkeypatch.setattr(connection, "time", clock)
+    refused(enroll(hub("invite", "Room 1").out), "clock says 1970-01-01")
+
+
+def test_the_secret_is_not_shown_to_a_server_that_the_invitation_does_not_pin(served, tmp_path):
+    invitation = fleet.invite(served.hub, "Room 1", 1)
+    expecting_another = dataclasses.replace(invitation, authority=Authority.create("Other").certificate)
+    with pytest.raises(HubError, match="no valid certificate"):
+        join(tmp_path / "pi", expecting_another, consent=False)
+    assert len(served.status()["invitations"]) == 1
+
+
+def test_a_signing_root_that_the_invitation_does_not_pin_is_refused(served, tmp_path, monkeypatch):
+    invitation = fleet.invite(served.hub, "Room 1", 1)
+    monkeypatch.setattr(Repository, "root", lambda *_: b"{}")
+    with pytest.raises(HubError, match="another signing root"):
+        join(tmp_path / "pi", invitation, consent=False)
+    assert read_enrolment(tmp_path / "pi") is None
+
+
+def test_an_invitation_outlasts_a_rotation(served, hub, enroll):
+    served.publish("first")
+    invitation = hub("invite", "Room 1").out
+    assert hub("rotate", "root").status == 0
+    assert "Release 1 is ready" in enroll(invitation).out
+
+
+def test_nothing_but_enrolment_is_open_without_this_hubs_certificate(served, device):
+    own, key = device.enrolment, new_key()
+    forged = Authority.create("Sottovoce hub").issue_client(signing_request(key), own.device, days=1)
+    for port, *identity in ((own.port,), (own.port, key, forged), (served.address.enrolment,)):
+        with (
+            closing(Connection(own.host, port, own.authority.encode(), *identity)) as stranger,
+            pytest.raises(HubError),
+        ):
+            stranger.ask(Call.LEAVE)
+    assert served.seen()["standing"] == "enrolled"
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b"[]", b'{"request": 1}', b'{"request": "", "secret": "", "root": ""}']
+)
+def test_a_malformed_enrolment_is_refused_in_words(served, body):
+    authority = Authority.load(served.hub.folder).certificate
+    with (
+        closing(Connection("127.0.0.1", served.address.enrolment, authority)) as caller,
+        pytest.raises(HubError, match="malformed"),
+    ):
+        caller.ask(Call.ENROL, body)
+
+
+@pytest.mark.parametrize(
+    ("claims", "needed"),
+    [
+        ({}, []),
+        ({"privacy": {"guarantee": False}}, ["--allow-no-dp"]),
+        ({"privacy": {"guarantee": "false"}}, ["--allow-no-dp"]),
+        ({"about": {"simulation": True}}, ["--allow-simulation"]),
+        ({"privacy": {}, "about": {}}, ["--allow-no-dp", "--allow-simulation"]),
+    ],
+)
+def test_a_model_without_dp_or_from_a_simulation_needs_the_operators_word(hub, tmp_path, claims, needed):
+    model = write_bundle(tmp_path / "model.sottovoce", **claims)
+    for flag in needed:
+        refused(hub("publish", model, *({"--allow-no-dp", "--allow-simulation"} - {flag})), f"add {flag}.")
+    assert "Published release 1" in hub("publish", model, *needed).out
+    assert "already release 1" in hub("publish", model, *needed).out
+    (release,) = json.loads(hub("status", "--json").out)["releases"]
+    assert [f"--allow-{caveat}" for caveat in release["caveats"]] == needed
+
+
+def test_wrong_commands_say_what_to_do_and_change_nothing(unserved, hub, tmp_path):
+    before = unserved.files()
+    (tmp_path / "cut.sottovoce").write_bytes(SAMPLE.read_bytes()[:9999])
+    refused(hub("publish", tmp_path / "cut.sottovoce"), "damaged")
+    refused(hub("publish", tmp_path), "is a folder")
+    refused(hub("publish", SAMPLE), "--allow-simulation")
+    refused(hub("publish", SAMPLE, "--allow-simulation", "--allow-no-dp", "--device", "x"), "No device")
+    refused(hub("withdraw", 4), "no release 4")
+    refused(hub("revoke", "nobody"), "No device or invitation")
+    refused(hub("invite", "a\x1b[2J"), "printable")
+    refused(hub("invite", "a", "--hours", "nan"), "--hours")
+    refused(hub("invite", "a"), "serve` first")
+    refused(hub("init", "--host", "localhost"), "not empty")
+    refused(sottovoce("hub", "status", "--hub", tmp_path), "is not a hub")
+    refused(sottovoce("hub", "init", "--host", "https://a:1", "--hub", tmp_path / "new"), "not a host name")
+    assert hub("rollout", 1, "--percent", 101).status == 2
+    assert (unserved.files(), (tmp_path / "new").exists()) == (before, False)
+
+
+def test_the_root_key_can_live_elsewhere_and_replaces_a_lost_release_key(tmp_path):
+    at, stick = ("--hub", tmp_path / "hub"), ("--root-key", tmp_path / "stick")
+    model = write_bundle(tmp_path / "model.sottovoce")
+    assert sottovoce("hub", "init", "--host", "hub.example", *at, *stick).status == 0
+    next((tmp_path / "hub" / "release-key").iterdir()).unlink()
+    refused(sottovoce("hub", "publish", model, *at), "hub rotate release")
+    refused(sottovoce("hub", "rotate", "release", *at), "--root-key")
+    assert sottovoce("hub", "rotate", "release", *at, *stick).status == 0
+    assert sottovoce("hub", "publish", model, *at).status == 0
+
+
+def test_a_release_that_fails_half_way_leaves_no_trace(unserved):
+    before = unserved.files()
+    next((unserved.hub.folder / "online-key").iterdir()).write_text("rot")
+    with pytest.raises(SottovoceError, match="rotate online"):
+        unserved.publish("first")
+    assert unserved.files() == before
+
+
+def test_a_damaged_or_newer_database_is_refused(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "hub.sqlite")) as database:
+        database.execute("PRAGMA user_version = 2")
+    refused(sottovoce("hub", "status", "--hub", tmp_path), "newer Sottovoce")
+    for junk in (b"", b"not a database" * 99):
+        (tmp_path / "hub.sqlite").write_bytes(junk)
+        refused(sottovoce("hub", "status", "--hub", tmp_path), "Restore it from a backup")
+
+
+def test_a_piped_password_must_be_long_and_is_not_stored(unserved, hub, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("short\r\na much longer one\r\n"))
+    refused(hub("staff", "nurse"), "at least 12")
+    assert hub("staff", "nurse").status == 0
+    assert "Staff: nurse" in hub("status").out
+    assert all(b"much longer" not in path.read_bytes() for path in unserved.hub.folder.glob("hub.sqlite*"))
+    assert hub("staff", "Nurse", "--remove").status == 0
+    refused(hub("staff", "nurse", "--remove"), "no login")

@@ -1,0 +1,61 @@
+"""The hub with the real monitoring loop, as processes."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import soundfile
+
+from sottovoce.hub import releases
+from sottovoce.simulations.synthetic.voices import State, random_voice, speak
+from sottovoce.supervision import stop
+from tests.cli.conftest import sottovoce
+from tests.hub.rig import eventually
+
+
+def test_the_loop_follows_its_hub_and_outlives_it(served, device, tmp_path):
+    rng = np.random.default_rng(0)
+    voice, takes = random_voice(rng), [tmp_path / f"{take}.wav" for take in range(3)]
+    for take in takes:
+        soundfile.write(take, speak(voice, State(), 5, rng), 16_000)
+    assert sottovoce("edge", "onboard", *takes, "--state", device.state, "--accept-agitated").status == 0
+    command = [
+        sys.executable,
+        "-m",
+        "sottovoce",
+        "edge",
+        "run",
+        "--state",
+        device.state,
+        "--input",
+        "-",
+        "--json",
+    ]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as loop:
+        try:
+            served.publish("new heads")
+            eventually(lambda: (served.seen()["release"], served.seen()["condition"]) == (2, "monitoring"))
+            served.publish("new encoder", encoder=1)
+            eventually(lambda: "Release 3 waits for those recordings." in served.seen()["notes"])
+            assert served.seen()["release"] == 2
+            releases.withdraw(served.hub, 2)
+            eventually(lambda: served.seen()["release"] == 1)
+            served.stop()
+            eventually(lambda: "does not answer" in sottovoce("edge", "status", "--state", device.state).out)
+            ticks, _ = loop.communicate((speak(voice, State(), 5, rng) * 32767).astype("<i2").tobytes(), 120)
+        finally:
+            stop([loop])
+    assert (loop.returncode, json.loads(ticks)["speech"]) == (0, True)
+
+
+@pytest.mark.soak
+def test_the_demo_goes_through_every_step_and_leaves_nothing_behind(tmp_path):
+    command = [sys.executable, "-m", "sottovoce.simulations.demos.devices"]
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1800)
+    assert done.returncode == 0, done.stderr
+    assert "All are back on release 1." in done.stdout
+    assert list(tmp_path.glob("sottovoce-*")) == []

@@ -1,0 +1,255 @@
+"""The link as the loop uses it: in the background, against a real hub."""
+
+import dataclasses
+import errno
+import json
+import os
+import resource
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
+
+import pytest
+
+from sottovoce.edge.link import agent, connection
+from sottovoce.edge.link.connection import Connection, HubError, connect
+from sottovoce.edge.link.enrolment import describe, leave
+from sottovoce.edge.link.joining import join
+from sottovoce.hub import fleet
+from sottovoce.hub.store import DAY
+from sottovoce.wire.certificates import Authority, signing_request
+from sottovoce.wire.device_calls import Call
+from sottovoce.wire.devices import Condition, Flag, Health, Report
+from tests.hub.rig import eventually
+
+FLAG = Flag("f1a9f1a9", 1_800_000_000.0, None)
+
+
+def report(*flags):
+    health = Health(Condition.MONITORING, None, flags)
+    return Report(health=health, software="1.0", newest=None, update_fault=None).to_bytes()
+
+
+def on_disk(served):
+    return b"".join(path.read_bytes() for path in served.hub.folder.glob("hub.sqlite*"))
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """Every report that leaves a device."""
+    bodies, ask = [], Connection.ask
+
+    def recorded(self, call, body=b""):
+        answer = ask(self, call, body)
+        bodies.extend([body] * (call == Call.REPORT))
+        return answer
+
+    monkeypatch.setattr(Connection, "ask", recorded)
+    return bodies
+
+
+def test_a_release_is_pushed_without_polling(served, device, monkeypatch):
+    monkeypatch.setattr(agent, "_RETRY_UPDATE_SECONDS", 3600)
+    with device.link():
+        for number in (2, 3):
+            eventually(lambda: served.seen()["release"] == number - 1)  # noqa: B023
+            served.publish(f"model {number}")
+        eventually(lambda: served.seen()["release"] == 3)
+    assert device.log == []
+
+
+@pytest.mark.parametrize("count", [25, pytest.param(500, marks=pytest.mark.soak)])
+def test_one_hub_pushes_to_many_devices(served, count):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    devices = [served.device(f"Device {index}") for index in range(count)]
+    with ExitStack() as stack:
+        for device in devices:
+            stack.enter_context(device.link())
+        eventually(lambda: not served.hub.row("SELECT 1 FROM devices WHERE seen_at IS NULL"), 600)
+        served.publish("first")
+        eventually(lambda: not served.hub.row("SELECT 1 FROM devices WHERE model IS NULL"), 600)
+    assert served.status()["releases"][0]["running"] == count
+    assert {device.runs() for device in devices} == {1}
+
+
+def test_a_dead_hub_is_reported_once_and_everything_is_caught_up_on_its_return(served, device):
+    with device.link() as link:
+        eventually(lambda: served.seen()["seen_at"])
+        served.stop()
+        eventually(lambda: device.described("link_error"))
+        device.flags = (FLAG,)
+        link.poke()
+        served.publish("second")
+        assert device.runs() == 1
+        served.start()
+        eventually(lambda: served.status()["flags"] and served.seen()["release"] == 2)
+        eventually(lambda: device.described("link_error") is None)
+    assert "does not answer" in device.log[0]
+    assert (device.log[1:], device.runs()) == (["The hub answers again."], 2)
+
+
+@pytest.mark.parametrize(("now", "said"), [(60, "says 1970-01-01"), (4e9, "certificate ended")])
+def test_under_a_wrong_clock_nothing_is_trusted_until_it_is_set(served, device, monkeypatch, now, said):
+    served.publish("second")
+    clock = SimpleNamespace(time=lambda: now, strftime=time.strftime, gmtime=time.gmtime)
+    monkeypatch.setattr(connection, "time", clock)
+    with device.link():
+        assert said in eventually(lambda: device.described("link_error"))
+        assert device.runs() == 1
+        clock.time = time.time
+        eventually(lambda: served.seen()["release"] == 2)
+
+
+def test_with_a_full_card_flags_still_arrive_and_staff_are_told(served, device, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    served.publish("second")
+    device.flags, real = (FLAG,), os.fsync
+    monkeypatch.setattr(agent, "_RETRY_UPDATE_SECONDS", 0.2)
+    monkeypatch.setattr(os, "fsync", full)
+    with device.link():
+        eventually(lambda: served.seen()["update_fault"] == "storage")
+        assert (len(served.status()["flags"]), device.numbers()) == (1, [1])
+        monkeypatch.setattr(os, "fsync", real)
+        eventually(lambda: (served.seen()["release"], served.seen()["update_fault"]) == (2, None))
+    assert "No space left" in device.log[0]
+
+
+def test_a_report_holds_these_fields_and_no_others(served, device, sent):
+    device.flags = (FLAG,)
+    with device.link():
+        body = json.loads(eventually(lambda: sent)[0])
+    digest = device.shelf.usable()[0].digest
+    flags = [{"id": FLAG.id, "raised_at": FLAG.raised_at, "cleared_at": None}]
+    health = {"condition": "monitoring", "model": digest, "flags": flags}
+    assert body == {"health": health, "software": agent.__version__, "newest": digest, "update_fault": None}
+
+
+@pytest.mark.parametrize("consent", [False, True])
+def test_without_consent_a_flag_changes_neither_what_is_sent_nor_when(served, sent, consent):
+    device = served.device(consent=consent)
+    with device.link() as link:
+        eventually(lambda: sent)
+        device.flags = (FLAG,)
+        link.poke()
+    assert [FLAG.id.encode() in body for body in sent] == ([False, True] if consent else [False])
+    assert len(served.status()["flags"]) == consent
+
+
+def test_the_hub_too_refuses_flags_without_consent(served):
+    with connect(served.device(consent=False).enrolment) as hub:
+        with pytest.raises(HubError, match="may not be sent"):
+            hub.ask(Call.REPORT, report(FLAG))
+        hub.ask(Call.REPORT, report())
+    assert FLAG.id.encode() not in on_disk(served)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (b'"monitoring"', b'"I feel anxious"'),
+        (b'"1.0"', b'"<script>"'),
+        (b'"model": null', b'"model": 0.93'),
+        (b"1800000000.0", b"NaN"),
+        (b"1800000000.0", b'"noon"'),
+        (FLAG.id.encode(), b"two words"),
+        (b"{", b"["),
+        (b"{", b"\xff"),
+    ],
+)
+def test_a_malformed_report_cannot_be_read(old, new):
+    assert Report.from_bytes(report(FLAG)).health.flags == (FLAG,)
+    with pytest.raises(ValueError):
+        Report.from_bytes(report(FLAG).replace(old, new))
+
+
+def test_a_repeated_flag_stays_acknowledged_and_only_acknowledged_ones_age_out(served, device):
+    other = dataclasses.replace(FLAG, id="other")
+    with connect(device.enrolment) as hub:
+        hub.ask(Call.REPORT, report(FLAG, other))
+        fleet.acknowledge(served.hub, device.enrolment.device, FLAG.id, "nurse")
+        hub.ask(Call.REPORT, report(dataclasses.replace(FLAG, cleared_at=1_800_000_600.0), other))
+    flags = {flag["id"]: (flag["acknowledged_by"], flag["cleared_at"]) for flag in served.status()["flags"]}
+    assert flags == {FLAG.id: ("nurse", 1_800_000_600), "other": (None, None)}
+    for days, kept in ((89, 2), (91, 1)):
+        fleet.drop_old_records(served.hub, time.time() + days * DAY)
+        assert len(served.status()["flags"]) == kept
+    assert served.status()["flags"][0]["id"] == "other"
+
+
+def test_revoking_cuts_a_live_stream_and_every_call(served, device):
+    with device.link():
+        eventually(lambda: served.seen()["seen_at"])
+        fleet.revoke(served.hub, "Room 1")
+        assert "revoked" in eventually(lambda: device.described("link_error"))
+    with connect(device.enrolment) as hub:
+        for call in (Call.REPORT, Call.RENEW, Call.LEAVE):
+            with pytest.raises(HubError, match="revoked"):
+                hub.ask(call, report())
+        with pytest.raises(HubError, match="revoked"):
+            next(hub.stream(Call.FETCH, b"metadata/timestamp.json", 20))
+    assert device.runs() == 1
+
+
+@pytest.mark.parametrize("by_device", [True, False])
+def test_erasure_leaves_no_flag_in_the_hubs_files(served, device, by_device):
+    with connect(enrolment := device.enrolment) as hub:
+        hub.ask(Call.REPORT, report(FLAG))
+    assert FLAG.id.encode() in on_disk(served)
+    if by_device:
+        assert leave(device.state) is None
+        assert (list(device.state.iterdir()), served.seen()["standing"]) == ([], "left")
+    else:
+        fleet.revoke(served.hub, "room 1", erase=True)
+        assert b"Room 1" not in on_disk(served)
+    assert FLAG.id.encode() not in on_disk(served)
+    with connect(enrolment) as hub, pytest.raises(HubError, match="revoked, or has left"):
+        hub.ask(Call.REPORT, report(FLAG))
+
+
+def test_leaving_a_dead_hub_erases_the_device_and_says_what_is_left(served, device):
+    served.stop()
+    assert "revoke LABEL --erase" in leave(device.state)
+    assert (describe(device.state), list(device.state.iterdir())) == (None, [])
+
+
+def test_an_ageing_certificate_is_renewed_with_a_new_key(served, device):
+    old, then = device.enrolment, datetime.now(UTC) - timedelta(days=300)
+    request = signing_request(old.key.encode())
+    ageing = Authority.load(served.hub.folder).issue_client(request, old.device, days=365, now=then)
+    dataclasses.replace(old, certificate=ageing.decode()).save(device.state)
+    with device.link():
+        eventually(lambda: device.enrolment.key != old.key)
+        served.publish("second")
+        eventually(lambda: served.seen()["release"] == 2)
+    assert device.log == []
+
+
+def test_a_damaged_enrolment_is_reported_and_a_running_link_picks_up_the_new_one(served, device):
+    (device.state / "link" / "enrolment.json").write_text('{"version": 1, "ho')
+    with device.link():
+        assert "enroll --replace" in eventually(lambda: device.log)[0]
+        assert ("damaged" in device.described("link_error"), device.runs()) == (True, 1)
+        join(device.state, fleet.invite(served.hub, "Room 2", 1), consent=False, replace=True)
+        eventually(lambda: served.seen("Room 2")["release"] == 1)
+
+
+def test_a_loop_that_cannot_give_its_health_is_reported_as_faulty(served, device):
+    with agent.Link(device.state, lambda: 1 / 0, lambda text: 1 / 0):
+        eventually(lambda: served.seen()["condition"] == "fault")
+
+
+def test_a_link_with_no_enrolment_writes_nothing_and_imports_nothing_heavy(tmp_path):
+    script = (
+        "import sys, pathlib, time; from sottovoce.edge.link.agent import Link\n"
+        "with Link(pathlib.Path(sys.argv[1]), None, print) as link: link.poke(); time.sleep(0.1)\n"
+        "print({'grpc', 'tuf', 'cryptography', 'numpy'} & set(sys.modules))"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script, tmp_path], capture_output=True, text=True, timeout=60
+    )
+    assert (done.stdout, done.stderr, list(tmp_path.iterdir())) == ("set()\n", "", [])
