@@ -1,6 +1,81 @@
 """``sottovoce compare``."""
 
+from pathlib import Path
+from typing import Annotated
 
-def compare() -> None:
-    """Not built yet."""
-    raise NotImplementedError
+import typer
+
+from sottovoce.cli.console import ConsoleProgress
+
+
+def compare(
+    file: Annotated[
+        str,
+        typer.Argument(
+            help="A YAML comparison file, or a preset: epsilon, ablation, infoshield, ussd, mp-ib-bits, "
+            "mp-ib-capacity, mp-ib-ablation or mp-ib-baselines."
+        ),
+    ],
+    corpus: Annotated[
+        list[Path] | None,
+        typer.Option(help="A corpus folder or manifest; repeat it for a silo each. Default: synthetic data."),
+    ] = None,
+    study: Annotated[str | None, typer.Option(help="The study that the variants change.")] = None,
+    sites: Annotated[int | None, typer.Option(help="Deal one corpus into this many simulated sites.")] = None,
+    epsilon: Annotated[
+        float | None, typer.Option(help="The budget of each run whose variant sets none; inf turns DP off.")
+    ] = None,
+    folds: Annotated[int | None, typer.Option(help="Folds of people. Default: 5.")] = None,
+    split: Annotated[str | None, typer.Option(help="people, official or visits. Default: people.")] = None,
+    task: Annotated[
+        str | None, typer.Option(help="agitation or depression. Default: the first that has labels.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The folder to write, or to go on in. Default: compare-FILE.")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="List the runs and their cost, and stop.")
+    ] = False,
+    plugin: Annotated[
+        list[Path] | None, typer.Option(help="A Python file of your own objectives, which is run first.")
+    ] = None,
+    time_corrections: Annotated[
+        bool, typer.Option(help="Add the known offsets to DAIC-WOZ transcripts.")
+    ] = True,
+) -> None:
+    """Train variants of a study on the same folds; write a table and a privacy-utility plot."""
+    from sottovoce.simulations.compare.file import load_comparison
+    from sottovoce.simulations.compare.store import RunStore
+
+    flags = {"study": study, "sites": sites, "epsilon": epsilon, "folds": folds, "split": split, "task": task}
+    load_comparison(file, flags)  # so that a typing mistake need not wait for torch to load
+    folder = out or Path(f"compare-{Path(file).stem}")
+    store = RunStore(folder)
+
+    from sottovoce.audio.sources import file_digest
+    from sottovoce.methods.build import resolve_study
+    from sottovoce.methods.plugins import load_plugin
+    from sottovoce.simulations import demo
+    from sottovoce.simulations.compare import table
+    from sottovoce.simulations.compare.sweep import Sweep
+    from sottovoce.simulations.run_folder import write_run
+
+    for path in plugin or ():
+        load_plugin(path)
+    comparison = load_comparison(file, flags, resolve_study)
+    with (
+        ConsoleProgress() as progress,
+        demo.corpora(corpus, comparison.base, progress, time_corrections=time_corrections) as cohorts,
+    ):
+        sweep = Sweep(comparison, cohorts, progress)
+        if dry_run:
+            names = [f"{variant.name} ({len(sweep.folds)} runs)" for variant in comparison.variants]
+            typer.echo("\n".join([*names, sweep.cost["summary"]]))
+            return
+        store.open()
+        report = sweep.run(store, "".join(file_digest(path) for path in plugin or ()))
+    files = table.files_of(report)
+    write_run(folder, files, overwrite=True, replacing=[table.FRONTIER])
+    if report["data"]["synthetic"]:
+        typer.echo("These figures are for synthetic data.\n")
+    typer.echo(f"{table.markdown(report)}\n\n{sweep.cost['summary']}\nWrote {', '.join(files)} to {folder}")

@@ -1,6 +1,6 @@
 """What a model gives for each of many recordings. An encoder that models share runs only once."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,10 +14,12 @@ from sottovoce.evaluation.metrics import Numbers
 from sottovoce.evaluation.roster import BySite, Rows, each_recording, roster_of
 from sottovoce.models.inputs.base import Input
 from sottovoce.progress import SILENT, Progress
-from sottovoce.runtime.scorer import Scorer, Voter, combined, verdict
+from sottovoce.runtime.scorer import Scorer, combined, verdict
 
 _WINDOWS_AT_ONCE = 64
 _ENCODERS_KEPT = 10
+
+_Encode = Callable[[Floats], Floats]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -85,17 +87,17 @@ class Listener:
         frames = self._heard_as.frames(self.recordings[row].source, entry, self._cache)
         return map(self._heard_as.level, self._cut(frames, entry.load().voiced))
 
-    def embeddings(self, voter: Voter, rows: Rows) -> list[Floats]:
+    def embeddings(self, encode: _Encode, rows: Rows) -> list[Floats]:
         """Return the encoder's output for each window of these recordings."""
-        known = self._known_for(voter)
+        known = self._known_for(encode)
         missing = [row for row in rows.tolist() if row not in known]
         for row in self._progress.track(missing, "Scoring recordings", len(missing)) if missing else ():
-            known[row] = np.concatenate([voter.encode(windows) for windows in self.windows(row)])
+            known[row] = np.concatenate([encode(windows) for windows in self.windows(row)])
         return [known[row] for row in rows.tolist()]
 
     def outputs(self, scorer: Scorer, rows: Rows) -> Outputs:
         """Return what ``scorer.score`` gives for each of these recordings."""
-        by_voter = [[v.heads.read(own) for own in self.embeddings(v, rows)] for v in scorer.voters]
+        by_voter = [[v.heads.read(own) for own in self.embeddings(v.encode, rows)] for v in scorer.voters]
         rule, window_scores, votes = scorer.settings.voting, {}, {}
         for task in scorer.settings.tasks:
             each = [np.array([r.scores[task] for r in own]) for own in zip(*by_voter, strict=True)]
@@ -108,9 +110,9 @@ class Listener:
             votes=votes,
         )
 
-    def _known_for(self, voter: Voter) -> dict[int, Floats]:
+    def _known_for(self, encode: _Encode) -> dict[int, Floats]:
         """Two encoders that give the same 128 numbers for a window, to the last bit, are taken for one."""
-        mark = voter.encode(next(self.windows(0))[:1]).tobytes()
+        mark = encode(next(self.windows(0))[:1]).tobytes()
         self._encoded[mark] = self._encoded.pop(mark, {})
         if len(self._encoded) > _ENCODERS_KEPT:
             del self._encoded[next(iter(self._encoded))]

@@ -87,7 +87,10 @@ class Assessor:
 
     def _linear_heads(self, listener: Listener, split: Split) -> list[Outputs | None]:
         """Return the outputs of a pooled model, then of each site's own if there are several."""
-        embeddings, at = listener.embeddings(self.scorer.voters[0], listener.everyone), listener.roster.site
+        embeddings, at = (
+            listener.embeddings(self.scorer.voters[0].encode, listener.everyone),
+            listener.roster.site,
+        )
         groups = [split.known, *(split.known[at[split.known] == site.card.name] for site in self._apart())]
         return [
             linear_heads(listener.roster, embeddings, rows, self.scorer.settings.tasks) for rows in groups

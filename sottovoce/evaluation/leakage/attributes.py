@@ -88,9 +88,9 @@ class AttributeAttack:
         for observation, bags in judged.items():
             taught = bags_to_learn_from(self._roster, split.known, observation)
             points, truth = view.points(observation, taught), self._truth[first_rows(taught)]
-            for name, attacker in {"logistic": logistic(), "boosted trees": _trees(points)}.items():
-                fitted = fit_quietly(attacker, points, truth)
-                guesses[observation][name] = fitted.predict_proba(view.points(observation, bags))
+            tried = view.points(observation, bags)
+            guesses[observation]["logistic"] = fit_quietly(logistic(), points, truth).predict_proba(tried)
+            guesses[observation]["boosted trees"] = _by_trees(points, truth, tried)
         if transformer:
             from sottovoce.evaluation.leakage.transformer import TransformerAttacker  # it needs torch
 
@@ -133,10 +133,13 @@ def fit_quietly(attacker: Any, *data: np.ndarray, **options: Any) -> Any:
         return attacker.fit(*data, **options)
 
 
-def _trees(points: Numbers) -> HistGradientBoostingClassifier:
+def _by_trees(points: Numbers, truth: Rows, tried: Numbers) -> Numbers:
+    """The classes are evened out afterwards, since trees with weights take many times as long to fit."""
     quicker = {"max_iter": 25, "learning_rate": 0.3, "max_bins": 32} if points.shape[1] > _WIDEST_CODE else {}
-    trees = HistGradientBoostingClassifier(max_depth=3, class_weight="balanced", random_state=0)
-    return trees.set_params(min_samples_leaf=min(20, 1 + len(points) // 10), **quicker)
+    trees = HistGradientBoostingClassifier(max_depth=3, random_state=0)
+    trees.set_params(min_samples_leaf=min(20, 1 + len(points) // 10), **quicker).fit(points, truth)
+    odds = trees.predict_proba(tried) / np.bincount(truth)
+    return odds / odds.sum(axis=1, keepdims=True)
 
 
 @np.errstate(divide="ignore", invalid="ignore")

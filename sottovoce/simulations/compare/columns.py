@@ -1,0 +1,67 @@
+"""The figures that a comparison can show."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from sottovoce.evaluation.estimates import DRAWS, Estimate
+from sottovoce.evaluation.words import FIGURES
+
+# Each has a title, and the path to it in an attack's finding or in the voice similarity.
+_LEAKS = {
+    "sex_accuracy": ("Sex accuracy", "sex", "figure"),
+    "age_accuracy": ("Age accuracy", "age", "figure"),
+    "speaker_eer": ("Speaker EER", "speaker", "figure"),
+    "speaker_top1": ("Top-1", "speaker", "top1"),
+    "speaker_top5": ("Top-5", "speaker", "top5"),
+    "speaker_bits": ("Speaker bits", "speaker", "information_bits"),
+    "membership_auc": ("Membership AUC", "membership", "figure"),
+    "deid": ("DeID", "similarity", "deid"),
+    "deid_control": ("DeID control", "control", "deid"),
+    "gvd_db": ("G_VD, dB", "similarity", "gvd_db"),
+}
+_SUFFIXES = {"clip": ("", ""), "window": ("_window", ", one window"), "long": ("_long", ", long")}
+
+LEAKAGE = {
+    name + suffix: title + more
+    for name, (title, _, _) in _LEAKS.items()
+    for suffix, more in _SUFFIXES.values()
+}
+COLUMNS = FIGURES | LEAKAGE
+_LOWER_IS_BETTER = (
+    "rmse",
+    "calibration_error",
+    "brier",
+    "sex_",
+    "age_",
+    "speaker_top",
+    "speaker_bits",
+    "membership",
+    "gvd",
+)
+
+
+def direction(column: str) -> int:
+    """Return 1 where a higher figure is more useful or more private, and else -1."""
+    return -1 if column.startswith(_LOWER_IS_BETTER) else 1
+
+
+def leakage_columns(leakage: Mapping[str, Any]) -> dict[str, Estimate]:
+    """Pick the model's own figures out of the attacks' results."""
+    columns = {}
+    for observation, (suffix, _) in _SUFFIXES.items():
+        findings = {
+            name: attack["observations"][observation]["views"]["code"]
+            for name, attack in leakage.get("attacks", {}).items()
+            if "observations" in attack
+        }
+        if similarity := leakage.get("voice_similarity"):
+            findings |= {"similarity": similarity[observation], "control": similarity[observation]["control"]}
+        for name, (_, source, key) in _LEAKS.items():
+            if (figure := findings.get(source, {}).get(key)) is not None:
+                plain = not isinstance(figure, Estimate)
+                columns[name + suffix] = (
+                    Estimate(np.append(figure, np.full(DRAWS, np.nan))) if plain else figure
+                )
+    return columns
