@@ -252,5 +252,6 @@ def forget(
     (folder := Folder(state)).require()
     if not yes:
         typer.confirm(f"Erase the wearer and the enrolment in {state}, for good?", abort=True, err=True)
-    folder.erase()
-    typer.echo("Erased. Flags that a hub has already received stay there until its operator removes them.")
+    if warning := folder.erase():
+        _log(f"Warning: {warning}")
+    typer.echo(f"Erased the wearer and the enrolment in {state}.")

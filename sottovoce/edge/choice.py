@@ -70,19 +70,24 @@ class Choice:
         self.trouble: Trouble | None = None
         self._folder, self._named, self._log = folder, named, log
         self._shelf = Shelf(folder.path)
-        self._seen: object = None
+        self.choose()
 
-    def refresh(self) -> None:
-        """Look for a change. This is cheap when there is none."""
+    def outdated(self) -> bool:
+        """Say whether there is reason to ``choose`` again. This is cheap."""
+        return self._stamps() != self._seen
+
+    def choose(self) -> None:
+        """Choose afresh. The model in use is let go first, so that memory never holds two."""
+        self._seen, self.fitted = self._stamps(), None
+        self.fitted, self.trouble = self._best()
+        if self.fitted and not self._named:
+            self._shelf.hold(self.fitted.model.digest)
+
+    def _stamps(self) -> object:
         paths = [self._folder.onboarding, *([] if self._named else (r.path for r in self._shelf.usable()))]
-        seen = [(path, _stamp(path)) for path in paths]
-        if seen != self._seen:
-            self._seen = seen
-            self.fitted, self.trouble = self._choose()
-            if self.fitted and not self._named:
-                self._shelf.hold(self.fitted.model.digest)
+        return [(path, _stamp(path)) for path in paths]
 
-    def _choose(self) -> tuple[Fitted | None, Trouble | None]:
+    def _best(self) -> tuple[Fitted | None, Trouble | None]:
         onboarding, wanted = self._onboarding()
         waiting = False
         for model in [self._named] if self._named else released_models(self._shelf, self._log):

@@ -14,6 +14,8 @@ from sottovoce.errors import SottovoceError
 from sottovoce.files import PARTIAL_SUFFIX, write_atomically
 
 STORE_VERSION = 1
+# What reading a damaged file of JSON can raise.
+DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
 _STOP_SECONDS = 60
 _LOAN_SECONDS = 30 * 60
 
@@ -91,7 +93,7 @@ class Folder:
             return not json.loads(self._pause.read_bytes())["until"] <= now
         except FileNotFoundError:
             return False
-        except (OSError, ValueError, KeyError, TypeError):
+        except DAMAGE:
             return True
 
     @contextmanager
@@ -112,8 +114,11 @@ class Folder:
         """Whether ``erase`` has begun and not finished. No loop runs meanwhile."""
         return self._erasing.exists()
 
-    def erase(self) -> None:
-        """Stop the loop, then delete all that the device knows of the wearer, and its enrolment."""
+    def erase(self) -> str | None:
+        """Stop the loop, then delete all that the device knows of the wearer, and its enrolment.
+
+        Return a warning if the hub could not be asked to do the same.
+        """
         self._erasing.touch()
         with self.claimed(_STOP_SECONDS) as mine:
             if not mine:
@@ -129,9 +134,10 @@ class Folder:
                 day.unlink()
             with suppress(OSError):  # anything else in it is not ours
                 self.history.rmdir()
-            leave(self.path)
+            warning = leave(self.path)
             self._erasing.unlink()
             os.sync()
+        return warning
 
 
 def _locked(descriptor: int) -> bool:

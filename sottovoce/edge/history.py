@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from sottovoce.edge.folder import refuse_newer, versioned
+from sottovoce.edge.folder import DAMAGE, refuse_newer, versioned
 from sottovoce.wire.devices import Condition, Flag
 
 MINUTES_A_FILE = 24 * 60
@@ -48,7 +48,7 @@ class History:
             for line in self._lines(path):
                 try:
                     yield _minute(line, path)
-                except (ValueError, KeyError, TypeError, AttributeError):
+                except DAMAGE:
                     self.damaged_lines += 1
 
     def add(self, minute: Minute) -> None:

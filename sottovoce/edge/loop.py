@@ -40,6 +40,7 @@ class Loop:
         self._fault: Trouble | None = None
         self._said: list[Trouble] = []
         self._told: Health | None = None
+        self._take_model()
         self._look_around()
         self._tell()
 
@@ -66,10 +67,13 @@ class Loop:
     def _look_around(self) -> None:
         self._journal.follow_clock(self._source.seconds)
         self._paused = self._folder.paused(self._journal.clock.wall())
-        self._choice.refresh()
+        if self._choice.outdated():
+            self._monitor.use(None)
+            self._choice.choose()
+            self._take_model()
+
+    def _take_model(self) -> None:
         fitted = self._choice.fitted
-        if fitted is self._monitor.fitted:
-            return
         anew = fitted is not None and fitted.onboarding != self._journal.status.onboarding
         self._monitor.use(fitted, onboarded_anew=anew)
         self._journal.note(

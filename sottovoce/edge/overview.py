@@ -3,9 +3,8 @@
 import math
 import shutil
 import time
-from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any, TypeVar
+from typing import Any
 
 from sottovoce.edge.clock import spelled
 from sottovoce.edge.folder import Folder
@@ -14,8 +13,6 @@ from sottovoce.edge.onboarding import load_onboarding
 from sottovoce.edge.status import load_status
 from sottovoce.edge.wearer import Drift
 from sottovoce.errors import SottovoceError
-
-T = TypeVar("T")
 
 _LOW_BYTES = 1_000_000
 _STALE_SECONDS = 300
@@ -26,8 +23,11 @@ def overview(folder: Folder) -> dict[str, Any]:
     folder.require()
     problems: list[str] = []
     status = load_status(folder, problems.append)
-    onboarding = _unless_damaged(lambda: load_onboarding(folder.onboarding), problems)
-    hub = _unless_damaged(lambda: describe(folder.path), problems)
+    try:
+        onboarding = load_onboarding(folder.onboarding)
+    except SottovoceError as error:
+        onboarding = None
+        problems.append(str(error))
     running = folder.in_use()
     if shutil.disk_usage(folder.path).free < _LOW_BYTES:  # then the loop cannot store the news itself
         problems.append(f"{folder.path}: the card is full, so this may be out of date. Free some space.")
@@ -50,7 +50,7 @@ def overview(folder: Folder) -> dict[str, Any]:
         "drifted": current and Drift(status.drift).lasting,
         "flag": status.open_flag is not None,
         "flags": [asdict(flag) for flag in status.flags],
-        "hub": hub,
+        "hub": describe(folder.path),
         "problems": problems,
     }
 
@@ -78,13 +78,7 @@ def in_words(seen: dict[str, Any]) -> str:
 
 
 def _hub_in_words(hub: dict[str, Any]) -> str:
+    if not hub["hub"]:
+        return "unknown"
     contact = f"last reached {spelled(hub['last_contact'])}" if hub["last_contact"] else "not reached yet"
     return f"{hub['hub']}, as {hub['label']}; {contact}; flags are {'' if hub['consent'] else 'not '}sent"
-
-
-def _unless_damaged(read: Callable[[], T], problems: list[str]) -> T | None:
-    try:
-        return read()
-    except SottovoceError as error:
-        problems.append(str(error))
-        return None

@@ -1,5 +1,6 @@
 """``edge run`` as a process: one loop a folder, the link beside it, signals and systemd's watchdog."""
 
+import ctypes
 import os
 import signal
 import socket
@@ -18,6 +19,8 @@ from sottovoce.edge.sources import Source
 from sottovoce.errors import SottovoceError
 from sottovoce.runtime.bundle import Bundle
 
+_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
+
 
 def serve(
     folder: Folder,
@@ -34,6 +37,7 @@ def serve(
     With a ``named`` model there is no link, and the wearer must have been onboarded. An enrolled device
     waits for whatever it lacks, and tells its hub.
     """
+    _return_freed_memory()
     choice = _ready_choice(folder, named, log)
     with ExitStack() as stack:
         alone = stack.enter_context(folder.claimed())
@@ -63,21 +67,13 @@ def _ready_choice(folder: Folder, named: Bundle | None, log: Callable[[str], Non
     if folder.being_erased:
         raise SottovoceError(f"{folder.path}: is partly erased. Run `sottovoce edge forget` to finish that.")
     choice = Choice(folder, named, log)
-    choice.refresh()
     if named and choice.trouble:
         raise SottovoceError(choice.trouble[1])
-    if not (choice.fitted or _enrolled(folder)):
+    if not (choice.fitted or describe(folder.path)):
         raise SottovoceError(
             f"{folder.path}: is not enrolled with a hub. Run `sottovoce edge enroll`, or give --model."
         )
     return choice
-
-
-def _enrolled(folder: Folder) -> bool:
-    try:
-        return describe(folder.path) is not None
-    except SottovoceError:  # it is, but its record is damaged; the link says so
-        return True
 
 
 @contextmanager
@@ -91,6 +87,14 @@ def _stop_signal() -> Iterator[threading.Event]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+def _return_freed_memory() -> None:
+    """Have glibc use one heap and give large blocks back, which by default it keeps for each thread."""
+    with suppress(AttributeError, OSError):  # another C library
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_ARENA_MAX, 1)
+        mallopt(_M_MMAP_THRESHOLD, 128 * 1024)
 
 
 def _reassure_systemd() -> None:

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 
-from sottovoce.audio.decode import SILENT_AUDIO, decode
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats
 from sottovoce.audio.streaming import fixed_blocks
 from sottovoce.edge.hearing import TICK_SAMPLES, TICK_SECONDS
@@ -72,6 +71,8 @@ class FileSource(_Stream):
     """A recording in any format that ``score`` reads, of any length."""
 
     def __init__(self, path: Path) -> None:
+        from sottovoce.audio.decode import decode  # a loop at the microphone does without its memory
+
         self._path = path
         self._decoded = decode(path, any_length=True)
         self._blocks = fixed_blocks(self._audible(), TICK_SAMPLES)
@@ -88,6 +89,8 @@ class FileSource(_Stream):
         self._decoded.close()
 
     def _audible(self) -> Iterator[Floats]:
+        from sottovoce.audio.decode import SILENT_AUDIO
+
         try:
             yield from self._decoded
         except UnusableAudioError as error:

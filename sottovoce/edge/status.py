@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from sottovoce.edge.folder import Folder, refuse_newer, versioned
+from sottovoce.edge.folder import DAMAGE, Folder, refuse_newer, versioned
 from sottovoce.edge.history import History, flags_in
 from sottovoce.files import write_atomically
 from sottovoce.wire.devices import MAX_FLAGS, Condition, Flag, Health
@@ -56,7 +56,7 @@ def load_status(folder: Folder, log: Callable[[str], None]) -> Status:
         return Status(**fields | {"condition": Condition(fields["condition"])})
     except FileNotFoundError:
         pass
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+    except DAMAGE:
         log(f"{folder.status}: is damaged. Its flags were read back from the history.")
     minutes = History(folder.history)
     replay = [minute.clock for minute in minutes.minutes(days=1)][-1:] == ["replay"]

@@ -1,0 +1,92 @@
+"""The loop's memory and CPU over a day of unbroken speech, enrolled with a hub on loopback.
+
+    python benchmarks/device_memory.py CREMA-D WORK [--hours 24]
+
+Every fourth hour is angry, so flags rise and clear. Halfway through, the hub pushes a second model.
+It needs Linux.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+from scenes import ANGRY, CALM, clips_of, folds_of, model_without, talking
+
+from sottovoce.edge.hearing import TICK_SECONDS
+
+COMMAND = [sys.executable, "-m", "sottovoce"]
+TICKS_AN_HOUR = 3600 // TICK_SECONDS
+
+
+def sottovoce(*arguments: object) -> str:
+    """Run a command, and return what it printed."""
+    command = [*COMMAND, *map(str, arguments)]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+@contextmanager
+def started(*arguments: object) -> Iterator[subprocess.Popen]:
+    """Keep a command running meanwhile."""
+    command = [*COMMAND, *map(str, arguments)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+def usage(pid: int) -> tuple[float, float, float]:
+    """Return a process's resident and peak megabytes, and its CPU seconds."""
+    fields = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+    resident, peak = (int(fields[name].split()[0]) * 1024 / 1e6 for name in ("VmRSS", "VmHWM"))
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return resident, peak, (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+def main() -> None:
+    """Measure, and print a line an hour."""
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("corpus", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--hours", type=int, default=24)
+    options = parser.parse_args()
+    options.work.mkdir(exist_ok=True)
+    folds, rng = folds_of(options.corpus), np.random.default_rng(0)
+    first, second = (model_without(fold, folds, options.work) for fold in (2, 3))
+    calm, angry = clips_of(folds[2][0], CALM), clips_of(folds[2][0], ANGRY)
+    with tempfile.TemporaryDirectory() as scratch:
+        hub, state = ["--hub", Path(scratch, "hub")], ["--state", Path(scratch, "device")]
+        sottovoce("hub", "init", "--host", "127.0.0.1", "--port", 0, *hub)
+        with started("hub", "serve", "--listen", "127.0.0.1", *hub) as serving:
+            serving.stdout.readline()
+            sottovoce("hub", "publish", first, "--allow-simulation", *hub)
+            sottovoce("edge", "enroll", sottovoce("hub", "invite", "wearer", *hub), "--consent", *state)
+            sottovoce("edge", "onboard", *calm[:3], *state)
+            with started("edge", "run", "--input", "-", "--json", *state) as loop:
+                for hour in range(1, options.hours + 1):
+                    before, flagged = usage(loop.pid)[2], 0
+                    for tick, _ in islice(talking(calm[3:] if hour % 4 else angry, rng), TICKS_AN_HOUR):
+                        loop.stdin.write((np.clip(tick, -1, 1) * 32767).astype("<i2").tobytes())
+                        loop.stdin.flush()
+                        flagged += json.loads(loop.stdout.readline())["flag"]
+                    resident, peak, after = usage(loop.pid)
+                    print(
+                        f"Hour {hour}: {resident:.1f} MB resident, {peak:.1f} at the peak; "
+                        f"{(after - before) / 3600:.2%} of a core; a flag in {flagged} ticks",
+                        flush=True,
+                    )
+                    if hour == options.hours // 2:
+                        sottovoce("hub", "publish", second, "--allow-simulation", *hub)
+                print(sottovoce("edge", "status", *state))
+
+
+if __name__ == "__main__":
+    main()

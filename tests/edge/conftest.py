@@ -1,0 +1,185 @@
+import io
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+import pytest
+import soundfile
+
+from sottovoce.audio.frontend import SAMPLE_RATE
+from sottovoce.audio.gate import voiced_chunks
+from sottovoce.edge import monitor
+from sottovoce.edge.choice import Choice
+from sottovoce.edge.folder import Folder
+from sottovoce.edge.hearing import TICK_SECONDS, hear
+from sottovoce.edge.journal import Journal
+from sottovoce.edge.link.shelf import Shelf
+from sottovoce.edge.loop import Loop
+from sottovoce.edge.sources import Sound, Source
+from sottovoce.runtime.bundle import StoredVoter, bundle_bytes, load_bundle, read_bundle
+from sottovoce.simulations.synthetic.voices import State, random_voice, speak
+from tests.cli.conftest import sottovoce
+
+NOON = 1_800_014_400.0  # 2027-01-15 12:00 UTC
+
+
+@cache
+def voice(agitation=0, take=0, person=0, seconds=TICK_SECONDS):
+    """A synthetic voice. Person 0 is the wearer."""
+    speaker = random_voice(np.random.default_rng(person), "male" if person == 0 else "female")
+    return speak(speaker, State(agitation=agitation), seconds, np.random.default_rng([take, person]))
+
+
+def calm(count):
+    return [voice(0, 3 + number % 3) for number in range(count)]
+
+
+def angry(count):
+    return [voice(4, number % 3) for number in range(count)]
+
+
+def wav(path, *parts):
+    soundfile.write(path, np.concatenate(parts), SAMPLE_RATE, "FLOAT")
+    return path
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """Bundles on the public encoder, with a head that tells a synthetic voice's calm from its agitation."""
+    from sottovoce.methods.build import build_learner
+    from sottovoce.models.export import head_settings, head_tensors
+    from sottovoce.models.tflite.encoder import encoder_tflite
+    from sottovoce.runtime.codes import pack_nibbles
+    from sottovoce.study.schema import Study
+
+    study = Study.model_validate({"model": {"fusion": True, "dynamic_precision": True}})
+    model, front_end = build_learner(study, ("agitation",)).model, study.front_end.frames
+    encoder = encoder_tflite(model.encoder, front_end.window_frames, front_end.mels)
+    tensors = head_tensors(model, lambda: np.ones((1, 128), np.float32))
+    plain = replace(head_settings(model, study.voting), fusion=False, dynamic_precision=False)
+
+    def packed(changed=None, front_end=front_end, about=None, **settings):
+        voters = [StoredVoter(encoder, tensors | (changed or {}))]
+        privacy = {"guarantee": True}
+        return bundle_bytes(voters, front_end, replace(plain, **settings), privacy=privacy, about=about or {})
+
+    scorer = read_bundle(io.BytesIO(packed()), "the model").scorer
+
+    def centre(agitation):
+        sounds = [voice(agitation, 9, person) for person in (0, 1)]
+        return np.concatenate([hear(scorer, s, voiced_chunks(s)).embeddings[0] for s in sounds]).mean(axis=0)
+
+    low, high, levels = centre(0), centre(4), np.zeros((32, 128), np.int8)
+    levels[0] = np.round(7 * (high - low) / np.abs(high - low).max())
+    scale = np.full(32, 4 / (levels[0] @ (high - low)), np.float32)
+    bias = (np.eye(32)[0] * (-2.5 - scale[0] * levels[0] @ low)).astype(np.float32)
+    tensors |= {"state.weight": pack_nibbles(levels), "state.scale": scale, "state.bias": bias}
+    tensors["heads.agitation.direct.weight"] = np.eye(1, 32, dtype=np.float32)
+    tensors["heads.agitation.direct.bias"] = np.zeros(1, np.float32)
+    tensors["precision.threshold"] = np.zeros(1, np.float32)
+    depression = {name.replace("agitation", "depression"): value for name, value in tensors.items()}
+    kinds = {
+        "first": packed(),
+        "new heads": packed({"heads.agitation.direct.bias": np.full(1, 1.5, np.float32)}),
+        "new encoder": packed(front_end=replace(front_end, floor_db=75)),
+        "fusion": packed(fusion=True),
+        "dynamic precision": packed(dynamic_precision=True),
+        "noisy traits": packed(trait_noise=25.3),
+        "synthetic": packed({"state.bias": bias + 3}, about={"synthetic": True}),
+        "depression": packed(depression, tasks=("depression",)),
+    }
+    folder = tmp_path_factory.mktemp("models")
+    for name, data in kinds.items():
+        (folder / f"{name}.sottovoce").write_bytes(data)
+    return {name: folder / f"{name}.sottovoce" for name in kinds}
+
+
+@pytest.fixture(scope="session")
+def recordings(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("calm")
+    return [wav(folder / f"{take}.wav", voice(0, take)) for take in range(3)]
+
+
+@pytest.fixture
+def state(tmp_path, models, recordings):
+    """A device folder whose wearer is onboarded."""
+    done = sottovoce(
+        "edge", "onboard", "--model", models["first"], "--state", tmp_path / "device", *recordings
+    )
+    assert done.status == 0, done.err
+    return tmp_path / "device"
+
+
+_DECISIONS = {}
+
+
+@pytest.fixture(autouse=True)
+def gate_hears_each_sound_once(monkeypatch):
+    def remembered(samples):
+        key = hash(samples.tobytes())
+        if key not in _DECISIONS:
+            _DECISIONS[key] = voiced_chunks(samples)
+        return _DECISIONS[key]
+
+    monkeypatch.setattr(monitor, "voiced_chunks", remembered)
+
+
+def stock(state, *paths):
+    """Put models on the shelf as the link would, oldest first."""
+    shelf, digests = Shelf(state), [load_bundle(path).digest for path in paths]
+    shelf.folder.mkdir(parents=True, exist_ok=True)
+    for path, digest in zip(paths, digests, strict=True):
+        if not shelf.path_of(digest).exists():
+            shelf.path_of(digest).write_bytes(path.read_bytes())
+    shelf.stock({digest: number for number, digest in enumerate(digests, 1)})
+    return digests
+
+
+@dataclass
+class Fed(Source):
+    """A live source that hears what the test hands it."""
+
+    live: bool = True
+    samples: object = None
+    ticks: int = 0
+
+    @property
+    def seconds(self):
+        return self.ticks * TICK_SECONDS
+
+    def read(self, *, listening):
+        self.ticks += 1
+        return Sound(self.seconds - TICK_SECONDS, self.samples if listening else None)
+
+    def close(self):
+        pass
+
+
+class Device:
+    """A loop in this process, whose wall clock reads ``origin`` at its start."""
+
+    def __init__(self, state, model=None, *, origin=NOON, keep_days=90, source=None, **rules):
+        self.origin, self.log, self.source, folder = origin, [], source or Fed(), Folder(state)
+        self.journal = Journal(
+            folder,
+            self.log.append,
+            live=self.source.live,
+            keep_days=keep_days,
+            wall=lambda: self.origin + self.source.seconds,
+            alone=True,
+        )
+        choice = Choice(folder, model and load_bundle(model), self.log.append)
+        self.loop = Loop(folder, self.source, choice, self.journal, monitor.Rules(**rules), self.log.append)
+
+    @property
+    def health(self):
+        return self.loop.health()
+
+    def hears(self, sounds):
+        ticks = []
+        for self.source.samples in sounds:
+            ticks.append(self.loop.step())
+        return ticks
+
+    def said(self, words):
+        return sum(words in line for line in self.log)

@@ -1,0 +1,157 @@
+import json
+import resource
+import signal
+from contextlib import contextmanager
+
+import pytest
+
+from sottovoce.edge import history
+from sottovoce.edge.folder import Folder
+from sottovoce.edge.history import History
+from sottovoce.errors import SottovoceError
+from sottovoce.wire.devices import Condition
+from tests.edge.conftest import NOON, Device, Fed, angry, calm
+
+MINUTE = [None] * 12
+YEAR = 365 * 86_400
+
+
+@pytest.fixture
+def start(state, models):
+    return lambda **options: Device(state, models["first"], **options)
+
+
+def minutes(state):
+    return list(History(Folder(state).history).minutes())
+
+
+@contextmanager
+def full_card(size):
+    """The system refuses to let any file grow past this size, as it would with no space left."""
+    handler, limits = signal.signal(signal.SIGXFSZ, signal.SIG_IGN), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+
+
+def test_the_store_has_room_for_no_audio_trait_or_code(state, start):
+    start().hears(calm(24))
+    files = {str(path.relative_to(state)): path for path in state.rglob("*") if path.is_file()}
+    assert sorted(files) == ["history/000001.jsonl", "onboarding.safetensors", "status.json"]
+    lines = [json.loads(line) for line in files["history/000001.jsonl"].read_text().splitlines()]
+    assert [len(line["scores"]) for line in lines] == [12, 12]
+    assert sum(path.stat().st_size for path in files.values()) < 10_000  # a third of a second of audio
+    assert not any(path.stat().st_mode & 0o077 for path in state.rglob("*"))
+
+
+def test_a_restart_keeps_the_window_and_the_flag(start):
+    start().hears(angry(48))  # and then the power fails
+    device = start(origin=NOON + 300)
+    assert [tick.flag for tick in device.hears(angry(12))[-2:]] == [False, True]
+    later = start(origin=NOON + 86_400)
+    (tick,) = later.hears(calm(1))
+    assert (tick.flag, tick.median, later.health.flags) == (True, None, device.health.flags)
+
+
+def test_on_a_full_card_flags_still_rise_and_the_history_catches_up(state, start):
+    device = start()
+    device.hears(MINUTE)
+    with full_card((state / "history/000001.jsonl").stat().st_size + 20):
+        assert device.hears(angry(60))[-1].flag
+        assert (device.health.condition, len(device.health.flags)) == (Condition.STORAGE_FULL, 1)
+        assert len(minutes(state)) == 1
+    device.hears(MINUTE)
+    assert [minute.time - NOON for minute in minutes(state)] == list(range(0, 420, 60))
+    assert (device.health.condition, device.said("Free some space")) == (Condition.MONITORING, 1)
+
+
+def test_it_starts_and_pauses_on_a_full_card(state, start):
+    with full_card(0):
+        device = start()
+        assert device.hears(calm(2))[-1].speech
+        assert device.health.condition == Condition.STORAGE_FULL
+        Folder(state).pause(None)
+        assert not device.hears(calm(1))[0].speech
+
+
+@pytest.mark.parametrize(
+    "rubbish", [b"\0" * 9000, b'{"version":1,"ti', b"[]", b'{"version":1}', b"\xff\xfe", b"[" * 4000]
+)
+def test_damage_costs_only_the_lines_that_it_touches(state, start, rubbish):
+    start().hears(MINUTE * 3)
+    lines = (path := state / "history/000001.jsonl").read_bytes().splitlines()
+    path.write_bytes(b"\n".join([lines[0], rubbish, lines[2], rubbish]))
+    device = start(origin=NOON + 180)
+    device.hears(MINUTE)
+    assert [minute.time - NOON for minute in minutes(state)] == [0, 120, 180]
+    assert device.said("damaged lines") == 1
+
+
+@pytest.mark.parametrize("rubbish", [b"", b"\0" * 99, b"[]", b'{"version":1,"flags":3}'])
+def test_a_damaged_status_gets_its_flags_back_from_the_history(state, start, rubbish):
+    first = start()
+    first.hears(angry(72))
+    (state / "status.json").write_bytes(rubbish)
+    device = start(origin=NOON + 400)
+    assert [(flag.id, flag.cleared_at) for flag in device.health.flags] == [(first.health.flags[0].id, None)]
+    assert (device.hears(angry(1))[0].flag, device.said("is damaged")) == (True, 1)
+
+
+@pytest.mark.parametrize("name", ["status.json", "history/000001.jsonl"])
+def test_a_newer_store_is_refused_and_left_alone(state, start, name):
+    start().hears(MINUTE)
+    (state / name).write_text(newer := (state / name).read_text().replace('"version":1', '"version":2'))
+    with pytest.raises(SottovoceError, match=r"version 2.*Upgrade"):
+        start()
+    assert (state / name).read_text() == newer
+
+
+def test_a_clock_that_starts_in_1970_is_reported_and_flags_get_their_true_time_later(state, start):
+    start().hears(MINUTE)
+    device = start(origin=12)
+    assert device.hears(angry(60))[-1].flag
+    assert device.health.condition == Condition.CLOCK_UNSET
+    assert [(m.clock, m.time - NOON) for m in minutes(state)[:2]] == [("set", 0), ("unset", 60)]
+    device.origin = NOON + 86_400
+    device.hears(MINUTE)
+    assert (device.health.condition, device.health.flags[0].raised_at) == (
+        Condition.MONITORING,
+        NOON + 86_700,
+    )
+
+
+@pytest.mark.parametrize("jump", [-NOON, -YEAR, 3600, 70 * YEAR, 9000 * YEAR])
+def test_a_jump_of_the_clock_neither_moves_a_flag_nor_erases_history(state, start, jump):
+    device = start(keep_days=1)
+    ticks = device.hears(angry(30))
+    device.origin += jump
+    ticks += device.hears(angry(30))
+    assert ([tick.flag for tick in ticks].index(True), len(minutes(state))) == (59, 5)
+    assert device.said("The clock") == 1
+
+
+def test_history_and_cleared_flags_are_kept_for_so_many_days_and_no_longer(state, start, monkeypatch):
+    monkeypatch.setattr(history, "MINUTES_A_FILE", 10)
+    device = start(keep_days=2)
+    device.hears(angry(60) + calm(72))
+    assert device.health.flags[0].cleared_at
+    device.hears(MINUTE * 24)
+    assert [minute.time - NOON for minute in minutes(state)] == list(range(1200, 2100, 60))
+    assert device.health.flags == ()
+
+
+def test_a_replay_starts_afresh_after_another(start):
+    assert start(source=Fed(live=False)).hears(angry(60))[-1].flag
+    (tick,) = start(source=Fed(live=False)).hears(angry(1))
+    assert (tick.flag, tick.median) == (False, None)
+    assert not start().hears(angry(1))[0].flag
+
+
+def test_a_replay_leaves_a_real_wearers_record_alone(state, start):
+    start().hears(angry(60))
+    before = {path: path.read_bytes() for path in state.rglob("*.json*")}
+    assert not start(source=Fed(live=False)).hears(calm(12))[0].flag
+    assert {path: path.read_bytes() for path in state.rglob("*.json*")} == before
