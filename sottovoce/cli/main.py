@@ -1,7 +1,6 @@
 """The entry point. Exit status: 0 done, 1 bad input or refusal, 2 wrong usage."""
 
 import io
-import os
 import sys
 from typing import Annotated
 
@@ -24,6 +23,7 @@ from sottovoce.cli import (
     site,
 )
 from sottovoce.errors import SottovoceError
+from sottovoce.tuning import tune_for_training
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -65,8 +65,8 @@ def _options(
 
 def main() -> None:
     """Run the command line."""
-    # By default torch's idle threads spin, which makes a run several times slower on a shared machine.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    if sys.argv[1:2] not in (["edge"], ["hub"], ["score"]):  # these train nothing, and should stay small
+        tune_for_training()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale cannot spell must not end a run
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

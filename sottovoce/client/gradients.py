@@ -1,6 +1,7 @@
 """A site's clipped gradient sums for one study. Nothing here is noised, so nothing here may leave."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from sottovoce.client.speech import Speaker
 from sottovoce.methods.build import build_learners, study_input
 from sottovoce.methods.learner import Learner, block_of
 from sottovoce.methods.pool import Pool, batches
+from sottovoce.methods.spill import Spill
 from sottovoce.privacy.step import Tensors, clipped_sum
 from sottovoce.study.schema import Leg, Study
 from sottovoce.wire.messages import Arrays, SiteCard
@@ -26,6 +28,7 @@ class Gradients:
         card: SiteCard,
         speakers: Sequence[Speaker],
         cache: FeatureCache,
+        device: str = "cpu",
     ) -> None:
         self.study = study
         self.card = card
@@ -39,6 +42,9 @@ class Gradients:
         self._encoded: set[int] = set()  # the pools that hold that encoder's output
         model = study.voting.text_model
         self._text = [text_pool(s.participant, last.terms, model, cache) for s in speakers] if model else []
+        self._cache, self._spill, self._device = cache, Spill(cache.root), device
+        for learner in self._learners:
+            learner.to(device)
 
     def received(self, leg: Leg) -> dict[str, tuple[int, ...]]:
         """Return the names and shapes of the weights that a request for this leg must hold."""
@@ -55,20 +61,24 @@ class Gradients:
     ) -> Tensor:
         """Return the sum of the chosen people's clipped gradients at these weights."""
         learner, stage = self._learners[leg.voter], leg.stage
-        tensors = {name: torch.tensor(weight) for name, weight in weights.items()}
+        tensors = {name: torch.tensor(weight, device=self._device) for name, weight in weights.items()}
         learner.load_state_dict(tensors, strict=False)
         everyone: Sequence[Pool | None] = self._text if leg.text else self._speech
         pools = [pool for index in chosen if (pool := everyone[index])]
         if not stage.train.get("encoder"):
             self._encode(pools, leg.voter, learner, tensors)
         scales = learner.scales(stage, self.card.tasks)
-        return clipped_sum(
-            learner.person_loss(stage, round_number / stage.rounds),
-            {name: tensors[name] for name in scales},
-            batches(pools, learner, stage, key),
-            clip_norm=stage.clip_norm,
-            scales=scales,
-        )
+        data = batches(pools, learner, stage, key)
+        # Inside torch.device, whatever tensor an objective makes for itself is made there too.
+        with nullcontext() if self._device == "cpu" else torch.device(self._device):
+            return clipped_sum(
+                learner.person_loss(stage, round_number / stage.rounds),
+                {name: tensors[name] for name in scales},
+                ({name: rows.to(self._device) for name, rows in batch.items()} for batch in data),
+                clip_norm=stage.clip_norm,
+                scales=scales,
+                trunk=learner.trunk(stage),
+            ).cpu()
 
     def _encode(self, pools: Sequence[Pool], voter: int, learner: Learner, weights: Tensors) -> None:
         """Run a frozen encoder over each pool that does not yet hold what it gives.
@@ -79,7 +89,8 @@ class Gradients:
         held = self._encoder
         if not (held and held[0] == voter and all(torch.equal(w, held[1][n]) for n, w in encoder.items())):
             self._encoder, self._encoded = (voter, encoder), set()
+            self._spill = Spill(self._cache.root)
         for pool in pools:
             if id(pool) not in self._encoded:
-                pool.encode(learner.model.encoder)
+                pool.encode(learner.model.encoder, self._spill, self._device)
                 self._encoded.add(id(pool))

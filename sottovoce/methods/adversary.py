@@ -27,6 +27,7 @@ class Adversary(Objective):
     """
 
     name = "adversary"
+    uses_encoder = False
     settings_type = AdversarySettings
 
     def __init__(self, settings: AdversarySettings, setup: Setup) -> None:

@@ -12,11 +12,12 @@ from torch.func import functional_call
 from sottovoce.methods.objective import Objective, Person
 from sottovoce.models.quantize import rounded_weight
 from sottovoce.models.voice import VoiceModel
-from sottovoce.privacy.step import PersonLoss, Tensors
+from sottovoce.privacy.step import PersonLoss, Tensors, Trunk
 from sottovoce.runtime.codes import STATE_VALUES, TASKS
 from sottovoce.study.schema import Stage
 
 _HELPER_SCALE = 0.01  # a critic is pretrained, and must not use up the clip norm
+_ENCODER = "model.encoder."
 _DROPOUT = "state dropout"  # has a space, so that no objective can have this name
 
 
@@ -67,14 +68,32 @@ class Learner(nn.Module):
         """Return the stage's loss as a function of the trainable weights and one person's data."""
 
         def loss(weights: Tensors, data: Tensors) -> Tensor:
-            if self.model.settings.encoder_quantization == "qat":
-                layers = {n: w for n, w in weights.items() if block_of(n) == "encoder" and w.dim() > 1}
-                weights = weights | {
-                    n: rounded_weight(w, 8) for n, w in layers.items() if n.endswith("weight")
-                }
-            return functional_call(self, weights, (data, stage, progress), tie_weights=False)
+            return functional_call(self, self._as_run(weights), (data, stage, progress), tie_weights=False)
 
         return loss
+
+    def trunk(self, stage: Stage) -> Trunk | None:
+        """Return the encoder, for the step to run over many people at once, if this stage trains it."""
+
+        def hear(weights: Tensors, windows: Tensor) -> Tensors:
+            own = {
+                n.removeprefix(_ENCODER): w
+                for n, w in self._as_run(weights).items()
+                if n.startswith(_ENCODER)
+            }
+            encoded = functional_call(self.model.encoder, own, windows.flatten(0, 1), tie_weights=False)
+            steps, embedding = (values.unflatten(0, windows.shape[:2]) for values in encoded)
+            return {"embedding": embedding, "steps": steps[:, : detail_count(stage)]}
+
+        reused = any(type(self.terms[name]).__dict__.get("uses_encoder", True) for name in stage.active)
+        trunk = Trunk(network=self.model.encoder, prefix=_ENCODER, hear=hear, reused=reused)
+        return trunk if stage.train.get("encoder") else None
+
+    def _as_run(self, weights: Tensors) -> Tensors:
+        if self.model.settings.encoder_quantization != "qat":
+            return weights
+        layers = {n: w for n, w in weights.items() if n.startswith(_ENCODER) and w.dim() > 1}
+        return weights | {n: rounded_weight(w, 8) for n, w in layers.items() if n.endswith("weight")}
 
     def forward(self, data: Tensors, stage: Stage, progress: float) -> Tensor:
         """Return one person's loss."""
@@ -88,11 +107,9 @@ class Learner(nn.Module):
 
     def _hear(self, data: Tensors, stage: Stage, progress: float) -> Person:
         model, windows = self.model, data["windows"]
-        if "embedding" in data:  # a frozen encoder has been run already
-            steps, embedding = data["steps"], data["embedding"]
-        else:
-            steps, embedding = model.encoder(windows)
-            steps, windows = steps[: detail_count(stage)], windows[: detail_count(stage)]
+        # Mostly the encoder has been run already: once for all rounds if frozen, else as the step's trunk.
+        steps, embedding = (data["steps"], data["embedding"]) if "steps" in data else model.encoder(windows)
+        steps, windows = steps[: detail_count(stage)], windows[: detail_count(stage)]
         embedding = model.adapter(embedding)
         sampled = state = model.state_of(embedding, data["follows"])
         for name in stage.active:

@@ -39,7 +39,9 @@ class Mine(Objective):
     """
 
     name = "mine"
+    uses_encoder = False
     settings_type = MineSettings
+    _bank: Tensor
 
     def __init__(self, settings: MineSettings, setup: Setup) -> None:
         super().__init__(settings, setup)
@@ -48,7 +50,8 @@ class Mine(Objective):
         else:
             sentences = ATTRIBUTE_SENTENCES if settings.source == "attributes" else TOPIC_SENTENCES
             self._embeddings = embed_sentences(settings.text_model, sentences)
-        self._bank = sentence_coordinates(torch.from_numpy(self._embeddings), STATE_VALUES)
+        bank = sentence_coordinates(torch.from_numpy(self._embeddings), STATE_VALUES)
+        self.register_buffer("_bank", bank, persistent=False)
         self.critic = Critic(STATE_VALUES, settings.critic, time_aware=settings.time_aware)
 
     def describe(self, heard: Heard) -> np.ndarray:

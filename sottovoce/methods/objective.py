@@ -83,6 +83,7 @@ class Objective(nn.Module):
     name: ClassVar[str]
     settings_type: ClassVar[type[Settings]] = Settings
     needs_neighbours: ClassVar[bool] = False  # it is idle unless some recording has two windows
+    uses_encoder: ClassVar[bool] = True  # false in a class itself, not inherited, allows a quicker step
 
     def __init_subclass__(cls) -> None:
         if name := cls.__dict__.get("name"):

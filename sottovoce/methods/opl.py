@@ -24,6 +24,7 @@ class Opl(Objective):
     """
 
     name = "opl"
+    uses_encoder = False
     settings_type = OplSettings
 
     def __init__(self, settings: OplSettings, setup: Setup) -> None:

@@ -9,6 +9,7 @@ class Smoothness(Objective):
     """Neighbouring windows of one recording should have nearly the same state."""
 
     name = "smoothness"
+    uses_encoder = False
     needs_neighbours = True
 
     def loss(self, person: Person) -> Tensor:

@@ -28,6 +28,7 @@ class Stability(Objective):
     """
 
     name = "stability"
+    uses_encoder = False
     settings_type = StabilitySettings
     prototypes: Tensor
 

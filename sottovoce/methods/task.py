@@ -27,6 +27,7 @@ class Task(Objective):
     """The mean loss over a person's labelled windows, for each task. An unlabelled person adds zero."""
 
     name = "task"
+    uses_encoder = False
     settings_type = TaskSettings
 
     def loss(self, person: Person) -> Tensor:

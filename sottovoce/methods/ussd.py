@@ -26,6 +26,7 @@ class Ussd(Objective):
     """
 
     name = "ussd"
+    uses_encoder = False
     settings_type = UssdSettings
 
     def __init__(self, settings: UssdSettings, setup: Setup) -> None:
@@ -42,9 +43,9 @@ class Ussd(Objective):
         width = embedding.shape[-1]
         unit = functional.normalize(embedding, dim=-1, eps=1e-3)
         voices = functional.normalize(person.facts[:, :width], dim=-1)
-        public = self._speakers.moment[:width, :width]
-        moment = voices.T @ voices / len(voices) + public / public.trace().clamp(min=1e-6)
-        return ((unit @ moment) * unit).sum(dim=-1).mean()
+        public = self._speakers.moment[:width, :width].to(unit.device)
+        strangers = ((unit @ (public / public.trace().clamp(min=1e-6))) * unit).sum(dim=-1)
+        return (unit @ voices.T).square().mean() + strangers.mean()
 
     def lacks(self, people: Sequence[Participant]) -> str | None:
         """A published speaker model cannot hear a spectrogram."""

@@ -18,6 +18,7 @@ class Vib(Objective):
     """
 
     name = "vib"
+    uses_encoder = False
 
     def __init__(self, settings: Settings, setup: Setup) -> None:
         super().__init__(settings, setup)

@@ -13,7 +13,7 @@ def trailing_means(values: Tensor, follows: Tensor) -> Tensor:
     """Return (windows, spans, values): each window averaged with those just before it in its recording."""
     chain, position = (~follows).cumsum(dim=0), torch.arange(len(values))
     behind = position[:, None] - position
-    near = (behind >= 0) & (behind < torch.tensor(FUSION_SPANS)[:, None, None])
+    near = torch.stack([(behind >= 0) & (behind < span) for span in FUSION_SPANS])
     weights = (near & (chain[:, None] == chain)).float()
     return (weights @ values / weights.sum(dim=-1, keepdim=True)).transpose(0, 1)
 

@@ -3,7 +3,8 @@
 Guarantee: adding or removing one participant, whatever their data, moves ``clipped_sum`` by at most the
 clip norm, so ``release`` is the Gaussian mechanism that ``accounting`` accounts for. This rests on the
 loss being a function of one person's data and of public values. ``vmap`` gives it one person at a time,
-and refuses a loss that draws random numbers or stores what it sees in a tensor.
+and refuses a loss that draws random numbers or stores what it sees in a tensor. A trained encoder runs
+outside ``vmap``, on the terms that ``layers`` states.
 
 Not covered: how long a step takes, and the low bits of floating-point sums.
 """
@@ -14,13 +15,16 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 from torch.func import grad, vmap
 
+from sottovoce.privacy.layers import LayerGradients
 from sottovoce.privacy.randomness import Randomness
 
 Tensors = dict[str, Tensor]
 PersonLoss = Callable[[Tensors, Tensors], Tensor]  # (trainable weights, one person's data) to a scalar
+
+_VALUES_AT_ONCE = 300_000  # are clipped together, so that they stay in the processor's cache
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +48,20 @@ class Mechanism:
         return (noised / (self.sample_rate * self.declared_size)).astype(np.float32)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Trunk:
+    """A trained network that hears each window by itself, so that one pass can serve a whole batch.
+
+    ``hear`` runs it with the given weights on a batch's ``windows``, and returns what the loss would
+    otherwise work out for itself, a row a person. Its weights' names start with ``prefix``.
+    """
+
+    network: nn.Module
+    prefix: str
+    hear: Callable[[Tensors, Tensor], Tensors]
+    reused: bool  # the loss may use the network's weights again, on its own
+
+
 def clipped_sum(
     loss: PersonLoss,
     weights: Tensors,
@@ -51,24 +69,55 @@ def clipped_sum(
     *,
     clip_norm: float,
     scales: Mapping[str, float],
+    trunk: Trunk | None = None,
 ) -> Tensor:
     """Return the sum of one clipped gradient a person, as a float64 vector in the order of ``weights``.
 
     Each batch holds tensors with one row a person. A weight's gradient is multiplied by its scale before
-    the one clip, so scales decide how the weights share the norm and cannot weaken the bound.
+    the one clip, so scales decide how the weights share the norm and cannot weaken the bound. A ``trunk``
+    changes the speed and not the result.
     """
-    gradients_of = vmap(grad(loss), in_dims=(None, 0), randomness="error")
-    total = torch.zeros(sum(weight.numel() for weight in weights.values()), dtype=torch.float64)
+    sizes = [weight.numel() for weight in weights.values()]
+    scale = torch.from_numpy(np.repeat(np.array([scales[name] for name in weights], np.float64), sizes))
+    scale = scale.to(next(iter(weights.values())).device)
+    total = torch.zeros_like(scale)
+    gradients_of = (
+        _by_trunk(loss, trunk) if trunk else vmap(grad(loss), in_dims=(None, 0), randomness="error")
+    )
     for batch in batches:
         gradients = gradients_of(weights, batch)
-        rows = torch.cat(
-            [gradients[name].reshape(len(gradients[name]), -1) * scales[name] for name in weights], 1
-        )
-        total += _clipped(rows.double(), clip_norm).sum(dim=0)
+        rows = torch.cat([gradients[name].reshape(len(gradients[name]), -1) for name in weights], dim=1)
+        for some in rows.split(max(1, _VALUES_AT_ONCE // len(scale))):
+            _add_clipped(total, some.double().mul_(scale), clip_norm)
     return total
 
 
-def _clipped(rows: Tensor, clip_norm: float) -> Tensor:
-    """Shrink each row to the clip norm. One that is not finite becomes zero, since an error would leak."""
-    norms = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
-    return torch.where(norms.isfinite(), rows * (clip_norm / norms.clamp(min=clip_norm)), 0.0)
+def _by_trunk(loss: PersonLoss, trunk: Trunk) -> Callable[[Tensors, Tensors], Tensors]:
+    """Return what ``vmap(grad(loss))`` would: (people, *shape) for each weight."""
+
+    def after_trunk(learnt: Tensors, heard: Tensors, data: Tensors) -> Tensor:
+        return loss(learnt, data | heard)
+
+    def gradients_of(weights: Tensors, batch: Tensors) -> Tensors:
+        people, windows = batch["windows"].shape[:2]
+        layers = LayerGradients(trunk.network, people=people, windows=windows)
+        with layers.following():
+            heard = trunk.hear(weights, batch["windows"])
+        learnt = {n: w for n, w in weights.items() if trunk.reused or not n.startswith(trunk.prefix)}
+        gradients, back = vmap(grad(after_trunk, (0, 1)), in_dims=(None, 0, 0), randomness="error")(
+            learnt, {name: value.detach() for name, value in heard.items()}, batch
+        )
+        for name, own in layers.backward(list(heard.values()), [back[name] for name in heard]).items():
+            name = trunk.prefix + name
+            gradients[name] = own + gradients[name] if name in gradients else own
+        return gradients
+
+    return gradients_of
+
+
+def _add_clipped(total: Tensor, rows: Tensor, clip_norm: float) -> None:
+    """Shrink each row to the clip norm. One that is not finite adds zero, since an error would leak."""
+    norms = torch.linalg.vector_norm(rows, dim=1)
+    if not (finite := norms.isfinite()).all():
+        rows, norms = rows[finite], norms[finite]
+    total.addmv_(rows.T, clip_norm / norms.clamp(min=clip_norm))

@@ -1,60 +1,110 @@
 """The coordinator and its sites, trained together in one process."""
 
 import logging
+import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from flwr.app import Message, MessageType
+import torch
+from flwr.serverapp import Grid
 
 from sottovoce.client.app import client_app
-from sottovoce.client.site import SITE_LOG, Site
+from sottovoce.client.log import SITE_LOG
+from sottovoce.client.site import Site
 from sottovoce.errors import SottovoceError
 from sottovoce.progress import Progress
 from sottovoce.server.app import Trained, server_app
-from sottovoce.simulations.grid import PARTITION, InProcessGrid
+from sottovoce.server.checkpoints import Checkpoints
+from sottovoce.server.messenger import Messenger
+from sottovoce.server.panel import Panel
+from sottovoce.simulations.grid import PARTITION, InProcessGrid, Spread
+from sottovoce.strategies.replies import Expectation
 from sottovoce.study.schema import Study
-from sottovoce.wire.messages import ARRAYS, CONSTANTS, Arrays
+from sottovoce.wire.messages import Arrays, EvaluationRequest, RoundRequest
 
 Watch = Callable[[int, int, Arrays], None]  # a leg, a round, and the weights that it starts from
 
+NOT_KEPT = Checkpoints()
+_JOINING_SECONDS = 600
+
 
 def federate(
-    study: Study, sites: Sequence[Site], progress: Progress, *, watch: Watch | None = None
+    study: Study,
+    sites: Sequence[Site],
+    progress: Progress,
+    *,
+    watch: Watch | None = None,
+    checkpoints: Checkpoints = NOT_KEPT,
 ) -> Trained:
     """Run the study's rounds through the ServerApp and the ClientApp."""
+
+    def panel_of(grid: Grid) -> Panel:
+        return OpenPanel(grid, len(sites), progress, lambda: [s.card.name for s in sites if s.faults], watch)
+
     results: list[Trained] = []
-    with site_log_shown(progress):
-        _WatchedGrid(sites, watch).serve(server_app(study, results.append, progress))
+    clients = client_app(lambda context: sites[int(context.node_config[PARTITION])])
+    with site_log_shown(progress), _cores_shared_out(len(sites)) as spread:
+        InProcessGrid(clients, len(sites), spread).serve(
+            server_app(study, results.append, progress, checkpoints=checkpoints, panel_of=panel_of)
+        )
     return results[0]
 
 
-class _WatchedGrid(InProcessGrid):
-    """A site hides its faults from the coordinator. Here one person runs both, and wants to be told."""
+@contextmanager
+def _cores_shared_out(sites: int) -> Iterator[Spread]:
+    """A site's operations are mostly too small to split, so whole sites run side by side instead."""
+    cores = torch.get_num_threads()
+    if (workers := min(cores, sites)) == 1:
+        yield map
+        return
+    pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(cores // workers,))
+    try:
+        yield pool.map
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(cores)
 
-    def __init__(self, sites: Sequence[Site], watch: Watch | None) -> None:
-        super().__init__(client_app(lambda context: sites[int(context.node_config[PARTITION])]), len(sites))
-        self._sites = sites
-        self._watch = watch
 
-    def push_messages(self, messages: Iterable[Message]) -> Sequence[str]:
-        messages = list(messages)
-        if self._watch and messages and messages[0].metadata.message_type == MessageType.TRAIN:
-            content = messages[0].content
-            place: Any = content.config_records[CONSTANTS]
-            weights = {name: array.numpy() for name, array in content.array_records[ARRAYS].items()}
-            self._watch(place["leg"], place["round"], weights)
-        return super().push_messages(messages)
+class OpenPanel(Panel):
+    """A site hides its faults from the coordinator. Here one person runs both, and wants to be told.
 
-    def pull_messages(self, message_ids: Iterable[str]) -> Sequence[Message]:
-        if failed := [site.card.name for site in self._sites if site.faults]:
+    ``failed`` names the sites at which a computation has failed.
+    """
+
+    def __init__(
+        self, grid: Grid, sites: int, progress: Progress, failed: Callable[[], list[str]], watch: Watch | None
+    ) -> None:
+        deadline = time.monotonic() + _JOINING_SECONDS
+        while len(list(grid.get_node_ids())) < sites:  # Flower's own engine adds its nodes one by one
+            if time.monotonic() > deadline:
+                raise SottovoceError("The simulation's engine did not start its sites. Try --engine local.")
+            time.sleep(0.05)
+        super().__init__(Messenger(grid), progress)
+        self._failed, self._watch = failed, watch
+
+    def gradients(self, request: RoundRequest, expected: Mapping[str, Expectation]) -> dict[str, Arrays]:
+        """Return the replies to a round, unless a site failed in it."""
+        if self._watch:
+            self._watch(request.leg, request.round, request.weights)
+        replies = super().gradients(request, expected)
+        self._stop_if_failed()
+        return replies
+
+    def evaluations(self, sites: Sequence[str], request: EvaluationRequest) -> Mapping[str, Arrays | str]:
+        """Return each site's histograms, unless a site failed to make them."""
+        replies = super().evaluations(sites, request)
+        self._stop_if_failed()
+        return replies
+
+    def _stop_if_failed(self) -> None:
+        if failed := self._failed():
             raise SottovoceError(
                 f"A computation failed at {', '.join(failed)}, so no model was made. "
                 "The messages above say why."
             )
-        return super().pull_messages(message_ids)
 
 
 class _Notes(logging.Handler):

@@ -1,9 +1,10 @@
 """A Flower grid whose nodes all live in this process. It opens no socket and needs no Ray."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 
-from flwr.app import Context, Message, RecordDict
+from flwr.app import Context, Message, MessageType, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 from flwr.supercore.run import Run
@@ -12,16 +13,21 @@ from flwr.supercore.task_identity import TaskIdentity
 _RUN_ID, _COORDINATOR, _FIRST_NODE = 1, 1, 2
 PARTITION = "partition-id"  # Flower's own name for a node's place in a simulation
 
+Spread = Callable[[Callable[[Message], Message], list[Message]], Iterable[Message]]
+
 
 class InProcessGrid(Grid):
-    """Delivers a copy of each message to the ClientApp, as a network would."""
+    """Delivers a copy of each message to the ClientApp, as a network would.
 
-    def __init__(self, app: ClientApp, nodes: int) -> None:
-        self._app = app
+    A round's messages go through ``spread``, which may answer several at once.
+    """
+
+    def __init__(self, app: ClientApp, nodes: int, spread: Spread = map) -> None:
+        self._app, self._spread = app, spread
         self._run = Run.create_empty(_RUN_ID)
         self._contexts = {_FIRST_NODE + index: _context(_FIRST_NODE + index, index) for index in range(nodes)}
         self._replies: dict[str, Message] = {}
-        self._sent = 0
+        self._ids = itertools.count(1)
         # Flower stamps these on each new message, and only its own runtimes set them.
         TaskIdentity.run_id, TaskIdentity.node_id, TaskIdentity.task_id = _RUN_ID, _COORDINATOR, 1
 
@@ -55,14 +61,15 @@ class InProcessGrid(Grid):
 
     def push_messages(self, messages: Iterable[Message]) -> Sequence[str]:
         """Have each message answered, and return the ids under which the replies wait."""
-        ids = []
-        for message in messages:
-            self._sent += 1
-            ids.append(str(self._sent))
-            self._replies[ids[-1]] = self._app(
-                deepcopy(message), self._contexts[message.metadata.dst_node_id]
-            )
+        messages = list(messages)
+        # Only rounds are spread: an evaluation builds models, and that uses torch's one global generator.
+        rounds = all(message.metadata.message_type == MessageType.TRAIN for message in messages)
+        ids = [str(next(self._ids)) for _ in messages]
+        self._replies.update(zip(ids, (self._spread if rounds else map)(self._answer, messages), strict=True))
         return ids
+
+    def _answer(self, message: Message) -> Message:
+        return self._app(deepcopy(message), self._contexts[message.metadata.dst_node_id])
 
     def pull_messages(self, message_ids: Iterable[str]) -> Sequence[Message]:
         """Hand over each waiting reply, once."""

@@ -89,7 +89,7 @@ def reused_noise(patch):
 
 
 def clipping_per_clip(patch):
-    def clipped_sum(loss, weights, batches, *, clip_norm, scales):
+    def clipped_sum(loss, weights, batches, **rest):
         def one_row_a_clip():
             for batch in batches:
                 for person, recordings in enumerate(batch["recording"]):
@@ -98,7 +98,7 @@ def clipping_per_clip(patch):
                         labels = {"agitation": torch.where(recordings == clip, own["agitation"], torch.nan)}
                         yield own | labels
 
-        return step.clipped_sum(loss, weights, one_row_a_clip(), clip_norm=clip_norm, scales=scales)
+        return step.clipped_sum(loss, weights, one_row_a_clip(), **rest)
 
     patch.setattr(gradients, "clipped_sum", clipped_sum)
 
@@ -172,7 +172,9 @@ def uncharged_retry(patch):
 
 def nan_let_through(patch):
     patch.setattr(
-        step, "_clipped", lambda rows, norm: rows * norm / rows.norm(dim=1, keepdim=True).clamp(min=norm)
+        step,
+        "_add_clipped",
+        lambda total, rows, norm: total.add_(norm / rows.norm(dim=1).clamp(min=norm) @ rows),
     )
 
 

@@ -37,7 +37,11 @@ def test_one_clip_covers_all_tensors_and_leaves_a_small_gradient_alone():
 def test_a_loss_may_not_draw_its_own_random_numbers():
     with pytest.raises(RuntimeError, match="randomness"):
         clipped_sum(
-            lambda w, _: w["b"] * torch.rand(()), WEIGHTS, [{"row": torch.ones(2)}], clip_norm=1, scales={}
+            lambda w, _: w["b"] * torch.rand(()),
+            WEIGHTS,
+            [{"row": torch.ones(2)}],
+            clip_norm=1,
+            scales=dict.fromkeys(WEIGHTS, 1),
         )
 
 

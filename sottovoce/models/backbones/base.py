@@ -17,8 +17,11 @@ class Encoded(NamedTuple):
 class Backbone(nn.Module):
     """An encoder that is safe under DP: no buffer learns, and no window's output depends on another's.
 
-    It runs under ``torch.func.vmap`` and draws no random numbers.
+    It runs under ``torch.func.vmap`` and draws no random numbers. Its weights are all in layers that
+    ``privacy.layers`` has a rule for, and reach the output only through calls of those layers.
     """
+
+    cells_at_once = 300_000  # of input in one training pass, whose activations must all be kept
 
     def forward(self, windows: Tensor) -> Encoded:
         """Encode (windows, frames, columns)."""

@@ -37,6 +37,8 @@ _LAST = 288
 class MobileNetV3(Backbone):
     """Reads a window as an image, and gives one step for every 32 frames."""
 
+    cells_at_once = 1_600_000  # its many small layers make each pass dear and each window cheap
+
     def __init__(self) -> None:
         super().__init__()
         inputs = [_STEM, *(shape.outputs for shape in _BLOCKS)]

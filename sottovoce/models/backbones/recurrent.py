@@ -42,7 +42,7 @@ class LSTMLayer(nn.Module):
     def forward(self, steps: Tensor) -> Tensor:
         """Return the state after each of (windows, steps, inputs)."""
         drives, weight, bias = self.from_input(steps), self.from_state.weight, self.from_state.bias
-        if not (torch.is_grad_enabled() and weight.requires_grad):
+        if not (torch.is_grad_enabled() and drives.requires_grad):
             return _unroll(drives, weight, bias)
         # Autograd would make a whole weight gradient for each person at each step. With the states known
         # beforehand, one product over all steps gives their sum. Second derivatives are not preserved.

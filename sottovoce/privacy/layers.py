@@ -1,0 +1,155 @@
+"""Each person's weight gradients from one ordinary pass over everybody's windows.
+
+A layer's weight gradient is a sum over windows of what went in times the gradient that came back. Summing
+each person's windows apart costs little more than summing them all. It is sound only for a network in
+which no window's output depends on another window, and whose layers all keep the windows on the first axis.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+_NARROW = 16  # a product with fewer columns than this is several times quicker transposed
+_MOST_POSITION_PAIRS = 2400  # up to here, comparing every input position with every output one is quicker
+
+Rule = Callable[[Tensor], dict[str, Tensor]]  # from a layer's output gradient to its weights' gradients
+
+
+class LayerGradients:
+    """Follows one pass of ``people`` x ``windows`` inputs, in that order, through a frozen network."""
+
+    def __init__(self, network: nn.Module, *, people: int, windows: int) -> None:
+        self._network, self._people, self._rows = network, people, people * windows
+        self._starts: list[Tensor] = []
+        self._found: dict[str, Tensor] = {}
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        """Run the network inside this block."""
+        with ExitStack() as hooks, torch.enable_grad():
+            for name, layer in self._network.named_modules():
+                if next(layer.parameters(recurse=False), None) is not None:
+                    hooks.enter_context(layer.register_forward_hook(partial(self._follow, name)))
+                if isinstance(layer, nn.Conv2d) and layer.in_channels == 1:
+                    hooks.enter_context(layer.register_forward_pre_hook(_channels_last))
+            yield
+
+    def backward(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Return (people, *shape) for each weight that the pass used, given its outputs' gradients."""
+        torch.autograd.grad(outputs, self._starts, gradients, allow_unused=True)
+        return self._found
+
+    def _follow(self, name: str, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        if len(inputs[0]) != self._rows:
+            raise ValueError(f"{name} does not keep one row a window, so people cannot be told apart.")
+        if not output.requires_grad:  # a first layer: the backward pass can stop here
+            self._starts.append(output.requires_grad_())
+        rule = _rule(layer, inputs[0].detach(), output, self._people)
+        output.register_hook(partial(_add, self._found, name, rule))  # holding self would leak the graph
+        return output
+
+
+def _channels_last(_: nn.Module, images: tuple[Tensor, ...]) -> Tensor:
+    """Later layers keep the first one's layout, and small convolutions are much quicker in this one."""
+    return images[0].clone(memory_format=torch.channels_last)
+
+
+def _add(found: dict[str, Tensor], layer: str, rule: Rule, gradient: Tensor) -> None:
+    for kind, own in rule(gradient).items():
+        name = f"{layer}.{kind}"
+        found[name] = found[name] + own if name in found else own
+
+
+def _rule(layer: nn.Module, heard: Tensor, output: Tensor, people: int) -> Rule:
+    match layer:
+        case nn.Linear():
+            return partial(_linear, heard, people)
+        case nn.Conv1d(padding_mode="zeros") | nn.Conv2d(padding_mode="zeros"):
+            return partial(_convolution, layer, heard, people)
+        case nn.GroupNorm(num_groups=1):
+            saved: Any = output.grad_fn  # its forward pass has found each window's mean and scale already
+            mean, scale = saved._saved_result1.detach(), saved._saved_result2.detach()
+            return partial(_group_norm, heard, mean, scale, people)
+        case nn.LayerNorm(normalized_shape=(_,)):
+            return partial(_layer_norm, layer, heard, people)
+    raise TypeError(f"{layer} has no rule for a person's gradient. Add one to {__name__}.")
+
+
+def _by_person(values: Tensor, people: int) -> Tensor:
+    return values.reshape(people, -1, values.shape[-1])
+
+
+def _linear(heard: Tensor, people: int, gradient: Tensor) -> dict[str, Tensor]:
+    heard, gradient = _by_person(heard, people), _by_person(gradient, people)
+    weight = (heard.mT @ gradient).mT if heard.shape[-1] < _NARROW else gradient.mT @ heard
+    return {"weight": weight, "bias": gradient.sum(dim=1)}
+
+
+def _layer_norm(layer: nn.LayerNorm, heard: Tensor, people: int, gradient: Tensor) -> dict[str, Tensor]:
+    products = gradient * functional.layer_norm(heard, layer.normalized_shape, eps=layer.eps)
+    return {
+        "weight": _by_person(products, people).sum(dim=1),
+        "bias": _by_person(gradient, people).sum(dim=1),
+    }
+
+
+def _group_norm(
+    heard: Tensor, mean: Tensor, scale: Tensor, people: int, gradient: Tensor
+) -> dict[str, Tensor]:
+    """The weight's gradient is the sum of gradient x (heard - mean) x scale, taken here in fewer passes."""
+    channels, windows = heard.shape[1], (people, len(heard) // people, -1)
+    heard, gradient = heard.movedim(1, -1).reshape(windows), gradient.movedim(1, -1).reshape(windows)
+    mean, scale = mean.view(people, 1, -1), scale.view(people, 1, -1)
+    by_position = torch.baddbmm(scale @ (gradient * heard), mean * scale, gradient, alpha=-1)
+    return {
+        "weight": by_position.view(people, -1, channels).sum(dim=1),
+        "bias": gradient.reshape(people, -1, channels).sum(dim=1),
+    }
+
+
+def _convolution(layer: Any, heard: Tensor, people: int, gradient: Tensor) -> dict[str, Tensor]:
+    if layer.groups == 1 and {*layer.kernel_size, *layer.stride} == {1} and not any(layer.padding):
+        found = _linear(heard.movedim(1, -1), people, gradient.movedim(1, -1))
+        return found | {"weight": found["weight"].reshape(people, *layer.weight.shape)}
+    pairs = heard.shape[2:].numel() * gradient.shape[2:].numel()
+    weight = _small_depthwise if _is_depthwise(layer) and pairs <= _MOST_POSITION_PAIRS else _one_by_one
+    return {
+        "weight": weight(layer, heard, people, gradient),
+        "bias": _by_person(gradient.movedim(1, -1), people).sum(dim=1),
+    }
+
+
+def _is_depthwise(layer: Any) -> bool:
+    return isinstance(layer, nn.Conv2d) and layer.groups == layer.in_channels == layer.out_channels
+
+
+def _small_depthwise(layer: Any, heard: Tensor, people: int, gradient: Tensor) -> Tensor:
+    """Torch's own kernel is some twenty times slower where a map is hardly larger than the filter."""
+
+    def by_channel(maps: Tensor) -> Tensor:  # (people, channels, windows, positions)
+        moved = _by_person(maps.movedim(1, -1), people).mT.contiguous()
+        return moved.unflatten(2, (len(maps) // people, -1))
+
+    geometry = layer.kernel_size, layer.dilation, layer.padding, layer.stride
+    pairs = by_channel(heard).mT @ by_channel(gradient)
+    taps = _taps(heard.shape[2:], geometry, heard.device).to(heard.dtype)
+    return (pairs.flatten(2) @ taps).view(people, *layer.weight.shape)
+
+
+@cache
+def _taps(size: torch.Size, geometry: tuple[Any, ...], device: torch.device) -> Tensor:
+    """Return (input positions x output positions, taps): 1 where a filter's tap joins the two."""
+    impulses = torch.eye(size.numel(), device=device).reshape(-1, 1, *size)
+    return functional.unfold(impulses, *geometry).mT.flatten(0, 1)
+
+
+def _one_by_one(layer: Any, heard: Tensor, people: int, gradient: Tensor) -> Tensor:
+    weight_gradient = nn.grad.conv2d_weight if isinstance(layer, nn.Conv2d) else nn.grad.conv1d_weight
+    geometry = layer.stride, layer.padding, layer.dilation, layer.groups
+    pairs = zip(heard.chunk(people), gradient.chunk(people), strict=True)
+    return torch.stack([weight_gradient(own, layer.weight.shape, back, *geometry) for own, back in pairs])

@@ -1,0 +1,1 @@
+"""``sottovoce bench``: each speed claim, measured beside its peer in one run."""
