@@ -1,6 +1,6 @@
 """The loop's memory and CPU over a day of unbroken speech, enrolled with a hub on loopback.
 
-    python benchmarks/device_memory.py CREMA-D WORK [--hours 24]
+    python benchmarks/device_memory.py CREMA-D WORK [--hours 24] [--device LIGHT/bin/sottovoce]
 
 Every fourth hour is angry, so flags rise and clear. Halfway through, the hub pushes a second model.
 It needs Linux.
@@ -33,9 +33,8 @@ def sottovoce(*arguments: object) -> str:
 
 
 @contextmanager
-def started(*arguments: object) -> Iterator[subprocess.Popen]:
-    """Keep a command running meanwhile."""
-    command = [*COMMAND, *map(str, arguments)]
+def started(*command: str | Path) -> Iterator[subprocess.Popen]:
+    """Keep a program running meanwhile."""
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         try:
             yield process
@@ -57,6 +56,7 @@ def main() -> None:
     parser.add_argument("corpus", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--hours", type=int, default=24)
+    parser.add_argument("--device", nargs=1, default=COMMAND, help="the light install's command")
     options = parser.parse_args()
     options.work.mkdir(exist_ok=True)
     folds, rng = folds_of(options.corpus), np.random.default_rng(0)
@@ -65,12 +65,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         hub, state = ["--hub", Path(scratch, "hub")], ["--state", Path(scratch, "device")]
         sottovoce("hub", "init", "--host", "127.0.0.1", "--port", 0, *hub)
-        with started("hub", "serve", "--listen", "127.0.0.1", *hub) as serving:
+        with started(*COMMAND, "hub", "serve", "--listen", "127.0.0.1", *hub) as serving:
             serving.stdout.readline()
             sottovoce("hub", "publish", first, "--allow-simulation", *hub)
             sottovoce("edge", "enroll", sottovoce("hub", "invite", "wearer", *hub), "--consent", *state)
             sottovoce("edge", "onboard", *calm[:3], *state)
-            with started("edge", "run", "--input", "-", "--json", *state) as loop:
+            with started(*options.device, "edge", "run", "--input", "-", "--json", *state) as loop:
                 for hour in range(1, options.hours + 1):
                     before, flagged = usage(loop.pid)[2], 0
                     for tick, _ in islice(talking(calm[3:] if hour % 4 else angry, rng), TICKS_AN_HOUR):

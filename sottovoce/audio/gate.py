@@ -53,11 +53,11 @@ def _speech_odds(block: Floats) -> NDArray[np.float64]:
     peak = float(np.abs(block).max(initial=0))
     if peak == 0:
         return np.zeros(len(chunks))
-    scaled = chunks.astype(np.float64) * (_PEAK / peak)
+    scaled = ((chunk.astype(np.float64) * (_PEAK / peak)).tolist() for chunk in chunks)
     with _LOCK:
         detector = _detector()
         detector.reset()
-        return np.array([detector.process_samples(chunk.tolist()) for chunk in scaled])
+        return np.array([detector.process_samples(chunk) for chunk in scaled])
 
 
 @cache

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from sottovoce.audio.frontend import SAMPLE_RATE, Floats, log_mel
+from sottovoce.audio.frontend import SAMPLE_RATE, Floats, FrontEnd, mel_decibels
 from sottovoce.audio.gate import voiced_frames
+from sottovoce.audio.streaming import Framer, fixed_blocks
 from sottovoce.audio.windows import window_starts
 from sottovoce.runtime.heads import FUSION_SPANS
 from sottovoce.runtime.scorer import Scorer, combined, verdict
@@ -35,7 +36,7 @@ def hear(
     if not chunks.any():
         return None
     front_end = scorer.front_end
-    frames = log_mel(samples, front_end)
+    frames = _log_mel(samples, front_end)
     starts = window_starts(voiced_frames(chunks, len(frames), front_end.hop_samples), front_end)
     return interpret(scorer, scorer.embed(frames, starts), earlier) if len(starts) else None
 
@@ -54,3 +55,10 @@ def joined(earlier: Floats | None, embeddings: Floats) -> Floats:
     if earlier is None:
         return embeddings
     return np.concatenate([earlier[:, 1 - max(FUSION_SPANS) :], embeddings], axis=1)
+
+
+def _log_mel(samples: Floats, front_end: FrontEnd) -> Floats:
+    """A second at a time: the spectra of a whole tick would add 2 MB to the loop's peak memory."""
+    framer = Framer(front_end)
+    power = [framer.add(block) for block in fixed_blocks([samples], SAMPLE_RATE)]
+    return mel_decibels(np.concatenate([*power, framer.finish()]), front_end)

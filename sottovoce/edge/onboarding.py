@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 from safetensors import SafetensorError
@@ -74,7 +73,7 @@ def agitated(take: Take, takes: Sequence[Take], model: Bundle) -> str | None:
 
     A model trained on synthetic voices has no true zero for a person, so it only compares the takes.
     """
-    limit = CALM_LIMIT + (median(one.agitation for one in takes) if model.about.get("synthetic") else 0)
+    limit = CALM_LIMIT + (np.median([one.agitation for one in takes]) if model.about.get("synthetic") else 0)
     if take.agitation <= limit:
         return None
     return (

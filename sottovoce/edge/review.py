@@ -1,7 +1,8 @@
 """When to ask a person to look: the review flag, from a run of scores. There is no I/O here."""
 
 from collections import deque
-from statistics import median
+
+import numpy as np
 
 WINDOW_SECONDS = 30 * 60
 ENOUGH_TICKS = 60  # five minutes with speech
@@ -29,7 +30,7 @@ class Review:
             self._window.append((time, excess))
         while self._window and self._window[0][0] <= time - WINDOW_SECONDS:
             self._window.popleft()
-        enough = len(self._window) >= ENOUGH_TICKS
-        self.excess = median(value for _, value in self._window) if enough else None
+        values = [value for _, value in self._window]
+        self.excess = float(np.median(values)) if len(values) >= ENOUGH_TICKS else None
         if self.excess is not None:
             self.raised = self.excess > (-HYSTERESIS if self.raised else 0)
