@@ -1,5 +1,221 @@
-"""``sottovoce server``."""
+"""``sottovoce server``: the coordinator of a deployment."""
+
+import json
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from sottovoce.cli.events import Last, show_events
+from sottovoce.cli.processes import Plugins, load_plugins
+from sottovoce.errors import SottovoceError
+
+if TYPE_CHECKING:
+    from sottovoce.server.folder import CoordinatorFolder
+
 server_app = typer.Typer(help="Coordinate a study across real sites.", no_args_is_help=True)
+
+_Folder = Annotated[
+    Path, typer.Option("--server", envvar="SOTTOVOCE_SERVER", help="The coordinator's folder.")
+]
+_DEFAULT = Path("coordinator")
+_DAY = 24 * 3600
+
+
+def _finite(value: float) -> float:
+    if math.isnan(value):
+        raise typer.BadParameter("must be a number.")
+    return value
+
+
+def _opened(path: Path) -> "CoordinatorFolder":
+    from sottovoce.server.folder import CoordinatorFolder
+
+    return CoordinatorFolder(path)
+
+
+@server_app.command()
+def init(
+    host: Annotated[
+        list[str],
+        typer.Option(help="The name or address that sites call; repeat it. Invitations carry the first."),
+    ],
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port that sites call.")] = 8443,
+    folder: _Folder = _DEFAULT,
+) -> None:
+    """Create a coordinator, with its own certificate authority."""
+    from sottovoce.server.folder import create_coordinator
+
+    made = create_coordinator(folder, [name.strip() for name in host], port)
+    typer.echo(f"Created a coordinator for {made.route().address} in {folder}. Back that folder up.")
+    typer.echo(f"Open inbound TCP port {port}, then run sottovoce server start.")
+
+
+@server_app.command()
+def invite(
+    name: Annotated[str, typer.Argument(help="What the site is called in the status and in reports.")],
+    hours: Annotated[
+        float, typer.Option(min=0, max=720, callback=_finite, help="How long it can be used.")
+    ] = 72,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Give a site that has joined a new key.")
+    ] = False,
+    folder: _Folder = _DEFAULT,
+) -> None:
+    """Print a single-use invitation for one site."""
+    from sottovoce.server.roster import Roster
+
+    typer.echo(Roster(_opened(folder)).invite(name, hours=hours, replace=replace).text())
+    typer.echo(f"Send it as you would a password. It is good for one join, within {hours:g} hours.", err=True)
+
+
+@server_app.command()
+def revoke(name: Annotated[str, typer.Argument(help="The site.")], folder: _Folder = _DEFAULT) -> None:
+    """Refuse a site's key and invitation from now on."""
+    from sottovoce.server.roster import Roster
+
+    typer.echo(f"{Roster(_opened(folder)).revoke(name)} is revoked. What it has sent stays in the model.")
+
+
+@server_app.command()
+def renew(
+    host: Annotated[
+        list[str] | None, typer.Option(help="A name to add; new invitations then carry it.")
+    ] = None,
+    folder: _Folder = _DEFAULT,
+) -> None:
+    """Give the gateway a new certificate. No site need do anything, and nothing need restart."""
+    opened = _opened(folder)
+    opened.renew([name.strip() for name in host or ()])
+    typer.echo(f"The certificate is for {', '.join(opened.listed()[0])}, until {opened.expiry():%Y-%m-%d}.")
+
+
+@server_app.command()
+def start(
+    listen: Annotated[
+        str, typer.Option(help="The address to listen on. Default: all.", show_default=False)
+    ] = "",
+    port: Annotated[
+        int | None,
+        typer.Option(min=1, max=65535, help="The port to listen on, if a router maps the public one."),
+    ] = None,
+    status_port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The status page's port on loopback; 0 picks a free one.")
+    ] = 8444,
+    publish_to: Annotated[
+        Path | None,
+        typer.Option(exists=True, file_okay=False, help="A hub's folder to publish finished models to."),
+    ] = None,
+    plugin: Plugins = None,
+    folder: _Folder = _DEFAULT,
+) -> None:
+    """Run the SuperLink, the gateway and the runner until stopped. A study that was cut short goes on."""
+    from sottovoce.server.service import link_and_gateway
+    from sottovoce.supervision import Child, claimed, free_port, supervise
+
+    opened, link_port, status_port = _opened(folder), free_port(), status_port or free_port()
+    route, page = opened.route(), f"http://127.0.0.1:{status_port}/"
+    with claimed(opened.run):
+        children = link_and_gateway(
+            opened, link_port=link_port, host=listen, port=port or route.port, status_port=status_port
+        )
+        arguments = [opened.path, link_port, publish_to or "", *(plugin or ())]
+        children.append(Child("runner", "sottovoce.cli.processes:runner", arguments))
+        typer.echo(f"Serving sites at {route.address}. The status page is {page}", err=True)
+        supervise(
+            opened.run, [[child] for child in children], opened.events.add, page=page, link_port=link_port
+        )
+
+
+@server_app.command()
+def submit(
+    study: Annotated[str | None, typer.Argument(help="A YAML study file, or a preset.")] = None,
+    epsilon: Annotated[float | None, typer.Option(help="What the study costs each site. Default: 3.")] = None,
+    quorum: Annotated[
+        int | None,
+        typer.Option(min=1, help="The fewest sites in a round. Default: over half of those invited."),
+    ] = None,
+    deadline: Annotated[
+        float, typer.Option(min=1, max=_DAY, callback=_finite, help="Seconds that a round waits for a site.")
+    ] = 600,
+    wait: Annotated[
+        float,
+        typer.Option(
+            min=0, max=90 * _DAY, callback=_finite, help="Seconds to wait for approvals, or for a quorum."
+        ),
+    ] = _DAY,
+    synthetic: Annotated[
+        bool, typer.Option("--synthetic", help="The sites hold synthetic data; the results will say so.")
+    ] = False,
+    plugin: Plugins = None,
+    folder: _Folder = _DEFAULT,
+) -> None:
+    """Offer a study to the sites, or let one that paused or was cancelled go on."""
+    from sottovoce.server.docket import Rules
+    from sottovoce.server.roster import Roster
+    from sottovoce.study.load import load_study
+    from sottovoce.supervision import running
+    from sottovoce.wire.sites import HASH_DIGITS
+
+    opened, flags = _opened(folder), {"epsilon": epsilon}
+    load_study(study, flags)  # so that a typing mistake need not wait for torch to load
+    sites = sum(not member.revoked for member in Roster(opened).members())
+    if (quorum := quorum or sites // 2 + 1) > sites:
+        raise SottovoceError(
+            f"A quorum of {quorum} cannot be met by {sites} sites. "
+            "Run sottovoce server invite, or lower --quorum."
+        )
+
+    from sottovoce.methods.build import resolve_study
+    from sottovoce.server import submission
+
+    load_plugins(plugin)
+    settings = load_study(study, flags, resolve_study)
+    rules = Rules(quorum=quorum, deadline_seconds=deadline, wait_seconds=wait, synthetic=synthetic)
+    offer = submission.submit(opened, settings, rules)
+    warnings = {
+        "with a seed or without noise there is no DP guarantee, and only test cohorts can approve.": (
+            settings.seed is not None or math.isinf(settings.privacy.epsilon)
+        ),
+        "the report will have no accuracy figures. For those, set privacy.private_evaluation to true.": (
+            not settings.privacy.private_evaluation
+        ),
+        "sites and holdout are for simulations. Each real site has its own people and its own split.": (
+            settings.sites is not None or settings.holdout is not None
+        ),
+        "the coordinator is not running. Run sottovoce server start.": running(opened.run) is None,
+    }
+    for warning in filter(warnings.get, warnings):
+        typer.echo(f"Warning: {warning}", err=True)
+    typer.echo(f"Submitted {settings.name}, with a quorum of {quorum}. Each site approves it with:")
+    typer.echo(f"sottovoce site approve {offer.study[:HASH_DIGITS]}")
+
+
+@server_app.command()
+def status(
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    folder: _Folder = _DEFAULT,
+) -> None:
+    """Show the sites, the studies and their budgets."""
+    from sottovoce.server.status import status_of, status_text
+
+    found = status_of(_opened(folder))
+    typer.echo(json.dumps(found, indent=2) if as_json else status_text(found))
+
+
+@server_app.command()
+def cancel(
+    study: Annotated[str, typer.Argument(help="Its name, or the start of its hash.")],
+    folder: _Folder = _DEFAULT,
+) -> None:
+    """Stop a study. What the sites have spent on it stays spent."""
+    from sottovoce.server.docket import Docket
+
+    typer.echo(f"Cancelled {Docket(_opened(folder)).cancel(study).name}. To go on with it, submit it again.")
+
+
+@server_app.command()
+def log(last: Last = 20, folder: _Folder = _DEFAULT) -> None:
+    """Verify the event log, and show its end."""
+    show_events(_opened(folder).events, last)

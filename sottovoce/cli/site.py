@@ -7,11 +7,13 @@ from typing import Annotated, Any
 
 import typer
 
+from sottovoce.cli import joining
 from sottovoce.errors import SottovoceError
 
-site_app = typer.Typer(help="Keep a cohort's privacy ledger and policy.", no_args_is_help=True)
+site_app = typer.Typer(
+    help="Keep a cohort's ledger and policy, and take part in studies.", no_args_is_help=True
+)
 
-_Folder = Annotated[Path, typer.Option("--site", envvar="SOTTOVOCE_SITE", help="The site's folder.")]
 _FLAGS = {"cohort": "--cohort", "declared_size": "--size", "lifetime_epsilon": "--cap", "tasks": "--task"}
 
 
@@ -19,7 +21,7 @@ _FLAGS = {"cohort": "--cohort", "declared_size": "--size", "lifetime_epsilon": "
 def init(
     cohort: Annotated[str, typer.Option(help="A name for these people. The coordinator sees it.")],
     size: Annotated[int, typer.Option(help="Roughly how many will train. It is public: round it.")],
-    folder: _Folder = Path("site"),
+    folder: joining.Folder = Path("site"),
     task: Annotated[
         list[str] | None,
         typer.Option(help="A label that may be used; repeat it, or give none. Default: both."),
@@ -57,9 +59,13 @@ def init(
     typer.echo(f"Its high-water mark is {made.ledger.mark.path}. Never restore that from a backup.")
 
 
+for _command in (joining.join, joining.approve, joining.decline, joining.start, joining.status, joining.log):
+    site_app.command()(_command)
+
+
 @site_app.command()
 def ledger(
-    folder: _Folder = Path("site"),
+    folder: joining.Folder = Path("site"),
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     export: Annotated[
         Path | None, typer.Option(help="Write that JSON, with every entry, to a new file.")
@@ -84,7 +90,7 @@ def ledger(
 @site_app.command()
 def withdraw(
     participant: Annotated[str, typer.Argument(help="The id, exactly as the corpus has it.")],
-    folder: _Folder = Path("site"),
+    folder: joining.Folder = Path("site"),
     corpus: Annotated[
         Path | None, typer.Option(help="Check the id here, and purge only their part of the feature cache.")
     ] = None,

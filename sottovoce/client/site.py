@@ -46,7 +46,7 @@ class Site:
     """The only way out of a site's data. It takes the noise and the number of rounds from its own study.
 
     The study's model has heads for ``tasks``. ``scorer_of`` turns models into what a device would run.
-    With ``once``, a request whose reply was lost is refused, where it would otherwise be charged again.
+    With ``once`` no round is charged twice, even if a crash took its reply or it is asked with other weights.
     """
 
     def __init__(
@@ -106,11 +106,10 @@ class Site:
         policy, (charge, planned) = self.folder.policy(), self._plan[part]
         if objections := policy.objections(self._study, self.card):
             raise RefusedError(Refusal.OUTSIDE_POLICY, f"The policy now forbids it: {'; '.join(objections)}.")
-        request = _hashed(f"{self._digest} {self._tasks} {self.card} {part} {number}", weights)
+        round_ = _hashed(f"{self._digest} {part} {number}", {})
+        request, once = round_ + _hashed(f"{self._tasks} {self.card}", weights), round_ if self._once else ""
         try:
-            receipt = self.folder.ledger.charge(
-                request, charge, planned=planned, cap=policy.cap, once=self._once
-            )
+            receipt = self.folder.ledger.charge(request, charge, planned=planned, cap=policy.cap, once=once)
         except OverBudgetError as error:
             raise RefusedError(Refusal.OVER_BUDGET, f"It is over budget: {error}.") from error
         except ReplyLostError as error:
@@ -188,4 +187,4 @@ def _hashed(context: str, weights: Arrays) -> str:
     digest = hashlib.sha256(context.encode())
     for name in sorted(weights):
         digest.update(weights[name].tobytes())
-    return digest.hexdigest()
+    return digest.hexdigest()[:32]

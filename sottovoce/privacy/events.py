@@ -63,6 +63,10 @@ class EventLog:
                     raise self._broken(f"line {number:,}")
                 yield entry
 
+    def count(self) -> int:
+        """Verify the log, and return how many events it holds."""
+        return sum(1 for _ in self.read())
+
     def _parsed(self, line: bytes, place: str) -> dict[str, Any]:
         try:
             entry = json.loads(line)

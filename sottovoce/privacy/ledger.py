@@ -36,6 +36,7 @@ from sottovoce.privacy.mark import Mark
 _LOCK_WAIT_SECONDS = 60
 _REPLIES_KEPT = 4  # for each study
 _RESTORE = "Nothing can be released until the latest copy of the ledger is put back."
+_CHARGED = "SELECT 1 FROM entries WHERE substr(request, 1, ?) = ?"
 _TABLES = (
     "CREATE TABLE entries (number INTEGER PRIMARY KEY, time TEXT, request TEXT, event TEXT, hash TEXT)",
     "CREATE TABLE replies (number INTEGER PRIMARY KEY, request TEXT, study TEXT, digest TEXT, reply BLOB)",
@@ -53,7 +54,7 @@ class OverBudgetError(Exception):
 
 
 class ReplyLostError(Exception):
-    """A request was charged before, and a crash or later replies have taken its own."""
+    """A round was charged before, and no reply to this request is stored."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,19 +114,17 @@ class Ledger:
         with self._verified() as database:
             return [Entry(*row) for row in database.execute("SELECT * FROM entries ORDER BY number")]
 
-    def charge(self, request: str, charge: Charge, *, planned: int, cap: Cap, once: bool = False) -> Receipt:
+    def charge(self, request: str, charge: Charge, *, planned: int, cap: Cap, once: str = "") -> Receipt:
         """Record one release for good, before it is computed, unless this request has a stored reply.
 
-        ``planned`` is how many such releases the study holds. With ``once``, no request is charged twice.
+        ``planned`` is how many such releases the study holds. If ``once`` is given, at most one request that
+        starts with it is ever charged.
         """
         with self._verified() as database:
             book, stored = self._book, self._stored(database, request)
             if stored is None:
-                if (
-                    once
-                    and database.execute("SELECT 1 FROM entries WHERE request = ?", (request,)).fetchone()
-                ):
-                    raise ReplyLostError("it has paid for this request, and no longer has the reply")
+                if once and database.execute(_CHARGED, (len(once), once)).fetchone():
+                    raise ReplyLostError("it has paid for it, and has no reply for these weights")
                 if book.tally[charge] >= planned:
                     raise OverBudgetError(
                         f"all {planned:,} releases of this part of the study have been made"

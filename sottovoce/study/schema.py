@@ -205,7 +205,14 @@ class Study(Section):
 
     def digest(self) -> str:
         """Return a hash by which a site and the coordinator know that they mean the same study."""
-        settings = self.model_dump()
-        if self.model.weights not in ("public", "none"):  # a file counts by its content, wherever it is kept
-            settings["model"]["weights"] = hashlib.sha256(Path(self.model.weights).read_bytes()).hexdigest()
-        return hashlib.sha256(repr(settings).encode()).hexdigest()
+        return hashlib.sha256(repr(self.portable().model_dump()).encode()).hexdigest()
+
+    def portable(self) -> "Study":
+        """Return the study with any weights file named by its SHA-256, the same wherever it is kept."""
+        if re.fullmatch("public|none|[0-9a-f]{64}", self.model.weights):  # a file's path is absolute
+            return self
+        return self.with_weights(hashlib.sha256(Path(self.model.weights).read_bytes()).hexdigest())
+
+    def with_weights(self, weights: str) -> "Study":
+        """Return the study with another ``model.weights``."""
+        return self.model_copy(update={"model": self.model.model_copy(update={"weights": weights})})

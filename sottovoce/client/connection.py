@@ -1,0 +1,100 @@
+"""A site's tie to its coordinator: the way there, and the private key, which never leaves this machine."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from sottovoce.errors import SottovoceError
+from sottovoce.files import write_atomically
+from sottovoce.privacy.events import EventLog
+from sottovoce.wire import sites
+from sottovoce.wire.certificates import fingerprint, new_key
+from sottovoce.wire.checkup import Check, route_checks
+from sottovoce.wire.identity import signed_headers
+from sottovoce.wire.invitations import Invitation
+from sottovoce.wire.route import Route, RouteError
+
+CONNECTION_VERSION = 1
+CONNECTION, RUN = "connection.json", "run"
+_JOINING = "joining.key"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Connection:
+    """``name`` is the one that the site was invited by."""
+
+    name: str
+    route: Route
+    key: bytes = field(repr=False)
+
+    @property
+    def coordinator(self) -> str:
+        """The fingerprint of the coordinator's authority."""
+        return fingerprint(self.route.authority.encode())
+
+    def offers(self) -> list[sites.Offer]:
+        """Return the studies that the coordinator has open."""
+        answer = self.route.ask(sites.SITE, self.key)
+        try:
+            offers = [sites.Offer(**offer) for offer in answer["offers"]]
+            if all(sites.is_hash(offer.study) and isinstance(offer.settings, str) for offer in offers):
+                return offers
+        except (KeyError, TypeError):
+            pass
+        raise SottovoceError("The coordinator's list of studies cannot be read. Run sottovoce doctor.")
+
+    def checks(self) -> Iterator[Check]:
+        """Check the way to the coordinator, and that it still knows this site."""
+        yield from (found := list(route_checks(self.route)))
+        if all(check.passed for check in found):
+            try:
+                self.offers()
+                yield Check("enrolment", True, f"The coordinator knows this site as {self.name}.")
+            except SottovoceError as error:
+                yield Check("enrolment", False, str(error))
+
+
+def site_events(site: Path) -> EventLog:
+    """Return a site's event log."""
+    return EventLog(site / "events.jsonl")
+
+
+def route_of(invitation: Invitation, proxy: str | None) -> Route:
+    """Return the way to whoever sent an invitation."""
+    return Route(
+        host=invitation.host, port=invitation.port, authority=invitation.authority.decode(), proxy=proxy
+    )
+
+
+def join(site: Path, invitation: Invitation, proxy: str | None) -> Connection:
+    """Enrol a new key. Until that has worked, the invitation and any earlier connection are as they were."""
+    route, pending = route_of(invitation, proxy), site / _JOINING
+    for check in route_checks(route):
+        if not check.passed:
+            raise RouteError(check.name, check.detail)
+    if not pending.exists():  # kept, so that a join whose answer was lost can be repeated
+        write_atomically(pending, new_key(), private=True)
+    key = pending.read_bytes()
+    name = sites.printable(route.ask(sites.ENROL, key, {"secret": invitation.secret}).get("name"))
+    stored = {"version": CONNECTION_VERSION, "name": name, **asdict(route), "key": key.decode()}
+    write_atomically(site / CONNECTION, json.dumps(stored, indent=1).encode(), private=True)
+    pending.unlink()
+    connection = Connection(name=name, route=route, key=key)
+    site_events(site).add("joined", name=name, address=route.address, coordinator=connection.coordinator)
+    return connection
+
+
+def read_connection(site: Path) -> Connection:
+    """Return what ``join`` stored."""
+    if not (path := site / CONNECTION).exists():
+        raise SottovoceError(f"{site}: has not joined a coordinator. Run sottovoce site join INVITATION.")
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored.pop("version") > CONNECTION_VERSION:
+            raise SottovoceError(f"{path}: was written by a newer Sottovoce. Upgrade to use it.")
+        name, key = stored.pop("name"), stored.pop("key").encode()
+        signed_headers(key), fingerprint(stored["authority"].encode())  # each raises if it is damaged
+        return Connection(name=name, route=Route(**stored), key=key)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise SottovoceError(f"{path}: is damaged. Put back a copy, or ask for a new invitation.") from error

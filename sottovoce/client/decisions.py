@@ -1,0 +1,101 @@
+"""Which studies a site's operator has approved or declined. A decision holds for one coordinator."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from sottovoce.client.connection import read_connection, site_events
+from sottovoce.errors import SottovoceError
+from sottovoce.files import write_atomically
+from sottovoce.study.faults import SettingError, validated
+from sottovoce.study.schema import Study
+from sottovoce.wire.sites import HASH_DIGITS, Offer, is_hash, printable
+
+DECISION_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decision:
+    """``coordinator`` is the fingerprint of the authority that made the offer."""
+
+    offer: Offer
+    approved: bool
+    coordinator: str
+
+
+@dataclass(frozen=True)
+class Decisions:
+    """The ``studies`` folder of a site."""
+
+    site: Path
+
+    def on(self, digest: object) -> Decision | None:
+        """Return the decision on a study, as it is on disk now."""
+        if not (is_hash(digest) and (path := self.site / "studies" / f"{digest}.json").exists()):
+            return None
+        try:
+            stored = json.loads(path.read_bytes())
+            if stored.pop("version") > DECISION_VERSION:
+                raise SottovoceError(f"{path}: was written by a newer Sottovoce. Upgrade to use it.")
+            decision = Decision(**stored | {"offer": Offer(**stored["offer"])})
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise SottovoceError(f"{path}: is damaged. Remove it, and approve the study again.") from error
+        fits = (decision.offer.study, decision.coordinator) == (
+            digest,
+            read_connection(self.site).coordinator,
+        )
+        return decision if fits else None
+
+    def all(self) -> list[Decision]:
+        """Return every decision."""
+        found = (self.on(path.stem) for path in sorted((self.site / "studies").glob("*.json")))
+        return [decision for decision in found if decision]
+
+    def standing(self, offer: Offer) -> str:
+        """Say in a word or two where an offer stands."""
+        decision = self.on(offer.study)
+        return "awaiting approval" if decision is None else "approved" if decision.approved else "declined"
+
+    def record(self, offer: Offer, *, approved: bool, **facts: object) -> None:
+        """Log and store a decision. It holds from the next request."""
+        decision = Decision(
+            offer=offer, approved=approved, coordinator=read_connection(self.site).coordinator
+        )
+        site_events(self.site).add("approved" if approved else "declined", study=offer.study, **facts)
+        (self.site / "studies").mkdir(mode=0o700, exist_ok=True)
+        stored = json.dumps({"version": DECISION_VERSION, **asdict(decision)}, indent=1)
+        write_atomically(self.site / "studies" / f"{offer.study}.json", stored.encode(), private=True)
+
+
+def offered_study(offer: Offer) -> Study:
+    """Return an offer's settings, if they are what its hash stands for. Nothing that they name is opened."""
+    fault = f"The study {offer.study[:HASH_DIGITS]} cannot be used"
+    try:
+        study = validated(Study, json.loads(offer.settings))
+    except (SettingError, ValueError, RecursionError) as error:
+        raise SottovoceError(
+            f"{fault}: {printable(error)} Run sottovoce doctor to compare versions."
+        ) from None
+    if study.model.weights not in ("public", "none") and not is_hash(study.model.weights):
+        raise SottovoceError(f"{fault}: it names a file on this machine. Tell the coordinator's operator.")
+    if study.digest() != offer.study:
+        raise SottovoceError(
+            f"{fault}: its settings do not have that hash. Run sottovoce doctor to compare versions."
+        )
+    return study
+
+
+def chosen(offers: list[Offer], given: str) -> Offer:
+    """Return the offer whose hash was typed or pasted."""
+    typed = "".join(given.lower().split()).strip("\"'`")
+    if len(typed) < HASH_DIGITS:
+        raise SottovoceError(
+            f"{given}: give all {HASH_DIGITS} digits of the hash that sottovoce site approve shows."
+        )
+    for offer in offers:
+        if offer.study.startswith(typed):
+            return offer
+    raise SottovoceError(
+        f"{given}: no open study has this hash. A study that was changed has a new one. "
+        "Run sottovoce site approve to read what is offered now."
+    )

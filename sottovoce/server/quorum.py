@@ -1,0 +1,111 @@
+"""The panel of a deployment, where sites approve late, drop out and come back."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+
+from sottovoce.errors import SottovoceError
+from sottovoce.methods.plan import study_tasks
+from sottovoce.server.checkpoints import Position
+from sottovoce.server.messenger import Absence, NetworkMessenger
+from sottovoce.server.panel import Panel
+from sottovoce.server.roster import Roster
+from sottovoce.server.watch import Watch
+from sottovoce.strategies.replies import Expectation
+from sottovoce.wire.messages import Arrays, EvaluationRequest, Refusal, RoundRequest, SiteCard
+
+_FINAL = (Refusal.OVER_BUDGET, Refusal.OUTSIDE_POLICY)
+_RECONNECT_SECONDS = 60  # after a restart, sites take up to half of this to call again
+_LONGEST_PAUSE_SECONDS = 20
+_RESUME = "Nothing is lost. Submit the study again to go on, with a lower --quorum if need be."
+
+
+class Quorum(Panel):
+    """Goes on with a round only when enough sites are in it, and asks again until they are."""
+
+    def __init__(self, messenger: NetworkMessenger, roster: Roster, watch: Watch) -> None:
+        super().__init__(messenger, watch)
+        self._sites, self._roster, self._watch, self._rules = messenger, roster, watch, watch.job.rules
+
+    def convene(self, study: str, earlier: Position | None) -> Position:
+        """Wait for the sites to approve. A run that goes on keeps its sites, and takes in new ones."""
+        if earlier:
+            self._sites.tasks = earlier.tasks
+            known = {card.name: card for card in earlier.cards}
+            known |= self._roll_call(study, min(self._rules.wait_seconds, _RECONNECT_SECONDS), set(known))
+            earlier.cards = [known[name] for name in sorted(known)]
+        position = earlier or self._opening(study)
+        self._watch.convened(position)
+        return position
+
+    def gradients(self, request: RoundRequest, expected: Mapping[str, Expectation]) -> dict[str, Arrays]:
+        """Return the usable replies, once they make a quorum with the sites that have spent this round."""
+        needed, missing = min(self._rules.quorum, len(expected)), dict(expected)
+        believed: dict[str, Arrays] = {}
+        for _ in self._attempts(self._rules.wait_seconds):
+            usable, faults = self._sorted_out(request, missing)
+            believed |= usable
+            self._watch.heard(dict.fromkeys(usable, "replied") | faults, request)
+            missing = {s: expected[s] for s, fault in faults.items() if fault.refusal != Refusal.ROUND_SPENT}
+            if len(expected) - len(missing) >= needed:
+                return believed
+            shortfall = (
+                f"Round {request.round + 1} has {len(expected) - len(missing)} of the {needed} sites that it "
+                f"needs. {_reasons(faults)}"
+            )
+            self._watch.say(f"{shortfall} Asking again.")
+        raise SottovoceError(f"{shortfall} {_RESUME}")
+
+    def evaluations(self, sites: Sequence[str], request: EvaluationRequest) -> Mapping[str, Arrays | str]:
+        """Return each site's histograms. The model is made by now, so it waits for no quorum."""
+        self._watch.say("Evaluating on the sites' held-out people.")
+        return super().evaluations(sites, request)
+
+    def reached(self, position: Position) -> None:
+        """Log and show a finished round."""
+        self._watch.reached(position)
+
+    def _opening(self, study: str) -> Position:
+        cards = self._roll_call(study, self._rules.wait_seconds, None)
+        if len(cards) < self._rules.quorum:
+            absent = {site: why for site, why in self._watch.standings.items() if site not in cards}
+            raise SottovoceError(
+                f"Too few sites: {len(cards)} ready, and the quorum is {self._rules.quorum}. "
+                f"{_reasons(absent)} {_RESUME}"
+            )
+        if not (tasks := study_tasks(cards.values())):
+            raise SottovoceError(
+                "No site declares a task, so there is nothing to learn. Invite one that does."
+            )
+        if tasks != self._sites.tasks:  # the sites got ready for a model with every head
+            self._sites.tasks = tasks
+            self._sites.cards(list(cards), study)
+        return Position(study=study, tasks=tasks, cards=[cards[name] for name in sorted(cards)])
+
+    def _roll_call(self, study: str, seconds: float, awaited: set[str] | None) -> dict[str, SiteCard]:
+        """Ask until each awaited site is ready or has said no. By default that is every site."""
+        cards: dict[str, SiteCard] = {}
+        self._watch.say("Calling the sites. Each first reads its recordings, which can take a while.")
+        for _ in self._attempts(seconds):
+            asked = [m.name for m in self._roster.members() if m.active and m.name not in cards]
+            answers = self._sites.cards(asked, study)
+            cards |= {site: card for site, card in answers.items() if isinstance(card, SiteCard)}
+            absent = {site: why for site, why in answers.items() if isinstance(why, Absence)}
+            self._watch.heard(dict.fromkeys(cards, "ready") | absent)
+            undecided = {site for site, why in absent.items() if why.refusal not in _FINAL}
+            undecided = undecided if awaited is None else undecided & awaited
+            if not undecided and (awaited or absent or len(cards) >= self._rules.quorum):
+                break
+            self._watch.say(f"Waiting for {', '.join(sorted(undecided)) or 'more sites to join'}.")
+        return cards
+
+    def _attempts(self, seconds: float) -> Iterator[None]:
+        """Yield at least once, and then ever less often until the time is up."""
+        started = time.monotonic()
+        yield
+        while (waited := time.monotonic() - started) < seconds:
+            self._watch.pause(min(1 + waited / 10, _LONGEST_PAUSE_SECONDS, seconds - waited))
+            yield
+
+
+def _reasons(faults: Mapping[str, str]) -> str:
+    return " ".join(f"{site}: {fault}." for site, fault in faults.items()) or "No other site has joined."

@@ -1,0 +1,130 @@
+"""The process that runs the installed ServerApp for each submitted study, from wherever it had come to."""
+
+import subprocess
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import httpx
+from flwr.app import Context, RecordDict
+from flwr.serverapp import Grid
+
+from sottovoce.errors import SottovoceError
+from sottovoce.files import write_atomically
+from sottovoce.server.app import Trained, server_app
+from sottovoce.server.checkpoints import Checkpoints
+from sottovoce.server.docket import Docket, Job, State
+from sottovoce.server.grid import LinkGrid
+from sottovoce.server.link import Link
+from sottovoce.server.messenger import NetworkMessenger
+from sottovoce.server.presence import Presence
+from sottovoce.server.quorum import Quorum
+from sottovoce.server.results import MODEL, PublicEmbeddings, result_files
+from sottovoce.server.roster import Roster
+from sottovoce.server.submission import study_of
+from sottovoce.server.watch import SERVER_LOG, SupersededError, Watch
+from sottovoce.study.schema import Study
+from sottovoce.wire.sites import empty_app, printable
+
+CHECKPOINT = "checkpoint.safetensors"
+_PUBLISH_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Runner:
+    """``hub`` is the folder of a device hub to publish to. ``app`` is what Flower is told that a run is."""
+
+    link: Link
+    public: PublicEmbeddings
+    hub: Path | None = None
+    app: bytes = field(default_factory=empty_app)
+
+    @property
+    def _docket(self) -> Docket:
+        return Docket(self.link.folder)
+
+    def serve(self) -> None:
+        """Run studies for ever."""
+        while True:
+            if job := self._docket.next():
+                self.conduct(job)
+            time.sleep(0.5)
+
+    def conduct(self, job: Job) -> None:
+        """Run a study until it finishes, pauses or is superseded, or until the SuperLink fails."""
+        try:
+            if self._docket.update(job, state=State.RUNNING):
+                self._end(job, State.FINISHED, self._run(job))
+        except SupersededError:
+            SERVER_LOG.info("%s: stopped, since it was cancelled or submitted again.", job.name)
+        except httpx.HTTPError as error:
+            SERVER_LOG.warning("%s: the SuperLink is away (%s). Trying again.", job.name, printable(error))
+            time.sleep(2)
+        except (SottovoceError, OSError) as error:
+            self._end(job, State.PAUSED, str(error))
+        except Exception as error:  # restarting would only meet it again, and hold up the other studies
+            SERVER_LOG.exception("%s: failed", job.name)
+            self._end(
+                job, State.PAUSED, f"It failed with {type(error).__name__}. The service's log says where."
+            )
+
+    def _run(self, job: Job) -> str:
+        study = study_of(self.link.folder, job)
+        watch, checkpoints = Watch(self._docket, job, study), Checkpoints(job.folder / CHECKPOINT)
+        job.folder.mkdir(parents=True, exist_ok=True)
+        trained = self._train(study, watch, checkpoints)
+        if (position := checkpoints.load(job.offer.study)) is None:
+            raise SottovoceError(f"{checkpoints.path}: has gone. Put back a copy from a backup.")
+        files = result_files(
+            study, trained, position, self.public, synthetic=job.rules.synthetic, warnings=watch.warnings
+        )
+        watch.check()
+        for name, data in files.items():
+            write_atomically(job.folder / name, data)
+        published = self._publish(job, self.hub) if self.hub and MODEL in files else ""
+        return f"Wrote {', '.join(files)} to {job.folder}.{published}"
+
+    def _train(self, study: Study, watch: Watch, checkpoints: Checkpoints) -> Trained:
+        roster, results = Roster(self.link.folder), list[Trained]()
+
+        def panel_of(grid: Grid) -> Quorum:
+            return Quorum(
+                NetworkMessenger(grid, watch.job.rules.deadline_seconds, roster.nodes), roster, watch
+            )
+
+        app = server_app(study, results.append, watch, checkpoints=checkpoints, panel_of=panel_of)
+        with self.link.run(self.app) as (client, run):
+            grid = LinkGrid(client, run, Presence(self.link.folder.run), watch.check)
+            app(grid, Context(run.run_id, grid.node.node_id, {}, RecordDict(), {}))
+        return results[0]
+
+    def _publish(self, job: Job, hub: Path) -> str:
+        """The hub has rules of its own, and its refusal takes nothing from the study."""
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "sottovoce",
+            "hub",
+            "publish",
+            str(job.folder / MODEL),
+            "--hub",
+            str(hub),
+        ]
+        try:
+            done = subprocess.run(
+                command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_PUBLISH_SECONDS
+            )
+            refusal = (
+                (done.stderr.strip().splitlines() or ["It gave no reason."])[-1] if done.returncode else None
+            )
+        except subprocess.TimeoutExpired:
+            refusal = f"It took over {_PUBLISH_SECONDS} s."
+        self.link.folder.events.add("published", study=job.offer.study, hub=str(hub), refusal=refusal)
+        return f" The hub did not take it. {refusal}" if refusal else f" Published it to {hub}."
+
+    def _end(self, job: Job, state: State, message: str) -> None:
+        if self._docket.update(job, state=state, message=message):
+            self.link.folder.events.add(state.value, study=job.offer.study, message=message)
+            SERVER_LOG.info("%s: %s. %s", job.name, state.value, message)

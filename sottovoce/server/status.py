@@ -1,0 +1,107 @@
+"""The sites, the studies and their budgets at a glance: as data, as text and as a page."""
+
+import json
+import math
+import time
+from datetime import UTC, datetime
+from functools import cache
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+
+from sottovoce.server.docket import Docket, Job
+from sottovoce.server.folder import CoordinatorFolder
+from sottovoce.server.presence import Presence
+from sottovoce.server.roster import Member, Roster
+from sottovoce.study.schema import Study
+from sottovoce.supervision import running
+
+_STATUS_VERSION = 1
+_SILENT_SECONDS = 45  # a site that is up calls at least every 25 s
+
+
+def status_of(folder: CoordinatorFolder) -> dict[str, Any]:
+    """Return JSON data. An epsilon is ``None`` where there is no guarantee."""
+    service = running(folder.run)
+    return {
+        "version": _STATUS_VERSION,
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "address": folder.route().address,
+        "certificate_until": folder.expiry().date().isoformat(),
+        "service": service,
+        "sites": [
+            _site(member, Presence(folder.run), service is not None) for member in Roster(folder).members()
+        ],
+        "studies": [_study(job) for job in Docket(folder).jobs()],
+    }
+
+
+def status_text(status: dict[str, Any]) -> str:
+    """Return the status for a terminal."""
+    service = status["service"]
+    lines = [
+        f"{status['address']}: "
+        + (f"running; status page at {service['page']}" if service else "not running"),
+        f"Certificate valid until {status['certificate_until']}.",
+        "Sites:" if status["sites"] else "No site yet. Run sottovoce server invite NAME.",
+        *(f"  {site['name']:<32} {site['state']}" for site in status["sites"]),
+        "Studies:" if status["studies"] else "No study yet. Run sottovoce server submit STUDY.",
+    ]
+    for study in status["studies"]:
+        lines.append(
+            f"  {study['name']} ({study['hash']}): {study['state']}, {study['rounds_done']:,} of "
+            f"{study['rounds']:,} rounds; {_budget(study)}"
+        )
+        lines += [f"    {study['message']}"] if study["message"] else []
+        lines += [f"    {s['name']:<30} in {s['rounds']:,} rounds; {s['standing']}" for s in study["sites"]]
+    return "\n".join(lines)
+
+
+def status_page(status: dict[str, Any]) -> str:
+    """Return a page that reloads itself and runs no script."""
+    return _template().render(budget=_budget, **status)
+
+
+@cache
+def _template() -> Template:
+    pages = Environment(loader=PackageLoader("sottovoce.server"), autoescape=True, undefined=StrictUndefined)
+    return pages.get_template("status.html")
+
+
+def _site(member: Member, presence: Presence, up: bool) -> dict[str, Any]:
+    seen = presence.seen(member.node).read() / 1e9 if member.node else 0
+    online = "online" if up and time.time() - seen < _SILENT_SECONDS else "offline"
+    return {
+        "name": member.name,
+        "state": "revoked" if member.revoked else online if member.key else "invited",
+        "last_seen": datetime.fromtimestamp(seen, UTC).isoformat(timespec="seconds") if seen else None,
+    }
+
+
+def _study(job: Job) -> dict[str, Any]:
+    study, progress = Study.model_validate(json.loads(job.offer.settings)), job.progress
+    private = math.isfinite(study.privacy.epsilon) and study.seed is None
+    return {
+        "name": job.name,
+        "hash": job.hash,
+        "state": job.state.value,
+        "message": job.message,
+        "folder": str(job.folder),
+        "synthetic": job.rules.synthetic,
+        "quorum": job.rules.quorum,
+        "rounds": sum(leg.stage.rounds for leg in study.legs()),
+        "rounds_done": progress.get("rounds_done", 0),
+        "epsilon": study.privacy.epsilon if private else None,
+        "epsilon_spent": progress.get("epsilon_spent", 0.0) if private else None,
+        "sites": [
+            {"name": name, "standing": standing, "rounds": progress.get("used", {}).get(name, 0)}
+            for name, standing in sorted(progress.get("standings", {}).items())
+        ],
+    }
+
+
+def _budget(study: dict[str, Any]) -> str:
+    if study["epsilon"] is None:
+        return "no DP guarantee"
+    spent = min(math.ceil(study["epsilon_spent"] * 100) / 100, study["epsilon"])
+    return f"finished rounds cost each site at most epsilon {spent:.2f} of {study['epsilon']:g}"

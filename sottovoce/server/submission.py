@@ -1,0 +1,64 @@
+"""From a checked study to an offer that sites can see, and back."""
+
+import json
+from pathlib import Path
+
+from sottovoce.errors import SottovoceError
+from sottovoce.files import write_atomically
+from sottovoce.methods.build import build_learners, resolve_study
+from sottovoce.models.public import public_weights
+from sottovoce.runtime.codes import TASKS
+from sottovoce.server.docket import Docket, Job, Rules
+from sottovoce.server.folder import CoordinatorFolder
+from sottovoce.study.faults import SettingError, validated
+from sottovoce.study.schema import Study
+from sottovoce.wire.sites import MAX_MESSAGE_BYTES, Offer, is_hash
+
+
+def submit(folder: CoordinatorFolder, study: Study, rules: Rules) -> Offer:
+    """Queue a resolved study, with a copy of any weights file, or let one that stopped go on."""
+    portable = study.portable()
+    custom = Path(study.model.weights).read_bytes() if is_hash(portable.model.weights) else b""
+    if (size := max(len(custom), _largest_message(study))) > MAX_MESSAGE_BYTES * 0.99:
+        raise SottovoceError(
+            f"The study {study.name} would send {size / 2**20:,.0f} MiB at once, and the limit is "
+            f"{MAX_MESSAGE_BYTES / 2**20:.0f} MiB. Train fewer blocks, or use fewer voters."
+        )
+    if custom:
+        folder.weights.mkdir(exist_ok=True)
+        write_atomically(folder.weights / portable.model.weights, custom)
+    offer = Offer(
+        study=portable.digest(),
+        settings=json.dumps(portable.model_dump()),
+        public_weights=public_weights("public").digest,
+    )
+    Docket(folder).submit(study.name, offer, rules)
+    return offer
+
+
+def study_of(folder: CoordinatorFolder, job: Job) -> Study:
+    """Return a submitted study, if this Sottovoce and its weights still make the same of it."""
+    try:
+        study = validated(Study, json.loads(job.offer.settings))
+        if is_hash(study.model.weights):
+            study = study.with_weights(str(folder.weights / study.model.weights))
+        study = resolve_study(study)
+    except SettingError as error:
+        raise SottovoceError(
+            f"{error} If it is a plug-in's, give --plugin to sottovoce server start."
+        ) from None
+    if (study.digest(), public_weights("public").digest) != (job.offer.study, job.offer.public_weights):
+        raise SottovoceError(
+            "Sottovoce or the public weights have changed since the study was submitted. Put back the "
+            "version that it began with, or submit it under another name."
+        )
+    return study
+
+
+def _largest_message(study: Study) -> int:
+    learners = build_learners(study, TASKS)
+    sizes = [
+        sum(weight.nbytes for weight in learner.weights(study.stages_of(voter)).values())
+        for voter, learner in enumerate(learners)
+    ]
+    return sum(sizes) if study.privacy.private_evaluation else max(sizes)
