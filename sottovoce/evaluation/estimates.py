@@ -12,7 +12,7 @@ DRAWS = 1000
 FEWEST_PEOPLE = 4  # behind any interval, subgroup, map cell or attack
 _TAILS = (0.025, 0.975)
 _LEAST_SHARE_DEFINED = 0.8
-_BY_LUCK = 0.01  # low, because one report tries a dozen attacks
+BY_LUCK = 0.01  # low, because one report tries a dozen attacks
 
 
 class NotMeasurableError(Exception):
@@ -41,7 +41,7 @@ def shuffles(labels: np.ndarray) -> np.ndarray:
 
 def luck(shuffled: Sequence[Numbers]) -> float:
     """Return what the best of several attackers reaches on shuffled labels only once in a hundred times."""
-    return float(np.quantile(np.max(shuffled, axis=0), 1 - _BY_LUCK))
+    return float(np.quantile(np.max(shuffled, axis=0), 1 - BY_LUCK))
 
 
 @dataclass(frozen=True, eq=False)

@@ -58,7 +58,7 @@ class Examination:
         listener, found = self.listener, {task: self._results(task, rivals) for task in self.outputs.scores}
         results = {task: result for task, result in found.items() if result}
         embeddings = listener.embeddings(self.scorer.voters[0].encode, listener.everyone)
-        views = comparison_views(listener.roster, listener.raw, embeddings) if self.has_enough_people else {}
+        views = comparison_views(listener, embeddings) if self.has_enough_people else {}
         target = Target(
             roster=listener.roster,
             outputs=self.outputs,

@@ -52,11 +52,13 @@ class Judge:
         return {name: Estimate(np.concatenate([part[name] for part in parts])) for name in parts[0]}
 
     def roc(self, scores: Numbers) -> list[float]:
-        """Return the best sensitivity at each of some evenly spaced false-alarm rates. No score is shown."""
-        pooled = self._pooled(scores)
-        others = np.append(np.sort(pooled[~self._positive])[::-1], -np.inf)
-        allowed = (np.linspace(0, len(others) - 1, _ROC_POINTS) + 1e-9).astype(np.int64)
-        return (pooled[self._positive] > others[allowed, None]).mean(axis=1).round(4).tolist()
+        """Return the sensitivity at each of some evenly spaced false-alarm rates. No score is shown."""
+        level = np.unique(-self._pooled(scores).round(9), return_inverse=True)[1]
+        alarms, hits = (
+            np.append(0, np.bincount(level, side).cumsum() / side.sum())
+            for side in (~self._positive, self._positive)
+        )
+        return np.interp(np.linspace(0, 1, _ROC_POINTS), alarms, hits).round(4).tolist()
 
     def calibration(self, scores: Numbers) -> list[dict[str, float]]:
         """Return the mean score and mean label in each band of scores that enough people reach."""
@@ -96,7 +98,7 @@ def task_results(
         "figures": {name: {key: e.value for key, e in found.items()} for name, found in each.items()},
         "intervals": {name: {key: e.interval for key, e in found.items()} for name, found in each.items()},
         "differences": {name: _gain(task, own, found) for name, found in each.items() if name != "model"},
-        "beats_chance": own["auc"].exceeds(0.5) or own["spearman"].exceeds(0),
+        "beats_chance": beats_chance(own),
         "not_measurable": _reasons(judge, own),
         "sites_alone": [
             {"name": site, "figures": _headline(task, found), "difference": _gain(task, own, found)}
@@ -106,6 +108,11 @@ def task_results(
         "roc": {name: judge.roc(s) for name, s in predictors.items() if drawable and name != "constant"},
         "calibration": judge.calibration(predictors["model"]),
     }
+
+
+def beats_chance(found: Mapping[str, Estimate]) -> bool:
+    """Say whether scores are shown to rank the labels at all."""
+    return found["auc"].exceeds(0.5) or found["spearman"].exceeds(0)
 
 
 def _headline(task: str, found: Mapping[str, Estimate]) -> dict[str, Any]:
@@ -119,9 +126,12 @@ def _gain(task: str, own: Mapping[str, Estimate], other: Mapping[str, Estimate])
 def _reasons(judge: Judge, own: Mapping[str, Estimate]) -> dict[str, str]:
     """Say why each of the model's missing figures is missing."""
     middle = TASK_RANGES[judge.task] / 2
-    with_both_classes = {"ppv": f"no score is above {middle:g}", "spearman": "the scores are all alike"}
+    varied = np.ptp(judge.cases.truth) > 0
+    particular = {"spearman": f"the {'scores' if varied else 'labels'} are all alike"}
+    if judge.rarer_class:
+        particular["ppv"] = f"no score is above {middle:g}"
     reasons = {
-        key: with_both_classes[key] if judge.rarer_class else "the labels are all in one class"
+        key: particular.get(key, "the labels are all in one class")
         for key, estimate in own.items()
         if estimate.value is None
     }

@@ -18,6 +18,7 @@ from sottovoce.runtime.scorer import Scorer, combined, verdict
 
 _WINDOWS_AT_ONCE = 64
 _ENCODERS_KEPT = 10
+_MOST_WIDE_WINDOWS = 200_000
 
 _Encode = Callable[[Floats], Floats]
 
@@ -73,19 +74,25 @@ class Listener:
 
     @cached_property
     def raw(self) -> list[Floats]:
-        """The mean and deviation of each log-mel band, for each window of each recording."""
+        """The mean and deviation of each log-mel band, for each recording's windows."""
         found = []
-        for entry in self.entries:
-            features = entry.load()
-            batches = (levelled(w, self.front_end) for w in self._cut(features.frames, features.voiced))
+        for features in (entry.load() for entry in self.entries):
+            starts = self.thinned(window_starts(features.voiced, self.front_end))
+            batches = (levelled(w, self.front_end) for w in self._cut(features.frames, starts))
             found.append(np.concatenate([np.hstack([w.mean(axis=1), w.std(axis=1)]) for w in batches]))
         return found
+
+    def thinned(self, windows: np.ndarray) -> np.ndarray:
+        """Return a recording's share of windows, evenly spread, which bounds the memory of a wide view."""
+        return windows[:: -(-len(windows) // max(2, _MOST_WIDE_WINDOWS // len(self.entries)))]
 
     def windows(self, row: int) -> Iterator[Floats]:
         """Yield one recording's windows as a model hears them, a few at a time."""
         entry = self.entries[row]
         frames = self._heard_as.frames(self.recordings[row].source, entry, self._cache)
-        return map(self._heard_as.level, self._cut(frames, entry.load().voiced))
+        return map(
+            self._heard_as.level, self._cut(frames, window_starts(entry.load().voiced, self.front_end))
+        )
 
     def embeddings(self, encode: _Encode, rows: Rows) -> list[Floats]:
         """Return the encoder's output for each window of these recordings."""
@@ -118,7 +125,6 @@ class Listener:
             del self._encoded[next(iter(self._encoded))]
         return self._encoded[mark]
 
-    def _cut(self, frames: np.ndarray, voiced: np.ndarray) -> Iterator[Floats]:
-        starts = window_starts(voiced, self.front_end)
+    def _cut(self, frames: np.ndarray, starts: Rows) -> Iterator[Floats]:
         for first in range(0, len(starts), _WINDOWS_AT_ONCE):
             yield cut(frames, starts[first : first + _WINDOWS_AT_ONCE], self.front_end.window_frames)

@@ -1,6 +1,7 @@
 """``report.html`` and ``report.json``, from the same data."""
 
 import json
+import re
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -34,8 +35,7 @@ def render(template: str, **data: Any) -> bytes:
         loader=PackageLoader("sottovoce.evaluation"),
         autoescape=True,
         undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
     )
     pages.globals |= {"words": words, "plots": plots, "headline": HEADLINE, "fewest": FEWEST_PEOPLE}
-    return pages.get_template(template).render(data, versions=library_versions()).encode(errors="replace")
+    page = pages.get_template(template).render(data, versions=library_versions())
+    return re.sub(r"\n\s*\n", "\n", page).encode(errors="replace")

@@ -1,5 +1,6 @@
 """The report's opening answers, in plain words. Each claim of better or worse rests on a whole interval."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +19,13 @@ _SECRETS = {
 }
 
 
+_OTHER_VERDICTS = {
+    "none found": "No attacker beat chance on {}, which is no proof.",
+    "inconclusive": "The test is inconclusive for {}.",
+    words.NOT_MEASURABLE: "Not measurable: {}.",
+}
+
+
 def summary_of(report: _Data) -> dict[str, list[str]]:
     """Return some sentences for each question that this kind of report can answer."""
     answers = {"Does the model work?": _works(report)}
@@ -30,18 +38,17 @@ def _works(report: _Data) -> list[str]:
     if report["results"]:
         return [_task_works(task, result) for task, result in report["results"].items()]
     if report["private_results"]:
-        return [
-            f"{task.capitalize()}: "
-            + (
-                "not measurable, because too few people were held out for the noise."
-                if (auc := result["figures"]["auc"])["value"] is None
-                else f"{_ranks(task, auc)}, by the sites' private evaluation of about {result['people']} people."
-            )
-            for task, result in report["private_results"].items()
-        ]
+        return [_privately_works(task, result) for task, result in report["private_results"].items()]
     if report["simulation"] is False:
         return ["Not measured: no site sent a private evaluation, and exact figures never leave a site."]
     return ["Not measured: nobody with a label was held out."]
+
+
+def _privately_works(task: str, result: _Data) -> str:
+    auc, name = result["figures"]["auc"], task.capitalize()
+    if auc["value"] is None:
+        return f"{name}: not measurable, because too few people were held out for the noise."
+    return f"{name}: by the sites' own evaluation of about {result['people']} people, {_ranks(task, auc)}."
 
 
 def _task_works(task: str, result: _Data) -> str:
@@ -78,11 +85,10 @@ def _gains(task: str, result: _Data) -> list[str]:
     if not parts:
         return []
     line = f"{task.capitalize()}: the model is {', and '.join(parts)}."
-    if verdicts := [_compared(site["difference"]["auc"]) for site in result["sites_alone"]]:
-        line += (
-            f" Of {len(verdicts)} sites training alone without DP, it beats {verdicts.count('better than')} "
-            f"and is beaten by {verdicts.count('worse than')}."
-        )
+    verdicts = Counter(_compared(site["difference"]["auc"]) for site in result["sites_alone"])
+    if verdicts:
+        tally = words.listed([f"{verdict} {count}" for verdict, count in verdicts.items()])
+        line += f" Of the {verdicts.total()} models that sites could train alone without DP, it is {tally}."
     return [line]
 
 
@@ -94,20 +100,28 @@ def _leaks(report: _Data) -> list[str]:
         ]
     if "not_measurable" in leakage:
         return [f"Not measurable, because {leakage['not_measurable']}."]
-    by_verdict: dict[str, list[str]] = {"leaks": [], "none found": [], "inconclusive": [], "missing": []}
-    for name, attack in leakage["attacks"].items():
-        verdicts = {when: own["verdict"] for when, own in attack.get("observations", {}).items()}
-        if leaking := [words.OBSERVATIONS[when] for when, verdict in verdicts.items() if verdict == "leaks"]:
-            by_verdict["leaks"].append(f"{_SECRETS[name]}, from {leaking[0]}")
-        elif verdicts:
-            fair = set(verdicts.values()) == {"none found"}
-            by_verdict["none found" if fair else "inconclusive"].append(_SECRETS[name])
-        else:
-            by_verdict["missing"].append(_SECRETS[name])
-    lines = {
-        "leaks": f"An attacker who sees its codes and scores can beat chance on {'; '.join(by_verdict['leaks'])}.",
-        "none found": f"No attacker beat chance on {words.listed(by_verdict['none found'])}. That is no proof.",
-        "inconclusive": f"The test is inconclusive for {words.listed(by_verdict['inconclusive'])}.",
-        "missing": f"Not measurable: {words.listed(by_verdict['missing'])}.",
-    }
-    return [" ".join(line for verdict, line in lines.items() if by_verdict[verdict])]
+    attacks = leakage["attacks"]
+    lines = [_leak(name, attack) for name, attack in attacks.items() if _verdict(attack) == "leaks"]
+    rest = [
+        sentence.format(words.listed(secrets))
+        for verdict, sentence in _OTHER_VERDICTS.items()
+        if (secrets := [_SECRETS[name] for name, attack in attacks.items() if _verdict(attack) == verdict])
+    ]
+    return [" ".join(lines + rest)]
+
+
+def _verdict(attack: _Data) -> str:
+    """The gravest over the three observations."""
+    found = {seen["verdict"] for seen in attack.get("observations", {}).values()}
+    return next((v for v in ("leaks", "inconclusive", "none found") if v in found), words.NOT_MEASURABLE)
+
+
+def _leak(name: str, attack: _Data) -> str:
+    clip, long = (
+        attack["observations"][when]["views"]["code"]["figure"]["value"] for when in ("clip", "long")
+    )
+    doing = "errs" if attack["metric"] == "eer" else "is right"
+    return (
+        f"Its codes and scores give away something of {_SECRETS[name]}: an attacker {doing} {clip:.0%} of "
+        f"the time on one clip and {long:.0%} after long listening. Guessing gives {attack['chance']:.0%}."
+    )

@@ -9,12 +9,16 @@ from sottovoce.runtime.heads import HeadSettings
 
 _Facts = Mapping[str, Any]
 
-_USE = """A research tool and decision aid, **never a diagnosis**. It is not clinically validated. It has not been
-shown to work for any language, microphone or group of people: measure it on your own with
-`sottovoce evaluate`. Do not use it to decide anyone's care, work or insurance, or on someone who has not
-agreed to it."""
-_LEAKAGE = """What a score or state code reveals about whoever is speaking is not covered by DP. It can only be measured,
-and it grows with the time that someone is observed. The trait vector is a biometric."""
+_USE = (
+    "A research tool and decision aid, **never a diagnosis**. It is not clinically validated. It has not "
+    "been shown to work for any language, microphone or group of people: measure it on your own with "
+    "`sottovoce evaluate`. Do not use it to decide anyone's care, work or insurance, or on someone who has "
+    "not agreed to it."
+)
+_LEAKAGE = (
+    "What a score or state code reveals about whoever is speaking can only be measured, and it grows with "
+    "the time that someone is observed. The trait vector is a biometric."
+)
 
 
 def publishable(privacy: _Facts, about: _Facts) -> dict[str, Any]:

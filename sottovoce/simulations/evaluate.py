@@ -58,7 +58,7 @@ def evaluate(
     found = examination.report(Rivals(), log)
     if not found["results"]:
         log.warn(
-            f"The corpus has no label for {' or '.join(scorer.settings.tasks)}, which is what the model scores, "
+            f"The corpus has no label for {' or '.join(scorer.settings.tasks)}, which the model scores, "
             "so only leakage is measured."
         )
     return {
@@ -115,8 +115,8 @@ def _check_apart(tested: _BySite, known: _BySite, progress: Progress) -> None:
     recordings = {entry.key for speaker in trained for entry in speaker.entries}
     if shared := sum(any(entry.key in recordings for entry in speaker.entries) for speaker in unseen):
         raise SottovoceError(
-            f"{counted(shared, 'person', 'people')} in --corpus and in --trained-on share a recording, so the "
-            "figures would not be for unseen people. Take them out of one of the two."
+            f"{counted(shared, 'person', 'people')} in --corpus and in --trained-on share a recording, "
+            "so the figures would not be for unseen people. Take them out of one of the two."
         )
     if shared := len({s.participant.id for s in unseen} & {s.participant.id for s in trained}):
         progress.warn(

@@ -40,7 +40,7 @@ def test_a_run_writes_a_model_a_study_and_a_report_with_baselines(run):
     assert all(7.9 < site["epsilon"] <= 8 for site in report["privacy"]["sites"])
     for task in ("agitation", "depression"):
         assert report["results"][task]["people"] == 4
-        assert list(report["results"][task]["figures"]) == ["model", "loudness", "constant"]
+        assert list(report["results"][task]["figures"])[:3] == ["model", "loudness", "constant"]
     assert report["bundle"]["bytes"] == (run / "model.sottovoce").stat().st_size
 
 

@@ -14,7 +14,7 @@ from sottovoce.evaluation.leakage.membership import MembershipAttack
 from sottovoce.evaluation.leakage.similarity import voice_similarity
 from sottovoce.evaluation.leakage.speakers import SpeakerAttack
 from sottovoce.evaluation.leakage.views import OBSERVATIONS, Split, View, crossed
-from sottovoce.evaluation.listening import Outputs
+from sottovoce.evaluation.listening import Listener, Outputs
 from sottovoce.evaluation.roster import Roster
 from sottovoce.progress import SILENT, Progress
 from sottovoce.runtime.codes import TASKS
@@ -74,7 +74,7 @@ def attack(
         similarity = run.similarity() if "observations" in attacks["speaker"] else None
     return {
         "people": roster.people(unseen),
-        "learnt_from": "training people" if split else "the other people tested",
+        "learnt_from": "training people" if split else "the other parts of this corpus",
         "inconclusive": None if useful else _USELESS,
         "code_entropy_bits": code_entropy_bits([target.outputs.codes[row] for row in unseen]),
         "attacks": attacks,
@@ -82,12 +82,14 @@ def attack(
     }
 
 
-def comparison_views(
-    roster: Roster, raw: Sequence[np.ndarray], embeddings: Sequence[np.ndarray]
-) -> dict[str, View]:
+def comparison_views(listener: Listener, embeddings: Sequence[np.ndarray]) -> dict[str, View]:
     """Return what to set a code beside: the model without its bottleneck, the features, the true labels."""
-    labels = np.nan_to_num(np.column_stack([roster.labels(task) for task in TASKS]), nan=-1)
-    return {"unprotected": View(embeddings), "raw": View(raw), "label": View(list(labels[:, None]))}
+    labels = np.nan_to_num(np.column_stack([listener.roster.labels(task) for task in TASKS]), nan=-1)
+    return {
+        "unprotected": View([listener.thinned(own) for own in embeddings]),
+        "raw": View(listener.raw),
+        "label": View(list(labels[:, None])),
+    }
 
 
 class _Attacks:
@@ -112,7 +114,7 @@ class _Attacks:
             raise NotMeasurableError("it is not known who trained the model; give --trained-on")
         job = MembershipAttack(self._roster, target.split, list(target.outputs.scores))
         findings = {"code": job.run(self._views["code"], target.outputs, target.start)}
-        if target.noiseless:
+        if target.noiseless and target.noiseless.scores:
             findings["unprotected"] = job.run(None, target.noiseless, target.start)
         if "raw" in self._views:
             findings["raw"] = job.run(self._views["raw"])

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.stats import t as student
 from sklearn.metrics.pairwise import cosine_similarity, euclidean_distances
 
-from sottovoce.evaluation.estimates import Estimate, require_people, resamplings, strongest
+from sottovoce.evaluation.estimates import BY_LUCK, Estimate, require_people, resamplings, strongest
 from sottovoce.evaluation.leakage.information import speaker_information_bits
 from sottovoce.evaluation.leakage.plda import Plda
 from sottovoce.evaluation.leakage.views import OBSERVATIONS, Split, View, bags_to_learn_from, first_rows
@@ -39,7 +40,7 @@ class SpeakerAttack:
         self._roster, self._splits = roster, splits
         self._people = [[own for own in roster.by_person(s.unseen) if len(own) > 1] for s in splits]
         for people in self._people:
-            require_people(len(people), _WHO)
+            require_people(len(people), _WHO + (" in each half of the corpus" if len(splits) > 1 else ""))
         tested = sum(len(people) for people in self._people)
         self.facts = {
             "metric": "eer",
@@ -50,7 +51,7 @@ class SpeakerAttack:
         }
 
     def run(self, view: View) -> dict[str, dict[str, Any]]:
-        """Return the finding for each observation. Each figure is that of the scoring that does best on it."""
+        """Return the finding for each observation. Each figure is that of the best scoring."""
         return {observation: self._finding(view, observation) for observation in OBSERVATIONS}
 
     def _finding(self, view: View, observation: str) -> dict[str, Any]:
@@ -62,12 +63,16 @@ class SpeakerAttack:
         figures = _figures(trials)
         best = strongest(figures.pop("eer"), lower_is_stronger=True)
         bits = [speaker_information_bits(view, self._roster, s.unseen, observation) for s in self._splits]
+        # Labels cannot be shuffled here, so luck comes from the figure's spread and the scorings tried.
+        errors = student.isf(BY_LUCK / len(best["attackers"]), self.facts["people"] - 1)
+        lucky = max(0.0, 0.5 - float(errors * best["figure"].values[1:].std()))
         return best | {
             "top1": strongest(figures["top1"])["figure"],
             "top5": strongest(figures["top5"])["figure"],
             "eer_same_sex_and_site": strongest(figures["alike"], lower_is_stronger=True)["figure"],
             "information_bits": float(np.mean(bits)),
-            "found": Estimate(-best["figure"].values).exceeds(-0.5),
+            "luck": lucky,
+            "found": best["figure"].value < lucky - 1e-9,
         }
 
     def _trials(self, view: View, observation: str, known: Rows, people: list[Rows]) -> Iterator[_Trials]:

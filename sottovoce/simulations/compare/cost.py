@@ -43,8 +43,8 @@ def _summary(cost: dict[str, Any]) -> str:
     parts = []
     if cost["private_runs"]:
         parts.append(
-            f"the runs with DP would cost epsilon {math.ceil(cost['epsilon'] * 10) / 10:g} together, at delta "
-            f"{cost['delta']:g} (one person is in {cost['private_runs']} of them)"
+            f"the runs with DP would cost epsilon {math.ceil(cost['epsilon'] * 10) / 10:g} together, "
+            f"at delta {cost['delta']:g} (one person is in {cost['private_runs']} of them)"
         )
     if cost["runs_without_dp"]:
         parts.append("the runs without DP would make the cost unbounded")

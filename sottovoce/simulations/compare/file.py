@@ -27,7 +27,7 @@ class Entry(Section):
     """One row, as it is written."""
 
     name: str = Field(min_length=1, max_length=100)
-    set: dict[str, Any] = {}
+    set: dict[str, Any] = Field(default_factory=dict)
     without: tuple[str, ...] = ()
     pooled: bool = False
     baseline: Literal[
@@ -61,8 +61,8 @@ class Settings(Section):
     name: str = Field(default="comparison", min_length=1, max_length=100)
     note: str = ""
     study: str = "default"
-    set: dict[str, Any] = {}
-    sweep: dict[str, Any] = {}
+    set: dict[str, Any] = Field(default_factory=dict)
+    sweep: dict[str, Any] = Field(default_factory=dict)
     variants: tuple[Entry, ...] = ()
     task: Literal["first", "agitation", "depression"] = "first"
     split: Literal["people", "official", "visits"] = "people"

@@ -10,6 +10,7 @@ import numpy as np
 
 from sottovoce.evaluation import plots, words
 from sottovoce.evaluation.estimates import DRAWS, Estimate
+from sottovoce.evaluation.heldout import beats_chance
 from sottovoce.evaluation.report import render, report_json
 from sottovoce.simulations.compare.columns import COLUMNS, LEAKAGE, direction
 from sottovoce.simulations.compare.cost import is_private
@@ -83,7 +84,7 @@ def _row(
         "name": variant.name,
         "private": is_private(study),
         "epsilon": study.privacy.epsilon if study and is_private(study) else None,
-        "beats_chance": own["auc"].exceeds(0.5) or own["spearman"].exceeds(0),
+        "beats_chance": beats_chance(own),
         "figures": {
             name: estimate.as_json() | {"folds": [fold.get(name, _UNKNOWN).value for fold in folds]}
             for name, estimate in own.items()

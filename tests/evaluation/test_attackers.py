@@ -1,0 +1,193 @@
+import json
+
+import numpy as np
+import pytest
+from scipy.stats import multivariate_normal
+from sklearn import metrics as reference
+from sklearn.feature_selection import mutual_info_classif
+
+from sottovoce.evaluation.leakage.attributes import AttributeAttack
+from sottovoce.evaluation.leakage.information import code_entropy_bits, mutual_information_bits
+from sottovoce.evaluation.leakage.membership import MembershipAttack
+from sottovoce.evaluation.leakage.plda import Plda
+from sottovoce.evaluation.leakage.similarity import voice_similarity
+from sottovoce.evaluation.leakage.speakers import among_the_best, equal_error_rate
+from sottovoce.evaluation.leakage.views import View, crossed
+from tests.evaluation.helpers import attacked, halves, outputs, roster, windows
+
+ROWS = roster()
+TELLING = windows(ROWS, sex=8, age=8, voice=1.5, seed=5)
+
+
+def verdicts(found, name):
+    return {seen["verdict"] for seen in found["attacks"][name]["observations"].values()}
+
+
+def own(found, name, observation="clip"):
+    return found["attacks"][name]["observations"][observation]["views"]["code"]
+
+
+@pytest.fixture(scope="module")
+def on_random_codes():
+    return attacked(ROWS, windows(ROWS), raw=TELLING)
+
+
+def test_every_attack_finds_its_planted_leak():
+    found = attacked(ROWS, TELLING, error=np.where(ROWS.person < 24, 0.1, 1.5))
+    assert [verdicts(found, name) for name in found["attacks"]] == [{"leaks"}] * 4
+    assert min(own(found, name)["figure"]["value"] for name in ("sex", "age", "membership")) > 0.9
+    speaker = own(found, "speaker")
+    assert speaker["figure"]["value"] < 0.1 and speaker["information_bits"] > 2
+    assert 0.5 < speaker["top1"]["value"] < speaker["top5"]["value"]
+
+
+def test_nothing_is_found_in_random_codes(on_random_codes):
+    found = on_random_codes
+    assert [verdicts(found, name) for name in ("sex", "age", "speaker")] == [{"none found"}] * 3
+    for name, attack in found["attacks"].items():
+        assert own(found, name)["figure"]["value"] == pytest.approx(attack["chance"], abs=0.1)
+    assert own(found, "speaker")["top1"]["value"] < 2.5 * found["attacks"]["speaker"]["chance_top1"]
+    assert own(found, "speaker")["information_bits"] < 0.15
+
+
+def test_a_failed_membership_attack_is_never_called_a_pass(on_random_codes):
+    assert verdicts(on_random_codes, "membership") == {"inconclusive"}
+
+
+def test_groups_that_differ_anyway_are_not_called_a_membership_leak():
+    apart = [each + 9 * (person < 24) for each, person in zip(windows(ROWS), ROWS.person, strict=True)]
+    seen = attacked(ROWS, apart, raw=apart)["attacks"]["membership"]["observations"]["clip"]
+    assert (seen["views"]["code"]["found"], seen["verdict"]) == (True, "inconclusive")
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"useful": False, "raw": TELLING}, "useless"),
+        ({"raw": windows(ROWS, seed=9)}, "fail on raw features"),
+    ],
+)
+def test_finding_nothing_is_inconclusive_when_the_test_was_unfair(options, reason):
+    found = attacked(ROWS, windows(ROWS), **options)
+    for name in ("sex", "age", "speaker"):
+        seen = found["attacks"][name]["observations"]["clip"]
+        assert seen["verdict"] == "inconclusive" and reason in seen["reason"]
+
+
+def test_a_faint_leak_grows_with_the_observation():
+    rows = roster(people=60, clips=30)
+    found = attacked(rows, windows(rows, sex=0.5, voice=0.12))
+    sex, speaker = (
+        [own(found, n, o)["figure"]["value"] for o in ("window", "clip", "long")] for n in ("sex", "speaker")
+    )
+    assert sex[0] < sex[1] < 0.7 < 0.8 < sex[2]
+    assert speaker[2] < speaker[0] - 0.1
+
+
+def test_trees_and_the_transformer_find_what_a_line_cannot():
+    rng, male = np.random.default_rng(0), ROWS.sex == "male"
+    signs = rng.choice([-1, 1], (len(male), 1))
+    codes = np.hstack([signs, signs * np.where(male, 1, -1)[:, None]])[:, None] + rng.normal(
+        0, 0.2, (len(male), 2, 2)
+    )
+    found = AttributeAttack(ROWS, "sex", [halves(ROWS)]).run(View(list(codes)), transformer=True)["clip"]
+    each = found["attackers"]
+    assert each["logistic"] < 0.7 < 0.9 < min(each["boosted trees"], each["Transformer"])
+    assert found["figure"].value == max(each.values())
+
+
+def test_an_attacker_who_only_knows_voices_gains_nothing_on_new_people():
+    rows = roster(people=120, clips=4)
+    found = AttributeAttack(rows, "sex", crossed(rows, np.arange(480), 2)).run(View(windows(rows, voice=9)))
+    assert not any(finding["found"] for finding in found.values())
+
+
+def test_learned_scoring_finds_a_voice_that_cosine_misses():
+    loud = np.random.default_rng(1).normal(0, 40, (len(ROWS.person), 1, 3))
+    codes = list(np.concatenate([np.array(windows(ROWS, voice=2)), loud.repeat(2, axis=1)], axis=2))
+    each = own(attacked(ROWS, codes), "speaker")["attackers"]
+    assert each["cosine"] > 0.4 and max(each["PLDA"], each["cosine after LDA"]) < 0.15
+
+
+@pytest.mark.parametrize("digits", [6, 0])
+def test_the_equal_error_rate_agrees_with_the_roc_curve(digits):
+    rng = np.random.default_rng(0)
+    same = rng.random(5000) < 0.1
+    likeness = (rng.standard_normal(5000) + same).round(digits)
+    false, true, _ = reference.roc_curve(same, likeness)
+    found = equal_error_rate(likeness, same, rng.integers(0, 9, 5000), np.ones((1, 9))).value
+    assert found == pytest.approx(np.interp(0, false + true - 1, false), abs=0.002)
+
+
+def test_top_k_agrees_with_scikit_learn_and_ties_count_as_guesses():
+    rng = np.random.default_rng(0)
+    same = np.eye(10, dtype=bool)[rng.integers(0, 10, 300)]
+    likeness = rng.standard_normal(same.shape) + same
+    expected = reference.top_k_accuracy_score(same.argmax(axis=1), likeness, k=5)
+    assert among_the_best(likeness, same, 5).mean() == pytest.approx(expected)
+    assert among_the_best(0 * likeness, same, 1).mean() == pytest.approx(0.1)
+
+
+def test_the_membership_auc_agrees_with_scikit_learn():
+    model = outputs(ROWS, windows(ROWS), np.where(ROWS.person < 24, 0.7, 1))
+    errors = ((np.array(model.window_scores["agitation"]) - ROWS.agitation[:, None]) ** 2).mean(axis=1)
+    found = MembershipAttack(ROWS, halves(ROWS), ["agitation"]).run(None, model)["clip"]["figure"].value
+    assert found == pytest.approx(reference.roc_auc_score(ROWS.person < 24, -errors), abs=1e-4)
+
+
+def test_mutual_information_agrees_with_scikit_learn():
+    rng = np.random.default_rng(0)
+    labels = rng.integers(0, 6, 600)
+    points = (labels + rng.standard_normal(600))[:, None]
+    (nats,) = mutual_info_classif(points, labels, random_state=0)
+    assert mutual_information_bits(points, labels) == pytest.approx(nats / np.log(2), abs=0.005)
+    assert code_entropy_bits([np.array([[0, 1], [0, 2]]), np.array([[1, 1], [1, 2]])]) == pytest.approx(2)
+
+
+def test_plda_gives_the_likelihood_ratio_of_its_model():
+    rng, people = np.random.default_rng(0), np.repeat(np.arange(2000), 50)
+    scoring = Plda(
+        (2 * rng.standard_normal(2000)[people] + rng.standard_normal(len(people)))[:, None], people
+    )
+    pair, together, apart = [1.5, -0.5], [[5, 4], [4, 5]], [[5, 0], [0, 5]]
+    expected = multivariate_normal(cov=together).logpdf(pair) - multivariate_normal(cov=apart).logpdf(pair)
+    assert scoring.log_ratios(np.array([[1.5]]), np.array([[-0.5]])) == pytest.approx(expected, abs=0.03)
+
+
+def test_deid_is_high_even_for_the_control_and_only_gvd_tells_them_apart():
+    rows = roster(people=80, clips=6)
+    embeddings = windows(rows, voice=1, width=128)
+    found = voice_similarity(View(windows(rows, seed=3)), embeddings, rows, halves(rows, 60))["clip"]
+    assert min(found["deid"], found["control"]["deid"]) > 0.9
+    assert found["gvd_db"] < -15 < -2 < found["control"]["gvd_db"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "name", "reason"),
+    [
+        (roster(people=16, sex=[""]), "sex", "the corpus gives no sex"),
+        (roster(people=16, sex=["male"]), "sex", "it takes two sex groups"),
+        (roster(people=16, age=[""]), "age", "the corpus gives no age"),
+        (roster(people=16, clips=1), "speaker", "two or more recordings"),
+    ],
+)
+def test_what_the_corpus_lacks_is_not_measurable(rows, name, reason):
+    found = attacked(rows, windows(rows))
+    assert reason in found["attacks"][name]["not_measurable"]
+    json.dumps(found, allow_nan=False)
+
+
+def test_three_people_are_too_few_to_attack():
+    rows = roster(people=6)
+    assert attacked(rows, windows(rows)) == {
+        "not_measurable": "there are fewer than 4 people to test an attacker on"
+    }
+
+
+@pytest.mark.parametrize("known", [1, 8])
+def test_a_constant_code_is_at_chance(known):
+    rows = roster(people=16)
+    codes = list(np.zeros((len(rows.person), 2, 32)))
+    found = attacked(roster(people=16, agitation=[1.0]), codes, error=0.0, split=halves(rows, known))
+    assert (found["code_entropy_bits"], own(found, "speaker")["figure"]["value"]) == (0, 0.5)
+    json.dumps(found, allow_nan=False)

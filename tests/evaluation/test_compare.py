@@ -1,0 +1,272 @@
+import csv
+import math
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from sottovoce.audio.frontend import FrontEnd, log_mel
+from sottovoce.errors import SottovoceError
+from sottovoce.evaluation.estimates import Estimate, resamplings
+from sottovoce.methods.build import resolve_study
+from sottovoce.methods.plan import releases_of
+from sottovoce.simulations.compare import runs
+from sottovoce.simulations.compare.cost import cost_of
+from sottovoce.simulations.compare.file import load_comparison, presets
+from sottovoce.simulations.compare.folds import folds_of
+from sottovoce.simulations.compare.prosody import pitch_of
+from sottovoce.simulations.compare.table import over_folds
+from sottovoce.simulations.dealing import deal
+from tests.browser import browser_page
+from tests.cli.conftest import rewritten, sottovoce
+from tests.cli.test_simulate import report_of
+
+QUICK = "folds: 2\ntransformer: no\nset: {stages: {rounds: 2, objectives: {task: 1}}}\n"
+FORMULA = "=HYPERLINK(1);+2<b>"
+FILE = f"""{QUICK}
+name: <b>ward
+variants:
+  - name: "{FORMULA}"
+  - {{name: Wide, pooled: yes, set: {{privacy.epsilon: inf, model: {{code: shared, state_width: fp16}}}}}}
+  - {{name: Raw, baseline: raw-features}}
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, **flags):
+        (tmp_path / "c.yaml").write_text(text)
+        return load_comparison(str(tmp_path / "c.yaml"), flags, resolve_study)
+
+    return load
+
+
+def compare(folder, text, corpus, *flags):
+    (folder / "c.yaml").write_text(text)
+    return sottovoce(
+        "compare", folder / "c.yaml", "--corpus", corpus, "--sites", 2, "--out", folder / "out", *flags
+    )
+
+
+@pytest.fixture(scope="module")
+def compared(tmp_path_factory, small_manifest):
+    """A comparison that was stopped in its second run, and then went on."""
+    folder, real, begun = tmp_path_factory.mktemp("compared"), runs.Runner.run, []
+
+    def stopped_once(self, variant, fold):
+        begun.append(variant.name)
+        if len(begun) == 2:
+            raise KeyboardInterrupt
+        return real(self, variant, fold)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runs.Runner, "run", stopped_once)
+        assert compare(folder, FILE, small_manifest).status == 130
+        done = compare(folder, FILE, small_manifest)
+    assert done.status == 0, done.err
+    done.folder, done.begun = folder, begun
+    return done
+
+
+def test_a_stopped_comparison_repeats_only_the_run_that_it_was_in(compared):
+    assert compared.begun == [FORMULA] * 3 + ["Wide"] * 2 + ["Raw"] * 2
+
+
+def test_the_report_has_paired_figures_a_frontier_and_the_cost(compared):
+    report = report_of(compared.folder / "out")
+    private, wide, raw = report["variants"]
+    assert [(row["private"], row["epsilon"]) for row in report["variants"]] == [
+        (True, 3),
+        (False, None),
+        (False, None),
+    ]
+    auc = raw["figures"]["auc"]
+    assert auc["value"] == pytest.approx(np.mean(auc["folds"])) and auc["low"] < auc["value"]
+    assert wide["differences"]["rmse"]["value"] == pytest.approx(
+        wide["figures"]["rmse"]["value"] - private["figures"]["rmse"]["value"]
+    )
+    assert raw["figures"]["sex_accuracy"]["value"] > 0.8
+    assert max(report["variants"], key=lambda r: (r["figures"]["auc"]["value"], r["on_frontier"]))[
+        "on_frontier"
+    ]
+    assert "would cost epsilon 3 together" in compared.out and "unbounded" in compared.out
+    assert not list((compared.folder / "out").rglob("*.sottovoce"))
+
+
+def test_names_stay_text_in_a_spreadsheet_and_on_the_page(compared):
+    out = compared.folder / "out"
+    with (out / "table.csv").open(encoding="utf-8-sig", newline="") as file:
+        first = next(csv.DictReader(file))
+    assert (first["variant"], first["data"]) == ("'=HYPERLINK(1);'+2<b>", "synthetic")
+    with browser_page(width=380) as seen:
+        seen.page.goto((out / "report.html").as_uri())
+        assert (seen.errors, len(seen.requests), seen.scrolls_sideways()) == ([], 1, False)
+        assert seen.page.evaluate("document.images[0].naturalWidth") > 0
+        text = seen.page.inner_text("body")
+    assert FORMULA in text and "<b>ward" in text and "not a private release" in text
+
+
+def test_only_runs_on_the_same_data_and_settings_are_reused(compared, small_manifest, tmp_path):
+    text = f"{QUICK}variants: [{{name: Renamed, baseline: raw-features}}]"
+    relabelled = rewritten(small_manifest, tmp_path / "m.csv", change=lambda row: row | {"age": 50})
+    folder = compared.folder
+    shutil.copytree(folder / "out", tmp_path / "out")
+    assert compare(tmp_path, text, small_manifest).err.count("done before") == 2
+    assert compare(tmp_path, text, relabelled).err.count("done before") == 0
+    for path in (tmp_path / "out" / "runs").iterdir():
+        path.write_bytes(path.read_bytes()[:100])
+    done = compare(tmp_path, text, small_manifest)
+    assert (done.status, done.err.count("done before")) == (0, 0)
+
+
+def test_every_baseline_learns_the_synthetic_voices(small_manifest, tmp_path):
+    names = (
+        "prosody-forest",
+        "shallow-cnn",
+        "beta-vae",
+        "gradient-reversal",
+        "vq",
+        "bottleneck",
+        "linear-head",
+        "loudness",
+    )
+    rows = ", ".join(f"{{name: {name}, baseline: {name}}}" for name in names)
+    assert compare(tmp_path, f"split: visits\nvariants: [{rows}]", small_manifest).status == 0
+    report = report_of(tmp_path / "out")
+    found = {row["name"]: row["figures"]["spearman"]["value"] for row in report["variants"]}
+    assert found.pop("loudness") is not None and min(found.values()) > 0.3, found
+    assert {row["figures"]["speaker_eer"]["value"] for row in report["variants"]} == {None}
+
+
+def test_a_dry_run_states_the_cost_and_writes_nothing(small_manifest, tmp_path):
+    done = compare(tmp_path, "sweep: {privacy.epsilon: [3]}\nfolds: 11", small_manifest, "--dry-run")
+    assert "epsilon 3 (11 runs)" in done.out and "would cost epsilon 11.8 together" in done.out
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_cost_agrees_with_another_accountant(load):
+    accounting = pytest.importorskip("dp_accounting")
+    variants = load("sweep: {privacy.epsilon: [1, 2], stages.rounds: [5, 9]}").variants
+    other = accounting.pld.PLDAccountant(value_discretization_interval=1e-3)
+    for (release,) in (releases_of(variant.study) for variant in variants):
+        noise = accounting.GaussianDpEvent(release.noise_multiplier)
+        other.compose(noise, release.steps * 4)
+    assert cost_of(variants, 4)["epsilon"] == pytest.approx(other.get_epsilon(1e-5), abs=0.05)
+
+
+def test_a_seeded_run_is_not_counted_as_private(load):
+    cost = cost_of(load("variants: [{name: a, set: {seed: 1}}]").variants, 4)
+    assert (cost["epsilon"], cost["runs_without_dp"]) == (None, 4)
+
+
+@pytest.mark.parametrize("name", presets())
+def test_every_preset_is_valid_and_its_rows_differ(name):
+    variants = load_comparison(name, {}, resolve_study).variants
+    rows = {
+        variant.study.digest() if variant.study else repr(variant.entry)[len(variant.name) :]
+        for variant in variants
+    }
+    assert len(rows) == len(variants) > 3
+
+
+def test_variants_beat_flags_which_beat_the_file(load):
+    text = """
+study: mp-ib
+set: {privacy: {epsilon: 1}, stages.2.rounds: 7, stages.train.tmae.core: 0.5}
+variants: [{name: a, without: [TMAE]}, {name: b, set: {privacy.epsilon: .inf}}]
+sweep: {stages.objectives.opl: [0.5, 2]}
+"""
+    a, _, b, last = load(text, epsilon=5).variants
+    assert (a.name, a.study.privacy.epsilon, b.study.privacy.epsilon) == ("a, opl 0.5", 5, math.inf)
+    assert [[stage.rounds for stage in own.study.stages] for own in (a, b)] == [[7], [100, 7]]
+    assert (last.study.stages[1].objectives["opl"], last.study.stages[0].train["tmae.core"]) == (2, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("name: a", "there is nothing to compare"),
+        ("version: 2", "line 1: this file was written for a newer Sottovoce"),
+        ("name: a\nsweep: {privacy.epsilon: 3}", "line 2: privacy.epsilon must be a list"),
+        ("name: a\nsweep:\n  privacy.epsilon: [1, -3]", "line 3: epsilon must be from"),
+        (
+            "name: a\nsweep:\n  privacy.epsilom: [1]",
+            "line 3: there is no setting named epsilom. Did you mean epsilon?",
+        ),
+        ("sweep: {stages.3.rounds: [1]}", "the study has no setting stages.3.rounds"),
+        ("sweep: {name.first: [1]}", "the study has no setting name.first"),
+        ("sweep: {seed: [1, 1]}", "two rows would be named seed 1"),
+        ("sweep: {seed: [1]}\ncolumns: [auc, eer]", "line 2: there is no column named eer"),
+        (
+            "variants:\n- {name: a}\n- {name: b, without: [usd]}",
+            "line 3: there is no objective in the study named usd",
+        ),
+        ("variants: [{name: a, baseline: forest}]", "baseline must be"),
+        ("variants: [{name: a, baseline: vq, bits: 2}]", "only with baseline: bottleneck"),
+        ("variants: [{name: a, set: {stages.objectives.calm: 1}}]", "there is no objective named calm"),
+        (f"sweep: {{seed: {list(range(30))}, sites: {list(range(1, 30))}}}", "more than 200 variants"),
+    ],
+)
+def test_a_bad_file_gets_its_line_and_a_cure(load, text, message):
+    with pytest.raises(SottovoceError) as error:
+        load(text)
+    assert "c.yaml" in str(error.value) and message in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--folds", 13], "more folds (13) than people (12)"),
+        (["--folds", 1], "--folds: folds must be"),
+        (["--epsilon", 0], "--epsilon: epsilon must be"),
+        (["--split", "official"], "no official folds or test split"),
+    ],
+)
+def test_a_bad_flag_gets_one_message(small_manifest, tmp_path, flags, message):
+    done = compare(tmp_path, FILE, small_manifest, *flags)
+    assert (done.status, message in done.err, (tmp_path / "out").exists()) == (1, True, False)
+
+
+def test_a_folder_that_holds_something_else_is_refused(small_manifest, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "report.html").write_text("mine")
+    assert "holds no comparison" in compare(tmp_path, FILE, small_manifest).err
+    assert (tmp_path / "out" / "report.html").read_text() == "mine"
+
+
+def test_each_person_is_tested_once_whole_and_official_folds_are_kept(load, small_cohort):
+    people = tuple(replace(person, fold=1 + at // 6) for at, person in enumerate(small_cohort.participants))
+    for split, sizes in (("people", [4, 4, 4]), ("official", [6, 6])):
+        comparison = load("folds: 3\nvariants: [{name: a}]", split=split)
+        folds = folds_of(comparison, deal([replace(small_cohort, participants=people)], comparison.base))
+        ids = [{person for person, _ in fold} for fold in folds]
+        assert ([len(own) for own in ids], len(set().union(*ids)), sum(map(len, folds))) == (sizes, 12, 48)
+    assert ids[0] == {person.id for person in people[:6]}
+
+
+def test_no_tested_person_trains(small_manifest, tmp_path, monkeypatch):
+    trained, tested, real = [], [], runs.train
+
+    def watched(study, sites, *rest):
+        trained.append({speaker.participant.id for site in sites for speaker in site.training})
+        return real(study, sites, *rest)
+
+    monkeypatch.setattr(runs, "train", watched)
+    monkeypatch.setattr(
+        runs, "attack", lambda target, **_: tested.append(target.roster.people(target.split.unseen)) or {}
+    )
+    compare(tmp_path, QUICK + "variants: [{name: a}]", small_manifest)
+    assert (len(trained[0] | trained[1]), trained[0] & trained[1], tested) == (12, set(), [6, 6])
+
+
+def test_folds_of_one_size_are_resampled_independently():
+    fold = Estimate(resamplings(20) @ np.linspace(0, 1, 20) / 20)
+    assert np.ptp(over_folds([fold] * 4).interval) == pytest.approx(np.ptp(fold.interval) / 2, rel=0.15)
+
+
+@pytest.mark.parametrize("hertz", [110, 160, 240])
+def test_pitch_is_found_from_log_mels(hertz):
+    saw = (hertz * np.arange(16_000) / 16_000 % 1 - 0.5).astype(np.float32)
+    pitch, _ = pitch_of(10 ** (log_mel(saw, FrontEnd()) / 10), FrontEnd())
+    assert np.median(pitch) == pytest.approx(hertz, rel=0.04)

@@ -1,0 +1,190 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from scipy import stats
+from sklearn import calibration
+from sklearn import metrics as reference
+
+from sottovoce.corpora.cohort import Participant, Recording
+from sottovoce.evaluation.estimates import Estimate
+from sottovoce.evaluation.heldout import Judge, task_results
+from sottovoce.evaluation.leakage.views import View
+from sottovoce.evaluation.maps import embedding_map
+from sottovoce.evaluation.metrics import figures, weighted_figures
+from sottovoce.evaluation.probes import linear_heads
+from sottovoce.evaluation.roster import visits_of
+from tests.evaluation.helpers import halves, roster, windows
+
+
+def scored(task, seed, count=200):
+    """Rounded, so that labels and scores both have ties."""
+    rng, top = np.random.default_rng(seed), 4 if task == "agitation" else 1
+    truth = rng.integers(0, top + 1, count).astype(float)
+    return truth, (truth / 2 + top * rng.uniform(0, 0.7, count)).clip(0.01, top - 0.01).round(1) + 0.003
+
+
+def results(rows, scores, task="agitation", **others):
+    found = task_results(task, rows, {"model": scores, **others}, {})
+    return json.loads(json.dumps(found, allow_nan=False))
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("task", ["agitation", "depression"])
+def test_figures_agree_with_scikit_learn_and_scipy(task, seed):
+    truth, scores = scored(task, seed)
+    middle = 2 if task == "agitation" else 0.5
+    positive, called = truth >= middle, scores > middle
+    expected = {
+        "auc": reference.roc_auc_score(positive, scores),
+        "spearman": stats.spearmanr(truth, scores)[0],
+        "rmse": reference.root_mean_squared_error(truth, scores),
+        "macro_f1": reference.f1_score(positive, called, average="macro"),
+        "f1": reference.f1_score(positive, called),
+        "accuracy": reference.accuracy_score(positive, called),
+        "sensitivity": reference.recall_score(positive, called),
+        "specificity": reference.recall_score(~positive, ~called),
+        "ppv": reference.precision_score(positive, called),
+    }
+    found = figures(task, truth, scores)
+    assert {name: found[name] for name in expected} == pytest.approx(expected)
+
+
+def test_calibration_and_brier_agree_with_scikit_learn():
+    truth, scores = scored("depression", 0)
+    scores = scores.clip(max=0.99)
+    labels, means = calibration.calibration_curve(truth, scores, n_bins=10)
+    sizes = np.unique((scores * 10).astype(int), return_counts=True)[1]
+    found = figures("depression", truth, scores)
+    assert found["calibration_error"] == pytest.approx(np.average(abs(labels - means), weights=sizes))
+    assert found["brier"] == pytest.approx(reference.brier_score_loss(truth, scores))
+
+
+def test_a_weight_is_the_same_as_repeating_a_case():
+    (truth, scores), weights = scored("agitation", 0), np.random.default_rng(0).integers(0, 4, 200)
+    found = weighted_figures("agitation", truth, scores, weights[None].astype(float))
+    expected = figures("agitation", truth.repeat(weights), scores.repeat(weights))
+    assert {name: value[0] for name, value in found.items()} == pytest.approx(expected)
+
+
+def test_the_roc_curve_encloses_the_auc_despite_ties():
+    rows = roster()
+    scores = (rows.agitation + np.random.default_rng(1).normal(0, 2, len(rows.person))).clip(0, 4).round()
+    found = results(rows, scores)
+    area = np.trapezoid(found["roc"]["model"], dx=0.02)
+    assert area == pytest.approx(found["figures"]["model"]["auc"], abs=0.003)
+
+
+def test_intervals_resample_people_as_scipy_would():
+    rows, rng = roster(people=40, clips=20), np.random.default_rng(0)
+    scores = (rows.agitation + rng.normal(0, 0.6, 40)[rows.person]).clip(0, 4)
+    errors = (scores - rows.agitation) ** 2
+
+    def by_scipy(units):
+        found = stats.bootstrap(
+            [units], lambda own: own.mean() ** 0.5, method="percentile", n_resamples=2000, rng=0
+        )
+        return tuple(found.confidence_interval)
+
+    interval = Judge("agitation", rows).estimates(scores)["rmse"].interval
+    assert interval == pytest.approx(by_scipy(errors.reshape(40, 20).mean(axis=1)), abs=0.015)
+    assert np.ptp(interval) > 2.5 * np.ptp(by_scipy(errors))  # recordings would give a false certainty
+
+
+def test_a_paired_test_finds_a_gain_that_overlapping_intervals_hide():
+    rows, rng = roster(people=30), np.random.default_rng(0)
+    noise = rng.normal(0, 1, 30)[rows.person]
+    model, worse = (rows.agitation + noise * size for size in (1, 1.1))
+    found = results(rows, model, loudness=worse, constant=model)
+    assert found["intervals"]["model"]["rmse"][1] > found["intervals"]["loudness"]["rmse"][0]
+    assert found["differences"]["loudness"]["rmse"]["p"] < 0.01
+    assert found["differences"]["constant"]["rmse"] == {"value": 0, "low": 0, "high": 0, "p": 1}
+
+
+def test_a_figure_that_most_redrawings_lack_has_no_interval():
+    assert Estimate(np.array([0.7, *[np.nan] * 500, *[0.7] * 500])).as_json()["low"] is None
+
+
+def test_only_a_model_that_ranks_the_labels_beats_chance():
+    rows = roster()
+    noise = np.random.default_rng(3).uniform(0, 4, len(rows.person))
+    assert [results(rows, scores)["beats_chance"] for scores in (noise, rows.agitation)] == [False, True]
+
+
+def test_one_class_is_not_measurable_and_says_why():
+    found = results(roster(depression=[1.0]), np.linspace(0, 1, 384), "depression")
+    assert (found["figures"]["model"]["auc"], found["roc"], found["beats_chance"]) == (None, {}, False)
+    assert found["not_measurable"]["auc"] == "the labels are all in one class"
+
+
+def test_three_people_get_no_interval_group_or_curve():
+    rows = roster(people=3)
+    found = results(rows, rows.agitation)
+    assert set(found["intervals"]["model"].values()) == {None}
+    assert (found["roc"], found["calibration"]) == ({}, [])
+    assert "fewer than 4 people" in found["not_measurable"]["intervals"]
+    assert all("figures" not in cell for group in found["groups"].values() for cell in group["cells"])
+
+
+def test_groups_get_their_own_figures_and_a_missing_one_gets_a_reason():
+    rows = roster(age=[""])
+    groups = results(rows, np.where(rows.sex == "male", rows.agitation, 4 - rows.agitation))["groups"]
+    assert {cell["name"]: cell["figures"]["auc"]["value"] for cell in groups["sex"]["cells"]} == {
+        "female": 0,
+        "male": 1,
+    }
+    assert [cell["name"] for cell in groups["visit"]["cells"]] == ["first", "later"]
+    assert groups["age"] == {"not_measurable": "the corpus gives no age for the people tested"}
+
+
+@pytest.mark.parametrize("lone", ["north", ""])
+def test_one_persons_figures_cannot_be_had_by_subtracting_groups(lone):
+    rows = roster(people=12, site=np.repeat(["east"] * 6 + ["west"] * 5 + [lone], 8))
+    cells = results(rows, rows.agitation)["groups"]["site"]["cells"]
+    assert [cell["name"] for cell in cells if "figures" in cell or "people" in cell] == ["east"]
+
+
+def test_a_group_with_one_depressed_person_is_withheld():
+    rows = roster(people=8, site=["east"], depression=np.repeat([1.0] + [0.0] * 7, 8))
+    (cell,) = results(rows, rows.depression, "depression")["groups"]["site"]["cells"]
+    assert cell == {"name": "east", "not_measurable": "one class has fewer than 2 people in it"}
+
+
+def test_the_map_leaves_out_someone_who_stands_apart_however_much_they_spoke():
+    rows = roster(clips=20)
+    codes = [own + 6 * (person == 0) for own, person in zip(windows(rows), rows.person, strict=True)]
+    cells = embedding_map(View(codes), rows, np.arange(len(codes)), "agitation")
+    assert min(cell["people"] for cell in cells) >= 4
+    assert len(cells) > 5 and max(abs(cell["x"] - 5) for cell in cells) < 5
+
+
+@pytest.mark.parametrize(
+    ("sessions", "visits"),
+    [
+        (["10", "2", None], ["later", "first", ""]),
+        (["2024-11-02", "2024-03-30"], ["later", "first"]),
+        (["f3a9-77", "0b1c-12"], ["first", "later"]),
+        (["1", "1"], ["", ""]),
+    ],
+)
+def test_visits_go_by_number_or_date_and_otherwise_as_listed(sessions, visits):
+    recordings = tuple(Recording(source=None, name="", session=session) for session in sessions)
+    assert visits_of(Participant(id="a", recordings=recordings)) == visits
+
+
+def test_a_linear_head_learns_from_its_training_people_alone():
+    rows = roster()
+    embeddings = [own + [label, 0, 0, 0] for own, label in zip(windows(rows), rows.agitation, strict=True)]  # noqa: RUF005
+    split = halves(rows)
+    scores = linear_heads(rows, embeddings, split.known, ["agitation"]).scores["agitation"]
+    assert stats.spearmanr(scores[split.unseen], rows.agitation[split.unseen])[0] > 0.8
+    rows.agitation[split.unseen] = 0
+    assert (linear_heads(rows, embeddings, split.known, ["agitation"]).scores["agitation"] == scores).all()
+
+
+def test_what_a_site_imports_is_light():
+    modules = "sottovoce.evaluation.heldout, sottovoce.evaluation.histograms"
+    check = f"import sys, {modules}; sys.exit(bool({{'torch', 'sklearn', 'matplotlib'}} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", check], timeout=120).returncode == 0
