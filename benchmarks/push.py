@@ -2,7 +2,7 @@
 
 Run ``python benchmarks/push.py MODEL [DEVICES]``. The hub is a process of its own. The devices are real
 links in this one, each with its own key, connection and folder; they share the machine with the hub, and
-check the known answer here instead of in a child process. For comparison, the same number of plain
+update here, four at a time, instead of in child processes. For comparison, the same number of plain
 python-tuf clients then fetch the same files from Python's HTTP server, with no TLS and no known answer.
 First, one real ``edge run`` shows what a device holds in memory with its link up.
 """
@@ -22,9 +22,9 @@ import numpy as np
 import soundfile
 from tuf.ngclient import Updater
 
-from sottovoce.edge.link import trial
+from sottovoce.edge.link import errand, trial
 from sottovoce.edge.link.agent import Link
-from sottovoce.edge.link.joining import first_update, join
+from sottovoce.edge.link.joining import join
 from sottovoce.edge.link.shelf import Shelf
 from sottovoce.hub import fleet, releases
 from sottovoce.hub.creation import create_hub, rotate_key
@@ -34,7 +34,8 @@ from sottovoce.simulations.synthetic.voices import State, random_voice, speak
 from sottovoce.supervision import free_port, stop
 from sottovoce.wire.devices import Condition, Health
 
-ONE_AT_A_TIME = threading.Lock()
+AT_ONCE = 4
+ONE_AT_A_TIME, TURNS = threading.Lock(), threading.Semaphore(AT_ONCE)
 ALLOWED = (releases.NO_DP, releases.SIMULATION)
 
 
@@ -42,6 +43,18 @@ def known_answer(path: Path) -> None:
     """Check a bundle, as a device's child process would."""
     with ONE_AT_A_TIME:
         load_bundle(path)
+
+
+def in_turn(state: Path, _: object) -> errand.Outcome:
+    """Update in this process. Hundreds of busy threads would only fight over the interpreter."""
+    with TURNS:
+        return errand.run(state)
+
+
+def enrol(hub: Hub, state: Path) -> None:
+    """Do what ``hub invite`` and ``edge enroll`` do."""
+    join(state, fleet.invite(hub, state.name, 1), consent=True)
+    errand.run(state)
 
 
 @contextmanager
@@ -70,7 +83,7 @@ def arrivals(hub: Hub, column: str, count: int) -> list[float]:
     """Return the seconds until each device has reported this column."""
     started, times = time.monotonic(), []
     while len(times) < count:
-        if time.monotonic() - started > 900:
+        if time.monotonic() - started > 300:
             sys.exit(f"Only {len(times)} of {count} devices reported.")
         time.sleep(0.05)
         times += [time.monotonic() - started] * (
@@ -103,7 +116,7 @@ def one_device(hub: Hub, model: Path) -> None:
     minute = (speak(voice, State(), 60, rng) * 32767).astype("<i2").tobytes()
     with serving(hub):
         releases.publish(hub, model, allowed=ALLOWED)
-        first_update(state, join(state, fleet.invite(hub, "real", 1), consent=True))
+        enrol(hub, state)
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         subprocess.run([*edge, "onboard", *takes, "--state", state, "--accept-agitated"], check=True, **quiet)
         loop = subprocess.Popen(
@@ -130,7 +143,7 @@ def push(hub: Hub, model: Path, count: int) -> None:
         with ExitStack() as stack:
             for index in range(count):
                 state = hub.folder.parent / f"device-{index}"
-                first_update(state, join(state, fleet.invite(hub, state.name, 1), consent=True))
+                enrol(hub, state)
 
                 def health(shelf: Shelf = Shelf(state)) -> Health:  # noqa: B008
                     return Health(Condition.MONITORING, next((r.digest for r in shelf.usable()), None), ())
@@ -148,7 +161,7 @@ def push(hub: Hub, model: Path, count: int) -> None:
 
 
 def plain_tuf(hub: Hub, count: int) -> None:
-    """Serve the same files as a static repository. Four clients run at once, which its backlog allows."""
+    """Serve the same files as a static repository."""
     site, port = hub.folder.parent / "static", free_port()
     for name, data in hub.rows("SELECT name, data FROM files"):
         (site / name).parent.mkdir(parents=True, exist_ok=True)
@@ -163,7 +176,7 @@ def plain_tuf(hub: Hub, count: int) -> None:
 
     with server("http.server", port, "--bind", "127.0.0.1", "--directory", site) as process:
         started, before = time.monotonic(), cpu_seconds(process)
-        with ThreadPoolExecutor(4) as pool:
+        with ThreadPoolExecutor(AT_ONCE) as pool:
             list(pool.map(fetch, range(count)))
         print(
             f"Plain python-tuf: all {count} after {time.monotonic() - started:.1f} s. "
@@ -174,7 +187,8 @@ def plain_tuf(hub: Hub, count: int) -> None:
 def main(model: str, devices: str = "500") -> None:
     """Print the results."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    trial.failure_of = known_answer
+    trial.failure_of, errand.run_in_child = known_answer, in_turn
+    sys.setswitchinterval(0.1)
     with new_hub() as hub:
         one_device(hub, Path(model))
     with new_hub() as hub:

@@ -20,7 +20,8 @@ def enroll(
     ] = False,
 ) -> None:
     """Join a hub, and fetch its current model. The device's key is made here and never leaves."""
-    from sottovoce.edge.link.joining import first_update, join
+    from sottovoce.edge.link import errand
+    from sottovoce.edge.link.joining import join
     from sottovoce.edge.link.shelf import Shelf
     from sottovoce.wire.invitations import read_invitation
 
@@ -28,8 +29,8 @@ def enroll(
     enrolment = join(state, read_invitation(" ".join(invitation), "device"), consent=consent, replace=replace)
     shared = "health and review flags" if consent else "health alone, since --consent was not given"
     typer.echo(f"Enrolled as {enrolment.label} at {enrolment.host}. The hub gets {shared}.")
-    if fault := first_update(state, enrolment):
-        typer.echo(f"Warning: {fault} The loop will try again.", err=True)
+    if fault := errand.run(state):
+        typer.echo(f"Warning: {fault[1]} The loop will try again.", err=True)
     if releases := Shelf(state).usable():
         typer.echo(f"Release {releases[0].number} is ready. Next: sottovoce edge onboard")
     elif not fault:

@@ -1,9 +1,9 @@
 import pytest
 
-from sottovoce.edge.link import agent, trial
+from sottovoce.edge.link import agent, errand, trial
 from sottovoce.hub.creation import create_hub
 from sottovoce.hub.store import open_hub
-from tests.hub.rig import Served, failure_in_this_process
+from tests.hub.rig import Served, errand_in_this_process, failure_in_this_process
 
 
 @pytest.fixture
@@ -17,6 +17,7 @@ def unserved(tmp_path):
 @pytest.fixture
 def served(unserved, monkeypatch):
     monkeypatch.setattr(trial, "failure_of", failure_in_this_process)
+    monkeypatch.setattr(errand, "run_in_child", errand_in_this_process)
     monkeypatch.setattr(agent, "_FIRST_RETRY_SECONDS", 0.05)
     monkeypatch.setattr(agent, "_LAST_RETRY_SECONDS", 0.2)
     unserved.start()

@@ -10,6 +10,7 @@ import time
 import zipfile
 from pathlib import Path
 
+from sottovoce.edge.link import errand
 from sottovoce.edge.link.agent import Link
 from sottovoce.edge.link.connection import connect
 from sottovoce.edge.link.enrolment import describe, read_enrolment
@@ -26,6 +27,7 @@ from sottovoce.wire.devices import Condition, Health
 
 SAMPLE = Path(__file__).parents[1] / "released" / "0.1" / "run" / "model.sottovoce"
 _ONE_AT_A_TIME = threading.Lock()
+_A_FEW_AT_A_TIME = threading.Semaphore(2)
 
 
 def write_bundle(path, *, encoder=0, change=lambda files: None, **manifest):
@@ -51,6 +53,12 @@ def failure_in_this_process(bundle):
     except SottovoceError as error:
         return str(error)
     return None
+
+
+def errand_in_this_process(state, abandoned):
+    """Simulated devices take turns, because hundreds of busy threads only fight over the interpreter."""
+    with _A_FEW_AT_A_TIME:
+        return None if abandoned() else errand.run(state)
 
 
 def eventually(condition, seconds=60):

@@ -10,6 +10,7 @@ import sys
 import time
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -17,6 +18,7 @@ import pytest
 from sottovoce.edge.link import agent, connection
 from sottovoce.edge.link.connection import Connection, HubError, connect
 from sottovoce.edge.link.enrolment import describe, leave
+from sottovoce.edge.link.errand import run_in_child
 from sottovoce.edge.link.joining import join
 from sottovoce.hub import fleet
 from sottovoce.hub.store import DAY
@@ -62,7 +64,9 @@ def test_a_release_is_pushed_without_polling(served, device, monkeypatch):
 
 
 @pytest.mark.parametrize("count", [25, pytest.param(500, marks=pytest.mark.soak)])
-def test_one_hub_pushes_to_many_devices(served, count):
+def test_one_hub_pushes_to_many_devices(served, count, request):
+    request.addfinalizer(partial(sys.setswitchinterval, sys.getswitchinterval()))
+    sys.setswitchinterval(0.1)  # or the threads that wait for the interpreter wake all the time
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     devices = [served.device(f"Device {index}") for index in range(count)]
     with ExitStack() as stack:
@@ -221,7 +225,7 @@ def test_an_ageing_certificate_is_renewed_with_a_new_key(served, device):
     old, then = device.enrolment, datetime.now(UTC) - timedelta(days=300)
     request = signing_request(old.key.encode())
     ageing = Authority.load(served.hub.folder).issue_client(request, old.device, days=365, now=then)
-    dataclasses.replace(old, certificate=ageing.decode()).save(device.state)
+    dataclasses.replace(old, certificate=ageing.decode(), valid_from=then.timestamp()).save(device.state)
     with device.link():
         eventually(lambda: device.enrolment.key != old.key)
         served.publish("second")
@@ -241,6 +245,34 @@ def test_a_damaged_enrolment_is_reported_and_a_running_link_picks_up_the_new_one
 def test_a_loop_that_cannot_give_its_health_is_reported_as_faulty(served, device):
     with agent.Link(device.state, lambda: 1 / 0, lambda text: 1 / 0):
         eventually(lambda: served.seen()["condition"] == "fault")
+
+
+def test_a_quiet_hub_is_checked_anyway(served, device, monkeypatch):
+    monkeypatch.setattr(agent, "_RECHECK_SECONDS", 0.2)
+    with device.link():
+        eventually(lambda: served.seen()["seen_at"])
+        for _ in range(2):
+            eventually(device.shelf.usable)[0].path.unlink()
+        eventually(device.numbers)
+
+
+def test_a_child_that_is_killed_or_abandoned_is_a_fault_and_no_more(served, device):
+    served.publish("second")
+    assert "status -9" in run_in_child(device.state, lambda: True)[1]
+    assert device.runs() == 1
+
+
+def test_a_running_link_keeps_tuf_and_cryptography_out_of_the_loops_memory(served, device):
+    served.publish("second")
+    script = (
+        "import sys, pathlib; from sottovoce.edge.link.agent import Link\n"
+        "with Link(pathlib.Path(sys.argv[1]), None, print): input()\n"
+        "print({'grpc', 'tuf', 'cryptography', 'numpy'} & set(sys.modules))"
+    )
+    command = [sys.executable, "-c", script, device.state]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as loop:
+        eventually(lambda: served.seen()["newest"] == 2)
+        assert loop.communicate("\n", 60)[0] == "{'grpc'}\n"
 
 
 def test_a_link_with_no_enrolment_writes_nothing_and_imports_nothing_heavy(tmp_path):

@@ -1,6 +1,6 @@
 """Keeps a device in touch with its hub, beside the monitoring loop.
 
-One thread reports health. While it is connected, a second holds the stream of news and takes updates,
+One thread reports health. While it is connected, a second holds the stream of news and sends for updates,
 so that a slow download never holds up a flag.
 """
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _HEARTBEAT_SECONDS = 60
 _LOOK_SECONDS = 5  # between looks at the loop's health, and for an enrolment
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 1.0, 60.0
-_RECHECK_SECONDS, _RETRY_UPDATE_SECONDS = 3600, 120  # without news: a hub that says nothing may be frozen
+_RECHECK_SECONDS, _RETRY_UPDATE_SECONDS = 6 * 3600, 300  # a hub that sends no news may be frozen
 _SAVE_SECONDS = 600  # between writes of the last contact, to spare the card
 _PARTING_SECONDS = 3
 
@@ -44,6 +44,9 @@ class Link:
         self._contact = read_contact(state)
         self._update_fault: UpdateFault | None = None
         self._hub: Connection | None = None
+        self._device: str | None = None
+        self._revision: bytes | None = None  # the hub's, at the last look for updates
+        self._check_at = 0.0
 
     def __enter__(self) -> Self:
         self._contact = replace(self._contact, link_error=None, update_error=None)  # so each is logged anew
@@ -85,6 +88,8 @@ class Link:
         from sottovoce.edge.link.connection import connect
         from sottovoce.wire.device_calls import Call
 
+        if self._update_fault or enrolment.device != self._device:
+            self._device, self._revision = enrolment.device, None  # look for updates at once
         ended: list[Exception] = []
         sent, due, follower = None, time.monotonic(), None
         try:
@@ -102,9 +107,7 @@ class Link:
                     if ended:
                         raise ended[0]
                     if follower is None:
-                        follower = threading.Thread(
-                            target=self._follow, args=(enrolment, self._hub, ended), daemon=True
-                        )
+                        follower = threading.Thread(target=self._follow, args=(self._hub, ended), daemon=True)
                         follower.start()
                     self._wake.wait(min(_LOOK_SECONDS, due - time.monotonic()))
         finally:
@@ -112,24 +115,24 @@ class Link:
             if follower:
                 follower.join(_PARTING_SECONDS)
 
-    def _follow(self, enrolment: Enrolment, hub: "Connection", ended: list[Exception]) -> None:
-        try:
-            from sottovoce.edge.link.joining import renew_if_due
-            from sottovoce.edge.link.updates import UpdateError, Updates
+    def _follow(self, hub: "Connection", ended: list[Exception]) -> None:
+        def abandoned() -> bool:
+            return hub is not self._hub or self._stop.is_set()
 
-            updates, revision = Updates(self._state, enrolment), None
+        try:
+            from sottovoce.edge.link import errand
+
             while True:
-                patient = revision is not None and self._update_fault is None
-                revision = hub.await_news(revision, _RECHECK_SECONDS if patient else _RETRY_UPDATE_SECONDS)
-                try:
-                    updates.catch_up(hub)
-                    self._update_fault, text = None, None
-                except UpdateError as error:
-                    if hub is not self._hub or self._stop.is_set():
-                        return  # we hung up on it ourselves
-                    self._update_fault, text = error.fault, str(error)
+                wait = _RETRY_UPDATE_SECONDS if self._revision is None else self._check_at - time.monotonic()
+                revision = hub.await_news(self._revision, max(wait, _FIRST_RETRY_SECONDS))
+                outcome = errand.run_in_child(self._state, abandoned)
+                if abandoned():
+                    return
+                self._update_fault, text = outcome or (None, None)
+                settled = self._update_fault in (None, UpdateFault.BAD_MODEL)
+                self._check_at = time.monotonic() + (_RECHECK_SECONDS if settled else _RETRY_UPDATE_SECONDS)
+                self._revision = revision
                 self._note(update_error=text)
-                renew_if_due(self._state, enrolment, hub)
                 self._wake.set()
         except Exception as error:
             ended.append(error)

@@ -7,7 +7,6 @@ from typing import Any
 
 from sottovoce.edge.link.enrolment import Enrolment
 from sottovoce.errors import SottovoceError
-from sottovoce.wire.certificates import validity
 from sottovoce.wire.device_calls import MAX_MESSAGE_BYTES, SERVICE, Call, address, grpc
 
 _CALL_SECONDS = 20
@@ -96,26 +95,20 @@ class Connection:
 @contextmanager
 def connect(enrolment: Enrolment) -> Iterator[Connection]:
     """Open the mutual-TLS channel of an enrolled device."""
-    check_clock(enrolment.certificate.encode())
+    check_clock(enrolment.valid_from, enrolment.valid_until)
     identity = enrolment.key.encode(), enrolment.certificate.encode()
     with closing(Connection(enrolment.host, enrolment.port, enrolment.authority.encode(), *identity)) as hub:
         yield hub
 
 
-def check_clock(certificate: bytes) -> None:
+def check_clock(start: float, end: float) -> None:
     """Refuse to go on outside a certificate's life. Under a clock that is behind, nothing looks expired."""
-    try:
-        start, end = validity(certificate)
-    except ValueError as error:
+    today, last = (time.strftime("%Y-%m-%d", time.gmtime(moment)) for moment in (time.time(), end))
+    if time.time() < start:
+        raise HubError(f"This device's clock says {today}, so it cannot trust the hub. Set the clock.")
+    if time.time() > end:
         raise HubError(
-            "This device's certificate is damaged. Run `sottovoce edge enroll --replace`."
-        ) from error
-    today = time.strftime("%Y-%m-%d", time.gmtime(time.time()))
-    if time.time() < start.timestamp():
-        raise HubError(f"This device's clock says {today}, so the link waits until it is set.")
-    if time.time() > end.timestamp():
-        raise HubError(
-            f"This device's certificate ended on {end:%Y-%m-%d}, and its clock says {today}. If that is right, "
+            f"This device's certificate ended on {last}, and its clock says {today}. If that is right, "
             "ask for a new invitation, and run `sottovoce edge enroll --replace`."
         )
 

@@ -24,6 +24,8 @@ class Enrolment:
     authority: str
     root: str  # the TUF root that the invitation pinned
     certificate: str
+    valid_from: float  # the certificate's, in Unix seconds, so that the loop need not parse it
+    valid_until: float
     key: str = field(repr=False)
 
     def save(self, state: Path) -> None:

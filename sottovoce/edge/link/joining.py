@@ -6,16 +6,18 @@ import json
 import time
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import Any
 
-from sottovoce.edge.link.connection import Connection, HubError, check_clock, connect
+from sottovoce.edge.link.connection import Connection, HubError, check_clock
 from sottovoce.edge.link.enrolment import Contact, Enrolment, describe, read_enrolment
 from sottovoce.edge.link.records import link_folder, locked
-from sottovoce.edge.link.updates import UpdateError, Updates
 from sottovoce.errors import SottovoceError
 from sottovoce.files import write_atomically
 from sottovoce.wire.certificates import new_key, signing_request, validity
 from sottovoce.wire.device_calls import Call
 from sottovoce.wire.invitations import Invitation
+
+_RENEWAL_SECONDS = 30 * 86_400
 
 
 def join(state: Path, invitation: Invitation, *, consent: bool, replace: bool = False) -> Enrolment:
@@ -25,7 +27,7 @@ def join(state: Path, invitation: Invitation, *, consent: bool, replace: bool = 
             f"{state}: is already enrolled. To enrol the same wearer again, add --replace. "
             "For another wearer, run `sottovoce edge forget` first."
         )
-    check_clock(invitation.authority)
+    check_clock(*_life(invitation.authority))
     state.mkdir(0o700, parents=True, exist_ok=True)
     link_folder(state).mkdir(0o700, exist_ok=True)
     pending = link_folder(state) / "pending.key"
@@ -41,8 +43,10 @@ def join(state: Path, invitation: Invitation, *, consent: bool, replace: bool = 
             port=int(invitation.terms["port"]),
             consent=consent,
             authority=invitation.authority.decode(),
-            key=key.decode(),
-            **{name: str(given[name]) for name in ("device", "label", "certificate", "root")},
+            device=str(given["device"]),
+            label=str(given["label"]),
+            root=str(given["root"]),
+            **_identity(key, str(given["certificate"]).encode()),
         )
     except (ValueError, KeyError, TypeError) as error:
         raise HubError("The hub's answer cannot be read. Upgrade Sottovoce on both.") from error
@@ -51,37 +55,31 @@ def join(state: Path, invitation: Invitation, *, consent: bool, replace: bool = 
     with locked(state):
         enrolment.save(state)
     pending.unlink()
+    Contact(last_contact=time.time()).save(state)
     return enrolment
-
-
-def first_update(state: Path, enrolment: Enrolment) -> str | None:
-    """Fetch the current model, so that onboarding can follow at once. Return what went wrong, if anything."""
-    fault = None
-    try:
-        with connect(enrolment) as hub:
-            Updates(state, enrolment).catch_up(hub)
-    except (UpdateError, HubError) as error:
-        fault = str(error)
-    Contact(last_contact=time.time(), update_error=fault).save(state)
-    return fault
 
 
 def renew_if_due(state: Path, enrolment: Enrolment, hub: Connection) -> None:
     """Get a certificate for a new key, once a month of the present one has passed."""
-    if not _is_due(enrolment.certificate.encode()):
+    if time.time() < enrolment.valid_from + _RENEWAL_SECONDS:
         return
     key = new_key()
-    certificate = hub.ask(Call.RENEW, signing_request(key))
-    check_clock(certificate)
-    if _is_due(certificate):  # our clock is ahead, and taking it would start another renewal at once
+    renewed = dataclasses.replace(enrolment, **_identity(key, hub.ask(Call.RENEW, signing_request(key))))
+    if time.time() > renewed.valid_from + _RENEWAL_SECONDS:  # our clock is ahead: we would renew for ever
         return
     with suppress(OSError), locked(state):  # on a full card the old certificate goes on serving
         if read_enrolment(state) == enrolment:
-            dataclasses.replace(enrolment, key=key.decode(), certificate=certificate.decode()).save(state)
+            renewed.save(state)
 
 
-def _is_due(certificate: bytes) -> bool:
-    return time.time() > validity(certificate)[0].timestamp() + 30 * 86_400
+def _identity(key: bytes, certificate: bytes) -> dict[str, Any]:
+    start, end = _life(certificate)
+    return {"key": key.decode(), "certificate": certificate.decode(), "valid_from": start, "valid_until": end}
+
+
+def _life(certificate: bytes) -> tuple[float, float]:
+    start, end = validity(certificate)
+    return start.timestamp(), end.timestamp()
 
 
 def _kept_key(path: Path) -> bytes:

@@ -13,7 +13,7 @@ from tuf.api import exceptions
 from tuf.ngclient import FetcherInterface, TargetFile, Updater, UpdaterConfig
 
 from sottovoce.edge.link import trial
-from sottovoce.edge.link.connection import Connection, HubError, check_clock
+from sottovoce.edge.link.connection import Connection, HubError
 from sottovoce.edge.link.enrolment import Enrolment
 from sottovoce.edge.link.records import flush, link_folder, locked
 from sottovoce.edge.link.shelf import Shelf
@@ -67,7 +67,7 @@ class _Fetcher(FetcherInterface):
 
 
 class Updates:
-    """One device's updates. A bundle that fails here is not tried again until the next connection."""
+    """One look for updates. A bundle that fails its trial is not fetched twice in it."""
 
     def __init__(self, state: Path, enrolment: Enrolment) -> None:
         self._state, self._enrolment = state, enrolment
@@ -77,7 +77,6 @@ class Updates:
 
     def catch_up(self, hub: Connection) -> None:
         """Drop what was withdrawn, and fetch and try what is new."""
-        check_clock(self._enrolment.certificate.encode())
         try:
             with locked(self._state):
                 updater = self._refreshed(hub)
