@@ -11,10 +11,10 @@ from sottovoce.corpora.survey import site_warnings
 from sottovoce.methods.build import build_learner, untrained_blocks
 from sottovoce.methods.learner import Learner
 from sottovoce.methods.plan import study_tasks
-from sottovoce.models.public import public_weights
 from sottovoce.models.shipping import goes_to_a_device
 from sottovoce.progress import SILENT, Progress
 from sottovoce.runtime.codes import TASKS
+from sottovoce.server.facts import model_facts
 from sottovoce.simulations.assessment import Assessor
 from sottovoce.simulations.curves import Snapshots
 from sottovoce.simulations.enrolment import Enrolled, enrol, idle_warnings
@@ -47,7 +47,7 @@ def simulate(
     watch = snapshots.watch if any(site.held_out for site in enrolled) else None
     trained, privacy = train(study, enrolled, cache, log, watch)
     synthetic = any(cohort.synthetic for cohort in cohorts)
-    model = _model_facts(study, build_learner(study, study_tasks(site.card for site in enrolled)))
+    model = model_facts(study, build_learner(study, study_tasks(site.card for site in enrolled)))
     about = {"study": study.name, "simulation": True, "synthetic": synthetic, "model": model}
     bundle, scorer = ship(
         study, trained, privacy=privacy, about=about | {"private_results": trained.private_results}
@@ -87,27 +87,8 @@ def _announce(study: Study, cohorts: Sequence[Cohort], learner: Learner, progres
             f"These blocks have no public weights and no stage trains them, so they stay random: "
             f"{', '.join(blocks)}. Add them under train if they are meant to learn."
         )
-    for kind, name in _sources(study, learner).items():
+    for kind, name in model_facts(study, learner)["sources"].items():
         progress.note(f"{kind.capitalize()}: {name}")
-
-
-def _sources(study: Study, learner: Learner) -> dict[str, str]:
-    sources = {kind: name for term in learner.terms.values() for kind, name in term.sources().items()}
-    if study.voting.text_model:
-        sources["text voters' model"] = study.voting.text_model
-    if study.model.weights != "none":
-        origin = "shipped" if study.model.weights == "public" else "from a file"
-        sources["public weights"] = f"{origin}, SHA-256 {public_weights(study.model.weights).digest[:16]}"
-    return sources
-
-
-def _model_facts(study: Study, learner: Learner) -> dict[str, Any]:
-    return {
-        "backbone": study.model.backbone,
-        "trained_weights": sum(weight.numel() for weight in learner.weights(study.stages).values()),
-        "objectives": study.objective_names,
-        "sources": _sources(study, learner),
-    }
 
 
 def _data_facts(cohorts: Sequence[Cohort], enrolled: Sequence[Enrolled]) -> dict[str, Any]:

@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 from scipy.stats import multivariate_normal
 from sklearn import metrics as reference
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.feature_selection import mutual_info_classif
+from sklearn.linear_model import LogisticRegression
 
 from sottovoce.evaluation.leakage.attributes import AttributeAttack
 from sottovoce.evaluation.leakage.information import code_entropy_bits, mutual_information_bits
@@ -191,3 +194,26 @@ def test_a_constant_code_is_at_chance(known):
     found = attacked(roster(people=16, agitation=[1.0]), codes, error=0.0, split=halves(rows, known))
     assert (found["code_entropy_bits"], own(found, "speaker")["figure"]["value"]) == (0, 0.5)
     json.dumps(found, allow_nan=False)
+
+
+@pytest.mark.parametrize("strength", [0.3, 1])
+def test_the_attackers_are_no_weaker_than_scikit_learns_plain_ones(strength):
+    rows = roster(people=60, clips=12)
+    codes, split = windows(rows, sex=2 * strength, voice=strength, width=8), halves(rows, 40)
+    points, found = np.mean(codes, axis=1), attacked(rows, codes, split=split)
+    known, unseen = points[split.known], points[split.unseen]
+    for plain in (LogisticRegression(), HistGradientBoostingClassifier(max_depth=3, random_state=0)):
+        guesses = plain.fit(known, rows.sex[split.known]).predict(unseen)
+        reached = reference.balanced_accuracy_score(rows.sex[split.unseen], guesses)
+        assert own(found, "sex")["figure"]["value"] > reached - 0.03
+    placed = (
+        LinearDiscriminantAnalysis()
+        .fit(known, rows.person[split.known])
+        .transform(unseen)
+        .reshape(20, 12, -1)
+    )
+    likeness = reference.pairwise.cosine_similarity(
+        placed[:, 3:].reshape(180, -1), placed[:, :3].mean(axis=1)
+    )
+    false, true, _ = reference.roc_curve(np.eye(20).repeat(9, axis=0).ravel(), likeness.ravel())
+    assert own(found, "speaker")["figure"]["value"] < np.interp(0, false + true - 1, false) + 0.03

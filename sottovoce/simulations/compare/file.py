@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -223,7 +224,7 @@ def _put(data: Any, path: list[str], value: Any) -> None:
         for stage in picked:
             _put(stage, rest if key.isdecimal() else path, value)
     elif not rest:
-        data[key] = dict(value) if isinstance(value, dict) else value
+        data[key] = deepcopy(value)
     else:
         _put(data.setdefault(key, {}), [".".join(rest)] if key in _REPLACED_WHOLE else rest, value)
 

@@ -76,6 +76,7 @@ class Sweep:
         base = self._comparison.base
         study = variant.study or Study(sites=base.sites, seed=base.seed, holdout=0)
         if (key := (study.front_end, study.sites, study.seed)) not in self._runners:
+            self._runners = dict(list(self._runners.items())[-1:])  # each holds a whole corpus's embeddings
             self._runners[key] = Runner(
                 study, self._cohorts, self._comparison.settings, self._task, self._log
             )
