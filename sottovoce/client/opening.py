@@ -61,4 +61,8 @@ def refuse_if_not_allowed(folder: SiteFolder, study: Study) -> None:
     spent = folder.ledger.book().tally
     to_come = Counter(charges_of(study)) - Counter(spent)
     if reason := folder.ledger.meter.refusal(spent, to_come, folder.policy().cap):
-        raise RefusedError(Refusal.OVER_BUDGET, f"The study {study.name} does not fit: {reason}.")
+        sampled = any(charge.sample_rate < 1 for charge in to_come) and folder.ledger.meter.order is None
+        advice = " This cohort's accountant gives no credit for sampling, so ask for a sample_rate of 1."
+        raise RefusedError(
+            Refusal.OVER_BUDGET, f"The study {study.name} does not fit: {reason}.{advice if sampled else ''}"
+        )

@@ -1,7 +1,7 @@
 """The studies that were submitted, and where each stands. They run one at a time, oldest first."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
@@ -92,6 +92,8 @@ class Docket:
 
     def submit(self, name: str, offer: Offer, rules: Rules) -> None:
         """Queue a study, or give new rules to one that is not finished and let it go on."""
+        if (earlier := self.job(offer.study)) and earlier.rules.synthetic:  # earlier rounds are in the model
+            rules = replace(rules, synthetic=True)
         with self.folder.database() as database:
             changed = database.execute(
                 "INSERT INTO studies VALUES (?, ?, ?, ?, 1, 'queued', '', '{}') ON CONFLICT DO UPDATE SET "

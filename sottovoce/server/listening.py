@@ -67,7 +67,7 @@ def _server(app: ASGIApp, **tls: Any) -> uvicorn.Server:
         http=_Impatient,
         ws="none",
         lifespan="off",
-        log_level="critical",
+        log_level="error",
         proxy_headers=False,
         server_header=False,
         limit_concurrency=_MOST_CONNECTIONS,

@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from sottovoce.errors import SottovoceError
+from sottovoce.server.folder import CoordinatorFolder
 from sottovoce.supervision import free_port, stop
+from sottovoce.wire.checkup import route_checks
 
 T = TypeVar("T")
 COORDINATOR = "coordinator"
@@ -61,7 +63,12 @@ class LocalDeployment:
     def start_coordinator(self, *options: object) -> None:
         """Start the coordinator, and wait until a site could join."""
         self.start(COORDINATOR, "server", "start", "--listen", self.host, "--status-port", 0, *options)
-        self.until(self._answers, "the coordinator to start")
+        self.wait_for_gateway()
+
+    def wait_for_gateway(self) -> None:
+        """Wait until the gateway answers."""
+        route = CoordinatorFolder(self.root / COORDINATOR).route()
+        self.until(lambda: all(check.passed for check in route_checks(route)), "the coordinator to start")
 
     def start_site(self, site: str, corpus: Path, *options: object, under: Sequence[str] = ()) -> None:
         """Start a site, perhaps under a command such as ``nsenter``."""
@@ -103,9 +110,3 @@ class LocalDeployment:
                 raise SottovoceError("\n".join([f"Gave up waiting for {what}.", *logs]))
             time.sleep(every)
         return result
-
-    def _answers(self) -> bool:
-        from sottovoce.server.folder import CoordinatorFolder
-        from sottovoce.wire.checkup import route_checks
-
-        return all(check.passed for check in route_checks(CoordinatorFolder(self.root / COORDINATOR).route()))

@@ -1,0 +1,147 @@
+"""How long a round takes beside stock SuperNodes, and whether memory stays flat. On synthetic voices.
+
+python benchmarks/rounds.py            # both kinds of site, on one coordinator, with the same ClientApp
+python benchmarks/rounds.py --memory   # every process, over 200 rounds
+"""
+
+import argparse
+import json
+import logging
+import re
+import statistics
+from itertools import pairwise
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from sottovoce.server.docket import Docket, State
+from sottovoce.server.folder import CoordinatorFolder
+from sottovoce.server.link import Link
+from sottovoce.server.runner import Runner
+from sottovoce.server.service import link_and_gateway
+from sottovoce.server.watch import SERVER_LOG
+from sottovoce.simulations.demos.deployment import COORDINATOR, LocalDeployment
+from sottovoce.simulations.demos.stock import shipped_app, start_stock_node
+from sottovoce.simulations.reference import public_embeddings
+from sottovoce.simulations.synthetic.cohort import write_small_cohort
+from sottovoce.supervision import free_port, running, stop
+
+_PEOPLE = 12
+_SAME_CLIENT_APP = """\
+import os
+from pathlib import Path
+from sottovoce.cli.processes import device_scorer
+from sottovoce.client.keeper import keeper_app
+client = keeper_app(Path(os.environ["SITE"]), Path(os.environ["CORPUS"]), device_scorer)
+"""
+
+
+class _RoundEnds(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.times: list[float] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.getMessage().endswith("rounds done."):
+            self.times.append(record.created)
+
+
+def compare(root: Path, sites: int, rounds: int) -> dict[str, float]:
+    """Return the median seconds of a round of the default study with each kind of site."""
+    corpus = write_small_cohort(root / "corpus", _PEOPLE)
+    with LocalDeployment(root) as deployment:
+        folder, port = CoordinatorFolder(root / COORDINATOR), free_port()
+        folder.run.mkdir()
+        children = link_and_gateway(
+            folder, link_port=port, host=deployment.host, port=deployment.port, status_port=free_port()
+        )
+        deployment.services |= {child.name: child.start() for child in children}
+        deployment.wait_for_gateway()
+        runner = Runner(Link(folder, port), public_embeddings, app=shipped_app(_SAME_CLIENT_APP))
+        names, seconds = _joined(deployment, sites), {}
+        for kind in ("sottovoce", "stock"):
+            for site in names:
+                if kind == "stock":
+                    own = {"SITE": str(root / site), "CORPUS": str(corpus)}
+                    deployment.services[site] = start_stock_node(deployment, site, **own)
+                else:
+                    deployment.start_site(site, corpus)
+            seconds[kind] = _round_seconds(runner, _approved(deployment, names, kind, rounds))
+            stop([deployment.services.pop(site) for site in names])
+    return seconds
+
+
+def memory(root: Path, sites: int, rounds: int) -> dict[str, tuple[float, float]]:
+    """Return each process's own memory in MB, after a tenth of the rounds and just before the last."""
+    corpus = write_small_cohort(root / "corpus", _PEOPLE)
+    with LocalDeployment(root) as deployment:
+        deployment.start_coordinator()
+        names, docket = _joined(deployment, sites), Docket(CoordinatorFolder(root / COORDINATOR))
+        for site in names:
+            deployment.start_site(site, corpus)
+        hash_ = _approved(deployment, names, "long", rounds + 5)
+
+        def sample(after: int) -> dict[tuple[str, int], float]:
+            deployment.until(lambda: docket.jobs()[0].progress.get("rounds_done", 0) >= after, "rounds", 3600)
+            services = {name: running(root / name / "run") or {} for name in (COORDINATOR, *names)}
+            return {
+                (f"{service} {name}", process): _megabytes(process)
+                for service, facts in services.items()
+                for name, process in facts["processes"].items()
+            }
+
+        early, late = sample(rounds // 10), sample(rounds)
+        if deployment.ended(hash_, every=3)["state"] != "finished" or early.keys() != late.keys():
+            raise SystemExit("The study did not finish, or a process restarted.")
+    return {name: (early[name, process], late[name, process]) for name, process in early}
+
+
+def _joined(deployment: LocalDeployment, sites: int) -> list[str]:
+    names = [f"site-{number + 1}" for number in range(sites)]
+    for site in names:
+        deployment.add_site(site, "--size", _PEOPLE, "--holdout", 0, "--test-data")
+    return names
+
+
+def _approved(deployment: LocalDeployment, sites: list[str], name: str, rounds: int) -> str:
+    (study := deployment.root / f"{name}.yaml").write_text(f"name: {name}\nstages: [{{rounds: {rounds}}}]\n")
+    hash_ = deployment.submit(study, "--quorum", len(sites), "--wait", 600)
+    for site in sites:
+        deployment.at(site, "approve", hash_)
+    return hash_
+
+
+def _round_seconds(runner: Runner, hash_: str) -> float:
+    """The first round is left out, since there a site also encodes its people."""
+    docket, ends = Docket(runner.link.folder), _RoundEnds()
+    SERVER_LOG.setLevel(logging.INFO)
+    SERVER_LOG.addHandler(ends)
+    while job := docket.next():
+        runner.conduct(job)
+    SERVER_LOG.removeHandler(ends)
+    if (job := next(job for job in docket.jobs() if job.hash == hash_)).state != State.FINISHED:
+        raise SystemExit(job.message)
+    return statistics.median(later - earlier for earlier, later in pairwise(ends.times[1:]))
+
+
+def _megabytes(process: int) -> float:
+    return int(re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{process}/status").read_text())[0]) / 1024
+
+
+def main() -> None:
+    """Print the figures as JSON."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--memory", action="store_true")
+    parser.add_argument("--sites", type=int, default=3)
+    parser.add_argument("--rounds", type=int, help="default: 5, or 200 with --memory")
+    asked = parser.parse_args()
+    with TemporaryDirectory(prefix="sottovoce-rounds-") as root:
+        if asked.memory:
+            sizes = memory(Path(root), asked.sites, asked.rounds or 200)
+            print(json.dumps({name: [round(size, 1) for size in both] for name, both in sizes.items()}))
+        else:
+            seconds = compare(Path(root), asked.sites, asked.rounds or 5)
+            print(json.dumps(seconds | {"ratio": seconds["sottovoce"] / seconds["stock"]}))
+
+
+if __name__ == "__main__":
+    main()

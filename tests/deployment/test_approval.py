@@ -1,0 +1,162 @@
+"""An offer is data from outside: it cannot make a site read, fetch or run what was not approved."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from sottovoce.client import approval
+from sottovoce.client.connection import CONNECTION, read_connection
+from sottovoce.client.decisions import Decisions, chosen
+from sottovoce.client.description import described
+from sottovoce.client.opening import open_site
+from sottovoce.errors import SottovoceError
+from sottovoce.models.public import SHIPPED, public_weights
+from sottovoce.privacy.ledger import Ledger
+from sottovoce.runtime.codes import TASKS
+from sottovoce.simulations.audit.rig import nudged_weights
+from sottovoce.study.schema import Study
+from sottovoce.wire.certificates import Authority, new_key
+from sottovoce.wire.messages import Refusal, RefusedError, RoundRequest
+from sottovoce.wire.route import Route
+from sottovoce.wire.sites import Offer, sha256
+from tests.privacy.helpers import new_folder, quick_study
+
+STUDY = quick_study()
+
+
+def connect(site):
+    route = {"host": "127.0.0.1", "port": 1, "authority": Authority.create("test").certificate.decode()}
+    (site.path / CONNECTION).write_text(
+        json.dumps({"version": 1, "name": "n", "key": new_key().decode()} | route)
+    )
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    """A site that has joined. Any call that it makes is answered from ``site.served``."""
+    folder = new_folder(tmp_path)
+    connect(folder)
+    folder.served = []
+    monkeypatch.setattr(Route, "fetch", lambda *_: folder.served.pop())
+    return folder
+
+
+def offer_of(study=STUDY, **changes):
+    settings = study.model_dump() | changes
+    digest = sha256(repr(Study.model_validate(settings).model_dump()).encode())
+    return Offer(study=digest, settings=json.dumps(settings), public_weights=public_weights("public").digest)
+
+
+def approve(site, offer, *allowed):
+    return approval.approve(site, read_connection(site.path), offer, allowed)
+
+
+def test_the_description_says_what_is_used_done_sent_and_spent(site):
+    text = " ".join(
+        described(site, offer_of(quick_study(stage={"objectives": {"task": 1, "mine": 1}}))).split()
+    )
+    for fact in ("labels for agitation and depression; sex and age.", "task: learn", "each of 3 rounds"):
+        assert fact in text
+    assert "from 0.00 to 3.00, of a cap of 8" in text and "transcripts" not in text and "awaiting" in text
+    assert "clip_norm: 0.15" in described(site, offer_of(), settings=True)
+    assert "\x1b" not in described(site, offer_of(name="\x1b[2Jharmless\u202e"), settings=True)
+
+
+@pytest.mark.parametrize(
+    ("offer", "said"),
+    [
+        (replace(offer_of(privacy={"epsilon": 7}), settings=offer_of().settings), "do not have that hash"),
+        (replace(offer_of(), settings="[" * 100_000), "cannot be used"),
+        (replace(offer_of(), settings="[]"), "cannot be used"),
+        (replace(offer_of(), settings='{"plugin": "code.py"}'), "cannot be used"),
+        (replace(offer_of(), public_weights="0" * 64), "public weights are not those"),
+        (offer_of(model={"weights": str(SHIPPED)}), "names a file on this machine"),
+        (offer_of(stages=[{"objectives": {"theirs": 1}}]), "Code is never taken"),
+        (offer_of(privacy={"epsilon": float("inf")}), "it has no noise"),
+        (offer_of(seed=1), "it has a seed"),
+        (offer_of(stages=[{"sample_rate": 0.05, "rounds": 3}]), "no credit for sampling"),
+        (offer_of(privacy={"epsilon": 9}), "lifetime epsilon of 8"),
+    ],
+)
+def test_an_unfit_offer_is_shown_as_refused_and_cannot_be_approved(site, offer, said):
+    assert said in " ".join(described(site, offer).split())
+    with pytest.raises(SottovoceError, match=said):
+        approve(site, offer)
+    assert not Decisions(site.path).all()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"voting": {"text_model": "theirs"}},
+        {"front_end": {"input": "wav2vec2", "wav2vec2_model": "theirs"}},
+        {"stages": [{}], "methods": {"mine": {"text_model": "theirs"}}},
+        {"stages": [{}], "methods": {"mine": {"source": "transcripts"}}},
+        {"stages": [{}], "methods": {"ussd": {"speaker_model": "ecapa"}}},
+    ],
+)
+def test_no_outside_model_is_touched_until_it_is_allowed_by_name(site, monkeypatch, changes):
+    def touched(*_):
+        raise LookupError
+
+    monkeypatch.setattr(approval, "runnable", touched)
+    offer = offer_of(**changes)
+    (name,) = approval.outside_models(Study.model_validate(json.loads(offer.settings)))
+    assert f"Fetches     {name}" in described(site, offer)
+    with pytest.raises(SottovoceError, match="--allow-model"):
+        approve(site, offer, "another")
+    with pytest.raises(LookupError):
+        approve(site, offer, name)
+
+
+def test_a_weights_file_is_fetched_once_and_checked_by_hash_at_every_use(site):
+    offer = offer_of(model={"weights": sha256(weights := SHIPPED.read_bytes())})
+    site.served += [weights, weights + b" "]
+    with pytest.raises(SottovoceError, match="other weights"):
+        approve(site, offer)
+    assert approve(site, offer).digest() == approve(site, offer).digest() == offer.study
+    stored = site.path / "weights" / sha256(weights)
+    stored.write_bytes(weights[:-2] + b"\1\1")
+    with pytest.raises(SottovoceError, match="not the same here"):
+        approval.runnable(site.path, offer)
+
+
+def test_an_approval_holds_for_one_study_from_one_coordinator(site):
+    approve(site, offer := offer_of())
+    decisions = Decisions(site.path)
+    assert decisions.on(offer.study).approved and not decisions.on(offer_of(name="changed").study)
+    assert not decisions.on(f"../studies/{offer.study}") and not decisions.on(None)
+    connect(site)
+    assert not decisions.on(offer.study)
+
+
+def test_a_hash_may_be_pasted_untidily_but_not_shortened():
+    offer = offer_of()
+    assert chosen([offer], f" '{offer.study[:16]}\n{offer.study[16:32].upper()}' ") == offer
+    for given, said in [(offer.study[:31], "all 32 digits"), ("0" * 32, "has a new one")]:
+        with pytest.raises(SottovoceError, match=said):
+            chosen([offer], given)
+
+
+@pytest.mark.parametrize(("once", "charges"), [(True, 2), (False, 3)])
+def test_no_round_is_charged_twice_after_a_crash_or_for_other_weights(
+    site, small_cohort, monkeypatch, once, charges
+):
+    opened, weights = open_site(site, STUDY, TASKS, small_cohort, None, once=once), nudged_weights(STUDY)
+
+    def answer(number, scale=1):
+        scaled = {name: value * np.float32(scale) for name, value in weights.items()}
+        try:
+            return opened.answer(RoundRequest(study=STUDY.digest(), leg=0, round=number, weights=scaled))
+        except RefusedError as error:
+            return error.refusal
+
+    with monkeypatch.context() as crash, pytest.raises(ZeroDivisionError):
+        crash.setattr(Ledger, "store", lambda *_: 1 / 0)
+        answer(0)
+    assert (answer(0) == Refusal.ROUND_SPENT) == once
+    assert all(np.array_equal(*both) for both in zip(answer(1).values(), answer(1).values(), strict=True))
+    assert answer(1, scale=2) == (Refusal.ROUND_SPENT if once else Refusal.OVER_BUDGET)
+    assert site.ledger.book().tally.total() == charges

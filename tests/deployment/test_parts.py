@@ -1,0 +1,161 @@
+"""The coordinator's books, the event log and the grid's distrust, with no service running."""
+
+import json
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from flwr.app import Error, Message, RecordDict
+from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects
+from typer.main import get_command
+
+from sottovoce.cli.main import app
+from sottovoce.errors import SottovoceError
+from sottovoce.privacy.events import EventLog
+from sottovoce.server import submission
+from sottovoce.server.docket import Docket, State
+from sottovoce.server.grid import _reply_to
+from sottovoce.server.roster import Roster
+from sottovoce.server.service import listener
+from sottovoce.simulations.grid import InProcessGrid
+from sottovoce.wire.invitations import read_invitation
+
+
+@pytest.fixture
+def log(tmp_path):
+    log = EventLog(tmp_path / "events.jsonl")
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda number: log.add("counted", number=number, text="é\n"), range(20)))
+    return log
+
+
+def test_a_log_keeps_every_writers_events_and_survives_a_torn_line(log):
+    assert sorted(event["facts"]["number"] for event in log.read()) == list(range(20))
+    log.path.write_bytes(log.path.read_bytes()[:-30])
+    assert log.count() == 19
+    log.add("after")
+    assert log.count() == 20 and log.path.stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        (lambda lines: [*lines[:4], lines[4].replace("counted", "other"), *lines[5:]], "line 5 was altered"),
+        (lambda lines: lines[:4] + lines[5:], "line 5 was altered"),
+        (lambda lines: lines[1:], "line 1 was altered"),
+        (lambda lines: [*lines, "[]\n"], "line 21 was altered"),
+        (lambda lines: [lines[0].replace('"version": 1', '"version": 2')], "newer Sottovoce"),
+    ],
+)
+def test_a_changed_log_is_noticed(log, change, said):
+    log.path.write_text("".join(change(log.path.read_text().splitlines(keepends=True))))
+    with pytest.raises(SottovoceError, match=said):
+        log.count()
+
+
+@pytest.mark.parametrize(
+    ("command", "said"),
+    [
+        (["init", "--host", "127.0.0.1"], "already exists"),
+        (["status", "--server", "nowhere"], "is not a coordinator's folder"),
+        (["renew", "--host", "https://a.example:1"], "without a scheme or a port"),
+        (["invite", " "], "1 to 64 printable"),
+        (["revoke", "nobody"], "The sites are: none"),
+        (["cancel", ""], "no open study"),
+        (["submit"], "Run sottovoce server invite"),
+        (["submit", "--deadline", "nan"], "must be a number"),
+    ],
+)
+def test_bad_input_is_refused_with_a_cure(idle, command, said):
+    with pytest.raises(SottovoceError, match=said):
+        idle.run("server", *command)
+
+
+def test_a_taken_port_and_a_newer_or_damaged_folder_are_refused(idle):
+    with listener("127.0.0.1", idle.port), pytest.raises(SottovoceError, match="Cannot listen on"):
+        idle.run("server", "start", "--listen", "127.0.0.1", "--status-port", 0)
+    with idle.folder.database() as database:
+        database.execute("PRAGMA user_version = 2")
+    with pytest.raises(SottovoceError, match="Upgrade"):
+        idle.run("server", "status")
+    (idle.root / "coordinator" / "coordinator.sqlite").write_bytes(b"x" * 5000)
+    with pytest.raises(SottovoceError, match="from a backup"):
+        idle.run("server", "status")
+
+
+def test_a_name_and_a_key_belong_to_one_site(idle):
+    roster = Roster(idle.folder)
+
+    def secret(*arguments):
+        return read_invitation(idle.run("server", "invite", *arguments), "site").secret
+
+    assert roster.enrol(secret("St  Mary"), "first") == "St Mary"
+    with pytest.raises(SottovoceError, match="already joined"):
+        secret("st mary")
+    with pytest.raises(SottovoceError, match="another site's"):
+        roster.enrol(secret("Other"), "first")
+    replacement = secret("st mary", "--replace")
+    assert roster.holder("first").active
+    assert roster.enrol(replacement, "second") == "St Mary" and not roster.holder("first")
+    roster.revoke("St Mary")
+    with pytest.raises(SottovoceError, match="withdrawn"):
+        roster.enrol(replacement, "second")
+    secret("St Mary")
+    assert not roster.holder("second")
+
+
+def test_a_runner_cannot_overwrite_a_cancellation_or_newer_rules(idle):
+    idle.run("server", "invite", "clinic")
+    docket, study = Docket(idle.folder), idle.write_study("one")
+    idle.submit(study), idle.submit(idle.write_study("two"))
+    stale = docket.next()
+    idle.submit(study, "--deadline", 5)
+    assert not docket.update(stale, state=State.FINISHED) and docket.next().rules.deadline_seconds == 5
+    stale = docket.next()
+    idle.run("server", "cancel", "one")
+    assert not docket.update(stale, state=State.RUNNING) and docket.next().name == "two"
+    assert "one (" in idle.run("server", "status")
+
+
+def test_a_study_does_not_go_on_with_other_public_weights_or_start_too_large(idle, monkeypatch):
+    idle.run("server", "invite", "clinic")
+    docket = Docket(idle.folder)
+    idle.submit(idle.write_study("one"))
+    job = docket.next()
+    assert submission.study_of(idle.folder, job).name == "one"
+    docket.update(job, offer=json.dumps(vars(job.offer) | {"public_weights": "0" * 64}))
+    with pytest.raises(SottovoceError, match="have changed since"):
+        submission.study_of(idle.folder, docket.next())
+    monkeypatch.setattr(submission, "MAX_MESSAGE_BYTES", 1000)
+    with pytest.raises(SottovoceError, match="Train fewer blocks"):
+        idle.submit(idle.write_study("two"))
+
+
+def test_a_reply_counts_as_from_whoever_was_asked_and_brings_no_text():
+    InProcessGrid(None, 0)  # it gives this process the identity that a new message needs
+    asked = Message(RecordDict(), 7, "train")
+    forged = Message(Error(103, "words of its own"), reply_to=Message(RecordDict(), 8, "train"))
+    contents = {id_: part.deflate() for id_, part in get_all_nested_objects(forged).items()}
+    reply = _reply_to(asked, forged.object_id, contents)
+    assert (reply.metadata.src_node_id, reply.error.code, reply.error.reason) == (7, 103, None)
+    assert not _reply_to(asked, "root", {"root": b"rubbish"}).content
+
+
+def test_only_the_runner_and_a_worker_with_a_study_load_torch():
+    modules = ["cli.main", "supervision", "server.listening", "server.link", "client.service"]
+    modules += ["client.node", "client.worker", "client.keeper", "corpora.read"]
+    code = f"import sys, {', '.join(f'sottovoce.{name}' for name in modules)}; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+@pytest.mark.parametrize("role", ["server", "client"])
+def test_the_systemd_units_run_real_commands(role):
+    (unit,) = (Path(__file__).parents[2] / "deploy" / role).glob("*.service")
+    (line,) = (line for line in unit.read_text().splitlines() if line.startswith("ExecStart="))
+    _, group, name, *words = shlex.split(line)
+    command = get_command(app).commands[group].commands[name]
+    options = {option for parameter in command.params for option in parameter.opts}
+    assert name == "start" and {word for word in words if word.startswith("--")} <= options
