@@ -7,12 +7,14 @@ It needs Linux.
 """
 
 import argparse
+import fcntl
 import json
 import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -36,6 +38,7 @@ def sottovoce(*arguments: object) -> str:
 def started(*command: str | Path) -> Iterator[subprocess.Popen]:
     """Keep a program running meanwhile."""
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        fcntl.fcntl(process.stdin, fcntl.F_SETPIPE_SZ, 1 << 20)  # so that it never waits for audio
         try:
             yield process
         finally:
@@ -48,6 +51,18 @@ def usage(pid: int) -> tuple[float, float, float]:
     resident, peak = (int(fields[name].split()[0]) * 1024 / 1e6 for name in ("VmRSS", "VmHWM"))
     user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
     return resident, peak, (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+def an_hour_of(clips: list[Path], loop: subprocess.Popen, rng: np.random.Generator) -> int:
+    """Send the loop an hour of talk, and return the number of ticks with a flag."""
+    with ThreadPoolExecutor(1) as reader:
+        flags = reader.submit(
+            lambda: [json.loads(line)["flag"] for line in islice(loop.stdout, TICKS_AN_HOUR)]
+        )
+        for tick, _ in islice(talking(clips, rng), TICKS_AN_HOUR):
+            loop.stdin.write((np.clip(tick, -1, 1) * 32767).astype("<i2").tobytes())
+        loop.stdin.flush()
+    return sum(flags.result())
 
 
 def main() -> None:
@@ -72,11 +87,8 @@ def main() -> None:
             sottovoce("edge", "onboard", *calm[:3], *state)
             with started(*options.device, "edge", "run", "--input", "-", "--json", *state) as loop:
                 for hour in range(1, options.hours + 1):
-                    before, flagged = usage(loop.pid)[2], 0
-                    for tick, _ in islice(talking(calm[3:] if hour % 4 else angry, rng), TICKS_AN_HOUR):
-                        loop.stdin.write((np.clip(tick, -1, 1) * 32767).astype("<i2").tobytes())
-                        loop.stdin.flush()
-                        flagged += json.loads(loop.stdout.readline())["flag"]
+                    before = usage(loop.pid)[2]
+                    flagged = an_hour_of(calm[3:] if hour % 4 else angry, loop, rng)
                     resident, peak, after = usage(loop.pid)
                     print(
                         f"Hour {hour}: {resident:.1f} MB resident, {peak:.1f} at the peak; "
