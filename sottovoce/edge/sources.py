@@ -123,7 +123,8 @@ class PipeSource(_Stream):
         if data and len(self._pending) < 2 * TICK_SAMPLES:
             return None
         whole, self._pending = self._pending, bytearray()
-        return self._sound(np.frombuffer(whole, "<i2", len(whole) // 2).astype(np.float32) / 32768, listening)
+        samples = np.frombuffer(whole, "<i2", len(whole) // 2) / 32768
+        return self._sound(samples.astype(np.float32), listening)
 
     def close(self) -> None:
         """Drop what has not been heard."""

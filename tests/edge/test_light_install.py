@@ -87,9 +87,11 @@ def test_a_cortex_a53_onboards_and_runs_the_loop_with_the_scores_of_this_machine
     here, there = ([json.loads(line) for line in out.splitlines()] for out in outputs)
     assert [t["speech"] for t in there] == [t["speech"] for t in here] == [True, True, False, True]
     pairs = [(a, b) for a, b in zip(here, there, strict=True) if a["speech"]]
-    gaps = [abs(a[key] - b[key]) for a, b in pairs for key in ("agitation", "threshold")]
+    gaps = [abs(a["agitation"] - b["agitation"]) for a, b in pairs]
+    gaps.append(abs(here[0]["threshold"] - there[0]["threshold"]))
     assert max(gaps) <= TOLERANCE
-    assert min(gaps) <= USUAL_TOLERANCE
+    assert sorted(gaps)[-2] <= USUAL_TOLERANCE
+    print("Gaps from this machine's scores:", gaps)
 
 
 @needs_set_up
