@@ -156,8 +156,8 @@ class Gateway:
 
     def _refused(self, request: Request, status: int, reason: str) -> HTTPException:
         """Log a refusal, but not so many that a stranger could fill the disk."""
-        if self._refusals.allows(caller := _caller(request)):
-            self._folder.events.add("refused", caller=caller, reason=reason)
+        if self._refusals.allows(f"{_caller(request)} {reason}"):
+            self._folder.events.add("refused", caller=_caller(request), reason=reason)
         return HTTPException(status, reason)
 
 

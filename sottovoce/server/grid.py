@@ -19,6 +19,7 @@ from flwr.superlink.grid import HttpGrid
 
 from sottovoce.server.link import LinkError
 from sottovoce.server.presence import Presence
+from sottovoce.server.roster import Roster
 
 _GLANCE_SECONDS, _POLL_SECONDS = 0.02, 2.0
 _MOST_SENDS = 4
@@ -38,10 +39,11 @@ class LinkGrid(HttpGrid):
     """``check`` is called while waiting, and raises if the run should end."""
 
     def __init__(
-        self, client: RuntimeHttpClient, run: Run, presence: Presence, check: Callable[[], None]
+        self, client: RuntimeHttpClient, run: Run, roster: Roster, check: Callable[[], None]
     ) -> None:
         super().__init__(token="unused")  # the client has its own
-        self._client, self._presence, self._check = client, presence, check
+        self._client, self._roster, self._check = client, roster, check
+        self._presence = Presence(roster.folder.run)
         self._abandoned: set[str] = set()
         self.set_run(run)
 
@@ -58,6 +60,7 @@ class LinkGrid(HttpGrid):
             replies += self._collect(errands)
             if (left := deadline - time.monotonic()) <= 0:
                 break
+            self._forget_revoked(errands)
             self._send_lost_again(errands, idle, left)
         for message_id in list(errands):
             self._abandon(errands, message_id)
@@ -106,6 +109,12 @@ class LinkGrid(HttpGrid):
             contents[part.object_id] = pulled.object_content
         self._delete(errand.reply)
         return _reply_to(errand.message, errand.reply.object_id, contents)
+
+    def _forget_revoked(self, errands: dict[str, _Errand]) -> None:
+        enrolled = self._roster.nodes().values()
+        for message_id, errand in list(errands.items()):
+            if errand.message.metadata.dst_node_id not in enrolled:
+                self._abandon(errands, message_id)
 
     def _send_lost_again(self, errands: dict[str, _Errand], idle: dict[int, int], seconds: float) -> None:
         """A node that has been idle since its message left, and has not replied, never will.

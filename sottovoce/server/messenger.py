@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
+from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from sottovoce.errors import SottovoceError
@@ -22,6 +23,7 @@ from sottovoce.wire.messages import (
 )
 
 _LARGEST_SITE = 10**7
+_EXPIRED = (ErrorCode.MESSAGE_UNAVAILABLE, ErrorCode.REPLY_MESSAGE_UNAVAILABLE)
 
 
 class Absence(str):
@@ -136,10 +138,12 @@ def _card(reply: Message) -> SiteCard | None:
 
 def _absence(reply: Message | None) -> Absence | None:
     """Only the code of an error is read: its text is the site's to write."""
-    if reply is None:
-        return Absence("it did not reply in time")
-    if not reply.has_error():
+    if reply is not None and not reply.has_error():
         return None
+    if reply is None or reply.error.code in _EXPIRED:
+        return Absence("it did not reply in time")
+    if reply.error.code == ErrorCode.NODE_UNAVAILABLE:
+        return Absence("it is offline")
     refusal = next((refusal for refusal in Refusal if refusal == reply.error.code), None)
     absence = Absence(f"it gave no result ({refusal.name.lower().replace('_', ' ') if refusal else 'lost'})")
     absence.refusal = refusal

@@ -13,7 +13,6 @@ from sottovoce.methods.plan import charges_of
 from sottovoce.models.inputs.base import Input
 from sottovoce.models.shipping import shipped
 from sottovoce.models.voice import VoiceModel
-from sottovoce.privacy.budget import Group
 from sottovoce.privacy.statement import DEPLOYMENT, statement
 from sottovoce.server.app import Trained
 from sottovoce.server.checkpoints import Position
@@ -66,11 +65,9 @@ def result_files(
 
 def _privacy(study: Study, position: Position) -> dict[str, Any]:
     """A site may have paid for a reply that never came, so each counts for all that the study allows."""
-    plan = charges_of(study)
-    training = {charge: steps for charge, steps in plan.items() if charge.group == Group.TRAINING}
     return statement(
         DEPLOYMENT,
-        {card.name: plan if card.tasks else training for card in position.cards},
+        {card.name: charges_of(study) for card in position.cards},
         delta=study.privacy.delta,
         seeded=study.seed is not None,
         sites_per_participant=study.privacy.max_sites_per_participant,

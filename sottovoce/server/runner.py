@@ -18,7 +18,6 @@ from sottovoce.server.docket import Docket, Job, State
 from sottovoce.server.grid import LinkGrid
 from sottovoce.server.link import Link
 from sottovoce.server.messenger import NetworkMessenger
-from sottovoce.server.presence import Presence
 from sottovoce.server.quorum import Quorum
 from sottovoce.server.results import MODEL, PublicEmbeddings, result_files
 from sottovoce.server.roster import Roster
@@ -95,7 +94,7 @@ class Runner:
 
         app = server_app(study, results.append, watch, checkpoints=checkpoints, panel_of=panel_of)
         with self.link.run(self.app) as (client, run):
-            grid = LinkGrid(client, run, Presence(self.link.folder.run), watch.check)
+            grid = LinkGrid(client, run, roster, watch.check)
             app(grid, Context(run.run_id, grid.node.node_id, {}, RecordDict(), {}))
         return results[0]
 

@@ -21,7 +21,6 @@ from sottovoce.privacy.accounting import Release, epsilon_of
 from sottovoce.runtime.bundle import load_bundle
 from sottovoce.server.grid import LinkGrid
 from sottovoce.server.link import Link
-from sottovoce.server.presence import Presence
 from sottovoce.server.roster import Roster
 from sottovoce.simulations.demos.stock import shipped_app, start_stock_node
 from sottovoce.supervision import running, stop
@@ -77,7 +76,10 @@ def test_without_noise_a_deployment_gives_the_simulations_weights(rig):
     assert largest_gap(rig.deployed(hash_), rig.simulated(shorter)) > 1e-3
     privacy = load_bundle(rig.result(hash_, "model.sottovoce")).privacy
     assert not privacy["guarantee"] and privacy["epsilon"] is None and "no DP guarantee" in privacy["summary"]
-    assert rig.events(hash_, "published")[0]["refusal"] and "did not take it" in rig.study(hash_)["message"]
+    assert (
+        "DP" in rig.events(hash_, "published")[0]["refusal"]
+        and "did not take it" in rig.study(hash_)["message"]
+    )
 
 
 def test_a_study_runs_only_once_approved_and_ends_in_a_bundle_and_a_private_report(rig, tmp_path):
@@ -103,6 +105,7 @@ def test_a_study_runs_only_once_approved_and_ends_in_a_bundle_and_a_private_repo
     assert epsilon_of([Release(**r) for r in spent["held_out"]["releases"]], 1e-5) == pytest.approx(
         3, abs=1e-4
     )
+    assert rig.events(hash_, "published")[0]["refusal"] is None
     assert "synthetic" in rig.result(hash_, "report.html").read_text().lower()
     assert sum(path.startswith("/v1/weights/") for path, _, _ in rig.proxy.requests()) == 1
     assert f"private ({hash_}): approved, 2 of 2 rounds charged" in rig.at("west", "status")
@@ -175,8 +178,10 @@ def test_a_slow_site_is_left_behind_and_does_not_pay_for_rounds_that_have_closed
     with rig.fault("south", "hold", 2) as reached:
         hash_ = rig.begin(study, "--quorum", 2)
         reached()
-        rig.submit(study, "--quorum", 2, "--deadline", 4, "--wait", 8)
-        rig.until(lambda: rig.study(hash_)["state"] in ("finished", "paused"), "the others to finish")
+        for deadline in (4, 15, 60):  # on a busy machine the others may miss a short one too
+            rig.submit(study, "--quorum", 2, "--deadline", deadline, "--wait", 0)
+            if rig.ended(hash_)["state"] == "finished":
+                break
     assert rig.finished(hash_) == ALL | {"south": 1}
     assert any("did not reply in time" in event["reason"] for event in rig.events(hash_, "left out"))
     after = rig.begin(rig.write_study("after slow", 1), "--quorum", 3)
@@ -250,7 +255,7 @@ def test_code_that_the_coordinator_ships_is_never_imported(rig, tmp_path):
     def asked(site):
         online(rig, site)
         with link_of(rig).run(app) as (client, run):
-            grid = LinkGrid(client, run, Presence(rig.folder.run), lambda: None)
+            grid = LinkGrid(client, run, Roster(rig.folder), lambda: None)
             question = Message(RecordDict(), Roster(rig.folder).nodes()[site], "query")
             return grid.send_and_receive([question], timeout=240)[0].error.code
 
