@@ -1,20 +1,22 @@
 """How soon one hub gets a release to many devices, and what that costs it.
 
-Run ``python benchmarks/push.py MODEL [DEVICES]``. The hub is a process of its own. The devices are real
-links in this one, each with its own key, connection and folder; they share the machine with the hub, and
-update here, four at a time, instead of in child processes. For comparison, the same number of plain
-python-tuf clients then fetch the same files from Python's HTTP server, with no TLS and no known answer.
-First, one real ``edge run`` shows what a device holds in memory with its link up.
+Run ``python benchmarks/push.py MODEL [DEVICES]``. First, one real ``edge run`` shows what a device holds in
+memory with its link up. Then simulated devices share the machine with the hub: real links, each with its own
+key, connection and folder, in ten processes where they take turns to update instead of starting children.
+For comparison, as many plain python-tuf clients then fetch the same files from Python's HTTP server, with no
+TLS and no known answer.
 """
 
-import resource
+import multiprocessing
 import statistics
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -32,29 +34,37 @@ from sottovoce.hub.store import Hub, open_hub
 from sottovoce.runtime.bundle import load_bundle
 from sottovoce.simulations.synthetic.voices import State, random_voice, speak
 from sottovoce.supervision import free_port, stop
+from sottovoce.wire.device_catalogue import CATALOGUE
 from sottovoce.wire.devices import Condition, Health
+from sottovoce.wire.invitations import Invitation
 
-AT_ONCE = 4
-ONE_AT_A_TIME, TURNS = threading.Lock(), threading.Semaphore(AT_ONCE)
+PROCESSES = 10
 ALLOWED = (releases.NO_DP, releases.SIMULATION)
 
 
 def known_answer(path: Path) -> None:
     """Check a bundle, as a device's child process would."""
-    with ONE_AT_A_TIME:
-        load_bundle(path)
+    load_bundle(path)
 
 
-def in_turn(state: Path, _: object) -> errand.Outcome:
-    """Update in this process. Hundreds of busy threads would only fight over the interpreter."""
-    with TURNS:
-        return errand.run(state)
+def simulate(invitations: dict[Path, Invitation], faults) -> None:
+    """Enrol some devices, and keep their links up for as long as the benchmark runs."""
+    turn = threading.Lock()
 
+    def in_turn(state: Path, _: object) -> errand.Outcome:
+        with turn:
+            return errand.run(state)
 
-def enrol(hub: Hub, state: Path) -> None:
-    """Do what ``hub invite`` and ``edge enroll`` do."""
-    join(state, fleet.invite(hub, state.name, 1), consent=True)
-    errand.run(state)
+    def health(shelf: Shelf) -> Health:
+        return Health(Condition.MONITORING, next((release.digest for release in shelf.usable()), None), ())
+
+    trial.failure_of, errand.run_in_child = known_answer, in_turn
+    for state, invitation in invitations.items():
+        join(state, invitation, consent=True)
+    with ExitStack() as stack:
+        for state in invitations:
+            stack.enter_context(Link(state, partial(health, Shelf(state)), faults.put))
+        multiprocessing.parent_process().join()
 
 
 @contextmanager
@@ -79,17 +89,20 @@ def peak_megabytes(process: subprocess.Popen) -> float:
     return int(Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
 
 
-def arrivals(hub: Hub, column: str, count: int) -> list[float]:
-    """Return the seconds until each device has reported this column."""
+def waited(done: Callable[[], int], count: int) -> list[float]:
+    """Return the seconds until each of ``count`` devices was done."""
     started, times = time.monotonic(), []
     while len(times) < count:
-        if time.monotonic() - started > 300:
-            sys.exit(f"Only {len(times)} of {count} devices reported.")
-        time.sleep(0.05)
-        times += [time.monotonic() - started] * (
-            hub.row(f"SELECT count({column}) FROM devices")[0] - len(times)
-        )
+        if time.monotonic() - started > 900:
+            sys.exit(f"Only {len(times)} of {count} devices were done.")
+        time.sleep(0.1)
+        times += [time.monotonic() - started] * (done() - len(times))
     return times
+
+
+def arrivals(hub: Hub, column: str, count: int) -> list[float]:
+    """Return the seconds until each device has reported this column."""
+    return waited(lambda: hub.row(f"SELECT count({column}) FROM devices")[0], count)
 
 
 @contextmanager
@@ -116,7 +129,8 @@ def one_device(hub: Hub, model: Path) -> None:
     minute = (speak(voice, State(), 60, rng) * 32767).astype("<i2").tobytes()
     with serving(hub):
         releases.publish(hub, model, allowed=ALLOWED)
-        enrol(hub, state)
+        join(state, fleet.invite(hub, "real", 1), consent=True)
+        errand.run(state)
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         subprocess.run([*edge, "onboard", *takes, "--state", state, "--accept-agitated"], check=True, **quiet)
         loop = subprocess.Popen(
@@ -137,27 +151,26 @@ def one_device(hub: Hub, model: Path) -> None:
 
 
 def push(hub: Hub, model: Path, count: int) -> None:
-    """Enrol and connect the devices, then publish."""
-    with serving(hub) as process:
-        faults = []
-        with ExitStack() as stack:
-            for index in range(count):
-                state = hub.folder.parent / f"device-{index}"
-                enrol(hub, state)
-
-                def health(shelf: Shelf = Shelf(state)) -> Health:  # noqa: B008
-                    return Health(Condition.MONITORING, next((r.digest for r in shelf.usable()), None), ())
-
-                stack.enter_context(Link(state, health, faults.append))
-            arrivals(hub, "seen_at", count)
-            before = cpu_seconds(process)
-            releases.publish(hub, model, allowed=ALLOWED)
-            times = arrivals(hub, "model", count)
-            print(
-                f"Hub: first device after {times[0]:.1f} s, half after {statistics.median(times):.1f} s, "
-                f"all {count} after {times[-1]:.1f} s, with {len(faults)} faults. It used "
-                f"{cpu_seconds(process) - before:.1f} s of CPU, and {peak_megabytes(process):.0f} MB at most."
-            )
+    """Connect the devices, let each finish its first look for updates, then publish."""
+    states = [hub.folder.parent / f"device-{index}" for index in range(count)]
+    spawn = multiprocessing.get_context("spawn")
+    faults = spawn.Queue()
+    with serving(hub) as process, ExitStack() as stack:
+        for first in range(PROCESSES):
+            invitations = {state: fleet.invite(hub, state.name, 1) for state in states[first::PROCESSES]}
+            worker = spawn.Process(target=simulate, args=(invitations, faults))
+            worker.start()
+            stack.callback(worker.join)
+            stack.callback(worker.kill)
+        waited(lambda: sum((state / "link" / "tuf" / CATALOGUE).exists() for state in states), count)
+        before = cpu_seconds(process)
+        releases.publish(hub, model, allowed=ALLOWED)
+        times = arrivals(hub, "model", count)
+        print(
+            f"Hub: first device after {times[0]:.1f} s, half after {statistics.median(times):.1f} s, "
+            f"all {count} after {times[-1]:.1f} s, with {faults.qsize()} faults. It used "
+            f"{cpu_seconds(process) - before:.1f} s of CPU, and {peak_megabytes(process):.0f} MB at most."
+        )
 
 
 def plain_tuf(hub: Hub, count: int) -> None:
@@ -171,12 +184,12 @@ def plain_tuf(hub: Hub, count: int) -> None:
         own, url = str(hub.folder.parent / f"plain-{index}"), f"http://127.0.0.1:{port}"
         root = (site / "metadata" / "1.root.json").read_bytes()
         updater = Updater(own, f"{url}/metadata/", own, f"{url}/targets/", bootstrap=root)
-        for name in ("catalogue.json", "1.sottovoce"):
+        for name in (CATALOGUE, "1.sottovoce"):
             updater.download_target(updater.get_targetinfo(name))
 
     with server("http.server", port, "--bind", "127.0.0.1", "--directory", site) as process:
         started, before = time.monotonic(), cpu_seconds(process)
-        with ThreadPoolExecutor(AT_ONCE) as pool:
+        with ThreadPoolExecutor(4) as pool:
             list(pool.map(fetch, range(count)))
         print(
             f"Plain python-tuf: all {count} after {time.monotonic() - started:.1f} s. "
@@ -186,9 +199,6 @@ def plain_tuf(hub: Hub, count: int) -> None:
 
 def main(model: str, devices: str = "500") -> None:
     """Print the results."""
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    trial.failure_of, errand.run_in_child = known_answer, in_turn
-    sys.setswitchinterval(0.1)
     with new_hub() as hub:
         one_device(hub, Path(model))
     with new_hub() as hub:

@@ -6,13 +6,14 @@ import hmac
 import secrets
 import time
 import unicodedata
+from typing import Any
 
 from sottovoce.errors import SottovoceError
 from sottovoce.hub.store import Hub, checked_name
 
 SESSION_SECONDS = 12 * 3600
 _MIN_PASSWORD = 12
-_NOBODY = {"name": "", "salt": bytes(16), "hash": b""}
+_NOBODY: dict[str, Any] = {"name": "", "salt": bytes(16), "hash": b""}
 
 
 def set_password(hub: Hub, name: str, password: str) -> None:

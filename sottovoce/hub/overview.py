@@ -96,7 +96,7 @@ def _device(row: Any, offers: list[Offer], now: float) -> dict[str, Any]:
 def _notes(row: Any, running: Offer | None, newest: Offer | None) -> list[str]:
     notes = [_CONDITIONS.get(row["condition"]), _UPDATE_FAULTS.get(row["update_fault"])]
     if row["condition"] == Condition.NEEDS_ONBOARDING and running:
-        notes[0] = "Monitoring, but needs three new calm recordings of the wearer."
+        notes[0] = "Keeps its model, but needs three new calm recordings of the wearer."
         if newest and newest.encoder != running.encoder:
             notes.append(f"Release {newest.number} waits for those recordings.")
     if row["seen_at"] is None:

@@ -87,9 +87,9 @@ class Repository:
         """Say whether the stamp is a day old, or was made under a clock that ran ahead."""
         return not 0 <= _LIFETIME_DAYS["timestamp"] - self._days_left("timestamp") < 1
 
-    def revision(self) -> int:
-        """Return a number that grows with every stamp."""
-        return self._latest("timestamp").signed.version
+    def revision(self) -> bytes:
+        """Return a short name that changes with every stamp."""
+        return hashlib.sha256(self._read("latest/timestamp")).digest()[:16]
 
     def root(self, digest: str | None = None) -> bytes | None:
         """Return the signing root with this SHA-256, or the newest one."""

@@ -98,7 +98,7 @@ class Service:
             await self._caller(context)
             if told != self._revision:
                 told = self._revision
-                yield str(told).encode()
+                yield told
             await news.wait()
 
     async def _fetch(self, body: bytes, context: Any) -> AsyncIterator[bytes]:
@@ -116,7 +116,8 @@ class Service:
         if (row := self._hub.row("SELECT rowid FROM files WHERE name = ?", name)) is None:
             return None
         with self._hub.database.blobopen("files", "data", row[0], readonly=True) as blob:
-            return blob[start : start + _PIECE_BYTES]
+            blob.seek(min(start, len(blob)))
+            return blob.read(_PIECE_BYTES)
 
     def _guarded(self, act: Callable[[str, bytes], bytes | None]) -> Any:
         async def handler(body: bytes, context: Any) -> bytes:

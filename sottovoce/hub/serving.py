@@ -20,7 +20,7 @@ from sottovoce.hub.store import Address, Hub
 from sottovoce.wire.certificates import Authority, new_key
 from sottovoce.wire.device_calls import MAX_MESSAGE_BYTES, address, grpc
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.2
 _UPKEEP_SECONDS = 3600
 _SERVER_DAYS = 3650  # its key is made at each start, and is never written down
 _OPTIONS = [

@@ -60,7 +60,7 @@ class _Pages:
         token, now = request.cookies.get(_COOKIE, ""), time.time()
         if (name := accounts.signed_in(self._hub, token)) is None:
             return self._page("sign-in.html", fault=None)
-        facts = overview(self._hub, now) | {"now": now, "silent_minutes": SILENT_MINUTES}
+        facts: dict[str, Any] = overview(self._hub, now) | {"now": now, "silent_minutes": SILENT_MINUTES}
         return self._page("devices.html", name=name, form_token=accounts.form_token(token), **facts)
 
     async def sign_in(self, request: Request) -> Response:

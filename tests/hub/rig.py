@@ -56,7 +56,7 @@ def failure_in_this_process(bundle):
 
 
 def errand_in_this_process(state, abandoned):
-    """Simulated devices take turns, because hundreds of busy threads only fight over the interpreter."""
+    """Simulated devices take turns, because many busy threads only fight over the interpreter."""
     with _A_FEW_AT_A_TIME:
         return None if abandoned() else errand.run(state)
 

@@ -4,13 +4,13 @@ import dataclasses
 import errno
 import json
 import os
-import resource
+import re
 import subprocess
 import sys
 import time
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
-from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -25,7 +25,7 @@ from sottovoce.hub.store import DAY
 from sottovoce.wire.certificates import Authority, signing_request
 from sottovoce.wire.device_calls import Call
 from sottovoce.wire.devices import Condition, Flag, Health, Report
-from tests.hub.rig import eventually
+from tests.hub.rig import SAMPLE, eventually
 
 FLAG = Flag("f1a9f1a9", 1_800_000_000.0, None)
 
@@ -63,11 +63,15 @@ def test_a_release_is_pushed_without_polling(served, device, monkeypatch):
     assert device.log == []
 
 
-@pytest.mark.parametrize("count", [25, pytest.param(500, marks=pytest.mark.soak)])
-def test_one_hub_pushes_to_many_devices(served, count, request):
-    request.addfinalizer(partial(sys.setswitchinterval, sys.getswitchinterval()))
-    sys.setswitchinterval(0.1)  # or the threads that wait for the interpreter wake all the time
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+@pytest.mark.soak
+def test_one_hub_pushes_to_500_devices():
+    command = [sys.executable, Path(__file__).parents[2] / "benchmarks" / "push.py", SAMPLE, "500"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=3600)
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"Hub: .* all 500 after .* with 0 faults", done.stdout)
+
+
+def test_one_hub_pushes_to_many_devices(served, count=25):
     devices = [served.device(f"Device {index}") for index in range(count)]
     with ExitStack() as stack:
         for device in devices:

@@ -205,13 +205,18 @@ def test_a_device_that_slept_through_several_rotations_catches_up(served, device
     assert len(list(served.hub.folder.glob("*-key/*"))) == 3
 
 
-def test_after_a_restore_from_backup_rotating_the_online_key_wins_devices_back(served, device):
+@pytest.mark.parametrize("missed", [0, 1])
+def test_after_a_restore_from_backup_rotating_the_online_key_wins_devices_back(served, device, missed):
     backup = served.files()
+    for _ in range(missed):
+        rotate_key(served.hub, "online")
     for name in ("second", "third"):
         served.publish(name)
     device.update()
+    served.hub.rows("DELETE FROM files")
     served.put(backup)
-    rotate_key(served.hub, "online")
+    for _ in range(1 + missed):
+        rotate_key(served.hub, "online")
     served.publish("fourth")
     device.update()
     assert device.shelf.usable()[0].digest == Repository(served.hub).offers()[0].digest

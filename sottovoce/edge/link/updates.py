@@ -86,7 +86,8 @@ class Updates:
                     self._shelf.sweep()
         except tuple(kind for kind, _, _ in _FAULTS) as error:
             fault, text = next((fault, text) for kind, fault, text in _FAULTS if isinstance(error, kind))
-            raise UpdateError(fault, f"{text} ({str(error).rstrip('.')}).") from error
+            reason = error.strerror if isinstance(error, OSError) else str(error).rstrip(".")
+            raise UpdateError(fault, f"{text} ({reason}).") from error
         if failure:
             raise UpdateError(UpdateFault.BAD_MODEL, failure)
 
