@@ -1,6 +1,6 @@
-"""The loop's memory and CPU over a day of unbroken speech, enrolled with a hub on loopback.
+"""The loop's memory and CPU over a day of speech, enrolled with a hub on loopback.
 
-    python benchmarks/device_memory.py CREMA-D WORK [--hours 24] [--device LIGHT/bin/sottovoce]
+    python benchmarks/device_memory.py CREMA-D WORK [--hours 24] [--every 1] [--device LIGHT/bin/sottovoce]
 
 Every fourth hour is angry, so flags rise and clear. Halfway through, the hub pushes a second model.
 It needs Linux.
@@ -22,7 +22,7 @@ from pathlib import Path
 import numpy as np
 from scenes import ANGRY, CALM, clips_of, folds_of, model_without, talking
 
-from sottovoce.edge.hearing import TICK_SECONDS
+from sottovoce.edge.hearing import TICK_SAMPLES, TICK_SECONDS
 
 COMMAND = [sys.executable, "-m", "sottovoce"]
 TICKS_AN_HOUR = 3600 // TICK_SECONDS
@@ -53,13 +53,15 @@ def usage(pid: int) -> tuple[float, float, float]:
     return resident, peak, (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
-def an_hour_of(clips: list[Path], loop: subprocess.Popen, rng: np.random.Generator) -> int:
+def an_hour_of(clips: list[Path], every: int, loop: subprocess.Popen, rng: np.random.Generator) -> int:
     """Send the loop an hour of talk, and return the number of ticks with a flag."""
     with ThreadPoolExecutor(1) as reader:
         flags = reader.submit(
             lambda: [json.loads(line)["flag"] for line in islice(loop.stdout, TICKS_AN_HOUR)]
         )
-        for tick, _ in islice(talking(clips, rng), TICKS_AN_HOUR):
+        talk = talking(clips, rng)
+        for number in range(TICKS_AN_HOUR):
+            tick = np.zeros(TICK_SAMPLES) if number % every else next(talk)[0]
             loop.stdin.write((np.clip(tick, -1, 1) * 32767).astype("<i2").tobytes())
         loop.stdin.flush()
     return sum(flags.result())
@@ -71,6 +73,7 @@ def main() -> None:
     parser.add_argument("corpus", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--hours", type=int, default=24)
+    parser.add_argument("--every", type=int, default=1, help="one tick of so many has speech; the rest none")
     parser.add_argument("--device", nargs=1, default=COMMAND, help="the light install's command")
     options = parser.parse_args()
     options.work.mkdir(exist_ok=True)
@@ -88,7 +91,7 @@ def main() -> None:
             with started(*options.device, "edge", "run", "--input", "-", "--json", *state) as loop:
                 for hour in range(1, options.hours + 1):
                     before = usage(loop.pid)[2]
-                    flagged = an_hour_of(calm[3:] if hour % 4 else angry, loop, rng)
+                    flagged = an_hour_of(calm[3:] if hour % 4 else angry, options.every, loop, rng)
                     resident, peak, after = usage(loop.pid)
                     print(
                         f"Hour {hour}: {resident:.1f} MB resident, {peak:.1f} at the peak; "

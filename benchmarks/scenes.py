@@ -20,7 +20,7 @@ from sottovoce.audio.frontend import SAMPLE_RATE, Floats
 from sottovoce.audio.gate import voiced_chunks
 from sottovoce.corpora.cohort import Participant
 from sottovoce.corpora.read import read_corpus
-from sottovoce.edge.hearing import TICK_SAMPLES, Heard, hear
+from sottovoce.edge.hearing import TICK_SAMPLES, Heard, hear, worth_hearing
 from sottovoce.runtime.scorer import Scorer
 
 FOLDS = 5
@@ -108,13 +108,14 @@ def in_noise(tick: Floats, sounds: list[Floats], rng: np.random.Generator) -> Fl
     return (np.clip(np.round(gained * 32768), -32768, 32767) / 32768).astype(np.float32)
 
 
-def heard_in(samples: Floats, scorer: Scorer, work: Path) -> Heard | None:
-    """Hear some samples, asking the gate only about audio that it has not met."""
+def heard_in(samples: Floats, scorer: Scorer, work: Path, *, as_tick: bool = False) -> Heard | None:
+    """Hear a recording or a tick, asking the gate only about audio that it has not met."""
     kept = work / "gate" / f"{hashlib.sha256(samples.tobytes()).hexdigest()[:32]}.npy"
     if not kept.exists():
         kept.parent.mkdir(exist_ok=True)
         np.save(kept, voiced_chunks(samples))
-    return hear(scorer, samples, np.load(kept))
+    chunks = np.load(kept)
+    return hear(scorer, samples, chunks) if not as_tick or worth_hearing(chunks) else None
 
 
 def pools_of(person: Participant, scorer: Scorer, noise: Path, work: Path) -> dict[str, list[PooledTick]]:
@@ -126,5 +127,5 @@ def pools_of(person: Participant, scorer: Scorer, noise: Path, work: Path) -> di
         for _ in range(count):
             samples, clips = next(ticks)
             samples = in_noise(samples, sounds_of(noise), rng) if noisy else samples
-            pools[name].append(PooledTick(heard_in(samples, scorer, work), clips))
+            pools[name].append(PooledTick(heard_in(samples, scorer, work, as_tick=True), clips))
     return pools

@@ -3,7 +3,7 @@
     python benchmarks/whole_replays.py CREMA-D SOUNDS WORK [--actors 3]
 
 Each actor is calm for two hours and then angry for 45 minutes; every second one is in noise, at changing
-gain. The first also hears an hour of the sounds alone. They are the first actors of folds 2 to 4 in turn.
+gain. The first begins by hearing an hour of the sounds alone. They are the first actors of folds 2 to 4 in turn.
 """
 
 import argparse
@@ -53,10 +53,6 @@ def main() -> None:
         ticks = (in_noise(tick, sounds, rng) if number % 2 else tick for tick, _ in parts)
         with tempfile.TemporaryDirectory() as state:
             subprocess.run([*EDGE, "onboard", "--model", model, "--state", state, *calm[:3]], check=True)
-            flagged = [line["time"] for line in replayed(ticks, model, Path(state)) if line["flag"]]
-            minutes = (flagged[0] - CALM_TICKS * TICK_SECONDS) / 60 if flagged else None
-            found = "no flag" if minutes is None else f"first flag {minutes:.1f} min after the anger began"
-            print(f"Actor {person.id}{' in noise' * (number % 2)}: {found}", flush=True)
             if number == 0:
                 hour = (
                     np.roll(sounds[at], rng.integers(1 << 16)) for at in rng.integers(len(sounds), size=720)
@@ -64,6 +60,10 @@ def main() -> None:
                 lines = replayed(hour, model, Path(state))
                 speech, flags = (sum(line[key] for line in lines) for key in ("speech", "flag"))
                 print(f"An hour of sounds: speech in {speech} of {len(lines)} ticks, a flag in {flags}")
+            flagged = [line["time"] for line in replayed(ticks, model, Path(state)) if line["flag"]]
+            minutes = (flagged[0] - CALM_TICKS * TICK_SECONDS) / 60 if flagged else None
+            found = "no flag" if minutes is None else f"first flag {minutes:.1f} min after the anger began"
+            print(f"Actor {person.id}{' in noise' * (number % 2)}: {found}", flush=True)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import numpy as np
 from sottovoce.audio.frontend import Floats
 from sottovoce.audio.gate import voiced_chunks
 from sottovoce.audio.streaming import fixed_blocks
-from sottovoce.edge.hearing import TICK_SAMPLES, TICK_SECONDS, hear
+from sottovoce.edge.hearing import TICK_SAMPLES, TICK_SECONDS, hear, worth_hearing
 from sottovoce.errors import SottovoceError, UnusableAudioError
 from sottovoce.runtime.scorer import Scorer
 
@@ -51,7 +51,7 @@ def _cost(scorer: Scorer, ticks: Iterable[Floats]) -> dict[str, float]:
         wall, began = time.perf_counter(), time.process_time()
         chunks = voiced_chunks(samples)
         gated = time.process_time()
-        speech += hear(scorer, samples, chunks) is not None
+        speech += worth_hearing(chunks) and hear(scorer, samples, chunks) is not None
         rows.append((gated - began, time.process_time() - gated, time.perf_counter() - wall))
     gate, score, clock = 1000 * np.array(rows).T
     times = {

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats, FrontEnd, mel_decibels
-from sottovoce.audio.gate import voiced_frames
+from sottovoce.audio.gate import CHUNK_SAMPLES, voiced_frames
 from sottovoce.audio.streaming import Framer, fixed_blocks
 from sottovoce.audio.windows import window_starts
 from sottovoce.runtime.heads import FUSION_SPANS
@@ -15,6 +15,8 @@ from sottovoce.runtime.scorer import Scorer, combined, verdict
 TICK_SECONDS = 5
 TICK_SAMPLES = TICK_SECONDS * SAMPLE_RATE
 TASK = "agitation"
+# The gate passes up to 0.8 s of a sneeze, a bark or a baby's cry, and those score as agitated.
+_LEAST_SPEECH_SECONDS = 0.9
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +26,16 @@ class Heard:
     embeddings: Floats  # (voters, windows, 128)
     agitation: float  # 0 to 4
     trait: Floats  # (64,): the first voter's mean over the windows
+
+
+def speech_seconds(chunks: NDArray[np.bool_]) -> float:
+    """Return how much the gate has passed."""
+    return int(chunks.sum()) * CHUNK_SAMPLES / SAMPLE_RATE
+
+
+def worth_hearing(chunks: NDArray[np.bool_]) -> bool:
+    """Say whether the gate has passed enough of a tick for it to count as speech."""
+    return speech_seconds(chunks) >= _LEAST_SPEECH_SECONDS
 
 
 def hear(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from sottovoce.audio.frontend import Floats
 from sottovoce.audio.gate import voiced_chunks
 from sottovoce.edge.choice import Fitted
-from sottovoce.edge.hearing import Heard, hear, joined
+from sottovoce.edge.hearing import Heard, hear, joined, worth_hearing
 from sottovoce.edge.review import Review
 from sottovoce.edge.wearer import Drift
 
@@ -55,8 +55,8 @@ class Monitor:
     def tick(self, time: float, samples: Floats | None) -> Tick:
         """Hear one tick's samples. With ``None``, only time passes."""
         heard = None
-        if self.fitted and samples is not None:
-            heard = hear(self.fitted.model.scorer, samples, voiced_chunks(samples), self._earlier)
+        if self.fitted and samples is not None and worth_hearing(chunks := voiced_chunks(samples)):
+            heard = hear(self.fitted.model.scorer, samples, chunks, self._earlier)
         return self.judge(time, heard)
 
     def judge(self, time: float, heard: Heard | None) -> Tick:

@@ -12,10 +12,10 @@ from safetensors import SafetensorError
 from safetensors import numpy as safetensors
 
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats
-from sottovoce.audio.gate import CHUNK_SAMPLES, voiced_chunks
+from sottovoce.audio.gate import voiced_chunks
 from sottovoce.audio.streaming import fixed_blocks
 from sottovoce.edge.folder import STORE_VERSION, Folder, refuse_newer
-from sottovoce.edge.hearing import TICK_SAMPLES, hear, interpret
+from sottovoce.edge.hearing import TICK_SAMPLES, hear, interpret, speech_seconds
 from sottovoce.errors import SottovoceError, UnusableAudioError
 from sottovoce.files import write_atomically
 from sottovoce.runtime.bundle import Bundle
@@ -52,7 +52,7 @@ def take_of(blocks: Iterable[Floats], models: Sequence[Bundle]) -> Take:
     for samples in islice(fixed_blocks(blocks, TICK_SAMPLES), _MOST_TICKS):
         chunks = voiced_chunks(samples)
         seconds += len(samples) / SAMPLE_RATE
-        speech += int(chunks.sum()) * CHUNK_SAMPLES / SAMPLE_RATE
+        speech += speech_seconds(chunks)
         for encoder, scorer in scorers.items():
             if one := hear(scorer, samples, chunks):
                 heard[encoder].append(one.embeddings)

@@ -1,8 +1,7 @@
 """When to ask a person to look: the review flag, from a run of scores. There is no I/O here."""
 
+import bisect
 from collections import deque
-
-import numpy as np
 
 WINDOW_SECONDS = 30 * 60
 ENOUGH_TICKS = 60  # five minutes with speech
@@ -23,14 +22,16 @@ class Review:
         self.raised = False
         self.excess: float | None = None  # the window's median, where there is enough speech
         self._window: deque[tuple[float, float]] = deque()
+        self._ordered: list[float] = []
 
     def add(self, time: float, excess: float | None) -> None:
         """Move to a later time, in seconds, with that tick's score over the threshold if it had one."""
         if excess is not None:
             self._window.append((time, excess))
+            bisect.insort(self._ordered, excess)
         while self._window and self._window[0][0] <= time - WINDOW_SECONDS:
-            self._window.popleft()
-        values = [value for _, value in self._window]
-        self.excess = float(np.median(values)) if len(values) >= ENOUGH_TICKS else None
+            del self._ordered[bisect.bisect_left(self._ordered, self._window.popleft()[1])]
+        values, middle = self._ordered, len(self._ordered) // 2
+        self.excess = (values[middle] + values[~middle]) / 2 if len(values) >= ENOUGH_TICKS else None
         if self.excess is not None:
             self.raised = self.excess > (-HYSTERESIS if self.raised else 0)

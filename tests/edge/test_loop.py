@@ -1,10 +1,13 @@
 import gc
 import tracemalloc
+from itertools import cycle, islice
 
 import numpy as np
 import pytest
 
+from sottovoce.audio.decode import audio_files, decode
 from sottovoce.audio.features import extract
+from sottovoce.audio.gate import voiced_chunks
 from sottovoce.audio.sources import AudioFile
 from sottovoce.edge import monitor, wearer
 from sottovoce.edge.folder import Folder
@@ -12,6 +15,7 @@ from sottovoce.edge.link.shelf import Shelf
 from sottovoce.runtime.bundle import load_bundle
 from sottovoce.wire.devices import Condition
 from tests.cli.conftest import sottovoce
+from tests.conftest import SHARED_DATA
 from tests.edge.conftest import NOON, Device, angry, calm, stock, voice, wav
 
 
@@ -22,6 +26,22 @@ def test_lasting_agitation_raises_one_flag_and_calm_clears_it(state, models):
     (flag,) = device.health.flags
     assert flag.raised_at == NOON + 5 * (raised.index(True) + 1)
     assert (raised[-1], flag.cleared_at > flag.raised_at) == (False, True)
+
+
+def test_a_burst_as_short_as_a_sneeze_is_not_speech(state, models):
+    burst = np.where(np.arange(80_000) < 12_000, voice(4), np.float32(0))
+    assert voiced_chunks(burst).sum() > 12
+    assert not any(tick.speech or tick.flag for tick in Device(state, models["first"]).hears([burst] * 70))
+
+
+def test_everyday_sounds_raise_no_flag(state, models):
+    if not (SHARED_DATA / "noise").is_dir():
+        pytest.skip("the everyday sounds are not here")
+    files = audio_files(SHARED_DATA / "noise")
+    sounds = [np.resize(np.concatenate(list(decode(file))), 80_000) for file in files]
+    ticks = Device(state, models["first"]).hears(islice(cycle(sounds), 720))
+    assert not any(tick.flag for tick in ticks)
+    assert np.mean([tick.speech for tick in ticks]) < 0.02
 
 
 def test_a_fixed_threshold_takes_the_baselines_place(state, models):
