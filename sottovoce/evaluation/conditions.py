@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, ClassVar
 
 import numpy as np
@@ -55,10 +56,15 @@ class Degraded(Source):
 
     def _noise(self, length: int, rng: np.random.Generator) -> np.ndarray:
         if self.noises:
-            noise = np.concatenate(list(self.noises[rng.integers(len(self.noises))].samples()))
+            noise = _decoded(self.noises[rng.integers(len(self.noises))])
             return np.resize(np.roll(noise, rng.integers(len(noise))), length)
         hertz = np.fft.rfftfreq(length, 1 / SAMPLE_RATE).clip(min=_LOWEST_NOISE_HERTZ)
         return np.fft.irfft(np.fft.rfft(rng.standard_normal(length)) / np.sqrt(hertz), length)
+
+
+@lru_cache(maxsize=64)
+def _decoded(noise: Source) -> Floats:
+    return np.concatenate(list(noise.samples()))
 
 
 def telephone(speech: Floats) -> Floats:
@@ -83,8 +89,8 @@ def under_conditions(
     listener: Listener, scorer: Scorer, tested: Rows, conditions: Conditions, progress: Progress
 ) -> dict[str, Any]:
     """Return JSON data on a sample of the labelled recordings: clean, noisy and by telephone."""
-    labelled = np.isfinite([listener.roster.labels(task) for task in scorer.settings.tasks]).any(axis=0)
-    usable = [row for row in tested if labelled[row] and listener.recordings[row].source.has_waveform]
+    labelled = listener.roster.labelled(tested, scorer.settings.tasks)
+    usable = [row for row in labelled if listener.recordings[row].source.has_waveform]
     if not usable:
         return {"not_measurable": "no recording has both a waveform and a label for this model"}
     rows = np.sort(np.random.default_rng(0).permutation(usable)[:_MOST_RECORDINGS])

@@ -29,7 +29,7 @@ def linear_heads(
     points, scores = np.array([own.mean(axis=0) for own in embeddings], np.float64), {}
     for task in tasks:
         shares = roster.labels(task) / TASK_RANGES[task]
-        rows = training[np.isfinite(shares[training])]
+        rows = roster.labelled(training, [task])
         if len(np.unique(shares[rows])) > 1:
             with threadpool_limits(1):
                 weight, bias = _tuned(points[rows], shares[rows], roster.person[rows])

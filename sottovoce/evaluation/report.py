@@ -25,7 +25,7 @@ def report_json(report: dict[str, Any]) -> bytes:
 
 def report_html(report: dict[str, Any], study_yaml: str) -> bytes:
     """Return one page that needs no network and runs no script."""
-    whole = dict.fromkeys(_OPTIONAL) | {"private_results": {}} | report
+    whole: dict[str, Any] = dict.fromkeys(_OPTIONAL) | {"private_results": {}} | report
     return render("report.html", study_yaml=study_yaml, summary=summary_of(whole), **whole)
 
 

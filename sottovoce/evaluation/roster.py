@@ -56,6 +56,10 @@ class Roster:
         """Return each recording's label for a task."""
         return self.agitation if task == "agitation" else self.depression
 
+    def labelled(self, rows: Rows, tasks: Sequence[str]) -> Rows:
+        """Return those of these recordings that have a label for any of the tasks."""
+        return rows[np.isfinite([self.labels(task)[rows] for task in tasks]).sum(axis=0) > 0]
+
     def cases(self, task: str) -> Cases:
         """Return what is judged for a task."""
         labels = [None if np.isnan(label) else label for label in self.labels(task).tolist()]

@@ -87,8 +87,10 @@ def _gains(task: str, result: _Data) -> list[str]:
     line = f"{task.capitalize()}: the model is {', and '.join(parts)}."
     verdicts = Counter(_compared(site["difference"]["auc"]) for site in result["sites_alone"])
     if verdicts:
-        tally = words.listed([f"{verdict} {count}" for verdict, count in verdicts.items()])
-        line += f" Of the {verdicts.total()} models that sites could train alone without DP, it is {tally}."
+        tally = words.listed(
+            [f"{verdict} {count} of {verdicts.total()}" for verdict, count in verdicts.items()]
+        )
+        line += f" Beside the sites training alone without DP, it is {tally}."
     return [line]
 
 

@@ -31,7 +31,7 @@ class Snapshots:
         self._study = study
         self._before = [0, *itertools.accumulate(stage.rounds for stage in study.stages)]
         self._wanted = set(np.linspace(0, self._before[-1] - 1, _POINTS).round().tolist())
-        self._weights: dict[int, Arrays] = {}  # by the number of rounds done
+        self._weights: dict[int, Arrays] = {0: {}}  # by the number of rounds done
 
     def watch(self, leg: int, number: int, weights: Arrays) -> None:
         """Take the weights that a round starts from."""
@@ -42,7 +42,7 @@ class Snapshots:
         """Yield the model at its start and at each round kept, quantized as ``final`` is."""
         study, heard_as = self._study, study_input(self._study)
         public = cache(partial(public_embeddings, study, heard_as, model))
-        for done, weights in sorted(({0: {}} | self._weights).items()):
+        for done, weights in sorted(self._weights.items()):
             learner = build_learner(study, final.settings.tasks)
             learner.load_state_dict({name: torch.tensor(w) for name, w in weights.items()}, strict=False)
             encode = final.voters[0].encode if has_frozen_encoder(study) else torch_encoder(learner.model)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy import signal
 
 from sottovoce.audio.frontend import FrontEnd, log_mel
 from sottovoce.errors import SottovoceError
@@ -170,6 +171,16 @@ def test_every_preset_is_valid_and_its_rows_differ(name):
     assert len(rows) == len(variants) > 3
 
 
+@pytest.mark.soak
+@pytest.mark.parametrize("name", presets())
+def test_every_preset_fills_its_table(name, small_manifest, tmp_path):
+    (study := tmp_path / "s.yaml").write_text("stages: [{rounds: 2}]")
+    flags = ["--study", study, "--folds", 2, "--sites", 1, "--out", tmp_path / "out"]
+    assert sottovoce("compare", name, "--corpus", small_manifest, *flags).status == 0
+    report = report_of(tmp_path / "out")
+    assert all(row["figures"]["speaker_eer"]["value"] is not None for row in report["variants"])
+
+
 def test_variants_beat_flags_which_beat_the_file(load):
     text = """
 study: mp-ib
@@ -266,7 +277,8 @@ def test_folds_of_one_size_are_resampled_independently():
 
 
 @pytest.mark.parametrize("hertz", [110, 160, 240])
-def test_pitch_is_found_from_log_mels(hertz):
-    saw = (hertz * np.arange(16_000) / 16_000 % 1 - 0.5).astype(np.float32)
-    pitch, _ = pitch_of(10 ** (log_mel(saw, FrontEnd()) / 10), FrontEnd())
+def test_pitch_is_found_from_log_mels_and_not_confused_with_a_formant(hertz):
+    saw = hertz * np.arange(16_000) / 16_000 % 1 - 0.5
+    vowel = signal.lfilter([1], signal.iirpeak(650, 6, fs=16_000)[1], np.diff(saw)).astype(np.float32)
+    pitch, _ = pitch_of(10 ** (log_mel(vowel, FrontEnd()) / 10), FrontEnd())
     assert np.median(pitch) == pytest.approx(hertz, rel=0.04)

@@ -40,12 +40,9 @@ def members(bundle):
 
 
 def only(manifest, path, keep, columns=None):
-    with rewritten(manifest, path).open(newline="") as file:
-        rows = [row for row in csv.DictReader(file) if keep(row)]
-    with path.open("w", newline="") as file:
-        writer = csv.DictWriter(file, columns or list(rows[0]), extrasaction="ignore")
-        writer.writeheader()
-        writer.writerows(rows)
+    header, *lines = rewritten(manifest, path, columns).read_text().splitlines(keepends=True)
+    rows = csv.DictReader([header, *lines])
+    path.write_text(header + "".join(line for line, row in zip(lines, rows, strict=True) if keep(row)))
     return path
 
 

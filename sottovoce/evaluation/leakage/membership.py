@@ -29,8 +29,7 @@ class MembershipAttack:
     """The split's known people trained the model, and its unseen people did not."""
 
     def __init__(self, roster: Roster, split: Split, tasks: list[str]) -> None:
-        labelled = np.isfinite([roster.labels(task) for task in tasks]).any(axis=0)
-        members, others = (rows[labelled[rows]] for rows in (split.known, split.unseen))
+        members, others = (roster.labelled(rows, tasks) for rows in (split.known, split.unseen))
         require_people(roster.people(members), "labelled people who trained the model")
         require_people(roster.people(others), "labelled people who did not train the model")
         self._roster, self._tasks, self._rows = roster, tasks, np.concatenate([members, others])
@@ -99,7 +98,7 @@ def _wins(values: Numbers, person: Rows) -> Numbers:
     """Return (people, people): in how many pairs of their observations the first outscores the second."""
     _, place = np.unique(values, return_inverse=True)
     tied = (np.bincount(place[person == other], minlength=len(values)) for other in range(person.max() + 1))
-    return np.array([np.bincount(person, (own.cumsum() - own / 2)[place]) for own in tied]).T
+    return np.array([np.bincount(person, (own.cumsum() - own / 2)[place]) for own in tied], np.float64).T
 
 
 @np.errstate(divide="ignore", invalid="ignore")

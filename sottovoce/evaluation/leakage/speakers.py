@@ -42,7 +42,7 @@ class SpeakerAttack:
         for people in self._people:
             require_people(len(people), _WHO + (" in each half of the corpus" if len(splits) > 1 else ""))
         tested = sum(len(people) for people in self._people)
-        self.facts = {
+        self.facts: dict[str, Any] = {
             "metric": "eer",
             "chance": 0.5,
             "people": tested,

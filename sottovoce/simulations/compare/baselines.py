@@ -41,7 +41,7 @@ class Baselines:
 
     def outputs(self, entry: Entry, training: Rows) -> Outputs:
         """Fit one baseline on these recordings, and return what it gives for all."""
-        rows = training[np.isfinite(self._roster.labels(self._task)[training])]
+        rows = self._roster.labelled(training, [self._task])
         match entry.baseline:
             case "loudness":
                 levels = self._listener.loudness_db

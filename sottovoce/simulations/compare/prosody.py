@@ -4,6 +4,8 @@ They are taken from log-mel frames, which is all that some corpora release. So j
 one frame to the next, where the usual definitions go from one glottal cycle to the next.
 """
 
+from functools import cache
+
 import numpy as np
 from scipy.fft import dct
 from scipy.signal import find_peaks
@@ -11,8 +13,11 @@ from scipy.signal import find_peaks
 from sottovoce.audio.features import Features
 from sottovoce.audio.frontend import SAMPLE_RATE, FrontEnd, mel_bank
 from sottovoce.evaluation.metrics import Numbers
+from sottovoce.evaluation.roster import Rows
 
 _HIGHEST_HERTZ = 400  # the lowest is set by the frame: 80 Hz for the default
+_RESOLVED_HERTZ = (50, 1000)  # higher up, mel bands are too wide to part harmonics
+_OCTAVE_COST = 1 / 3000  # for each sample of lag, so that one period beats two
 _SYLLABLE_DB = 3.0
 _CEPSTRA = 13
 
@@ -23,7 +28,7 @@ def prosody(features: Features, front_end: FrontEnd) -> Numbers:
     power = 10 ** (decibels / 10)
     energy = 10 * np.log10(power.sum(axis=1))
     pitch, clarity = pitch_of(power, front_end)
-    pitch = pitch[clarity >= np.median(clarity)]
+    pitch = pitch[energy >= np.median(energy)]  # the louder frames are the vowels
     syllables = len(find_peaks(energy, prominence=_SYLLABLE_DB)[0])
     return np.array(
         [
@@ -38,9 +43,22 @@ def prosody(features: Features, front_end: FrontEnd) -> Numbers:
 
 
 def pitch_of(power: Numbers, front_end: FrontEnd) -> tuple[Numbers, Numbers]:
-    """Return each frame's pitch in hertz, and how periodic it is from 0 to 1, by autocorrelation."""
-    bank = mel_bank(front_end.fft_samples, front_end.mels)
-    correlation = np.fft.irfft(power / bank.sum(axis=0).clip(min=1e-3) @ bank.T)
-    lags = np.arange(SAMPLE_RATE // _HIGHEST_HERTZ, front_end.fft_samples // 2)
-    likeness = correlation[:, lags] / correlation[:, :1]
-    return SAMPLE_RATE / lags[likeness.argmax(axis=1)], likeness.max(axis=1).clip(0.01, 0.99)
+    """Return each frame's pitch in hertz, and how periodic it is from 0 to 1.
+
+    It is the peak of the low band's autocorrelation, once the window's own has been divided out.
+    """
+    unmel, lags, taper = _constants(front_end)
+    correlation = np.fft.irfft((power @ unmel).clip(min=0))
+    likeness = correlation[:, lags] / correlation[:, :1].clip(min=1e-30) / taper
+    best = (likeness * (1 - lags * _OCTAVE_COST)).argmax(axis=1)
+    return SAMPLE_RATE / lags[best], likeness.max(axis=1).clip(0.01, 0.99)
+
+
+@cache
+def _constants(front_end: FrontEnd) -> tuple[Numbers, Rows, Numbers]:
+    size = front_end.fft_samples
+    hertz, (low, high) = np.fft.rfftfreq(size, 1 / SAMPLE_RATE), _RESOLVED_HERTZ
+    unmel = np.linalg.pinv(mel_bank(size, front_end.mels), 1e-3) * ((low < hertz) & (hertz < high))
+    window = np.fft.irfft(np.abs(np.fft.rfft(np.hanning(front_end.hann_samples), size)) ** 2)
+    lags = np.arange(SAMPLE_RATE // _HIGHEST_HERTZ, size // 2)
+    return unmel, lags, window[lags] / window[0]

@@ -64,7 +64,8 @@ class Runner:
             )
         if not len(split.unseen):
             return {}
-        target, figures = self._target(variant, fold, split), {}
+        target = self._target(variant, fold, split)
+        figures: dict[str, Estimate] = {}
         if (judge := Judge(self._task, roster.take(split.unseen))).cases.rows:
             figures |= judge.estimates(target.outputs.scores[self._task][split.unseen])
         if self._settings.split != "visits":  # there the attackers would know every speaker already
