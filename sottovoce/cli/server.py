@@ -13,6 +13,7 @@ from sottovoce.errors import SottovoceError
 
 if TYPE_CHECKING:
     from sottovoce.server.folder import CoordinatorFolder
+    from sottovoce.study.schema import Study
 
 server_app = typer.Typer(help="Coordinate a study across real sites.", no_args_is_help=True)
 
@@ -148,11 +149,14 @@ def submit(
     synthetic: Annotated[
         bool, typer.Option("--synthetic", help="The sites hold synthetic data; the results will say so.")
     ] = False,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Stay until it ends. Ctrl-C leaves it running.")
+    ] = False,
     plugin: Plugins = None,
     folder: _Folder = _DEFAULT,
 ) -> None:
     """Offer a study to the sites, or let one that paused or was cancelled go on."""
-    from sottovoce.server.docket import Rules
+    from sottovoce.server.docket import Docket, Rules
     from sottovoce.server.roster import Roster
     from sottovoce.study.load import load_study
     from sottovoce.supervision import running
@@ -174,6 +178,14 @@ def submit(
     settings = load_study(study, flags, resolve_study)
     rules = Rules(quorum=quorum, deadline_seconds=deadline, wait_seconds=wait, synthetic=synthetic)
     offer = submission.submit(opened, settings, rules)
+    _warn_of(settings, served=running(opened.run) is not None)
+    typer.echo(f"Submitted {settings.name}, with a quorum of {quorum}. Each site approves it with:")
+    typer.echo(f"sottovoce site approve {offer.study[:HASH_DIGITS]}")
+    if follow:
+        typer.echo(Docket(opened).follow(offer.study, lambda message: typer.echo(message, err=True)).message)
+
+
+def _warn_of(settings: "Study", *, served: bool) -> None:
     warnings = {
         "with a seed or without noise there is no DP guarantee, and only test cohorts can approve.": (
             settings.seed is not None or math.isinf(settings.privacy.epsilon)
@@ -184,12 +196,10 @@ def submit(
         "sites and holdout are for simulations. Each real site has its own people and its own split.": (
             settings.sites is not None or settings.holdout is not None
         ),
-        "the coordinator is not running. Run sottovoce server start.": running(opened.run) is None,
+        "the coordinator is not running. Run sottovoce server start.": not served,
     }
     for warning in filter(warnings.get, warnings):
         typer.echo(f"Warning: {warning}", err=True)
-    typer.echo(f"Submitted {settings.name}, with a quorum of {quorum}. Each site approves it with:")
-    typer.echo(f"sottovoce site approve {offer.study[:HASH_DIGITS]}")
 
 
 @server_app.command()

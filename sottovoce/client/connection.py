@@ -95,6 +95,7 @@ def read_connection(site: Path) -> Connection:
             raise SottovoceError(f"{path}: was written by a newer Sottovoce. Upgrade to use it.")
         name, key = stored.pop("name"), stored.pop("key").encode()
         signed_headers(key), fingerprint(stored["authority"].encode())  # each raises if it is damaged
-        return Connection(name=name, route=Route(**stored), key=key)
+        proxy = str(stored.pop("proxy", None) or "").strip() or None  # people edit this one
+        return Connection(name=name, route=Route(**stored, proxy=proxy), key=key)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise SottovoceError(f"{path}: is damaged. Put back a copy, or ask for a new invitation.") from error

@@ -6,6 +6,7 @@ Flower's version is pinned.
 """
 
 import logging
+import os
 import sys
 import time
 from collections.abc import Sequence
@@ -101,7 +102,7 @@ class _GuardedLine(FleetHttpClient):
         )
         return True
 
-    def _unary_unary(self, **call: Any) -> Any:  # type: ignore[override]
+    def _unary_unary(self, **call: Any) -> Any:
         """Log each change in plain words. Flower gives up on any error that mentions TLS, so none does."""
         try:
             answer = super()._unary_unary(**call)
@@ -127,7 +128,7 @@ def serve(path: str, port: str, secret: str) -> None:
     write_atomically(run / "node.key", openssh_key(connection.key), private=True)
     write_atomically(run / "authority.crt", connection.route.authority.encode())
     _GuardedLine.route = connection.route
-    fleet_http_connection.FleetHttpClient = _GuardedLine  # type: ignore[misc]
+    fleet_http_connection.FleetHttpClient = _GuardedLine  # type: ignore[misc, assignment]
     options = {
         "superlink": connection.route.address,
         "root-certificates": run / "authority.crt",
@@ -137,6 +138,7 @@ def serve(path: str, port: str, secret: str) -> None:
         "host": "127.0.0.1",
         "port": port,
     }
+    os.environ["FLWR_HOME"] = str(run)
     sys.argv = ["flower-supernode", *(f"--{name}={value}" for name, value in options.items())]
     logging.getLogger("uvicorn.error").addFilter(lambda record: record.levelno > logging.INFO)
     flower_supernode()

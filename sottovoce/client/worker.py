@@ -7,13 +7,13 @@ coordinator had sent.
 import signal
 import threading
 import time
+from pathlib import Path
 
 import httpx
 from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
 from flwr.proto.runtime_pb2 import AcquireTaskRequest
 from flwr.supercore import interceptors
-from flwr.supercore.auth import load_superexec_auth_secret
 from flwr.supercore.constant import TaskType
 from flwr.supercore.heartbeat import HeartbeatSender, make_task_heartbeat_fn_http
 from flwr.supercore.runtime import RuntimeHttpClient
@@ -31,7 +31,7 @@ def work(app: ClientApp, port: int, secret: str) -> None:
     stopping = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stopping.set())
     proof = interceptors.SuperExecAuthHttpInterceptor(
-        master_secret=load_superexec_auth_secret(secret_file=secret),
+        master_secret=Path(secret).read_bytes(),
         protected_methods={"/flwr.proto.Runtime/AcquireTask"},
     )
     busy_until = 0.0

@@ -1,6 +1,8 @@
 """The studies that were submitted, and where each stands. They run one at a time, oldest first."""
 
 import json
+import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from enum import StrEnum
 from pathlib import Path
@@ -107,6 +109,19 @@ class Docket:
                 "give it another name."
             )
         self.folder.events.add("submitted", study=offer.study, name=name, **asdict(rules))
+
+    def follow(self, digest: str, tell: Callable[[str], None]) -> Job:
+        """Pass on a study's news until it has finished. If it stops short of that, raise with the reason."""
+        told = ""
+        while (job := self.job(digest)) and job.state in (State.QUEUED, State.RUNNING):
+            if job.message and job.message != told:
+                tell(told := job.message)
+            time.sleep(0.5)
+        if job is None or job.state != State.FINISHED:
+            raise SottovoceError(
+                f"{job.name} is {job.state}. {job.message}" if job else "The study has gone."
+            )
+        return job
 
     def cancel(self, wanted: str) -> Job:
         """Stop the open study that has this name, or whose hash starts so."""

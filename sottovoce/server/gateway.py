@@ -48,7 +48,10 @@ class Gateway:
     def __init__(self, link: Link) -> None:
         self._link, self._folder, self._roster = link, link.folder, Roster(link.folder)
         self._presence = Presence(link.folder.run)
-        self._client = httpx.AsyncClient(base_url=link.url, verify=link.trust(), trust_env=False, timeout=25)
+        few = httpx.Limits(max_connections=2)  # with more at once, calls time out on its database's lock
+        self._client = httpx.AsyncClient(
+            base_url=link.url, verify=link.trust(), trust_env=False, timeout=25, limits=few
+        )
         self._enrolments, self._refusals = Throttle(_ENROLMENTS_A_MINUTE, 60), Throttle(5, 3600)
         routes = [
             Route(sites.HELLO, self._hello),

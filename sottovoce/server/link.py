@@ -16,7 +16,6 @@ from flwr.proto import control_pb2 as control
 from flwr.proto import runtime_pb2 as runtime
 from flwr.proto.fab_pb2 import Fab
 from flwr.supercore import interceptors
-from flwr.supercore.auth import load_superexec_auth_secret
 from flwr.supercore.constant import NodeStatus, TaskType
 from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.heartbeat import HeartbeatSender
@@ -101,7 +100,7 @@ class Link:
                     client.StopRun(control.StopRunRequest(run_id=run_id))
             started = client.StartRun(control.StartRunRequest(fab=Fab(hash_str=sha256(app), content=app)))
         proof = interceptors.SuperExecAuthHttpInterceptor(
-            master_secret=load_superexec_auth_secret(secret_file=str(self.secret)),
+            master_secret=self.secret.read_bytes(),
             protected_methods={"/flwr.proto.Runtime/AcquireTask"},
         )
         with self._runtime(proof) as client:
@@ -136,5 +135,6 @@ def serve(path: str, port: str) -> None:
         "superexec-auth-secret-file": link.secret,
     }
     switches = ["--enable-supernode-auth", "--disable-runtime-dependency-installation"]
+    os.environ["FLWR_HOME"] = str(folder.run)
     sys.argv = ["flower-superlink", *switches, *(f"--{name}={value}" for name, value in options.items())]
     flower_superlink()

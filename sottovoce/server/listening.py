@@ -4,6 +4,8 @@ import asyncio
 import socket
 import ssl
 import time
+from collections.abc import Generator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +48,14 @@ class _Impatient(H11Protocol):
             self._look_later()
 
 
+class _Abrupt(uvicorn.Server):
+    """Ends at once on a signal. The gateway holds no state, and every site calls again."""
+
+    @contextmanager
+    def capture_signals(self) -> Generator[None, None, None]:
+        yield
+
+
 def serve(path: str, link_port: str, host: str, port: str, status_port: str) -> None:
     """Be the gateway."""
     folder = CoordinatorFolder(Path(path))
@@ -72,11 +82,10 @@ def _server(app: ASGIApp, **tls: Any) -> uvicorn.Server:
         server_header=False,
         limit_concurrency=_MOST_CONNECTIONS,
         timeout_keep_alive=_PATIENCE_SECONDS,
-        timeout_graceful_shutdown=1,
         **tls,
     )
     config.load()
-    return uvicorn.Server(config)
+    return _Abrupt(config)
 
 
 def _status_app(folder: CoordinatorFolder) -> Starlette:

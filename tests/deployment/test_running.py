@@ -220,11 +220,17 @@ def test_a_site_that_runs_out_of_budget_or_withdraws_approval_stops_paying_at_on
         rig.set_policy("west", lifetime_epsilon=float("inf"))
 
 
-def test_with_too_few_approvals_no_model_is_made(rig):
-    hash_ = rig.begin(rig.write_study("unwanted"), "--wait", 0, approving=[])
-    study = rig.ended(hash_)
-    assert study["state"] == "paused" and "Too few sites: 0 ready, and the quorum is 2" in study["message"]
+def test_with_too_few_approvals_no_model_is_made_until_the_quorum_is_lowered(rig):
+    study = rig.write_study("unwanted", 1)
+    with pytest.raises(
+        SottovoceError, match=r"unwanted is paused\. Too few sites: 0 ready, and the quorum is 2"
+    ):
+        rig.submit(study, "--wait", 0, "--follow")
+    hash_ = status(rig)["studies"][-1]["hash"]
     assert not list(rig.result(hash_, "").iterdir())
+    rig.at("north", "approve", hash_), rig.at("south", "decline", hash_), rig.at("west", "decline", hash_)
+    assert "model.sottovoce to" in rig.run("server", "submit", study, "--quorum", 1, "--follow")
+    assert rig.charged(hash_) == {"north": 1, "south": 0, "west": 0} and rig.study(hash_)["synthetic"]
 
 
 def test_a_site_sends_only_the_allowed_fields(rig):
