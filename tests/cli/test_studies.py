@@ -85,7 +85,8 @@ def test_infoshield_says_first_that_it_cannot_go_to_a_device_and_still_reports(
 
 
 def test_ussd_charges_every_speech_and_text_voter(simulate, text_model):
-    report = simulate(briefly("ussd", voting={"seeds": 2, "text_model": text_model})).report
+    voting = {"seeds": 2, "rule": "mean", "text_model": text_model}  # text voters need not move a median
+    report = simulate(briefly("ussd", voting=voting)).report
     (site,) = report["privacy"]["sites"]
     assert sum(release["steps"] for release in site["releases"]) > 2 * 2 + 2 * 10
     assert 2.95 < site["epsilon"] <= 3

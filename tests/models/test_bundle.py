@@ -45,7 +45,13 @@ def opened(files):
 def test_the_default_bundle_fits_the_papers_size_even_unpacked_and_holds_no_pickle(bundle):
     files = members(bundle)
     assert sum(map(len, files.values())) < 617_000
-    assert sorted(files) == ["encoder-0.tflite", "heads-0.safetensors", "known.safetensors", "manifest.json"]
+    assert sorted(files) == [
+        "MODEL_CARD.md",
+        "encoder-0.tflite",
+        "heads-0.safetensors",
+        "known.safetensors",
+        "manifest.json",
+    ]
     assert opened(files).scorer.front_end == FrontEnd()
 
 
