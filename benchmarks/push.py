@@ -8,6 +8,7 @@ TLS and no known answer.
 """
 
 import multiprocessing
+import os
 import statistics
 import subprocess
 import sys
@@ -156,13 +157,21 @@ def push(hub: Hub, model: Path, count: int) -> None:
     spawn = multiprocessing.get_context("spawn")
     faults = spawn.Queue()
     with serving(hub) as process, ExitStack() as stack:
+        workers = []
         for first in range(PROCESSES):
             invitations = {state: fleet.invite(hub, state.name, 1) for state in states[first::PROCESSES]}
             worker = spawn.Process(target=simulate, args=(invitations, faults))
             worker.start()
             stack.callback(worker.join)
             stack.callback(worker.kill)
-        waited(lambda: sum((state / "link" / "tuf" / CATALOGUE).exists() for state in states), count)
+            workers.append(worker)
+
+        def connected() -> int:
+            if process.poll() is not None or not all(worker.is_alive() for worker in workers):
+                sys.exit("The hub, or a process of devices, has ended.")
+            return sum((state / "link" / "tuf" / CATALOGUE).exists() for state in states)
+
+        print(f"{count} devices enrolled and connected in {waited(connected, count)[-1]:.0f} s.", flush=True)
         before = cpu_seconds(process)
         releases.publish(hub, model, allowed=ALLOWED)
         times = arrivals(hub, "model", count)
@@ -199,6 +208,7 @@ def plain_tuf(hub: Hub, count: int) -> None:
 
 def main(model: str, devices: str = "500") -> None:
     """Print the results."""
+    os.environ["OMP_NUM_THREADS"] = "1"  # for the children, whose idle maths threads would spin
     with new_hub() as hub:
         one_device(hub, Path(model))
     with new_hub() as hub:

@@ -69,7 +69,7 @@ def device_labelled(hub: Hub, label: str) -> str:
 def record(hub: Hub, device: str, report: Report) -> None:
     """Store a report. One that brings flags without consent is refused whole."""
     health, now = report.health, time.time()
-    with hub.changing() as database:
+    with hub.changing(durable=False) as database:  # the device says it all again within a minute
         if health.flags and not hub.row("SELECT 1 FROM devices WHERE id = ? AND consent", device):
             raise ValueError("no consent to flags was recorded at enrolment")
         database.execute(

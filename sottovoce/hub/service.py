@@ -1,8 +1,9 @@
-"""The gRPC calls that the hub answers. One event loop holds every device's stream."""
+"""The gRPC calls that the hub answers. One event loop holds every device's open call."""
 
 import asyncio
 import json
 import sqlite3
+import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
@@ -21,6 +22,7 @@ from sottovoce.wire.throttle import Throttle
 
 _CERTIFICATE_DAYS = 365
 _PIECE_BYTES = 64_000
+_BUSY_SECONDS, _BUSY_LOOK_SECONDS = 15, 0.1
 _ENROLMENTS_A_MINUTE = 600  # from one address: a clinic's devices share theirs
 _Status = grpc.StatusCode
 
@@ -45,10 +47,10 @@ class Service:
 
     def device_handler(self) -> Any:
         """Return the calls of enrolled devices."""
-        answer, stream = self._guarded, grpc.unary_stream_rpc_method_handler
+        answer = self._guarded
         calls = {
-            Call.LISTEN: stream(self._listen),
-            Call.FETCH: stream(self._fetch),
+            Call.LISTEN: grpc.unary_unary_rpc_method_handler(self._listen),
+            Call.FETCH: grpc.unary_stream_rpc_method_handler(self._fetch),
             Call.REPORT: answer(
                 lambda device, body: fleet.record(self._hub, device, Report.from_bytes(body))
             ),
@@ -58,7 +60,7 @@ class Service:
         return grpc.method_handlers_generic_handler(SERVICE, {c.value: how for c, how in calls.items()})
 
     def notice_changes(self) -> None:
-        """Wake the streams if there is a new stamp, or a command has changed the database."""
+        """Wake the listeners if there is a new stamp, or a command has changed the database."""
         seen = self._repository.revision(), self._hub.row("PRAGMA data_version")[0]
         if seen != (self._revision, self._database_version):
             self._revision, self._database_version = seen
@@ -68,6 +70,7 @@ class Service:
     async def _enrol(self, body: bytes, context: Any) -> bytes:
         if not self._throttle.allows(context.peer().rpartition(":")[0]):
             await context.abort(_Status.RESOURCE_EXHAUSTED, "Too many attempts. Try again in a minute.")
+        await self._turn_to_write(context)
         return await self._answered(context, lambda: self._admitted(body))
 
     def _admitted(self, body: bytes) -> bytes:
@@ -91,20 +94,17 @@ class Service:
     def _certificate(self, device: str, request: bytes) -> bytes:
         return self._authority.issue_client(request, device, days=_CERTIFICATE_DAYS)
 
-    async def _listen(self, _: bytes, context: Any) -> AsyncIterator[bytes]:
-        told = None
+    async def _listen(self, known: bytes, context: Any) -> bytes:
         while True:
             news = self._news
             await self._caller(context)
-            if told != self._revision:
-                told = self._revision
-                yield told
+            if known != self._revision:
+                return self._revision
             await news.wait()
 
     async def _fetch(self, body: bytes, context: Any) -> AsyncIterator[bytes]:
-        await self._caller(context)
         name, start = body.decode(errors="replace"), 0
-        while (piece := self._piece(name, start)) is not None:
+        while await self._caller(context) and (piece := self._piece(name, start)) is not None:
             yield piece
             if len(piece) < _PIECE_BYTES:
                 return
@@ -121,10 +121,19 @@ class Service:
 
     def _guarded(self, act: Callable[[str, bytes], bytes | None]) -> Any:
         async def handler(body: bytes, context: Any) -> bytes:
+            await self._turn_to_write(context)
             device = await self._caller(context)
             return await self._answered(context, lambda: act(device, body) or b"")
 
         return grpc.unary_unary_rpc_method_handler(handler)
+
+    async def _turn_to_write(self, context: Any) -> None:
+        """Wait here while a command holds the database. A wait inside SQLite would hold up every device."""
+        deadline = time.monotonic() + _BUSY_SECONDS
+        while self._hub.is_locked():
+            if time.monotonic() > deadline:
+                await context.abort(_Status.UNAVAILABLE, "The hub is busy.")
+            await asyncio.sleep(_BUSY_LOOK_SECONDS)
 
     async def _caller(self, context: Any) -> str:
         device = b"".join(context.auth_context().get("x509_common_name", ())).decode()

@@ -1,6 +1,7 @@
 """Runs the hub: the devices' port, the enrolment port, the staff page and the upkeep."""
 
 import asyncio
+import resource
 import signal
 import socket
 import sqlite3
@@ -50,6 +51,9 @@ def serve(hub: Hub, on: Listening, ready: Callable[[Address], None], log: Callab
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         await serve_until(stop, hub, on, ready, log)
 
+    with suppress(ValueError, OSError):  # a device that updates has two connections, and 1,024 files is usual
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     asyncio.run(until_signalled())
 
 

@@ -58,11 +58,32 @@ class Hub:
         self.invitations = InvitationBook(database)
 
     @contextmanager
-    def changing(self) -> Iterator[sqlite3.Connection]:
-        """Make changes that are stored together or not at all. Other writers wait."""
-        self.database.execute("BEGIN IMMEDIATE")
-        with self.database:
-            yield self.database
+    def changing(self, *, durable: bool = True) -> Iterator[sqlite3.Connection]:
+        """Make changes that are stored together or not at all. Other writers wait.
+
+        Changes that are not ``durable`` do not wait for the disk, so a power cut may undo them.
+        """
+        with self._setting("synchronous", 2 if durable else 1):
+            self.database.execute("BEGIN IMMEDIATE")
+            with self.database:
+                yield self.database
+
+    def is_locked(self) -> bool:
+        """Say at once whether another writer is at work."""
+        try:
+            with self._setting("busy_timeout", 0), self.changing():
+                return False
+        except sqlite3.Error as error:  # any other fault is for the write itself to report
+            return error.sqlite_errorname.startswith("SQLITE_BUSY")
+
+    @contextmanager
+    def _setting(self, name: str, value: int) -> Iterator[None]:
+        (before,) = self.row(f"PRAGMA {name}")
+        self.rows(f"PRAGMA {name} = {value}")
+        try:
+            yield
+        finally:
+            self.rows(f"PRAGMA {name} = {before}")
 
     def row(self, query: str, *values: Any) -> Any:
         """Return the first row of a query, or ``None``."""

@@ -18,7 +18,7 @@ class Call(StrEnum):
     """``ENROL`` has a port of its own. Every other call needs the device's certificate."""
 
     ENROL = "Enrol"  # a secret, a certificate request and consent, for a certificate and the signing root
-    LISTEN = "Listen"  # nothing, for a stream of revisions: the present one, then each new one
+    LISTEN = "Listen"  # the revision that the device knows, for another as soon as there is one
     FETCH = "Fetch"  # a TUF file's name, for its bytes in pieces
     REPORT = "Report"  # a Report, for nothing
     RENEW = "Renew"  # a certificate request, for a certificate

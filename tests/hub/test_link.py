@@ -2,12 +2,14 @@
 
 import dataclasses
 import errno
+import itertools
 import json
 import os
 import re
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -20,8 +22,10 @@ from sottovoce.edge.link.connection import Connection, HubError, connect
 from sottovoce.edge.link.enrolment import describe, leave
 from sottovoce.edge.link.errand import run_in_child
 from sottovoce.edge.link.joining import join
+from sottovoce.edge.link.updates import UpdateError
 from sottovoce.hub import fleet
-from sottovoce.hub.store import DAY
+from sottovoce.hub.service import Service
+from sottovoce.hub.store import DAY, Hub, open_hub
 from sottovoce.wire.certificates import Authority, signing_request
 from sottovoce.wire.device_calls import Call
 from sottovoce.wire.devices import Condition, Flag, Health, Report
@@ -54,7 +58,7 @@ def sent(monkeypatch):
 
 
 def test_a_release_is_pushed_without_polling(served, device, monkeypatch):
-    monkeypatch.setattr(agent, "_RETRY_UPDATE_SECONDS", 3600)
+    monkeypatch.setattr(agent, "_FIRST_UPDATE_RETRY_SECONDS", 3600)
     with device.link():
         for number in (2, 3):
             eventually(lambda: served.seen()["release"] == number - 1)  # noqa: B023
@@ -81,6 +85,33 @@ def test_one_hub_pushes_to_many_devices(served, count=25):
         eventually(lambda: not served.hub.row("SELECT 1 FROM devices WHERE model IS NULL"), 600)
     assert served.status()["releases"][0]["running"] == count
     assert {device.runs() for device in devices} == {1}
+
+
+def test_a_command_that_holds_the_database_delays_reports_and_nothing_else(served, device, monkeypatch):
+    looks, is_locked = [], Hub.is_locked
+    monkeypatch.setattr(Hub, "is_locked", lambda hub: looks.append(is_locked(hub)) or looks[-1])
+    with connect(device.enrolment) as hub, ThreadPoolExecutor() as pool:
+        with served.hub.changing():
+            reported = pool.submit(hub.ask, Call.REPORT, report(FLAG))
+            eventually(lambda: any(looks))
+            device.update()
+            assert not reported.done()
+        reported.result()
+    assert len(served.status()["flags"]) == 1
+
+
+def test_a_report_does_not_wait_for_the_disk_but_the_next_change_does(served, device):
+    statements = []
+    served.hub.database.set_trace_callback(statements.append)
+    fleet.record(served.hub, device.enrolment.device, Report.from_bytes(report()))
+    assert statements.index("PRAGMA synchronous = 1") < statements.index("COMMIT")
+    assert served.hub.row("PRAGMA synchronous")[0] == 2
+
+
+def test_devices_that_fail_together_try_again_soon_and_apart():
+    fleets = [list(itertools.islice(agent._pauses(10, 300), 8)) for _ in range(50)]
+    assert all(pauses[0] <= 10 and 150 <= pauses[-1] <= 300 for pauses in fleets)
+    assert len({pauses[0] for pauses in fleets}) == 50
 
 
 def test_a_dead_hub_is_reported_once_and_everything_is_caught_up_on_its_return(served, device):
@@ -117,7 +148,7 @@ def test_with_a_full_card_flags_still_arrive_and_staff_are_told(served, device, 
 
     served.publish("second")
     device.flags, real = (FLAG,), os.fsync
-    monkeypatch.setattr(agent, "_RETRY_UPDATE_SECONDS", 0.2)
+    monkeypatch.setattr(agent, "_FIRST_UPDATE_RETRY_SECONDS", 0.2)
     monkeypatch.setattr(os, "fsync", full)
     with device.link():
         eventually(lambda: served.seen()["update_fault"] == "storage")
@@ -201,6 +232,22 @@ def test_revoking_cuts_a_live_stream_and_every_call(served, device):
         with pytest.raises(HubError, match="revoked"):
             next(hub.stream(Call.FETCH, b"metadata/timestamp.json", 20))
     assert device.runs() == 1
+
+
+def test_revoking_cuts_a_download_that_has_begun(served, device, monkeypatch):
+    served.publish("second")
+    piece = Service._piece
+
+    def revoking(self, name, start):
+        if name.endswith(".sottovoce") and not start:
+            with open_hub(served.hub.folder) as hub:
+                fleet.revoke(hub, "Room 1")
+        return piece(self, name, start)
+
+    monkeypatch.setattr(Service, "_piece", revoking)
+    with pytest.raises(UpdateError, match="revoked"):
+        device.update()
+    assert device.numbers() == [1]
 
 
 @pytest.mark.parametrize("by_device", [True, False])

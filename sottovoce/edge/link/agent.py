@@ -1,13 +1,13 @@
 """Keeps a device in touch with its hub, beside the monitoring loop.
 
-One thread reports health. While it is connected, a second holds the stream of news and sends for updates,
+One thread reports health. While it is connected, a second waits for news and sends for updates,
 so that a slow download never holds up a flag.
 """
 
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 _HEARTBEAT_SECONDS = 60
 _LOOK_SECONDS = 5  # between looks at the loop's health, and for an enrolment
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 1.0, 60.0
-_RECHECK_SECONDS, _RETRY_UPDATE_SECONDS = 6 * 3600, 300  # a hub that sends no news may be frozen
+_FIRST_UPDATE_RETRY_SECONDS, _LAST_UPDATE_RETRY_SECONDS = 10.0, 300.0
+_RECHECK_SECONDS = 6 * 3600  # a hub that sends no news may be frozen
 _SAVE_SECONDS = 600  # between writes of the last contact, to spare the card
 _PARTING_SECONDS = 3
 
@@ -66,7 +67,7 @@ class Link:
         self._wake.set()
 
     def _run(self) -> None:
-        retry = _FIRST_RETRY_SECONDS
+        retries = _pauses(_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS)
         while not self._stop.is_set():
             started, pause = time.monotonic(), 0.0
             try:
@@ -78,9 +79,8 @@ class Link:
                 if not self._stop.is_set():
                     self._note(link_error=_said(error))
                 if time.monotonic() - started > _LAST_RETRY_SECONDS:
-                    retry = _FIRST_RETRY_SECONDS
-                pause = retry * random.uniform(0.5, 1)  # so that a hub's devices do not all return at once
-                retry = min(2 * retry, _LAST_RETRY_SECONDS)
+                    retries = _pauses(_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS)
+                pause = next(retries)
             self._stop.wait(pause)
 
     def _converse(self, enrolment: Enrolment) -> None:
@@ -122,15 +122,19 @@ class Link:
         try:
             from sottovoce.edge.link import errand
 
+            retries = None
             while True:
-                wait = _RETRY_UPDATE_SECONDS if self._revision is None else self._check_at - time.monotonic()
+                wait = _RECHECK_SECONDS if self._revision is None else self._check_at - time.monotonic()
                 revision = hub.await_news(self._revision, max(wait, _FIRST_RETRY_SECONDS))
                 outcome = errand.run_in_child(self._state, abandoned)
                 if abandoned():
                     return
                 self._update_fault, text = outcome or (None, None)
-                settled = self._update_fault in (None, UpdateFault.BAD_MODEL)
-                self._check_at = time.monotonic() + (_RECHECK_SECONDS if settled else _RETRY_UPDATE_SECONDS)
+                if self._update_fault in (None, UpdateFault.BAD_MODEL):
+                    retries = None
+                elif retries is None:
+                    retries = _pauses(_FIRST_UPDATE_RETRY_SECONDS, _LAST_UPDATE_RETRY_SECONDS)
+                self._check_at = time.monotonic() + (next(retries) if retries else _RECHECK_SECONDS)
                 self._revision = revision
                 self._note(update_error=text)
                 self._wake.set()
@@ -166,6 +170,13 @@ class Link:
             stale = abs((new.last_contact or 0) - (stored.last_contact or 0)) > _SAVE_SECONDS
             if stale or replace(new, last_contact=stored.last_contact) != stored:
                 new.save(self._state)
+
+
+def _pauses(first: float, last: float) -> Iterator[float]:
+    """Yield ever longer waits, partly by chance, so that devices that failed together return apart."""
+    while True:
+        yield first * random.uniform(0.5, 1)
+        first = min(2 * first, last)
 
 
 def _said(error: Exception) -> str:

@@ -46,7 +46,7 @@ class Connection:
     def ask(self, call: Call, body: bytes = b"") -> bytes:
         """Make a call that has one answer."""
         try:
-            return self._channel.unary_unary(f"/{SERVICE}/{call}")(body, timeout=_CALL_SECONDS)
+            return self._method(call)(body, timeout=_CALL_SECONDS)
         except (grpc.RpcError, ValueError) as error:  # a ValueError says that the channel was closed
             raise self._explained(error) from error
 
@@ -55,15 +55,16 @@ class Connection:
         self.ask(Call.LEAVE)
 
     def await_news(self, known: bytes | None, seconds: float) -> bytes | None:
-        """Hold a stream until the hub's revision is not ``known``, or the time is up. Return the revision."""
+        """Hold a call open until the hub's revision is not ``known``, or time is up. Return the revision.
+
+        It has one answer, because gRPC waits for a series of them with another thread and far more polling.
+        """
         try:
-            with closing(self.stream(Call.LISTEN, b"", seconds)) as revisions:
-                for revision in revisions:
-                    if revision != known:
-                        return revision
-        except TimeoutError:
-            return known
-        raise HubError(f"The hub at {self._address} hung up.")
+            return self._method(Call.LISTEN)(known or b"", timeout=seconds)
+        except (grpc.RpcError, ValueError) as error:
+            if _code(error) == _Status.DEADLINE_EXCEEDED:
+                return known
+            raise self._explained(error) from error
 
     def stream(self, call: Call, body: bytes, seconds: float) -> Any:
         """Yield a call's answers. Raise ``TimeoutError`` at the deadline, ``KeyError`` for no such file."""
@@ -79,6 +80,9 @@ class Connection:
             if _code(error) == _Status.NOT_FOUND:
                 raise KeyError(body) from error
             raise self._explained(error) from error
+
+    def _method(self, call: Call) -> Any:
+        return self._channel.unary_unary(f"/{SERVICE}/{call}")
 
     def _explained(self, error: Any) -> HubError:
         details = "".join(filter(str.isprintable, (_code(error) and error.details()) or ""))
