@@ -22,6 +22,7 @@ from sottovoce.hub import fleet
 from sottovoce.hub.repository import Repository
 from sottovoce.wire.certificates import Authority, new_key, signing_request
 from sottovoce.wire.device_calls import Call
+from sottovoce.wire.invitations import read_invitation
 from tests.cli.conftest import sottovoce
 from tests.hub.rig import SAMPLE, Device, write_bundle
 
@@ -71,7 +72,7 @@ def test_an_invitation_works_once(served, hub, enroll):
     invitation = hub("invite", "Room 1").out
     assert enroll(invitation).status == 0
     refused(enroll(invitation, state="thief"), "already used")
-    refused(enroll(invitation), "already enrolled")
+    refused(enroll(hub("invite", "Room 2").out), "already enrolled")
     refused(hub("invite", "ROOM 1"), "already enrolled as")
     assert len(served.status()["devices"]) == 1
 
@@ -96,6 +97,15 @@ def test_a_lost_reply_or_a_dead_hub_does_not_cost_the_invitation(served, hub, en
     served.start()
     assert enroll(invitation).status == 0
     assert len(served.status()["devices"]) == 1
+
+
+def test_an_enrolment_cut_off_in_its_download_is_finished_by_the_same_command(served, hub, enroll, tmp_path):
+    served.publish("first")
+    invitation = hub("invite", "Room 1").out
+    join(tmp_path / "pi", read_invitation(invitation, "device"), consent=False)
+    refused(enroll(invitation, "--consent", "--replace"), "enrolled without --consent")
+    assert "Release 1 is ready" in enroll(invitation).out
+    assert served.seen()["consent"] is read_enrolment(tmp_path / "pi").consent is False
 
 
 def test_enrolling_under_a_1970_clock_says_so(served, hub, enroll, monkeypatch):

@@ -179,6 +179,15 @@ def test_without_consent_a_flag_changes_neither_what_is_sent_nor_when(served, se
     assert len(served.status()["flags"]) == consent
 
 
+def test_consent_given_later_does_not_send_the_flags_that_ended_before_it(served):
+    device, now = served.device(consent=False), time.time()
+    fleet.revoke(served.hub, "Room 1")
+    join(device.state, fleet.invite(served.hub, "Room 1", 1), consent=True, replace=True)
+    device.flags = (Flag("before", now - 900, now), Flag("since", now, time.time()), Flag("up", now, None))
+    with device.link():
+        assert {flag["id"] for flag in eventually(lambda: served.status()["flags"])} == {"since", "up"}
+
+
 def test_the_hub_too_refuses_flags_without_consent(served):
     with connect(served.device(consent=False).enrolment) as hub:
         with pytest.raises(HubError, match="may not be sent"):

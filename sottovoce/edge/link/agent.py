@@ -17,7 +17,7 @@ from sottovoce import __version__
 from sottovoce.edge.link.enrolment import Enrolment, read_contact, read_enrolment
 from sottovoce.edge.link.shelf import Shelf
 from sottovoce.errors import SottovoceError
-from sottovoce.wire.devices import MAX_FLAGS, Condition, Health, Report, UpdateFault
+from sottovoce.wire.devices import MAX_FLAGS, Condition, Flag, Health, Report, UpdateFault
 
 if TYPE_CHECKING:
     from sottovoce.edge.link.connection import Connection
@@ -147,9 +147,8 @@ class Link:
             health = self._health()
         except Exception:  # the hub should hear of a loop that cannot describe itself
             health = Health(Condition.FAULT, None, ())
-        flags = sorted(health.flags, key=lambda flag: -(flag.raised_at or float("inf")))[:MAX_FLAGS]
         return Report(
-            health=replace(health, flags=tuple(flags) if enrolment.consent is True else ()),
+            health=replace(health, flags=_consented(health.flags, enrolment)),
             software=__version__,
             newest=next((release.digest for release in Shelf(self._state).usable()), None),
             update_fault=self._update_fault,
@@ -170,6 +169,14 @@ class Link:
             stale = abs((new.last_contact or 0) - (stored.last_contact or 0)) > _SAVE_SECONDS
             if stale or replace(new, last_contact=stored.last_contact) != stored:
                 new.save(self._state)
+
+
+def _consented(flags: tuple[Flag, ...], enrolment: Enrolment) -> tuple[Flag, ...]:
+    """Return the newest flags that this hub may have. One that ended before the enrolment stays here."""
+    if enrolment.consent is not True:
+        return ()
+    covered = [flag for flag in flags if flag.cleared_at is None or flag.cleared_at >= enrolment.enrolled_at]
+    return tuple(sorted(covered, key=lambda flag: -(flag.raised_at or float("inf")))[:MAX_FLAGS])
 
 
 def _pauses(first: float, last: float) -> Iterator[float]:

@@ -21,6 +21,8 @@ class Enrolment:
     device: str
     label: str
     consent: bool
+    enrolled_at: float  # consent does not reach back before this
+    invitation: str  # the SHA-256 of its secret
     authority: str
     root: str  # the TUF root that the invitation pinned
     certificate: str

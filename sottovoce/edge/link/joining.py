@@ -22,6 +22,14 @@ _RENEWAL_SECONDS = 30 * 86_400
 
 def join(state: Path, invitation: Invitation, *, consent: bool, replace: bool = False) -> Enrolment:
     """Redeem an invitation. After any failure, the same command can be run again."""
+    mark = hashlib.sha256(invitation.secret.encode(errors="replace")).hexdigest()
+    if earlier := _enrolled_by(state, mark):
+        if earlier.consent != consent:
+            raise SottovoceError(
+                f"{state}: was enrolled {'with' if earlier.consent else 'without'} --consent by this "
+                "invitation. To change that, have the hub revoke and invite it again, and add --replace."
+            )
+        return earlier
     if not replace and describe(state):
         raise SottovoceError(
             f"{state}: is already enrolled. To enrol the same wearer again, add --replace. "
@@ -42,6 +50,8 @@ def join(state: Path, invitation: Invitation, *, consent: bool, replace: bool = 
             host=invitation.host,
             port=int(invitation.terms["port"]),
             consent=consent,
+            enrolled_at=time.time(),
+            invitation=mark,
             authority=invitation.authority.decode(),
             device=str(given["device"]),
             label=str(given["label"]),
@@ -54,7 +64,7 @@ def join(state: Path, invitation: Invitation, *, consent: bool, replace: bool = 
         raise HubError("The hub sent another signing root than the invitation names. Tell its operator.")
     with locked(state):
         enrolment.save(state)
-    pending.unlink()
+        pending.unlink(missing_ok=True)
     Contact(last_contact=time.time()).save(state)
     return enrolment
 
@@ -70,6 +80,13 @@ def renew_if_due(state: Path, enrolment: Enrolment, hub: Connection) -> None:
     with suppress(OSError), locked(state):  # on a full card the old certificate goes on serving
         if read_enrolment(state) == enrolment:
             renewed.save(state)
+
+
+def _enrolled_by(state: Path, invitation: str) -> Enrolment | None:
+    with suppress(SottovoceError):  # a damaged enrolment is for --replace to cure
+        if (enrolment := read_enrolment(state)) and enrolment.invitation == invitation:
+            return enrolment
+    return None
 
 
 def _identity(key: bytes, certificate: bytes) -> dict[str, Any]:
