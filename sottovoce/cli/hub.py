@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -167,7 +168,7 @@ def rotate(
 def revoke(
     label: _Label,
     folder: _Folder = _HUB,
-    erase: Annotated[bool, typer.Option("--erase", help="Also delete its label and flags.")] = False,
+    erase: Annotated[bool, typer.Option("--erase", help="Also delete all under this label.")] = False,
 ) -> None:
     """Cut a device off at once, or cancel its invitation."""
     from sottovoce.hub import fleet
@@ -194,7 +195,7 @@ def staff(
         elif sys.stdin.isatty():
             set_password(hub, name, typer.prompt("Password", hide_input=True, confirmation_prompt=True))
         else:
-            set_password(hub, name, sys.stdin.readline(1000).lstrip("\ufeff").rstrip("\r\n"))
+            set_password(hub, name, _piped_password())
     typer.echo(f"{name} can {'no longer' if remove else 'now'} sign in.")
 
 
@@ -233,8 +234,17 @@ def _described(facts: dict[str, Any]) -> Iterator[str]:
     flags = [flag for flag in facts["flags"] if flag["acknowledged_at"] is None]
     yield f"Open flags: {len(flags)}"
     for one in flags:
-        yield f"  {one['label']}: {when(one['raised_at'] or one['received_at'])}"
+        revoked = " (revoked)" * (one["standing"] == "revoked")
+        yield f"  {one['label']}{revoked}: {when(one['raised_at'] or one['received_at'])}"
     yield f"Staff: {', '.join(facts['staff']) or 'none. Add a login with `sottovoce hub staff NAME`.'}"
+
+
+def _piped_password() -> str:
+    """One in another encoding would be stored as something that nobody can type."""
+    with suppress(UnicodeError):
+        if b"\0" not in (line := sys.stdin.readline(1000)).encode():
+            return line.lstrip("\ufeff").rstrip("\r\n")
+    raise SottovoceError("The password is not UTF-8 text. Save it as UTF-8, or type it in.")
 
 
 def _share(percent: int | None, devices: list[str] | None) -> int:

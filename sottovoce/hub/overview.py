@@ -34,7 +34,7 @@ def overview(hub: Hub, now: float) -> dict[str, Any]:
     rows = hub.rows("SELECT * FROM devices ORDER BY label, enrolled_at")
     devices = [_device(row, offers, now) for row in rows]
     flags = hub.rows(
-        "SELECT label, device, flags.id, raised_at, cleared_at, received_at, acknowledged_at, "
+        "SELECT label, standing, device, flags.id, raised_at, cleared_at, received_at, acknowledged_at, "
         "acknowledged_by FROM flags JOIN devices ON device = devices.id "
         "ORDER BY coalesce(raised_at, received_at) DESC"
     )

@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import sqlite3
 import time
 from typing import Any
 from urllib.parse import parse_qsl
@@ -13,6 +14,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route
 
+from sottovoce.errors import SottovoceError
 from sottovoce.hub import accounts, fleet
 from sottovoce.hub.overview import SILENT_MINUTES, ago, overview, when
 from sottovoce.hub.store import Hub
@@ -40,7 +42,8 @@ def staff_app(hub: Hub) -> Starlette:
             Route("/", pages.home),
             *(Route(path, action, methods=["POST"]) for path, action in posts.items()),
             *(Route(path, _go_home) for path in posts),
-        ]
+        ],
+        exception_handlers=dict.fromkeys((sqlite3.Error, SottovoceError), pages.unavailable),
     )
 
 
@@ -86,6 +89,9 @@ class _Pages:
             return self._page("sign-in.html", 403, fault="The flag was not acknowledged. Sign in again.")
         fleet.acknowledge(self._hub, form.get("device", ""), form.get("flag", ""), name)
         return await _go_home(request)
+
+    async def unavailable(self, *_: object) -> Response:
+        return self._page("unavailable.html", 503)
 
     def _sender(self, request: Request, form: dict[str, str]) -> str | None:
         token = request.cookies.get(_COOKIE, "")

@@ -58,7 +58,9 @@ class StaffServer:
         """Read the clinic's files again, or issue a new certificate."""
         certificate, key = self._files or self._own_files()
         try:
-            self._tls.load_cert_chain(certificate, key, password="")
+            # A load that fails leaves its context with no key, so a spare one goes first.
+            for context in (ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self._tls):
+                context.load_cert_chain(certificate, key, password="")
         except OSError as error:
             raise SottovoceError(
                 f"{certificate} and {key}: are not a certificate and its key. Give both as PEM files, "

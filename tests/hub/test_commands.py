@@ -228,6 +228,14 @@ def test_a_damaged_or_newer_database_is_refused(tmp_path):
         refused(sottovoce("hub", "status", "--hub", tmp_path), "Restore it from a backup")
 
 
+@pytest.mark.parametrize("errors", ["strict", "surrogateescape"])
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_a_piped_password_that_could_not_be_typed_back_is_refused(hub, monkeypatch, encoding, errors):
+    piped = io.BytesIO("a long enough pässword\n".encode(encoding))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(piped, "utf-8", errors))
+    refused(hub("staff", "nurse"), "not UTF-8")
+
+
 def test_a_piped_password_must_be_long_and_is_not_stored(unserved, hub, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("short\r\na much longer one\r\n"))
     refused(hub("staff", "nurse"), "at least 12")

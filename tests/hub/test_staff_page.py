@@ -1,5 +1,6 @@
 import http.client
 import re
+import sqlite3
 import ssl
 import time
 from contextlib import closing
@@ -7,10 +8,11 @@ from urllib.parse import urlencode
 
 import pytest
 
-from sottovoce.hub import accounts, fleet, staff
+from sottovoce.hub import accounts, fleet, serving, staff
 from sottovoce.wire.certificates import AUTHORITY_CERTIFICATE, Authority, new_key
 from sottovoce.wire.devices import Condition, Flag, Health, Report
 from tests.browser import browser_page
+from tests.hub.rig import eventually
 
 PASSWORD = "a long enough pässword"
 HOSTILE = "<img src=x onerror=alert(1)>"
@@ -118,9 +120,28 @@ def test_guessing_is_slowed_and_does_not_reveal_names(ward, monkeypatch):
     assert call(ward, "/sign-in", {"name": "nurse ", "password": PASSWORD}).status == 429
 
 
-def test_the_page_can_use_the_clinics_own_certificate(unserved, tmp_path):
+def test_a_flag_is_not_passed_off_as_that_of_the_labels_next_wearer(ward):
+    cookie = cookie_of(ward)
+    assert "revoked" not in call(ward, cookie=cookie).text
+    fleet.revoke(ward.hub, "Room 1")
+    assert "Someone else may have this label" in call(ward, cookie=cookie).text
+
+
+def test_on_a_full_disk_staff_are_told_that_nothing_was_saved(ward, monkeypatch):
+    def full(*_):
+        raise sqlite3.OperationalError("database or disk is full")
+
+    monkeypatch.setattr(accounts, "sign_in", full)
+    answer = call(ward, "/sign-in", {"name": "nurse", "password": PASSWORD})
+    assert (answer.status, "nothing was saved" in answer.text) == (503, True)
+
+
+def test_the_clinics_own_certificate_is_used_and_outlasts_a_bad_renewal(unserved, tmp_path, monkeypatch):
+    monkeypatch.setattr(serving, "_UPKEEP_SECONDS", 0)
     clinic, key = Authority.create("Clinic"), new_key()
     clinic.save(tmp_path)
     (own := tmp_path / "page.pem").write_bytes(clinic.issue_server(key, ["127.0.0.1"], days=1) + key)
     unserved.start(staff_files=(own, own))
+    own.write_bytes(clinic.issue_server(new_key(), ["127.0.0.1"], days=1) + key)
+    eventually(lambda: any("not a certificate and its key" in line for line in unserved.log))
     assert "Sign in" in call(unserved, authority=tmp_path / AUTHORITY_CERTIFICATE).text

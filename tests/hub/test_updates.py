@@ -213,8 +213,10 @@ def test_after_a_restore_from_backup_rotating_the_online_key_wins_devices_back(s
     for name in ("second", "third"):
         served.publish(name)
     device.update()
+    served.stop()
     served.hub.rows("DELETE FROM files")
     served.put(backup)
+    served.start()
     for _ in range(1 + missed):
         rotate_key(served.hub, "online")
     served.publish("fourth")
