@@ -3,7 +3,7 @@
     python benchmarks/whole_replays.py CREMA-D SOUNDS WORK [--actors 3]
 
 Each actor is calm for two hours and then angry for 45 minutes; every second one is in noise, at changing
-gain. The first begins by hearing an hour of the sounds alone. They are the first actors of folds 2 to 4 in turn.
+gain. The first begins by hearing an hour of the sounds alone. They come from folds 2 to 4 in turn.
 """
 
 import argparse
