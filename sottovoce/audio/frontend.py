@@ -1,5 +1,6 @@
 """The log-mel front end that training and the device share."""
 
+import math
 from dataclasses import dataclass
 from functools import cache
 
@@ -11,6 +12,7 @@ Floats = NDArray[np.float32]
 SAMPLE_RATE = 16_000
 # Far under anything a microphone records, so that the floor that matters is the one set by a window's peak.
 _SMALLEST_POWER = 1e-24
+_LOG_TO_DECIBELS = 10 / math.log(10)  # the natural logarithm is the quickest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,26 +45,33 @@ def mel_bank(fft_samples: int, mels: int) -> Floats:
 
 @cache
 def _hann(hann_samples: int, fft_samples: int) -> Floats:
-    spare = fft_samples - hann_samples
-    return np.pad(np.hanning(hann_samples + 1)[:-1], (spare // 2, spare - spare // 2)).astype(np.float32)
+    """It is multiplied by the length, which a transform with ``norm="forward"`` divides out again."""
+    spare, taper = fft_samples - hann_samples, np.hanning(hann_samples + 1)[:-1] * fft_samples
+    return np.pad(taper, (spare // 2, spare - spare // 2)).astype(np.float32)
 
 
 def frame_power(padded: Floats, front_end: FrontEnd) -> Floats:
     """Return the power spectrum of every whole frame of samples that are already padded."""
-    frames = np.lib.stride_tricks.sliding_window_view(padded, front_end.fft_samples)[:: front_end.hop_samples]
-    spectrum = np.fft.rfft(frames * _hann(front_end.hann_samples, front_end.fft_samples))
-    return (spectrum.real**2 + spectrum.imag**2).astype(np.float32)
+    size, hop, step = front_end.fft_samples, front_end.hop_samples, padded.strides[0]
+    shape = max(0, 1 + (len(padded) - size) // hop), size
+    frames = np.lib.stride_tricks.as_strided(padded, shape, (hop * step, step))
+    # Only with a norm does NumPy keep to single precision, which is over twice as quick.
+    spectrum = np.fft.rfft(frames * _hann(front_end.hann_samples, size), norm="forward")
+    return np.square(np.abs(spectrum)).astype(np.float32, copy=False)
 
 
 def power_spectrogram(samples: Floats, front_end: FrontEnd) -> Floats:
     """Return (frames, FFT bins) of power. Frames are centred, and the ends are reflected."""
-    return frame_power(np.pad(samples, front_end.fft_samples // 2, mode="reflect"), front_end)
+    half = front_end.fft_samples // 2
+    if len(samples) <= half:  # it must be reflected more than once
+        return frame_power(np.pad(samples, half, mode="reflect"), front_end)
+    return frame_power(np.concatenate([samples[half:0:-1], samples, samples[-2 : -half - 2 : -1]]), front_end)
 
 
 def mel_decibels(power: Floats, front_end: FrontEnd) -> Floats:
     """Turn (frames, FFT bins) of power into (frames, mels) of decibels."""
     mel = power @ mel_bank(front_end.fft_samples, front_end.mels)
-    return (10 * np.log10(np.maximum(mel, _SMALLEST_POWER))).astype(np.float32)
+    return (np.log(np.maximum(mel, _SMALLEST_POWER)) * _LOG_TO_DECIBELS).astype(np.float32, copy=False)
 
 
 def log_mel(samples: Floats, front_end: FrontEnd) -> Floats:

@@ -12,14 +12,16 @@ _UNIT_DB = 20.0
 
 def speech_stretches(voiced: NDArray[np.bool_], front_end: FrontEnd) -> list[tuple[int, int]]:
     """Return the first frame and the end of each stretch of speech, joined across short pauses."""
-    edges = np.flatnonzero(np.diff(np.concatenate([[0], voiced.astype(np.int8), [0]])))
+    padded = np.zeros(len(voiced) + 2, bool)
+    padded[1:-1] = voiced
+    (edges,) = (padded[1:] != padded[:-1]).nonzero()
     stretches: list[tuple[int, int]] = []
     for first, end in edges.reshape(-1, 2).tolist():
         if stretches and (first - stretches[-1][1]) * front_end.hop_seconds <= _LONGEST_PAUSE_SECONDS:
             first = stretches.pop()[0]
         stretches.append((first, end))
     shortest = _SHORTEST_SPEECH_SECONDS / front_end.hop_seconds
-    return [(first, end) for first, end in stretches if voiced[first:end].sum() >= shortest]
+    return [(first, end) for first, end in stretches if np.count_nonzero(voiced[first:end]) >= shortest]
 
 
 def window_starts(voiced: NDArray[np.bool_], front_end: FrontEnd) -> NDArray[np.int64]:
@@ -29,14 +31,15 @@ def window_starts(voiced: NDArray[np.bool_], front_end: FrontEnd) -> NDArray[np.
     window gets one, centred on it.
     """
     width = front_end.window_frames
-    starts = [np.empty(0)]
+    starts: list[float] = []
     for first, end in speech_stretches(voiced, front_end):
         spare = end - first - width
         if spare <= 0:
-            starts.append(np.array([first + spare // 2]))
+            starts.append(first + spare // 2)
         else:
-            starts.append(np.linspace(first, first + spare, 1 + -(-2 * spare // width)))
-    return np.unique(np.clip(np.concatenate(starts).round(), 0, max(len(voiced) - width, 0))).astype(np.int64)
+            starts += np.linspace(first, first + spare, 1 + -(-2 * spare // width)).tolist()
+    last = max(len(voiced) - width, 0)
+    return np.array(sorted({min(max(round(start), 0), last) for start in starts}), np.int64)
 
 
 def cut(frames: NDArray[np.floating], starts: NDArray[np.int64], width: int) -> Floats:
@@ -50,4 +53,4 @@ def levelled(windows: Floats, front_end: FrontEnd) -> Floats:
     The peak becomes 2, and one unit is 20 dB.
     """
     under_peak = windows - windows.max(axis=(1, 2), keepdims=True)
-    return (np.maximum(under_peak, -front_end.floor_db) / _UNIT_DB + 2).astype(np.float32)
+    return (np.maximum(under_peak, -front_end.floor_db) / _UNIT_DB + 2).astype(np.float32, copy=False)

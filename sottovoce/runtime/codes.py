@@ -21,7 +21,7 @@ def state_step(bits: int) -> float:
 def state_levels(state: Floats, bits: int) -> NDArray[np.int8]:
     """Round a state to an integer code: -8 to 7 at four bits."""
     half = 2 ** (bits - 1)
-    return np.clip(np.round(state / state_step(bits)), -half, half - 1).astype(np.int8)
+    return np.minimum(np.maximum(np.rint(state / state_step(bits)), -half), half - 1).astype(np.int8)
 
 
 def quantized_state(state: Floats, bits: int) -> Floats:

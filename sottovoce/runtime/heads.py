@@ -40,7 +40,10 @@ class Heads:
     """One voter's tensors, ready to run on encoder outputs."""
 
     def __init__(self, tensors: dict[str, np.ndarray], settings: HeadSettings) -> None:
-        self._tensors = tensors
+        self._tensors = {  # NumPy would widen the FP16 ones again at every use
+            name: values.astype(np.float32) if values.dtype == np.float16 else values
+            for name, values in tensors.items()
+        }
         self._settings = settings
         stored = tensors["state.weight"]
         levels = codes.unpack_nibbles(stored) if stored.dtype == np.uint8 else stored
@@ -105,8 +108,9 @@ class Heads:
 
 
 def _normed(values: Floats) -> Floats:
-    centred = values - values.mean(axis=-1, keepdims=True)
-    return centred / np.sqrt(centred.var(axis=-1, keepdims=True) + NORM_EPSILON)
+    count = values.shape[-1]  # sum() costs a fraction of what mean() and var() do on arrays this small
+    centred = values - values.sum(axis=-1, keepdims=True) / count
+    return centred / np.sqrt((centred * centred).sum(axis=-1, keepdims=True) / count + NORM_EPSILON)
 
 
 def _trailing_means(values: Floats) -> Floats:

@@ -18,7 +18,7 @@ class LiteEncoder:
             from ai_edge_litert.interpreter import Interpreter
         except ImportError:
             from tflite_runtime.interpreter import Interpreter
-        with _without_chatter():
+        with without_chatter():
             self._interpreter = Interpreter(model_content=flatbuffer, num_threads=1)
             self._interpreter.allocate_tensors()
         self._input = self._interpreter.get_input_details()[0]["index"]
@@ -35,7 +35,7 @@ class LiteEncoder:
 
 
 @contextmanager
-def _without_chatter() -> Iterator[None]:
+def without_chatter() -> Iterator[None]:
     """The runtime announces its delegate on standard error, from C, and has no switch for that."""
     sys.stderr.flush()
     original = os.dup(2)
