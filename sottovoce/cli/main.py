@@ -8,6 +8,7 @@ import typer
 
 from sottovoce import __version__
 from sottovoce.cli import (
+    bench,
     compare,
     data,
     doctor,
@@ -34,7 +35,7 @@ app = typer.Typer(
 for command in (
     *(simulate.simulate, score.score, evaluate.evaluate, compare.compare),
     *(data.check, data.synth, data.transcribe, pretrain.pretrain),
-    *(privacy.plan, privacy.audit, doctor.doctor),
+    *(privacy.plan, privacy.audit, doctor.doctor, bench.bench),
 ):
     app.command()(command)
 edge.edge_app.command()(enroll.enroll)

@@ -17,7 +17,9 @@ def can_export(backbone: Backbone) -> bool:
     return type(backbone) in _STEPS
 
 
-def encoder_tflite(backbone: Backbone, frames: int, columns: int) -> bytes:
+def encoder_tflite(
+    backbone: Backbone, frames: int, columns: int, *, graph_type: type[Graph] = Graph
+) -> bytes:
     """Return a file that takes float32 (1, frames, columns) and gives the float32 (1, 128) embedding.
 
     Each output channel's weights are rounded to the nearest multiple of max|w| / 127. The same backbone
@@ -29,7 +31,7 @@ def encoder_tflite(backbone: Backbone, frames: int, columns: int) -> bytes:
             "Set model.backbone to compact or mobilenetv3."
         )
     _refuse_non_finite(backbone)
-    graph = Graph((1, frames, columns))
+    graph = graph_type((1, frames, columns))
     steps = _STEPS[type(backbone)](graph, backbone)
     return graph.to_bytes(reshape(graph, mean(graph, steps), (1, WIDTH)))
 

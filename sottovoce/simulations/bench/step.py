@@ -75,13 +75,17 @@ class _Setting:
         return min(seconds, key=seconds.__getitem__)
 
 
-def measure_step(backbone: str = "mobilenetv3", *, people: int = 64, turns: int = 3) -> Measured:
-    """Time one noised step over ``people``. Each peer runs at the batch size that suits it best."""
-    setting = _Setting(backbone, people)
+def measure_step(
+    backbone: str = "mobilenetv3", *, people: int = 48, site: int = 144, turns: int = 3
+) -> Measured:
+    """Time one noised step: over ``people`` beside Opacus, and over a whole ``site`` beside no DP.
+
+    Each peer runs at the batch size that suits it best.
+    """
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Full backward hook is firing")
-        opacus = _against_opacus(setting, turns)
-    plain = _against_no_dp(setting, 3 * turns)
+        opacus = _against_opacus(_Setting(backbone, people), turns)
+    plain = _against_no_dp(_Setting(backbone, site), turns + 2)
     return Measured(opacus.ratios | plain.ratios, opacus.details | plain.details)
 
 
@@ -109,11 +113,14 @@ def _against_no_dp(setting: _Setting, turns: int) -> Measured:
     steps = {"torch": torch_step(setting.learner.model), "tuned": tuned_step(setting.learner.model)}
     ours, sides = setting.ours(replace(setting.noised, noise_multiplier=0, clip_norm=_UNCLIPPED)), {}
     for name, step in steps.items():
-        sides[name] = setting.whole(step, setting.quickest({name: step}, (2, 4, 8, 16))[1])
+        sides[name] = setting.whole(step, setting.quickest({name: step}, (2, 8, 16))[1])
         check_same("The step without DP", ours, sides[name](), tolerance=_TOLERANCE)
     seconds = side_by_side({"ours": partial(setting.ours, setting.noised), **sides}, turns=turns)
     return Measured(
-        {"step_overhead": seconds["ours"] / min(seconds[name] for name in steps)},
+        {
+            "step_overhead": seconds["ours"] / min(seconds[name] for name in steps),
+            "step_overhead_over_stock_torch": seconds["ours"] / seconds["torch"],
+        },
         {f"{name}_ms_a_person": _each(own, setting) for name, own in seconds.items()},
     )
 
