@@ -1,7 +1,7 @@
 """Sottovoce: differentially private federated training of speech models.
 
-The commands and file formats in ``docs/`` are the public surface. So are the few Python names that the
-docs show; every other name in this package is internal and may change.
+The commands and file formats in ``docs/`` are the public surface. So are ``sottovoce.api`` and the
+names in ``sottovoce.methods``; every other name in this package is internal and may change.
 """
 
 import os

@@ -54,6 +54,7 @@ class FeatureCache:
     def __init__(self, root: Path | None = None) -> None:
         self.root = (root or _default_root()).absolute()
         self._folder = self.root / "features"
+        self.unfinished = self.root / "unfinished"  # the checkpoints of simulations that were cut short
 
     def fill(
         self, sources: Iterable[Source], front_end: FrontEnd, progress: Progress = SILENT
@@ -86,10 +87,12 @@ class FeatureCache:
         return len(sizes), sum(sizes)
 
     def purge(self, sources: Iterable[Source] | None = None) -> tuple[int, int]:
-        """Remove every entry, or all that were made from these sources under any settings, and nothing else.
+        """Remove every entry, or all that were made from these sources under any settings.
 
-        Return how many there were, and their size in bytes.
+        Unfinished simulations go too, and nothing else. Return the entries' number and size in bytes.
         """
+        for checkpoint in self.unfinished.glob("*/checkpoint.safetensors"):
+            checkpoint.unlink(missing_ok=True)
         families = "" if sources is None else tuple(_family(source.digest()) for source in sources)
         files = [(path, size) for path, size in self._files() if path.name.lstrip(".").startswith(families)]
         for path, _ in files:

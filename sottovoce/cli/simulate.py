@@ -1,7 +1,7 @@
 """``sottovoce simulate``."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -44,38 +44,44 @@ def simulate(
             help="For the report, also run the study without DP: pooled, and at each site.",
         ),
     ] = False,
+    engine: Annotated[
+        Literal["local", "ray"],
+        typer.Option(help="Run the sites in this process, or on Flower's Ray engine."),
+    ] = "local",
+    device: Annotated[
+        Literal["cpu", "cuda", "auto"],
+        typer.Option(help="Where sites train; auto takes CUDA if it is there."),
+    ] = "cpu",
+    resume: Annotated[
+        bool, typer.Option(help="Go on from where a killed run of the same study stopped.")
+    ] = True,
 ) -> None:
     """Train a federation on this machine; write the model and a report."""
     from sottovoce.simulations.run_folder import EXAMPLE, MODEL, choose_folder, write_run
-    from sottovoce.study.load import load_study, study_yaml
+    from sottovoce.study.load import load_study
 
     flags = {"sites": sites, "epsilon": epsilon, "holdout": holdout, "seed": seed}
     load_study(study, flags)  # so that a typing mistake need not wait for torch to load
     folder = choose_folder(out, overwrite=overwrite)
 
-    from sottovoce.evaluation.report import report_html, report_json
     from sottovoce.methods.build import resolve_study
     from sottovoce.methods.plugins import load_plugin
     from sottovoce.simulations import demo
+    from sottovoce.simulations.engine import choose_engine
     from sottovoce.simulations.simulate import simulate as run
 
     for path in plugin or ():
         load_plugin(path)
     settings = load_study(study, flags, resolve_study)
+    chosen = choose_engine(engine, device, tuple(plugin or ()))
     with (
         ConsoleProgress() as progress,
         demo.corpora(corpus, settings, progress, time_corrections=time_corrections) as cohorts,
     ):
-        outcome = run(settings, cohorts, progress, retrain_baselines=retrain_baselines)
-    text = study_yaml(settings)
-    if outcome.report["data"]["synthetic"]:
-        text = f"# This study was run on synthetic data.\n{text}"
-    files = {MODEL: outcome.bundle} if outcome.bundle else {}
-    files |= {
-        "study.yaml": text.encode(),
-        "report.json": report_json(outcome.report),
-        "report.html": report_html(outcome.report, text),
-    }
+        outcome = run(
+            settings, cohorts, progress, retrain_baselines=retrain_baselines, engine=chosen, resume=resume
+        )
+    files = outcome.files(settings)
     if outcome.bundle and not corpus:
         files[EXAMPLE] = demo.example_recording()
     folder = write_run(folder, files, overwrite=overwrite)

@@ -58,6 +58,7 @@ class Site:
         scorer_of: ScorerOf,
         *,
         once: bool = False,
+        device: str = "cpu",
     ) -> None:
         refuse_outside_policy(folder.policy(), study)
         self.card = folder.policy().card
@@ -65,7 +66,7 @@ class Site:
         self.faults = 0  # times that a person's part could not be computed; it never leaves the site
         self._study, self._tasks, self._digest, self._legs = study, tuple(tasks), study.digest(), study.legs()
         self._plan = list(charges_of(study).items())
-        self._people, self._once = people, once
+        self._people, self._once, self._device = people, once, device
         self._leave_out(folder.ledger.book().withdrawn)
         wanted = study.privacy.private_evaluation and self.card.tasks
         self._held_out = HeldOut(study, tasks, people.cache, scorer_of) if wanted else None
@@ -127,7 +128,9 @@ class Site:
         people = self._people.allowed(self.card.tasks, lambda person: pseudonym(person) in withdrawn)
         if refill:  # a withdrawal may have emptied the whole cache
             people = people.read_again(self._study.front_end.frames)
-        self._gradients = Gradients(self._study, self._tasks, self.card, people.training, people.cache)
+        self._gradients = Gradients(
+            self._study, self._tasks, self.card, people.training, people.cache, self._device
+        )
         self._people, self._withdrawn = people, withdrawn
 
     def _randomness(self, part: int, number: int) -> Randomness:

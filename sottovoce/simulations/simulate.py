@@ -8,6 +8,7 @@ from sottovoce import __version__
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.corpora.cohort import Cohort
 from sottovoce.corpora.survey import site_warnings
+from sottovoce.evaluation.report import report_html, report_json
 from sottovoce.methods.build import build_learner, untrained_blocks
 from sottovoce.methods.learner import Learner
 from sottovoce.methods.plan import study_tasks
@@ -17,9 +18,13 @@ from sottovoce.runtime.codes import TASKS
 from sottovoce.server.facts import model_facts
 from sottovoce.simulations.assessment import Assessor
 from sottovoce.simulations.curves import Snapshots
+from sottovoce.simulations.engine import LOCAL, Engine
 from sottovoce.simulations.enrolment import Enrolled, enrol, idle_warnings
 from sottovoce.simulations.recorder import Recorder, pass_on_warnings
+from sottovoce.simulations.resuming import kept_until_done, run_name
+from sottovoce.simulations.run_folder import MODEL
 from sottovoce.simulations.training import ship, train
+from sottovoce.study.load import study_yaml
 from sottovoce.study.schema import Study
 
 
@@ -30,9 +35,26 @@ class Outcome:
     report: dict[str, Any]
     bundle: bytes | None
 
+    def files(self, study: Study) -> dict[str, bytes]:
+        """Return the files of a run's folder, by name."""
+        text = study_yaml(study)
+        if self.report["data"]["synthetic"]:
+            text = f"# This study was run on synthetic data.\n{text}"
+        return ({MODEL: self.bundle} if self.bundle else {}) | {
+            "study.yaml": text.encode(),
+            "report.json": report_json(self.report),
+            "report.html": report_html(self.report, text),
+        }
+
 
 def simulate(
-    study: Study, cohorts: Sequence[Cohort], progress: Progress = SILENT, *, retrain_baselines: bool = False
+    study: Study,
+    cohorts: Sequence[Cohort],
+    progress: Progress = SILENT,
+    *,
+    retrain_baselines: bool = False,
+    engine: Engine = LOCAL,
+    resume: bool = True,
 ) -> Outcome:
     """Train on the corpora as a federation, export the model, and measure it on held-out people.
 
@@ -45,7 +67,8 @@ def simulate(
     for warning in idle_warnings(enrolled, study, learner):
         log.warn(warning)
     watch = snapshots.watch if any(site.held_out for site in enrolled) else None
-    trained, privacy = train(study, enrolled, cache, log, watch)
+    with kept_until_done(cache.unfinished / run_name(study, enrolled), study, log, resume=resume) as kept:
+        trained, privacy = train(study, enrolled, cache, log, watch, engine=engine, checkpoints=kept)
     synthetic = any(cohort.synthetic for cohort in cohorts)
     model = model_facts(study, build_learner(study, study_tasks(site.card for site in enrolled)))
     about = {"study": study.name, "simulation": True, "synthetic": synthetic, "model": model}

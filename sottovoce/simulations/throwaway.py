@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 
-from sottovoce.client.folder import create_site_folder
+from sottovoce.client.folder import SiteFolder, create_site_folder
 from sottovoce.client.people import People
 from sottovoce.client.policy import Policy
 from sottovoce.client.site import Site
@@ -25,10 +25,7 @@ MakeSite = Callable[[Study, Sequence[str], SiteCard, People], Site]
 
 @contextmanager
 def throwaway_sites() -> Iterator[MakeSite]:
-    """Yield a maker of sites whose folders last as long as the ``with`` block.
-
-    Their policy allows any study and sets no lifetime cap. The ledger still holds each to its study's plan.
-    """
+    """Yield a maker of sites whose folders last as long as the ``with`` block."""
     with TemporaryDirectory(prefix="sottovoce-ledgers-") as scratch:
         yield partial(_site, Path(scratch))
 
@@ -41,6 +38,11 @@ def device_scorer(study: Study, models: Sequence[VoiceModel]) -> Scorer:
 
 
 def _site(scratch: Path, study: Study, tasks: Sequence[str], card: SiteCard, people: People) -> Site:
+    return Site(study, tasks, people, throwaway_folder(scratch, study, card), partial(device_scorer, study))
+
+
+def throwaway_folder(scratch: Path, study: Study, card: SiteCard) -> SiteFolder:
+    """Its policy allows any study and sets no lifetime cap. The ledger still holds it to its study's plan."""
     own = Path(mkdtemp(dir=scratch))
     policy = Policy(
         cohort=card.name,
@@ -51,5 +53,4 @@ def _site(scratch: Path, study: Study, tasks: Sequence[str], card: SiteCard, peo
         minimum_cohort=1,
         test_data=True,
     )
-    folder = create_site_folder(own / "site", policy, holdout=0.0, meter=Filter(), marks=own / "marks")
-    return Site(study, tasks, people, folder, partial(device_scorer, study))
+    return create_site_folder(own / "site", policy, holdout=0.0, meter=Filter(), marks=own / "marks")

@@ -1,0 +1,104 @@
+"""The Python API, which ``docs/reference.md`` describes. Scoring imports no torch."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sottovoce.audio.features import extract
+from sottovoce.audio.sources import AudioFile
+from sottovoce.errors import SottovoceError
+from sottovoce.progress import SILENT
+from sottovoce.runtime.bundle import load_bundle
+
+if TYPE_CHECKING:
+    from sottovoce.study.schema import Study
+
+__all__ = ["Run", "Score", "Scorer", "SottovoceError", "load_study", "simulate"]
+
+AnyPath = str | os.PathLike[str]
+
+
+def load_study(source: AnyPath | Mapping[str, Any] = "default") -> "Study":
+    """Check a study, given as a preset's name, a YAML file, or a mapping with that file's keys."""
+    from sottovoce.methods.build import resolve_study
+    from sottovoce.study import load
+    from sottovoce.study.faults import SettingError, validated
+    from sottovoce.study.schema import Study
+
+    if not isinstance(source, Mapping):
+        return load.load_study(os.fspath(source), {}, resolve_study)
+    try:
+        study = validated(Study, dict(source), ())
+        if study.model.weights not in ("public", "none"):
+            study = study.with_weights(str(Path(study.model.weights).absolute()))
+        return resolve_study(study)
+    except SettingError as error:
+        raise SottovoceError(f"{'.'.join(map(str, error.place))}: {error}") from None
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished simulation: ``report.json`` as a dict, and the files that the command would write."""
+
+    report: dict[str, Any]
+    _files: dict[str, bytes]
+
+    def save(self, folder: AnyPath, *, overwrite: bool = False) -> Path:
+        """Write the model, the report and the study, and return their folder."""
+        from sottovoce.simulations.run_folder import choose_folder, write_run
+
+        return write_run(choose_folder(Path(folder), overwrite=overwrite), self._files, overwrite=overwrite)
+
+
+def simulate(
+    study: "Study",
+    corpus: AnyPath | Sequence[AnyPath] = (),
+    *,
+    engine: Literal["local", "ray"] = "local",
+    device: Literal["cpu", "cuda", "auto"] = "cpu",
+) -> Run:
+    """Do what ``sottovoce simulate`` does, silently. With no corpus it uses synthetic data."""
+    from sottovoce.simulations import demo
+    from sottovoce.simulations import simulate as simulation
+    from sottovoce.simulations.engine import choose_engine
+
+    paths = [Path(corpus)] if isinstance(corpus, str | os.PathLike) else [Path(path) for path in corpus]
+    chosen = choose_engine(engine, device, ())
+    with demo.corpora(paths, study, SILENT, time_corrections=True) as cohorts:
+        outcome = simulation.simulate(study, cohorts, engine=chosen)
+    return Run(outcome.report, outcome.files(study))
+
+
+@dataclass(frozen=True, eq=False)
+class Score:
+    """One recording's result. A score is ``None`` without speech, or if the model has no such head."""
+
+    agitation: float | None  # 0 to 4
+    depression: float | None  # a probability
+    starts: NDArray[np.floating]  # each window's, in seconds
+    codes: NDArray[np.int8]  # (windows, 32), from -8 to 7
+
+
+class Scorer:
+    """A ``model.sottovoce``, run as a device runs it. Use each from one thread at a time."""
+
+    def __init__(self, model: AnyPath) -> None:
+        bundle = load_bundle(Path(model))
+        self._scorer = bundle.scorer
+        self.privacy: dict[str, Any] = bundle.privacy
+
+    def score(self, audio: AnyPath) -> Score:
+        """Score the speech in an audio file."""
+        try:
+            features = extract(AudioFile(Path(audio)), self._scorer.front_end)
+        except SottovoceError as error:
+            raise SottovoceError(f"{audio}: {error}") from error
+        scored = self._scorer.score(features.frames, features.voiced)
+        return Score(
+            scored.scores.get("agitation"), scored.scores.get("depression"), scored.starts, scored.codes
+        )

@@ -1,0 +1,64 @@
+"""The ClientApp as Ray's actors run it. Any actor may be asked for any site, and keeps those it has opened."""
+
+from functools import cache, partial
+from typing import Any
+
+import ray
+from flwr.app import Context, Message
+from flwr.clientapp import ClientApp
+from flwr.clientapp.typing import ClientAppCallable
+
+from sottovoce.client.app import client_app
+from sottovoce.client.folder import SiteFolder
+from sottovoce.client.site import Site
+from sottovoce.methods.plugins import load_plugin
+from sottovoce.progress import Progress
+from sottovoce.simulations.federation import site_log_shown
+from sottovoce.simulations.grid import PARTITION
+from sottovoce.simulations.ray_engine.job import Job, Recipe
+from sottovoce.simulations.throwaway import device_scorer
+from sottovoce.tuning import tune_for_training
+
+Reference = Any  # to a value in Ray's store; the app is copied for every message, so it holds only these
+
+
+def actors_app(job: Job, recipes: list[Recipe]) -> ClientApp:
+    """Return the app for these sites."""
+    stored_job, stored = ray.put(job), [ray.put(recipe) for recipe in recipes]
+    logs = [recipe.faults for recipe in recipes]
+
+    def site_of(context: Context) -> Site:
+        return _opened(stored_job, stored[int(context.node_config[PARTITION])])
+
+    def telling_faults(message: Message, context: Context, answer: ClientAppCallable) -> Message:
+        with site_log_shown(log := _Log()):
+            reply = answer(message, context)
+        if log.lines:
+            logs[int(context.node_config[PARTITION])].write_text("\n".join(log.lines), errors="replace")
+        return reply
+
+    return client_app(site_of, mods=[telling_faults])
+
+
+class _Log(Progress):
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+
+    def note(self, text: str) -> None:
+        self.lines.append(text)
+
+
+@cache
+def _started(stored: Reference) -> Job:
+    tune_for_training()
+    job: Job = ray.get(stored)
+    for path in job.engine.plugins:
+        load_plugin(path)
+    return job
+
+
+@cache
+def _opened(stored_job: Reference, stored: Reference) -> Site:
+    job, recipe = _started(stored_job), ray.get(stored)
+    folder, scorer_of = SiteFolder(recipe.folder, recipe.marks), partial(device_scorer, job.study)
+    return Site(job.study, job.tasks, recipe.people, folder, scorer_of, device=job.engine.device)

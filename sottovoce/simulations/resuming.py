@@ -1,0 +1,90 @@
+"""Lets a simulation that was killed go on, when the same study is run on the same people again."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from shutil import rmtree
+
+from filelock import FileLock, Timeout
+
+from sottovoce import __version__
+from sottovoce.errors import SottovoceError
+from sottovoce.methods.objective import OBJECTIVES
+from sottovoce.methods.plan import charges_of
+from sottovoce.privacy.budget import Charge
+from sottovoce.progress import Progress
+from sottovoce.server.checkpoints import Checkpoints
+from sottovoce.simulations.enrolment import Enrolled
+from sottovoce.study.schema import Study
+
+
+@contextmanager
+def kept_until_done(folder: Path, study: Study, progress: Progress, *, resume: bool) -> Iterator[Checkpoints]:
+    """Yield checkpoints that outlast a kill or Ctrl-C, and are removed when the block ends otherwise.
+
+    A second run of the same thing at the same time is a run of its own, and keeps none.
+    """
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    try:
+        held = FileLock(folder / "lock", blocking=False).acquire()
+    except Timeout:
+        yield Checkpoints()
+        return
+    with held:
+        checkpoints = Checkpoints(path := folder / "checkpoint.safetensors")
+        if done := resume and _rounds_done(study, checkpoints):
+            progress.note(f"Going on from an unfinished run, after {done} rounds. --no-resume starts afresh.")
+        else:
+            path.unlink(missing_ok=True)
+        try:
+            yield checkpoints
+        except SottovoceError:
+            rmtree(folder, ignore_errors=True)
+            raise
+        rmtree(folder, ignore_errors=True)
+
+
+def already_spent(study: Study, checkpoints: Checkpoints) -> Counter[Charge]:
+    """Return what a site can have spent on the rounds in the checkpoint.
+
+    Replies to the round that a kill cut short were never used, and went with their throwaway ledgers.
+    """
+    if (at := checkpoints.load(study.digest())) is None:
+        return Counter()
+    plan = list(charges_of(study).items())[: len(study.legs())]
+    return +Counter(
+        {
+            charge: at.round if leg == at.leg else planned
+            for leg, (charge, planned) in enumerate(plan[: at.leg + 1])
+        }
+    )
+
+
+def run_name(study: Study, enrolled: Sequence[Enrolled]) -> str:
+    """Return a hash of all that decides the rounds: the code, the study, the people and their labels."""
+    digest = hashlib.sha256(f"{__version__} {study.digest()}".encode())
+    for name in study.objective_names:
+        digest.update(_source(OBJECTIVES[name]))
+    for site in enrolled:
+        digest.update(repr(site.card).encode(errors="surrogatepass"))
+        for speaker in site.training:
+            # A recording counts by its content, so a corpus that was moved or made anew is still the same.
+            person, keys = speaker.participant, [entry.key for entry in speaker.entries]
+            recordings = [replace(recording, source=None, name="") for recording in person.recordings]  # type: ignore[arg-type]
+            digest.update(ascii((replace(person, recordings=()), recordings, keys)).encode())
+    return digest.hexdigest()[:32]
+
+
+def _rounds_done(study: Study, checkpoints: Checkpoints) -> int:
+    try:
+        return already_spent(study, checkpoints).total()
+    except SottovoceError:  # a damaged checkpoint costs only time
+        return 0
+
+
+def _source(objective: type) -> bytes:
+    path = Path(objective.loss.__code__.co_filename)  # type: ignore[attr-defined]
+    return path.read_bytes() if path.is_file() else b""

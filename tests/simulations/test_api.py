@@ -1,0 +1,43 @@
+import subprocess
+import sys
+
+import pytest
+
+from sottovoce import api
+from tests.cli.conftest import sottovoce
+from tests.released.test_released import FIRST
+
+
+def test_a_study_runs_saves_and_scores_as_the_commands_do(small_manifest, tmp_path):
+    study = api.load_study({"sites": 2, "holdout": 0, "privacy": {"epsilon": 8}, "stages": [{"rounds": 2}]})
+    run = api.simulate(study, small_manifest)
+    assert run.report["privacy"]["epsilon"] == pytest.approx(8, abs=0.01)
+    folder = run.save(tmp_path / "run")
+    assert api.load_study(folder / "study.yaml") == study
+    with pytest.raises(api.SottovoceError, match="already exists"):
+        run.save(folder)
+    score = api.Scorer(folder / "model.sottovoce").score(FIRST / "synthetic.flac")
+    (row,) = sottovoce("score", folder / "model.sottovoce", FIRST / "synthetic.flac").rows
+    assert score.agitation == pytest.approx(float(row["agitation"]), abs=1e-3)
+    assert score.codes.shape == (len(score.starts), 32)
+
+
+def test_a_mistake_in_a_study_is_named():
+    with pytest.raises(api.SottovoceError, match=r"privacy\.epsilonn.*epsilon"):
+        api.load_study({"privacy": {"epsilonn": 1}})
+
+
+def test_audio_that_cannot_be_read_is_named(tmp_path):
+    with pytest.raises(api.SottovoceError, match=r"absent\.wav"):
+        api.Scorer(FIRST / "run/model.sottovoce").score(tmp_path / "absent.wav")
+
+
+def test_scoring_loads_no_training_library():
+    script = (
+        "import sys; from sottovoce.api import Scorer; "
+        "print(Scorer('run/model.sottovoce').score('synthetic.flac').agitation, 'torch' in sys.modules)"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=FIRST, capture_output=True, text=True, check=True
+    )
+    assert done.stdout.startswith("2.6") and done.stdout.endswith("False\n")

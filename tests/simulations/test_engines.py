@@ -1,0 +1,166 @@
+"""Engines, devices and resuming change where and when a study runs, and never its result."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+from safetensors import numpy as safetensors
+
+from sottovoce.audio.cache import FeatureCache
+from sottovoce.errors import SottovoceError
+from sottovoce.server.checkpoints import Checkpoints
+from sottovoce.simulations import sealed
+from sottovoce.simulations.bench.federations import Federation
+from sottovoce.simulations.engine import choose_engine
+from tests.cli.conftest import rewritten, sottovoce
+
+QUICK = "holdout: 0\nstages: [{rounds: %d, objectives: {task: 1, vib: 0.01}}]\n"
+
+
+@pytest.fixture
+def ray():
+    try:
+        choose_engine("ray", "cpu", ())
+    except SottovoceError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture
+def simulate(tmp_path, small_manifest):
+    def run(out, *flags, rounds=3, corpus=small_manifest, sites=3, study=QUICK):
+        (tmp_path / "study.yaml").write_text(study % rounds)
+        return sottovoce(
+            "simulate",
+            tmp_path / "study.yaml",
+            "--corpus",
+            corpus,
+            "--sites",
+            sites,
+            "--out",
+            tmp_path / out,
+            *flags,
+        )
+
+    return run
+
+
+def learnt(folder):
+    with zipfile.ZipFile(folder / "model.sottovoce") as bundle:
+        heads = safetensors.load(bundle.read("heads-0.safetensors"))
+    return np.concatenate([heads[name].ravel() for name in ("adapter.down", "state.bias", "state.scale")])
+
+
+def privacy(folder):
+    return json.loads((folder / "report.json").read_text())["privacy"]
+
+
+def test_fifty_sites_give_the_same_model_on_both_engines(ray, simulate, tmp_path, monkeypatch):
+    Federation(tmp_path).write(people=50, seconds=6, rounds=2)
+    monkeypatch.setenv("SOTTOVOCE_CACHE", str(tmp_path / "cache"))
+    corpus = tmp_path / "manifest.csv"
+    for engine, seed in [("local", 1), ("ray", 1), ("local", 2)]:
+        flags = "--engine", engine, "--seed", seed, "--epsilon", "inf"
+        done = simulate(f"{engine}-{seed}", *flags, rounds=2, corpus=corpus, sites=50)
+        assert done.status == 0 and "Sites: 50" in done.out, done.err
+    ours, theirs, other = (learnt(tmp_path / name) for name in ("local-1", "ray-1", "local-2"))
+    assert np.abs(ours - theirs).max() < 1e-6 < np.abs(ours - other).max()
+    assert privacy(tmp_path / "ray-1") == privacy(tmp_path / "local-1")
+
+
+@pytest.mark.soak
+def test_a_plugins_fault_on_ray_is_shown_and_stops_the_run(ray, simulate, tmp_path):
+    (plugin := tmp_path / "broken.py").write_text(
+        "from sottovoce.methods import Objective\n"
+        "class Broken(Objective):\n    name = 'broken_on_ray'\n    def loss(self, person):\n        return 1 / 0\n"
+    )
+    done = simulate("run", "--engine", "ray", "--plugin", plugin, study=QUICK.replace("vib", "broken_on_ray"))
+    assert done.status == 1 and "broken.py, line 5" in done.err and "A computation failed" in done.err
+
+
+def test_rays_process_has_loopback_alone(ray, tmp_path, monkeypatch):
+    (tmp_path / "interfaces.py").write_text(
+        "import socket; print([name for _, name in socket.if_nameindex()])\n"
+        "import os; print(os.readlink('/proc/self/ns/net'))"
+    )
+    monkeypatch.chdir(tmp_path)
+
+    def seen(**how):
+        with sealed.ray_process("interfaces", stdout=subprocess.PIPE, text=True, **how) as process:
+            return process.stdout.read().splitlines()
+
+    (interfaces, namespace), (_, ours) = seen(), seen(sealed=False)
+    assert interfaces == "['lo']" and namespace != ours == os.readlink("/proc/self/ns/net")  # noqa: PTH115
+
+
+def test_sites_side_by_side_give_the_model_that_one_at_a_time_gives(simulate, tmp_path):
+    threads = torch.get_num_threads()
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            assert simulate(str(count), "--seed", 1).status == 0 and torch.get_num_threads() == count
+    finally:
+        torch.set_num_threads(threads)
+    assert learnt(tmp_path / "1") == pytest.approx(learnt(tmp_path / "3"), abs=1e-6)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a CUDA device")
+def test_without_cuda_auto_takes_the_processor_and_cuda_is_refused(simulate):
+    assert choose_engine("local", "auto", ()).device == "cpu"
+    assert "no CUDA device" in simulate("run", "--device", "cuda").err
+
+
+def test_auto_takes_cuda_where_torch_finds_it(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert [choose_engine("local", name, ()).device for name in ("auto", "cpu")] == ["cuda", "cpu"]
+
+
+def test_a_killed_run_goes_on_to_the_same_model_and_statement(simulate, tmp_path, small_manifest):
+    assert simulate("whole", "--seed", 1, rounds=25).status == 0
+    command = ["simulate", "study.yaml", "--corpus", small_manifest, "--sites", "3", "--seed", "1"]
+    with subprocess.Popen([sys.executable, "-m", "sottovoce", *command], cwd=tmp_path) as process:
+        while process.poll() is None and not any(
+            b"optimizer:" in path.read_bytes() for path in FeatureCache().unfinished.glob("*/*.safetensors")
+        ):
+            time.sleep(0.02)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    done = simulate("resumed", "--seed", 1, rounds=25)
+    assert "Going on from an unfinished run" in done.err
+    assert learnt(tmp_path / "resumed") == pytest.approx(learnt(tmp_path / "whole"), abs=1e-6)
+    assert privacy(tmp_path / "resumed") == privacy(tmp_path / "whole")
+    assert not any(FeatureCache().unfinished.glob("*/*.safetensors"))
+
+
+@pytest.mark.parametrize("change", ["nothing", "a label", "--no-resume", "a purge", "damage"])
+def test_only_the_very_same_run_is_resumed(simulate, tmp_path, small_manifest, monkeypatch, change):
+    if change == "a purge":
+        monkeypatch.setenv("SOTTOVOCE_CACHE", str(tmp_path / "cache"))
+    save = Checkpoints.save
+
+    def interrupted(self, position):
+        save(self, position)
+        if position.round == 2:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoints, "save", interrupted)
+        assert simulate("cut").status != 0
+    corpus = small_manifest
+    if change == "a label":
+        corpus = rewritten(corpus, tmp_path / "manifest.csv", change=lambda row: row | {"age": "30"})
+    elif change == "a purge":
+        sottovoce("cache", "purge")
+    elif change == "damage":
+        for path in FeatureCache().unfinished.glob("*/*.safetensors"):
+            path.write_bytes(b"damaged")
+    done = simulate("run", *[change] * change.startswith("--"), corpus=corpus)
+    assert ("Going on" in done.err) == (change == "nothing")
+    for site in privacy(tmp_path / "run")["sites"]:
+        assert site["epsilon"] == pytest.approx(3, abs=0.01) and site["releases"][0]["steps"] == 3
