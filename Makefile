@@ -22,7 +22,7 @@ demo-devices: $(READY)
 	$(BIN)/python -m sottovoce.simulations.demos.devices
 
 test: $(READY)
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .
