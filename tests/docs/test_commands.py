@@ -1,0 +1,125 @@
+"""The docs' commands and code are run as they stand, with synthetic data in place of the examples' names."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+
+import pytest
+
+from sottovoce.progress import SILENT
+from sottovoce.simulations.synthetic import androids, daic
+from sottovoce.supervision import free_port, stop
+from tests.cli.conftest import sottovoce
+from tests.docs.pages import PAGES, blocks, commands
+from tests.edge.conftest import voice, wav
+from tests.released.test_released import FIRST
+
+# These download a model or take minutes, so their own tests run them in small.
+SLOW = ("pretrain", "transcribe", "audit", "compare", "bench")
+SERVICES = ("server start", "site start", "hub serve")
+ALONE = ["README", "data", "site", "results", "evaluate", "simulate", "performance", "pretraining"]
+
+
+class Reader:
+    """Someone who types what the pages say, in an empty folder."""
+
+    def __init__(self, folder, manifest):
+        self.folder, self.services = folder, []
+        self.names = dict.fromkeys(["CORPUS", "${CORPUS}", "CREMA-D", "train.csv", "/data/corpus"], manifest)
+        self.names |= dict.fromkeys(["some.wav", "UNSEEN...", "long.wav"], FIRST / "synthetic.flac")
+        self.names |= dict.fromkeys(["fl.example.org", "hub.clinic.example"], "127.0.0.1")
+        self.names |= {"P0042": "synthetic-001", "/media/stick/root-key": folder / "root-key"}
+        for name in ("study.yaml", "my-study.yaml"):
+            (folder / name).write_text("stages: [{rounds: 2}]")
+
+    def types(self, words, *more):
+        words = [str(self.names.get(word, word)).replace("/var/lib/sottovoce", ".") for word in words]
+        name = " ".join(words[:2])
+        if words[0] in SLOW:
+            return None
+        if name in ("server init", "hub init"):
+            words += ["--port", str(free_port()) if name == "server init" else "0"]
+        if name in SERVICES:
+            local = {"server start": "--listen 127.0.0.1 --status-port 0", "hub serve": "--listen 127.0.0.1"}
+            command = [sys.executable, "-m", "sottovoce", *words, *local.get(name, "").split()]
+            return self.services.append(subprocess.Popen(command))
+        # A command that needs a service fails until that has started.
+        done = self.until(lambda: sottovoce(*words, *more), lambda done: not done.status or not self.services)
+        assert done.status == 0, (words, done.err)
+        if words[1:2] == ["invite"]:
+            self.names["INVITATION"] = done.out.strip()
+        return done.out
+
+    def until(self, ask, good):
+        deadline = time.monotonic() + 300
+        while not good(found := ask()):
+            assert time.monotonic() < deadline and all(own.poll() is None for own in self.services), found
+            time.sleep(1)
+        return found
+
+
+@pytest.fixture
+def reader(tmp_path, monkeypatch, small_manifest):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SOTTOVOCE_STATE", str(tmp_path / "state"))
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    yield (reader := Reader(tmp_path, small_manifest))
+    stop(reader.services)
+
+
+def test_no_page_with_commands_is_left_out():
+    together = {"deploy-server", "deploy-site", "hub", "devices"}
+    assert {page for page in PAGES if commands(page)} <= {*ALONE, *together}
+
+
+@pytest.mark.parametrize("page", [page for page in ALONE if page in PAGES and commands(page)])
+def test_a_pages_commands_run(reader, page):
+    if page == "data":
+        for name, layout in (("DAIC-WOZ", daic), ("Androids-Corpus", androids)):
+            layout.write(reader.folder / name, 0, 0.03, SILENT)
+            reader.names[f"/data/{name}"] = name
+    for words in commands(page):
+        reader.types(words)
+
+
+def test_the_two_roles_pages_lead_to_a_model(reader):
+    for words in commands("deploy-server"):
+        reader.types(words)
+    for words in commands("deploy-site"):
+        # Twelve synthetic people are too few for a real site's policy, with a fifth held out.
+        shown = reader.types(words, *["--holdout", "0"] * (words[:2] == ["site", "init"]))
+    reader.types(re.search(r"To approve +sottovoce (.*)", shown)[1].split())
+    reader.until(lambda: sottovoce("server", "status").out, lambda status: "finished" in status)
+    assert len(list(reader.folder.glob("coordinator/studies/*/model.sottovoce"))) == 1
+
+
+def test_the_hubs_and_the_devices_pages_lead_to_a_timeline(reader, monkeypatch):
+    shutil.copytree(FIRST / "run", "run")
+    shutil.copy(FIRST / "run/model.sottovoce", ".")
+    calm = [wav(reader.folder / f"calm{take}.wav", voice(0, take)) for take in (1, 2, 3)]
+    reader.names["Test bench"], reader.names["2"] = "Room 12", "1"
+    (reader.folder / "password").write_text("a long enough password\n")
+    # There is no microphone here, and the sample model is from a simulation.
+    more = {
+        ("hub", "publish", "model.sottovoce"): ["--allow-simulation"],
+        ("edge", "onboard"): calm,
+        ("edge", "run"): ["--input", calm[0]],
+    }
+    with (reader.folder / "password").open() as typed:
+        monkeypatch.setattr(sys, "stdin", typed)
+        *setting_up, withdrawal = commands("hub")
+        on_the_device = [words for words in commands("devices") if words[1] != "enroll"]  # it has enrolled
+        for words in [*setting_up, *on_the_device, withdrawal]:
+            reader.types(words, *more.get(tuple(words[:3]), ()))
+    assert (reader.folder / "device/timeline.html").exists()
+
+
+def test_the_python_example_runs(reader, capsys, small_manifest):
+    (example,) = blocks("reference", "python")
+    example = example.replace("CORPUS", str(small_manifest)).replace("some.wav", str(FIRST / "synthetic.flac"))
+    exec(example, {})
+    assert "Differential privacy" in capsys.readouterr().out
