@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from sottovoce.audio.frontend import SAMPLE_RATE, Floats, FrontEnd, mel_decibels
+from sottovoce.audio.frontend import SAMPLE_RATE, Floats, FrontEnd, log_mel, mel_decibels
 from sottovoce.audio.gate import CHUNK_SAMPLES, voiced_frames
 from sottovoce.audio.streaming import Framer, fixed_blocks
 from sottovoce.audio.windows import window_starts
@@ -71,6 +71,8 @@ def joined(earlier: Floats | None, embeddings: Floats) -> Floats:
 
 def _log_mel(samples: Floats, front_end: FrontEnd) -> Floats:
     """A second at a time: the spectra of a whole tick would add 2 MB to the loop's peak memory."""
+    if len(samples) <= SAMPLE_RATE:
+        return log_mel(samples, front_end)
     framer = Framer(front_end)
     power = [framer.add(block) for block in fixed_blocks([samples], SAMPLE_RATE)]
     return mel_decibels(np.concatenate([*power, framer.finish()]), front_end)

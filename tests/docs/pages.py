@@ -25,7 +25,9 @@ def commands(page):
         line = re.sub(r"^edge (?=\w)", "sottovoce edge ", line)  # a shell function on the devices page
         if unit := re.match(r"sudo systemctl enable --now (\S+)", line):
             (path,) = ROOT.glob(f"deploy/*/{unit[1]}.service")
-            line = re.search(r"ExecStart=/opt/sottovoce/bin/(.*)", path.read_text())[1].replace("$OPTIONS", "")
+            line = re.search(r"ExecStart=/opt/sottovoce/bin/(.*)", path.read_text())[1].replace(
+                "$OPTIONS", ""
+            )
         if line.startswith("sottovoce "):
             found.append(shlex.split(line, comments=True)[1:])
     return found

@@ -120,6 +120,8 @@ def test_the_hubs_and_the_devices_pages_lead_to_a_timeline(reader, monkeypatch):
 
 def test_the_python_example_runs(reader, capsys, small_manifest):
     (example,) = blocks("reference", "python")
-    example = example.replace("CORPUS", str(small_manifest)).replace("some.wav", str(FIRST / "synthetic.flac"))
+    example = example.replace("CORPUS", str(small_manifest)).replace(
+        "some.wav", str(FIRST / "synthetic.flac")
+    )
     exec(example, {})
     assert "Differential privacy" in capsys.readouterr().out
