@@ -61,6 +61,7 @@ def simulate(
     *,
     engine: Literal["local", "ray"] = "local",
     device: Literal["cpu", "cuda", "auto"] = "cpu",
+    resume: bool = False,
 ) -> Run:
     """Do what ``sottovoce simulate`` does, silently. With no corpus it uses synthetic data."""
     from sottovoce.simulations import demo
@@ -70,7 +71,7 @@ def simulate(
     paths = [Path(corpus)] if isinstance(corpus, str | os.PathLike) else [Path(path) for path in corpus]
     chosen = choose_engine(engine, device, ())
     with demo.corpora(paths, study, SILENT, time_corrections=True) as cohorts:
-        outcome = simulation.simulate(study, cohorts, engine=chosen)
+        outcome = simulation.simulate(study, cohorts, engine=chosen, resume=resume)
     return Run(outcome.report, outcome.files(study))
 
 

@@ -29,6 +29,8 @@ class Gradients:
         speakers: Sequence[Speaker],
         cache: FeatureCache,
         device: str = "cpu",
+        *,
+        apart: bool = False,
     ) -> None:
         self.study = study
         self.card = card
@@ -43,6 +45,7 @@ class Gradients:
         model = study.voting.text_model
         self._text = [text_pool(s.participant, last.terms, model, cache) for s in speakers] if model else []
         self._cache, self._spill, self._device = cache, Spill(cache.root), device
+        self._apart = apart
         for learner in self._learners:
             learner.to(device)
 
@@ -68,7 +71,7 @@ class Gradients:
         if not stage.train.get("encoder"):
             self._encode(pools, leg.voter, learner, tensors)
         scales = learner.scales(stage, self.card.tasks)
-        data = batches(pools, learner, stage, key)
+        data = batches(pools, learner, stage, key, apart=self._apart)
         # Inside torch.device, whatever tensor an objective makes for itself is made there too.
         with nullcontext() if self._device == "cpu" else torch.device(self._device):
             return clipped_sum(

@@ -52,7 +52,7 @@ def open_site(
     for name, why in idle_terms(learner, speakers[Group.TRAINING], study.front_end.frames).items():
         progress.warn(f"The objective {name} has nothing to work on: {why}.")
     held = People(training=speakers[Group.TRAINING], held_out=speakers[Group.HELD_OUT], cache=cache)
-    return Site(study, tasks, held, folder, scorer_of, once=once)
+    return Site(study, tasks, held, folder, scorer_of, once=once, apart=True)
 
 
 def refuse_if_not_allowed(folder: SiteFolder, study: Study) -> None:

@@ -47,6 +47,7 @@ class Site:
 
     The study's model has heads for ``tasks``. ``scorer_of`` turns models into what a device would run.
     With ``once`` no round is charged twice, even if a crash took its reply or it is asked with other weights.
+    With ``apart`` each person is computed alone, which is slower and safe against crafted weights.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class Site:
         scorer_of: ScorerOf,
         *,
         once: bool = False,
+        apart: bool = False,
         device: str = "cpu",
     ) -> None:
         refuse_outside_policy(folder.policy(), study)
@@ -66,7 +68,7 @@ class Site:
         self.faults = 0  # times that a person's part could not be computed; it never leaves the site
         self._study, self._tasks, self._digest, self._legs = study, tuple(tasks), study.digest(), study.legs()
         self._plan = list(charges_of(study).items())
-        self._people, self._once, self._device = people, once, device
+        self._people, self._once, self._apart, self._device = people, once, apart, device
         self._leave_out(folder.ledger.book().withdrawn)
         wanted = study.privacy.private_evaluation and self.card.tasks
         self._held_out = HeldOut(study, tasks, people.cache, scorer_of) if wanted else None
@@ -129,7 +131,13 @@ class Site:
         if refill:  # a withdrawal may have emptied the whole cache
             people = people.read_again(self._study.front_end.frames)
         self._gradients = Gradients(
-            self._study, self._tasks, self.card, people.training, people.cache, self._device
+            self._study,
+            self._tasks,
+            self.card,
+            people.training,
+            people.cache,
+            self._device,
+            apart=self._apart,
         )
         self._people, self._withdrawn = people, withdrawn
 

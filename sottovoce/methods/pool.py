@@ -73,10 +73,14 @@ def _detailed(count: int) -> Rows:
     return np.linspace(0, count - 1, min(count, _DETAILED)).round().astype(np.int64)
 
 
-def batches(pools: Sequence[Pool], learner: Learner, stage: Stage, key: bytes) -> Iterator[Tensors]:
+def batches(
+    pools: Sequence[Pool], learner: Learner, stage: Stage, key: bytes, *, apart: bool = False
+) -> Iterator[Tensors]:
     """Yield one round's data, a row a person, in batches that fit in memory.
 
     What a person draws comes from ``key`` and their own id, so it does not depend on who else is there.
+    Torch's rounding does depend on a batch's size, and crafted weights can blow a last bit up to the whole
+    clip norm. So a site that takes its weights from others keeps people ``apart``, one to a batch.
     """
     run = max(FUSION_SPANS) if learner.model.fusion else 2
     sizes = learner.noise_sizes(stage)
@@ -88,7 +92,7 @@ def batches(pools: Sequence[Pool], learner: Learner, stage: Stage, key: bytes) -
         people.append(pool.sample(stage, run, rng) | noise)
         cells = people[0]["windows"].size if stage.train.get("encoder") else 1
         fitting = learner.model.encoder.cells_at_once // cells, _GRADIENT_VALUES_AT_ONCE // trained
-        if len(people) >= min(_PEOPLE_AT_ONCE, *fitting):
+        if apart or len(people) >= min(_PEOPLE_AT_ONCE, *fitting):
             yield _stacked(people)
             people = []
     if people:

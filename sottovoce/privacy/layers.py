@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.grad import conv1d_weight, conv2d_weight
 
 _NARROW = 16  # a product with fewer columns than this is several times quicker transposed
 _MOST_POSITION_PAIRS = 2400  # up to here, comparing every input position with every output one is quicker
@@ -149,7 +150,7 @@ def _taps(size: torch.Size, geometry: tuple[Any, ...], device: torch.device) -> 
 
 
 def _one_by_one(layer: Any, heard: Tensor, people: int, gradient: Tensor) -> Tensor:
-    weight_gradient = nn.grad.conv2d_weight if isinstance(layer, nn.Conv2d) else nn.grad.conv1d_weight
+    weight_gradient = conv2d_weight if isinstance(layer, nn.Conv2d) else conv1d_weight
     geometry = layer.stride, layer.padding, layer.dilation, layer.groups
     pairs = zip(heard.chunk(people), gradient.chunk(people), strict=True)
     return torch.stack([weight_gradient(own, layer.weight.shape, back, *geometry) for own, back in pairs])

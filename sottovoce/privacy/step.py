@@ -6,7 +6,8 @@ loss being a function of one person's data and of public values. ``vmap`` gives 
 and refuses a loss that draws random numbers or stores what it sees in a tensor. A trained encoder runs
 outside ``vmap``, on the terms that ``layers`` states.
 
-Not covered: how long a step takes, and the low bits of floating-point sums.
+Not covered: how long a step takes, and the low bits of floating-point sums. Nor, where people share a
+batch, that its size changes the rounding of each one's gradient; a real site gives each a batch alone.
 """
 
 from collections.abc import Callable, Iterable, Mapping

@@ -1,6 +1,8 @@
 """Lets a simulation that was killed go on, when the same study is run on the same people again."""
 
 import hashlib
+import inspect
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +16,7 @@ from sottovoce import __version__
 from sottovoce.errors import SottovoceError
 from sottovoce.methods.objective import OBJECTIVES
 from sottovoce.methods.plan import charges_of
+from sottovoce.models.public import public_weights
 from sottovoce.privacy.budget import Charge
 from sottovoce.progress import Progress
 from sottovoce.server.checkpoints import Checkpoints
@@ -65,7 +68,7 @@ def already_spent(study: Study, checkpoints: Checkpoints) -> Counter[Charge]:
 
 def run_name(study: Study, enrolled: Sequence[Enrolled]) -> str:
     """Return a hash of all that decides the rounds: the code, the study, the people and their labels."""
-    digest = hashlib.sha256(f"{__version__} {study.digest()}".encode())
+    digest = hashlib.sha256(f"{__version__} {study.digest()} {public_weights('public').digest}".encode())
     for name in study.objective_names:
         digest.update(_source(OBJECTIVES[name]))
     for site in enrolled:
@@ -86,5 +89,7 @@ def _rounds_done(study: Study, checkpoints: Checkpoints) -> int:
 
 
 def _source(objective: type) -> bytes:
-    path = Path(objective.loss.__code__.co_filename)  # type: ignore[attr-defined]
-    return path.read_bytes() if path.is_file() else b""
+    """Code that has no file, as in a notebook, may have changed unseen, so its run is never the same."""
+    methods = [own for kind in objective.__mro__ for own in vars(kind).values() if inspect.isfunction(own)]
+    paths = sorted({Path(method.__code__.co_filename) for method in methods})
+    return b"".join(path.read_bytes() if path.is_file() else os.urandom(16) for path in paths)

@@ -15,8 +15,9 @@ from safetensors import numpy as safetensors
 
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.errors import SottovoceError
+from sottovoce.methods.task import Task
 from sottovoce.server.checkpoints import Checkpoints
-from sottovoce.simulations import sealed
+from sottovoce.simulations import resuming, sealed
 from sottovoce.simulations.bench.federations import Federation
 from sottovoce.simulations.engine import choose_engine
 from tests.cli.conftest import rewritten, sottovoce
@@ -78,7 +79,8 @@ def test_fifty_sites_give_the_same_model_on_both_engines(ray, simulate, tmp_path
 def test_a_plugins_fault_on_ray_is_shown_and_stops_the_run(ray, simulate, tmp_path):
     (plugin := tmp_path / "broken.py").write_text(
         "from sottovoce.methods import Objective\n"
-        "class Broken(Objective):\n    name = 'broken_on_ray'\n    def loss(self, person):\n        return 1 / 0\n"
+        "class Broken(Objective):\n    name = 'broken_on_ray'\n"
+        "    def loss(self, person):\n        return 1 / 0\n"
     )
     done = simulate("run", "--engine", "ray", "--plugin", plugin, study=QUICK.replace("vib", "broken_on_ray"))
     assert done.status == 1 and "broken.py, line 5" in done.err and "A computation failed" in done.err
@@ -164,3 +166,18 @@ def test_only_the_very_same_run_is_resumed(simulate, tmp_path, small_manifest, m
     assert ("Going on" in done.err) == (change == "nothing")
     for site in privacy(tmp_path / "run")["sites"]:
         assert site["epsilon"] == pytest.approx(3, abs=0.01) and site["releases"][0]["steps"] == 3
+
+
+def test_an_objectives_code_counts_wherever_it_is_overridden_and_unseen_code_never_matches(tmp_path):
+    def source(text, file):
+        exec(
+            compile(f"class Own(Task):\n    def describe(self, heard): {text}", file, "exec"),
+            own := {"Task": Task},
+        )
+        return resuming._source(own["Own"])
+
+    (path := tmp_path / "plugin.py").write_text("one")
+    first = source("pass", path)
+    assert source("pass", path) == first
+    path.write_text("two")
+    assert source("pass", path) != first and source("pass", "<cell>") != source("pass", "<cell>")

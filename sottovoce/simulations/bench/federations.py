@@ -48,7 +48,11 @@ class Federation:
         return {"SOTTOVOCE_CACHE": str(self.folder / "cache")}
 
     def write(self, *, people: int, seconds: float, rounds: int) -> None:
-        """Give each person two recordings. They share a few voices, which saves making them and nothing else."""
+        """Give each person two recordings.
+
+        They share eight sounds, so the feature cache stays small and in memory, as a real one would not.
+        Everything after it is worked out and kept for each person.
+        """
         rng, rows = np.random.default_rng(0), []
         for voice in range(_VOICES):
             own = random_voice(rng)

@@ -140,7 +140,10 @@ def _each(seconds: float, setting: _Setting) -> float:
 def _pool(number: int, study: Study) -> Pool:
     rng, front_end = np.random.default_rng(number), study.front_end
     windows = rng.standard_normal((_WINDOWS, front_end.window_frames, front_end.mels), np.float32)
-    rows = {TASK: rng.random(_WINDOWS, np.float32), "visit": np.zeros(_WINDOWS, np.int64)}
+    rows: dict[str, np.ndarray] = {
+        TASK: rng.random(_WINDOWS, np.float32),
+        "visit": np.zeros(_WINDOWS, np.int64),
+    }
     return Pool(
         id=str(number),
         read=windows.__getitem__,

@@ -5,6 +5,7 @@ import time
 import zipfile
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 from safetensors import numpy as safetensors
@@ -43,7 +44,7 @@ def measure_study(*, people_a_site: int = 20, rounds: int = 40) -> Measured:
 def _peer(federation: Federation, cached: str, learnt: dict[str, np.ndarray]) -> float:
     folder, started = federation.folder, time.perf_counter()
     with (folder / "peer.log").open("w+") as log:
-        streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
         with ray_process("sottovoce.simulations.bench.study_peer", str(folder), cached, **streams) as process:
             status, seconds = process.wait(), time.perf_counter() - started
     if status:

@@ -9,6 +9,7 @@ import sys
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -74,10 +75,8 @@ def _encode(folder: Path, partition: int) -> None:
 
 def train(folder: Path, cached: str, message: Message, context: Context) -> Message:
     """Answer one round with the site's mean clipped gradient."""
-    partition, number = (
-        int(context.node_config["partition-id"]),
-        int(message.content["config"]["server-round"]) - 1,
-    )  # type: ignore[arg-type]
+    settings: Any = message.content["config"]
+    partition, number = int(context.node_config["partition-id"]), settings["server-round"] - 1
     (study, learner), (name, pools) = _model(folder), _site(folder, partition)
     (_encode_once if cached == "embeddings" else _encode)(folder, partition)
     stage, weights = study.stages[0], dict(message.content.array_records["arrays"].to_torch_state_dict())
@@ -95,7 +94,7 @@ def train(folder: Path, cached: str, message: Message, context: Context) -> Mess
     for own, weight in trained.items():
         weight.grad_sample = torch.cat([some[own] for some in gradients]) * scales[own]  # type: ignore[attr-defined]
     private.pre_step()
-    mean = ArrayRecord({own: weight.grad for own, weight in trained.items()})  # type: ignore[arg-type]
+    mean = ArrayRecord({own: weight.grad for own, weight in trained.items()})
     return Message(
         RecordDict({"arrays": mean, "metrics": MetricRecord({"num-examples": len(pools)})}), reply_to=message
     )

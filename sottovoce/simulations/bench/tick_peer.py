@@ -40,7 +40,7 @@ class StockEncoder:
     """INT8 weights and activations, calibrated on the true range of some windows."""
 
     def __init__(self, backbone: Backbone, windows: Floats) -> None:
-        model = _with_signature(encoder_tflite(backbone, *windows.shape[1:], graph_type=_FloatGraph))  # type: ignore[misc]
+        model = _with_signature(encoder_tflite(backbone, *windows.shape[1:], graph_type=_FloatGraph))
         with without_chatter():
             quantizer = Quantizer(bytearray(model), recipe.static_wi8_ai8())
             ranges = quantizer.calibrate({_SIGNATURE: [{"window": windows[:1]}]}, num_threads=1)

@@ -1,7 +1,7 @@
-"""The ClientApp as Ray's actors run it. Any actor may be asked for any site, and keeps those it has opened."""
+"""The ClientApp as Ray's actors run it. Any actor may be asked for any site, and then keeps it open."""
 
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import ray
 from flwr.app import Context, Message
@@ -51,7 +51,7 @@ class _Log(Progress):
 @cache
 def _started(stored: Reference) -> Job:
     tune_for_training()
-    job: Job = ray.get(stored)
+    job = cast(Job, ray.get(stored))
     for path in job.engine.plugins:
         load_plugin(path)
     return job
@@ -59,6 +59,6 @@ def _started(stored: Reference) -> Job:
 
 @cache
 def _opened(stored_job: Reference, stored: Reference) -> Site:
-    job, recipe = _started(stored_job), ray.get(stored)
+    job, recipe = _started(stored_job), cast(Recipe, ray.get(stored))
     folder, scorer_of = SiteFolder(recipe.folder, recipe.marks), partial(device_scorer, job.study)
     return Site(job.study, job.tasks, recipe.people, folder, scorer_of, device=job.engine.device)

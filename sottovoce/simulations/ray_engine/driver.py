@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from functools import partial
 from multiprocessing.connection import Connection
+from typing import Any
 
 import ray
 from flwr.serverapp import Grid
@@ -56,7 +57,7 @@ def _run(job: Job, recipes: list[Recipe], reporter: _Reporter, scratch: str) -> 
     for path in job.engine.plugins:
         load_plugin(path)
     own = {"address": "local", "object_store_memory": _STORE_BYTES, "_temp_dir": scratch}
-    place = {} if on_a_cluster() else own | {"include_dashboard": False}
+    place: dict[str, Any] = {} if on_a_cluster() else own | {"include_dashboard": False}
     ray.init(logging_level=logging.ERROR, **place)
     deliver = partial(reporter.send, "done")
     server = server_app(job.study, deliver, reporter, checkpoints=job.checkpoints, panel_of=panel_of)

@@ -1,0 +1,53 @@
+"""A coordinator can send weights so large that a last bit decides a whole gradient."""
+
+import pytest
+
+from sottovoce.audio.cache import FeatureCache
+from sottovoce.client import gradients
+from sottovoce.client.speech import find_speech
+from sottovoce.methods.build import resolve_study
+from sottovoce.progress import SILENT
+from sottovoce.runtime.codes import TASKS
+from sottovoce.simulations.audit.rig import nudged_weights
+from sottovoce.study.schema import Study
+from sottovoce.wire.messages import SiteCard
+from tests.privacy.helpers import new_folder, opened, quick_study
+
+STUDY = Study(
+    model={"backbone": "cnn-lstm", "weights": "none", "code": "shared"},
+    stages=[{"windows_per_person": 2, "train": {"encoder": 1}, "objectives": {"task": 1}, "clip_norm": 1}],
+)
+
+
+def largest_move(cohort, *, apart):
+    """How far, in clip norms, the sum moves when one more person joins one who is there."""
+    study, cache = resolve_study(STUDY), FeatureCache()
+    speakers, _ = find_speech(cohort.participants, study.front_end.frames, cache, SILENT)
+    site = gradients.Gradients(
+        study, TASKS, SiteCard(name="a", size=2, tasks=TASKS), speakers, cache, apart=apart
+    )
+    weights = {name: value * 100 ** (value.ndim > 1) for name, value in nudged_weights(study).items()}
+
+    def total(*people):
+        return site.clipped_sum(study.legs()[0], 0, weights, people, b"")
+
+    return max(float((total(person, 0) - total(person)).norm()) for person in range(1, len(speakers)))
+
+
+def test_people_computed_apart_keep_the_bound_that_batches_break(small_cohort):
+    assert largest_move(small_cohort, apart=True) == pytest.approx(1, abs=1e-9)
+    if largest_move(small_cohort, apart=False) < 1.001:
+        pytest.skip("this machine's kernels round the same in a batch, so the attack cannot be shown here")
+
+
+def test_a_real_site_computes_people_apart(tmp_path, small_cohort, monkeypatch):
+    sizes, real, study = [], gradients.batches, quick_study()
+
+    def counted(*args, **options):
+        for batch in real(*args, **options):
+            sizes.append(len(batch["recording"]))
+            yield batch
+
+    monkeypatch.setattr(gradients, "batches", counted)
+    opened(new_folder(tmp_path), study, small_cohort).train(nudged_weights(study), 0)
+    assert len(sizes) > 1 and set(sizes) == {1}
