@@ -31,7 +31,7 @@ def open_site(
 ) -> Site:
     """Check the policy, and only then read the audio of those who have not withdrawn.
 
-    The checks on the data are for the site's operator, and so belong before the site joins a run.
+    Whether the checks on the data pass is not noised, and the coordinator sees it, as the privacy page says.
     """
     policy, cache = folder.policy(), FeatureCache()
     refuse_if_not_allowed(folder, study)

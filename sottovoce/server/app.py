@@ -76,13 +76,20 @@ class _Run:
             _load(learners[leg.voter], weights)
             at.finished |= {f"{leg.voter}/{name}": value for name, value in weights.items()}
             at.leg, at.round = at.leg + 1, 0
-        if not at.used:
-            raise SottovoceError(
-                "The sites had spent every round before, so nothing was learnt and no model was made. "
-                "To train again, give the study another name."
-            )
+        self._refuse_if_untrained()
         models, seeds = [learner.model for learner in learners], self._study.voting.seeds
         return Trained(models[:seeds], models[seeds:], self._evaluate(learners[:seeds]))
+
+    def _refuse_if_untrained(self) -> None:
+        """A quorum can hold without the only site that has a task, or with sites that have only spent."""
+        at, cure = self._at, "so no model was made. To train again, give the study another name."
+        if len(at.heard) < len(self._study.legs()):
+            raise SottovoceError(
+                f"The sites had spent every round of a stage before, and nothing was learnt in it, {cure}"
+            )
+        learnt = {task for card in at.cards if card.name in at.used for task in card.tasks}
+        if idle := [task for task in at.tasks if task not in learnt]:
+            raise SottovoceError(f"No site that has {' or '.join(idle)} labels was in any round, {cure}")
 
     def _evaluate(self, learners: Sequence[Learner]) -> dict[str, Any]:
         if not self._study.privacy.private_evaluation:
@@ -118,6 +125,7 @@ class _Run:
             optimizer.step(average(replies, expected))
             at.round, at.optimizer = number + 1, optimizer.state()
             at.used |= {site: at.used.get(site, 0) + 1 for site in replies}
+            at.heard = sorted({*at.heard, at.leg}) if replies else at.heard
             self._checkpoints.save(at)
             self._panel.reached(at)
         return optimizer.result()

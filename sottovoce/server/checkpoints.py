@@ -27,6 +27,7 @@ class Position:
     leg: int = 0
     round: int = 0
     used: dict[str, int] = field(default_factory=dict)  # how many of each site's replies are in the model
+    heard: list[int] = field(default_factory=list)  # the legs that some reply has gone into
     finished: dict[str, np.ndarray] = field(default_factory=dict)  # what earlier legs ended on, by voter
     optimizer: dict[str, np.ndarray] = field(default_factory=dict)
 
@@ -41,7 +42,9 @@ class Checkpoints:
         """Store the position, so that it survives a power cut."""
         if self.path is None:
             return
-        facts = {name: getattr(position, name) for name in ("study", "tasks", "leg", "round", "used")}
+        facts = {
+            name: getattr(position, name) for name in ("study", "tasks", "leg", "round", "used", "heard")
+        }
         facts |= {"version": CHECKPOINT_VERSION, "cards": [asdict(card) for card in position.cards]}
         arrays = {
             f"{part}:{name}": np.asarray(value, order="C")

@@ -46,8 +46,8 @@ class Reader:
             local = {"server start": "--listen 127.0.0.1 --status-port 0", "hub serve": "--listen 127.0.0.1"}
             command = [sys.executable, "-m", "sottovoce", *words, *local.get(name, "").split()]
             return self.services.append(subprocess.Popen(command))
-        # A command that needs a service fails until that has started.
-        done = self.until(lambda: sottovoce(*words, *more), lambda done: not done.status or not self.services)
+        calls = name in ("site join", "edge enroll")  # which fails until the service has started
+        done = self.until(lambda: sottovoce(*words, *more), lambda done: not (calls and done.status))
         assert done.status == 0, (words, done.err)
         if words[1:2] == ["invite"]:
             self.names["INVITATION"] = done.out.strip()
@@ -93,7 +93,7 @@ def test_the_two_roles_pages_lead_to_a_model(reader):
         # Twelve synthetic people are too few for a real site's policy, with a fifth held out.
         shown = reader.types(words, *["--holdout", "0"] * (words[:2] == ["site", "init"]))
     reader.types(re.search(r"To approve +sottovoce (.*)", shown)[1].split())
-    reader.until(lambda: sottovoce("server", "status").out, lambda status: "finished" in status)
+    reader.until(lambda: sottovoce("server", "status", "--json").out, lambda status: '"finished"' in status)
     assert len(list(reader.folder.glob("coordinator/studies/*/model.sottovoce"))) == 1
 
 
@@ -112,8 +112,7 @@ def test_the_hubs_and_the_devices_pages_lead_to_a_timeline(reader, monkeypatch):
     with (reader.folder / "password").open() as typed:
         monkeypatch.setattr(sys, "stdin", typed)
         *setting_up, withdrawal = commands("hub")
-        on_the_device = [words for words in commands("devices") if words[1] != "enroll"]  # it has enrolled
-        for words in [*setting_up, *on_the_device, withdrawal]:
+        for words in [*setting_up, *commands("devices"), withdrawal]:
             reader.types(words, *more.get(tuple(words[:3]), ()))
     assert (reader.folder / "device/timeline.html").exists()
 

@@ -176,6 +176,12 @@ def test_a_good_reply_does_count(sites):
     assert weights_of(both) != weights_of(alone)
 
 
+def test_a_task_that_no_reply_has_trained_is_an_error_and_not_a_model(sites):
+    both = sites(STUDY, ("agitation",), ("depression",))
+    with pytest.raises(SottovoceError, match="No site that has depression labels was in any round"):
+        Run(STUDY, both, in_training(lambda request: None)).train()
+
+
 def test_no_usable_reply_is_an_error_and_not_a_model(sites):
     with pytest.raises(SottovoceError, match="No site gave a usable reply in round 1"):
         Run(STUDY, sites(STUDY, TASKS), in_training(lambda request: None)).train()
