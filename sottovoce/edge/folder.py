@@ -1,15 +1,15 @@
 """The device's folder: what is in it, who is using it, a pause, and erasure."""
 
-import fcntl
 import json
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from sottovoce.edge.link.enrolment import leave
+from sottovoce.edge.locking import folder_lock
 from sottovoce.errors import SottovoceError
 from sottovoce.files import PARTIAL_SUFFIX, write_atomically
 
@@ -60,16 +60,9 @@ class Folder:
                 f"{self.path}: no such device folder. Check --state, or run `sottovoce edge onboard` first."
             )
 
-    @contextmanager
-    def claimed(self, seconds: float = 1) -> Iterator[bool]:
-        """Try for this long to become the one loop here. The lock needs no space and dies with its holder."""
-        descriptor, deadline = os.open(self.path, os.O_RDONLY), time.monotonic() + seconds
-        try:
-            while not (mine := _locked(descriptor)) and time.monotonic() < deadline:
-                time.sleep(0.05)
-            yield mine
-        finally:
-            os.close(descriptor)
+    def claimed(self, seconds: float = 1) -> AbstractContextManager[bool]:
+        """Try for this long to become the one loop here."""
+        return folder_lock(self.path, seconds)
 
     def in_use(self) -> bool:
         """Say whether a loop is running here."""
@@ -138,11 +131,3 @@ class Folder:
             self._erasing.unlink()
             os.sync()
         return warning
-
-
-def _locked(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

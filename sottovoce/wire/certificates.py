@@ -121,12 +121,6 @@ def validity(certificate: bytes) -> tuple[datetime, datetime]:
     return parsed.not_valid_before_utc, parsed.not_valid_after_utc
 
 
-def hosts_of(certificate: bytes) -> list[str]:
-    """Return the names and addresses that a server's certificate is for."""
-    names = _parsed(certificate).extensions.get_extension_for_class(x509.SubjectAlternativeName).value
-    return [str(name.value) for name in names]
-
-
 def _builder(
     name: str, key: ec.EllipticCurvePublicKey, days: float, now: datetime | None
 ) -> x509.CertificateBuilder:

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from sottovoce.errors import SottovoceError
-from sottovoce.wire.certificates import Authority, hosts_of, new_key, signing_request, validity
+from sottovoce.wire.certificates import Authority, new_key, signing_request, validity
 from sottovoce.wire.invitations import Invitation, InvitationBook, InvitationRefusedError, read_invitation
 from sottovoce.wire.throttle import Throttle
 
@@ -37,7 +37,7 @@ def handshake(folder, certificate, key, host):
 def test_only_a_current_server_certificate_for_that_host_is_trusted(tmp_path):
     key, hosts = new_key(), ["a.test", "127.0.0.1"]
     good = AUTHORITY.issue_server(key, hosts, days=30)
-    assert hosts_of(good) == hosts and validity(good)[0] < datetime.now(UTC) < validity(good)[1]
+    assert validity(good)[0] < datetime.now(UTC) < validity(good)[1]
     for host in hosts:
         handshake(tmp_path, good, key, host)
     for certificate, host in [

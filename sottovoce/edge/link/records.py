@@ -1,14 +1,13 @@
 """The link's small JSON files: versioned, private and replaced whole."""
 
-import fcntl
 import json
 import os
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from sottovoce.edge.locking import folder_lock
 from sottovoce.errors import SottovoceError
 from sottovoce.files import atomic_writer
 
@@ -54,22 +53,7 @@ def flush(path: Path) -> None:
 @contextmanager
 def locked(state: Path) -> Iterator[None]:
     """Keep other processes from changing the shelf or the enrolment. It writes nothing."""
-    descriptor, deadline = os.open(link_folder(state), os.O_RDONLY), time.monotonic() + _LOCK_WAIT_SECONDS
-    try:
-        while not _took(descriptor):
-            if time.monotonic() > deadline:
-                raise SottovoceError(
-                    f"{link_folder(state)}: an update holds it. Stop the loop, and try again."
-                )
-            time.sleep(0.1)
+    with folder_lock(link_folder(state), _LOCK_WAIT_SECONDS) as won:
+        if not won:
+            raise SottovoceError(f"{link_folder(state)}: an update holds it. Stop the loop, and try again.")
         yield
-    finally:
-        os.close(descriptor)
-
-
-def _took(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
