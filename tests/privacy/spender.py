@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 from flwr.app import MessageType
 
+from sottovoce.audio.cache import FeatureCache
 from sottovoce.client.folder import SiteFolder
 from sottovoce.client.people import People
 from sottovoce.client.site import Site
@@ -29,7 +30,7 @@ from tests.privacy.helpers import quick_study
 def spend(*, site, marks, received, study, rounds, file_limit=None, late_charge=False):
     study = quick_study(name=study, stage={"rounds": rounds})
     weights = nudged_weights(study)
-    nobody = People(training=[], cache=None)
+    nobody = People(training=[], cache=FeatureCache())
     probe = Probe(study, Site(study, TASKS, nobody, SiteFolder(Path(site), Path(marks)), None))
     log = os.open(received, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     if file_limit:  # a write past it fails in the kernel, as on a full disk

@@ -191,8 +191,8 @@ def count_in_the_reply(patch):
         site.Site, "answer", lambda self, ask: counts.append(self._gradients.people) or answer(self, ask)
     )
 
-    def with_count(arrays):
-        content = record(arrays)
+    def with_count(*given):
+        content = record(*given)
         content["metrics"] = ConfigRecord({"num-examples": counts[-1]})
         return content
 

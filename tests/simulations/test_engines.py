@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -124,6 +125,7 @@ def test_auto_takes_cuda_where_torch_finds_it(monkeypatch):
 
 
 def test_a_killed_run_goes_on_to_the_same_model_and_statement(simulate, tmp_path, small_manifest):
+    shutil.rmtree(FeatureCache().unfinished, ignore_errors=True)
     assert simulate("whole", "--seed", 1, rounds=25).status == 0
     command = ["simulate", "study.yaml", "--corpus", small_manifest, "--sites", "3", "--seed", "1"]
     with subprocess.Popen([sys.executable, "-m", "sottovoce", *command], cwd=tmp_path) as process:

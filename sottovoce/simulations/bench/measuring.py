@@ -39,7 +39,8 @@ def require(module: str, package: str) -> None:
 
 def check_same(peer: str, ours: ArrayLike, theirs: ArrayLike, *, tolerance: float) -> float:
     """Return the distance between two results over the size of ours, if it is within the tolerance."""
-    distance = float(np.linalg.norm(np.subtract(ours, theirs)) / np.linalg.norm(np.asarray(ours)))
+    ours, theirs = np.asarray(ours), np.asarray(theirs)
+    distance = float(np.linalg.norm(ours - theirs) / np.linalg.norm(ours))
     if not distance <= tolerance:
         raise DisagreementError(f"{peer} differs from our result by {distance:.2g}, over {tolerance:g}.")
     return distance
