@@ -115,7 +115,7 @@ def _check_stage(stage: Stage, index: int) -> None:
 def _check_start(study: Study) -> None:
     front_end = study.front_end
     try:
-        with torch.device("meta"):
+        with torch.random.fork_rng(devices=[]):
             _encoder(study, input_columns(front_end.input, front_end.frames, front_end.wav2vec2_model))
     except SottovoceError as error:
         raise SettingError(("model", "backbone"), str(error)) from error

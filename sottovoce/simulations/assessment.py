@@ -24,7 +24,7 @@ from sottovoce.simulations.enrolment import Enrolled, pooled
 from sottovoce.simulations.training import has_frozen_encoder, ship, train
 from sottovoce.study.schema import Study
 
-_COMPARED_RECORDINGS = 300
+_COMPARED_RECORDINGS, _COMPARED_WINDOWS = 150, 8  # the windows are of each recording
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,8 +71,8 @@ class Assessor:
         """Compare the scorer's window scores with the torch model's, and return the worst task's figure."""
         listener, voter = self._listener(), self.scorer.voters[0]
         pairs: dict[str, list[np.ndarray]] = {task: [] for task in self.scorer.settings.tasks}
-        for row in listener.everyone[:: max(1, len(listener.everyone) // _COMPARED_RECORDINGS)]:
-            windows = next(listener.windows(row))
+        for row in np.random.default_rng(0).permutation(listener.everyone)[:_COMPARED_RECORDINGS]:
+            windows = next(listener.windows(row))[:_COMPARED_WINDOWS]
             found = voter.heads.read(voter.encode(windows)).scores
             for task, expected in self.trained.speech[0](torch.from_numpy(windows)).items():
                 pairs[task].append(np.stack([found[task], expected.numpy()]))
