@@ -66,6 +66,7 @@ class _Setting:
 
     def quickest(self, steps: Mapping[str, Step], sizes: tuple[int, ...]) -> tuple[str, int]:
         """Return the step, and the number of people in a pass, that is quickest on a few people."""
+        sizes = tuple(size for size in sizes if 2 * size <= len(self.windows)) or sizes[:1]
         few = self.windows[: max(sizes)], self.labels[: max(sizes)]
         trials = {(name, size): partial(step, *few, size) for name, step in steps.items() for size in sizes}
         seconds = {
