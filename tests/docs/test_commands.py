@@ -46,7 +46,7 @@ class Reader:
             local = {"server start": "--listen 127.0.0.1 --status-port 0", "hub serve": "--listen 127.0.0.1"}
             command = [sys.executable, "-m", "sottovoce", *words, *local.get(name, "").split()]
             return self.services.append(subprocess.Popen(command))
-        calls = name in ("site join", "hub invite", "edge enroll")  # which fails until the service has started
+        calls = name in ("site join", "hub invite", "edge enroll")  # these fail until it has started
         done = self.until(lambda: sottovoce(*words, *more), lambda done: not (calls and done.status))
         assert done.status == 0, (words, done.err)
         if words[1:2] == ["invite"]:
