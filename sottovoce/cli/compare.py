@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from sottovoce.cli.console import ConsoleProgress
+from sottovoce.cli.corpus_options import Corpora, Plugins, Sites, TimeCorrections
 
 
 def compare(
@@ -16,12 +17,9 @@ def compare(
             "mp-ib-capacity, mp-ib-ablation or mp-ib-baselines."
         ),
     ],
-    corpus: Annotated[
-        list[Path] | None,
-        typer.Option(help="A corpus folder or manifest; repeat it for a silo each. Default: synthetic data."),
-    ] = None,
+    corpus: Corpora = None,
     study: Annotated[str | None, typer.Option(help="The study that the variants change.")] = None,
-    sites: Annotated[int | None, typer.Option(help="Deal one corpus into this many simulated sites.")] = None,
+    sites: Sites = None,
     epsilon: Annotated[
         float | None, typer.Option(help="The budget of each run whose variant sets none; inf turns DP off.")
     ] = None,
@@ -36,12 +34,8 @@ def compare(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="List the runs and their cost, and stop.")
     ] = False,
-    plugin: Annotated[
-        list[Path] | None, typer.Option(help="A Python file of your own objectives, which is run first.")
-    ] = None,
-    time_corrections: Annotated[
-        bool, typer.Option(help="Add the known offsets to DAIC-WOZ transcripts.")
-    ] = True,
+    plugin: Plugins = None,
+    time_corrections: TimeCorrections = True,
 ) -> None:
     """Train variants of a study on the same folds; write a table and a privacy-utility plot."""
     from sottovoce.simulations.compare.file import load_comparison

@@ -6,17 +6,15 @@ from typing import Annotated, Any, Literal
 import typer
 
 from sottovoce.cli.console import ConsoleProgress
+from sottovoce.cli.corpus_options import Corpora, Plugins, Sites, TimeCorrections
 
 
 def simulate(
     study: Annotated[
         str | None, typer.Argument(help="A YAML study file, or a preset: default, infoshield, ussd or mp-ib.")
     ] = None,
-    corpus: Annotated[
-        list[Path] | None,
-        typer.Option(help="A corpus folder or manifest; repeat it for a silo each. Default: synthetic data."),
-    ] = None,
-    sites: Annotated[int | None, typer.Option(help="Deal one corpus into this many simulated sites.")] = None,
+    corpus: Corpora = None,
+    sites: Sites = None,
     epsilon: Annotated[
         float | None, typer.Option(help="The privacy budget of each site; inf turns DP off. Default: 3.")
     ] = None,
@@ -31,12 +29,8 @@ def simulate(
         Path | None, typer.Option(help="The folder to write. Default: run, run-2 and so on.")
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run in that folder.")] = False,
-    plugin: Annotated[
-        list[Path] | None, typer.Option(help="A Python file of your own objectives, which is run first.")
-    ] = None,
-    time_corrections: Annotated[
-        bool, typer.Option(help="Add the known offsets to DAIC-WOZ transcripts.")
-    ] = True,
+    plugin: Plugins = None,
+    time_corrections: TimeCorrections = True,
     retrain_baselines: Annotated[
         bool,
         typer.Option(
@@ -57,7 +51,8 @@ def simulate(
     ] = True,
 ) -> None:
     """Train a federation on this machine; write the model and a report."""
-    from sottovoce.simulations.run_folder import EXAMPLE, MODEL, choose_folder, write_run
+    from sottovoce.runtime.bundle import MODEL
+    from sottovoce.simulations.run_folder import EXAMPLE, choose_folder, write_run
     from sottovoce.study.load import load_study
 
     flags = {"sites": sites, "epsilon": epsilon, "holdout": holdout, "seed": seed}

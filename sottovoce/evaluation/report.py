@@ -11,6 +11,9 @@ from sottovoce.evaluation.estimates import FEWEST_PEOPLE
 from sottovoce.evaluation.heldout import HEADLINE
 from sottovoce.evaluation.summary import summary_of
 from sottovoce.evaluation.versions import library_versions
+from sottovoce.runtime.bundle import MODEL
+from sottovoce.study.load import study_yaml
+from sottovoce.study.schema import Study
 
 REPORT_VERSION = 1
 # What only some kinds of report have: a deployment's has no exact figure, and an evaluation's no training.
@@ -39,3 +42,14 @@ def render(template: str, **data: Any) -> bytes:
     pages.globals |= {"words": words, "plots": plots, "headline": HEADLINE, "fewest": FEWEST_PEOPLE}
     page = pages.get_template(template).render(data, versions=library_versions())
     return re.sub(r"\n\s*\n", "\n", page).encode(errors="replace")
+
+
+def study_files(study: Study, report: dict[str, Any], bundle: bytes | None) -> dict[str, bytes]:
+    """Return the files that a simulated or a deployed study ends with, by name."""
+    mark = "# This study was run on synthetic data.\n" if report["data"]["synthetic"] else ""
+    text = mark + study_yaml(study)
+    return ({MODEL: bundle} if bundle else {}) | {
+        "study.yaml": text.encode(),
+        "report.json": report_json(report),
+        "report.html": report_html(report, text),
+    }

@@ -19,7 +19,7 @@ from sottovoce.study.schema import Stage
 
 Rows = NDArray[np.int64]
 
-_DETAILED = 8  # windows a person whose input and unpooled steps stay in memory
+_DETAILED = 8  # windows a person whose input and unpooled steps are kept
 _ENCODED_AT_ONCE = 128
 _PEOPLE_AT_ONCE = 32
 _GRADIENT_VALUES_AT_ONCE = 8_000_000

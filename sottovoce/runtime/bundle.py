@@ -25,6 +25,7 @@ from sottovoce.runtime.litert import LiteEncoder
 from sottovoce.runtime.scorer import Scorer, Voter
 
 BUNDLE_VERSION = 1
+MODEL = "model.sottovoce"  # the name under which a study writes its bundle
 _FORMAT = "sottovoce-bundle"
 _MAX_UNPACKED_BYTES = 64_000_000
 _TOLERANCE = 0.01

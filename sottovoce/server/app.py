@@ -14,7 +14,7 @@ from sottovoce.methods.learner import Learner
 from sottovoce.methods.plan import mechanism_for, releases_of
 from sottovoce.models.voice import VoiceModel
 from sottovoce.progress import Progress
-from sottovoce.server.checkpoints import Checkpoints, Position
+from sottovoce.server.checkpoints import NOT_KEPT, Checkpoints, Position
 from sottovoce.server.evaluation import private_results
 from sottovoce.server.messenger import Messenger
 from sottovoce.server.panel import Panel
@@ -22,8 +22,6 @@ from sottovoce.strategies.optimizer import ServerOptimizer
 from sottovoce.strategies.replies import Expectation, average
 from sottovoce.study.schema import Leg, Study
 from sottovoce.wire.messages import Arrays, EvaluationRequest, RoundRequest, of_voters
-
-_NOT_KEPT = Checkpoints()
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ def server_app(
     deliver: Callable[[Trained], None],
     progress: Progress,
     *,
-    checkpoints: Checkpoints = _NOT_KEPT,
+    checkpoints: Checkpoints = NOT_KEPT,
     panel_of: Callable[[Grid], Panel] | None = None,
 ) -> ServerApp:
     """Return the app that runs this study, from its checkpoint if it has one, and delivers its models.

@@ -67,6 +67,9 @@ class Checkpoints:
         return position
 
 
+NOT_KEPT = Checkpoints()
+
+
 def _read(path: Path) -> Position:
     with safetensors.safe_open(path, "np") as file:
         facts = json.loads(file.metadata()["sottovoce"])

@@ -7,7 +7,7 @@ from typing import Any
 
 from sottovoce import __version__
 from sottovoce.audio.frontend import Floats
-from sottovoce.evaluation.report import report_html, report_json
+from sottovoce.evaluation.report import study_files
 from sottovoce.methods.build import build_learner, study_input
 from sottovoce.methods.plan import charges_of
 from sottovoce.models.inputs.base import Input
@@ -17,10 +17,8 @@ from sottovoce.privacy.statement import DEPLOYMENT, statement
 from sottovoce.server.app import Trained
 from sottovoce.server.checkpoints import Position
 from sottovoce.server.facts import model_facts
-from sottovoce.study.load import study_yaml
 from sottovoce.study.schema import Study
 
-MODEL = "model.sottovoce"
 PublicEmbeddings = Callable[[Study, Input, VoiceModel], Floats]
 
 
@@ -58,9 +56,7 @@ def result_files(
         "bundle": bundle and {"bytes": len(bundle), "correlation_with_torch": None},
         "warnings": [*_missed_rounds(study, position), *warnings],
     }
-    text = ("# This study was run on synthetic data.\n" if synthetic else "") + study_yaml(study)
-    files = {"study.yaml": text.encode(), "report.json": report_json(report)}
-    return files | {"report.html": report_html(report, text)} | ({MODEL: bundle} if bundle else {})
+    return study_files(study, report, bundle)
 
 
 def _privacy(study: Study, position: Position) -> dict[str, Any]:

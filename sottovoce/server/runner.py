@@ -12,6 +12,7 @@ from flwr.serverapp import Grid
 
 from sottovoce.errors import SottovoceError
 from sottovoce.files import write_atomically
+from sottovoce.runtime.bundle import MODEL
 from sottovoce.server.app import Trained, server_app
 from sottovoce.server.checkpoints import Checkpoints
 from sottovoce.server.docket import Docket, Job, State
@@ -19,7 +20,7 @@ from sottovoce.server.grid import LinkGrid
 from sottovoce.server.link import Link
 from sottovoce.server.messenger import NetworkMessenger
 from sottovoce.server.quorum import Quorum
-from sottovoce.server.results import MODEL, PublicEmbeddings, result_files
+from sottovoce.server.results import PublicEmbeddings, result_files
 from sottovoce.server.roster import Roster
 from sottovoce.server.submission import study_of
 from sottovoce.server.watch import SERVER_LOG, SupersededError, Watch

@@ -21,7 +21,8 @@ from sottovoce.runtime.scorer import Scorer, verdict
 from sottovoce.server.app import Trained
 from sottovoce.simulations.curves import Snapshots
 from sottovoce.simulations.enrolment import Enrolled, pooled
-from sottovoce.simulations.training import has_frozen_encoder, ship, train
+from sottovoce.simulations.reference import has_frozen_encoder
+from sottovoce.simulations.training import ship, train
 from sottovoce.study.schema import Study
 
 _COMPARED_RECORDINGS, _COMPARED_WINDOWS = 150, 8  # the windows are of each recording

@@ -15,8 +15,7 @@ from sottovoce.models.export import head_tensors, torch_encoder
 from sottovoce.models.voice import VoiceModel
 from sottovoce.runtime.heads import Heads
 from sottovoce.runtime.scorer import Scorer, Voter
-from sottovoce.simulations.reference import public_embeddings
-from sottovoce.simulations.training import has_frozen_encoder
+from sottovoce.simulations.reference import has_frozen_encoder, public_embeddings
 from sottovoce.study.schema import Study
 from sottovoce.wire.messages import Arrays
 

@@ -17,7 +17,7 @@ from sottovoce.client.site import Site
 from sottovoce.errors import SottovoceError
 from sottovoce.progress import Progress
 from sottovoce.server.app import Trained, server_app
-from sottovoce.server.checkpoints import Checkpoints
+from sottovoce.server.checkpoints import NOT_KEPT, Checkpoints
 from sottovoce.server.messenger import Messenger
 from sottovoce.server.panel import Panel
 from sottovoce.simulations.grid import PARTITION, InProcessGrid, Spread
@@ -27,7 +27,6 @@ from sottovoce.wire.messages import Arrays, EvaluationRequest, RoundRequest
 
 Watch = Callable[[int, int, Arrays], None]  # a leg, a round, and the weights that it starts from
 
-NOT_KEPT = Checkpoints()
 _JOINING_SECONDS = 600
 
 

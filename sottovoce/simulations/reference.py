@@ -23,7 +23,7 @@ _SYNTHETIC_PEOPLE = 12
 
 def public_embeddings(study: Study, heard_as: Input, model: VoiceModel) -> Floats:
     """Return the public encoder's stored embeddings or, for any other, those of synthetic voices."""
-    if study.model.weights != "none" and not any(stage.train.get("encoder") for stage in study.stages):
+    if has_frozen_encoder(study):
         return public_weights(study.model.weights).tensors["embeddings"].numpy()
     front_end, encode = study.front_end.frames, torch_encoder(model)
     with TemporaryDirectory() as scratch:
@@ -32,3 +32,8 @@ def public_embeddings(study: Study, heard_as: Input, model: VoiceModel) -> Float
         speakers, _ = find_speech(cohort.participants, front_end, cache, SILENT)
         pools = [speech_pool(speaker, {}, heard_as, front_end, cache) for speaker in speakers]
         return np.concatenate([encode(pool.read(np.arange(len(pool.recording)))) for pool in pools])
+
+
+def has_frozen_encoder(study: Study) -> bool:
+    """Say whether the encoder is a public one that no stage changes."""
+    return study.model.weights != "none" and not any(stage.train.get("encoder") for stage in study.stages)

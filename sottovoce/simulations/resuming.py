@@ -19,7 +19,7 @@ from sottovoce.methods.plan import charges_of
 from sottovoce.models.public import public_weights
 from sottovoce.privacy.budget import Charge
 from sottovoce.progress import Progress
-from sottovoce.server.checkpoints import Checkpoints
+from sottovoce.server.checkpoints import NOT_KEPT, Checkpoints
 from sottovoce.simulations.enrolment import Enrolled
 from sottovoce.study.schema import Study
 
@@ -34,7 +34,7 @@ def kept_until_done(folder: Path, study: Study, progress: Progress, *, resume: b
     try:
         held = FileLock(folder / "lock", blocking=False).acquire()
     except Timeout:
-        yield Checkpoints()
+        yield NOT_KEPT
         return
     with held:
         checkpoints = Checkpoints(path := folder / "checkpoint.safetensors")

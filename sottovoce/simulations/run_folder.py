@@ -7,8 +7,9 @@ from pathlib import Path
 
 from sottovoce.errors import SottovoceError
 from sottovoce.files import write_atomically
+from sottovoce.runtime.bundle import MODEL
 
-MODEL, EXAMPLE = "model.sottovoce", "synthetic-example.wav"
+EXAMPLE = "synthetic-example.wav"
 _OURS = (MODEL, "report.html", "report.json", "study.yaml", EXAMPLE)
 
 

@@ -8,7 +8,7 @@ from sottovoce import __version__
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.corpora.cohort import Cohort
 from sottovoce.corpora.survey import site_warnings
-from sottovoce.evaluation.report import report_html, report_json
+from sottovoce.evaluation.report import study_files
 from sottovoce.methods.build import build_learner, untrained_blocks
 from sottovoce.methods.learner import Learner
 from sottovoce.methods.plan import study_tasks
@@ -22,9 +22,7 @@ from sottovoce.simulations.engine import LOCAL, Engine
 from sottovoce.simulations.enrolment import Enrolled, enrol, idle_warnings
 from sottovoce.simulations.recorder import Recorder, pass_on_warnings
 from sottovoce.simulations.resuming import kept_until_done, run_name
-from sottovoce.simulations.run_folder import MODEL
 from sottovoce.simulations.training import ship, train
-from sottovoce.study.load import study_yaml
 from sottovoce.study.schema import Study
 
 
@@ -37,14 +35,7 @@ class Outcome:
 
     def files(self, study: Study) -> dict[str, bytes]:
         """Return the files of a run's folder, by name."""
-        text = study_yaml(study)
-        if self.report["data"]["synthetic"]:
-            text = f"# This study was run on synthetic data.\n{text}"
-        return ({MODEL: self.bundle} if self.bundle else {}) | {
-            "study.yaml": text.encode(),
-            "report.json": report_json(self.report),
-            "report.html": report_html(self.report, text),
-        }
+        return study_files(study, self.report, self.bundle)
 
 
 def simulate(

@@ -17,10 +17,10 @@ from sottovoce.privacy.statement import simulation_statement
 from sottovoce.progress import Progress
 from sottovoce.runtime.scorer import Scorer
 from sottovoce.server.app import Trained
-from sottovoce.server.checkpoints import Checkpoints
+from sottovoce.server.checkpoints import NOT_KEPT, Checkpoints
 from sottovoce.simulations.engine import LOCAL, Engine
 from sottovoce.simulations.enrolment import Enrolled
-from sottovoce.simulations.federation import NOT_KEPT, Watch, federate
+from sottovoce.simulations.federation import Watch, federate
 from sottovoce.simulations.ray_engine.job import Job, Recipe
 from sottovoce.simulations.reference import public_embeddings
 from sottovoce.simulations.resuming import already_spent
@@ -73,8 +73,3 @@ def ship(
     heard_as = study_input(study)
     public = partial(public_embeddings, study, heard_as)
     return shipped(trained.speech, study, public, heard_as, privacy=privacy, about=about)
-
-
-def has_frozen_encoder(study: Study) -> bool:
-    """Say whether the encoder is a public one that no stage changes."""
-    return study.model.weights != "none" and not any(stage.train.get("encoder") for stage in study.stages)
