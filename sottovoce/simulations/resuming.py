@@ -11,6 +11,7 @@ from pathlib import Path
 from shutil import rmtree
 
 from filelock import FileLock, Timeout
+from torch import nn
 
 from sottovoce import __version__
 from sottovoce.errors import SottovoceError
@@ -89,7 +90,11 @@ def _rounds_done(study: Study, checkpoints: Checkpoints) -> int:
 
 
 def _source(objective: type) -> bytes:
-    """Code that has no file, as in a notebook, may have changed unseen, so its run is never the same."""
-    methods = [own for kind in objective.__mro__ for own in vars(kind).values() if inspect.isfunction(own)]
+    """Code that has no file, as in a notebook, may have changed unseen, so its run is never the same.
+
+    Torch's base class is left out: other libraries add methods to it as they run.
+    """
+    kinds = [kind for kind in objective.__mro__ if kind is not nn.Module]
+    methods = [own for kind in kinds for own in vars(kind).values() if inspect.isfunction(own)]
     paths = sorted({Path(method.__code__.co_filename) for method in methods})
     return b"".join(path.read_bytes() if path.is_file() else os.urandom(16) for path in paths)

@@ -183,3 +183,9 @@ def test_an_objectives_code_counts_wherever_it_is_overridden_and_unseen_code_nev
     assert source("pass", path) == first
     path.write_text("two")
     assert source("pass", path) != first and source("pass", "<cell>") != source("pass", "<cell>")
+
+
+def test_a_library_that_patches_torch_does_not_make_it_another_run(monkeypatch):
+    before = resuming._source(Task)
+    monkeypatch.setattr(torch.nn.Module, "added_by_a_library", lambda self: None, raising=False)
+    assert resuming._source(Task) == before
