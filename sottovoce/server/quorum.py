@@ -43,6 +43,7 @@ class Quorum(Panel):
         believed: dict[str, Arrays] = {}
         for _ in self._attempts(self._rules.wait_seconds):
             usable, faults = self._sorted_out(request, missing)
+            self._watch.check()  # a reply that comes after a cancel waits at its site until the study goes on
             believed |= usable
             self._watch.heard(dict.fromkeys(usable, "replied") | faults, request)
             missing = {s: expected[s] for s, fault in faults.items() if fault.refusal != Refusal.ROUND_SPENT}

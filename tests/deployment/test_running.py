@@ -160,6 +160,7 @@ def test_a_coordinator_restored_from_an_old_backup_makes_nobody_pay_again(rig, w
         rig.start_coordinator("--publish-to", rig.root / "hub")
     rig.submit(study, "--quorum", 3)
     assert rig.finished(hash_) == dict.fromkeys(ALL, 2) and rig.charged(hash_) == dict.fromkeys(ALL, 7)
+    assert [event["round"] for event in rig.events(hash_, "round")].count(6) == 1  # none after the cancel
 
 
 @pytest.mark.parametrize("seconds", [6, pytest.param(60, marks=pytest.mark.soak)])
@@ -229,7 +230,8 @@ def test_with_too_few_approvals_no_model_is_made_until_the_quorum_is_lowered(rig
     hash_ = status(rig)["studies"][-1]["hash"]
     assert not list(rig.result(hash_, "").iterdir())
     rig.at("north", "approve", hash_), rig.at("south", "decline", hash_), rig.at("west", "decline", hash_)
-    assert "model.sottovoce to" in rig.run("server", "submit", study, "--quorum", 1, "--follow")
+    said = rig.run("server", "submit", study, "--quorum", 1, "--follow")
+    assert "Wrote model.sottovoce" in said and rig.result(hash_, "model.sottovoce").exists()
     assert rig.charged(hash_) == {"north": 1, "south": 0, "west": 0} and rig.study(hash_)["synthetic"]
 
 
