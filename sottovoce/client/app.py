@@ -3,14 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Error, Message, RecordDict
+from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
 
 from sottovoce.client.log import SITE_LOG
 from sottovoce.errors import SottovoceError
 from sottovoce.wire.messages import (
-    ARRAYS,
     CONSTANTS,
     PACKED,
     Arrays,
@@ -51,7 +50,7 @@ def client_app(site_of: Callable[[Context], "Site"], *, mods: Sequence[Mod] = ()
                 round=_constant(message, "round", int),
                 weights=_weights(message),
             )
-            return _record(site_of(context).answer(request), message)
+            return _record(site_of(context).answer(request))
 
         return _reply(message, content)
 
@@ -59,7 +58,7 @@ def client_app(site_of: Callable[[Context], "Site"], *, mods: Sequence[Mod] = ()
     def evaluate(message: Message, context: Context) -> Message:
         def content() -> RecordDict:
             request = EvaluationRequest(study=_constant(message, "study", str), weights=_weights(message))
-            return _record(site_of(context).evaluate(request), message)
+            return _record(site_of(context).evaluate(request))
 
         return _reply(message, content)
 
@@ -79,15 +78,8 @@ def _reply(message: Message, content: Callable[[], RecordDict]) -> Message:
     return Message(Error(int(refusal), refusal.name), reply_to=message)
 
 
-def _block(message: Message) -> object:
-    return message.content.config_records.get(CONSTANTS, ConfigRecord()).get(PACKED)
-
-
-def _record(arrays: Arrays, request: Message) -> RecordDict:
-    """A reply takes the form of its request."""
-    if _block(request):
-        return RecordDict({CONSTANTS: ConfigRecord({PACKED: packed(arrays)})})
-    return RecordDict({ARRAYS: ArrayRecord({name: Array(value) for name, value in arrays.items()})})
+def _record(arrays: Arrays) -> RecordDict:
+    return RecordDict({CONSTANTS: ConfigRecord({PACKED: packed(arrays)})})
 
 
 def _constant(message: Message, name: str, kind: type[Constant]) -> Constant:
@@ -100,10 +92,8 @@ def _constant(message: Message, name: str, kind: type[Constant]) -> Constant:
 
 def _weights(message: Message) -> Arrays:
     try:
-        if block := _block(message):
-            return unpacked(block)
-        return {name: array.numpy() for name, array in message.content.array_records[ARRAYS].items()}
-    except Exception as error:  # NumPy's reader fails in many ways
+        return unpacked(message.content.config_records[CONSTANTS][PACKED])
+    except Exception as error:  # the reader fails in many ways
         raise RefusedError(
             Refusal.MALFORMED, "The request is malformed: its arrays cannot be read."
         ) from error

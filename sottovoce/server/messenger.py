@@ -3,14 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
+from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from sottovoce.errors import SottovoceError
 from sottovoce.runtime.codes import TASKS
 from sottovoce.wire.messages import (
-    ARRAYS,
     CONSTANTS,
     PACKED,
     Arrays,
@@ -65,17 +64,17 @@ class Messenger:
         self, sites: Sequence[str], request: RoundRequest | EvaluationRequest
     ) -> dict[str, Arrays | Absence]:
         """Return each site's arrays, or why there are none."""
-        constants, kind = ConfigRecord({"study": request.study}), MessageType.EVALUATE
+        constants, kind = self._constants(request.study), MessageType.EVALUATE
+        constants[PACKED] = packed(request.weights)
         if isinstance(request, RoundRequest):
             constants["leg"], constants["round"], kind = request.leg, request.round, MessageType.TRAIN
-        replies = self._to_sites(sites, self._content(constants, request.weights), kind)
+        replies = self._to_sites(sites, RecordDict({CONSTANTS: constants}), kind)
         return {
             site: reply if isinstance(reply, Absence) else _arrays(reply) for site, reply in replies.items()
         }
 
-    def _content(self, constants: ConfigRecord, weights: Arrays) -> RecordDict:
-        arrays = ArrayRecord({name: Array(value) for name, value in weights.items()})
-        return RecordDict({ARRAYS: arrays, CONSTANTS: constants})
+    def _constants(self, study: str) -> ConfigRecord:
+        return ConfigRecord({"study": study})
 
     def _to_sites(self, sites: Sequence[str], content: RecordDict, kind: str) -> dict[str, Message | Absence]:
         nodes = {site: self._nodes[site] for site in sites if site in self._nodes}
@@ -96,8 +95,7 @@ class Messenger:
 class NetworkMessenger(Messenger):
     """Talks to enrolled sites, under the names that they were invited by.
 
-    Every message names the model's tasks, since a site may have restarted since the last. Arrays go as one
-    block, because Flower makes several HTTP calls for each array.
+    Every message names the model's tasks, since a site may have restarted since the last.
     """
 
     def __init__(self, grid: Grid, deadline_seconds: float, nodes: Callable[[], Mapping[str, int]]) -> None:
@@ -107,7 +105,7 @@ class NetworkMessenger(Messenger):
 
     def cards(self, sites: Sequence[str], study: str) -> dict[str, SiteCard | Absence]:
         """Have these sites get ready for a study, and return what each declares."""
-        content = RecordDict({CONSTANTS: ConfigRecord({"study": study, "tasks": list(self.tasks)})})
+        content = RecordDict({CONSTANTS: self._constants(study)})
         cards: dict[str, SiteCard | Absence] = {}
         for site, reply in self._to_sites(sites, content, MessageType.QUERY).items():
             if isinstance(reply, Absence):
@@ -118,9 +116,8 @@ class NetworkMessenger(Messenger):
                 cards[site] = Absence("it did not declare a size and known tasks")
         return cards
 
-    def _content(self, constants: ConfigRecord, weights: Arrays) -> RecordDict:
-        constants["tasks"], constants[PACKED] = list(self.tasks), packed(weights)
-        return RecordDict({CONSTANTS: constants})
+    def _constants(self, study: str) -> ConfigRecord:
+        return ConfigRecord({"study": study, "tasks": list(self.tasks)})
 
     def _to_sites(self, sites: Sequence[str], content: RecordDict, kind: str) -> dict[str, Message | Absence]:
         self._nodes = self._enrolled()
@@ -152,8 +149,6 @@ def _absence(reply: Message | None) -> Absence | None:
 
 def _arrays(reply: Message) -> Arrays | Absence:
     try:
-        if block := reply.content.config_records.get(CONSTANTS, ConfigRecord()).get(PACKED):
-            return unpacked(block)
-        return {name: array.numpy() for name, array in reply.content.array_records[ARRAYS].items()}
-    except Exception:  # NumPy's reader fails in many ways
+        return unpacked(reply.content.config_records[CONSTANTS][PACKED])
+    except Exception:  # the reader fails in many ways
         return Absence("its reply cannot be read")

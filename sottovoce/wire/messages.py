@@ -12,10 +12,8 @@ from sottovoce.errors import SottovoceError
 
 Arrays = dict[str, NDArray[np.float32]]
 
-# The names of the records in a Flower message.
-ARRAYS = "arrays"
-CONSTANTS = "constants"
-PACKED = "packed"  # over a network, the constant that holds all the arrays in place of their own record
+CONSTANTS = "constants"  # the one record of a Flower message
+PACKED = "packed"  # holds every array, since over a network Flower makes several calls for each of its own
 
 
 @dataclass(frozen=True, kw_only=True)

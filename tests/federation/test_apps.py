@@ -7,7 +7,7 @@ from copy import deepcopy
 import numpy as np
 import pytest
 import torch
-from flwr.app import Array, ArrayRecord, Error, Message, MessageType, RecordDict
+from flwr.app import ConfigRecord, Error, Message, MessageType, RecordDict
 
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.client import app
@@ -23,12 +23,12 @@ from sottovoce.runtime.codes import TASKS
 from sottovoce.server.app import server_app
 from sottovoce.server.checkpoints import Checkpoints
 from sottovoce.server.messenger import Messenger
-from sottovoce.simulations.audit.rig import Probe, nudged_weights
+from sottovoce.simulations.audit.rig import Probe, arrays_of, nudged_weights
 from sottovoce.simulations.federation import federate
 from sottovoce.simulations.grid import PARTITION, InProcessGrid
 from sottovoce.simulations.simulate import simulate
 from sottovoce.simulations.throwaway import throwaway_sites
-from sottovoce.wire.messages import ARRAYS, CONSTANTS, Refusal, RefusedError, RoundRequest, SiteCard
+from sottovoce.wire.messages import CONSTANTS, PACKED, Refusal, RefusedError, RoundRequest, SiteCard, packed
 from tests.privacy.helpers import quick_study
 
 STUDY = quick_study()
@@ -100,9 +100,10 @@ def test_only_arrays_and_the_declared_constants_leave_a_site(sites):
         {"name": "site-0", "size": 10, "tasks": list(TASKS)},
         {"name": "site-1", "size": 10, "tasks": ["agitation"]},
     ]
-    assert [list(reply.content) for reply in cards + others] == [[CONSTANTS]] * 2 + [[ARRAYS]] * 8
-    assert not any("depression" in name for reply in others[1::2] for name in reply.content[ARRAYS])
-    assert {array.dtype for reply in others for array in reply.content[ARRAYS].values()} == {"float32"}
+    assert [list(reply.content) for reply in cards + others] == [[CONSTANTS]] * 10
+    assert [list(reply.content[CONSTANTS]) for reply in others] == [[PACKED]] * 8
+    assert not any("depression" in name for reply in others[1::2] for name in arrays_of(reply))
+    assert {array.dtype.name for reply in others for array in arrays_of(reply).values()} == {"float32"}
 
 
 @pytest.mark.parametrize(
@@ -134,8 +135,8 @@ def changed(change):
     def tamper(request, reply):
         if request.metadata.message_type == MessageType.QUERY:
             return reply
-        arrays = {name: Array(np.asarray(change(a.numpy()))) for name, a in reply.content[ARRAYS].items()}
-        return Message(RecordDict({ARRAYS: ArrayRecord(arrays)}), reply_to=request)
+        arrays = {name: change(a) for name, a in arrays_of(reply).items()}
+        return Message(RecordDict({CONSTANTS: ConfigRecord({PACKED: packed(arrays)})}), reply_to=request)
 
     return tamper
 
@@ -214,7 +215,7 @@ def test_rounds_that_sample_nobody_are_noised_and_charged(speakers, monkeypatch)
         run.train()
         assert site.folder.ledger.book().tally.total() == len(drawn) == 50
     assert 0 in drawn and max(drawn) > 1 and not run.warnings
-    assert all(array.numpy().all() for reply in run.replies[1:] for array in reply.content[ARRAYS].values())
+    assert all(array.all() for reply in run.replies[1:] for array in arrays_of(reply).values())
 
 
 def test_one_site_serves_round_after_round_with_the_same_names_and_a_growing_epsilon(sites):

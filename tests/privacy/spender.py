@@ -23,7 +23,7 @@ from sottovoce.client.site import Site
 from sottovoce.privacy.ledger import Ledger, Receipt
 from sottovoce.runtime.codes import TASKS
 from sottovoce.simulations.audit.rig import Probe, nudged_weights
-from sottovoce.wire.messages import ARRAYS
+from sottovoce.wire.messages import CONSTANTS, PACKED
 from tests.privacy.helpers import quick_study
 
 
@@ -46,7 +46,7 @@ def spend(*, site, marks, received, study, rounds, file_limit=None, late_charge=
         if reply.has_error():
             os.write(log, f"{reply.error.reason}\n".encode())
             return
-        data = b"".join(array.data for array in reply.content.array_records[ARRAYS].values())
+        data = reply.content[CONSTANTS][PACKED]
         os.write(log, hashlib.sha256(data).hexdigest().encode() + b"\n")
 
 

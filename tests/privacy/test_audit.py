@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 from flwr.app import ConfigRecord
 from scipy import stats
@@ -57,6 +58,7 @@ def test_the_bound_holds_when_the_encoder_is_trained(rig):
     "start",
     [
         "accounting",
+        "sensitivity: crafted",
         "sensitivity: held",
         "noise: stage",
         "noise: held",
@@ -199,6 +201,14 @@ def count_in_the_reply(patch):
     patch.setattr(app, "_record", with_count)
 
 
+def note_in_the_block(patch):
+    patch.setattr(app, "packed", lambda arrays: safetensors.numpy.save(arrays, {"host": "ward-3"}))
+
+
+def every_round_refused(patch):
+    patch.setattr(site.Site, "answer", lambda *_: 1 / 0)
+
+
 def refusal_when_empty(patch):
     real = site.Site._clipped_sum
     patch.setattr(
@@ -254,6 +264,8 @@ BUGS = [
     ("an uncharged retry", uncharged_retry, "retries", "distinct replies 3, charges 1"),
     ("a count in the reply", count_in_the_reply, "reply", "differs between cohorts"),
     ("an error at an empty site", refusal_when_empty, "reply", "differs between cohorts"),
+    ("a note beside the arrays", note_in_the_block, "reply", "more than arrays"),
+    ("nothing but refusals", every_round_refused, "reply", "answered 2 requests"),
     ("no sampling", everyone_sampled, "sampling", "100.0% of rounds"),
     ("one sample for all rounds", same_sample_each_round, "sampling", "of pairs"),
     ("more rounds than were paid for", undercounted, "accounting", "the study states 3"),

@@ -97,13 +97,14 @@ def test_malformed_requests_touch_no_data_and_cost_nothing(tmp_path, cohort, mon
     probe, good = opened(new_folder(tmp_path), STUDY, cohort), nudged_weights(STUDY)
     forbid_data(monkeypatch)
     name, value = next(iter(good.items()))
-    bad = [value * np.nan, value.astype(np.float64), value[None], np.array(["text"])]
+    bad = [value * np.nan, value.astype(np.float64), value[None], value.astype(bool)]
     codes = {
         refusal(probe, weights) for weights in [{}, good | {"extra": value}, *(good | {name: b} for b in bad)]
     }
     codes |= {
         refusal(probe, **{key: wrong}) for key in ("leg", "round") for wrong in (-1, 3, "0", 0.0, False)
     }
+    codes |= {refusal(probe, packed=block) for block in (b"", b"not safetensors", "text")}
     assert codes == {Refusal.MALFORMED}
     assert refusal(probe, study=EXACT.digest()) == Refusal.OTHER_STUDY
     assert (

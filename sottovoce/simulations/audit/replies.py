@@ -1,7 +1,7 @@
 """Apart from noised values, a reply must say nothing of the cohort, and each new one must be charged."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from flwr.app import Message, MessageType
@@ -9,9 +9,18 @@ from flwr.app import Message, MessageType
 from sottovoce.client.speech import Speaker
 from sottovoce.simulations.audit.rig import Check, Rig, flat, nudged_weights, varied
 from sottovoce.study.schema import Study, Voting
-from sottovoce.wire.messages import ARRAYS, CONSTANTS, Refusal, of_voters
+from sottovoce.wire.messages import CONSTANTS, PACKED, Refusal, of_voters, packed, unpacked
 
 _ROUNDS = 3
+_DECLARED = {"name", "size", "tasks"}
+_SOUND_REQUESTS = 4  # of those in a conversation
+
+
+class _Block(NamedTuple):
+    """A reply's arrays, less their values."""
+
+    arrays: list[tuple[Any, ...]]
+    is_bare: bool  # it holds no metadata or spare bytes
 
 
 def content_check(study: Study, rig: Rig, name: str) -> Check:
@@ -23,6 +32,8 @@ def content_check(study: Study, rig: Rig, name: str) -> Check:
         return Check(name, False, "Something other than the noised values differs between cohorts.")
     if not all(_is_allowed(outline) for outline in seen[0]):
         return Check(name, False, "A reply holds more than arrays, the declared constants or a reason code.")
+    if (answered := sum("error" not in outline for outline in seen[0])) != _SOUND_REQUESTS:
+        return Check(name, False, f"The site answered {answered} requests, and {_SOUND_REQUESTS} were sound.")
     return Check(
         name,
         True,
@@ -72,20 +83,18 @@ def _conversation(study: Study, rig: Rig, people: Sequence[Speaker]) -> list[Mes
 def _outline(reply: Message) -> dict[str, Any]:
     if reply.has_error():
         return {"error": (reply.error.code, reply.error.reason)}
-    content = reply.content
-    arrays = {
-        name: [
-            (key, a.dtype, tuple(a.shape), len(a.data), np.isfinite(a.numpy()).all())
-            for key, a in record.items()
-        ]
-        for name, record in content.array_records.items()
-    }
-    return {name: arrays[name] if name in arrays else dict(record) for name, record in content.items()}
+    outline: dict[str, Any] = {name: dict(record) for name, record in reply.content.items()}
+    if block := outline.get(CONSTANTS, {}).get(PACKED):
+        arrays = unpacked(block)
+        shown = [(name, own.dtype, own.shape, np.isfinite(own).all()) for name, own in arrays.items()]
+        outline[CONSTANTS][PACKED] = _Block(shown, is_bare=block == packed(arrays))
+    return outline
 
 
 def _is_allowed(outline: dict[str, Any]) -> bool:
     if outline.keys() == {"error"}:
         return outline["error"] in {(int(refusal), refusal.name) for refusal in Refusal}
-    if outline.keys() == {CONSTANTS}:
-        return outline[CONSTANTS].keys() == {"name", "size", "tasks"}
-    return outline.keys() == {ARRAYS}
+    if outline.keys() != {CONSTANTS}:
+        return False
+    constants = outline[CONSTANTS]
+    return constants[PACKED].is_bare if constants.keys() == {PACKED} else constants.keys() == _DECLARED

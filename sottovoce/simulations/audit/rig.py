@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
+from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 
 from sottovoce.audio import arrayfile
 from sottovoce.audio.cache import CacheEntry, FeatureCache
@@ -27,7 +27,7 @@ from sottovoce.simulations.grid import InProcessGrid
 from sottovoce.simulations.synthetic.cohort import write_small_cohort
 from sottovoce.simulations.throwaway import MakeSite, device_scorer, throwaway_sites
 from sottovoce.study.schema import Study
-from sottovoce.wire.messages import ARRAYS, CONSTANTS, Arrays, SiteCard, of_voters
+from sottovoce.wire.messages import CONSTANTS, PACKED, Arrays, SiteCard, of_voters, packed, unpacked
 
 # The chance that one statistical test fails sound code. A study of 20 stages makes under 100 of them.
 FALSE_ALARM = 1e-9
@@ -59,18 +59,17 @@ class Probe:
 
     def send(self, kind: str, weights: Arrays | None = None, **constants: Any) -> Message:
         """Return the whole reply to one message."""
-        arrays = ArrayRecord({name: Array(value) for name, value in (weights or {}).items()})
-        content = {ARRAYS: arrays, CONSTANTS: ConfigRecord({"study": self.study.digest(), **constants})}
-        message = Message(RecordDict(content), self._grid.get_node_ids()[0], kind)  # type: ignore[arg-type]
+        record = ConfigRecord({"study": self.study.digest(), PACKED: packed(weights or {}), **constants})
+        message = Message(RecordDict({CONSTANTS: record}), self._grid.get_node_ids()[0], kind)
         return self._grid.send_and_receive([message])[0]
 
     def train(self, weights: Arrays, number: int, leg: int = 0) -> Arrays:
         """Return the arrays of one round."""
-        return _arrays(self.send(MessageType.TRAIN, weights, leg=leg, round=number))
+        return arrays_of(self.send(MessageType.TRAIN, weights, leg=leg, round=number))
 
     def evaluate(self, weights: Arrays) -> Arrays:
         """Return the histograms for a model whose every voter has these weights."""
-        return _arrays(self.send(MessageType.EVALUATE, of_voters([weights] * self.study.voting.seeds)))
+        return arrays_of(self.send(MessageType.EVALUATE, of_voters([weights] * self.study.voting.seeds)))
 
     def charges(self) -> int:
         """Return how many releases the site's ledger holds."""
@@ -97,11 +96,11 @@ class Rig:
             study, self.make(study, TASKS, SiteCard(name=name, size=DECLARED_SIZE, tasks=TASKS), held)
         )
 
-    def restarted(self, probe: Probe, people: Sequence[Speaker]) -> Probe:
-        """Return the same site, rebuilt from its folder."""
+    def restarted(self, probe: Probe, people: Sequence[Speaker], *, apart: bool = False) -> Probe:
+        """Return the same site, rebuilt from its folder. With ``apart`` it computes as a real site does."""
         old, study = probe.site.folder, probe.study
         folder, held = SiteFolder(old.path, old.ledger.mark.folder), People(training=people, cache=self.cache)
-        return Probe(study, Site(study, TASKS, held, folder, partial(device_scorer, study)))
+        return Probe(study, Site(study, TASKS, held, folder, partial(device_scorer, study), apart=apart))
 
 
 @contextmanager
@@ -161,7 +160,8 @@ def _scaled(speaker: Speaker, factor: float, scratch: Path) -> Speaker:
     return replace(speaker, entries=tuple(entries))
 
 
-def _arrays(reply: Message) -> Arrays:
+def arrays_of(reply: Message) -> Arrays:
+    """Return what a reply holds, unless it is a refusal."""
     if reply.has_error():
         raise NoReplyError(f"The site gave no reply ({reply.error.reason}).")
-    return {name: array.numpy() for name, array in reply.content.array_records[ARRAYS].items()}
+    return unpacked(reply.content.config_records[CONSTANTS][PACKED])

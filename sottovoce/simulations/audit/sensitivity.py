@@ -24,6 +24,7 @@ from sottovoce.simulations.audit.rig import (
 from sottovoce.study.schema import Stage, Study, Voting
 
 _ROUNDS = 3
+_GAINS = (10, 100, 1000)  # one a round
 _TIGHT_CLIP = 1e-5  # every gradient is over it, so a faulty clip cannot hide behind a small one
 _OVER_BOUND = 1e-4  # float32 rounding in a reply, in clip norms
 _OTHERS_MOVED = 2e-3  # float32 kernels give slightly different gradients in batches of other sizes
@@ -37,6 +38,7 @@ def sensitivity_checks(study: Study) -> Iterator[tuple[str, Callable[[Rig, str],
     for stage in study.stages:
         where = f"stage {stage.name}, {study.model.backbone}"
         yield f"sensitivity: all objectives ({where})", partial(_training, _only(exact, stage))
+        yield f"sensitivity: crafted weights ({where})", partial(_crafted, _only(exact, stage))
         for name in stage.active:
             alone = stage.model_copy(update={"objectives": {name: 1.0}, "clip_norm": _TIGHT_CLIP})
             yield f"sensitivity: {name} ({where})", partial(_training, _only(exact, alone))
@@ -69,6 +71,28 @@ def _training(study: Study, rig: Rig, name: str) -> Check:
     if memory <= _OVER_BOUND:
         return check
     return Check(name, False, f"{check.detail} Earlier rounds changed a reply by {memory:.1e} of the bound.")
+
+
+def _crafted(study: Study, rig: Rig, name: str) -> Check:
+    """A coordinator may send weights so large that a last bit of rounding decides a whole gradient."""
+    usual, clip_norm = nudged_weights(study), study.stages[0].clip_norm
+    crafted = [{key: value * gain ** (value.ndim > 1) for key, value in usual.items()} for gain in _GAINS]
+
+    def sums(*people: Speaker) -> np.ndarray:
+        probe = rig.restarted(rig.probe(study, []), people, apart=True)
+        replies = [flat(probe.train(weights, number)) for number, weights in enumerate(crafted)]
+        return np.array(replies) * DECLARED_SIZE / clip_norm
+
+    newcomer, *others = rig.ordinary
+    alone = sums(newcomer)
+    changes = np.array([sums(other, newcomer) - sums(other) for other in others])
+    moved, disturbed = (float(np.linalg.norm(own, axis=-1).max()) for own in (changes, changes - alone))
+    return Check(
+        name,
+        moved <= 1 + _OVER_BOUND and disturbed <= _OVER_BOUND,
+        f"With weights up to {max(_GAINS):,} times too large, one more participant at a real site moved "
+        f"the sum by at most {moved:.4f} of the bound, and the others' part by {disturbed:.1e}.",
+    )
 
 
 def _evaluation(study: Study, rig: Rig, name: str) -> Check:
