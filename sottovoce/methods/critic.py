@@ -59,5 +59,5 @@ class Critic(nn.Module):
 
 def spectrally_normed(weight: Tensor) -> Tensor:
     """Shrink a matrix to a spectral norm of 1. It is exact, since a power iteration would keep state."""
-    left, _, right = torch.linalg.svd(weight.detach(), full_matrices=False)
-    return weight / (left[:, 0] @ weight @ right[0]).clamp(min=1)
+    norm = torch.linalg.vector_norm(weight) if len(weight) == 1 else torch.linalg.svdvals(weight)[0]
+    return weight / norm.clamp(min=1)

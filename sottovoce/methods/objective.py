@@ -131,6 +131,11 @@ class Objective(nn.Module):
         return {}
 
 
+def unit_vectors(rows: Tensor, *, shortest: float = 1e-12) -> Tensor:
+    """Return what ``functional.normalize`` would, with a much cheaper gradient."""
+    return rows * (rows * rows).sum(dim=-1, keepdim=True).clamp(min=shortest**2).rsqrt()
+
+
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
     """Return the mean where the mask is set, or zero if it is set nowhere."""
     return (values * mask).sum() / mask.sum().clamp(min=1)

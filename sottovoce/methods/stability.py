@@ -5,10 +5,9 @@ from collections.abc import Sequence
 import torch
 from pydantic import Field
 from torch import Tensor
-from torch.nn import functional
 
 from sottovoce.corpora.cohort import Participant
-from sottovoce.methods.objective import Objective, Person, Settings, Setup, masked_mean
+from sottovoce.methods.objective import Objective, Person, Settings, Setup, masked_mean, unit_vectors
 from sottovoce.models.backbones.base import WIDTH
 from sottovoce.study.schema import Number
 
@@ -41,10 +40,10 @@ class Stability(Objective):
         """InfoNCE for each window that has a positive."""
         other_visit = person.visit[:, None] != person.visit
         partners = torch.where(other_visit.any(), other_visit, person.recording[:, None] != person.recording)
-        trait = functional.normalize(person.trait, dim=-1)
-        positive = functional.normalize(partners.float() @ trait, dim=-1, eps=1e-3)
+        trait = unit_vectors(person.trait)
+        positive = unit_vectors(partners.float() @ trait, shortest=1e-3)
         # The prototypes pass through the live heads, so giving everyone the same trait earns nothing.
-        strangers = functional.normalize(person.model.trait(person.model.adapter(self.prototypes)), dim=-1)
+        strangers = unit_vectors(person.model.trait(person.model.adapter(self.prototypes)))
         likeness = torch.cat([(trait * positive).sum(dim=-1, keepdim=True), trait @ strangers.T], dim=1)
         surprise = -(likeness / self.settings.temperature).log_softmax(dim=1)[:, 0]
         return masked_mean(surprise, partners.any(dim=1).float())

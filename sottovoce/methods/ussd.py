@@ -5,10 +5,9 @@ from typing import Literal
 
 import numpy as np
 from torch import Tensor
-from torch.nn import functional
 
 from sottovoce.corpora.cohort import Participant
-from sottovoce.methods.objective import Heard, Objective, Person, Settings, Setup
+from sottovoce.methods.objective import Heard, Objective, Person, Settings, Setup, unit_vectors
 from sottovoce.models.speakers import speaker_model
 
 
@@ -41,8 +40,8 @@ class Ussd(Objective):
         """The mean squared cosine, over the person's own recordings and over public voices."""
         embedding = task_embedding(person)
         width = embedding.shape[-1]
-        unit = functional.normalize(embedding, dim=-1, eps=1e-3)
-        voices = functional.normalize(person.facts[:, :width], dim=-1)
+        unit = unit_vectors(embedding, shortest=1e-3)
+        voices = unit_vectors(person.facts[:, :width])
         public = self._speakers.moment[:width, :width].to(unit.device)
         strangers = ((unit @ (public / public.trace().clamp(min=1e-6))) * unit).sum(dim=-1)
         return (unit @ voices.T).square().mean() + strangers.mean()

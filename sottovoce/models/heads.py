@@ -19,8 +19,7 @@ BIAS_GAIN = 3.0
 
 def normed(values: Tensor) -> Tensor:
     """LayerNorm with nothing to learn, so that no loss can be lowered by shrinking."""
-    centred = values - values.mean(dim=-1, keepdim=True)
-    return centred * torch.rsqrt(centred.square().mean(dim=-1, keepdim=True) + NORM_EPSILON)
+    return functional.layer_norm(values, values.shape[-1:], eps=NORM_EPSILON)
 
 
 class Adapter(nn.Module):

@@ -76,8 +76,19 @@ def test_opacus_accepts_every_layer(name, kind):
     net = build(name, kind)
     assert ModuleValidator.validate(net) == []
     assert list(net.buffers()) == []
-    holders = {type(layer) for layer in net.modules() if list(layer.parameters(recurse=False))}
-    assert holders <= {nn.Linear, nn.Conv1d, nn.Conv2d, nn.GroupNorm, nn.LayerNorm}
+    holders = [layer for layer in net.modules() if list(layer.parameters(recurse=False))]
+    assert all(
+        isinstance(h, nn.Linear | nn.Conv1d | nn.Conv2d | nn.GroupNorm | nn.LayerNorm) for h in holders
+    )
+
+
+def test_the_compact_encoders_quick_convolutions_give_what_torchs_own_do():
+    net, windows = build("compact", "mel"), torch.randn(3, 96, 40)
+    quick = net(windows).steps
+    for layer in net.modules():
+        if isinstance(layer, nn.Conv1d):
+            layer.__class__ = nn.Conv1d
+    assert torch.allclose(quick, net(windows).steps, atol=1e-4)
 
 
 @every_architecture

@@ -31,8 +31,9 @@ def test_vib_collapses_the_spare_values_that_held_identity():
 def test_mine_takes_sex_out_of_the_code(time_aware):
     group, unseen = people(sex=2, hiss=1), people(seed=1, sex=2, hiss=1)
     pools = group.pools({"mine": np.eye(2)[group.male].repeat(3, axis=1)})
-    methods, critic = {"mine": {"time_aware": time_aware}}, {"mine": 0.5, "mine.core": 0.5}
-    off, on = off_and_on("mine", 1, pools, critic, methods=methods, rounds=300, learning_rate=0.005, tail=0.5)
+    # Unless the critic learns faster than the state, the two chase each other and rounding decides the end.
+    methods, blocks = {"mine": {"time_aware": time_aware}}, {"state": 0.1, "mine": 0.5, "mine.core": 0.5}
+    off, on = off_and_on("mine", 3, pools, blocks, methods=methods, rounds=200, learning_rate=0.03, tail=0.5)
     assert sex_accuracy(off, group, unseen) > 0.9
     assert sex_accuracy(on, group, unseen) < 0.7
     assert task_auc(on, unseen) > 0.95
