@@ -1,19 +1,23 @@
 """Process-wide settings that speed up training. A command applies them; the library never does."""
 
+import atexit
 import ctypes
+import gc
 import os
 import platform
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's names for them
-_KEPT_BYTES, _LARGEST_BLOCK_BYTES = 256 << 20, 32 << 20
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENAS = -1, -3, -8  # glibc's names for them
+_KEPT_BYTES, _LARGEST_BLOCK_BYTES = 1 << 30, 32 << 20
 
 
 def tune_for_training() -> None:
     """Call this before torch is imported."""
     # By default torch's idle threads spin, which makes a run several times slower on a shared machine.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    atexit.register(gc.freeze)  # or Python would spend half a second taking torch's objects apart
     # glibc hands large freed blocks back to the system, and each batch then pays to have them mapped again.
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_MMAP_THRESHOLD, _LARGEST_BLOCK_BYTES)
         libc.mallopt(_TRIM_THRESHOLD, _KEPT_BYTES)
+        libc.mallopt(_ARENAS, 1)  # a thread's own arena would hand them back regardless

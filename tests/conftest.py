@@ -29,3 +29,14 @@ def small_cohort(small_manifest):
     from sottovoce.corpora.read import read_corpus
 
     return read_corpus(small_manifest)
+
+
+@pytest.fixture
+def four_threads():
+    """``make test`` gives torch one thread, with which nothing runs side by side."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(4)
+    yield
+    torch.set_num_threads(threads)

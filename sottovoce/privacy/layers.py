@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.grad import conv1d_weight, conv2d_weight
 
-_NARROW = 16  # a product with fewer columns than this is several times quicker transposed
+_NARROW = 32  # a product with fewer columns than this, and more rows, is quicker transposed
 _MOST_POSITION_PAIRS = 2400  # up to here, comparing every input position with every output one is quicker
 
 Rule = Callable[[Tensor], dict[str, Tensor]]  # from a layer's output gradient to its weights' gradients
@@ -87,7 +87,11 @@ def _by_person(values: Tensor, people: int) -> Tensor:
 
 def _linear(heard: Tensor, people: int, gradient: Tensor) -> dict[str, Tensor]:
     heard, gradient = _by_person(heard, people), _by_person(gradient, people)
-    weight = (heard.mT @ gradient).mT if heard.shape[-1] < _NARROW else gradient.mT @ heard
+    weight = (
+        (heard.mT @ gradient).mT
+        if heard.shape[-1] < min(_NARROW, gradient.shape[-1])
+        else gradient.mT @ heard
+    )
     return {"weight": weight, "bias": gradient.sum(dim=1)}
 
 
@@ -133,13 +137,20 @@ def _small_depthwise(layer: Any, heard: Tensor, people: int, gradient: Tensor) -
     """Torch's own kernel is some twenty times slower where a map is hardly larger than the filter."""
 
     def by_channel(maps: Tensor) -> Tensor:  # (people, channels, windows, positions)
-        moved = _by_person(maps.movedim(1, -1), people).mT.contiguous()
+        moved = _transposed(_by_person(maps.movedim(1, -1), people))
         return moved.unflatten(2, (len(maps) // people, -1))
 
     geometry = layer.kernel_size, layer.dilation, layer.padding, layer.stride
     pairs = by_channel(heard).mT @ by_channel(gradient)
     taps = _taps(heard.shape[2:], geometry, heard.device).to(heard.dtype)
     return (pairs.flatten(2) @ taps).view(people, *layer.weight.shape)
+
+
+def _transposed(matrices: Tensor) -> Tensor:
+    """Return ``matrices.mT.contiguous()``. A channel shuffle is the same move, with a vectorised kernel."""
+    count, rows, columns = matrices.shape
+    as_channels = matrices.reshape(1, count, 1, -1).movedim(-1, 1)
+    return functional.channel_shuffle(as_channels, rows).movedim(1, -1).reshape(count, columns, rows)
 
 
 @cache

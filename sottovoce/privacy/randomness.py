@@ -7,13 +7,18 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
+from sottovoce.privacy.cores import cores_shared_out
+
 # One floating-point Gaussian leaves gaps that give away what it was added to; a sum of several blunts
 # that attack (Holohan and Braghin, 2021).
 _DRAWS_SUMMED = 4
+_WORTH_THREADS = 50_000
 
 
 class Randomness:
     """The operating system's generator. The privacy guarantee rests on nobody being able to predict it."""
+
+    _draws_at_once = _DRAWS_SUMMED
 
     def take(self, count: int) -> bytes:
         """Return fresh random bytes."""
@@ -26,11 +31,15 @@ class Randomness:
 
     def normal(self, count: int) -> NDArray[np.float64]:
         """Return standard normal numbers."""
-        return np.sum([ndtri(self.uniform(count)) for _ in range(_DRAWS_SUMMED)], axis=0) / _DRAWS_SUMMED**0.5
+        with cores_shared_out(self._draws_at_once if count >= _WORTH_THREADS else 1) as spread:
+            draws = spread(lambda size: ndtri(self.uniform(size)), [count] * _DRAWS_SUMMED)
+            return sum(draws, np.zeros(count)) / _DRAWS_SUMMED**0.5
 
 
 class SeededRandomness(Randomness):
     """Repeatable, and so **not private**: whoever knows the seed can subtract the noise."""
+
+    _draws_at_once = 1  # a stream must be read in order
 
     def __init__(self, seed: int, site: str) -> None:
         self._generator = generator_for(str(seed).encode(), site)

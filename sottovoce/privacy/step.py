@@ -12,6 +12,8 @@ batch, that its size changes the rounding of each one's gradient; a real site gi
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
+from threading import Lock
 
 import numpy as np
 import torch
@@ -19,12 +21,14 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.func import grad, vmap
 
+from sottovoce.privacy.cores import cores_shared_out
 from sottovoce.privacy.layers import LayerGradients
 from sottovoce.privacy.randomness import Randomness
 
 Tensors = dict[str, Tensor]
 PersonLoss = Callable[[Tensors, Tensors], Tensor]  # (trainable weights, one person's data) to a scalar
 
+BATCHES_AT_ONCE = 2  # with a trunk
 _VALUES_AT_ONCE = 300_000  # are clipped together, so that they stay in the processor's cache
 
 
@@ -81,20 +85,39 @@ def clipped_sum(
     sizes = [weight.numel() for weight in weights.values()]
     scale = torch.from_numpy(np.repeat(np.array([scales[name] for name in weights], np.float64), sizes))
     scale = scale.to(next(iter(weights.values())).device)
-    total = torch.zeros_like(scale)
-    gradients_of = (
-        _by_trunk(loss, trunk) if trunk else vmap(grad(loss), in_dims=(None, 0), randomness="error")
-    )
-    for batch in batches:
-        gradients = gradients_of(weights, batch)
+    gradients_of = _by_trunk(loss, trunk) if trunk else partial(_by_copies, loss)
+
+    def summed(batch: Tensors) -> Tensor:
+        gradients, part = gradients_of(weights, batch), torch.zeros_like(scale)
         rows = torch.cat([gradients[name].reshape(len(gradients[name]), -1) for name in weights], dim=1)
-        for some in rows.split(max(1, _VALUES_AT_ONCE // len(scale))):
-            _add_clipped(total, some.double().mul_(scale), clip_norm)
-    return total
+        exact = scale.new_empty(min(len(rows), max(1, _VALUES_AT_ONCE // len(scale))), len(scale))
+        for some in rows.split(len(exact)):
+            _add_clipped(part, exact[: len(some)].copy_(some).mul_(scale), clip_norm)
+        return part
+
+    overlap = trunk and not trunk.reused and scale.is_cpu
+    with cores_shared_out(BATCHES_AT_ONCE if overlap else 1) as spread:
+        return sum(spread(summed, batches), torch.zeros_like(scale))
+
+
+@torch.enable_grad()
+def _by_copies(loss: PersonLoss, weights: Tensors, batch: Tensors) -> Tensors:
+    """Return (people, *shape) for each weight, by giving each person a copy of it.
+
+    Unlike ``vmap(grad(loss))`` it runs no Python on the way back, so other sites' threads can go on.
+    """
+    people = len(next(iter(batch.values())))
+    copies = {name: w.detach().expand(people, *w.shape).requires_grad_() for name, w in weights.items()}
+    total = vmap(loss, randomness="error")(copies, batch).sum()
+    if not total.requires_grad:
+        return {name: torch.zeros_like(own) for name, own in copies.items()}
+    found = torch.autograd.grad(total, list(copies.values()), materialize_grads=True)
+    return dict(zip(copies, found, strict=True))
 
 
 def _by_trunk(loss: PersonLoss, trunk: Trunk) -> Callable[[Tensors, Tensors], Tensors]:
-    """Return what ``vmap(grad(loss))`` would: (people, *shape) for each weight."""
+    """Return what ``_by_copies`` would. One batch may go forward while another comes back."""
+    forward = Lock()  # a forward pass borrows the network's hooks and weights
 
     def after_trunk(learnt: Tensors, heard: Tensors, data: Tensors) -> Tensor:
         return loss(learnt, data | heard)
@@ -102,12 +125,13 @@ def _by_trunk(loss: PersonLoss, trunk: Trunk) -> Callable[[Tensors, Tensors], Te
     def gradients_of(weights: Tensors, batch: Tensors) -> Tensors:
         people, windows = batch["windows"].shape[:2]
         layers = LayerGradients(trunk.network, people=people, windows=windows)
-        with layers.following():
-            heard = trunk.hear(weights, batch["windows"])
         learnt = {n: w for n, w in weights.items() if trunk.reused or not n.startswith(trunk.prefix)}
-        gradients, back = vmap(grad(after_trunk, (0, 1)), in_dims=(None, 0, 0), randomness="error")(
-            learnt, {name: value.detach() for name, value in heard.items()}, batch
-        )
+        with forward:
+            with layers.following():
+                heard = trunk.hear(weights, batch["windows"])
+            gradients, back = vmap(grad(after_trunk, (0, 1)), in_dims=(None, 0, 0), randomness="error")(
+                learnt, {name: value.detach() for name, value in heard.items()}, batch
+            )
         for name, own in layers.backward(list(heard.values()), [back[name] for name in heard]).items():
             name = trunk.prefix + name
             gradients[name] = own + gradients[name] if name in gradients else own

@@ -4,23 +4,22 @@ import logging
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-import torch
 from flwr.serverapp import Grid
 
 from sottovoce.client.app import client_app
 from sottovoce.client.log import SITE_LOG
 from sottovoce.client.site import Site
 from sottovoce.errors import SottovoceError
+from sottovoce.privacy.cores import cores_shared_out
 from sottovoce.progress import Progress
 from sottovoce.server.app import Trained, server_app
 from sottovoce.server.checkpoints import NOT_KEPT, Checkpoints
 from sottovoce.server.messenger import Messenger
 from sottovoce.server.panel import Panel
-from sottovoce.simulations.grid import PARTITION, InProcessGrid, Spread
+from sottovoce.simulations.grid import PARTITION, InProcessGrid
 from sottovoce.strategies.replies import Expectation
 from sottovoce.study.schema import Study
 from sottovoce.wire.messages import Arrays, EvaluationRequest, RoundRequest
@@ -45,26 +44,11 @@ def federate(
 
     results: list[Trained] = []
     clients = client_app(lambda context: sites[int(context.node_config[PARTITION])])
-    with site_log_shown(progress), _cores_shared_out(len(sites)) as spread:
+    with site_log_shown(progress), cores_shared_out(len(sites)) as spread:
         InProcessGrid(clients, len(sites), spread).serve(
             server_app(study, results.append, progress, checkpoints=checkpoints, panel_of=panel_of)
         )
     return results[0]
-
-
-@contextmanager
-def _cores_shared_out(sites: int) -> Iterator[Spread]:
-    """A site's operations are mostly too small to split, so whole sites run side by side instead."""
-    cores = torch.get_num_threads()
-    if (workers := min(cores, sites)) == 1:
-        yield map
-        return
-    pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(cores // workers,))
-    try:
-        yield pool.map
-    finally:
-        pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(cores)
 
 
 class OpenPanel(Panel):

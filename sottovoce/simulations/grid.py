@@ -1,7 +1,7 @@
 """A Flower grid whose nodes all live in this process. It opens no socket and needs no Ray."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from copy import deepcopy
 
 from flwr.app import Context, Message, MessageType, RecordDict
@@ -10,10 +10,10 @@ from flwr.serverapp import Grid, ServerApp
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
+from sottovoce.privacy.cores import Spread
+
 _RUN_ID, _COORDINATOR, _FIRST_NODE = 1, 1, 2
 PARTITION = "partition-id"  # Flower's own name for a node's place in a simulation
-
-Spread = Callable[[Callable[[Message], Message], list[Message]], Iterable[Message]]
 
 
 class InProcessGrid(Grid):

@@ -8,7 +8,8 @@ from sottovoce.client.speech import find_speech
 from sottovoce.methods.build import resolve_study
 from sottovoce.progress import SILENT
 from sottovoce.runtime.codes import TASKS
-from sottovoce.simulations.audit.rig import nudged_weights
+from sottovoce.simulations.audit import run
+from sottovoce.simulations.audit.rig import nudged_weights, open_rig
 from sottovoce.study.schema import Study
 from sottovoce.wire.messages import SiteCard
 from tests.privacy.helpers import new_folder, opened, quick_study
@@ -34,10 +35,23 @@ def largest_move(cohort, *, apart):
     return max(float((total(person, 0) - total(person)).norm()) for person in range(1, len(speakers)))
 
 
-def test_people_computed_apart_keep_the_bound_that_batches_break(small_cohort):
+def test_people_computed_apart_keep_the_bound_that_batches_break(small_cohort, four_threads):
     assert largest_move(small_cohort, apart=True) == pytest.approx(1, abs=1e-9)
     if largest_move(small_cohort, apart=False) < 1.001:
         pytest.skip("this machine's kernels round the same in a batch, so the attack cannot be shown here")
+
+
+def test_the_audit_catches_a_real_site_that_batches(monkeypatch):
+    study, real = resolve_study(STUDY), gradients.batches
+    name, test = next(planned for planned in run.planned_checks(study) if "crafted" in planned[0])
+    with open_rig(study) as rig:
+        sound = run.made(test, rig, name)
+        monkeypatch.setattr(gradients, "batches", lambda *args, apart: real(*args))
+        broken = run.made(test, rig, name)
+    assert sound.passed and "at most 1.0000" in sound.detail, sound.detail
+    if broken.passed:
+        pytest.skip("this machine's kernels round the same in a batch, so the attack cannot be shown here")
+    assert "moved the sum" in broken.detail
 
 
 def test_a_real_site_computes_people_apart(tmp_path, small_cohort, monkeypatch):

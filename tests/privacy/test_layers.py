@@ -59,11 +59,14 @@ def setting(backbone="mobilenetv3", objectives=("task",), **model):
     batch |= {f"noise/{name}": torch.randn(3, size) for name, size in learner.noise_sizes(stage).items()}
     batch |= {f"facts/{name}": torch.zeros(3, 4, 0) for name in objectives}
 
-    def total(people=slice(None), *, quick=True):
+    def total(people=slice(None), *, quick=True, apart=False):
         return clipped_sum(
             learner.person_loss(stage, 0),
             learner.weights([stage]),
-            [{name: rows[people] for name, rows in batch.items()}],
+            [
+                {name: rows[some] for name, rows in batch.items()}
+                for some in ([[0], [1], [2]] * 3 if apart else [people])
+            ],
             clip_norm=0.1,
             scales=learner.scales(stage),
             trunk=learner.trunk(stage) if quick else None,
@@ -86,6 +89,12 @@ def test_the_trunk_changes_no_result(settings):
     _, total = setting(**settings)
     assert total(quick=False).norm() > 0.05
     assert (total() - total(quick=False)).norm() < 1e-4
+
+
+@pytest.mark.parametrize("backbone", ["mobilenetv3", "cnn-lstm"])
+def test_batches_that_overlap_change_no_result(four_threads, backbone):
+    _, total = setting(backbone)
+    assert (total(apart=True) / 3 - total(quick=False)).norm() < 1e-4
 
 
 def test_an_objective_that_inherits_from_ours_may_still_use_the_encoder():

@@ -45,6 +45,23 @@ def test_a_loss_may_not_draw_its_own_random_numbers():
         )
 
 
+def test_a_loss_may_not_keep_what_it_sees_in_a_tensor():
+    kept = torch.zeros(())
+    with pytest.raises(RuntimeError, match=r"inplace|broadcast shape"):
+        clipped_sum(
+            lambda w, data: w["b"] * kept.add_(data["row"]),
+            WEIGHTS,
+            [{"row": torch.ones(2)}],
+            clip_norm=1,
+            scales=dict.fromkeys(WEIGHTS, 1),
+        )
+
+
+def test_a_loss_that_uses_no_trained_weight_adds_zero():
+    batches, scales = [{"row": torch.ones(2)}], dict.fromkeys(WEIGHTS, 1)
+    assert not clipped_sum(lambda _, data: data["row"], WEIGHTS, batches, clip_norm=1, scales=scales).any()
+
+
 def test_the_noise_has_the_stated_size_around_the_sum_over_the_declared_sample():
     mechanism = Mechanism(clip_norm=0.5, noise_multiplier=6, sample_rate=0.25, declared_size=40)
     released = mechanism.release(torch.full((200_000,), 20.0, dtype=torch.float64), Randomness())

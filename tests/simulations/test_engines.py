@@ -102,15 +102,11 @@ def test_rays_process_has_loopback_alone(ray, tmp_path, monkeypatch):
     assert interfaces == "['lo']" and namespace != ours == os.readlink("/proc/self/ns/net")  # noqa: PTH115
 
 
-def test_sites_side_by_side_give_the_model_that_one_at_a_time_gives(simulate, tmp_path):
-    threads = torch.get_num_threads()
-    try:
-        for count in (1, 3):
-            torch.set_num_threads(count)
-            assert simulate(str(count), "--seed", 1).status == 0 and torch.get_num_threads() == count
-    finally:
-        torch.set_num_threads(threads)
-    assert learnt(tmp_path / "1") == pytest.approx(learnt(tmp_path / "3"), abs=1e-6)
+def test_sites_side_by_side_give_the_model_that_one_at_a_time_gives(simulate, tmp_path, four_threads):
+    for count in (4, 1):
+        torch.set_num_threads(count)
+        assert simulate(str(count), "--seed", 1).status == 0 and torch.get_num_threads() == count
+    assert learnt(tmp_path / "1") == pytest.approx(learnt(tmp_path / "4"), abs=1e-6)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a CUDA device")

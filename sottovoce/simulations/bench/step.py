@@ -67,7 +67,7 @@ class _Setting:
     def quickest(self, steps: Mapping[str, Step], sizes: tuple[int, ...]) -> tuple[str, int]:
         """Return the step, and the number of people in a pass, that is quickest on a few people."""
         sizes = tuple(size for size in sizes if 2 * size <= len(self.windows)) or sizes[:1]
-        few = self.windows[: max(sizes)], self.labels[: max(sizes)]
+        few = self.windows[: 2 * max(sizes)], self.labels[: 2 * max(sizes)]
         trials = {(name, size): partial(step, *few, size) for name, step in steps.items() for size in sizes}
         seconds = {
             key: min(side_by_side({"": trial}, turns=1)[""] for _ in range(2))
@@ -77,7 +77,7 @@ class _Setting:
 
 
 def measure_step(
-    backbone: str = "mobilenetv3", *, people: int = 48, site: int = 144, turns: int = 3
+    backbone: str = "mobilenetv3", *, people: int = 64, site: int = 192, turns: int = 3
 ) -> Measured:
     """Time one noised step: over ``people`` beside Opacus, and over a whole ``site`` beside no DP.
 
@@ -86,7 +86,7 @@ def measure_step(
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Full backward hook is firing")
         opacus = _against_opacus(_Setting(backbone, people), turns)
-    plain = _against_no_dp(_Setting(backbone, site), turns + 2)
+    plain = _against_no_dp(_Setting(backbone, site), 2 * turns + 1)
     return Measured(opacus.ratios | plain.ratios, opacus.details | plain.details)
 
 
@@ -114,7 +114,7 @@ def _against_no_dp(setting: _Setting, turns: int) -> Measured:
     steps = {"torch": torch_step(setting.learner.model), "tuned": tuned_step(setting.learner.model)}
     ours, sides = setting.ours(replace(setting.noised, noise_multiplier=0, clip_norm=_UNCLIPPED)), {}
     for name, step in steps.items():
-        sides[name] = setting.whole(step, setting.quickest({name: step}, (2, 8, 16))[1])
+        sides[name] = setting.whole(step, setting.quickest({name: step}, (2, 8, 12, 16))[1])
         check_same("The step without DP", ours, sides[name](), tolerance=_TOLERANCE)
     seconds = side_by_side({"ours": partial(setting.ours, setting.noised), **sides}, turns=turns)
     return Measured(

@@ -6,6 +6,7 @@ trained weights. ``at_once`` is how many people share a pass.
 
 from collections.abc import Callable
 from copy import deepcopy
+from threading import Lock
 
 import torch
 from opacus.grad_sample import wrap_model
@@ -15,8 +16,9 @@ from torch.func import functional_call, grad, vmap
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from sottovoce.models.voice import VoiceModel
+from sottovoce.privacy.cores import cores_shared_out
 from sottovoce.privacy.layers import LayerGradients
-from sottovoce.privacy.step import Mechanism
+from sottovoce.privacy.step import BATCHES_AT_ONCE, Mechanism
 
 TASK = "agitation"
 OPACUS_MODES = ("hooks", "functorch", "ew", "no_op")  # ghost clipping cannot join a person's rows
@@ -48,6 +50,9 @@ def opacus_step(model: VoiceModel, mode: str, mechanism: Mechanism) -> Step:
     In ``no_op`` mode it leaves the gradients to functorch, which can take one a person directly.
     """
     net = _Logits(model)
+    for layer in net.modules():
+        if mode != "no_op" and isinstance(layer, nn.Conv1d):
+            layer.__class__ = nn.Conv1d  # Opacus has a quick rule for this, and none for our subclass
     weights, wrapped = net.trained(), wrap_model(net, mode, batch_first=True, loss_reduction="sum")
     optimizer = DPOptimizer(
         torch.optim.SGD(weights.values(), lr=0),
@@ -96,20 +101,23 @@ def torch_step(model: VoiceModel) -> Step:
 
 
 def tuned_step(model: VoiceModel) -> Step:
-    """Our own kernels with everyone summed together, so that they do not flatter the private step."""
+    """Our kernels and threads with everyone summed together, so that they do not flatter the private step."""
     net = _Logits(model)
     names = list(net.trained())
     net.requires_grad_(False)
     followed = nn.ModuleDict({"encoder": net.model.encoder, "heads": net.model.heads})
+    forward = Lock()
+
+    def summed(batch: tuple[Tensor, Tensor]) -> Tensor:
+        layers = LayerGradients(followed, people=1, windows=batch[1].numel())
+        with forward, layers.following():
+            loss = _summed_loss(net, *batch)
+        found = layers.backward([loss], [torch.ones(())])
+        return _joined([found[name.removeprefix("model.")] for name in names])
 
     def step(windows: Tensor, labels: Tensor, at_once: int) -> Tensor:
-        totals = []
-        for some, own in zip(windows.split(at_once), labels.split(at_once), strict=True):
-            layers = LayerGradients(followed, people=1, windows=own.numel())
-            with layers.following():
-                loss = _summed_loss(net, some, own)
-            found = layers.backward([loss], [torch.ones(())])
-            totals.append(_joined([found[name.removeprefix("model.")] for name in names]))
+        with cores_shared_out(BATCHES_AT_ONCE) as spread:
+            totals = list(spread(summed, zip(windows.split(at_once), labels.split(at_once), strict=True)))
         return torch.stack(totals).sum(dim=0) / len(windows)
 
     return step

@@ -1,0 +1,39 @@
+"""Torch's threads, shared out among jobs whose operations are mostly too small to split."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+Spread = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]  # gives what ``map`` would
+
+
+@contextmanager
+def cores_shared_out(at_once: int) -> Iterator[Spread]:
+    """Yield a ``map`` that runs several jobs at once. It takes only a few ahead, so they need not all fit.
+
+    A job's share of the threads decides its rounding, so it never depends on how many jobs there are.
+    """
+    cores = torch.get_num_threads()
+    if (workers := min(cores, at_once)) <= 1:
+        yield map
+        return
+    pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(cores // workers,))
+
+    def spread(work: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[Any]:
+        started: deque[Future[Any]] = deque()
+        for job in jobs:
+            started.append(pool.submit(work, job))
+            if len(started) > 2 * workers:
+                yield started.popleft().result()
+        while started:
+            yield started.popleft().result()
+
+    try:
+        yield spread
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(cores)
