@@ -14,7 +14,6 @@ from sottovoce.evaluation.leakage.views import Split
 from sottovoce.evaluation.listening import Listener, Outputs
 from sottovoce.evaluation.metrics import Numbers
 from sottovoce.evaluation.probes import linear_heads
-from sottovoce.methods.build import study_input
 from sottovoce.models.text import text_features
 from sottovoce.progress import Progress
 from sottovoce.runtime.scorer import Scorer, verdict
@@ -25,8 +24,6 @@ from sottovoce.simulations.reference import has_frozen_encoder
 from sottovoce.simulations.training import ship, train
 from sottovoce.study.schema import Study
 
-_COMPARED_RECORDINGS, _COMPARED_WINDOWS = 150, 8  # the windows are of each recording
-
 
 @dataclass(frozen=True, kw_only=True)
 class Assessor:
@@ -36,12 +33,13 @@ class Assessor:
     trained: Trained
     scorer: Scorer
     enrolled: Sequence[Enrolled]
+    listener: Listener  # to each site's training people, then its held-out ones
     cache: FeatureCache
     progress: Progress
 
     def assess(self, snapshots: Snapshots, *, retrain: bool) -> dict[str, Any]:
         """Return the report's figures. They are exact, and nothing here may reach the bundle."""
-        listener = self._listener()
+        listener = self.listener
         held = [
             group is site.held_out
             for site in self.enrolled
@@ -49,8 +47,6 @@ class Assessor:
             for speaker in group
             for _ in speaker.entries
         ]
-        if not any(held):
-            return {"results": {}}
         split = Split(np.flatnonzero(np.logical_not(held)), np.flatnonzero(held))
         examination = Examination(listener, self.scorer, split)
         rivals, model = Rivals(with_text=self._with_text(examination)), self.trained.speech[0]
@@ -67,24 +63,6 @@ class Assessor:
             "curves": snapshots.curves(examination, model),
             "comparisons": {"kind": kind, "public_weights": self.study.model.weights != "none"},
         }
-
-    def correlation_with_torch(self) -> float | None:
-        """Compare the scorer's window scores with the torch model's, and return the worst task's figure."""
-        listener, voter = self._listener(), self.scorer.voters[0]
-        pairs: dict[str, list[np.ndarray]] = {task: [] for task in self.scorer.settings.tasks}
-        for row in np.random.default_rng(0).permutation(listener.everyone)[:_COMPARED_RECORDINGS]:
-            windows = next(listener.windows(row))[:_COMPARED_WINDOWS]
-            found = voter.heads.read(voter.encode(windows)).scores
-            for task, expected in self.trained.speech[0](torch.from_numpy(windows)).items():
-                pairs[task].append(np.stack([found[task], expected.numpy()]))
-        joined = [np.concatenate(parts, axis=1) for parts in pairs.values() if parts]
-        return min(
-            (float(np.corrcoef(pair)[0, 1]) for pair in joined if np.ptp(pair, axis=1).all()), default=None
-        )
-
-    def _listener(self) -> Listener:
-        sites = {site.card.name: [*site.training, *site.held_out] for site in self.enrolled}
-        return Listener(sites, self.scorer.front_end, study_input(self.study), self.cache, self.progress)
 
     def _linear_heads(self, listener: Listener, split: Split) -> list[Outputs | None]:
         """Return the outputs of a pooled model, then of each site's own if there are several."""

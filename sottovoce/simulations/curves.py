@@ -3,12 +3,11 @@
 import itertools
 from collections.abc import Iterator
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from sottovoce.evaluation.examination import Examination
 from sottovoce.evaluation.metrics import figures
 from sottovoce.methods.build import build_learner, study_input
 from sottovoce.models.export import head_tensors, torch_encoder
@@ -18,6 +17,9 @@ from sottovoce.runtime.scorer import Scorer, Voter
 from sottovoce.simulations.reference import has_frozen_encoder, public_embeddings
 from sottovoce.study.schema import Study
 from sottovoce.wire.messages import Arrays
+
+if TYPE_CHECKING:
+    from sottovoce.evaluation.examination import Examination
 
 _POINTS = 10
 _MOST_RECORDINGS = 2000
@@ -48,7 +50,7 @@ class Snapshots:
             voter = Voter(encode, Heads(head_tensors(learner.model, public), final.settings))
             yield done, Scorer([voter], final.front_end, final.settings, heard_as.level)
 
-    def curves(self, examination: Examination, model: VoiceModel) -> dict[str, list[dict[str, Any]]]:
+    def curves(self, examination: "Examination", model: VoiceModel) -> dict[str, list[dict[str, Any]]]:
         """Return, for each task, the held-out figures after each of those rounds."""
         listener, curves = examination.listener, {}
         rows = np.sort(np.random.default_rng(0).permutation(examination.tested)[:_MOST_RECORDINGS])

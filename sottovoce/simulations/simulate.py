@@ -8,15 +8,16 @@ from sottovoce import __version__
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.corpora.cohort import Cohort
 from sottovoce.corpora.survey import site_warnings
+from sottovoce.evaluation.listening import Listener
 from sottovoce.evaluation.report import study_files
-from sottovoce.methods.build import build_learner, untrained_blocks
+from sottovoce.methods.build import build_learner, study_input, untrained_blocks
 from sottovoce.methods.learner import Learner
 from sottovoce.methods.plan import study_tasks
 from sottovoce.models.shipping import goes_to_a_device
 from sottovoce.progress import SILENT, Progress
 from sottovoce.runtime.codes import TASKS
 from sottovoce.server.facts import model_facts
-from sottovoce.simulations.assessment import Assessor
+from sottovoce.simulations.agreement import correlation_with_torch
 from sottovoce.simulations.curves import Snapshots
 from sottovoce.simulations.engine import LOCAL, Engine
 from sottovoce.simulations.enrolment import Enrolled, enrol, idle_warnings
@@ -57,7 +58,8 @@ def simulate(
     enrolled, skipped = enrol(cohorts, study, learner, cache, log)
     for warning in idle_warnings(enrolled, study, learner):
         log.warn(warning)
-    watch = snapshots.watch if any(site.held_out for site in enrolled) else None
+    evaluated = any(site.held_out for site in enrolled)
+    watch = snapshots.watch if evaluated else None
     with kept_until_done(cache.unfinished / run_name(study, enrolled), study, log, resume=resume) as kept:
         trained, privacy = train(study, enrolled, cache, log, watch, engine=engine, checkpoints=kept)
     synthetic = any(cohort.synthetic for cohort in cohorts)
@@ -66,20 +68,32 @@ def simulate(
     bundle, scorer = ship(
         study, trained, privacy=privacy, about=about | {"private_results": trained.private_results}
     )
-    assessor = Assessor(
-        study=study, trained=trained, scorer=scorer, enrolled=enrolled, cache=cache, progress=log
-    )
+    speakers = {site.card.name: [*site.training, *site.held_out] for site in enrolled}
+    listener = Listener(speakers, scorer.front_end, study_input(study), cache, log)
+    figures: dict[str, Any] = {"results": {}}
+    if evaluated:
+        from sottovoce.simulations.assessment import Assessor  # scikit-learn takes a second to load
+
+        figures = Assessor(
+            study=study,
+            trained=trained,
+            scorer=scorer,
+            enrolled=enrolled,
+            listener=listener,
+            cache=cache,
+            progress=log,
+        ).assess(snapshots, retrain=retrain_baselines)
+    agreement = bundle and correlation_with_torch(trained.speech[0], scorer, listener)
     report = {
         "written_by": __version__,
         "study": study.name,
         "simulation": True,
         "data": _data_facts(cohorts, enrolled) | {"synthetic": synthetic, "skipped": skipped},
-        **assessor.assess(snapshots, retrain=retrain_baselines),
+        **figures,
         "private_results": trained.private_results,
         "privacy": privacy,
         "model": model,
-        "bundle": bundle
-        and {"bytes": len(bundle), "correlation_with_torch": assessor.correlation_with_torch()},
+        "bundle": bundle and {"bytes": len(bundle), "correlation_with_torch": agreement},
         "warnings": log.warnings,
     }
     return Outcome(report, bundle)
