@@ -3,24 +3,18 @@
 import asyncio
 import socket
 import ssl
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Self
-
-import uvicorn
 
 from sottovoce.errors import SottovoceError
 from sottovoce.files import write_atomically
 from sottovoce.hub.staff import staff_app
 from sottovoce.hub.store import Hub
 from sottovoce.wire.certificates import Authority, new_key
+from sottovoce.wire.web import web_server
 
+_MOST_CONNECTIONS = 200
 _CERTIFICATE_DAYS = 90  # browsers refuse long ones, so the upkeep renews it
-
-
-class _Server(uvicorn.Server):
-    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        return nullcontext()  # the hub has its own handlers
 
 
 class StaffServer:
@@ -30,21 +24,10 @@ class StaffServer:
         self._hub, self._listener, self._files = hub, listener, files
         self._tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         self.renew_certificate()
-        config = uvicorn.Config(
-            staff_app(hub),
-            http="h11",
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            server_header=False,
-            proxy_headers=False,
-            limit_concurrency=200,
-            timeout_graceful_shutdown=1,
+        self._server = web_server(
+            staff_app(hub), connections=_MOST_CONNECTIONS, log_config=None, timeout_graceful_shutdown=1
         )
-        config.load()
-        config.ssl = self._tls
-        self._server = _Server(config)
+        self._server.config.ssl = self._tls
 
     async def __aenter__(self) -> Self:
         self._task = asyncio.create_task(self._server.serve([self._listener]))

@@ -4,64 +4,34 @@ import asyncio
 import socket
 import ssl
 import time
-from collections.abc import Generator
-from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import uvicorn
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
-from starlette.types import ASGIApp
-from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from sottovoce.server.folder import CoordinatorFolder
 from sottovoce.server.gateway import Gateway
 from sottovoce.server.link import Link
 from sottovoce.server.service import listener
 from sottovoce.server.status import status_of, status_page
+from sottovoce.wire.web import web_server
 
-_PATIENCE_SECONDS = 10
 _MOST_CONNECTIONS = 500
 _UPKEEP_SECONDS = 3600
 
 
-class _Impatient(H11Protocol):
-    """Drops a caller who never finishes a request's headers, for whom uvicorn would wait for ever."""
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._look_later()
-
-    def _look_later(self) -> None:
-        resting = self.cycle is None or self.cycle.response_complete
-        self.loop.call_later(_PATIENCE_SECONDS, self._look, self.cycle, resting)
-
-    def _look(self, earlier: object, resting: bool) -> None:
-        if resting and self.cycle is earlier:
-            self.transport.abort()
-        elif not self.transport.is_closing():
-            self._look_later()
-
-
-class _Abrupt(uvicorn.Server):
-    """Ends at once on a signal. The gateway holds no state, and every site calls again."""
-
-    @contextmanager
-    def capture_signals(self) -> Generator[None, None, None]:
-        yield
-
-
 def serve(path: str, link_port: str, host: str, port: str, status_port: str) -> None:
-    """Be the gateway."""
+    """Be the gateway. A signal ends it at once: it holds no state, and every site calls again."""
     folder = CoordinatorFolder(Path(path))
     folder.renew_if_due()
-    gateway = _server(Gateway(Link(folder, int(link_port))).app, ssl_certfile=folder.certificate)
-    page = _server(_status_app(folder))
+    server = partial(web_server, connections=_MOST_CONNECTIONS, log_level="error")
+    gateway = server(Gateway(Link(folder, int(link_port))).app, ssl_certfile=folder.certificate)
+    page = server(_status_app(folder))
 
     async def all_three(outer: socket.socket, inner: socket.socket) -> None:
         jobs = [gateway.serve([outer]), page.serve([inner]), _keep_certificate(folder, gateway.config.ssl)]
@@ -69,23 +39,6 @@ def serve(path: str, link_port: str, host: str, port: str, status_port: str) -> 
         done.pop().result()
 
     asyncio.run(all_three(listener(host, int(port)), listener("127.0.0.1", int(status_port))))
-
-
-def _server(app: ASGIApp, **tls: Any) -> uvicorn.Server:
-    config = uvicorn.Config(
-        app,
-        http=_Impatient,
-        ws="none",
-        lifespan="off",
-        log_level="error",
-        proxy_headers=False,
-        server_header=False,
-        limit_concurrency=_MOST_CONNECTIONS,
-        timeout_keep_alive=_PATIENCE_SECONDS,
-        **tls,
-    )
-    config.load()
-    return _Abrupt(config)
 
 
 def _status_app(folder: CoordinatorFolder) -> Starlette:

@@ -1,14 +1,16 @@
 import http.client
 import re
+import socket
 import sqlite3
 import ssl
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from urllib.parse import urlencode
 
 import pytest
 
 from sottovoce.hub import accounts, fleet, serving, staff
+from sottovoce.wire import web
 from sottovoce.wire.certificates import AUTHORITY_CERTIFICATE, Authority, new_key
 from sottovoce.wire.devices import Condition, Flag, Health, Report
 from tests.browser import browser_page
@@ -118,6 +120,18 @@ def test_guessing_is_slowed_and_does_not_reveal_names(ward, monkeypatch):
     assert (unknown.status, unknown.text) == (wrong.status, wrong.text)
     assert call(ward, "/sign-in", {"name": "NURSE", "password": ""}).status == 403
     assert call(ward, "/sign-in", {"name": "nurse ", "password": PASSWORD}).status == 429
+
+
+def test_a_caller_who_never_finishes_a_request_does_not_keep_a_connection(served, monkeypatch):
+    monkeypatch.setattr(web, "_PATIENCE_SECONDS", 1)
+    trust = ssl.create_default_context(cafile=served.hub.folder / AUTHORITY_CERTIFICATE)
+    plain = socket.create_connection(("127.0.0.1", served.address.staff), 60)
+    with (
+        trust.wrap_socket(plain, server_hostname="127.0.0.1") as line,
+        suppress(ConnectionError, ssl.SSLError),
+    ):
+        line.sendall(b"GET / HTTP/1.1\r\n")
+        assert line.recv(1) == b""  # waiting for ever would be a TimeoutError
 
 
 def test_a_flag_is_not_passed_off_as_that_of_the_labels_next_wearer(ward):
