@@ -39,6 +39,16 @@ def write_atomically(path: Path, data: bytes, *, private: bool = False) -> None:
         file.write(data)
 
 
+def flush(path: Path) -> None:
+    """Put a file, or the names in a folder, on the disk. A rename outlasts a power cut only after this."""
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 def read_text(path: Path, *, max_bytes: int) -> str:
     """Read UTF-8, UTF-16 or Windows-1252 text, with or without a byte-order mark, with ``\\n`` line ends."""
     try:

@@ -9,7 +9,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from sottovoce.files import atomic_writer
+from sottovoce.files import atomic_writer, flush
 
 _VERSION = 1
 
@@ -50,9 +50,4 @@ class Mark:
         stored = {"version": _VERSION, "cohort": self.cohort, "entries": entries, "head": head}
         with atomic_writer(self.path, private=True) as file:
             file.write(json.dumps(stored).encode())
-        if os.name == "posix":  # the rename itself is durable only once the folder is flushed
-            folder = os.open(self.folder, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+        flush(self.folder)

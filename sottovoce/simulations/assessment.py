@@ -21,7 +21,8 @@ from sottovoce.server.app import Trained
 from sottovoce.simulations.curves import Snapshots
 from sottovoce.simulations.enrolment import Enrolled, pooled
 from sottovoce.simulations.reference import has_frozen_encoder
-from sottovoce.simulations.training import ship, train
+from sottovoce.simulations.throwaway import device_scorer
+from sottovoce.simulations.training import train
 from sottovoce.study.schema import Study
 
 
@@ -83,7 +84,7 @@ class Assessor:
         def outputs(site: Enrolled) -> Outputs:
             self.progress.note(f"Training {site.card.name} without DP, for comparison only.")
             trained, _ = train(study, [site], self.cache, self.progress)
-            return listener.outputs(ship(study, trained, privacy={}, about={})[1], listener.everyone)
+            return listener.outputs(device_scorer(study, trained.speech), listener.everyone)
 
         return [
             outputs(site) if site.card.tasks else None for site in (pooled(self.enrolled), *self._apart())

@@ -22,8 +22,9 @@ from sottovoce.simulations.curves import Snapshots
 from sottovoce.simulations.engine import LOCAL, Engine
 from sottovoce.simulations.enrolment import Enrolled, enrol, idle_warnings
 from sottovoce.simulations.recorder import Recorder, pass_on_warnings
+from sottovoce.simulations.reference import ship
 from sottovoce.simulations.resuming import kept_until_done, run_name
-from sottovoce.simulations.training import ship, train
+from sottovoce.simulations.training import train
 from sottovoce.study.schema import Study
 
 
@@ -66,7 +67,7 @@ def simulate(
     model = model_facts(study, build_learner(study, study_tasks(site.card for site in enrolled)))
     about = {"study": study.name, "simulation": True, "synthetic": synthetic, "model": model}
     bundle, scorer = ship(
-        study, trained, privacy=privacy, about=about | {"private_results": trained.private_results}
+        study, trained.speech, privacy=privacy, about=about | {"private_results": trained.private_results}
     )
     speakers = {site.card.name: [*site.training, *site.held_out] for site in enrolled}
     listener = Listener(speakers, scorer.front_end, study_input(study), cache, log)

@@ -11,12 +11,10 @@ from sottovoce.client.folder import SiteFolder, create_site_folder
 from sottovoce.client.people import People
 from sottovoce.client.policy import Policy
 from sottovoce.client.site import Site
-from sottovoce.methods.build import study_input
-from sottovoce.models.shipping import shipped
 from sottovoce.models.voice import VoiceModel
 from sottovoce.privacy.budget import Filter
 from sottovoce.runtime.scorer import Scorer
-from sottovoce.simulations.reference import public_embeddings
+from sottovoce.simulations.reference import ship
 from sottovoce.study.schema import Study
 from sottovoce.wire.messages import SiteCard
 
@@ -32,9 +30,7 @@ def throwaway_sites() -> Iterator[MakeSite]:
 
 def device_scorer(study: Study, models: Sequence[VoiceModel]) -> Scorer:
     """Return what a device would run: the models' bundle, if they can have one."""
-    heard_as = study_input(study)
-    public = partial(public_embeddings, study, heard_as)
-    return shipped(models, study, public, heard_as, privacy={}, about={})[1]
+    return ship(study, models, privacy={}, about={})[1]
 
 
 def _site(scratch: Path, study: Study, tasks: Sequence[str], card: SiteCard, people: People) -> Site:

@@ -10,19 +10,15 @@ from typing import Any
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.client.people import People
 from sottovoce.client.site import Site
-from sottovoce.methods.build import study_input
 from sottovoce.methods.plan import study_tasks
-from sottovoce.models.shipping import shipped
 from sottovoce.privacy.statement import simulation_statement
 from sottovoce.progress import Progress
-from sottovoce.runtime.scorer import Scorer
 from sottovoce.server.app import Trained
 from sottovoce.server.checkpoints import NOT_KEPT, Checkpoints
 from sottovoce.simulations.engine import LOCAL, Engine
 from sottovoce.simulations.enrolment import Enrolled
 from sottovoce.simulations.federation import Watch, federate
 from sottovoce.simulations.ray_engine.job import Job, Recipe
-from sottovoce.simulations.reference import public_embeddings
 from sottovoce.simulations.resuming import already_spent
 from sottovoce.simulations.throwaway import device_scorer, throwaway_folder
 from sottovoce.study.schema import Study
@@ -64,12 +60,3 @@ def train(
         seeded=study.seed is not None,
         sites_per_participant=study.privacy.max_sites_per_participant,
     )
-
-
-def ship(
-    study: Study, trained: Trained, *, privacy: dict[str, Any], about: dict[str, Any]
-) -> tuple[bytes | None, Scorer]:
-    """Return the bundle, if the model can have one, and its scorer."""
-    heard_as = study_input(study)
-    public = partial(public_embeddings, study, heard_as)
-    return shipped(trained.speech, study, public, heard_as, privacy=privacy, about=about)

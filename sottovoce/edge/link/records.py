@@ -1,7 +1,6 @@
 """The link's small JSON files: versioned, private and replaced whole."""
 
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 
 from sottovoce.edge.locking import folder_lock
 from sottovoce.errors import SottovoceError
-from sottovoce.files import atomic_writer
+from sottovoce.files import atomic_writer, flush
 
 _VERSION = 1
 _LOCK_WAIT_SECONDS = 600
@@ -39,15 +38,6 @@ def write_record(path: Path, fields: dict[str, Any]) -> None:
     with atomic_writer(path, private=True) as file:
         file.write(json.dumps({"version": _VERSION} | fields, indent=1).encode())
     flush(path.parent)
-
-
-def flush(path: Path) -> None:
-    """Put a file, or the names in a folder, on the card."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager

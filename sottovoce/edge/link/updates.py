@@ -15,9 +15,10 @@ from tuf.ngclient import FetcherInterface, TargetFile, Updater, UpdaterConfig
 from sottovoce.edge.link import trial
 from sottovoce.edge.link.connection import Connection, HubError
 from sottovoce.edge.link.enrolment import Enrolment
-from sottovoce.edge.link.records import flush, link_folder, locked
+from sottovoce.edge.link.records import link_folder, locked
 from sottovoce.edge.link.shelf import Shelf
 from sottovoce.errors import SottovoceError
+from sottovoce.files import flush
 from sottovoce.wire.device_calls import Call
 from sottovoce.wire.device_catalogue import CATALOGUE, MAX_TARGET_BYTES, Offer, read_catalogue
 from sottovoce.wire.devices import UpdateFault

@@ -27,7 +27,8 @@ from sottovoce.simulations.compare.columns import leakage_columns
 from sottovoce.simulations.compare.file import Settings, Variant
 from sottovoce.simulations.compare.folds import Fold, training_sites
 from sottovoce.simulations.enrolment import enrol, pooled
-from sottovoce.simulations.training import ship, train
+from sottovoce.simulations.throwaway import device_scorer
+from sottovoce.simulations.training import train
 from sottovoce.study.schema import Study
 
 _EXPORTED_BITS = 4
@@ -106,7 +107,7 @@ class Runner:
         trained, _ = train(
             study, [pooled(sites)] if variant.entry.pooled else sites, self._cache, self._progress
         )
-        scorer = ship(study, trained, privacy={}, about={})[1]
+        scorer = device_scorer(study, trained.speech)
         outputs = listener.outputs(scorer, listener.everyone)
         embeddings = listener.embeddings(scorer.voters[0].encode, listener.everyone)
         if study.model.state_bits > _EXPORTED_BITS:
