@@ -81,6 +81,7 @@ class Gradients:
                 clip_norm=stage.clip_norm,
                 scales=scales,
                 trunk=learner.trunk(stage),
+                vetted=learner.is_built_in(stage),
             ).cpu()
 
     def _encode(self, pools: Sequence[Pool], voter: int, learner: Learner, weights: Tensors) -> None:

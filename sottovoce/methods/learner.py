@@ -72,6 +72,10 @@ class Learner(nn.Module):
 
         return loss
 
+    def is_built_in(self, stage: Stage) -> bool:
+        """Say whether this stage runs no plug-in's code, not even a subclass of one of our objectives."""
+        return all(type(self.terms[name]).__module__.startswith(f"{__package__}.") for name in stage.active)
+
     def trunk(self, stage: Stage) -> Trunk | None:
         """Return the encoder, for the step to run over many people at once, if this stage trains it."""
 

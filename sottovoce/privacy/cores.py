@@ -11,6 +11,11 @@ import torch
 Spread = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]  # gives what ``map`` would
 
 
+def _take_threads(count: int) -> None:
+    torch.get_num_threads()  # a thread's first call copies the latest setting of any, which would undo ours
+    torch.set_num_threads(count)
+
+
 @contextmanager
 def cores_shared_out(at_once: int) -> Iterator[Spread]:
     """Yield a ``map`` that runs several jobs at once. It takes only a few ahead, so they need not all fit.
@@ -21,7 +26,7 @@ def cores_shared_out(at_once: int) -> Iterator[Spread]:
     if (workers := min(cores, at_once)) <= 1:
         yield map
         return
-    pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(cores // workers,))
+    pool = ThreadPoolExecutor(workers, initializer=_take_threads, initargs=(cores // workers,))
 
     def spread(work: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[Any]:
         started: deque[Future[Any]] = deque()

@@ -2,9 +2,9 @@
 
 Guarantee: adding or removing one participant, whatever their data, moves ``clipped_sum`` by at most the
 clip norm, so ``release`` is the Gaussian mechanism that ``accounting`` accounts for. This rests on the
-loss being a function of one person's data and of public values. ``vmap`` gives it one person at a time,
-and refuses a loss that draws random numbers or stores what it sees in a tensor. A trained encoder runs
-outside ``vmap``, on the terms that ``layers`` states.
+loss being a function of one person's data and of public values. ``vmap`` gives it one person at a time
+and refuses a loss that draws random numbers; ``grad`` refuses one that changes a tensor that outlives it.
+A trained encoder runs outside both, on the terms that ``layers`` states.
 
 Not covered: how long a step takes, and the low bits of floating-point sums. Nor, where people share a
 batch, that its size changes the rounding of each one's gradient; a real site gives each a batch alone.
@@ -75,17 +75,20 @@ def clipped_sum(
     clip_norm: float,
     scales: Mapping[str, float],
     trunk: Trunk | None = None,
+    vetted: bool = False,
 ) -> Tensor:
     """Return the sum of one clipped gradient a person, as a float64 vector in the order of ``weights``.
 
     Each batch holds tensors with one row a person. A weight's gradient is multiplied by its scale before
     the one clip, so scales decide how the weights share the norm and cannot weaken the bound. A ``trunk``
-    changes the speed and not the result.
+    changes the speed and not the result. So does ``vetted``, which drops the guard against a loss that keeps
+    state, and is only for one known to keep none.
     """
     sizes = [weight.numel() for weight in weights.values()]
     scale = torch.from_numpy(np.repeat(np.array([scales[name] for name in weights], np.float64), sizes))
     scale = scale.to(next(iter(weights.values())).device)
-    gradients_of = _by_trunk(loss, trunk) if trunk else partial(_by_copies, loss)
+    guarded = vmap(grad(loss), in_dims=(None, 0), randomness="error")
+    gradients_of = _by_trunk(loss, trunk) if trunk else partial(_by_copies, loss) if vetted else guarded
 
     def summed(batch: Tensors) -> Tensor:
         gradients, part = gradients_of(weights, batch), torch.zeros_like(scale)
@@ -102,9 +105,9 @@ def clipped_sum(
 
 @torch.enable_grad()
 def _by_copies(loss: PersonLoss, weights: Tensors, batch: Tensors) -> Tensors:
-    """Return (people, *shape) for each weight, by giving each person a copy of it.
+    """Return what ``vmap(grad(loss))`` would, by giving each person a copy of the weights.
 
-    Unlike ``vmap(grad(loss))`` it runs no Python on the way back, so other sites' threads can go on.
+    It runs no Python on the way back, so other sites' threads can go on.
     """
     people = len(next(iter(batch.values())))
     copies = {name: w.detach().expand(people, *w.shape).requires_grad_() for name, w in weights.items()}
@@ -116,7 +119,7 @@ def _by_copies(loss: PersonLoss, weights: Tensors, batch: Tensors) -> Tensors:
 
 
 def _by_trunk(loss: PersonLoss, trunk: Trunk) -> Callable[[Tensors, Tensors], Tensors]:
-    """Return what ``_by_copies`` would. One batch may go forward while another comes back."""
+    """Return what ``vmap(grad(loss))`` would. One batch may go forward while another comes back."""
     forward = Lock()  # a forward pass borrows the network's hooks and weights
 
     def after_trunk(learnt: Tensors, heard: Tensors, data: Tensors) -> Tensor:

@@ -1,0 +1,70 @@
+"""A plug-in that carries anything from one person to the next would break the bound, so it is refused."""
+
+import pytest
+import torch
+
+from sottovoce.audio.cache import FeatureCache
+from sottovoce.client.gradients import Gradients
+from sottovoce.client.speech import find_speech
+from sottovoce.methods.learner import Learner
+from sottovoce.methods.objective import OBJECTIVES
+from sottovoce.methods.task import Task
+from sottovoce.progress import SILENT
+from sottovoce.runtime.codes import TASKS
+from sottovoce.simulations.audit.rig import nudged_weights
+from sottovoce.study.schema import Stage
+from sottovoce.wire.messages import SiteCard
+from tests.privacy.helpers import quick_study
+
+
+class Remembering(Task):
+    def __init__(self, settings, setup):
+        super().__init__(settings, setup)
+        self.mean = torch.nn.Parameter(torch.zeros(()))
+
+    def loss(self, person):
+        with torch.no_grad():
+            self.mean.mul_(0.9).add_(0.1 * person.windows.mean())
+        return super().loss(person) * self.mean
+
+
+class Counting(Task):
+    def __init__(self, settings, setup):
+        super().__init__(settings, setup)
+        self.register_buffer("calls", torch.zeros(()), persistent=False)
+
+    def loss(self, person):
+        self.calls += 1
+        return super().loss(person) / self.calls
+
+
+@pytest.fixture
+def summed(small_cohort):
+    """People go one to a batch, as at a real site."""
+
+    def total(study, *people):
+        speakers, _ = find_speech(
+            small_cohort.participants[:3], study.front_end.frames, FeatureCache(), SILENT
+        )
+        card = SiteCard(name="a", size=3, tasks=TASKS)
+        site = Gradients(study, TASKS, card, speakers, FeatureCache(), apart=True)
+        return site.clipped_sum(study.legs()[0], 0, nudged_weights(study), people, b"")
+
+    return total
+
+
+@pytest.mark.parametrize("plugin", [Remembering, Counting])
+def test_a_plugin_that_keeps_state_is_refused_and_would_otherwise_move_others(summed, monkeypatch, plugin):
+    monkeypatch.setitem(OBJECTIVES, "stateful", plugin)
+    study = quick_study(stage={"objectives": {"stateful": 1}, "clip_norm": 1000})
+    with pytest.raises(RuntimeError, match=r"in-?place|broadcast shape"):
+        summed(study, 0, 1)
+    monkeypatch.setattr(Learner, "is_built_in", lambda *_: True)
+    assert (summed(study, 0, 1) - summed(study, 0) - summed(study, 1)).norm() > 1e-4
+
+
+def test_our_own_objectives_give_the_same_sum_with_the_guard_as_without(summed, monkeypatch):
+    study = quick_study(stage={"objectives": Stage().objectives, "train": Stage().train})
+    quick = summed(study, 0, 1, 2)
+    monkeypatch.setattr(Learner, "is_built_in", lambda *_: False)
+    assert (quick - summed(study, 0, 1, 2)).norm() < 1e-5 * quick.norm()
