@@ -84,11 +84,18 @@ class Estimate:
         return self.values[1:][np.isfinite(self.values[1:])]
 
 
+@dataclass(frozen=True, eq=False)
+class Strongest(Estimate):
+    """The best attacker's figure. It keeps the others', so that the pick can be made again over folds."""
+
+    among: Mapping[str, Estimate]
+
+
 def strongest(estimates: Mapping[str, Estimate], *, lower_is_stronger: bool = False) -> dict[str, Any]:
     """Return the best attacker's name and estimate, and what each one reached."""
     each = {name: float(estimate.values[0]) for name, estimate in estimates.items()}
     best = (min if lower_is_stronger else max)(each, key=each.__getitem__)
-    return {"figure": estimates[best], "attacker": best, "attackers": each}
+    return {"figure": Strongest(estimates[best].values, estimates), "attacker": best, "attackers": each}
 
 
 def as_json(data: Any) -> Any:

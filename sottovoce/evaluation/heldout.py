@@ -9,9 +9,7 @@ from sottovoce.evaluation.baselines import within_scale
 from sottovoce.evaluation.estimates import (
     FEWEST_PEOPLE,
     Estimate,
-    NotMeasurableError,
     as_json,
-    require_people,
     resamplings,
 )
 from sottovoce.evaluation.metrics import Numbers, is_positive, score_bands, weighted_figures
@@ -19,7 +17,11 @@ from sottovoce.evaluation.roster import AGE_BANDS, Roster, Rows
 from sottovoce.runtime.codes import TASK_RANGES
 
 HEADLINE = {"agitation": ("auc", "spearman", "rmse"), "depression": ("auc", "macro_f1", "brier")}
-_GROUPINGS = {"site": "site", "sex": "sex", "age": "age", "visit": "second visit"}
+_GROUPINGS = {"site": "site", "sex": "sex", "age": "age", "visit": "visits in a known order"}
+_OF_NO_CLASS = {
+    "agitation": {"spearman", "rmse", "calibration_error"},
+    "depression": {"brier", "rmse", "calibration_error"},
+}
 _CELLS_AT_ONCE = 500_000
 _ROC_POINTS = 51
 
@@ -39,7 +41,15 @@ class Judge:
         return min(self._people(self._positive), self._people(~self._positive))
 
     def estimates(self, scores: Numbers) -> dict[str, Estimate]:
-        """Return every figure. With too few people, none has an interval."""
+        """Return every figure. One that rests on a class of a few people has no interval."""
+        found = self.redrawn(scores)
+        if self.rarer_class < FEWEST_PEOPLE:
+            for name in found.keys() - _OF_NO_CLASS[self.task]:
+                found[name].values[1:] = np.nan
+        return found
+
+    def redrawn(self, scores: Numbers) -> dict[str, Estimate]:
+        """Return every figure under each redrawing. With too few people in all, there are none."""
         pooled, weights = self._pooled(scores), resamplings(self.cases.people)
         if self.cases.people < FEWEST_PEOPLE:
             weights[1:] = np.nan
@@ -148,28 +158,32 @@ def _groups(task: str, roster: Roster, scores: Numbers, grouping: str) -> dict[s
     if not names:
         return {"not_measurable": f"the corpus gives no {_GROUPINGS[grouping]} for the people tested"}
     rows = {name: labelled[words[labelled] == name] for name in names}
-    large = [name for name in names if roster.people(rows[name]) >= FEWEST_PEOPLE]
-    left_out = roster.people(labelled[~np.isin(words[labelled], large)])
-    # Subtracting the groups that are shown from the whole would give the figures of the few who are left.
-    covering = (
-        min(large, key=lambda name: len(rows[name])) if large and 0 < left_out < FEWEST_PEOPLE else None
-    )
-    cells = []
-    for name in names:
-        try:
-            if name == covering:
-                raise NotMeasurableError("showing it would give away the figures of a smaller group")
-            cells.append({"name": name, **_cell(task, roster, scores, rows[name])})
-        except NotMeasurableError as reason:
-            cells.append({"name": name, "not_measurable": str(reason)})
-    return {"cells": cells}
+    faults = {name: _fault(task, roster, own) for name, own in rows.items()}
+    shown = [name for name in names if not faults[name]]
+    left_out = labelled[~np.isin(words[labelled], shown)]
+    # Subtracting the groups that are shown from the whole would give the figures of those who are left.
+    if shown and len(left_out) and _fault(task, roster, left_out):
+        covering = min(shown, key=lambda name: len(rows[name]))
+        faults[covering] = "showing it would give away the figures of a smaller group"
+    return {
+        "cells": [
+            {"name": name} | ({"not_measurable": fault} if fault else _cell(task, roster, scores, rows[name]))
+            for name, fault in faults.items()
+        ]
+    }
+
+
+def _fault(task: str, roster: Roster, rows: Rows) -> str | None:
+    """Say why a group's figures may not be shown."""
+    if roster.people(rows) < FEWEST_PEOPLE:
+        return f"there are fewer than {FEWEST_PEOPLE} people in it"
+    if Judge(task, roster.take(rows)).rarer_class < 2:  # they would be one person's, or tell everyone's label
+        return "one class has fewer than 2 people in it"
+    return None
 
 
 def _cell(task: str, roster: Roster, scores: Numbers, rows: Rows) -> dict[str, Any]:
-    require_people(roster.people(rows), "people in it")
     judge = Judge(task, roster.take(rows))
-    if judge.rarer_class < 2:  # the figures would be one person's result, or would tell everyone's label
-        raise NotMeasurableError("one class has fewer than 2 people in it")
     found = judge.estimates(scores[rows])
     shown = (*HEADLINE[task], "sensitivity", "specificity")
     return {"people": judge.cases.people, "figures": as_json({key: found[key] for key in shown})}

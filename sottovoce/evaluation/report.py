@@ -47,9 +47,8 @@ def render(template: str, **data: Any) -> bytes:
 def study_files(study: Study, report: dict[str, Any], bundle: bytes | None) -> dict[str, bytes]:
     """Return the files that a simulated or a deployed study ends with, by name."""
     mark = "# This study was run on synthetic data.\n" if report["data"]["synthetic"] else ""
-    text = mark + study_yaml(study)
     return ({MODEL: bundle} if bundle else {}) | {
-        "study.yaml": text.encode(),
+        "study.yaml": (mark + study_yaml(study)).encode(),
         "report.json": report_json(report),
-        "report.html": report_html(report, text),
+        "report.html": report_html(report, mark + study_yaml(study.portable())),
     }

@@ -15,6 +15,7 @@ from sottovoce.evaluation.metrics import Cases, Numbers, cases_of
 AGE_BANDS = ("30 or under", "31 to 45", "46 or over")  # InfoShield's
 _AGE_EDGES = (31, 46)
 # A count such as 2 or visit-2, or a date that starts with its year.
+_HEX_ID = re.compile(r"[0-9a-f]{8}[0-9a-f-]*", re.IGNORECASE)
 _ORDERED_SESSION = re.compile(r"\D*\d{1,4}|\d{4}-?\d\d-?\d\d([T ][\d:]+)?")
 
 Rows = NDArray[np.int64]
@@ -102,14 +103,19 @@ def roster_of(sites: BySite) -> Roster:
 def visits_of(person: Participant) -> list[str]:
     """Say of each recording whether it is from the first visit or a later one.
 
-    Sessions that are numbered or dated go in that order, and any others in the corpus's own.
+    Sessions that are numbered or dated go in that order, and any others in the corpus's own. Random ids,
+    as in Bridge2AI-Voice, have no order.
     """
     sessions = list(dict.fromkeys(r.session for r in person.recordings if r.session))
-    if len(sessions) < 2:
+    if len(sessions) < 2 or all(map(_is_random, sessions)):
         return [""] * len(person.recordings)
     if all(_ORDERED_SESSION.fullmatch(session) for session in sessions):
         sessions.sort(key=lambda session: [int(digits) for digits in re.findall(r"\d+", session)])
     return [{None: "", "": "", sessions[0]: "first"}.get(r.session, "later") for r in person.recordings]
+
+
+def _is_random(session: str) -> bool:
+    return bool(_HEX_ID.fullmatch(session)) and not _ORDERED_SESSION.fullmatch(session)
 
 
 def _age_band(age: float | None) -> str:

@@ -56,7 +56,7 @@ def _task_works(task: str, result: _Data) -> str:
     if auc["value"] is None:
         return f"{name}: not measurable, because {result['not_measurable']['auc']}."
     if auc["low"] is None:
-        return f"{name}: not measurable with any certainty, because too few people were tested."
+        return f"{name}: not measurable with any certainty, because a class has too few people."
     doubt = "" if result["beats_chance"] else " That is not shown to be better than chance."
     meter = _compared(result["differences"]["loudness"]["auc"])
     return f"{name}: on {result['people']} people {_ranks(task, auc)}.{doubt} It is {meter} a loudness meter."

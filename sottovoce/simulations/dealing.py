@@ -33,7 +33,7 @@ def deal(cohorts: Sequence[Cohort], study: Study) -> list[Silo]:
     uses = Counter(name for _, name, _ in groups)
     silos = []
     for cohort, name, people in groups:
-        held = _held_out(people, study)
+        held = _held_out(people, study, official=_has_official_split(cohort))
         silos.append(
             Silo(
                 name=f"{cohort.name}: {name}" if uses[name] > 1 else name,
@@ -65,11 +65,14 @@ def _sites(cohort: Cohort, study: Study, *, alone: bool) -> dict[str, list[Parti
     return {f"site-{index + 1}": people[index::count] for index in range(count)}
 
 
-def _held_out(people: Sequence[Participant], study: Study) -> set[str]:
+def _has_official_split(cohort: Cohort) -> bool:
+    return len({person.split == "test" for person in cohort.participants}) == 2
+
+
+def _held_out(people: Sequence[Participant], study: Study, *, official: bool) -> set[str]:
     """Use the corpus's official split unless a share was asked for. Someone is always left to train."""
-    official = {person.id for person in people if person.split == "test"}
-    if study.holdout is None and 0 < len(official) < len(people):
-        return official
+    if study.holdout is None and official:
+        return set([person.id for person in people if person.split == "test"][: len(people) - 1])
     share = _DEFAULT_HOLDOUT if study.holdout is None else study.holdout
     count = min(round(share * len(people)), len(people) - 1)
     return {person.id for person in shuffled(people, "holdout", study)[:count]}

@@ -1,7 +1,7 @@
 """From corpora to simulated sites whose people have features, with all that could go wrong said early."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from sottovoce.audio.cache import FeatureCache
@@ -78,6 +78,7 @@ def with_speech(
         heard.append(replace(cohort, participants=tuple(speaker.participant for speaker in speakers)))
         entries |= {speaker.participant: speaker for speaker in speakers}
     _name_skipped(skipped, progress)
+    _warn_of_shared_audio(entries.values(), progress)
     return heard, entries, len(skipped)
 
 
@@ -112,6 +113,16 @@ def refuse_unfit(silos: Sequence[Silo], study: Study, learner: Learner) -> None:
         raise SottovoceError(
             "No training recording has a label, so there is no task to learn. "
             "Add a column named agitation (0-4), depression (0 or 1) or phq8."
+        )
+
+
+def _warn_of_shared_audio(speakers: Iterable[Speaker], progress: Progress) -> None:
+    owners = Counter(key for speaker in speakers for key in {entry.key for entry in speaker.entries})
+    if shared := sum(count > 1 for count in owners.values()):
+        progress.warn(
+            f"{counted(shared, 'recording is', 'recordings are')} under more than one participant. If that "
+            "is one person with two ids, the stated epsilon does not hold for them, and they may be tested "
+            "on what they trained on. Run sottovoce check to name the files, and give each person one id."
         )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from sottovoce.corpora.cohort import Cohort
+from sottovoce.corpora.survey import site_warnings
 from sottovoce.progress import Progress, T
 
 
@@ -22,15 +23,18 @@ class Recorder(Progress):
         self._progress.note(text)
 
     def warn(self, text: str) -> None:
-        """Keep it, and pass it on."""
-        self.warnings.append(text)
-        self._progress.warn(text)
+        """Keep it and pass it on, unless it has been said."""
+        if text not in self.warnings:
+            self.warnings.append(text)
+            self._progress.warn(text)
 
 
 def pass_on_warnings(cohorts: Sequence[Cohort], progress: Progress) -> None:
-    """Say what the corpora's readers noticed."""
+    """Say what the corpora's readers noticed, and whether the site alone predicts a label."""
     for cohort in cohorts:
         for note in cohort.local_notes:
             progress.note(note)
         for warning in cohort.warnings:
             progress.warn(warning)
+    for warning in site_warnings(cohorts):
+        progress.warn(warning)

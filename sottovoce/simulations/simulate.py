@@ -7,7 +7,6 @@ from typing import Any
 from sottovoce import __version__
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.corpora.cohort import Cohort
-from sottovoce.corpora.survey import site_warnings
 from sottovoce.evaluation.listening import Listener
 from sottovoce.evaluation.report import study_files
 from sottovoce.methods.build import build_learner, study_input, untrained_blocks
@@ -102,8 +101,6 @@ def simulate(
 
 def _announce(study: Study, cohorts: Sequence[Cohort], learner: Learner, progress: Progress) -> None:
     pass_on_warnings(cohorts, progress)
-    for warning in site_warnings(cohorts):
-        progress.warn(warning)
     if study.sites is not None and len(cohorts) > 1:
         progress.warn("The number of sites is ignored: with several corpora, each keeps its own.")
     if not goes_to_a_device(learner.model):

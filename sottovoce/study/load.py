@@ -40,7 +40,7 @@ def load_study(
         data = _with_preset(document)
         for place, value in given.items():
             data = _merged(data, {str(place[0]): {place[1]: value} if place[1:] else value})
-        return resolve(_with_weights_found(validated(Study, data), document.path.parent))
+        return resolve(with_weights_found(validated(Study, data), document.path.parent))
     except SettingError as error:
         where = f"--{error.place[-1]}" if error.place in given else document.locate(error.place)
         raise SottovoceError(f"{where or document.path}: {error}") from None
@@ -82,7 +82,7 @@ def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _with_weights_found(study: Study, folder: Path) -> Study:
+def with_weights_found(study: Study, folder: Path) -> Study:
     """Take a weights file's path from the study's own folder."""
     weights = study.model.weights.lower()
     if weights not in ("public", "none"):

@@ -9,16 +9,19 @@ from scipy import signal
 
 from sottovoce.audio.frontend import FrontEnd, log_mel
 from sottovoce.errors import SottovoceError
-from sottovoce.evaluation.estimates import Estimate, resamplings
+from sottovoce.evaluation.estimates import Estimate, resamplings, strongest
 from sottovoce.methods.build import resolve_study
 from sottovoce.methods.plan import releases_of
+from sottovoce.models.public import public_weights, write_public_weights
 from sottovoce.simulations.compare import runs
+from sottovoce.simulations.compare.columns import in_each_fold, leakage_columns
 from sottovoce.simulations.compare.cost import cost_of
 from sottovoce.simulations.compare.file import load_comparison, presets
 from sottovoce.simulations.compare.folds import folds_of
 from sottovoce.simulations.compare.prosody import pitch_of
 from sottovoce.simulations.compare.table import over_folds
 from sottovoce.simulations.dealing import deal
+from sottovoce.study.schema import Study
 from tests.browser import browser_page
 from tests.cli.conftest import rewritten, sottovoce
 from tests.cli.test_simulate import report_of
@@ -206,6 +209,13 @@ sweep: {stages.objectives.opl: [0.5, 2]}
             "line 3: there is no setting named epsilom. Did you mean epsilon?",
         ),
         ("sweep: {stages.3.rounds: [1]}", "the study has no setting stages.3.rounds"),
+        ("set: {stages.1: 5}\nsweep: {seed: [1]}", "line 1: the study has no setting stages.1"),
+        ("sweep: {seed: [1]}\nset: {model.weights: gone.safetensors}", "gone.safetensors does not exist"),
+        ("sweep: {seed: [1]}\nvariants: [{name: a, set: {seed: 2}}]", "line 2: the sweep already sets seed"),
+        (
+            "sweep: {stages.1.objectives.ussd: [1]}\nvariants: [{name: a, without: [USSD]}]",
+            "line 2: the sweep already sets stages.1.objectives.ussd",
+        ),
         ("sweep: {name.first: [1]}", "the study has no setting name.first"),
         ("sweep: {seed: [1, 1]}", "two rows would be named seed 1"),
         ("sweep: {seed: [1]}\ncolumns: [auc, eer]", "line 2: there is no column named eer"),
@@ -237,6 +247,40 @@ def test_a_bad_file_gets_its_line_and_a_cure(load, text, message):
 def test_a_bad_flag_gets_one_message(small_manifest, tmp_path, flags, message):
     done = compare(tmp_path, FILE, small_manifest, *flags)
     assert (done.status, message in done.err, (tmp_path / "out").exists()) == (1, True, False)
+
+
+def test_a_flag_may_not_set_what_is_swept(load):
+    with pytest.raises(SottovoceError, match=r"--epsilon: the sweep already sets privacy\.epsilon"):
+        load("sweep: {privacy.epsilon: [1, 3]}", epsilon=5)
+
+
+def test_a_weights_file_is_found_beside_the_comparison(load, tmp_path):
+    write_public_weights(public_weights("public"), tmp_path / "own")
+    variants = load("sweep: {model.weights: [public, own]}").variants
+    assert [variant.study.model.weights for variant in variants] == ["public", str(tmp_path / "own")]
+
+
+@pytest.mark.parametrize(("column", "leaks"), [("sex_accuracy", 1), ("speaker_eer", -1)])
+def test_one_attacker_is_picked_for_all_folds_so_that_luck_does_not_add_up(column, leaks):
+    def fold(**each):
+        among = {name: Estimate(np.full(1001, 0.5 + leaks * own)) for name, own in each.items()}
+        finding = strongest(among, lower_is_stronger=leaks < 0)
+        seen = {when: {"views": {"code": finding}} for when in ("window", "clip", "long")}
+        return leakage_columns({"attacks": {column.split("_")[0]: {"observations": seen}}})
+
+    folds = [fold(trees=0.2, linear=-0.1), fold(trees=-0.2, linear=0.12), {}]
+    assert over_folds(in_each_fold(column, folds)).value == pytest.approx(0.5 + leaks * 0.01)
+
+
+def test_a_fold_too_small_for_an_interval_leaves_the_mean_without_one():
+    whole, small = Estimate(np.ones(1001)), Estimate(np.append(0, np.full(1000, np.nan)))
+    assert (over_folds([whole, small]).value, over_folds([whole, small]).interval) == (0.5, None)
+
+
+def test_an_official_split_holds_out_nobody_else_however_many_sites_there_are(small_cohort):
+    people = [replace(p, split="train" if at else "test") for at, p in enumerate(small_cohort.participants)]
+    silos = deal([replace(small_cohort, participants=tuple(people))], Study(sites=3))
+    assert [person for silo in silos for person in silo.held_out] == people[:1]
 
 
 def test_a_folder_that_holds_something_else_is_refused(small_manifest, tmp_path):

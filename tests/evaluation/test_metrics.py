@@ -152,6 +152,21 @@ def test_a_group_with_one_depressed_person_is_withheld():
     assert cell == {"name": "east", "not_measurable": "one class has fewer than 2 people in it"}
 
 
+def test_a_group_withheld_for_its_one_depressed_person_cannot_be_had_by_subtracting():
+    sex, depression = ["female"] * 6 + ["male"] * 5, [1.0] * 3 + [0.0] * 3 + [1.0] + [0.0] * 4
+    rows = roster(people=11, sex=np.repeat(sex, 8), depression=np.repeat(depression, 8))
+    women, men = results(rows, rows.depression, "depression")["groups"]["sex"]["cells"]
+    assert "give away" in women["not_measurable"] and "fewer than 2" in men["not_measurable"]
+
+
+@pytest.mark.parametrize("depressed", [3, 4])
+def test_a_perfect_ranking_of_a_few_people_is_not_called_certain(depressed):
+    rows = roster(people=12, depression=np.repeat(np.arange(12) < depressed, 8).astype(float))
+    found = results(rows, rows.depression, "depression")
+    assert found["figures"]["model"]["auc"] == 1 and found["intervals"]["model"]["brier"]
+    assert found["beats_chance"] == bool(found["intervals"]["model"]["auc"]) == (depressed == 4)
+
+
 def test_the_map_leaves_out_someone_who_stands_apart_however_much_they_spoke():
     rows = roster(clips=20)
     codes = [own + 6 * (person == 0) for own, person in zip(windows(rows), rows.person, strict=True)]
@@ -166,6 +181,8 @@ def test_the_map_leaves_out_someone_who_stands_apart_however_much_they_spoke():
         (["10", "2", None], ["later", "first", ""]),
         (["2024-11-02", "2024-03-30"], ["later", "first"]),
         (["f3a9-77", "0b1c-12"], ["first", "later"]),
+        (["20241102", "20240330"], ["later", "first"]),
+        (["0B1C77AA", "f3a91c02-77aa-4b1c"], ["", ""]),
         (["1", "1"], ["", ""]),
     ],
 )

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import zipfile
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from sottovoce.client.speech import find_speech
 from sottovoce.evaluation.conditions import Degraded, telephone
 from sottovoce.evaluation.histograms import SHAPE, private_figures
 from sottovoce.evaluation.listening import Listener
-from sottovoce.evaluation.report import report_html, report_json
+from sottovoce.evaluation.report import report_html, report_json, study_files
 from sottovoce.models.inputs.mel import Mel
 from sottovoce.progress import SILENT
 from sottovoce.runtime.bundle import load_bundle
@@ -127,6 +128,20 @@ def test_no_id_or_file_name_is_in_a_report(run):
     for name in ("report.html", "report.json"):
         text = (run / name).read_text()
         assert not [word for word in ("synthetic-0", ".wav", ".csv") if word in text]
+
+
+def test_the_page_names_a_weights_file_by_its_hash(run, tmp_path):
+    (weights := tmp_path / "someones-weights").write_bytes(b"")
+    files = study_files(Study().with_weights(str(weights)), report_of(run), None)
+    assert b"someones-weights" in files["study.yaml"] and b"someones-weights" not in files["report.html"]
+
+
+def test_the_same_audio_under_two_people_is_warned_of(small_cohort):
+    first, *others = small_cohort.participants[:3]
+    for people, warnings in [((first, *others), 0), ((first, replace(first, id="twin"), *others), 1)]:
+        cohort = replace(small_cohort, participants=people)
+        report = simulate(Study(sites=1, holdout=0, stages=[QUICK]), [cohort]).report
+        assert sum("one person with two ids" in warning for warning in report["warnings"]) == warnings
 
 
 def test_the_figures_come_from_what_a_device_computes(run, small_cohort):

@@ -1,11 +1,11 @@
 """The figures that a comparison can show."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from sottovoce.evaluation.estimates import DRAWS, Estimate
+from sottovoce.evaluation.estimates import DRAWS, Estimate, Strongest
 from sottovoce.evaluation.words import FIGURES
 
 # Each has a title, and the path to it in an attack's finding or in the voice similarity.
@@ -21,6 +21,7 @@ _LEAKS = {
     "deid_control": ("DeID control", "control", "deid"),
     "gvd_db": ("G_VD, dB", "similarity", "gvd_db"),
 }
+_UNKNOWN = Estimate(np.full(1 + DRAWS, np.nan))
 _SUFFIXES = {"clip": ("", ""), "window": ("_window", ", one window"), "long": ("_long", ", long")}
 
 LEAKAGE = {
@@ -48,7 +49,7 @@ def direction(column: str) -> int:
 
 
 def leakage_columns(leakage: Mapping[str, Any]) -> dict[str, Estimate]:
-    """Pick the model's own figures out of the attacks' results."""
+    """Pick the model's own figures out of the attacks' results, with each attacker's as ``column: name``."""
     columns = {}
     for observation, (suffix, _) in _SUFFIXES.items():
         findings = {
@@ -64,4 +65,21 @@ def leakage_columns(leakage: Mapping[str, Any]) -> dict[str, Estimate]:
                 columns[name + suffix] = (
                     Estimate(np.append(figure, np.full(DRAWS, np.nan))) if plain else figure
                 )
+            if isinstance(figure, Strongest):
+                columns |= {f"{name}{suffix}: {attacker}": own for attacker, own in figure.among.items()}
     return columns
+
+
+def in_each_fold(column: str, folds: Sequence[Mapping[str, Estimate]]) -> list[Estimate]:
+    """Return a column's figures. A leak's are all from the attacker who does best over the folds.
+
+    Picking one anew in each small fold would find a leak in random codes.
+    """
+    measured = [fold for fold in folds if column in fold]
+    means = {
+        key: np.mean([fold[key].values[0] for fold in measured])
+        for key in (sorted(measured[0]) if measured else ())
+        if key.startswith(f"{column}: ") and all(key in fold for fold in measured)
+    }
+    key = min(means, key=lambda key: direction(column) * means[key], default=column)
+    return [fold.get(key, _UNKNOWN) for fold in folds]

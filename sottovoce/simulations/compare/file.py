@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -13,7 +14,7 @@ from sottovoce.errors import SottovoceError
 from sottovoce.simulations.compare.columns import COLUMNS
 from sottovoce.study.document import Place, read_document
 from sottovoce.study.faults import SettingError, unknown, validated
-from sottovoce.study.load import load_study
+from sottovoce.study.load import load_study, with_weights_found
 from sottovoce.study.schema import Section, Study, Whole
 
 COMPARISON_VERSION = 1
@@ -114,12 +115,12 @@ def load_comparison(
         beside = document.path.parent / settings.study
         study = load_study(str(beside) if "study" not in given and beside.is_file() else settings.study)
         places = {"sites": "sites", "epsilon": "privacy.epsilon"}
-        changes = [
-            *_changes(settings.set, ("set",)),
-            *((places[f], given[f], (f,)) for f in places.keys() & given),
-        ]
-        base = _changed(study, changes, lambda study: study)
-        return Comparison(_with_known_columns(settings), base, _variants(settings, base, resolve))
+        flagged: list[_Change] = [(places[f], given[f], (f,)) for f in places.keys() & given]
+        _refuse_if_swept(flagged, settings)
+        found = partial(with_weights_found, folder=document.path.parent)
+        base = _changed(study, [*_changes(settings.set, ("set",)), *flagged], found)
+        variants = _variants(settings, base, lambda study: resolve(found(study)))
+        return Comparison(_with_known_columns(settings), base, variants)
     except SettingError as error:
         flag = error.place[0] if len(error.place) == 1 and error.place[0] in given else None
         raise SottovoceError(
@@ -152,14 +153,31 @@ def _variants(settings: Settings, base: Study, resolve: Callable[[Study], Study]
             variants.append(Variant(entry.name, entry, None))
             continue
         own = list(_changes(entry.set, ("variants", index, "set")))
+        off = ("variants", index, "without")
+        _refuse_if_swept(
+            [*own, *((f"stages.objectives.{_as_key(n)}", 0, off) for n in entry.without)], settings
+        )
         for point in sweep:
-            study = _changed(_without(base, entry, ("variants", index, "without")), [*point, *own], resolve)
+            study = _changed(_without(base, entry, off), [*point, *own], resolve)
             swept = [f"{key.rpartition('.')[2]} {value}" for key, value, _ in point]
             variants.append(Variant(", ".join([entry.name] * bool(settings.variants) + swept), entry, study))
     names = [variant.name for variant in variants]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise SettingError(("variants",), f"two rows would be named {twice}. Rename or remove one.")
     return variants
+
+
+def _refuse_if_swept(changes: list[_Change], settings: Settings) -> None:
+    """A row is named after its swept values, so nothing else may set them."""
+    for (key, _, place), (swept, _, _) in itertools.product(changes, list(_changes(settings.sweep, ()))):
+        if _overlap(key.split("."), swept.split(".")):
+            raise SettingError(place, f"the sweep already sets {swept}. Take it out of one or the other.")
+
+
+def _overlap(one: list[str], other: list[str]) -> bool:
+    stages = {part for part in one + other if part.isdecimal()}
+    named = ([part for part in path if not part.isdecimal()] for path in (one, other))
+    return len(stages) < 2 and all(ours == theirs for ours, theirs in zip(*named, strict=False))
 
 
 def _sweep(settings: Settings) -> list[tuple[_Change, ...]]:
@@ -202,7 +220,7 @@ def _changed(study: Study, changes: list[_Change], resolve: Callable[[Study], St
     for key, value, place in changes:
         try:
             _put(data, key.split("."), value)
-        except (TypeError, IndexError, AttributeError):
+        except (TypeError, IndexError, AttributeError, ValueError):
             raise SettingError(
                 place, f"the study has no setting {key}. See its study.yaml for the keys."
             ) from None

@@ -68,7 +68,7 @@ class Runner:
         target = self._target(variant, fold, split)
         figures: dict[str, Estimate] = {}
         if (judge := Judge(self._task, roster.take(split.unseen))).cases.rows:
-            figures |= judge.estimates(target.outputs.scores[self._task][split.unseen])
+            figures |= judge.redrawn(target.outputs.scores[self._task][split.unseen])
         if self._settings.split != "visits":  # there the attackers would know every speaker already
             leakage = attack(target, useful=True, beside={}, transformer=self._settings.transformer)
             figures |= leakage_columns(leakage)

@@ -9,27 +9,25 @@ from typing import Any
 import numpy as np
 
 from sottovoce.evaluation import plots, words
-from sottovoce.evaluation.estimates import DRAWS, Estimate
+from sottovoce.evaluation.estimates import Estimate
 from sottovoce.evaluation.heldout import beats_chance
 from sottovoce.evaluation.report import render, report_json
-from sottovoce.simulations.compare.columns import COLUMNS, LEAKAGE, direction
+from sottovoce.simulations.compare.columns import COLUMNS, LEAKAGE, direction, in_each_fold
 from sottovoce.simulations.compare.cost import is_private
 from sottovoce.simulations.compare.file import Comparison, Variant
 from sottovoce.study.load import study_yaml
 
 FRONTIER = "frontier.svg"
 _Folds = Sequence[Mapping[str, Estimate]]
-_UNKNOWN = Estimate(np.full(1 + DRAWS, np.nan))
 
 
 def table_of(comparison: Comparison, figures: Sequence[_Folds]) -> dict[str, Any]:
     """Return a row for each variant, with every figure and its paired difference from the first row's."""
-    means = [
-        {name: over_folds([f.get(name, _UNKNOWN) for f in folds]) for name in COLUMNS} for folds in figures
-    ]
+    apart = [{name: in_each_fold(name, folds) for name in COLUMNS} for folds in figures]
+    means = [{name: over_folds(folds) for name, folds in own.items()} for own in apart]
     rows = [
         _row(variant, own, means[0], folds)
-        for variant, own, folds in zip(comparison.variants, means, figures, strict=True)
+        for variant, own, folds in zip(comparison.variants, means, apart, strict=True)
     ]
     shown = comparison.settings.columns
     useful = next((name for name in shown if name not in LEAKAGE and _any_value(rows, name)), "auc")
@@ -45,7 +43,10 @@ def over_folds(folds: Sequence[Estimate]) -> Estimate:
     apart = [np.append(fold.values[0], np.roll(fold.values[1:], index)) for index, fold in enumerate(folds)]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # no fold has a figure
-        return Estimate(np.nanmean(apart, axis=0))
+        mean = np.nanmean(apart, axis=0)
+    if any(fold.value is not None and np.isnan(fold.values[1:]).all() for fold in folds):
+        mean[1:] = np.nan  # the other folds' spread says nothing of this one's
+    return Estimate(mean)
 
 
 def files_of(report: dict[str, Any]) -> dict[str, bytes]:
@@ -77,7 +78,10 @@ def markdown(report: Mapping[str, Any]) -> str:
 
 
 def _row(
-    variant: Variant, own: Mapping[str, Estimate], first: Mapping[str, Estimate], folds: _Folds
+    variant: Variant,
+    own: Mapping[str, Estimate],
+    first: Mapping[str, Estimate],
+    folds: Mapping[str, Sequence[Estimate]],
 ) -> dict[str, Any]:
     study = variant.study
     return {
@@ -86,13 +90,13 @@ def _row(
         "epsilon": study.privacy.epsilon if study and is_private(study) else None,
         "beats_chance": beats_chance(own),
         "figures": {
-            name: estimate.as_json() | {"folds": [fold.get(name, _UNKNOWN).value for fold in folds]}
+            name: estimate.as_json() | {"folds": [fold.value for fold in folds[name]]}
             for name, estimate in own.items()
         },
         "differences": {} if own is first else {name: own[name].against(first[name]) for name in own},
         "baseline": None if study else variant.entry.baseline,
         "pooled": variant.entry.pooled or not study,
-        "study": study and study_yaml(study),
+        "study": study and study_yaml(study.portable()),
     }
 
 
