@@ -167,7 +167,11 @@ class Repository:
         return row["data"]
 
     def _write(self, name: str, data: bytes) -> None:
-        self._hub.database.execute("INSERT OR REPLACE INTO files VALUES (?, ?)", (name, data))
+        """A file keeps its row, which a download may have just looked up."""
+        self._hub.database.execute(
+            "INSERT INTO files VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET data = excluded.data",
+            (name, data),
+        )
 
     def _altered(self, name: str) -> SottovoceError:
         return SottovoceError(

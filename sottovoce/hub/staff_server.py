@@ -4,6 +4,7 @@ import asyncio
 import socket
 import ssl
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Self
 
 from sottovoce.errors import SottovoceError
@@ -41,9 +42,12 @@ class StaffServer:
         """Read the clinic's files again, or issue a new certificate."""
         certificate, key = self._files or self._own_files()
         try:
-            # A load that fails leaves its context with no key, so a spare one goes first.
-            for context in (ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self._tls):
-                context.load_cert_chain(certificate, key, password="")
+            # A load that fails leaves its context with no key, so a spare one tries the same bytes first.
+            with NamedTemporaryFile(dir=self._hub.folder) as copy:
+                copy.write(certificate.read_bytes() + b"\n" + key.read_bytes())
+                copy.flush()
+                for context in (ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self._tls):
+                    context.load_cert_chain(copy.name, password="")
         except OSError as error:
             raise SottovoceError(
                 f"{certificate} and {key}: are not a certificate and its key. Give both as PEM files, "

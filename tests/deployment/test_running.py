@@ -410,10 +410,12 @@ def test_the_status_page_is_live_and_local(rig):
     with rig.fault("north", "hold", 2) as reached, browser_page(width=380) as seen:
         hash_ = rig.begin(rig.write_study("<b>on the page"))
         reached()
-        seen.page.goto(page := status(rig)["service"]["page"])
+        page = status(rig)["service"]["page"]
+        seen.page.set_content(httpx.get(page, trust_env=False).text.replace('"refresh"', '"held-still"'))
         text = seen.page.inner_text("section")
         assert "<b>on the page" in text and "1 of 3 rounds" in text and "epsilon 1.63 of 3" in text
         assert "online" in seen.page.inner_text("table") and not seen.scrolls_sideways()
+        seen.page.goto(page)
         rig.run("server", "cancel", hash_[:8])
         seen.page.wait_for_selector("section:first-of-type .cancelled", timeout=60_000)
         assert not seen.errors and set(seen.requests) == {page}

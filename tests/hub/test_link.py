@@ -24,6 +24,7 @@ from sottovoce.edge.link.errand import run_in_child
 from sottovoce.edge.link.joining import join
 from sottovoce.edge.link.updates import UpdateError
 from sottovoce.hub import fleet
+from sottovoce.hub.repository import Repository
 from sottovoce.hub.service import Service
 from sottovoce.hub.store import DAY, Hub, open_hub
 from sottovoce.wire.certificates import Authority, signing_request
@@ -116,7 +117,7 @@ def test_devices_that_fail_together_try_again_soon_and_apart():
 
 def test_a_dead_hub_is_reported_once_and_everything_is_caught_up_on_its_return(served, device):
     with device.link() as link:
-        eventually(lambda: served.seen()["seen_at"])
+        eventually(lambda: link._revision == Repository(served.hub).revision())  # no update is under way
         served.stop()
         eventually(lambda: device.described("link_error"))
         device.flags = (FLAG,)
@@ -169,7 +170,8 @@ def test_a_report_holds_these_fields_and_no_others(served, device, sent):
 
 
 @pytest.mark.parametrize("consent", [False, True])
-def test_without_consent_a_flag_changes_neither_what_is_sent_nor_when(served, sent, consent):
+def test_without_consent_a_flag_changes_neither_what_is_sent_nor_when(served, sent, consent, monkeypatch):
+    monkeypatch.setattr(agent, "_PARTING_SECONDS", 60)
     device = served.device(consent=consent)
     with device.link() as link:
         eventually(lambda: sent)
