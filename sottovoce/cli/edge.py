@@ -173,11 +173,16 @@ def pause(
     ] = None,
 ) -> None:
     """Close the microphone. A pause outlasts a restart."""
+    from sottovoce.edge.clock import plausible
     from sottovoce.edge.folder import Folder
 
     (folder := Folder(state)).require()
-    folder.pause(time.time() + 60 * minutes if minutes else None)
-    typer.echo(f"Paused for {minutes} min." if minutes else "Paused until `sottovoce edge resume`.")
+    clock_is_set = plausible(time.time())  # or setting it would end the pause early
+    if folder.pause(time.time() + 60 * minutes if minutes and clock_is_set else None):
+        typer.echo(f"Paused for {minutes} min.")
+        return
+    why = f", since the {'card is full' if clock_is_set else 'clock is not set'}" if minutes else ""
+    typer.echo(f"Paused until `sottovoce edge resume`{why}.")
 
 
 @edge_app.command()

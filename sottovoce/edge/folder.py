@@ -69,12 +69,17 @@ class Folder:
         with self.claimed(0.1) as mine:
             return not mine
 
-    def pause(self, until: float | None) -> None:
-        """Stop listening until a Unix time, or until ``resume``. This works on a full card too."""
+    def pause(self, until: float | None) -> bool:
+        """Stop listening until a Unix time, or until ``resume``. Say whether it will end by itself.
+
+        It will not if the card is too full to hold the time.
+        """
         try:
             write_atomically(self._pause, versioned({"until": until}), private=True)
         except OSError:
-            self._pause.write_bytes(b"")
+            os.close(os.open(self._pause, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
+            return False
+        return until is not None
 
     def resume(self) -> None:
         """End a pause."""

@@ -13,6 +13,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from sottovoce.edge.folder import DAMAGE, refuse_newer, versioned
+from sottovoce.errors import SottovoceError
 from sottovoce.wire.devices import Condition, Flag
 
 MINUTES_A_FILE = 24 * 60
@@ -45,11 +46,18 @@ class History:
     def minutes(self, days: int | None = None) -> Iterator[Minute]:
         """Yield the minutes of the last files, or of all, in the order they were written."""
         for path in self._files()[-days if days else 0 :]:
+            newer, lines = [], 0
             for line in self._lines(path):
+                lines += 1
                 try:
                     yield _minute(line, path)
+                except SottovoceError as error:
+                    newer.append(error)
                 except DAMAGE:
                     self.damaged_lines += 1
+            if newer and len(newer) >= min(2, lines):  # one among others is a flipped bit
+                raise newer[0]
+            self.damaged_lines += len(newer)
 
     def add(self, minute: Minute) -> None:
         """Queue a minute for ``flush``."""

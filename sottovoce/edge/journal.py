@@ -37,10 +37,7 @@ class Journal:
         self._folder, self._log = folder, log
         self._history = History(folder.history, keep_days)
         minutes = list(self._history.minutes(days=2))
-        worn = any(m.scores and m.clock != "replay" for m in minutes) or (
-            self.status.open_flag is not None and not self.status.replay
-        )
-        self.writes = alone and (live or not worn)  # a replay must not touch a real wearer's record
+        self.writes = alone and (live or not self._is_worn())  # a replay must not touch a wearer's record
         self._recent = minutes[-WINDOW_SECONDS // 60 :]
         if damaged := self._history.damaged_lines:
             log(f"{folder.history}: passed over {damaged} damaged lines. The rest is kept.")
@@ -49,8 +46,7 @@ class Journal:
         self._ticks: list[Tick] = []
         self._guessed: set[float] = set()  # the times given to flags while the clock was not set
         if self.status.replay or not live:  # a replay is no part of the wearer's day, nor of another replay
-            self._set_flag(False, last)
-            self.status, self._recent = replace(self.status, drift=(), median=None), []
+            self.status, self._recent = replace(self.status, drift=(), median=None, flags=()), []
         self.status = replace(self.status, replay=not live)
 
     def resumed_review(self) -> Review:
@@ -112,6 +108,11 @@ class Journal:
                 f"{self._folder.path}: cannot be written ({error.strerror}). Monitoring goes on, and up to a "
                 f"day of history waits in memory. {'Free some space' if full else 'Check the card'}.",
             )
+
+    def _is_worn(self) -> bool:
+        return (self.status.open_flag is not None and not self.status.replay) or any(
+            minute.scores and minute.clock != "replay" for minute in History(self._folder.history).minutes()
+        )
 
     def _minute(self) -> Minute:
         first, last, flag = self._ticks[0], self._ticks[-1], self.status.open_flag

@@ -60,4 +60,5 @@ def load_status(folder: Folder, log: Callable[[str], None]) -> Status:
         log(f"{folder.status}: is damaged. Its flags were read back from the history.")
     minutes = History(folder.history)
     replay = [minute.clock for minute in minutes.minutes(days=1)][-1:] == ["replay"]
-    return Status(replay=replay, flags=tuple(flags_in(minutes.minutes())[-MAX_FLAGS:]))
+    alike = (minute for minute in minutes.minutes() if (minute.clock == "replay") == replay)
+    return Status(replay=replay, flags=tuple(flags_in(alike)[-MAX_FLAGS:]))

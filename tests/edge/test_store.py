@@ -1,15 +1,17 @@
 import json
 import resource
 import signal
+import time
 from contextlib import contextmanager
 
 import pytest
 
-from sottovoce.edge import history
+from sottovoce.edge import clock, history
 from sottovoce.edge.folder import Folder
 from sottovoce.edge.history import History
 from sottovoce.errors import SottovoceError
 from sottovoce.wire.devices import Condition
+from tests.cli.conftest import sottovoce
 from tests.edge.conftest import NOON, Device, Fed, angry, calm
 
 MINUTE = [None] * 12
@@ -148,6 +150,41 @@ def test_a_replay_starts_afresh_after_another(start):
     (tick,) = start(source=Fed(live=False)).hears(angry(1))
     assert (tick.flag, tick.median) == (False, None)
     assert not start().hears(angry(1))[0].flag
+
+
+@pytest.mark.parametrize("status_is_lost", [False, True])
+def test_a_replays_flag_is_never_offered_as_the_wearers(state, start, status_is_lost):
+    assert start(source=Fed(live=False)).hears(angry(60))[-1].flag
+    start().hears(MINUTE)
+    if status_is_lost:
+        (state / "status.json").unlink()
+    assert start().health.flags == ()
+
+
+def test_a_replay_deletes_no_history_however_long_ago_the_wearer_spoke(state, start, monkeypatch):
+    monkeypatch.setattr(history, "MINUTES_A_FILE", 1)
+    start().hears([*calm(12), *MINUTE * 3])
+    start(source=Fed(live=False), keep_days=1).hears(calm(12))
+    assert [minute.clock for minute in minutes(state)] == ["set"] * 4
+
+
+def test_a_flipped_bit_in_one_lines_version_is_only_damage(state, start):
+    start().hears(MINUTE * 2)
+    path = state / "history/000001.jsonl"
+    path.write_text(path.read_text().replace('"version":1', '"version":3', 1))
+    assert start().said("1 damaged lines") == 1
+
+
+def test_a_timed_pause_that_cannot_be_timed_holds_and_says_so(state, monkeypatch):
+    def said():
+        return sottovoce("edge", "pause", "--minutes", 10, "--state", state).out
+
+    assert said() == "Paused for 10 min.\n" and not Folder(state).paused(time.time() + 601)
+    with full_card(0):
+        assert not Folder(state).pause(time.time() + 600)
+    assert Folder(state).paused(time.time() + YEAR)
+    monkeypatch.setattr(clock, "plausible", lambda _: False)
+    assert "resume`, since the clock is not set" in said() and Folder(state).paused(time.time() + YEAR)
 
 
 def test_a_replay_leaves_a_real_wearers_record_alone(state, start):
