@@ -64,7 +64,7 @@ def serve(
     """Run the hub until it is stopped. The other commands work while it runs."""
     from sottovoce.hub import serving
     from sottovoce.hub.store import Address, open_hub
-    from sottovoce.wire.device_calls import address
+    from sottovoce.wire.addresses import address
 
     if staff_key and not staff_certificate:
         raise typer.BadParameter("it goes with --staff-certificate.", param_hint="--staff-key")

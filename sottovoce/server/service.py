@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 from sottovoce.errors import SottovoceError
 from sottovoce.server.folder import DATABASE, CoordinatorFolder
 from sottovoce.supervision import Child, running
+from sottovoce.wire.addresses import address
 from sottovoce.wire.certificates import AUTHORITY_KEY
 from sottovoce.wire.checkup import Check, log_check, permission_check, route_checks
-from sottovoce.wire.sites import address
 
 
 def listener(host: str, port: int) -> socket.socket:

@@ -23,8 +23,3 @@ class Call(StrEnum):
     REPORT = "Report"  # a Report, for nothing
     RENEW = "Renew"  # a certificate request, for a certificate
     LEAVE = "Leave"  # nothing, for nothing; the hub erases the device's flags
-
-
-def address(host: str, port: int) -> str:
-    """Join a host and a port, with an IPv6 address in brackets."""
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

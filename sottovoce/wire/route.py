@@ -11,8 +11,9 @@ from typing import Any
 import httpx
 
 from sottovoce.errors import SottovoceError
+from sottovoce.wire.addresses import address
 from sottovoce.wire.identity import signed_headers
-from sottovoce.wire.sites import MAX_MESSAGE_BYTES, address, printable
+from sottovoce.wire.sites import MAX_MESSAGE_BYTES, printable
 
 _WAIT_SECONDS = 30
 _CONNECT_SECONDS = 10

@@ -56,8 +56,3 @@ def is_hash(text: object) -> bool:
 def printable(text: object) -> str:
     """Return another party's text as one line that cannot steer a terminal."""
     return "".join(letter if letter.isprintable() else "?" for letter in str(text)[:300])
-
-
-def address(host: str, port: int) -> str:
-    """Return a host and a port as a URL has them."""
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
