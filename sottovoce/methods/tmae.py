@@ -84,7 +84,7 @@ class _Decoder(nn.Module):
         self.cells = nn.Linear(settings.width, settings.patch**2)
 
     def forward(self, steps: Tensor) -> Tensor:
-        memory = self.memory(steps) + _positions(steps.shape[1], self.memory.out_features)
+        memory = self.memory(steps) + _positions(steps.shape[1], self.memory.out_features, steps.device)
         tokens = self.queries.expand(len(steps), -1, -1)
         for layer in self.layers:
             tokens = layer(tokens, memory)
@@ -121,6 +121,8 @@ class _Attention(nn.Module):
         return self.out((attention @ value).transpose(1, 2).flatten(2))
 
 
-def _positions(steps: int, width: int) -> Tensor:
-    angles = torch.linspace(0, math.pi, steps)[:, None] * torch.linspace(0.5, 8, width // 2)
+def _positions(steps: int, width: int, device: torch.device) -> Tensor:
+    # Once transformers has loaded a model, linspace may no longer follow torch's default device.
+    rates = torch.linspace(0.5, 8, width // 2, device=device)
+    angles = torch.linspace(0, math.pi, steps, device=device)[:, None] * rates
     return torch.cat([angles.sin(), angles.cos()], dim=1)
