@@ -26,7 +26,8 @@ def cores_shared_out(at_once: int) -> Iterator[Spread]:
     if (workers := min(cores, at_once)) <= 1:
         yield map
         return
-    pool = ThreadPoolExecutor(workers, initializer=_take_threads, initargs=(cores // workers,))
+    spare = at_once > cores  # fills the waits for the disk, and evens out the last jobs
+    pool = ThreadPoolExecutor(workers + spare, initializer=_take_threads, initargs=(cores // workers,))
 
     def spread(work: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[Any]:
         started: deque[Future[Any]] = deque()
