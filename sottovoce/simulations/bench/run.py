@@ -19,7 +19,7 @@ _OTHER_BACKBONES = ("compact", "transformer", "cnn-lstm", "ecapa-tdnn", "lstm")
 
 
 def _other_backbones() -> Measured:
-    found = {backbone: measure_step(backbone, people=16, site=32, turns=1) for backbone in _OTHER_BACKBONES}
+    found = {backbone: measure_step(backbone, people=8, site=16, turns=1) for backbone in _OTHER_BACKBONES}
     return Measured(
         {f"{name}:{key}": ratio for name, own in found.items() for key, ratio in own.ratios.items()},
         {f"{name}:{key}": value for name, own in found.items() for key, value in own.details.items()},
