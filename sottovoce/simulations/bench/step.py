@@ -27,7 +27,7 @@ from sottovoce.study.schema import Study
 _WINDOWS = 16
 _CLIP_NORM = 0.1  # under most people's norm, so that the clip is at work
 _UNCLIPPED = 1e9
-_TOLERANCE = 2e-3  # float32 sums in another order can flip a ReLU
+_TOLERANCE = 5e-3  # float32 sums can flip a ReLU: Opacus has been 2e-3 from a float64 result
 
 
 class _Setting:
