@@ -14,8 +14,8 @@ from sottovoce.evaluation.metrics import Cases, Numbers, cases_of
 
 AGE_BANDS = ("30 or under", "31 to 45", "46 or over")  # InfoShield's
 _AGE_EDGES = (31, 46)
-# A count such as 2 or visit-2, or a date that starts with its year.
 _HEX_ID = re.compile(r"[0-9a-f]{8}[0-9a-f-]*", re.IGNORECASE)
+# A count such as 2 or visit-2, or a date that starts with its year.
 _ORDERED_SESSION = re.compile(r"\D*\d{1,4}|\d{4}-?\d\d-?\d\d([T ][\d:]+)?")
 
 Rows = NDArray[np.int64]

@@ -87,8 +87,12 @@ def clipped_sum(
     sizes = [weight.numel() for weight in weights.values()]
     scale = torch.from_numpy(np.repeat(np.array([scales[name] for name in weights], np.float64), sizes))
     scale = scale.to(next(iter(weights.values())).device)
-    guarded = vmap(grad(loss), in_dims=(None, 0), randomness="error")
-    gradients_of = _by_trunk(loss, trunk) if trunk else partial(_by_copies, loss) if vetted else guarded
+    if trunk:
+        gradients_of = _by_trunk(loss, trunk)
+    elif vetted:
+        gradients_of = partial(_by_copies, loss)
+    else:
+        gradients_of = vmap(grad(loss), in_dims=(None, 0), randomness="error")
 
     def summed(batch: Tensors) -> Tensor:
         gradients, part = gradients_of(weights, batch), torch.zeros_like(scale)

@@ -43,13 +43,17 @@ class _Convolution(nn.Conv1d):
     def forward(self, steps: Tensor) -> Tensor:
         if self.kernel_size == (1,):
             return functional.linear(steps.mT, self.weight[..., 0], self.bias).mT
-        image = steps.mT.unsqueeze(1).movedim(-1, 1)
         geometry = (1, *self.stride), (0, *map(int, self.padding)), (1, *self.dilation)
-        return functional.conv2d(image, self.weight.unsqueeze(2), self.bias, *geometry).squeeze(2)
+        return functional.conv2d(_as_image(steps), self.weight.unsqueeze(2), self.bias, *geometry).squeeze(2)
 
 
 def _pooled(steps: Tensor) -> Tensor:
-    return functional.avg_pool2d(steps.mT.unsqueeze(1).movedim(-1, 1), (1, 4)).squeeze(2)
+    return functional.avg_pool2d(_as_image(steps), (1, 4)).squeeze(2)
+
+
+def _as_image(steps: Tensor) -> Tensor:
+    """Return (windows, channels, 1, steps), with the strides by which torch knows channels-last."""
+    return steps.mT.unsqueeze(1).movedim(-1, 1)
 
 
 def _block(dilation: int) -> nn.Module:
