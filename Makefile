@@ -16,10 +16,10 @@ demo: $(READY)
 	$(BIN)/sottovoce simulate
 
 demo-sites: $(READY)
-	$(BIN)/python -m sottovoce.simulations.demos.sites
+	$(BIN)/python -m sottovoce.demos.sites
 
 demo-devices: $(READY)
-	$(BIN)/python -m sottovoce.simulations.demos.devices
+	$(BIN)/python -m sottovoce.demos.devices
 
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile

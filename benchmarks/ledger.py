@@ -8,26 +8,25 @@ import statistics
 import sys
 import time
 from contextlib import closing
-from functools import partial, wraps
+from functools import wraps
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from sottovoce.audio.cache import FeatureCache
+from sottovoce.audit.rig import Probe, nudged_weights, repeated
 from sottovoce.client.folder import SiteFolder, create_site_folder
-from sottovoce.client.people import People
+from sottovoce.client.gradients import People
 from sottovoce.client.policy import Policy
 from sottovoce.client.site import Site
-from sottovoce.client.speech import find_speech
 from sottovoce.corpora.read import read_corpus
+from sottovoce.corpora.speech import find_speech
+from sottovoce.corpora.synthetic.cohort import write_small_cohort
 from sottovoce.methods.build import resolve_study
 from sottovoce.privacy.budget import Charge, Filter, Group
 from sottovoce.privacy.ledger import Ledger
 from sottovoce.progress import SILENT
-from sottovoce.runtime.codes import TASKS
-from sottovoce.simulations.audit.rig import Probe, nudged_weights, repeated
-from sottovoce.simulations.synthetic.cohort import write_small_cohort
-from sottovoce.simulations.throwaway import device_scorer
 from sottovoce.study.schema import Study
+from sottovoce.tasks import TASKS
 
 ENTRIES, STUDIES = 100_000, 100
 
@@ -58,7 +57,7 @@ def rounds(scratch: Path, speakers: list, cache: FeatureCache, size: int) -> Non
         training=[repeated(speakers[i % len(speakers)], str(i), 4) for i in range(size)], cache=cache
     )
     probe, weights = (
-        Probe(study, Site(study, TASKS, people, folder, partial(device_scorer, study))),
+        Probe(study, Site(study, TASKS, people, folder)),
         nudged_weights(study),
     )
     whole, own = [], []

@@ -25,19 +25,20 @@ import numpy as np
 import soundfile
 from tuf.ngclient import Updater
 
-from sottovoce.edge.link import errand, trial
+from sottovoce.corpora.synthetic.voices import State, random_voice, speak
+from sottovoce.edge.link import smoke_test as trial
+from sottovoce.edge.link import sync as errand
 from sottovoce.edge.link.agent import Link
 from sottovoce.edge.link.joining import join
-from sottovoce.edge.link.shelf import Shelf
+from sottovoce.edge.link.model_store import ModelStore
 from sottovoce.hub import fleet, releases
 from sottovoce.hub.creation import create_hub, rotate_key
 from sottovoce.hub.store import Hub, open_hub
+from sottovoce.pki.invitations import Invitation
+from sottovoce.protocol.device_catalogue import CATALOGUE
+from sottovoce.protocol.devices import Condition, Health
 from sottovoce.runtime.bundle import load_bundle
-from sottovoce.simulations.synthetic.voices import State, random_voice, speak
 from sottovoce.supervision import free_port, stop
-from sottovoce.wire.device_catalogue import CATALOGUE
-from sottovoce.wire.devices import Condition, Health
-from sottovoce.wire.invitations import Invitation
 
 PROCESSES = 10
 ALLOWED = (releases.NO_DP, releases.SIMULATION)
@@ -56,7 +57,7 @@ def simulate(invitations: dict[Path, Invitation], faults) -> None:
         with turn:
             return errand.run(state)
 
-    def health(shelf: Shelf) -> Health:
+    def health(shelf: ModelStore) -> Health:
         return Health(Condition.MONITORING, next((release.digest for release in shelf.usable()), None), ())
 
     trial.failure_of, errand.run_in_child = known_answer, in_turn
@@ -64,7 +65,7 @@ def simulate(invitations: dict[Path, Invitation], faults) -> None:
         join(state, invitation, consent=True)
     with ExitStack() as stack:
         for state in invitations:
-            stack.enter_context(Link(state, partial(health, Shelf(state)), faults.put))
+            stack.enter_context(Link(state, partial(health, ModelStore(state)), faults.put))
         multiprocessing.parent_process().join()
 
 

@@ -27,8 +27,8 @@ from sottovoce.audio.features import extract
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats, FrontEnd
 from sottovoce.audio.sources import AudioFile
 from sottovoce.audio.windows import cut, levelled, window_starts
+from sottovoce.corpora.synthetic.voices import State, random_voice, speak
 from sottovoce.errors import UnusableAudioError
-from sottovoce.simulations.synthetic.voices import State, random_voice, speak
 
 FRONT_END = FrontEnd()
 
@@ -76,7 +76,7 @@ def _extract_file(path: Path) -> None:
 
 def parquet(folder: Path) -> None:
     """Fill the cache from a file and from one ten times larger, in small row groups and in a single one."""
-    from sottovoce.simulations.synthetic.bridge2ai import released_spectrogram, write_spectrograms
+    from sottovoce.corpora.synthetic.bridge2ai import released_spectrogram, write_spectrograms
 
     sounds = [released_spectrogram(_speech(5, seed)) for seed in range(80)]  # too many to compress away
     for layout, rows_a_group in (("groups of 20", 20), ("one group", 800)):
@@ -104,7 +104,7 @@ def hour(folder: Path) -> None:
 def federation(folder: Path) -> None:
     """Write the whole synthetic federation, read it, and fill a cold and then a warm cache."""
     from sottovoce.corpora.read import read_corpora
-    from sottovoce.simulations.synthetic.federation import write_federation
+    from sottovoce.corpora.synthetic.federation import write_federation
 
     with _timed("Write"):
         roots = write_federation(folder / "federation")
@@ -140,7 +140,7 @@ def cache(folder: Path) -> None:
 def gate(folder: Path, recordings: Path, clips: int) -> None:
     """Compare real recordings with their own spectrograms, stored as Bridge2AI-Voice stores them."""
     from sottovoce.corpora.spectrograms import SpectrogramRow
-    from sottovoce.simulations.synthetic.bridge2ai import released_spectrogram, write_spectrograms
+    from sottovoce.corpora.synthetic.bridge2ai import released_spectrogram, write_spectrograms
 
     paths, decisions, gaps = audio_files(recordings), [], [np.empty(0)]
     for number, path in enumerate(paths[:: max(1, len(paths) // clips)][:clips]):

@@ -127,7 +127,7 @@ def print_flags(trials: list[Trial]) -> None:
 
 def print_check(trials: list[Trial]) -> None:
     """Print the share of ticks that the wearer check leaves out, and of trials whose drift is too large."""
-    print("\n| Pool | Ticks left out | Trials with drift over the limit |")
+    print("\n| PersonWindows | Ticks left out | Trials with drift over the limit |")
     left_out, drifted = defaultdict(list), defaultdict(list)
     for trial in trials:
         wearer = trial.fitted.wearer

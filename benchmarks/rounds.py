@@ -13,25 +13,23 @@ from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from sottovoce.server.docket import Docket, State
+from sottovoce.corpora.synthetic.cohort import write_small_cohort
+from sottovoce.demos.deployment import COORDINATOR, LocalDeployment
+from sottovoce.demos.stock import shipped_app, start_stock_node
 from sottovoce.server.folder import CoordinatorFolder
 from sottovoce.server.link import Link
+from sottovoce.server.progress import SERVER_LOG
 from sottovoce.server.runner import Runner
 from sottovoce.server.service import link_and_gateway
-from sottovoce.server.watch import SERVER_LOG
-from sottovoce.simulations.demos.deployment import COORDINATOR, LocalDeployment
-from sottovoce.simulations.demos.stock import shipped_app, start_stock_node
-from sottovoce.simulations.reference import public_embeddings
-from sottovoce.simulations.synthetic.cohort import write_small_cohort
+from sottovoce.server.study_queue import State, StudyQueue
 from sottovoce.supervision import free_port, running, stop
 
 _PEOPLE = 12
 _SAME_CLIENT_APP = """\
 import os
 from pathlib import Path
-from sottovoce.cli.processes import device_scorer
-from sottovoce.client.keeper import keeper_app
-client = keeper_app(Path(os.environ["SITE"]), Path(os.environ["CORPUS"]), device_scorer)
+from sottovoce.client.deployed_app import deployed_app
+client = deployed_app(Path(os.environ["SITE"]), Path(os.environ["CORPUS"]))
 """
 
 
@@ -56,7 +54,7 @@ def compare(root: Path, sites: int, rounds: int) -> dict[str, float]:
         )
         deployment.services |= {child.name: child.start() for child in children}
         deployment.wait_for_gateway()
-        runner = Runner(Link(folder, port), public_embeddings, app=shipped_app(_SAME_CLIENT_APP))
+        runner = Runner(Link(folder, port), app=shipped_app(_SAME_CLIENT_APP))
         names, seconds = _joined(deployment, sites), {}
         for kind in ("sottovoce", "stock"):
             for site in names:
@@ -75,13 +73,13 @@ def memory(root: Path, sites: int, rounds: int) -> dict[str, tuple[float, float]
     corpus = write_small_cohort(root / "corpus", _PEOPLE)
     with LocalDeployment(root) as deployment:
         deployment.start_coordinator()
-        names, docket = _joined(deployment, sites), Docket(CoordinatorFolder(root / COORDINATOR))
+        names, queue = _joined(deployment, sites), StudyQueue(CoordinatorFolder(root / COORDINATOR))
         for site in names:
             deployment.start_site(site, corpus)
         hash_ = _approved(deployment, names, "long", rounds + 5)
 
         def sample(after: int) -> dict[tuple[str, int], float]:
-            deployment.until(lambda: docket.jobs()[0].progress.get("rounds_done", 0) >= after, "rounds", 3600)
+            deployment.until(lambda: queue.jobs()[0].progress.get("rounds_done", 0) >= after, "rounds", 3600)
             services = {name: running(root / name / "run") or {} for name in (COORDINATOR, *names)}
             return {
                 (f"{service} {name}", process): _megabytes(process)
@@ -112,13 +110,13 @@ def _approved(deployment: LocalDeployment, sites: list[str], name: str, rounds: 
 
 def _round_seconds(runner: Runner, hash_: str) -> float:
     """The first round is left out, since there a site also encodes its people."""
-    docket, ends = Docket(runner.link.folder), _RoundEnds()
+    queue, ends = StudyQueue(runner.link.folder), _RoundEnds()
     SERVER_LOG.setLevel(logging.INFO)
     SERVER_LOG.addHandler(ends)
-    while job := docket.next():
+    while job := queue.next():
         runner.conduct(job)
     SERVER_LOG.removeHandler(ends)
-    if (job := next(job for job in docket.jobs() if job.hash == hash_)).state != State.FINISHED:
+    if (job := next(job for job in queue.jobs() if job.hash == hash_)).state != State.FINISHED:
         raise SystemExit(job.message)
     return statistics.median(later - earlier for earlier, later in pairwise(ends.times[1:]))
 

@@ -1,6 +1,6 @@
 """CREMA-D actors as a device would hear them: five-second ticks, cut from clips with pauses between them.
 
-The voice gate is the slow part of a replay. So each actor has a pool of distinct ticks, the gate hears each
+The VAD is the slow part of a replay. So each actor has a pool of distinct ticks, the gate hears each
 once, and ``replays.py`` strings them together. Its decisions are kept in the work folder.
 """
 

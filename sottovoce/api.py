@@ -50,7 +50,7 @@ class Run:
 
     def save(self, folder: AnyPath, *, overwrite: bool = False) -> Path:
         """Write the model, the report and the study, and return their folder."""
-        from sottovoce.simulations.run_folder import choose_folder, write_run
+        from sottovoce.evaluation.run_folder import choose_folder, write_run
 
         return write_run(choose_folder(Path(folder), overwrite=overwrite), self._files, overwrite=overwrite)
 
@@ -64,7 +64,7 @@ def simulate(
     resume: bool = False,
 ) -> Run:
     """Do what ``sottovoce simulate`` does, silently. With no corpus it uses synthetic data."""
-    from sottovoce.simulations import demo
+    from sottovoce.simulations import example as demo
     from sottovoce.simulations import simulate as simulation
     from sottovoce.simulations.engine import choose_engine
 

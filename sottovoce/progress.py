@@ -21,3 +21,25 @@ class Progress:
 
 
 SILENT = Progress()
+
+
+class Recorder(Progress):
+    """Keeps the warnings for the report. Whatever names a file or a person must be a note instead."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self.warnings: list[str] = []
+
+    def track(self, items: Iterable[T], label: str, total: int) -> Iterator[T]:
+        """Pass it on."""
+        return self._progress.track(items, label, total)
+
+    def note(self, text: str) -> None:
+        """Pass it on."""
+        self._progress.note(text)
+
+    def warn(self, text: str) -> None:
+        """Keep it and pass it on, unless it has been said."""
+        if text not in self.warnings:
+            self.warnings.append(text)
+            self._progress.warn(text)

@@ -19,7 +19,7 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def small_manifest(tmp_path_factory):
     """Twelve synthetic people with both labels, sex, age, sessions and transcripts."""
-    from sottovoce.simulations.synthetic.cohort import write_small_cohort
+    from sottovoce.corpora.synthetic.cohort import write_small_cohort
 
     return write_small_cohort(tmp_path_factory.mktemp("small") / "cohort", people=12)
 

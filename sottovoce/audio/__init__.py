@@ -1,1 +1,1 @@
-"""Decoding, the front end, the voice gate and the feature cache. Nothing here imports torch."""
+"""Decoding, the front end, the VAD and the feature cache. Nothing here imports torch."""

@@ -24,7 +24,7 @@ from sottovoce.errors import SottovoceError, UnusableAudioError
 from sottovoce.files import PARTIAL_SUFFIX
 from sottovoce.progress import SILENT, Progress
 
-_VERSION = 1  # raise it whenever decoding, the front end or a voice gate would give other numbers
+_VERSION = 1  # raise it whenever decoding, the front end or a VAD would give other numbers
 _FAMILY = 20  # a key starts with this many digits that all entries made from one recording share
 _ENTRY = r"[0-9a-f]{40}\.arrays"
 _OURS = re.compile(rf"{_ENTRY}|\.{_ENTRY}\.[0-9a-f]+{re.escape(PARTIAL_SUFFIX)}")

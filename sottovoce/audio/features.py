@@ -1,4 +1,4 @@
-"""From a source to log-mel frames and the voice gate's decision on each."""
+"""From a source to log-mel frames and the VAD's decision on each."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass

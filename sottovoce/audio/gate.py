@@ -1,4 +1,4 @@
-"""The voice gate: Silero, made blind to microphone gain."""
+"""The VAD: Silero, made blind to microphone gain."""
 
 import os
 import sys

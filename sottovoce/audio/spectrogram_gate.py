@@ -1,4 +1,4 @@
-"""The voice gate for a recording that survives only as a spectrogram.
+"""The VAD for a recording that survives only as a spectrogram.
 
 Silero needs samples, so each block is given plausible phases and turned into a rough sound, which exists
 only in memory and only for the gate. Audio and spectrograms then share one idea of what speech is.

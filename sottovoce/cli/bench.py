@@ -26,7 +26,7 @@ def bench(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Measure speed and memory beside Opacus, Flower and the paper's pipeline, in several minutes."""
-    from sottovoce.simulations.bench.run import run_benchmarks
+    from sottovoce.bench.run import run_benchmarks
 
     names = dict.fromkeys(only or [name for name in Benchmark if name is not Benchmark.BACKBONES])
     with ConsoleProgress(bars=False) as progress:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from sottovoce.cli.console import ConsoleProgress
-from sottovoce.cli.corpus_options import Corpora, Plugins, Sites, TimeCorrections
+from sottovoce.cli.options import Corpora, Plugins, Sites, TimeCorrections
 
 
 def compare(
@@ -38,8 +38,8 @@ def compare(
     time_corrections: TimeCorrections = True,
 ) -> None:
     """Train variants of a study on the same folds; write a table and a privacy-utility plot."""
-    from sottovoce.simulations.compare.file import load_comparison
-    from sottovoce.simulations.compare.store import RunStore
+    from sottovoce.compare.file import load_comparison
+    from sottovoce.compare.store import RunStore
 
     flags = {"study": study, "sites": sites, "epsilon": epsilon, "folds": folds, "split": split, "task": task}
     load_comparison(file, flags)  # so that a typing mistake need not wait for torch to load
@@ -47,15 +47,14 @@ def compare(
     store = RunStore(folder)
 
     from sottovoce.audio.sources import file_digest
+    from sottovoce.compare import table
+    from sottovoce.compare.sweep import Sweep
+    from sottovoce.evaluation.run_folder import write_run
     from sottovoce.methods.build import resolve_study
-    from sottovoce.methods.plugins import load_plugin
-    from sottovoce.simulations import demo
-    from sottovoce.simulations.compare import table
-    from sottovoce.simulations.compare.sweep import Sweep
-    from sottovoce.simulations.run_folder import write_run
+    from sottovoce.methods.objective import load_plugins
+    from sottovoce.simulations import example as demo
 
-    for path in plugin or ():
-        load_plugin(path)
+    load_plugins(plugin)
     comparison = load_comparison(file, flags, resolve_study)
     with (
         ConsoleProgress() as progress,

@@ -41,7 +41,7 @@ def synth(
 ) -> None:
     """Write a synthetic seven-site federation in the layouts of Bridge2AI-Voice, Androids and DAIC-WOZ."""
     from sottovoce.cli.console import ConsoleProgress
-    from sottovoce.simulations.synthetic.federation import write_federation
+    from sottovoce.corpora.synthetic.federation import write_federation
 
     with ConsoleProgress() as progress:
         roots = write_federation(folder, progress, seed, scale)

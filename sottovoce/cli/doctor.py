@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from sottovoce.cli.joining import Proxy
+from sottovoce.cli.site import Proxy
 from sottovoce.errors import SottovoceError
 
 _VERSION = 1
@@ -26,11 +26,11 @@ def doctor(
 ) -> None:
     """Find out why a site and its coordinator cannot talk. By default it checks ./site and ./coordinator."""
     from sottovoce.client.connection import route_of
-    from sottovoce.client.service import site_checks
+    from sottovoce.client.status import site_checks
+    from sottovoce.pki.invitations import read_invitation
+    from sottovoce.protocol.checkup import route_checks
     from sottovoce.server.folder import CoordinatorFolder
     from sottovoce.server.service import coordinator_checks
-    from sottovoce.wire.checkup import route_checks
-    from sottovoce.wire.invitations import read_invitation
 
     if proxy and not invitation:
         raise typer.BadParameter(

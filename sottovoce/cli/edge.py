@@ -13,9 +13,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sottovoce.cli.device_state import DEFAULT_STATE, State
 from sottovoce.cli.score import model_warnings
 from sottovoce.errors import SottovoceError
+
+State = Annotated[Path, typer.Option("--state", envvar="SOTTOVOCE_DEVICE", help="The device's folder.")]
+DEFAULT_STATE = Path("device")
+
 
 if TYPE_CHECKING:
     from sottovoce.audio.frontend import Floats
@@ -230,12 +233,12 @@ def bench(
     import numpy as np
 
     from sottovoce.audio.decode import decode
+    from sottovoce.corpora.synthetic.voices import State as Mood
+    from sottovoce.corpora.synthetic.voices import random_voice, room_noise, speak
     from sottovoce.edge.bench import in_words, measured
     from sottovoce.edge.choice import models_at_hand
     from sottovoce.edge.folder import Folder
     from sottovoce.edge.hearing import TICK_SAMPLES, TICK_SECONDS
-    from sottovoce.simulations.synthetic.voices import State as Mood
-    from sottovoce.simulations.synthetic.voices import random_voice, room_noise, speak
 
     scorer, rng = models_at_hand(Folder(state), model, _log)[0].scorer, np.random.default_rng(0)
     inputs = {
@@ -260,3 +263,34 @@ def forget(
     if warning := folder.erase():
         _log(f"Warning: {warning}")
     typer.echo(f"Erased the wearer and the enrolment in {state}.")
+
+
+@edge_app.command()
+def enroll(
+    invitation: Annotated[
+        list[str], typer.Argument(help="What `sottovoce hub invite` printed, or a file that holds it.")
+    ],
+    state: State = DEFAULT_STATE,
+    consent: Annotated[
+        bool, typer.Option("--consent", help="The wearer has agreed that review flags go to the clinic.")
+    ] = False,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Enrol again, keeping the wearer's profile and history.")
+    ] = False,
+) -> None:
+    """Join a hub, and fetch its current model. The device's key is made here and never leaves."""
+    from sottovoce.edge.link import sync as errand
+    from sottovoce.edge.link.joining import join
+    from sottovoce.edge.link.model_store import ModelStore
+    from sottovoce.pki.invitations import read_invitation
+
+    # Mail breaks a long word into lines, which a shell then passes as several.
+    enrolment = join(state, read_invitation(" ".join(invitation), "device"), consent=consent, replace=replace)
+    shared = "health and review flags" if consent else "health alone, since --consent was not given"
+    typer.echo(f"Enrolled as {enrolment.label} at {enrolment.host}. The hub gets {shared}.")
+    if fault := errand.run(state):
+        typer.echo(f"Warning: {fault[1]} The loop will try again.", err=True)
+    if releases := ModelStore(state).usable():
+        typer.echo(f"Release {releases[0].number} is ready. Next: sottovoce edge onboard")
+    elif not fault:
+        typer.echo("The hub has no model for this device yet. The running loop will receive the first.")

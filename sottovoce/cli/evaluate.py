@@ -47,8 +47,8 @@ def evaluate(
     ] = True,
 ) -> None:
     """Measure any model on any corpus: how well it works, and what it leaks."""
+    from sottovoce.evaluation.run_folder import choose_folder, write_run
     from sottovoce.runtime.bundle import load_bundle
-    from sottovoce.simulations.run_folder import choose_folder, write_run
 
     low, high = _SNR_LIMITS_DB
     if not all(low <= level <= high for level in snr or ()):
@@ -57,9 +57,9 @@ def evaluate(
 
     from sottovoce.cli.simulate import print_figures
     from sottovoce.corpora.read import read_corpora
+    from sottovoce.evaluation import evaluate as job
     from sottovoce.evaluation.conditions import Conditions
     from sottovoce.evaluation.report import report_html, report_json
-    from sottovoce.simulations import evaluate as job
 
     harder = Conditions(snrs_db=snr or _SNRS_DB, noises=_noises(noise or [])) if conditions else None
     tested = read_corpora(corpus, time_corrections=time_corrections)

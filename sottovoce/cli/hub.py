@@ -14,7 +14,7 @@ import typer
 from sottovoce.errors import SottovoceError
 
 if TYPE_CHECKING:
-    from sottovoce.wire.device_catalogue import Offer
+    from sottovoce.protocol.device_catalogue import Offer
 
 hub_app = typer.Typer(help="Enrol devices and push models to them.", no_args_is_help=True)
 
@@ -64,7 +64,7 @@ def serve(
     """Run the hub until it is stopped. The other commands work while it runs."""
     from sottovoce.hub import serving
     from sottovoce.hub.store import Address, open_hub
-    from sottovoce.wire.addresses import address
+    from sottovoce.protocol.addresses import address
 
     if staff_key and not staff_certificate:
         raise typer.BadParameter("it goes with --staff-certificate.", param_hint="--staff-key")

@@ -13,7 +13,6 @@ from sottovoce.cli import (
     data,
     doctor,
     edge,
-    enroll,
     evaluate,
     hub,
     pretrain,
@@ -38,7 +37,6 @@ for command in (
     *(privacy.plan, privacy.audit, doctor.doctor, bench.bench),
 ):
     app.command()(command)
-edge.edge_app.command()(enroll.enroll)
 app.add_typer(server.server_app, name="server")
 app.add_typer(site.site_app, name="site")
 app.add_typer(hub.hub_app, name="hub")

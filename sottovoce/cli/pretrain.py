@@ -34,8 +34,8 @@ def pretrain(
     seed: Annotated[int, typer.Option(min=0, help="The seed of the augmentation and the training.")] = 0,
 ) -> None:
     """Build public starting weights from public speech."""
-    from sottovoce.simulations.pretraining.pretrain import Recipe
-    from sottovoce.simulations.pretraining.pretrain import pretrain as run
+    from sottovoce.pretraining.pretrain import Recipe
+    from sottovoce.pretraining.pretrain import pretrain as run
 
     recipe = Recipe(
         corpus=corpus,

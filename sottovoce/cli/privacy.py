@@ -40,7 +40,7 @@ def plan(
 
     from sottovoce.client.folder import SiteFolder
     from sottovoce.corpora.read import read_corpora
-    from sottovoce.simulations.forecast import forecast
+    from sottovoce.planning import forecast
 
     folders = [SiteFolder(path) for path in site or ()]
     found = forecast(
@@ -57,7 +57,7 @@ def audit(study: _Study = None, plugin: _Plugins = None, as_json: _Json = False)
     """Test the privacy mechanism on synthetic people, through the code that a site runs."""
     settings = _loaded(study, {}, plugin)
 
-    from sottovoce.simulations.audit.run import run_audit
+    from sottovoce.audit.run import run_audit
 
     with ConsoleProgress() as progress:
         checks = run_audit(settings, progress)
@@ -82,10 +82,9 @@ def _loaded(study: str | None, flags: dict[str, float | None], plugins: list[Pat
     load_study(study, flags)  # so that a typing mistake need not wait for torch to load
 
     from sottovoce.methods.build import resolve_study
-    from sottovoce.methods.plugins import load_plugin
+    from sottovoce.methods.objective import load_plugins
 
-    for path in plugins or ():
-        load_plugin(path)
+    load_plugins(plugins)
     return load_study(study, flags, resolve_study)
 
 

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sottovoce.cli.events import Last, show_events
-from sottovoce.cli.processes import Plugins, load_plugins
+from sottovoce.cli.options import InstalledPlugins, Last, show_events
 from sottovoce.errors import SottovoceError
 
 if TYPE_CHECKING:
@@ -108,7 +107,7 @@ def start(
         Path | None,
         typer.Option(exists=True, file_okay=False, help="A hub's folder to publish finished models to."),
     ] = None,
-    plugin: Plugins = None,
+    plugin: InstalledPlugins = None,
     folder: _Folder = _DEFAULT,
 ) -> None:
     """Run the SuperLink, the gateway and the runner until stopped. A study that was cut short goes on."""
@@ -122,7 +121,7 @@ def start(
             opened, link_port=link_port, host=listen, port=port or route.port, status_port=status_port
         )
         arguments = [opened.path, link_port, publish_to or "", *(plugin or ())]
-        children.append(Child("runner", "sottovoce.cli.processes:runner", arguments))
+        children.append(Child("runner", "sottovoce.server.runner:serve", arguments))
         typer.echo(f"Serving sites at {route.address}. The status page is {page}", err=True)
         supervise(
             opened.run, [[child] for child in children], opened.events.add, page=page, link_port=link_port
@@ -152,15 +151,15 @@ def submit(
     follow: Annotated[
         bool, typer.Option("--follow", help="Stay until it ends. Ctrl-C leaves it running.")
     ] = False,
-    plugin: Plugins = None,
+    plugin: InstalledPlugins = None,
     folder: _Folder = _DEFAULT,
 ) -> None:
     """Offer a study to the sites, or let one that paused or was cancelled go on."""
-    from sottovoce.server.docket import Docket, Rules
+    from sottovoce.protocol.sites import HASH_DIGITS
     from sottovoce.server.roster import Roster
+    from sottovoce.server.study_queue import Rules, StudyQueue
     from sottovoce.study.load import load_study
     from sottovoce.supervision import running
-    from sottovoce.wire.sites import HASH_DIGITS
 
     opened, flags = _opened(folder), {"epsilon": epsilon}
     load_study(study, flags)  # so that a typing mistake need not wait for torch to load
@@ -172,6 +171,7 @@ def submit(
         )
 
     from sottovoce.methods.build import resolve_study
+    from sottovoce.methods.objective import load_plugins
     from sottovoce.server import submission
 
     load_plugins(plugin)
@@ -182,7 +182,9 @@ def submit(
     typer.echo(f"Submitted {settings.name}, with a quorum of {quorum}. Each site approves it with:")
     typer.echo(f"sottovoce site approve {offer.study[:HASH_DIGITS]}")
     if follow:
-        typer.echo(Docket(opened).follow(offer.study, lambda message: typer.echo(message, err=True)).message)
+        typer.echo(
+            StudyQueue(opened).follow(offer.study, lambda message: typer.echo(message, err=True)).message
+        )
 
 
 def _warn_of(settings: "Study", *, served: bool) -> None:
@@ -220,9 +222,11 @@ def cancel(
     folder: _Folder = _DEFAULT,
 ) -> None:
     """Stop a study. What the sites have spent on it stays spent."""
-    from sottovoce.server.docket import Docket
+    from sottovoce.server.study_queue import StudyQueue
 
-    typer.echo(f"Cancelled {Docket(_opened(folder)).cancel(study).name}. To go on with it, submit it again.")
+    typer.echo(
+        f"Cancelled {StudyQueue(_opened(folder)).cancel(study).name}. To go on with it, submit it again."
+    )
 
 
 @server_app.command()

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from sottovoce.cli.console import ConsoleProgress
-from sottovoce.cli.corpus_options import Corpora, Plugins, Sites, TimeCorrections
+from sottovoce.cli.options import Corpora, Plugins, Sites, TimeCorrections
 
 
 def simulate(
@@ -51,8 +51,8 @@ def simulate(
     ] = True,
 ) -> None:
     """Train a federation on this machine; write the model and a report."""
+    from sottovoce.evaluation.run_folder import EXAMPLE, choose_folder, write_run
     from sottovoce.runtime.bundle import MODEL
-    from sottovoce.simulations.run_folder import EXAMPLE, choose_folder, write_run
     from sottovoce.study.load import load_study
 
     flags = {"sites": sites, "epsilon": epsilon, "holdout": holdout, "seed": seed}
@@ -60,13 +60,12 @@ def simulate(
     folder = choose_folder(out, overwrite=overwrite)
 
     from sottovoce.methods.build import resolve_study
-    from sottovoce.methods.plugins import load_plugin
-    from sottovoce.simulations import demo
+    from sottovoce.methods.objective import load_plugins
+    from sottovoce.simulations import example as demo
     from sottovoce.simulations.engine import choose_engine
     from sottovoce.simulations.simulate import simulate as run
 
-    for path in plugin or ():
-        load_plugin(path)
+    load_plugins(plugin)
     settings = load_study(study, flags, resolve_study)
     chosen = choose_engine(engine, device, tuple(plugin or ()))
     with (

@@ -1,19 +1,24 @@
-"""``sottovoce site``: a cohort's ledger and policy."""
+"""``sottovoce site``: a cohort's ledger and policy, and its part in a coordinator's studies."""
 
 import json
 import math
+import secrets
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from sottovoce.cli import joining
+from sottovoce.cli.options import InstalledPlugins, Last, show_events
 from sottovoce.errors import SottovoceError
 
 site_app = typer.Typer(
     help="Keep a cohort's ledger and policy, and take part in studies.", no_args_is_help=True
 )
 
+Folder = Annotated[Path, typer.Option("--site", envvar="SOTTOVOCE_SITE", help="The site's folder.")]
+Proxy = Annotated[
+    str | None, typer.Option(help="An HTTPS proxy, as http://HOST:PORT. Default: $HTTPS_PROXY.")
+]
 _FLAGS = {"cohort": "--cohort", "declared_size": "--size", "lifetime_epsilon": "--cap", "tasks": "--task"}
 
 
@@ -21,7 +26,7 @@ _FLAGS = {"cohort": "--cohort", "declared_size": "--size", "lifetime_epsilon": "
 def init(
     cohort: Annotated[str, typer.Option(help="A name for these people. The coordinator sees it.")],
     size: Annotated[int, typer.Option(help="Roughly how many will train. It is public: round it.")],
-    folder: joining.Folder = Path("site"),
+    folder: Folder = Path("site"),
     task: Annotated[
         list[str] | None,
         typer.Option(help="A label that may be used; repeat it, or give none. Default: both."),
@@ -59,13 +64,9 @@ def init(
     typer.echo(f"Its high-water mark is {made.ledger.mark.path}. Never restore that from a backup.")
 
 
-for _command in (joining.join, joining.approve, joining.decline, joining.start, joining.status, joining.log):
-    site_app.command()(_command)
-
-
 @site_app.command()
 def ledger(
-    folder: joining.Folder = Path("site"),
+    folder: Folder = Path("site"),
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     export: Annotated[
         Path | None, typer.Option(help="Write that JSON, with every entry, to a new file.")
@@ -73,7 +74,7 @@ def ledger(
 ) -> None:
     """Verify the ledger, and show what each study has spent."""
     from sottovoce.client.folder import SiteFolder
-    from sottovoce.client.spending import spending
+    from sottovoce.client.status import spending
     from sottovoce.files import atomic_writer
 
     site = SiteFolder(folder)
@@ -90,14 +91,14 @@ def ledger(
 @site_app.command()
 def withdraw(
     participant: Annotated[str, typer.Argument(help="The id, exactly as the corpus has it.")],
-    folder: joining.Folder = Path("site"),
+    folder: Folder = Path("site"),
     corpus: Annotated[
         Path | None, typer.Option(help="Check the id here, and purge only their part of the feature cache.")
     ] = None,
 ) -> None:
     """Leave a participant out of every later round, and purge their cached features."""
     from sottovoce.audio.cache import FeatureCache
-    from sottovoce.client import withdrawal
+    from sottovoce.client import folder as withdrawal
     from sottovoce.client.folder import SiteFolder
     from sottovoce.corpora.read import read_corpus
 
@@ -144,4 +145,142 @@ def _described(spent: dict[str, Any]) -> str:
     lines.append(
         row("The largest study that still fits", *(room_text(t["largest_next_epsilon"]) for t in totals))
     )
+    return "\n".join(lines)
+
+
+@site_app.command()
+def join(
+    invitation: Annotated[str, typer.Argument(help="The invitation, or a file that holds it.")],
+    proxy: Proxy = None,
+    folder: Folder = Path("site"),
+) -> None:
+    """Join a coordinator, with a key that is made here and stays here."""
+    from sottovoce.client import connection
+    from sottovoce.client.folder import SiteFolder
+    from sottovoce.pki.invitations import read_invitation
+
+    joined = connection.join(SiteFolder(folder).path, read_invitation(invitation, "site"), proxy)
+    typer.echo(
+        f"Joined {joined.route.address} as {joined.name}. Next, run sottovoce site start --corpus CORPUS."
+    )
+
+
+@site_app.command()
+def approve(
+    study: Annotated[
+        str | None,
+        typer.Argument(metavar="[HASH]", help="The study to approve. Without it, read what is offered."),
+    ] = None,
+    allow_model: Annotated[
+        list[str] | None,
+        typer.Option(help="A model from outside Sottovoce that the study may fetch; repeat it."),
+    ] = None,
+    settings: Annotated[bool, typer.Option("--settings", help="Also show every setting.")] = False,
+    plugin: InstalledPlugins = None,
+    folder: Folder = Path("site"),
+) -> None:
+    """Read the offered studies in plain words, or approve one by its hash."""
+    from sottovoce.client.connection import read_connection
+    from sottovoce.client.decisions import chosen
+    from sottovoce.client.folder import SiteFolder
+
+    site, connection = SiteFolder(folder), read_connection(folder)
+    offers = connection.offers() if study is None else [chosen(connection.offers(), study)]
+    if not offers:
+        typer.echo("The coordinator offers no study now.")
+        return
+
+    from sottovoce.client import approval
+    from sottovoce.client.approval import described
+    from sottovoce.methods.objective import load_plugins
+
+    load_plugins(plugin)
+    if study is not None:
+        approval.approve(site, connection, offers[0], allow_model or ())
+    typer.echo("\n\n".join(described(site, offer, settings=settings) for offer in offers))
+
+
+@site_app.command()
+def decline(
+    study: Annotated[str, typer.Argument(metavar="HASH", help="The study.")], folder: Folder = Path("site")
+) -> None:
+    """Say no to a study, or withdraw an approval from the next round on."""
+    from sottovoce.client.connection import read_connection
+    from sottovoce.client.decisions import Decisions, chosen
+
+    decisions = Decisions(folder)
+    try:  # withdrawing an approval must not need the coordinator
+        offer = chosen([decision.offer for decision in decisions.all()], study)
+    except SottovoceError:
+        offer = chosen(read_connection(folder).offers(), study)
+    decisions.record(offer, approved=False)
+    typer.echo("Declined. Whatever was sent for it before stays spent.")
+
+
+@site_app.command()
+def start(
+    corpus: Annotated[
+        Path, typer.Option(envvar="SOTTOVOCE_CORPUS", help="The cohort's corpus folder or manifest.")
+    ],
+    plugin: InstalledPlugins = None,
+    folder: Folder = Path("site"),
+) -> None:
+    """Run the SuperNode and the worker until stopped. They answer approved studies only."""
+    from sottovoce.client.connection import RUN, read_connection, site_events
+    from sottovoce.client.folder import SiteFolder
+    from sottovoce.corpora.read import read_corpus
+    from sottovoce.files import write_atomically
+    from sottovoce.supervision import Child, claimed, free_port, supervise
+
+    run, port = SiteFolder(folder).path / RUN, free_port()
+    connection, secret = read_connection(folder), run / "worker.secret"
+    with claimed(run):
+        read_corpus(corpus)  # a fault is better met now than when a study begins
+        write_atomically(secret, secrets.token_hex(32).encode(), private=True)
+        for check in connection.checks():
+            if not check.passed:
+                typer.echo(f"Warning: {check.detail} The site will keep trying.", err=True)
+        node = Child("SuperNode", "sottovoce.client.node:serve", [folder, port, secret])
+        worker = Child(
+            "worker", "sottovoce.client.worker:serve", [folder, corpus, port, secret, *(plugin or ())]
+        )
+        supervise(run, [[node, worker]], site_events(folder).add)
+
+
+@site_app.command()
+def status(
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    folder: Folder = Path("site"),
+) -> None:
+    """Show the connection, the studies and what they have cost."""
+    from sottovoce.client.folder import SiteFolder
+    from sottovoce.client.status import site_status
+
+    found = site_status(SiteFolder(folder))
+    typer.echo(json.dumps(found, indent=2) if as_json else _status_text(found))
+
+
+@site_app.command()
+def log(last: Last = 20, folder: Folder = Path("site")) -> None:
+    """Verify the event log, and show its end."""
+    from sottovoce.client.connection import site_events
+    from sottovoce.client.folder import SiteFolder
+
+    show_events(site_events(SiteFolder(folder).path), last)
+
+
+def _status_text(status: dict[str, Any]) -> str:
+    training, held_out = (spent_text(total["epsilon"]) for total in status["total"].values())
+    cap = status["lifetime_epsilon"] or float("inf")
+    lines = [
+        f"{status['name']}: {'running' if status['service'] else 'not running'}.",
+        status["trouble"] or f"The coordinator at {status['coordinator']} answers.",
+        f"Epsilon spent: {training} in training and {held_out} held out, each of {cap:g}.",
+        "Studies:" if status["studies"] else "No study yet.",
+    ]
+    lines += [
+        f"  {s['name']} ({s['hash']}): {s['standing']}, "
+        f"{s['rounds_charged']:,} of {s['rounds']:,} rounds charged"
+        for s in status["studies"]
+    ]
     return "\n".join(lines)

@@ -7,9 +7,9 @@ from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
 
-from sottovoce.client.log import SITE_LOG
+from sottovoce.client import SITE_LOG
 from sottovoce.errors import SottovoceError
-from sottovoce.wire.messages import (
+from sottovoce.protocol.messages import (
     CONSTANTS,
     PACKED,
     Arrays,
@@ -46,7 +46,7 @@ def client_app(site_of: Callable[[Context], "Site"], *, mods: Sequence[Mod] = ()
         def content() -> RecordDict:
             request = RoundRequest(
                 study=_constant(message, "study", str),
-                leg=_constant(message, "leg", int),
+                stage_run=_constant(message, "leg", int),
                 round=_constant(message, "round", int),
                 weights=_weights(message),
             )

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from sottovoce.errors import SottovoceError
 from sottovoce.files import write_atomically
+from sottovoce.pki.certificates import fingerprint, new_key
+from sottovoce.pki.identity import signed_headers
+from sottovoce.pki.invitations import Invitation
 from sottovoce.privacy.events import EventLog
-from sottovoce.wire import sites
-from sottovoce.wire.certificates import fingerprint, new_key
-from sottovoce.wire.checkup import Check, route_checks
-from sottovoce.wire.identity import signed_headers
-from sottovoce.wire.invitations import Invitation
-from sottovoce.wire.route import Route, RouteError
+from sottovoce.protocol import sites
+from sottovoce.protocol.checkup import Check, route_checks
+from sottovoce.protocol.route import Route, RouteError
 
 CONNECTION_VERSION = 1
 CONNECTION, RUN = "connection.json", "run"

@@ -7,9 +7,9 @@ from pathlib import Path
 from sottovoce.client.connection import read_connection, site_events
 from sottovoce.errors import SottovoceError
 from sottovoce.files import write_atomically
+from sottovoce.protocol.sites import HASH_DIGITS, Offer, is_hash, printable
 from sottovoce.study.faults import SettingError, validated
 from sottovoce.study.schema import Study
-from sottovoce.wire.sites import HASH_DIGITS, Offer, is_hash, printable
 
 DECISION_VERSION = 1
 

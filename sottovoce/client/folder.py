@@ -3,16 +3,18 @@
 import json
 import os
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sottovoce.audio.cache import FeatureCache
 from sottovoce.client.policy import Policy, policy_yaml, read_policy
-from sottovoce.corpora.cohort import Participant
-from sottovoce.errors import SottovoceError
+from sottovoce.corpora.cohort import Cohort, Participant
+from sottovoce.errors import SottovoceError, UnusableAudioError
 from sottovoce.files import atomic_writer
 from sottovoce.privacy.budget import Filter, Group
+from sottovoce.privacy.high_water_mark import default_marks
 from sottovoce.privacy.ledger import Ledger, create_ledger
-from sottovoce.privacy.mark import default_marks
 
 POLICY, LEDGER, REPORTS = "policy.yaml", "ledger.sqlite", "reports"
 _REPORT_VERSION = 1
@@ -89,3 +91,38 @@ def create_site_folder(
         (path / POLICY).unlink()
         raise
     return SiteFolder(path, marks)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Withdrawn:
+    """What a withdrawal did."""
+
+    news: bool  # false if they had withdrawn before
+    entries: int  # removed from the cache
+    whole_cache: bool
+
+
+def withdraw(folder: SiteFolder, participant: str, cohort: Cohort | None, cache: FeatureCache) -> Withdrawn:
+    """Leave someone out of every later round, and remove their cached features.
+
+    The cache holds no ids, so their entries are found from their recordings. Without those, all of it goes.
+    """
+    person = _find(participant, cohort) if cohort else None
+    news = folder.ledger.withdraw(participant)
+    if person:
+        try:
+            entries, _ = cache.purge(recording.source for recording in person.recordings)
+            return Withdrawn(news=news, entries=entries, whole_cache=False)
+        except UnusableAudioError:
+            pass
+    return Withdrawn(news=news, entries=cache.purge()[0], whole_cache=True)
+
+
+def _find(participant: str, cohort: Cohort) -> Participant:
+    for person in cohort.participants:
+        if person.id == participant:
+            return person
+    raise SottovoceError(
+        f"The corpus has no participant {participant}, so nobody was withdrawn. Write the id as the corpus "
+        f"does, such as {cohort.participants[0].id}. If their files are already gone, leave out --corpus."
+    )

@@ -1,21 +1,70 @@
 """A site's clipped gradient sums for one study. Nothing here is noised, so nothing here may leave."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sottovoce.audio.cache import FeatureCache
-from sottovoce.client.pools import speech_pool, text_pool
-from sottovoce.client.speech import Speaker
-from sottovoce.methods.build import build_learners, study_input
+from sottovoce.audio.frontend import FrontEnd
+from sottovoce.corpora.speech import Speaker, find_speech
+from sottovoce.errors import SottovoceError
+from sottovoce.methods.build import build_learners
+from sottovoce.methods.disk_cache import DiskCache
 from sottovoce.methods.learner import Learner, block_of
-from sottovoce.methods.pool import Pool, batches
-from sottovoce.methods.spill import Spill
+from sottovoce.methods.window_samples import PersonWindows, batches, speech_windows, text_windows
+from sottovoce.models.inputs import study_input
 from sottovoce.privacy.step import Tensors, clipped_sum
-from sottovoce.study.schema import Leg, Study
-from sottovoce.wire.messages import Arrays, SiteCard
+from sottovoce.progress import SILENT
+from sottovoce.protocol.messages import Arrays, SiteCard
+from sottovoce.study.schema import StageRun, Study
+from sottovoce.tasks import TASKS
+
+
+@dataclass(frozen=True, kw_only=True)
+class People:
+    """Two groups with nobody in common, and the cache that holds their features."""
+
+    training: Sequence[Speaker]
+    held_out: Sequence[Speaker] = ()
+    cache: FeatureCache
+
+    def __post_init__(self) -> None:
+        ids = [speaker.participant.id for speaker in (*self.training, *self.held_out)]
+        if len(set(ids)) < len(ids):
+            raise SottovoceError(
+                "One participant is listed twice at a site, and would be protected less than is claimed. "
+                "Put all of their recordings under one entry."
+            )
+
+    def read_again(self, front_end: FrontEnd) -> "People":
+        """Refill the cache. A recording that can no longer be read drops out, and costs nobody else."""
+        training, held_out = (
+            find_speech([speaker.participant for speaker in group], front_end, self.cache, SILENT)[0]
+            for group in (self.training, self.held_out)
+        )
+        return replace(self, training=training, held_out=held_out)
+
+    def allowed(self, tasks: Sequence[str], has_left: Callable[[str], bool]) -> "People":
+        """Return those who have not left, with the labels of these tasks alone.
+
+        Another site's task has a head in the same model, so its labels would otherwise reach the gradient.
+        """
+        blank: dict[str, Any] = {task: None for task in TASKS if task not in tasks}
+
+        def kept(speakers: Sequence[Speaker]) -> list[Speaker]:
+            return [_with(speaker, blank) for speaker in speakers if not has_left(speaker.participant.id)]
+
+        return replace(self, training=kept(self.training), held_out=kept(self.held_out))
+
+
+def _with(speaker: Speaker, labels: dict[str, Any]) -> Speaker:
+    person = speaker.participant
+    recordings = tuple(replace(recording, **labels) for recording in person.recordings)
+    return replace(speaker, participant=replace(person, recordings=recordings))
 
 
 class Gradients:
@@ -30,7 +79,7 @@ class Gradients:
         cache: FeatureCache,
         device: str = "cpu",
         *,
-        apart: bool = False,
+        shared_batches: bool = False,
     ) -> None:
         self.study = study
         self.card = card
@@ -38,40 +87,47 @@ class Gradients:
         front_end = study.front_end
         self._learners = build_learners(study, tasks)
         first, last = self._learners[0], self._learners[-1]
-        heard_as = study_input(study)
-        self._speech = [speech_pool(s, first.terms, heard_as, front_end.frames, cache) for s in speakers]
-        self._encoder: tuple[int, Tensors] | None = None  # the voter and weights last used frozen
+        model_input = study_input(study)
+        self._speech = [
+            speech_windows(s, first.terms, model_input, front_end.frames, cache) for s in speakers
+        ]
+        self._encoder: tuple[int, Tensors] | None = None  # the member and weights last used frozen
         self._encoded: set[int] = set()  # the pools that hold that encoder's output
         model = study.voting.text_model
-        self._text = [text_pool(s.participant, last.terms, model, cache) for s in speakers] if model else []
-        self._cache, self._spill, self._device = cache, Spill(cache.root), device
-        self._apart = apart
+        self._text = (
+            [text_windows(s.participant, last.terms, model, cache) for s in speakers] if model else []
+        )
+        self._cache, self._disk_cache, self._device = cache, DiskCache(cache.root), device
+        self._shared_batches = shared_batches
         for learner in self._learners:
             learner.to(device)
 
-    def received(self, leg: Leg) -> dict[str, tuple[int, ...]]:
-        """Return the names and shapes of the weights that a request for this leg must hold."""
-        weights = self._learners[leg.voter].weights(self.study.stages_of(leg.voter))
+    def received(self, stage_run: StageRun) -> dict[str, tuple[int, ...]]:
+        """Return the names and shapes of the weights that a request for this stage run must hold."""
+        weights = self._learners[stage_run.member].weights(self.study.stages_of(stage_run.member))
         return {name: tuple(weight.shape) for name, weight in weights.items()}
 
-    def sent(self, leg: Leg) -> dict[str, tuple[int, ...]]:
+    def sent(self, stage_run: StageRun) -> dict[str, tuple[int, ...]]:
         """Return the names and shapes of the gradients that this site sends, in the order of the sum."""
-        shapes = self.received(leg)
-        return {name: shapes[name] for name in self._learners[leg.voter].scales(leg.stage, self.card.tasks)}
+        shapes = self.received(stage_run)
+        return {
+            name: shapes[name]
+            for name in self._learners[stage_run.member].scales(stage_run.stage, self.card.tasks)
+        }
 
     def clipped_sum(
-        self, leg: Leg, round_number: int, weights: Arrays, chosen: Sequence[int], key: bytes
+        self, stage_run: StageRun, round_number: int, weights: Arrays, chosen: Sequence[int], key: bytes
     ) -> Tensor:
         """Return the sum of the chosen people's clipped gradients at these weights."""
-        learner, stage = self._learners[leg.voter], leg.stage
+        learner, stage = self._learners[stage_run.member], stage_run.stage
         tensors = {name: torch.tensor(weight, device=self._device) for name, weight in weights.items()}
         learner.load_state_dict(tensors, strict=False)
-        everyone: Sequence[Pool | None] = self._text if leg.text else self._speech
+        everyone: Sequence[PersonWindows | None] = self._text if stage_run.text else self._speech
         pools = [pool for index in chosen if (pool := everyone[index])]
         if not stage.train.get("encoder"):
-            self._encode(pools, leg.voter, learner, tensors)
+            self._encode(pools, stage_run.member, learner, tensors)
         scales = learner.scales(stage, self.card.tasks)
-        data = batches(pools, learner, stage, key, apart=self._apart)
+        data = batches(pools, learner, stage, key, shared=self._shared_batches)
         # Inside torch.device, whatever tensor an objective makes for itself is made there too.
         with nullcontext() if self._device == "cpu" else torch.device(self._device):
             return clipped_sum(
@@ -84,17 +140,19 @@ class Gradients:
                 vetted=learner.is_built_in(stage),
             ).cpu()
 
-    def _encode(self, pools: Sequence[Pool], voter: int, learner: Learner, weights: Tensors) -> None:
+    def _encode(
+        self, pools: Sequence[PersonWindows], member: int, learner: Learner, weights: Tensors
+    ) -> None:
         """Run a frozen encoder over each pool that does not yet hold what it gives.
 
         Only the round's own pools are touched, so one person's unreadable file cannot cost another's part.
         """
         encoder = {name: weight for name, weight in weights.items() if block_of(name) == "encoder"}
         held = self._encoder
-        if not (held and held[0] == voter and all(torch.equal(w, held[1][n]) for n, w in encoder.items())):
-            self._encoder, self._encoded = (voter, encoder), set()
-            self._spill = Spill(self._cache.root)
+        if not (held and held[0] == member and all(torch.equal(w, held[1][n]) for n, w in encoder.items())):
+            self._encoder, self._encoded = (member, encoder), set()
+            self._disk_cache = DiskCache(self._cache.root)
         for pool in pools:
             if id(pool) not in self._encoded:
-                pool.encode(learner.model.encoder, self._spill, self._device)
+                pool.encode(learner.model.encoder, self._disk_cache, self._device)
                 self._encoded.add(id(pool))

@@ -1,53 +1,53 @@
 """A site's scores for its held-out people. Nothing here is noised, so nothing here may leave."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from sottovoce.audio.cache import FeatureCache
-from sottovoce.client.speech import Speaker
+from sottovoce.corpora.speech import Speaker
 from sottovoce.evaluation.histograms import SHAPE, person_histogram
 from sottovoce.evaluation.metrics import Numbers, cases_of, figures
-from sottovoce.methods.build import build_learner, study_input
-from sottovoce.models.voice import VoiceModel
+from sottovoce.methods.build import build_learner
+from sottovoce.models.inputs import study_input
+from sottovoce.models.shipping import device_scorer
+from sottovoce.protocol.messages import Arrays, ensemble_weights
 from sottovoce.runtime.scorer import Scorer
 from sottovoce.study.schema import Study
-from sottovoce.wire.messages import Arrays, of_voters
-
-ScorerOf = Callable[[Sequence[VoiceModel]], Scorer]
 
 
 class HeldOut:
-    """Scores people with the speech voters of a study, rebuilt here from their weights."""
+    """Scores people with the speech members of a study, rebuilt here from their weights."""
 
-    def __init__(self, study: Study, tasks: Sequence[str], cache: FeatureCache, scorer_of: ScorerOf) -> None:
-        self._study, self._cache, self._scorer_of = study, cache, scorer_of
-        self._learners = [build_learner(study, tasks, voter) for voter in range(study.voting.seeds)]
-        self._heard_as = study_input(study)
+    def __init__(self, study: Study, tasks: Sequence[str], cache: FeatureCache) -> None:
+        self._study, self._cache = study, cache
+        self._learners = [build_learner(study, tasks, member) for member in range(study.voting.seeds)]
+        self._model_input = study_input(study)
 
     def received(self) -> dict[str, tuple[int, ...]]:
         """Return the names and shapes of the weights that a request must hold."""
         own = [learner.weights(self._study.stages) for learner in self._learners]
-        weights = of_voters([{name: value.numpy() for name, value in each.items()} for each in own])
+        weights = ensemble_weights([{name: value.numpy() for name, value in each.items()} for each in own])
         return {name: value.shape for name, value in weights.items()}
 
     def scorer(self, weights: Arrays) -> Scorer:
         """Return the scorer that these weights make. No participant is involved."""
-        for voter, learner in enumerate(self._learners):
+        for member, learner in enumerate(self._learners):
             own = {
-                name: torch.tensor(weights[f"{voter}/{name}"]) for name in learner.weights(self._study.stages)
+                name: torch.tensor(weights[f"{member}/{name}"])
+                for name in learner.weights(self._study.stages)
             }
             learner.load_state_dict(own, strict=False)
-        return self._scorer_of([learner.model for learner in self._learners])
+        return device_scorer(self._study, [learner.model for learner in self._learners])
 
     @np.errstate(all="ignore")  # a score that is not finite is left out later
     def scores(self, scorer: Scorer, speaker: Speaker) -> list[dict[str, float]]:
         """Return each task's score for each of one person's recordings."""
         return [
             scorer.score(
-                self._heard_as.frames(recording.source, entry, self._cache), entry.load().voiced
+                self._model_input.frames(recording.source, entry, self._cache), entry.load().voiced
             ).scores
             for recording, entry in zip(speaker.participant.recordings, speaker.entries, strict=True)
         ]

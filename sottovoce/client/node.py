@@ -21,12 +21,12 @@ from flwr.supernode import fleet_http_connection
 from flwr.supernode.cli import flower_supernode
 from flwr.supernode.fleet_http_client import FleetHttpClient
 
+from sottovoce.client import SITE_LOG
 from sottovoce.client.connection import RUN, read_connection
-from sottovoce.client.log import SITE_LOG
 from sottovoce.files import write_atomically
-from sottovoce.wire.identity import openssh_key
-from sottovoce.wire.route import Route, reason_in
-from sottovoce.wire.sites import MAX_MESSAGE_BYTES, MAX_OBJECTS, empty_app, sha256
+from sottovoce.pki.identity import openssh_key
+from sottovoce.protocol.route import Route, reason_in
+from sottovoce.protocol.sites import MAX_MESSAGE_BYTES, MAX_OBJECTS, empty_app, sha256
 
 _RETRY_SECONDS = 2
 _UPLOAD_SECONDS = 30  # for the runner to finish leaving a message

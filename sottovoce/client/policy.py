@@ -10,11 +10,11 @@ from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, field
 
 from sottovoce.errors import SottovoceError
 from sottovoce.privacy.budget import Cap
-from sottovoce.runtime.codes import TASKS
+from sottovoce.protocol.messages import SiteCard
 from sottovoce.study.document import Document, read_document
 from sottovoce.study.faults import SettingError, unknown, validated
 from sottovoce.study.schema import MAX_EPSILON, MIN_EPSILON, Number, Section, Study, Whole
-from sottovoce.wire.messages import SiteCard
+from sottovoce.tasks import TASKS
 
 POLICY_VERSION = 1
 _COMMENTS = {
@@ -95,7 +95,7 @@ class Policy(Section):
     def objections(self, study: Study, card: SiteCard) -> list[str]:
         """Say why a study may not run. Only public facts decide, so a refusal tells nothing."""
         privacy = study.privacy
-        used = {name for leg in study.legs() for name in leg.stage.active}
+        used = {name for stage_run in study.stage_runs() for name in stage_run.stage.active}
         objectives = [] if "any" in self.objectives else sorted(used - set(self.objectives))
         tasks = sorted(set(card.tasks) - set(self.tasks))
         found = []

@@ -10,17 +10,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
+from sottovoce.client import SITE_LOG
 from sottovoce.client.folder import SiteFolder
-from sottovoce.client.gradients import Gradients
-from sottovoce.client.heldout import HeldOut, ScorerOf, exact_results, summed_histograms
-from sottovoce.client.log import SITE_LOG
-from sottovoce.client.people import People
+from sottovoce.client.gradients import Gradients, People
+from sottovoce.client.heldout import HeldOut, exact_results, summed_histograms
 from sottovoce.client.policy import Policy
-from sottovoce.methods.plan import charges_of, evaluation_mechanism, mechanism_for, releases_of
 from sottovoce.privacy.ledger import OverBudgetError, ReplyLostError
 from sottovoce.privacy.randomness import Randomness, SeededRandomness
-from sottovoce.study.schema import Study
-from sottovoce.wire.messages import (
+from sottovoce.protocol.messages import (
     Arrays,
     EvaluationRequest,
     Refusal,
@@ -31,6 +28,8 @@ from sottovoce.wire.messages import (
     packed,
     unpacked,
 )
+from sottovoce.strategies.plan import charges_of, evaluation_mechanism, mechanism_for, releases_of
+from sottovoce.study.schema import Study
 
 
 def refuse_outside_policy(policy: Policy, study: Study) -> None:
@@ -45,9 +44,9 @@ def refuse_outside_policy(policy: Policy, study: Study) -> None:
 class Site:
     """The only way out of a site's data. It takes the noise and the number of rounds from its own study.
 
-    The study's model has heads for ``tasks``. ``scorer_of`` turns models into what a device would run.
-    With ``once`` no round is charged twice, even if a crash took its reply or it is asked with other weights.
-    With ``apart`` each person is computed alone, which is slower and safe against crafted weights.
+    The study's model has heads for ``tasks``. No round is charged twice, even if a crash took its reply or it
+    is asked with other weights. Each person is computed alone, which is safe against crafted weights; a
+    simulation, whose coordinator is the user's own, opts out with ``shared_batches``.
     """
 
     def __init__(
@@ -56,22 +55,25 @@ class Site:
         tasks: Sequence[str],
         people: People,
         folder: SiteFolder,
-        scorer_of: ScorerOf,
         *,
-        once: bool = False,
-        apart: bool = False,
+        shared_batches: bool = False,
         device: str = "cpu",
     ) -> None:
         refuse_outside_policy(folder.policy(), study)
         self.card = folder.policy().card
         self.folder = folder
         self.faults = 0  # times that a person's part could not be computed; it never leaves the site
-        self._study, self._tasks, self._digest, self._legs = study, tuple(tasks), study.digest(), study.legs()
+        self._study, self._tasks, self._digest, self._stage_runs = (
+            study,
+            tuple(tasks),
+            study.digest(),
+            study.stage_runs(),
+        )
         self._plan = list(charges_of(study).items())
-        self._people, self._once, self._apart, self._device = people, once, apart, device
+        self._people, self._shared_batches, self._device = people, shared_batches, device
         self._leave_out(folder.ledger.book().withdrawn)
         wanted = study.privacy.private_evaluation and self.card.tasks
-        self._held_out = HeldOut(study, tasks, people.cache, scorer_of) if wanted else None
+        self._held_out = HeldOut(study, tasks, people.cache) if wanted else None
 
     def declare(self) -> SiteCard:
         """Return the site's public facts, if its policy still allows the study."""
@@ -81,12 +83,16 @@ class Site:
     def answer(self, request: RoundRequest) -> Arrays:
         """Return one noised mean gradient, or raise ``RefusedError`` before any data is touched."""
         self._check_study(request.study)
-        leg = self._legs[request.leg] if request.leg in range(len(self._legs)) else None
-        if not (leg and request.round in range(leg.stage.rounds) and self._gradients.sent(leg)):
+        stage_run = (
+            self._stage_runs[request.stage_run] if request.stage_run in range(len(self._stage_runs)) else None
+        )
+        if not (
+            stage_run and request.round in range(stage_run.stage.rounds) and self._gradients.sent(stage_run)
+        ):
             raise RefusedError(Refusal.MALFORMED, "The study has no such round for this site.")
-        _check_weights(request.weights, self._gradients.received(leg))
+        _check_weights(request.weights, self._gradients.received(stage_run))
         return self._release(
-            request.leg, request.round, request.weights, lambda rng: self._step(request, rng)
+            request.stage_run, request.round, request.weights, lambda rng: self._step(request, rng)
         )
 
     def evaluate(self, request: EvaluationRequest) -> Arrays:
@@ -96,7 +102,10 @@ class Site:
             raise RefusedError(Refusal.MALFORMED, "The study has no private evaluation for this site.")
         _check_weights(request.weights, held_out.received())
         return self._release(
-            len(self._legs), 0, request.weights, lambda rng: self._histograms(held_out, request.weights, rng)
+            len(self._stage_runs),
+            0,
+            request.weights,
+            lambda rng: self._histograms(held_out, request.weights, rng),
         )
 
     def _check_study(self, digest: str) -> None:
@@ -110,9 +119,9 @@ class Site:
         if objections := policy.objections(self._study, self.card):
             raise RefusedError(Refusal.OUTSIDE_POLICY, f"The policy now forbids it: {'; '.join(objections)}.")
         round_ = _hashed(f"{self._digest} {part} {number}", {})
-        request, once = round_ + _hashed(f"{self._tasks} {self.card}", weights), round_ if self._once else ""
+        request = round_ + _hashed(f"{self._tasks} {self.card}", weights)
         try:
-            receipt = self.folder.ledger.charge(request, charge, planned=planned, cap=policy.cap, once=once)
+            receipt = self.folder.ledger.charge(request, charge, planned=planned, cap=policy.cap, once=round_)
         except OverBudgetError as error:
             raise RefusedError(Refusal.OVER_BUDGET, f"It is over budget: {error}.") from error
         except ReplyLostError as error:
@@ -137,7 +146,7 @@ class Site:
             people.training,
             people.cache,
             self._device,
-            apart=self._apart,
+            shared_batches=self._shared_batches,
         )
         self._people, self._withdrawn = people, withdrawn
 
@@ -146,23 +155,23 @@ class Site:
         return Randomness() if seed is None else SeededRandomness(seed, f"{self.card.name} {part} {number}")
 
     def _step(self, request: RoundRequest, randomness: Randomness) -> Arrays:
-        leg, key = self._legs[request.leg], randomness.take(32)
-        mechanism = mechanism_for(leg.stage, releases_of(self._study)[request.leg], self.card)
+        stage_run, key = self._stage_runs[request.stage_run], randomness.take(32)
+        mechanism = mechanism_for(stage_run.stage, releases_of(self._study)[request.stage_run], self.card)
         chosen = mechanism.sample(self._gradients.people, randomness).tolist()
         noised = mechanism.release(self._clipped_sum(request, chosen, key), randomness)
-        shapes = self._gradients.sent(leg)
+        shapes = self._gradients.sent(stage_run)
         parts = np.split(noised, np.cumsum([math.prod(shape) for shape in shapes.values()])[:-1])
         return {name: part.reshape(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
 
     def _clipped_sum(self, request: RoundRequest, chosen: list[int], key: bytes) -> torch.Tensor:
         """Someone whose gradient raises an error adds zero, since a refusal would show that they are here."""
-        leg = self._legs[request.leg]
+        stage_run = self._stage_runs[request.stage_run]
         try:
-            return self._gradients.clipped_sum(leg, request.round, request.weights, chosen, key)
+            return self._gradients.clipped_sum(stage_run, request.round, request.weights, chosen, key)
         except Exception:
             if len(chosen) <= 1:
                 self._fault("A participant's gradient failed")
-                size = sum(math.prod(shape) for shape in self._gradients.sent(leg).values())
+                size = sum(math.prod(shape) for shape in self._gradients.sent(stage_run).values())
                 return torch.zeros(size, dtype=torch.float64)
         half = len(chosen) // 2
         return self._clipped_sum(request, chosen[:half], key) + self._clipped_sum(request, chosen[half:], key)

@@ -4,6 +4,7 @@ It stands in for Flower's SuperExec, which would start a process for each messag
 coordinator had sent.
 """
 
+import os
 import signal
 import threading
 import time
@@ -19,11 +20,22 @@ from flwr.supercore.heartbeat import HeartbeatSender, make_task_heartbeat_fn_htt
 from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
 
-from sottovoce.client.log import SITE_LOG
-from sottovoce.wire.messages import Refusal
+from sottovoce.client import SITE_LOG
+from sottovoce.client.deployed_app import deployed_app
+from sottovoce.protocol.messages import Refusal
 
 _BUSY_POLL_SECONDS, _IDLE_POLL_SECONDS = 0.1, 1.0
 _BUSY_SECONDS = 10  # after a message, the next is likely soon
+
+
+def serve(site: str, corpus: str, port: str, secret: str, *plugins: str) -> None:
+    """Be a site's worker. It downloads nothing: any model was fetched when its study was approved."""
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    if plugins:
+        from sottovoce.methods.objective import load_plugins  # it brings torch with it
+
+        load_plugins(plugins)
+    work(deployed_app(Path(site), Path(corpus)), int(port), secret)
 
 
 def work(app: ClientApp, port: int, secret: str) -> None:

@@ -19,7 +19,7 @@ def _corpus(found: dict[str, Any]) -> list[str]:
     length = f"{hours:,.1f} hours" if hours >= 1 else f"{found['seconds'] / 60:.1f} minutes"
     facts = {
         "People": f"{found['participants']:,}",
-        "Recordings": f"{found['recordings']:,}, {length} before the voice gate",
+        "Recordings": f"{found['recordings']:,}, {length} before the VAD",
         "Transcripts": f"{found['transcribed']:,}",
         "Depression": _depression(found),
         "Agitation": _spread(found["agitation"], "mean"),

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from sottovoce.edge.folder import Folder
 from sottovoce.edge.hearing import TASK
-from sottovoce.edge.link.shelf import Shelf
+from sottovoce.edge.link.model_store import ModelStore
 from sottovoce.edge.onboarding import Onboarding, load_onboarding
 from sottovoce.edge.wearer import Wearer
 from sottovoce.errors import SottovoceError
+from sottovoce.protocol.devices import Condition
 from sottovoce.runtime.bundle import Bundle, load_bundle
-from sottovoce.wire.devices import Condition
 
 Trouble = tuple[Condition, str]
 
@@ -37,7 +37,7 @@ def load_model(path: Path) -> Bundle:
     return model
 
 
-def released_models(shelf: Shelf, log: Callable[[str], None]) -> Iterator[Bundle]:
+def released_models(shelf: ModelStore, log: Callable[[str], None]) -> Iterator[Bundle]:
     """Yield the shelf's models that open, newest first."""
     for release in shelf.usable():
         try:
@@ -53,7 +53,7 @@ def released_models(shelf: Shelf, log: Callable[[str], None]) -> Iterator[Bundle
 
 def models_at_hand(folder: Folder, named: Path | None, log: Callable[[str], None]) -> list[Bundle]:
     """Return the named model, or every release, newest first. Raise if there is none."""
-    models = [load_model(named)] if named else list(released_models(Shelf(folder.path), log))
+    models = [load_model(named)] if named else list(released_models(ModelStore(folder.path), log))
     if not models:
         raise SottovoceError(
             f"{folder.path}: holds no model. Give --model, or enrol the device and start "
@@ -69,7 +69,7 @@ class Choice:
         self.fitted: Fitted | None = None
         self.trouble: Trouble | None = None
         self._folder, self._named, self._log = folder, named, log
-        self._shelf = Shelf(folder.path)
+        self._shelf = ModelStore(folder.path)
         self.choose()
 
     def outdated(self) -> bool:

@@ -1,4 +1,4 @@
-"""From one tick's samples to a reading. The voice gate runs before this, and nothing here keeps audio."""
+"""From one tick's samples to a reading. The VAD runs before this, and nothing here keeps audio."""
 
 from dataclasses import dataclass
 
@@ -23,9 +23,9 @@ _LEAST_SPEECH_SECONDS = 0.9
 class Heard:
     """What a model makes of some speech. The arrays are biometric, and stay on the device."""
 
-    embeddings: Floats  # (voters, windows, 128)
+    embeddings: Floats  # (members, windows, 128)
     agitation: float  # 0 to 4
-    trait: Floats  # (64,): the first voter's mean over the windows
+    trait: Floats  # (64,): the first member's mean over the windows
 
 
 def speech_seconds(chunks: NDArray[np.bool_]) -> float:
@@ -59,7 +59,7 @@ def interpret(scorer: Scorer, embeddings: Floats, earlier: Floats | None = None)
     readings = scorer.read(joined(earlier, embeddings) if scorer.settings.fusion else embeddings)
     scores = np.array([reading.scores[TASK][-count:] for reading in readings])
     agitation = verdict(combined(scores.T, TASK, rule), TASK, rule)
-    return Heard(embeddings, agitation, scorer.voters[0].heads.exact_traits(embeddings[0]).mean(axis=0))
+    return Heard(embeddings, agitation, scorer.members[0].heads.exact_traits(embeddings[0]).mean(axis=0))
 
 
 def joined(earlier: Floats | None, embeddings: Floats) -> Floats:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from sottovoce.edge.folder import DAMAGE, refuse_newer, versioned
 from sottovoce.errors import SottovoceError
-from sottovoce.wire.devices import Condition, Flag
+from sottovoce.protocol.devices import Condition, Flag
 
 MINUTES_A_FILE = 24 * 60
 KEEP_DAYS = 90

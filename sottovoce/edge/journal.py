@@ -14,7 +14,7 @@ from sottovoce.edge.history import History, Minute
 from sottovoce.edge.monitor import Tick
 from sottovoce.edge.review import WINDOW_SECONDS, Review
 from sottovoce.edge.status import Status, load_status, save_status
-from sottovoce.wire.devices import MAX_FLAGS, Condition, Flag
+from sottovoce.protocol.devices import MAX_FLAGS, Condition, Flag
 
 _TICKS_A_MINUTE = 60 // TICK_SECONDS
 

@@ -8,7 +8,7 @@ from sottovoce.edge.journal import Journal
 from sottovoce.edge.monitor import Monitor, Rules, Tick
 from sottovoce.edge.sources import Sound, Source
 from sottovoce.edge.wearer import DRIFT_LIMIT, Drift
-from sottovoce.wire.devices import Condition, Health
+from sottovoce.protocol.devices import Condition, Health
 
 _PAUSED = (Condition.PAUSED, "Listening is paused. `sottovoce edge resume` ends the pause.")
 _NO_CLOCK = (Condition.CLOCK_UNSET, "The clock is not set, so dates are guesses. Monitoring goes on.")

@@ -8,7 +8,7 @@ from pathlib import Path
 from sottovoce.edge.folder import DAMAGE, Folder, refuse_newer, versioned
 from sottovoce.edge.history import History, flags_in
 from sottovoce.files import write_atomically
-from sottovoce.wire.devices import MAX_FLAGS, Condition, Flag, Health
+from sottovoce.protocol.devices import MAX_FLAGS, Condition, Flag, Health
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from sottovoce.edge.clock import spelled
 from sottovoce.edge.folder import Folder
 from sottovoce.edge.hearing import TICK_SECONDS
 from sottovoce.edge.history import History, Minute, flags_in
-from sottovoce.wire.devices import Condition
+from sottovoce.protocol.devices import Condition
 
 T = TypeVar("T")
 Placed = list[tuple[int, Minute]]  # each with its minute of the day

@@ -4,7 +4,7 @@ import numpy as np
 
 from sottovoce.audio.features import Features
 from sottovoce.evaluation.metrics import Cases, Numbers
-from sottovoce.runtime.codes import TASK_RANGES
+from sottovoce.tasks import TASK_RANGES
 
 
 def loudness_db(features: Features) -> float:

@@ -110,7 +110,7 @@ def under_conditions(
 
 
 def _compared(roster: Roster, scores: dict[str, Numbers], clean: dict[str, Numbers]) -> dict[str, Any]:
-    """Judge the recordings in which the voice gate still heard speech, against the same ones clean."""
+    """Judge the recordings in which the VAD still heard speech, against the same ones clean."""
     scored, tasks = np.flatnonzero(np.isfinite(list(scores.values())).all(axis=0)), {}
     for task in scores:
         if (judge := Judge(task, roster.take(scored))).cases.rows:

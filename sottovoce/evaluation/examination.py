@@ -57,7 +57,7 @@ class Examination:
         """Return the report's ``results``, ``leakage`` and ``maps``."""
         listener, found = self.listener, {task: self._results(task, rivals) for task in self.outputs.scores}
         results = {task: result for task, result in found.items() if result}
-        embeddings = listener.embeddings(self.scorer.voters[0].encode, listener.everyone)
+        embeddings = listener.embeddings(self.scorer.members[0].encode, listener.everyone)
         views = comparison_views(listener, embeddings) if self.has_enough_people else {}
         target = Target(
             roster=listener.roster,

@@ -14,7 +14,7 @@ from sottovoce.evaluation.estimates import (
 )
 from sottovoce.evaluation.metrics import Numbers, is_positive, score_bands, weighted_figures
 from sottovoce.evaluation.roster import AGE_BANDS, Roster, Rows
-from sottovoce.runtime.codes import TASK_RANGES
+from sottovoce.tasks import TASK_RANGES
 
 HEADLINE = {"agitation": ("auc", "spearman", "rmse"), "depression": ("auc", "macro_f1", "brier")}
 _GROUPINGS = {"site": "site", "sex": "sex", "age": "age", "visit": "visits in a known order"}

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from sottovoce.evaluation.metrics import AGITATED_FROM, Numbers, cases_of
-from sottovoce.runtime.codes import TASK_RANGES
+from sottovoce.tasks import TASK_RANGES
 
 # As shares of the task's range. Each band adds noise, so there are few; the middle edge is the threshold.
 EDGES = (0.15, 0.25, 0.35, 0.43, 0.5, 0.57, 0.65, 0.75, 0.85)

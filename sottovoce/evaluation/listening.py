@@ -30,7 +30,7 @@ class Outputs:
     codes: Sequence[np.ndarray]  # (windows, values)
     window_scores: Mapping[str, Sequence[np.ndarray]]  # by task
     scores: Mapping[str, Numbers]
-    votes: Mapping[str, Numbers]  # (recordings, voters)
+    votes: Mapping[str, Numbers]  # (recordings, members)
 
     @classmethod
     def averaged(
@@ -55,7 +55,7 @@ class Listener:
         self,
         sites: BySite,
         front_end: FrontEnd,
-        heard_as: Input,
+        model_input: Input,
         cache: FeatureCache,
         progress: Progress = SILENT,
     ) -> None:
@@ -64,7 +64,7 @@ class Listener:
         self.everyone: Rows = np.arange(len(self.recordings))
         self.front_end = front_end
         self.entries = [entry for _, _, entry in each_recording(sites)]
-        self._heard_as, self._cache, self._progress = heard_as, cache, progress
+        self._model_input, self._cache, self._progress = model_input, cache, progress
         self._encoded: dict[bytes, dict[int, Floats]] = {}
 
     @cached_property
@@ -89,9 +89,9 @@ class Listener:
     def windows(self, row: int) -> Iterator[Floats]:
         """Yield one recording's windows as a model hears them, a few at a time."""
         entry = self.entries[row]
-        frames = self._heard_as.frames(self.recordings[row].source, entry, self._cache)
+        frames = self._model_input.frames(self.recordings[row].source, entry, self._cache)
         return map(
-            self._heard_as.level, self._cut(frames, window_starts(entry.load().voiced, self.front_end))
+            self._model_input.level, self._cut(frames, window_starts(entry.load().voiced, self.front_end))
         )
 
     def embeddings(self, encode: _Encode, rows: Rows) -> list[Floats]:
@@ -104,7 +104,7 @@ class Listener:
 
     def outputs(self, scorer: Scorer, rows: Rows) -> Outputs:
         """Return what ``scorer.score`` gives for each of these recordings."""
-        by_voter = [[v.heads.read(own) for own in self.embeddings(v.encode, rows)] for v in scorer.voters]
+        by_voter = [[v.heads.read(own) for own in self.embeddings(v.encode, rows)] for v in scorer.members]
         rule, window_scores, votes = scorer.settings.voting, {}, {}
         for task in scorer.settings.tasks:
             each = [np.array([r.scores[task] for r in own]) for own in zip(*by_voter, strict=True)]

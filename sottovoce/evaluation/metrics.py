@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from sottovoce.runtime.codes import TASK_RANGES
+from sottovoce.tasks import TASK_RANGES
 
 AGITATED_FROM = 2.0  # on the 0-4 scale
 CALIBRATION_BANDS = 10

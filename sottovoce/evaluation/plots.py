@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 import numpy as np
 
 from sottovoce.evaluation.words import FIGURES, PREDICTORS
-from sottovoce.runtime.codes import TASK_RANGES
+from sottovoce.tasks import TASK_RANGES
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

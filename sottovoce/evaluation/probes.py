@@ -16,7 +16,7 @@ from sottovoce.evaluation.leakage.attributes import fit_quietly
 from sottovoce.evaluation.listening import Outputs
 from sottovoce.evaluation.metrics import Numbers
 from sottovoce.evaluation.roster import Roster, Rows
-from sottovoce.runtime.codes import TASK_RANGES
+from sottovoce.tasks import TASK_RANGES
 
 _FREEDOMS = (0.03, 0.3, 3.0, 30.0)  # inverse penalties, where each person has a weight of 1
 _PARTS = 3

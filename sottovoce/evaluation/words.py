@@ -5,7 +5,7 @@ from typing import Any
 
 PREDICTORS = {
     "model": "This model",
-    "with_text": "With text voters",
+    "with_text": "With text members",
     "public_start": "Before federation",
     "pooled_no_dp": "Pooled, no DP",
     "loudness": "Loudness meter",

@@ -7,7 +7,7 @@ from sottovoce.errors import SottovoceError
 from sottovoce.hub.keys import Keys
 from sottovoce.hub.repository import Repository
 from sottovoce.hub.store import Address, Hub, create_database, open_hub
-from sottovoce.wire.certificates import Authority, new_key
+from sottovoce.pki.certificates import Authority, new_key
 
 
 def create_hub(folder: Path, host: str, port: int, root_key: Path | None = None) -> None:

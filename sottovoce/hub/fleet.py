@@ -6,9 +6,9 @@ import time
 from sottovoce.errors import SottovoceError
 from sottovoce.hub.repository import Repository
 from sottovoce.hub.store import DAY, Hub, checked_name
-from sottovoce.wire.certificates import Authority
-from sottovoce.wire.devices import Report
-from sottovoce.wire.invitations import Invitation
+from sottovoce.pki.certificates import Authority
+from sottovoce.pki.invitations import Invitation
+from sottovoce.protocol.devices import Report
 
 _FLAGS_KEPT = 1000  # for each device
 _RETENTION_DAYS = 90

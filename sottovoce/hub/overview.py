@@ -5,8 +5,8 @@ from typing import Any
 
 from sottovoce.hub.repository import Repository
 from sottovoce.hub.store import Hub
-from sottovoce.wire.device_catalogue import Offer
-from sottovoce.wire.devices import Condition, UpdateFault
+from sottovoce.protocol.device_catalogue import Offer
+from sottovoce.protocol.devices import Condition, UpdateFault
 
 SILENT_MINUTES = 10
 _CONDITIONS = {

@@ -10,8 +10,8 @@ from sottovoce.errors import SottovoceError
 from sottovoce.hub.fleet import device_labelled
 from sottovoce.hub.repository import Repository
 from sottovoce.hub.store import Hub
+from sottovoce.protocol.device_catalogue import MAX_TARGET_BYTES, Offer
 from sottovoce.runtime.bundle import Bundle, load_bundle, read_bundle
-from sottovoce.wire.device_catalogue import MAX_TARGET_BYTES, Offer
 
 NO_DP, SIMULATION = "no-dp", "simulation"
 _REASONS = {

@@ -17,7 +17,7 @@ from tuf.api.metadata import Metadata, MetaFile, Root, Signed, Snapshot, TargetF
 from sottovoce.errors import SottovoceError
 from sottovoce.hub.keys import ROLES, Keys
 from sottovoce.hub.store import DATABASE, Hub
-from sottovoce.wire.device_catalogue import CATALOGUE, Offer, catalogue_bytes, read_catalogue
+from sottovoce.protocol.device_catalogue import CATALOGUE, Offer, catalogue_bytes, read_catalogue
 
 _LIFETIME_DAYS = {"root": 3 * 365, "targets": 365, "snapshot": 7, "timestamp": 7}
 _WARNING_DAYS = 90

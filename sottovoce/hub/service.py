@@ -15,10 +15,10 @@ from sottovoce.errors import SottovoceError
 from sottovoce.hub import fleet
 from sottovoce.hub.repository import Repository
 from sottovoce.hub.store import Hub
-from sottovoce.wire.certificates import Authority
-from sottovoce.wire.device_calls import SERVICE, Call, grpc
-from sottovoce.wire.devices import Report
-from sottovoce.wire.throttle import Throttle
+from sottovoce.pki.certificates import Authority
+from sottovoce.protocol.device_calls import SERVICE, Call, grpc
+from sottovoce.protocol.devices import Report
+from sottovoce.web import Throttle
 
 _CERTIFICATE_DAYS = 365
 _PIECE_BYTES = 64_000

@@ -18,9 +18,9 @@ from sottovoce.hub.repository import Repository
 from sottovoce.hub.service import Service
 from sottovoce.hub.staff_server import StaffServer
 from sottovoce.hub.store import Address, Hub
-from sottovoce.wire.addresses import address
-from sottovoce.wire.certificates import Authority, new_key
-from sottovoce.wire.device_calls import MAX_MESSAGE_BYTES, grpc
+from sottovoce.pki.certificates import Authority, new_key
+from sottovoce.protocol.addresses import address
+from sottovoce.protocol.device_calls import MAX_MESSAGE_BYTES, grpc
 
 _POLL_SECONDS = 0.2
 _UPKEEP_SECONDS = 3600

@@ -18,7 +18,7 @@ from sottovoce.errors import SottovoceError
 from sottovoce.hub import accounts, fleet
 from sottovoce.hub.overview import SILENT_MINUTES, ago, overview, when
 from sottovoce.hub.store import Hub
-from sottovoce.wire.throttle import Throttle
+from sottovoce.web import Throttle
 
 _COOKIE = "__Host-session"
 _MAX_FORM_BYTES = 4096

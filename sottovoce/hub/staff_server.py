@@ -11,8 +11,8 @@ from sottovoce.errors import SottovoceError
 from sottovoce.files import write_atomically
 from sottovoce.hub.staff import staff_app
 from sottovoce.hub.store import Hub
-from sottovoce.wire.certificates import Authority, new_key
-from sottovoce.wire.web import web_server
+from sottovoce.pki.certificates import Authority, new_key
+from sottovoce.web import web_server
 
 _MOST_CONNECTIONS = 200
 _CERTIFICATE_DAYS = 90  # browsers refuse long ones, so the upkeep renews it

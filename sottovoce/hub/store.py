@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sottovoce.errors import SottovoceError
-from sottovoce.wire.invitations import InvitationBook
+from sottovoce.pki.invitations import InvitationBook
 
 DATABASE = "hub.sqlite"
 DAY = 86_400

@@ -7,7 +7,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sottovoce.methods.objective import Heard, Objective, Person, Settings, Setup
+from sottovoce.methods.objective import Objective, ParticipantAudio, Person, Settings, Setup
 from sottovoce.methods.ussd import task_embedding
 from sottovoce.models.backbones.base import WIDTH
 from sottovoce.runtime.codes import STATE_VALUES
@@ -34,7 +34,7 @@ class Adversary(Objective):
         super().__init__(settings, setup)
         self.head = nn.Linear(STATE_VALUES if setup.model.code == "shared" else WIDTH, settings.classes)
 
-    def describe(self, heard: Heard) -> np.ndarray:
+    def describe(self, heard: ParticipantAudio) -> np.ndarray:
         """The person's class, for each recording."""
         digest = hashlib.sha256(heard.participant.id.encode(errors="surrogatepass")).digest()
         return np.full((len(heard.participant.recordings), 1), int.from_bytes(digest) % self.settings.classes)

@@ -12,7 +12,7 @@ from sottovoce.methods.learner import Learner, block_of
 from sottovoce.methods.objective import OBJECTIVES, Settings, Setup
 from sottovoce.models.backbones.base import Backbone
 from sottovoce.models.backbones.registry import build_backbone
-from sottovoce.models.inputs import Input, input_columns, open_input
+from sottovoce.models.inputs import input_columns
 from sottovoce.models.public import PublicWeights, public_weights
 from sottovoce.models.voice import MODEL_BLOCKS, Unchanged, VoiceModel
 from sottovoce.study.faults import SettingError, unknown, validated
@@ -31,15 +31,15 @@ def resolve_study(study: Study) -> Study:
 
 
 def build_learner(
-    study: Study, tasks: Sequence[str], voter: int = 0, public: PublicWeights | None = None
+    study: Study, tasks: Sequence[str], member: int = 0, public: PublicWeights | None = None
 ) -> Learner:
-    """Return one voter's learner at its starting point, which is the same for every party."""
+    """Return one member's learner at its starting point, which is the same for every party."""
     public = public or public_weights(study.model.weights)
-    front_end, text = study.front_end, voter >= study.voting.seeds
+    front_end, text = study.front_end, member >= study.voting.seeds
     columns = input_columns(front_end.input, front_end.frames, front_end.wav2vec2_model)
     setup = Setup(model=study.model, frames=front_end.window_frames, columns=columns, public=public)
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(voter)
+        torch.manual_seed(member)
         if text:
             model = VoiceModel(Unchanged(), ModelSettings(state_width="fp16"), tasks)
         else:
@@ -53,14 +53,8 @@ def build_learner(
 
 
 def build_learners(study: Study, tasks: Sequence[str]) -> list[Learner]:
-    """Return a learner for every voter of the study, speech first and then text."""
-    return [build_learner(study, tasks, voter) for voter in range(study.legs()[-1].voter + 1)]
-
-
-def study_input(study: Study) -> Input:
-    """Return what the study's model hears, ready to use."""
-    front_end = study.front_end
-    return open_input(front_end.input, front_end.frames, wav2vec2_model=front_end.wav2vec2_model)
+    """Return a learner for every member of the study, speech first and then text."""
+    return [build_learner(study, tasks, member) for member in range(study.stage_runs()[-1].member + 1)]
 
 
 def untrained_blocks(study: Study, learner: Learner) -> list[str]:

@@ -13,8 +13,9 @@ from sottovoce.methods.objective import Objective, Person
 from sottovoce.models.quantize import rounded_weight
 from sottovoce.models.voice import VoiceModel
 from sottovoce.privacy.step import PersonLoss, Tensors, Trunk
-from sottovoce.runtime.codes import STATE_VALUES, TASKS
+from sottovoce.runtime.codes import STATE_VALUES
 from sottovoce.study.schema import Stage
+from sottovoce.tasks import TASKS
 
 _HELPER_SCALE = 0.01  # a critic is pretrained, and must not use up the clip norm
 _ENCODER = "model.encoder."

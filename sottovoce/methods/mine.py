@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sottovoce.corpora.cohort import Participant
 from sottovoce.methods.critic import Critic, sentence_coordinates
-from sottovoce.methods.objective import Heard, Objective, Person, Settings, Setup
+from sottovoce.methods.objective import Objective, ParticipantAudio, Person, Settings, Setup
 from sottovoce.methods.sentences import ATTRIBUTE_SENTENCES, TOPIC_SENTENCES, fitting_sentences
 from sottovoce.models.text import DEFAULT_TEXT_MODEL, embed_sentences
 from sottovoce.runtime.codes import STATE_VALUES
@@ -54,7 +54,7 @@ class Mine(Objective):
         self.register_buffer("_bank", bank, persistent=False)
         self.critic = Critic(STATE_VALUES, settings.critic, time_aware=settings.time_aware)
 
-    def describe(self, heard: Heard) -> np.ndarray:
+    def describe(self, heard: ParticipantAudio) -> np.ndarray:
         """Mark the sentences that may be each recording's. If nothing is known all are, which adds zero."""
         person = heard.participant
         if self.settings.source == "attributes":

@@ -5,8 +5,11 @@ handed one person at a time and must keep nothing between calls: what it learns 
 which are trained from the same clipped and noised gradient as the model.
 """
 
-from collections.abc import Sequence
+import runpy
+import traceback
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -17,8 +20,8 @@ from sottovoce.corpora.cohort import Participant
 from sottovoce.errors import SottovoceError
 from sottovoce.models.public import PublicWeights
 from sottovoce.models.voice import MODEL_BLOCKS, VoiceModel
-from sottovoce.runtime.codes import TASKS
 from sottovoce.study.schema import ModelSettings, Section
+from sottovoce.tasks import TASKS
 
 OBJECTIVES: dict[str, type["Objective"]] = {}
 
@@ -38,7 +41,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Heard:
+class ParticipantAudio:
     """One participant, with only the recordings that hold speech."""
 
     participant: Participant
@@ -114,7 +117,7 @@ class Objective(nn.Module):
         """Return how many random numbers the loss needs for this many windows; it may draw none itself."""
         return 0
 
-    def describe(self, heard: Heard) -> np.ndarray:
+    def describe(self, heard: ParticipantAudio) -> np.ndarray:
         """Return a row of numbers for each of one person's recordings. It runs once, before training."""
         return np.empty((len(heard.participant.recordings), 0), np.float32)
 
@@ -139,3 +142,19 @@ def unit_vectors(rows: Tensor, *, shortest: float = 1e-12) -> Tensor:
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
     """Return the mean where the mask is set, or zero if it is set nowhere."""
     return (values * mask).sum() / mask.sum().clamp(min=1)
+
+
+def load_plugins(paths: Iterable[str | Path] | None) -> None:
+    """Run Python files, so that each ``Objective`` in them becomes known by its name.
+
+    Only the person at the keyboard can name such a file; a study cannot.
+    """
+    for path in map(Path, paths or ()):
+        if not path.is_file():
+            raise SottovoceError(f"{path}: does not exist. Give a Python file that defines an Objective.")
+        try:
+            runpy.run_path(str(path), run_name=f"sottovoce_plugin_{path.stem}")
+        except Exception as error:
+            lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
+            place = f"{path}, line {lines[-1]}" if lines else path
+            raise SottovoceError(f"{place}: {type(error).__name__}: {error}") from error

@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from sottovoce.corpora.cohort import Participant
 from sottovoce.methods.objective import Objective, Person, Settings, masked_mean
-from sottovoce.runtime.codes import TASK_RANGES, TASKS
 from sottovoce.study.schema import Weight
+from sottovoce.tasks import TASK_RANGES, TASKS
 
 
 class TaskSettings(Settings):

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from sottovoce.corpora.cohort import Participant
-from sottovoce.methods.objective import Heard, Objective, Person, Settings, Setup, unit_vectors
+from sottovoce.methods.objective import Objective, ParticipantAudio, Person, Settings, Setup, unit_vectors
 from sottovoce.models.speakers import speaker_model
 
 
@@ -32,7 +32,7 @@ class Ussd(Objective):
         super().__init__(settings, setup)
         self._speakers = speaker_model(settings.speaker_model, setup.public)
 
-    def describe(self, heard: Heard) -> np.ndarray:
+    def describe(self, heard: ParticipantAudio) -> np.ndarray:
         """Each recording's speaker embedding."""
         return self._speakers.embed([r.source for r in heard.participant.recordings], heard.cache)
 

@@ -8,9 +8,10 @@ from torch.nn import functional
 
 from sottovoce.models.backbones.base import WIDTH
 from sottovoce.models.quantize import as_half, rounded_weight
-from sottovoce.runtime.codes import STATE_VALUES, TASKS
+from sottovoce.runtime.codes import STATE_VALUES
 from sottovoce.runtime.heads import NORM_EPSILON
 from sottovoce.study.schema import ModelSettings
+from sottovoce.tasks import TASKS
 
 TRAIT_VALUES = 64
 # A bias moves a score less than 128 weights do, so it is stored small and scaled up to keep pace with them.

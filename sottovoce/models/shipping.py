@@ -1,21 +1,35 @@
-"""From a study's trained models to a bundle, or to a scorer that stays on this machine."""
+"""From a study's trained models to a bundle, or to a scorer that stays on this machine.
+
+Any threshold comes from public or synthetic speech, never from patients.
+"""
 
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
+
+from sottovoce.audio.cache import FeatureCache
 from sottovoce.audio.frontend import Floats
+from sottovoce.audio.windows import cut, window_starts
+from sottovoce.corpora.read import read_corpus
+from sottovoce.corpora.speech import find_speech
+from sottovoce.corpora.synthetic.cohort import write_small_cohort
 from sottovoce.models.export import head_settings, head_tensors, torch_encoder
-from sottovoce.models.inputs.base import Input
+from sottovoce.models.inputs import study_input
+from sottovoce.models.public import public_weights
 from sottovoce.models.tflite.encoder import can_export, encoder_tflite
 from sottovoce.models.voice import VoiceModel
-from sottovoce.runtime.bundle import StoredVoter, bundle_bytes, read_bundle
+from sottovoce.progress import SILENT
+from sottovoce.runtime.bundle import StoredMember, bundle_bytes, read_bundle
 from sottovoce.runtime.heads import Heads
-from sottovoce.runtime.scorer import Scorer, Voter
+from sottovoce.runtime.scorer import EnsembleMember, Scorer
 from sottovoce.study.schema import Study
 
-PublicEmbeddings = Callable[[VoiceModel], Floats]
+_SYNTHETIC_PEOPLE = 12
 
 
 def goes_to_a_device(model: VoiceModel) -> bool:
@@ -24,19 +38,13 @@ def goes_to_a_device(model: VoiceModel) -> bool:
 
 
 def exported(
-    models: Sequence[VoiceModel],
-    study: Study,
-    public: PublicEmbeddings,
-    *,
-    privacy: dict[str, Any],
-    about: dict[str, Any],
+    models: Sequence[VoiceModel], study: Study, *, privacy: dict[str, Any], about: dict[str, Any]
 ) -> bytes:
-    """Return the bundle of a study's voters."""
+    """Return the bundle of a study's ensemble."""
     front_end = study.front_end.frames
     stored = [
-        StoredVoter(
-            encoder_tflite(model.encoder, front_end.window_frames, front_end.mels),
-            head_tensors(model, partial(public, model)),
+        StoredMember(
+            encoder_tflite(model.encoder, front_end.window_frames, front_end.mels), _heads(study, model)
         )
         for model in models
     ]
@@ -45,26 +53,48 @@ def exported(
     )
 
 
-def shipped(
-    models: Sequence[VoiceModel],
-    study: Study,
-    public: PublicEmbeddings,
-    heard_as: Input,
-    *,
-    privacy: dict[str, Any],
-    about: dict[str, Any],
+def ship(
+    study: Study, models: Sequence[VoiceModel], *, privacy: dict[str, Any], about: dict[str, Any]
 ) -> tuple[bytes | None, Scorer]:
-    """Return the models' bundle, if they can have one, and the scorer that stands for them."""
-    if not goes_to_a_device(models[0]):
-        return None, _local_scorer(models, study, public, heard_as)
-    bundle = exported(models, study, public, privacy=privacy, about=about)
-    return bundle, read_bundle(io.BytesIO(bundle), "The new model").scorer
+    """Return the models' bundle, if they can have one, and the scorer that stands for them.
 
-
-def _local_scorer(
-    models: Sequence[VoiceModel], study: Study, public: PublicEmbeddings, heard_as: Input
-) -> Scorer:
-    """Return a scorer that runs the encoders in torch, and everything after them as a device would."""
+    Without a bundle, the scorer runs the encoders in torch and everything after them as a device would.
+    """
+    if goes_to_a_device(models[0]):
+        bundle = exported(models, study, privacy=privacy, about=about)
+        return bundle, read_bundle(io.BytesIO(bundle), "The new model").scorer
     settings = head_settings(models[0], study.voting)
-    voters = [Voter(torch_encoder(m), Heads(head_tensors(m, partial(public, m)), settings)) for m in models]
-    return Scorer(voters, study.front_end.frames, settings, heard_as.level)
+    members = [
+        EnsembleMember(torch_encoder(model), Heads(_heads(study, model), settings)) for model in models
+    ]
+    return None, Scorer(members, study.front_end.frames, settings, study_input(study).level)
+
+
+def device_scorer(study: Study, models: Sequence[VoiceModel]) -> Scorer:
+    """Return what a device would run."""
+    return ship(study, models, privacy={}, about={})[1]
+
+
+def public_embeddings(study: Study, model: VoiceModel) -> Floats:
+    """Return the public encoder's stored embeddings or, for any other, those of synthetic voices."""
+    if study.has_frozen_encoder:
+        return public_weights(study.model.weights).tensors["embeddings"].numpy()
+    front_end, model_input, encode = study.front_end.frames, study_input(study), torch_encoder(model)
+    with TemporaryDirectory() as scratch:
+        cohort = read_corpus(write_small_cohort(Path(scratch) / "voices", people=_SYNTHETIC_PEOPLE))
+        cache, embeddings = FeatureCache(Path(scratch) / "cache"), []
+        for speaker in find_speech(cohort.participants, front_end, cache, SILENT)[0]:
+            windows = [
+                cut(
+                    model_input.frames(recording.source, entry, cache),
+                    window_starts(entry.load().voiced, front_end),
+                    front_end.window_frames,
+                )
+                for recording, entry in zip(speaker.participant.recordings, speaker.entries, strict=True)
+            ]
+            embeddings.append(encode(model_input.level(np.concatenate(windows, dtype=np.float32))))
+    return np.concatenate(embeddings)
+
+
+def _heads(study: Study, model: VoiceModel) -> dict[str, np.ndarray]:
+    return head_tensors(model, partial(public_embeddings, study, model))

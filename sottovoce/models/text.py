@@ -27,7 +27,7 @@ def embed_sentences(name: str, sentences: Sequence[str]) -> Floats:
 
 
 def text_features(name: str, sentences: Sequence[str]) -> Floats:
-    """Return (sentences, 128) for a text voter, on the scale of an encoder's output."""
+    """Return (sentences, 128) for a text member, on the scale of an encoder's output."""
     embeddings = embed_sentences(name, sentences)
     return embeddings @ fixed_projection(embeddings.shape[1])
 

@@ -12,14 +12,14 @@ from sottovoce.models.backbones.base import Backbone, Encoded
 from sottovoce.models.fusion import Fusion
 from sottovoce.models.heads import Adapter, StateHead, TaskHead, TraitHead
 from sottovoce.models.quantize import rounded_state
-from sottovoce.runtime.codes import TASK_RANGES
 from sottovoce.study.schema import ModelSettings
+from sottovoce.tasks import TASK_RANGES
 
 MODEL_BLOCKS = ("encoder", "adapter", "trait", "state", "fusion", "heads")
 
 
 class Unchanged(Backbone):
-    """The encoder of a text voter, whose windows of one frame are embeddings already."""
+    """The encoder of a text member, whose windows of one frame are embeddings already."""
 
     def forward(self, windows: Tensor) -> Encoded:
         """Return the frames as they are."""

@@ -31,7 +31,7 @@ from sottovoce.privacy.chain import (
     Withdrawal,
     event_in,
 )
-from sottovoce.privacy.mark import Mark
+from sottovoce.privacy.high_water_mark import HighWaterMark
 
 _LOCK_WAIT_SECONDS = 60
 _REPLIES_KEPT = 4  # for each study
@@ -70,7 +70,7 @@ class Receipt:
 
 def create_ledger(path: Path, marks: Path, *, cohort: str, holdout: float, meter: Filter) -> "Ledger":
     """Start a cohort's ledger. Nothing else ever creates one."""
-    mark, key = Mark(marks, cohort), secrets.token_bytes(32)
+    mark, key = HighWaterMark(marks, cohort), secrets.token_bytes(32)
     if mark.path.exists():
         raise LedgerError(
             f"{mark.path}: the cohort {cohort} already has a ledger, and a second would forget what its "
@@ -99,7 +99,7 @@ class Ledger:
         with _locked(path) as database:
             self.opening, self._key = _opening_of(database, path)
         self.meter = Filter(self.opening.renyi_order)
-        self.mark = Mark(marks, self.opening.cohort)
+        self.mark = HighWaterMark(marks, self.opening.cohort)
         self._book = Book()
         self._seen: tuple[int, ...] = ()  # the file, as this object last left it
         self.book()
@@ -276,7 +276,7 @@ def _opening_of(database: sqlite3.Connection, path: Path) -> tuple[Opening, byte
     return opening, row[1]
 
 
-def _commit(database: sqlite3.Connection, entry: Entry, mark: Mark) -> None:
+def _commit(database: sqlite3.Connection, entry: Entry, mark: HighWaterMark) -> None:
     database.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?)", entry)
     database.execute("COMMIT")
     mark.write(entry.number, entry.hash)

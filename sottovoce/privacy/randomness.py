@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
-from sottovoce.privacy.cores import cores_shared_out
+from sottovoce.privacy.threads import thread_pool
 
 # One floating-point Gaussian leaves gaps that give away what it was added to; a sum of several blunts
 # that attack (Holohan and Braghin, 2021).
@@ -31,7 +31,7 @@ class Randomness:
 
     def normal(self, count: int) -> NDArray[np.float64]:
         """Return standard normal numbers."""
-        with cores_shared_out(self._draws_at_once if count >= _WORTH_THREADS else 1) as spread:
+        with thread_pool(self._draws_at_once if count >= _WORTH_THREADS else 1) as spread:
             draws = spread(lambda size: ndtri(self.uniform(size)), [count] * _DRAWS_SUMMED)
             return sum(draws, np.zeros(count)) / _DRAWS_SUMMED**0.5
 

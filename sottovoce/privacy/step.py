@@ -21,9 +21,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.func import grad, vmap
 
-from sottovoce.privacy.cores import cores_shared_out
 from sottovoce.privacy.layers import LayerGradients
 from sottovoce.privacy.randomness import Randomness
+from sottovoce.privacy.threads import thread_pool
 
 Tensors = dict[str, Tensor]
 PersonLoss = Callable[[Tensors, Tensors], Tensor]  # (trainable weights, one person's data) to a scalar
@@ -103,7 +103,7 @@ def clipped_sum(
         return part
 
     overlap = trunk and not trunk.reused and scale.is_cpu
-    with cores_shared_out(BATCHES_AT_ONCE if overlap else 1) as spread:
+    with thread_pool(BATCHES_AT_ONCE if overlap else 1) as spread:
         return sum(spread(summed, batches), torch.zeros_like(scale))
 
 

@@ -22,7 +22,7 @@ from sottovoce.errors import SottovoceError
 from sottovoce.runtime.card import model_card, publishable
 from sottovoce.runtime.heads import Heads, HeadSettings
 from sottovoce.runtime.litert import LiteEncoder
-from sottovoce.runtime.scorer import Scorer, Voter
+from sottovoce.runtime.scorer import EnsembleMember, Scorer
 
 BUNDLE_VERSION = 1
 MODEL = "model.sottovoce"  # the name under which a study writes its bundle
@@ -33,7 +33,7 @@ _CURE = "Copy it again from the run that made it."
 
 
 @dataclass(frozen=True)
-class StoredVoter:
+class StoredMember:
     """One model as it is stored."""
 
     encoder: bytes
@@ -52,7 +52,7 @@ class Bundle:
 
 
 def bundle_bytes(
-    stored: list[StoredVoter],
+    stored: list[StoredMember],
     front_end: FrontEnd,
     settings: HeadSettings,
     *,
@@ -78,9 +78,9 @@ def bundle_bytes(
     for index, model in enumerate(stored):
         files[f"encoder-{index}.tflite"] = model.encoder
         files[f"heads-{index}.safetensors"] = safetensors.save(model.tensors)
-        voter = Voter(LiteEncoder(model.encoder), Heads(model.tensors, settings))
-        embedding = _embedding_of(known["samples"], voter, front_end)
-        known |= {f"embedding-{index}": embedding, f"answer-{index}": _answer(embedding, voter)}
+        member = EnsembleMember(LiteEncoder(model.encoder), Heads(model.tensors, settings))
+        embedding = _embedding_of(known["samples"], member, front_end)
+        known |= {f"embedding-{index}": embedding, f"answer-{index}": _answer(embedding, member)}
     files["known.safetensors"] = safetensors.save(known)
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
@@ -130,25 +130,25 @@ def _unpacked(archive: zipfile.ZipFile, name: str, digest: str) -> Bundle:
         )
     front_end = FrontEnd(**manifest["front_end"])
     settings = HeadSettings(**manifest["heads"] | {"tasks": tuple(manifest["heads"]["tasks"])})
-    known, voters = safetensors.load(archive.read("known.safetensors")), []
+    known, members = safetensors.load(archive.read("known.safetensors")), []
     encoders = hashlib.sha256(json.dumps(manifest["front_end"], sort_keys=True).encode())
     for index in range(manifest["voters"]):
         heads = Heads(safetensors.load(archive.read(f"heads-{index}.safetensors")), settings)
         encoders.update(encoder := archive.read(f"encoder-{index}.tflite"))
-        voter = Voter(LiteEncoder(encoder), heads)
+        member = EnsembleMember(LiteEncoder(encoder), heads)
         # The heads start from the stored embedding, since a last-bit difference could flip a rounded code.
         embedding = known[f"embedding-{index}"]
         if not (
-            _agree(_embedding_of(known["samples"], voter, front_end), embedding)
-            and _agree(_answer(embedding, voter), known[f"answer-{index}"])
+            _agree(_embedding_of(known["samples"], member, front_end), embedding)
+            and _agree(_answer(embedding, member), known[f"answer-{index}"])
         ):
             raise SottovoceError(
                 f"{name}: does not give its known output for its known input, so its scores would be wrong. "
                 f"{_CURE} If that does not help, upgrade ai-edge-litert."
             )
-        voters.append(voter)
+        members.append(member)
     return Bundle(
-        scorer=Scorer(voters, front_end, settings),
+        scorer=Scorer(members, front_end, settings),
         privacy=dict(manifest["privacy"]),
         about=dict(manifest["about"]),
         digest=digest,
@@ -163,14 +163,14 @@ def _test_sound() -> np.ndarray:
     return (30_000 * buzz + np.random.default_rng(0).normal(0, 100, len(time))).astype(np.int16)
 
 
-def _embedding_of(samples: np.ndarray, voter: Voter, front_end: FrontEnd) -> Floats:
+def _embedding_of(samples: np.ndarray, member: EnsembleMember, front_end: FrontEnd) -> Floats:
     frames = log_mel((samples / 32768).astype(np.float32), front_end)
-    return voter.encode(levelled(cut(frames, np.zeros(1, np.int64), front_end.window_frames), front_end))
+    return member.encode(levelled(cut(frames, np.zeros(1, np.int64), front_end.window_frames), front_end))
 
 
-def _answer(embedding: Floats, voter: Voter) -> Floats:
+def _answer(embedding: Floats, member: EnsembleMember) -> Floats:
     """The code, then each task's score."""
-    reading = voter.heads.read(embedding)
+    reading = member.heads.read(embedding)
     return np.concatenate([reading.codes[0], *reading.scores.values()]).astype(np.float32)
 
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from sottovoce.runtime.codes import TASK_RANGES
 from sottovoce.runtime.heads import HeadSettings
+from sottovoce.tasks import TASK_RANGES
 
 _Facts = Mapping[str, Any]
 

@@ -5,9 +5,6 @@ from numpy.typing import NDArray
 
 from sottovoce.audio.frontend import Floats
 
-TASKS = ("agitation", "depression")
-TASK_RANGES = {"agitation": 4.0, "depression": 1.0}  # a score is a sigmoid times this
-
 STATE_VALUES = 32
 STATE_RANGE = 4.0  # every width spans the same fixed range, so no scale is ever fitted to data
 FLOAT_BITS = 16

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from sottovoce.audio.frontend import Floats
 from sottovoce.runtime import codes
+from sottovoce.tasks import TASK_RANGES
 
 FUSION_SPANS = (1, 3, 16)  # consecutive windows
 FUSION_HEADS = 4
@@ -37,7 +38,7 @@ class Reading:
 
 
 class Heads:
-    """One voter's tensors, ready to run on encoder outputs."""
+    """One member's tensors, ready to run on encoder outputs."""
 
     def __init__(self, tensors: dict[str, np.ndarray], settings: HeadSettings) -> None:
         self._tensors = {  # NumPy would widen the FP16 ones again at every use
@@ -104,7 +105,7 @@ class Heads:
         if f"heads.{task}.hidden.weight" in self._tensors:
             hidden = np.maximum(self._linear(f"heads.{task}.hidden", heard), 0)
             logit = logit + self._linear(f"heads.{task}.out", hidden)
-        return codes.TASK_RANGES[task] * (1 + np.tanh(logit[:, 0] / 2)) / 2
+        return TASK_RANGES[task] * (1 + np.tanh(logit[:, 0] / 2)) / 2
 
 
 def _normed(values: Floats) -> Floats:

@@ -14,7 +14,7 @@ _WINDOWS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
-class Voter:
+class EnsembleMember:
     """One trained model: (windows, frames, columns) to embeddings, then its heads."""
 
     encode: Callable[[Floats], Floats]
@@ -26,9 +26,9 @@ class Scored:
     """One recording's result. Without speech it has no windows and no scores."""
 
     starts: NDArray[np.floating]  # seconds
-    codes: NDArray[np.int8]  # the first voter's
+    codes: NDArray[np.int8]  # the first member's
     window_scores: dict[str, Floats]
-    votes: dict[str, list[float]]  # a score from each voter
+    votes: dict[str, list[float]]  # a score from each member
     scores: dict[str, float]
 
 
@@ -47,12 +47,12 @@ class Scorer:
 
     def __init__(
         self,
-        voters: Sequence[Voter],
+        members: Sequence[EnsembleMember],
         front_end: FrontEnd,
         settings: HeadSettings,
         level: Callable[[Floats], Floats] | None = None,
     ) -> None:
-        self.voters = tuple(voters)
+        self.members = tuple(members)
         self.front_end = front_end
         self.settings = settings
         self._level = level or (lambda windows: levelled(windows, front_end))
@@ -74,19 +74,19 @@ class Scorer:
         )
 
     def embed(self, frames: Floats, starts: NDArray[np.int64]) -> Floats:
-        """Return the encoders' outputs for at least one window, as (voters, windows, 128)."""
+        """Return the encoders' outputs for at least one window, as (members, windows, 128)."""
         embeddings = []
         for first in range(0, len(starts), _WINDOWS_AT_ONCE):
             some = starts[first : first + _WINDOWS_AT_ONCE]
             windows = self._level(cut(frames, some, self.front_end.window_frames))
-            embeddings.append([voter.encode(windows) for voter in self.voters])
+            embeddings.append([member.encode(windows) for member in self.members])
         return np.concatenate(embeddings, axis=1)
 
     def read(self, embeddings: Floats) -> list[Reading]:
-        """Return what each voter's heads make of its own encoder's outputs."""
-        return [voter.heads.read(own) for voter, own in zip(self.voters, embeddings, strict=True)]
+        """Return what each member's heads make of its own encoder's outputs."""
+        return [member.heads.read(own) for member, own in zip(self.members, embeddings, strict=True)]
 
 
 def verdict(votes: NDArray[np.floating], task: str, rule: str) -> float:
-    """Join the voters' scores for one recording. A lone voter's score stands as it is."""
+    """Join the members' scores for one recording. A lone member's score stands as it is."""
     return float(votes[0] if len(votes) == 1 else combined(votes, task, rule))

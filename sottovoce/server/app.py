@@ -11,22 +11,22 @@ from flwr.serverapp import Grid, ServerApp
 from sottovoce.errors import SottovoceError
 from sottovoce.methods.build import build_learners
 from sottovoce.methods.learner import Learner
-from sottovoce.methods.plan import mechanism_for, releases_of
 from sottovoce.models.voice import VoiceModel
 from sottovoce.progress import Progress
-from sottovoce.server.checkpoints import NOT_KEPT, Checkpoints, Position
-from sottovoce.server.evaluation import private_results
-from sottovoce.server.messenger import Messenger
-from sottovoce.server.panel import Panel
+from sottovoce.protocol.messages import Arrays, EvaluationRequest, RoundRequest, ensemble_weights
+from sottovoce.server.checkpoints import NOT_KEPT, Checkpoint, CheckpointFile
+from sottovoce.server.participation import Participation
+from sottovoce.server.private_evaluation import private_results
+from sottovoce.server.transport import Transport
 from sottovoce.strategies.optimizer import ServerOptimizer
+from sottovoce.strategies.plan import mechanism_for, releases_of
 from sottovoce.strategies.replies import Expectation, average
-from sottovoce.study.schema import Leg, Study
-from sottovoce.wire.messages import Arrays, EvaluationRequest, RoundRequest, of_voters
+from sottovoce.study.schema import StageRun, Study
 
 
 @dataclass(frozen=True)
 class Trained:
-    """The models that a study ends with, one a voter, and any results of its private evaluation."""
+    """The models that a study ends with, one a member, and any results of its private evaluation."""
 
     speech: list[VoiceModel]
     text: list[VoiceModel]
@@ -38,42 +38,46 @@ def server_app(
     deliver: Callable[[Trained], None],
     progress: Progress,
     *,
-    checkpoints: Checkpoints = NOT_KEPT,
-    panel_of: Callable[[Grid], Panel] | None = None,
+    checkpoints: CheckpointFile = NOT_KEPT,
+    participation_of: Callable[[Grid], Participation] | None = None,
 ) -> ServerApp:
     """Return the app that runs this study, from its checkpoint if it has one, and delivers its models.
 
-    Without ``panel_of`` each site is asked once a round, and one usable reply is enough.
+    Without ``participation_of`` each site is asked once a round, and one usable reply is enough.
     """
     app = ServerApp()
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
-        panel = panel_of(grid) if panel_of else Panel(Messenger(grid), progress)
-        deliver(_Run(study, panel, checkpoints, progress).train())
+        participation = (
+            participation_of(grid) if participation_of else Participation(Transport(grid), progress)
+        )
+        deliver(_Run(study, participation, checkpoints, progress).train())
 
     return app
 
 
 class _Run:
-    def __init__(self, study: Study, panel: Panel, checkpoints: Checkpoints, progress: Progress) -> None:
+    def __init__(
+        self, study: Study, participation: Participation, checkpoints: CheckpointFile, progress: Progress
+    ) -> None:
         self._study, self._digest = study, study.digest()
-        self._panel = panel
+        self._participation = participation
         self._checkpoints = checkpoints
         self._progress = progress
-        self._at: Position = panel.convene(self._digest, checkpoints.load(self._digest))
+        self._at: Checkpoint = participation.convene(self._digest, checkpoints.load(self._digest))
         checkpoints.save(self._at)  # whoever is asked from here on may spend, and must be in the statement
 
     def train(self) -> Trained:
         at, learners = self._at, build_learners(self._study, self._at.tasks)
-        for voter, learner in enumerate(learners):
-            own = f"{voter}/"
+        for member, learner in enumerate(learners):
+            own = f"{member}/"
             _load(learner, {n.removeprefix(own): w for n, w in at.finished.items() if n.startswith(own)})
-        for leg in self._study.legs()[at.leg :]:
-            weights = self._train_leg(leg, learners[leg.voter])
-            _load(learners[leg.voter], weights)
-            at.finished |= {f"{leg.voter}/{name}": value for name, value in weights.items()}
-            at.leg, at.round = at.leg + 1, 0
+        for stage_run in self._study.stage_runs()[at.stage_run :]:
+            weights = self._train_stage(stage_run, learners[stage_run.member])
+            _load(learners[stage_run.member], weights)
+            at.finished |= {f"{stage_run.member}/{name}": value for name, value in weights.items()}
+            at.stage_run, at.round = at.stage_run + 1, 0
         self._refuse_if_untrained()
         models, seeds = [learner.model for learner in learners], self._study.voting.seeds
         return Trained(models[:seeds], models[seeds:], self._evaluate(learners[:seeds]))
@@ -81,7 +85,7 @@ class _Run:
     def _refuse_if_untrained(self) -> None:
         """A quorum can hold without the only site that has a task, or with sites that have only spent."""
         at, cure = self._at, "so no model was made. To train again, give the study another name."
-        if len(at.heard) < len(self._study.legs()):
+        if len(at.heard) < len(self._study.stage_runs()):
             raise SottovoceError(
                 f"The sites had spent every round of a stage before, and nothing was learnt in it, {cure}"
             )
@@ -93,18 +97,19 @@ class _Run:
         if not self._study.privacy.private_evaluation:
             return {}
         own = [learner.weights(self._study.stages) for learner in learners]
-        weights = of_voters([{name: value.numpy() for name, value in each.items()} for each in own])
+        weights = ensemble_weights([{name: value.numpy() for name, value in each.items()} for each in own])
         cards = [card for card in self._at.cards if card.tasks]
         request = EvaluationRequest(study=self._digest, weights=weights)
-        replies = self._panel.evaluations([card.name for card in cards], request)
+        replies = self._participation.evaluations([card.name for card in cards], request)
         return private_results(self._study, cards, replies, self._progress.warn)
 
-    def _train_leg(self, leg: Leg, learner: Learner) -> Arrays:
-        stage, at = leg.stage, self._at
+    def _train_stage(self, stage_run: StageRun, learner: Learner) -> Arrays:
+        stage, at = stage_run.stage, self._at
         weights = {
-            name: w.numpy().copy() for name, w in learner.weights(self._study.stages_of(leg.voter)).items()
+            name: w.numpy().copy()
+            for name, w in learner.weights(self._study.stages_of(stage_run.member)).items()
         }
-        release = releases_of(self._study)[at.leg]
+        release = releases_of(self._study)[at.stage_run]
         expected = {
             card.name: Expectation(
                 {name: weights[name].shape for name in own}, mechanism_for(stage, release, card)
@@ -115,17 +120,19 @@ class _Run:
         optimizer = ServerOptimizer(weights, stage, learner.scales(stage))
         if at.round:
             optimizer.restore(at.round, at.optimizer)
-        label = f"Training: {stage.name}" + (f", voter {leg.voter + 1}" if leg.voter else "")
+        label = f"Training: {stage.name}" + (f", member {stage_run.member + 1}" if stage_run.member else "")
         left = range(at.round, stage.rounds)
         for number in self._progress.track(left, label, len(left)):
-            request = RoundRequest(study=self._digest, leg=at.leg, round=number, weights=optimizer.weights)
-            replies = self._panel.gradients(request, expected)
+            request = RoundRequest(
+                study=self._digest, stage_run=at.stage_run, round=number, weights=optimizer.weights
+            )
+            replies = self._participation.gradients(request, expected)
             optimizer.step(average(replies, expected))
             at.round, at.optimizer = number + 1, optimizer.state()
             at.used |= {site: at.used.get(site, 0) + 1 for site in replies}
-            at.heard = sorted({*at.heard, at.leg}) if replies else at.heard
+            at.heard = sorted({*at.heard, at.stage_run}) if replies else at.heard
             self._checkpoints.save(at)
-            self._panel.reached(at)
+            self._participation.reached(at)
         return optimizer.result()
 
 

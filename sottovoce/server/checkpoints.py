@@ -12,40 +12,44 @@ import safetensors.numpy
 
 from sottovoce.errors import SottovoceError
 from sottovoce.files import write_atomically
-from sottovoce.wire.messages import SiteCard
+from sottovoce.protocol.messages import SiteCard
 
 CHECKPOINT_VERSION = 1
 
 
 @dataclass(kw_only=True)
-class Position:
-    """A run so far. ``round`` is how many rounds of the leg are done."""
+class Checkpoint:
+    """A run so far. ``round`` is how many rounds of the stage run are done."""
 
     study: str  # its digest
     tasks: tuple[str, ...]
     cards: list[SiteCard]  # every site that may have been asked for anything
-    leg: int = 0
+    stage_run: int = 0
     round: int = 0
     used: dict[str, int] = field(default_factory=dict)  # how many of each site's replies are in the model
-    heard: list[int] = field(default_factory=list)  # the legs that some reply has gone into
-    finished: dict[str, np.ndarray] = field(default_factory=dict)  # what earlier legs ended on, by voter
+    heard: list[int] = field(default_factory=list)  # the stage runs that some reply has gone into
+    finished: dict[str, np.ndarray] = field(
+        default_factory=dict
+    )  # what earlier stage runs ended on, by member
     optimizer: dict[str, np.ndarray] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Checkpoints:
+class CheckpointFile:
     """One file, replaced whole after each round. With no path, nothing is kept."""
 
     path: Path | None = None
 
-    def save(self, position: Position) -> None:
+    def save(self, position: Checkpoint) -> None:
         """Store the position, so that it survives a power cut."""
         if self.path is None:
             return
-        facts = {
-            name: getattr(position, name) for name in ("study", "tasks", "leg", "round", "used", "heard")
+        facts = {name: getattr(position, name) for name in ("study", "tasks", "round", "used", "heard")}
+        facts |= {
+            "leg": position.stage_run,
+            "version": CHECKPOINT_VERSION,
+            "cards": [asdict(card) for card in position.cards],
         }
-        facts |= {"version": CHECKPOINT_VERSION, "cards": [asdict(card) for card in position.cards]}
         arrays = {
             f"{part}:{name}": np.asarray(value, order="C")
             for part in ("finished", "optimizer")
@@ -54,7 +58,7 @@ class Checkpoints:
         data = safetensors.numpy.save(arrays, {"sottovoce": json.dumps(facts)})
         write_atomically(self.path, data, private=True)
 
-    def load(self, study: str) -> Position | None:
+    def load(self, study: str) -> Checkpoint | None:
         """Return the stored position of the study with this digest, or ``None`` if there is no file."""
         if self.path is None or not self.path.exists():
             return None
@@ -67,16 +71,17 @@ class Checkpoints:
         return position
 
 
-NOT_KEPT = Checkpoints()
+NOT_KEPT = CheckpointFile()
 
 
-def _read(path: Path) -> Position:
+def _read(path: Path) -> Checkpoint:
     with safetensors.safe_open(path, "np") as file:
         facts = json.loads(file.metadata()["sottovoce"])
     if (version := facts.pop("version")) != CHECKPOINT_VERSION:
         raise SottovoceError(f"{path}: has format version {version}. Upgrade Sottovoce to read it.")
+    facts["stage_run"] = facts.pop("leg")
     cards = [SiteCard(**card | {"tasks": tuple(card["tasks"])}) for card in facts["cards"]]
-    position = Position(**facts | {"cards": cards, "tasks": tuple(facts["tasks"])})
+    position = Checkpoint(**facts | {"cards": cards, "tasks": tuple(facts["tasks"])})
     for key, value in safetensors.numpy.load(path.read_bytes()).items():
         part, name = key.split(":", 1)
         {"finished": position.finished, "optimizer": position.optimizer}[part][name] = value

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from sottovoce.errors import SottovoceError
 from sottovoce.files import write_atomically
+from sottovoce.pki.certificates import AUTHORITY_CERTIFICATE, Authority, new_key, validity
+from sottovoce.pki.invitations import InvitationBook
 from sottovoce.privacy.events import EventLog
-from sottovoce.wire.certificates import AUTHORITY_CERTIFICATE, Authority, new_key, validity
-from sottovoce.wire.invitations import InvitationBook
-from sottovoce.wire.route import Route
+from sottovoce.protocol.route import Route
 
 COORDINATOR_VERSION = 1
 DATABASE = "coordinator.sqlite"

@@ -5,8 +5,12 @@ A caller's key is checked before its body is read. What is not listed here does 
 
 import asyncio
 import json
+import socket
+import ssl
 import time
 from dataclasses import asdict
+from functools import partial
+from pathlib import Path
 
 import httpx
 from flwr.proto.fleet_pb2 import DeactivateNodeRequest, PullMessagesResponse, PushMessagesRequest
@@ -16,19 +20,24 @@ from google.protobuf.message import DecodeError
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import FileResponse, JSONResponse, Response
+from starlette.responses import FileResponse, HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
-from sottovoce.server.docket import Docket
+from sottovoce.pki.identity import UnprovenError, proven_key
+from sottovoce.pki.invitations import InvitationRefusedError
+from sottovoce.protocol import sites
+from sottovoce.protocol.checkup import versions
+from sottovoce.server.folder import CoordinatorFolder
 from sottovoce.server.link import Link
 from sottovoce.server.presence import Presence
 from sottovoce.server.roster import Member, Roster
-from sottovoce.wire import sites
-from sottovoce.wire.checkup import versions
-from sottovoce.wire.identity import UnprovenError, proven_key
-from sottovoce.wire.invitations import InvitationRefusedError
-from sottovoce.wire.throttle import Throttle
+from sottovoce.server.service import listener
+from sottovoce.server.status import status_of, status_page
+from sottovoce.server.study_queue import StudyQueue
+from sottovoce.web import Throttle, web_server
 
 _CALLS = frozenset(
     {
@@ -80,7 +89,7 @@ class Gateway:
             raise self._refused(request, 403, str(error)) from None
 
     async def _site(self, request: Request) -> Response:
-        member, jobs = self._member(request), Docket(self._folder).jobs()
+        member, jobs = self._member(request), StudyQueue(self._folder).jobs()
         return JSONResponse({"name": member.name, "offers": [asdict(job.offer) for job in jobs if job.open]})
 
     async def _weights(self, request: Request) -> Response:
@@ -209,3 +218,45 @@ def _refusal(request: Request, error: Exception) -> Response:
     """Hang up too, so that the rest of an oversized body is never read."""
     status, detail = getattr(error, "status_code", 500), getattr(error, "detail", "")
     return JSONResponse({"error": detail}, status, headers={"connection": "close"})
+
+
+_MOST_CONNECTIONS = 500
+_UPKEEP_SECONDS = 3600
+
+
+def serve(path: str, link_port: str, host: str, port: str, status_port: str) -> None:
+    """Be the gateway. A signal ends it at once: it holds no state, and every site calls again."""
+    folder = CoordinatorFolder(Path(path))
+    folder.renew_if_due()
+    server = partial(web_server, connections=_MOST_CONNECTIONS, log_level="error")
+    gateway = server(Gateway(Link(folder, int(link_port))).app, ssl_certfile=folder.certificate)
+    page = server(_status_app(folder))
+
+    async def all_three(outer: socket.socket, inner: socket.socket) -> None:
+        jobs = [gateway.serve([outer]), page.serve([inner]), _keep_certificate(folder, gateway.config.ssl)]
+        done, _ = await asyncio.wait(map(asyncio.create_task, jobs), return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+
+    asyncio.run(all_three(listener(host, int(port)), listener("127.0.0.1", int(status_port))))
+
+
+def _status_app(folder: CoordinatorFolder) -> Starlette:
+    def page(request: Request) -> Response:
+        policy = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'"
+        return HTMLResponse(status_page(status_of(folder)), headers={"content-security-policy": policy})
+
+    # A page elsewhere could otherwise read this one, by pointing a name of its own at 127.0.0.1.
+    local = Middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
+    return Starlette(routes=[Route("/", page)], middleware=[local])
+
+
+async def _keep_certificate(folder: CoordinatorFolder, context: ssl.SSLContext | None) -> None:
+    """Renew it in time, and take up a new one without dropping a connection."""
+    loaded, due = None, time.monotonic() + _UPKEEP_SECONDS
+    while context:
+        if time.monotonic() > due:
+            folder.renew_if_due()
+            due += _UPKEEP_SECONDS
+        if loaded != (loaded := folder.certificate.stat().st_mtime_ns):
+            context.load_cert_chain(folder.certificate)
+        await asyncio.sleep(1)

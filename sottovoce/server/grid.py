@@ -26,7 +26,7 @@ _MOST_SENDS = 4
 
 
 @dataclass
-class _Errand:
+class _Pending:
     """A message that is still unanswered."""
 
     message: Message
@@ -66,26 +66,26 @@ class LinkGrid(HttpGrid):
             self._abandon(errands, message_id)
         return replies
 
-    def _send(self, messages: Sequence[Message]) -> dict[str, _Errand]:
+    def _send(self, messages: Sequence[Message]) -> dict[str, _Pending]:
         try:
             ids = list(self.push_messages(messages))
         except ObjectPushError as error:
             raise LinkError(str(error)) from error
         sent = time.time_ns()
         self._presence.bell.set()
-        return {id_: _Errand(message, sent) for id_, message in zip(ids, messages, strict=False) if id_}
+        return {id_: _Pending(message, sent) for id_, message in zip(ids, messages, strict=False) if id_}
 
-    def _idle(self, errands: dict[str, _Errand]) -> dict[int, int]:
+    def _idle(self, errands: dict[str, _Pending]) -> dict[int, int]:
         nodes = [errand.message.metadata.dst_node_id for errand in errands.values()]
         return {node: self._presence.idle(node).read() for node in nodes}
 
-    def _wait(self, errands: dict[str, _Errand], idle: dict[int, int], deadline: float) -> None:
+    def _wait(self, errands: dict[str, _Pending], idle: dict[int, int], deadline: float) -> None:
         self._check()
         until = min(deadline, time.monotonic() + _POLL_SECONDS)
         while time.monotonic() < until and self._idle(errands).items() <= idle.items():
             time.sleep(_GLANCE_SECONDS)
 
-    def _collect(self, errands: dict[str, _Errand]) -> list[Message]:
+    def _collect(self, errands: dict[str, _Pending]) -> list[Message]:
         """Asking after abandoned messages too is what makes the SuperLink delete them."""
         asked = [id_ for id_, errand in errands.items() if errand.reply is None] + list(self._abandoned)
         found = self._runtime_client.PullMessages(PullAppMessagesRequest(message_ids=asked))
@@ -98,7 +98,7 @@ class LinkGrid(HttpGrid):
         replies = {id_: self._downloaded(errand) for id_, errand in errands.items()}
         return [reply for id_, reply in replies.items() if reply and errands.pop(id_)]
 
-    def _downloaded(self, errand: _Errand) -> Message | None:
+    def _downloaded(self, errand: _Pending) -> Message | None:
         if errand.reply is None:
             return None
         contents = {}
@@ -110,13 +110,13 @@ class LinkGrid(HttpGrid):
         self._delete(errand.reply)
         return _reply_to(errand.message, errand.reply.object_id, contents)
 
-    def _forget_revoked(self, errands: dict[str, _Errand]) -> None:
+    def _forget_revoked(self, errands: dict[str, _Pending]) -> None:
         enrolled = self._roster.nodes().values()
         for message_id, errand in list(errands.items()):
             if errand.message.metadata.dst_node_id not in enrolled:
                 self._abandon(errands, message_id)
 
-    def _send_lost_again(self, errands: dict[str, _Errand], idle: dict[int, int], seconds: float) -> None:
+    def _send_lost_again(self, errands: dict[str, _Pending], idle: dict[int, int], seconds: float) -> None:
         """A node that has been idle since its message left, and has not replied, never will.
 
         Asking again is free: a site answers from its ledger, or says that the round is spent.
@@ -129,7 +129,7 @@ class LinkGrid(HttpGrid):
                 for new_id, new in self._send([again]).items():
                     errands[new_id], new.sends = new, errand.sends + 1
 
-    def _abandon(self, errands: dict[str, _Errand], message_id: str) -> None:
+    def _abandon(self, errands: dict[str, _Pending], message_id: str) -> None:
         if (reply := errands.pop(message_id).reply) is None:
             self._abandoned.add(message_id)
         else:

@@ -1,38 +1,48 @@
 """The files that a deployed study ends with. All of them are made from noised replies and public facts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 
 from sottovoce import __version__
-from sottovoce.audio.frontend import Floats
 from sottovoce.evaluation.report import study_files
-from sottovoce.methods.build import build_learner, study_input
-from sottovoce.methods.plan import charges_of
-from sottovoce.models.inputs.base import Input
-from sottovoce.models.shipping import shipped
-from sottovoce.models.voice import VoiceModel
+from sottovoce.methods.build import build_learner
+from sottovoce.methods.learner import Learner
+from sottovoce.models.public import public_weights
+from sottovoce.models.shipping import ship
 from sottovoce.privacy.statement import DEPLOYMENT, statement
 from sottovoce.server.app import Trained
-from sottovoce.server.checkpoints import Position
-from sottovoce.server.facts import model_facts
+from sottovoce.server.checkpoints import Checkpoint
+from sottovoce.strategies.plan import charges_of
 from sottovoce.study.schema import Study
 
-PublicEmbeddings = Callable[[Study, Input, VoiceModel], Floats]
+
+def model_facts(study: Study, learner: Learner) -> dict[str, Any]:
+    """Return its backbone, size and objectives, and the public models that it leans on."""
+    sources = {kind: name for term in learner.terms.values() for kind, name in term.sources().items()}
+    if study.voting.text_model:
+        sources["text voters' model"] = study.voting.text_model
+    if study.model.weights != "none":
+        origin = "shipped" if study.model.weights == "public" else "from a file"
+        sources["public weights"] = f"{origin}, SHA-256 {public_weights(study.model.weights).digest[:16]}"
+    return {
+        "backbone": study.model.backbone,
+        "trained_weights": sum(weight.numel() for weight in learner.weights(study.stages).values()),
+        "objectives": study.objective_names,
+        "sources": sources,
+    }
 
 
 def result_files(
     study: Study,
     trained: Trained,
-    position: Position,
-    public: PublicEmbeddings,
+    position: Checkpoint,
     *,
     synthetic: bool,
     warnings: Sequence[str],
 ) -> dict[str, bytes]:
     """Return the bundle, if the model can have one, the report and the study, by file name."""
-    privacy, heard_as = _privacy(study, position), study_input(study)
+    privacy = _privacy(study, position)
     model = model_facts(study, build_learner(study, position.tasks))
     about = {
         "study": study.name,
@@ -42,8 +52,7 @@ def result_files(
         "model": model,
         "private_results": trained.private_results,
     }
-    embeddings = partial(public, study, heard_as)
-    bundle, _ = shipped(trained.speech, study, embeddings, heard_as, privacy=privacy, about=about)
+    bundle, _ = ship(study, trained.speech, privacy=privacy, about=about)
     report = {
         "written_by": __version__,
         "study": study.name,
@@ -59,7 +68,7 @@ def result_files(
     return study_files(study, report, bundle)
 
 
-def _privacy(study: Study, position: Position) -> dict[str, Any]:
+def _privacy(study: Study, position: Checkpoint) -> dict[str, Any]:
     """A site may have paid for a reply that never came, so each counts for all that the study allows."""
     return statement(
         DEPLOYMENT,
@@ -70,8 +79,8 @@ def _privacy(study: Study, position: Position) -> dict[str, Any]:
     )
 
 
-def _missed_rounds(study: Study, position: Position) -> list[str]:
-    rounds = sum(leg.stage.rounds for leg in study.legs())
+def _missed_rounds(study: Study, position: Checkpoint) -> list[str]:
+    rounds = sum(stage_run.stage.rounds for stage_run in study.stage_runs())
     return [
         f"{card.name} is in {used:,} of the {rounds:,} rounds."
         for card in position.cards

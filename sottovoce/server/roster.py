@@ -5,9 +5,9 @@ import time
 from dataclasses import dataclass
 
 from sottovoce.errors import SottovoceError
+from sottovoce.pki.invitations import Invitation, InvitationBook, InvitationRefusedError
+from sottovoce.protocol.sites import sha256
 from sottovoce.server.folder import CoordinatorFolder
-from sottovoce.wire.invitations import Invitation, InvitationBook, InvitationRefusedError
-from sottovoce.wire.sites import sha256
 
 _LONGEST_NAME = 64
 

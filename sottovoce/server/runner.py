@@ -12,20 +12,22 @@ from flwr.serverapp import Grid
 
 from sottovoce.errors import SottovoceError
 from sottovoce.files import write_atomically
+from sottovoce.methods.objective import load_plugins
+from sottovoce.protocol.sites import empty_app, printable
 from sottovoce.runtime.bundle import MODEL
 from sottovoce.server.app import Trained, server_app
-from sottovoce.server.checkpoints import Checkpoints
-from sottovoce.server.docket import Docket, Job, State
+from sottovoce.server.checkpoints import CheckpointFile
+from sottovoce.server.folder import CoordinatorFolder
 from sottovoce.server.grid import LinkGrid
 from sottovoce.server.link import Link
-from sottovoce.server.messenger import NetworkMessenger
-from sottovoce.server.quorum import Quorum
-from sottovoce.server.results import PublicEmbeddings, result_files
+from sottovoce.server.participation import Quorum
+from sottovoce.server.progress import SERVER_LOG, StudyProgress, SupersededError
+from sottovoce.server.results import result_files
 from sottovoce.server.roster import Roster
+from sottovoce.server.study_queue import Job, State, StudyQueue
 from sottovoce.server.submission import study_of
-from sottovoce.server.watch import SERVER_LOG, SupersededError, Watch
+from sottovoce.server.transport import NetworkTransport
 from sottovoce.study.schema import Study
-from sottovoce.wire.sites import empty_app, printable
 
 CHECKPOINT = "checkpoint.safetensors"
 _PUBLISH_SECONDS = 600
@@ -36,25 +38,24 @@ class Runner:
     """``hub`` is the folder of a device hub to publish to. ``app`` is what Flower is told that a run is."""
 
     link: Link
-    public: PublicEmbeddings
     hub: Path | None = None
     app: bytes = field(default_factory=empty_app)
 
     @property
-    def _docket(self) -> Docket:
-        return Docket(self.link.folder)
+    def _queue(self) -> StudyQueue:
+        return StudyQueue(self.link.folder)
 
     def serve(self) -> None:
         """Run studies for ever."""
         while True:
-            if job := self._docket.next():
+            if job := self._queue.next():
                 self.conduct(job)
             time.sleep(0.5)
 
     def conduct(self, job: Job) -> None:
         """Run a study until it finishes, pauses or is superseded, or until the SuperLink fails."""
         try:
-            if self._docket.update(job, state=State.RUNNING):
+            if self._queue.update(job, state=State.RUNNING):
                 self._end(job, State.FINISHED, self._run(job))
         except SupersededError:
             SERVER_LOG.info("%s: stopped, since it was cancelled or submitted again.", job.name)
@@ -71,29 +72,29 @@ class Runner:
 
     def _run(self, job: Job) -> str:
         study = study_of(self.link.folder, job)
-        watch, checkpoints = Watch(self._docket, job, study), Checkpoints(job.folder / CHECKPOINT)
+        watch, checkpoints = StudyProgress(self._queue, job, study), CheckpointFile(job.folder / CHECKPOINT)
         job.folder.mkdir(parents=True, exist_ok=True)
         trained = self._train(study, watch, checkpoints)
         if (position := checkpoints.load(job.offer.study)) is None:
             raise SottovoceError(f"{checkpoints.path}: has gone. Put back a copy from a backup.")
-        files = result_files(
-            study, trained, position, self.public, synthetic=job.rules.synthetic, warnings=watch.warnings
-        )
+        files = result_files(study, trained, position, synthetic=job.rules.synthetic, warnings=watch.warnings)
         watch.check()
         for name, data in files.items():
             write_atomically(job.folder / name, data)
         published = self._publish(job, self.hub) if self.hub and MODEL in files else ""
         return f"Wrote {', '.join(files)} to {job.folder}.{published}"
 
-    def _train(self, study: Study, watch: Watch, checkpoints: Checkpoints) -> Trained:
+    def _train(self, study: Study, watch: StudyProgress, checkpoints: CheckpointFile) -> Trained:
         roster, results = Roster(self.link.folder), list[Trained]()
 
-        def panel_of(grid: Grid) -> Quorum:
+        def participation_of(grid: Grid) -> Quorum:
             return Quorum(
-                NetworkMessenger(grid, watch.job.rules.deadline_seconds, roster.nodes), roster, watch
+                NetworkTransport(grid, watch.job.rules.deadline_seconds, roster.nodes), roster, watch
             )
 
-        app = server_app(study, results.append, watch, checkpoints=checkpoints, panel_of=panel_of)
+        app = server_app(
+            study, results.append, watch, checkpoints=checkpoints, participation_of=participation_of
+        )
         with self.link.run(self.app) as (client, run):
             grid = LinkGrid(client, run, roster, watch.check)
             app(grid, Context(run.run_id, grid.node.node_id, {}, RecordDict(), {}))
@@ -125,6 +126,12 @@ class Runner:
         return f" The hub did not take it. {refusal}" if refusal else f" Published it to {hub}."
 
     def _end(self, job: Job, state: State, message: str) -> None:
-        if self._docket.update(job, state=state, message=message):
+        if self._queue.update(job, state=state, message=message):
             self.link.folder.events.add(state.value, study=job.offer.study, message=message)
             SERVER_LOG.info("%s: %s. %s", job.name, state.value, message)
+
+
+def serve(folder: str, link_port: str, hub: str, *plugins: str) -> None:
+    """Be the runner."""
+    load_plugins(plugins)
+    Runner(Link(CoordinatorFolder(Path(folder)), int(link_port)), Path(hub) if hub else None).serve()

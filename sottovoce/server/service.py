@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from sottovoce.errors import SottovoceError
+from sottovoce.pki.certificates import AUTHORITY_KEY
+from sottovoce.protocol.addresses import address
+from sottovoce.protocol.checkup import Check, log_check, permission_check, route_checks
 from sottovoce.server.folder import DATABASE, CoordinatorFolder
 from sottovoce.supervision import Child, running
-from sottovoce.wire.addresses import address
-from sottovoce.wire.certificates import AUTHORITY_KEY
-from sottovoce.wire.checkup import Check, log_check, permission_check, route_checks
 
 
 def listener(host: str, port: int) -> socket.socket:
@@ -36,7 +36,7 @@ def link_and_gateway(
             Child("SuperLink", "sottovoce.server.link:serve", [folder.path, link_port]),
             Child(
                 "gateway",
-                "sottovoce.server.listening:serve",
+                "sottovoce.server.gateway:serve",
                 [folder.path, link_port, host, port, status_port],
             ),
         ]

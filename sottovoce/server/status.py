@@ -9,10 +9,10 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
-from sottovoce.server.docket import Docket, Job
 from sottovoce.server.folder import CoordinatorFolder
 from sottovoce.server.presence import Presence
 from sottovoce.server.roster import Member, Roster
+from sottovoce.server.study_queue import Job, StudyQueue
 from sottovoce.study.schema import Study
 from sottovoce.supervision import running
 
@@ -32,7 +32,7 @@ def status_of(folder: CoordinatorFolder) -> dict[str, Any]:
         "sites": [
             _site(member, Presence(folder.run), service is not None) for member in Roster(folder).members()
         ],
-        "studies": [_study(job) for job in Docket(folder).jobs()],
+        "studies": [_study(job) for job in StudyQueue(folder).jobs()],
     }
 
 
@@ -89,7 +89,7 @@ def _study(job: Job) -> dict[str, Any]:
         "folder": str(job.folder),
         "synthetic": job.rules.synthetic,
         "quorum": job.rules.quorum,
-        "rounds": sum(leg.stage.rounds for leg in study.legs()),
+        "rounds": sum(stage_run.stage.rounds for stage_run in study.stage_runs()),
         "rounds_done": progress.get("rounds_done", 0),
         "epsilon": study.privacy.epsilon if private else None,
         "epsilon_spent": progress.get("epsilon_spent", 0.0) if private else None,

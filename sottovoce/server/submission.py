@@ -7,12 +7,12 @@ from sottovoce.errors import SottovoceError
 from sottovoce.files import write_atomically
 from sottovoce.methods.build import build_learners, resolve_study
 from sottovoce.models.public import public_weights
-from sottovoce.runtime.codes import TASKS
-from sottovoce.server.docket import Docket, Job, Rules
+from sottovoce.protocol.sites import MAX_MESSAGE_BYTES, Offer, is_hash
 from sottovoce.server.folder import CoordinatorFolder
+from sottovoce.server.study_queue import Job, Rules, StudyQueue
 from sottovoce.study.faults import SettingError, validated
 from sottovoce.study.schema import Study
-from sottovoce.wire.sites import MAX_MESSAGE_BYTES, Offer, is_hash
+from sottovoce.tasks import TASKS
 
 
 def submit(folder: CoordinatorFolder, study: Study, rules: Rules) -> Offer:
@@ -22,7 +22,7 @@ def submit(folder: CoordinatorFolder, study: Study, rules: Rules) -> Offer:
     if (size := max(len(custom), _largest_message(study))) > MAX_MESSAGE_BYTES * 0.99:
         raise SottovoceError(
             f"The study {study.name} would send {size / 2**20:,.0f} MiB at once, and the limit is "
-            f"{MAX_MESSAGE_BYTES / 2**20:.0f} MiB. Train fewer blocks, or use fewer voters."
+            f"{MAX_MESSAGE_BYTES / 2**20:.0f} MiB. Train fewer blocks, or use fewer members."
         )
     if custom:
         folder.weights.mkdir(exist_ok=True)
@@ -32,7 +32,7 @@ def submit(folder: CoordinatorFolder, study: Study, rules: Rules) -> Offer:
         settings=json.dumps(portable.model_dump()),
         public_weights=public_weights("public").digest,
     )
-    Docket(folder).submit(study.name, offer, rules)
+    StudyQueue(folder).submit(study.name, offer, rules)
     return offer
 
 
@@ -58,7 +58,7 @@ def study_of(folder: CoordinatorFolder, job: Job) -> Study:
 def _largest_message(study: Study) -> int:
     learners = build_learners(study, TASKS)
     sizes = [
-        sum(weight.nbytes for weight in learner.weights(study.stages_of(voter)).values())
-        for voter, learner in enumerate(learners)
+        sum(weight.nbytes for weight in learner.weights(study.stages_of(member)).values())
+        for member, learner in enumerate(learners)
     ]
     return sum(sizes) if study.privacy.private_evaluation else max(sizes)

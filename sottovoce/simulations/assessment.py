@@ -14,14 +14,13 @@ from sottovoce.evaluation.leakage.views import Split
 from sottovoce.evaluation.listening import Listener, Outputs
 from sottovoce.evaluation.metrics import Numbers
 from sottovoce.evaluation.probes import linear_heads
+from sottovoce.models.shipping import device_scorer
 from sottovoce.models.text import text_features
 from sottovoce.progress import Progress
 from sottovoce.runtime.scorer import Scorer, verdict
 from sottovoce.server.app import Trained
 from sottovoce.simulations.curves import Snapshots
-from sottovoce.simulations.enrolment import Enrolled, pooled
-from sottovoce.simulations.reference import has_frozen_encoder
-from sottovoce.simulations.throwaway import device_scorer
+from sottovoce.simulations.partition import Enrolled, pooled
 from sottovoce.simulations.training import train
 from sottovoce.study.schema import Study
 
@@ -55,7 +54,7 @@ class Assessor:
             return examination.report(rivals, self.progress)
         start = listener.outputs(next(snapshots.scorers(self.scorer, model))[1], listener.everyone)
         rivals, kind = replace(rivals, start=start), None
-        if retrain or has_frozen_encoder(self.study):
+        if retrain or self.study.has_frozen_encoder:
             kind = "retrained" if retrain else "linear heads"
             together, *alone = self._retrained(listener) if retrain else self._linear_heads(listener, split)
             by_site = {site.card.name: own for site, own in zip(self.enrolled, alone, strict=False) if own}
@@ -68,7 +67,7 @@ class Assessor:
     def _linear_heads(self, listener: Listener, split: Split) -> list[Outputs | None]:
         """Return the outputs of a pooled model, then of each site's own if there are several."""
         embeddings, at = (
-            listener.embeddings(self.scorer.voters[0].encode, listener.everyone),
+            listener.embeddings(self.scorer.members[0].encode, listener.everyone),
             listener.roster.site,
         )
         groups = [split.known, *(split.known[at[split.known] == site.card.name] for site in self._apart())]
@@ -94,7 +93,7 @@ class Assessor:
         return self.enrolled if len(self.enrolled) > 1 else ()
 
     def _with_text(self, examination: Examination) -> dict[str, Numbers]:
-        """Pool the speech voters' scores with the text voters', with no learnt weight, as USSD does."""
+        """Pool the speech members' scores with the text members', with no learnt weight, as USSD does."""
         voting = self.study.voting
         if not voting.text_model:
             return {}

@@ -9,14 +9,15 @@ import numpy as np
 import torch
 
 from sottovoce.evaluation.metrics import figures
-from sottovoce.methods.build import build_learner, study_input
+from sottovoce.methods.build import build_learner
 from sottovoce.models.export import head_tensors, torch_encoder
+from sottovoce.models.inputs import study_input
+from sottovoce.models.shipping import public_embeddings
 from sottovoce.models.voice import VoiceModel
+from sottovoce.protocol.messages import Arrays
 from sottovoce.runtime.heads import Heads
-from sottovoce.runtime.scorer import Scorer, Voter
-from sottovoce.simulations.reference import has_frozen_encoder, public_embeddings
+from sottovoce.runtime.scorer import EnsembleMember, Scorer
 from sottovoce.study.schema import Study
-from sottovoce.wire.messages import Arrays
 
 if TYPE_CHECKING:
     from sottovoce.evaluation.examination import Examination
@@ -26,7 +27,7 @@ _MOST_RECORDINGS = 2000
 
 
 class Snapshots:
-    """Keeps the first voter's weights at a few rounds, to score on held-out people afterwards."""
+    """Keeps the first member's weights at a few rounds, to score on held-out people afterwards."""
 
     def __init__(self, study: Study) -> None:
         self._study = study
@@ -34,21 +35,21 @@ class Snapshots:
         self._wanted = set(np.linspace(0, self._before[-1] - 1, _POINTS).round().tolist())
         self._weights: dict[int, Arrays] = {0: {}}  # by the number of rounds done
 
-    def watch(self, leg: int, number: int, weights: Arrays) -> None:
+    def on_round(self, stage_run: int, number: int, weights: Arrays) -> None:
         """Take the weights that a round starts from."""
-        if leg < len(self._study.stages) and (done := self._before[leg] + number) in self._wanted:
+        if stage_run < len(self._study.stages) and (done := self._before[stage_run] + number) in self._wanted:
             self._weights[done] = {name: weight.copy() for name, weight in weights.items()}
 
     def scorers(self, final: Scorer, model: VoiceModel) -> Iterator[tuple[int, Scorer]]:
         """Yield the model at its start and at each round kept, quantized as ``final`` is."""
-        study, heard_as = self._study, study_input(self._study)
-        public = cache(partial(public_embeddings, study, heard_as, model))
+        study, model_input = self._study, study_input(self._study)
+        public = cache(partial(public_embeddings, study, model))
         for done, weights in sorted(self._weights.items()):
             learner = build_learner(study, final.settings.tasks)
             learner.load_state_dict({name: torch.tensor(w) for name, w in weights.items()}, strict=False)
-            encode = final.voters[0].encode if has_frozen_encoder(study) else torch_encoder(learner.model)
-            voter = Voter(encode, Heads(head_tensors(learner.model, public), final.settings))
-            yield done, Scorer([voter], final.front_end, final.settings, heard_as.level)
+            encode = final.members[0].encode if study.has_frozen_encoder else torch_encoder(learner.model)
+            member = EnsembleMember(encode, Heads(head_tensors(learner.model, public), final.settings))
+            yield done, Scorer([member], final.front_end, final.settings, model_input.level)
 
     def curves(self, examination: "Examination", model: VoiceModel) -> dict[str, list[dict[str, Any]]]:
         """Return, for each task, the held-out figures after each of those rounds."""

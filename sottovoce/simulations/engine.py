@@ -49,6 +49,6 @@ def _refuse_without_ray() -> None:
     if importlib.util.find_spec("ray") is None:
         raise SottovoceError('--engine ray: Ray is not installed. In the checkout, run: pip install ".[ray]"')
     if not on_a_cluster():
-        from sottovoce.simulations.sealed import refuse_if_unsealable
+        from sottovoce.simulations.network_namespace import require_network_namespace
 
-        refuse_if_unsealable()
+        require_network_namespace()

@@ -16,17 +16,19 @@ from torch import nn
 from sottovoce import __version__
 from sottovoce.errors import SottovoceError
 from sottovoce.methods.objective import OBJECTIVES
-from sottovoce.methods.plan import charges_of
 from sottovoce.models.public import public_weights
 from sottovoce.privacy.budget import Charge
 from sottovoce.progress import Progress
-from sottovoce.server.checkpoints import NOT_KEPT, Checkpoints
-from sottovoce.simulations.enrolment import Enrolled
+from sottovoce.server.checkpoints import NOT_KEPT, CheckpointFile
+from sottovoce.simulations.partition import Enrolled
+from sottovoce.strategies.plan import charges_of
 from sottovoce.study.schema import Study
 
 
 @contextmanager
-def kept_until_done(folder: Path, study: Study, progress: Progress, *, resume: bool) -> Iterator[Checkpoints]:
+def kept_until_done(
+    folder: Path, study: Study, progress: Progress, *, resume: bool
+) -> Iterator[CheckpointFile]:
     """Yield checkpoints that outlast a kill or Ctrl-C, and are removed when the block ends otherwise.
 
     A second run of the same thing at the same time is a run of its own, and keeps none.
@@ -38,7 +40,7 @@ def kept_until_done(folder: Path, study: Study, progress: Progress, *, resume: b
         yield NOT_KEPT
         return
     with held:
-        checkpoints = Checkpoints(path := folder / "checkpoint.safetensors")
+        checkpoints = CheckpointFile(path := folder / "checkpoint.safetensors")
         if done := resume and _rounds_done(study, checkpoints):
             progress.note(f"Going on from an unfinished run, after {done} rounds. --no-resume starts afresh.")
         else:
@@ -51,18 +53,18 @@ def kept_until_done(folder: Path, study: Study, progress: Progress, *, resume: b
         rmtree(folder, ignore_errors=True)
 
 
-def already_spent(study: Study, checkpoints: Checkpoints) -> Counter[Charge]:
+def already_spent(study: Study, checkpoints: CheckpointFile) -> Counter[Charge]:
     """Return what a site can have spent on the rounds in the checkpoint.
 
     Replies to the round that a kill cut short were never used, and went with their throwaway ledgers.
     """
     if (at := checkpoints.load(study.digest())) is None:
         return Counter()
-    plan = list(charges_of(study).items())[: len(study.legs())]
+    plan = list(charges_of(study).items())[: len(study.stage_runs())]
     return +Counter(
         {
-            charge: at.round if leg == at.leg else planned
-            for leg, (charge, planned) in enumerate(plan[: at.leg + 1])
+            charge: at.round if stage_run == at.stage_run else planned
+            for stage_run, (charge, planned) in enumerate(plan[: at.stage_run + 1])
         }
     )
 
@@ -82,7 +84,7 @@ def run_name(study: Study, enrolled: Sequence[Enrolled]) -> str:
     return digest.hexdigest()[:32]
 
 
-def _rounds_done(study: Study, checkpoints: Checkpoints) -> int:
+def _rounds_done(study: Study, checkpoints: CheckpointFile) -> int:
     try:
         return already_spent(study, checkpoints).total()
     except SottovoceError:  # a damaged checkpoint costs only time

@@ -4,27 +4,32 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import numpy as np
+import torch
+
 from sottovoce import __version__
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.corpora.cohort import Cohort
+from sottovoce.corpora.speech import pass_on_warnings
 from sottovoce.evaluation.listening import Listener
 from sottovoce.evaluation.report import study_files
-from sottovoce.methods.build import build_learner, study_input, untrained_blocks
+from sottovoce.methods.build import build_learner, untrained_blocks
 from sottovoce.methods.learner import Learner
-from sottovoce.methods.plan import study_tasks
-from sottovoce.models.shipping import goes_to_a_device
-from sottovoce.progress import SILENT, Progress
-from sottovoce.runtime.codes import TASKS
-from sottovoce.server.facts import model_facts
-from sottovoce.simulations.agreement import correlation_with_torch
+from sottovoce.models.inputs import study_input
+from sottovoce.models.shipping import goes_to_a_device, ship
+from sottovoce.models.voice import VoiceModel
+from sottovoce.privacy.threads import thread_pool
+from sottovoce.progress import SILENT, Progress, Recorder
+from sottovoce.runtime.scorer import Scorer
+from sottovoce.server.results import model_facts
 from sottovoce.simulations.curves import Snapshots
 from sottovoce.simulations.engine import LOCAL, Engine
-from sottovoce.simulations.enrolment import Enrolled, enrol, idle_warnings
-from sottovoce.simulations.recorder import Recorder, pass_on_warnings
-from sottovoce.simulations.reference import ship
+from sottovoce.simulations.partition import Enrolled, enrol, idle_warnings
 from sottovoce.simulations.resuming import kept_until_done, run_name
 from sottovoce.simulations.training import train
+from sottovoce.strategies.plan import study_tasks
 from sottovoce.study.schema import Study
+from sottovoce.tasks import TASKS
 
 
 @dataclass(frozen=True)
@@ -59,9 +64,9 @@ def simulate(
     for warning in idle_warnings(enrolled, study, learner):
         log.warn(warning)
     evaluated = any(site.held_out for site in enrolled)
-    watch = snapshots.watch if evaluated else None
+    on_round = snapshots.on_round if evaluated else None
     with kept_until_done(cache.unfinished / run_name(study, enrolled), study, log, resume=resume) as kept:
-        trained, privacy = train(study, enrolled, cache, log, watch, engine=engine, checkpoints=kept)
+        trained, privacy = train(study, enrolled, cache, log, on_round, engine=engine, checkpoints=kept)
     synthetic = any(cohort.synthetic for cohort in cohorts)
     model = model_facts(study, build_learner(study, study_tasks(site.card for site in enrolled)))
     about = {"study": study.name, "simulation": True, "synthetic": synthetic, "model": model}
@@ -128,3 +133,22 @@ def _data_facts(cohorts: Sequence[Cohort], enrolled: Sequence[Enrolled]) -> dict
             for site in enrolled
         ],
     }
+
+
+_RECORDINGS, _WINDOWS = 150, 8  # the windows are of each recording
+
+
+def correlation_with_torch(model: VoiceModel, scorer: Scorer, listener: Listener) -> float | None:
+    """Compare the first member's window scores with the torch model's, and return the worst task's figure."""
+    member, rows = scorer.members[0], np.random.default_rng(0).permutation(listener.everyone)[:_RECORDINGS]
+    heard = [next(listener.windows(row))[:_WINDOWS].copy() for row in rows]
+    pairs: dict[str, list[np.ndarray]] = {task: [] for task in scorer.settings.tasks}
+    with thread_pool(2) as spread:
+        for windows, scores in zip(heard, spread(model, map(torch.from_numpy, heard)), strict=True):
+            found = member.heads.read(member.encode(windows)).scores
+            for task, expected in scores.items():
+                pairs[task].append(np.stack([found[task], expected.numpy()]))
+    joined = [np.concatenate(parts, axis=1) for parts in pairs.values() if parts]
+    return min(
+        (float(np.corrcoef(pair)[0, 1]) for pair in joined if np.ptp(pair, axis=1).all()), default=None
+    )

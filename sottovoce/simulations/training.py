@@ -1,27 +1,60 @@
-"""A study trained at simulated sites, and the scorer that stands for what it made."""
+"""A study trained at simulated sites: the real client code, on ledgers that are thrown away afterwards."""
 
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 
 from sottovoce.audio.cache import FeatureCache
-from sottovoce.client.people import People
+from sottovoce.client.folder import SiteFolder, create_site_folder
+from sottovoce.client.gradients import People
+from sottovoce.client.policy import Policy
 from sottovoce.client.site import Site
-from sottovoce.methods.plan import study_tasks
+from sottovoce.privacy.budget import Filter
 from sottovoce.privacy.statement import simulation_statement
 from sottovoce.progress import Progress
+from sottovoce.protocol.messages import SiteCard
 from sottovoce.server.app import Trained
-from sottovoce.server.checkpoints import NOT_KEPT, Checkpoints
+from sottovoce.server.checkpoints import NOT_KEPT, CheckpointFile
 from sottovoce.simulations.engine import LOCAL, Engine
-from sottovoce.simulations.enrolment import Enrolled
-from sottovoce.simulations.federation import Watch, federate
+from sottovoce.simulations.local_engine import OnRound, federate
+from sottovoce.simulations.partition import Enrolled
 from sottovoce.simulations.ray_engine.job import Job, Recipe
 from sottovoce.simulations.resuming import already_spent
-from sottovoce.simulations.throwaway import device_scorer, throwaway_folder
+from sottovoce.strategies.plan import study_tasks
 from sottovoce.study.schema import Study
+
+MakeSite = Callable[[Study, Sequence[str], SiteCard, People], Site]
+
+
+@contextmanager
+def throwaway_sites() -> Iterator[MakeSite]:
+    """Yield a maker of sites whose folders last as long as the ``with`` block."""
+    with TemporaryDirectory(prefix="sottovoce-ledgers-") as scratch:
+        yield partial(_site, Path(scratch))
+
+
+def _site(scratch: Path, study: Study, tasks: Sequence[str], card: SiteCard, people: People) -> Site:
+    return Site(study, tasks, people, throwaway_folder(scratch, study, card), shared_batches=True)
+
+
+def throwaway_folder(scratch: Path, study: Study, card: SiteCard) -> SiteFolder:
+    """Its policy allows any study and sets no lifetime cap. The ledger still holds it to its study's plan."""
+    own = Path(mkdtemp(dir=scratch))
+    policy = Policy(
+        cohort=card.name,
+        declared_size=card.size,
+        tasks=card.tasks,
+        lifetime_epsilon=math.inf,
+        delta=study.privacy.delta,
+        minimum_cohort=1,
+        test_data=True,
+    )
+    return create_site_folder(own / "site", policy, holdout=0.0, meter=Filter(), marks=own / "marks")
 
 
 def train(
@@ -29,10 +62,10 @@ def train(
     enrolled: Sequence[Enrolled],
     cache: FeatureCache,
     progress: Progress,
-    watch: Watch | None = None,
+    on_round: OnRound | None = None,
     *,
     engine: Engine = LOCAL,
-    checkpoints: Checkpoints = NOT_KEPT,
+    checkpoints: CheckpointFile = NOT_KEPT,
 ) -> tuple[Trained, dict[str, Any]]:
     """Return the models, and the privacy statement that the sites' ledgers bear out."""
     tasks, earlier = study_tasks(site.card for site in enrolled), already_spent(study, checkpoints)
@@ -44,15 +77,15 @@ def train(
             from sottovoce.simulations.ray_engine.run import federate_on_ray  # not every system can import it
 
             job = Job(study=study, tasks=tasks, engine=engine, checkpoints=checkpoints)
-            trained = federate_on_ray(job, list(map(Recipe.of, folders, people)), progress, watch)
+            trained = federate_on_ray(job, list(map(Recipe.of, folders, people)), progress, on_round)
         else:
             sites = [
-                Site(study, tasks, own, folder, partial(device_scorer, study), device=engine.device)
+                Site(study, tasks, own, folder, shared_batches=True, device=engine.device)
                 for own, folder in progress.track(
                     zip(people, folders, strict=True), "Preparing the sites", len(people)
                 )
             ]
-            trained = federate(study, sites, progress, watch=watch, checkpoints=checkpoints)
+            trained = federate(study, sites, progress, on_round=on_round, checkpoints=checkpoints)
         spent = {own.policy().cohort: earlier + Counter(own.ledger.book().tally) for own in folders}
     return trained, simulation_statement(
         spent,

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from sottovoce.protocol.messages import Arrays
 from sottovoce.strategies.replies import Average
 from sottovoce.study.schema import Stage
-from sottovoce.wire.messages import Arrays
 
 _ADAM_DECAY = 0.99
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sottovoce.privacy.step import Mechanism
-from sottovoce.wire.messages import Arrays, array_fault
+from sottovoce.protocol.messages import Arrays, array_fault
 
 _PEOPLE_OVER_DECLARED = 2  # a site may hold more people than it declared
 _NOISE_DEVIATIONS = 8

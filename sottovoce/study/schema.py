@@ -155,15 +155,15 @@ class Voting(Section):
     text_model: str | None = None
 
 
-# A text voter is a head on a frozen sentence embedding, so the speech objectives have no part in it.
+# A text member is a head on a frozen sentence embedding, so the speech objectives have no part in it.
 _TEXT_STAGE = Stage(name="text", train={"state": 1.0, "heads": 1.0}, objectives={"task": 1.0})
 
 
 @dataclass(frozen=True)
-class Leg:
-    """One stage of one voter, which is one part of the budget."""
+class StageRun:
+    """One stage of one member, which is one part of the budget."""
 
-    voter: int
+    member: int
     text: bool
     stage: Stage
     share: float
@@ -189,19 +189,26 @@ class Study(Section):
         """Every objective that some stage trains on."""
         return list(dict.fromkeys(name for stage in self.stages for name in stage.active))
 
-    def legs(self) -> list[Leg]:
-        """Return the study's parts in the order they run. Every voter gets an equal share of the budget."""
+    @property
+    def has_frozen_encoder(self) -> bool:
+        """Whether the encoder is a public one that no stage changes."""
+        return self.model.weights != "none" and not any(stage.train.get("encoder") for stage in self.stages)
+
+    def stage_runs(self) -> list[StageRun]:
+        """Return the study's parts in the order they run. Every member gets an equal share of the budget."""
         total, seeds = sum(stage.share for stage in self.stages), self.voting.seeds
-        legs = [
-            Leg(voter, False, stage, stage.share / total) for voter in range(seeds) for stage in self.stages
+        stage_runs = [
+            StageRun(member, False, stage, stage.share / total)
+            for member in range(seeds)
+            for stage in self.stages
         ]
         if self.voting.text_model:
-            legs += [Leg(seeds + voter, True, _TEXT_STAGE, 1.0) for voter in range(seeds)]
-        return legs
+            stage_runs += [StageRun(seeds + member, True, _TEXT_STAGE, 1.0) for member in range(seeds)]
+        return stage_runs
 
-    def stages_of(self, voter: int) -> list[Stage]:
-        """Return the stages that one voter goes through."""
-        return [leg.stage for leg in self.legs() if leg.voter == voter]
+    def stages_of(self, member: int) -> list[Stage]:
+        """Return the stages that one member goes through."""
+        return [stage_run.stage for stage_run in self.stage_runs() if stage_run.member == member]
 
     def digest(self) -> str:
         """Return a hash by which a site and the coordinator know that they mean the same study."""

@@ -10,7 +10,7 @@ import pytest
 import soundfile
 from hypothesis import HealthCheck, settings
 
-from sottovoce.simulations.synthetic.voices import State, random_voice, speak
+from sottovoce.corpora.synthetic.voices import State, random_voice, speak
 
 ROOT = Path(__file__).resolve().parents[2]
 RATE = 16_000

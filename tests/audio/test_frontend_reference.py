@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sottovoce.audio.frontend import FrontEnd, log_mel
-from sottovoce.simulations.synthetic.bridge2ai import released_spectrogram
+from sottovoce.corpora.synthetic.bridge2ai import released_spectrogram
 
 VECTORS = np.load(Path(__file__).with_name("torchaudio_vectors.npz"))
 SAMPLES = VECTORS["samples"] / np.float32(32_768)

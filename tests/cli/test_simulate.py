@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 
-from sottovoce.simulations import run_folder
+from sottovoce.evaluation import run_folder
 from tests.audio.helpers import write
 from tests.cli.conftest import rewritten, sottovoce
 from tests.conftest import SHARED_DATA
@@ -243,7 +243,7 @@ def test_with_no_corpus_it_trains_on_synthetic_data_and_replays_a_recording(
 ):
     from functools import partial
 
-    from sottovoce.simulations import demo
+    from sottovoce.simulations import example as demo
 
     monkeypatch.setattr(demo, "write_federation", partial(demo.write_federation, scale=0.03))
     done = sottovoce("simulate", brief_study, "--out", tmp_path)

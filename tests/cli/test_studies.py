@@ -8,9 +8,9 @@ import pytest
 import yaml
 
 from sottovoce.client.site import Site
+from sottovoce.corpora.synthetic.federation import write_federation
 from sottovoce.methods.objective import OBJECTIVES
 from sottovoce.models.public import public_weights
-from sottovoce.simulations.synthetic.federation import write_federation
 from sottovoce.study.load import presets
 from tests.cli.conftest import rewritten, sottovoce
 
@@ -85,7 +85,7 @@ def test_infoshield_says_first_that_it_cannot_go_to_a_device_and_still_reports(
 
 
 def test_ussd_charges_every_speech_and_text_voter(simulate, text_model):
-    voting = {"seeds": 2, "rule": "mean", "text_model": text_model}  # text voters need not move a median
+    voting = {"seeds": 2, "rule": "mean", "text_model": text_model}  # text members need not move a median
     report = simulate(briefly("ussd", voting=voting)).report
     (site,) = report["privacy"]["sites"]
     assert sum(release["steps"] for release in site["releases"]) > 2 * 2 + 2 * 10
@@ -195,7 +195,7 @@ def test_a_fault_in_a_plugin_is_shown_with_its_line(simulate, tmp_path):
 
 def test_pretrained_weights_start_a_study(simulate, small_manifest, tmp_path, text_model, monkeypatch):
     transformers = pytest.importorskip("transformers", reason="the pretrain extra is not installed")
-    from sottovoce.simulations.pretraining import pretrain
+    from sottovoce.pretraining import pretrain
 
     shape = {
         "d_model": 72,

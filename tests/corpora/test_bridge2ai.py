@@ -22,8 +22,8 @@ from sottovoce.corpora.phenotype import PHQ8_ITEMS, PHQ_ANSWERS
 from sottovoce.corpora.read import read_corpus
 from sottovoce.corpora.sites import BRIDGE2AI_SITE_SIZES, with_simulated_sites
 from sottovoce.corpora.spectrograms import SpectrogramRow
+from sottovoce.corpora.synthetic.bridge2ai import released_spectrogram, write_spectrograms
 from sottovoce.errors import SottovoceError, UnusableAudioError
-from sottovoce.simulations.synthetic.bridge2ai import released_spectrogram, write_spectrograms
 from tests.audio.helpers import RATE, heard, quick, shared, speech, tone, write
 from tests.corpora.helpers import FORMS, people, reasons, save
 

@@ -3,8 +3,8 @@ import shutil
 import pytest
 
 from sottovoce.corpora.read import read_corpora, read_corpus
+from sottovoce.corpora.synthetic.bridge2ai import released_spectrogram, write_spectrograms
 from sottovoce.errors import SottovoceError
-from sottovoce.simulations.synthetic.bridge2ai import released_spectrogram, write_spectrograms
 from tests.audio.helpers import tone, write
 from tests.corpora.helpers import save
 

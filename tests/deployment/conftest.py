@@ -8,7 +8,7 @@ from tests.deployment.rig import Rig
 def federation(tmp_path_factory, small_manifest):
     """A running coordinator and three sites of four synthetic people. West is behind a proxy."""
     with Rig(tmp_path_factory.mktemp("federation")) as rig:
-        rig.deal(small_manifest, ["north", "south", "west"])
+        rig.partition(small_manifest, ["north", "south", "west"])
         rig.run("hub", "init", "--host", rig.host, "--port", 0, "--hub", rig.root / "hub")
         rig.start_coordinator("--publish-to", rig.root / "hub")
         rig.proxy = Proxy(rig.folder)

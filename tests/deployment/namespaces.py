@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from sottovoce.simulations.synthetic.cohort import write_small_cohort
+from sottovoce.corpora.synthetic.cohort import write_small_cohort
 from sottovoce.supervision import stop
 from tests.deployment.rig import NOISELESS, PEOPLE_AT_A_SITE, Rig, largest_gap
 
@@ -44,7 +44,7 @@ def main(root):
     ip(f"address add {GATEWAY} dev lo")
     holders = []
     with Rig(root, GATEWAY) as rig:
-        rig.deal(write_small_cohort(root / "corpus", PEOPLE_AT_A_SITE * len(SITES)), SITES)
+        rig.partition(write_small_cohort(root / "corpus", PEOPLE_AT_A_SITE * len(SITES)), SITES)
         rig.start_coordinator()
         for number, site in enumerate(SITES):
             rig.add_test_site(site)

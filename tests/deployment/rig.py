@@ -16,10 +16,10 @@ from typer.testing import CliRunner
 from sottovoce.cli.main import app
 from sottovoce.client.folder import SiteFolder
 from sottovoce.corpora.read import read_corpus
+from sottovoce.demos.deployment import COORDINATOR, LocalDeployment
 from sottovoce.errors import SottovoceError
 from sottovoce.methods.build import resolve_study
 from sottovoce.server.folder import CoordinatorFolder
-from sottovoce.simulations.demos.deployment import COORDINATOR, LocalDeployment
 from sottovoce.simulations.simulate import simulate
 from sottovoce.study.load import load_study
 from sottovoce.supervision import running
@@ -48,7 +48,7 @@ class Rig(LocalDeployment):
             raise SottovoceError(result.output)
         return result.stdout
 
-    def deal(self, manifest, sites):
+    def partition(self, manifest, sites):
         """Write a manifest for each site, and one of them all for a simulation."""
         self.sites, rows = list(sites), list(csv.DictReader(manifest.read_text().splitlines()))
         people = sorted({row["participant"] for row in rows})

@@ -6,21 +6,21 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from sottovoce.audit.rig import nudged_weights
 from sottovoce.client import approval
+from sottovoce.client.approval import described
 from sottovoce.client.connection import CONNECTION, read_connection
 from sottovoce.client.decisions import Decisions, chosen
-from sottovoce.client.description import described
-from sottovoce.client.opening import open_site
+from sottovoce.client.prepare import open_site
 from sottovoce.errors import SottovoceError
 from sottovoce.models.public import SHIPPED, public_weights
+from sottovoce.pki.certificates import Authority, new_key
 from sottovoce.privacy.ledger import Ledger
-from sottovoce.runtime.codes import TASKS
-from sottovoce.simulations.audit.rig import nudged_weights
+from sottovoce.protocol.messages import Refusal, RefusedError, RoundRequest
+from sottovoce.protocol.route import Route
+from sottovoce.protocol.sites import Offer, sha256
 from sottovoce.study.schema import Study
-from sottovoce.wire.certificates import Authority, new_key
-from sottovoce.wire.messages import Refusal, RefusedError, RoundRequest
-from sottovoce.wire.route import Route
-from sottovoce.wire.sites import Offer, sha256
+from sottovoce.tasks import TASKS
 from tests.privacy.helpers import new_folder, quick_study
 
 STUDY = quick_study()
@@ -140,23 +140,22 @@ def test_a_hash_may_be_pasted_untidily_but_not_shortened():
             chosen([offer], given)
 
 
-@pytest.mark.parametrize(("once", "charges"), [(True, 2), (False, 3)])
-def test_no_round_is_charged_twice_after_a_crash_or_for_other_weights(
-    site, small_cohort, monkeypatch, once, charges
-):
-    opened, weights = open_site(site, STUDY, TASKS, small_cohort, None, once=once), nudged_weights(STUDY)
+def test_no_round_is_charged_twice_after_a_crash_or_for_other_weights(site, small_cohort, monkeypatch):
+    opened, weights = open_site(site, STUDY, TASKS, small_cohort), nudged_weights(STUDY)
 
     def answer(number, scale=1):
         scaled = {name: value * np.float32(scale) for name, value in weights.items()}
         try:
-            return opened.answer(RoundRequest(study=STUDY.digest(), leg=0, round=number, weights=scaled))
+            return opened.answer(
+                RoundRequest(study=STUDY.digest(), stage_run=0, round=number, weights=scaled)
+            )
         except RefusedError as error:
             return error.refusal
 
     with monkeypatch.context() as crash, pytest.raises(ZeroDivisionError):
         crash.setattr(Ledger, "store", lambda *_: 1 / 0)
         answer(0)
-    assert (answer(0) == Refusal.ROUND_SPENT) == once
+    assert answer(0) == Refusal.ROUND_SPENT
     assert all(np.array_equal(*both) for both in zip(answer(1).values(), answer(1).values(), strict=True))
-    assert answer(1, scale=2) == (Refusal.ROUND_SPENT if once else Refusal.OVER_BUDGET)
-    assert site.ledger.book().tally.total() == charges
+    assert answer(1, scale=2) == Refusal.ROUND_SPENT
+    assert site.ledger.book().tally.total() == 2

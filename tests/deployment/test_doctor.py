@@ -12,9 +12,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from sottovoce.errors import SottovoceError
-from sottovoce.wire.certificates import Authority, new_key
-from sottovoce.wire.checkup import versions
-from sottovoce.wire.invitations import read_invitation
+from sottovoce.pki.certificates import Authority, new_key
+from sottovoce.pki.invitations import read_invitation
+from sottovoce.protocol.checkup import versions
 
 
 @pytest.fixture

@@ -14,14 +14,14 @@ from typer.main import get_command
 
 from sottovoce.cli.main import app
 from sottovoce.errors import SottovoceError
+from sottovoce.pki.invitations import read_invitation
 from sottovoce.privacy.events import EventLog
 from sottovoce.server import submission
-from sottovoce.server.docket import Docket, State
 from sottovoce.server.grid import _reply_to
 from sottovoce.server.roster import Roster
 from sottovoce.server.service import listener
-from sottovoce.simulations.grid import InProcessGrid
-from sottovoce.wire.invitations import read_invitation
+from sottovoce.server.study_queue import State, StudyQueue
+from sottovoce.simulations.local_engine import InProcessGrid
 
 
 @pytest.fixture
@@ -109,26 +109,26 @@ def test_a_name_and_a_key_belong_to_one_site(idle):
 
 def test_a_runner_cannot_overwrite_a_cancellation_or_newer_rules(idle):
     idle.run("server", "invite", "clinic")
-    docket, study = Docket(idle.folder), idle.write_study("one")
+    queue, study = StudyQueue(idle.folder), idle.write_study("one")
     idle.submit(study), idle.submit(idle.write_study("two"))
-    stale = docket.next()
+    stale = queue.next()
     idle.submit(study, "--deadline", 5)
-    assert not docket.update(stale, state=State.FINISHED) and docket.next().rules.deadline_seconds == 5
-    stale = docket.next()
+    assert not queue.update(stale, state=State.FINISHED) and queue.next().rules.deadline_seconds == 5
+    stale = queue.next()
     idle.run("server", "cancel", "one")
-    assert not docket.update(stale, state=State.RUNNING) and docket.next().name == "two"
+    assert not queue.update(stale, state=State.RUNNING) and queue.next().name == "two"
     assert "one (" in idle.run("server", "status")
 
 
 def test_a_study_does_not_go_on_with_other_public_weights_or_start_too_large(idle, monkeypatch):
     idle.run("server", "invite", "clinic")
-    docket = Docket(idle.folder)
+    queue = StudyQueue(idle.folder)
     idle.submit(idle.write_study("one"))
-    job = docket.next()
+    job = queue.next()
     assert submission.study_of(idle.folder, job).name == "one"
-    docket.update(job, offer=json.dumps(vars(job.offer) | {"public_weights": "0" * 64}))
+    queue.update(job, offer=json.dumps(vars(job.offer) | {"public_weights": "0" * 64}))
     with pytest.raises(SottovoceError, match="have changed since"):
-        submission.study_of(idle.folder, docket.next())
+        submission.study_of(idle.folder, queue.next())
     monkeypatch.setattr(submission, "MAX_MESSAGE_BYTES", 1000)
     with pytest.raises(SottovoceError, match="Train fewer blocks"):
         idle.submit(idle.write_study("two"))

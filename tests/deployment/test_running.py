@@ -15,19 +15,19 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.proto import fleet_pb2, message_pb2
 
 from sottovoce.client.connection import read_connection, site_events
+from sottovoce.demos.stock import shipped_app, start_stock_node
 from sottovoce.errors import SottovoceError
 from sottovoce.models.public import public_weights, write_public_weights
+from sottovoce.pki.certificates import new_key
+from sottovoce.pki.identity import signed_headers
 from sottovoce.privacy.accounting import Release, epsilon_of
+from sottovoce.protocol.messages import Refusal, unpacked
+from sottovoce.protocol.sites import sha256
 from sottovoce.runtime.bundle import load_bundle
 from sottovoce.server.grid import LinkGrid
 from sottovoce.server.link import Link
 from sottovoce.server.roster import Roster
-from sottovoce.simulations.demos.stock import shipped_app, start_stock_node
 from sottovoce.supervision import running, stop
-from sottovoce.wire.certificates import new_key
-from sottovoce.wire.identity import signed_headers
-from sottovoce.wire.messages import Refusal, unpacked
-from sottovoce.wire.sites import sha256
 from tests.browser import browser_page
 from tests.deployment.rig import NOISELESS, largest_gap
 from tests.deployment.traffic import HEADERS, listening, unexpected_in

@@ -7,7 +7,7 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.proto import fleet_pb2, heartbeat_pb2, message_pb2
 from flwr.supercore.inflatable.inflatable_object import get_object_body
 
-from sottovoce.wire.messages import Refusal
+from sottovoce.protocol.messages import Refusal
 
 HEADERS = {
     *("host", "accept", "accept-encoding", "connection", "user-agent", "content-type", "content-length"),

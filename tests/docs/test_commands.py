@@ -9,8 +9,8 @@ import time
 
 import pytest
 
+from sottovoce.corpora.synthetic import androids, daic
 from sottovoce.progress import SILENT
-from sottovoce.simulations.synthetic import androids, daic
 from sottovoce.supervision import free_port, stop
 from tests.cli.conftest import sottovoce
 from tests.docs.pages import PAGES, blocks, commands

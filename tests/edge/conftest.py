@@ -8,16 +8,16 @@ import soundfile
 
 from sottovoce.audio.frontend import SAMPLE_RATE
 from sottovoce.audio.gate import voiced_chunks
+from sottovoce.corpora.synthetic.voices import State, random_voice, speak
 from sottovoce.edge import monitor
 from sottovoce.edge.choice import Choice
 from sottovoce.edge.folder import Folder
 from sottovoce.edge.hearing import TICK_SECONDS, hear
 from sottovoce.edge.journal import Journal
-from sottovoce.edge.link.shelf import Shelf
+from sottovoce.edge.link.model_store import ModelStore
 from sottovoce.edge.loop import Loop
 from sottovoce.edge.sources import Sound, Source
-from sottovoce.runtime.bundle import StoredVoter, bundle_bytes, load_bundle, read_bundle
-from sottovoce.simulations.synthetic.voices import State, random_voice, speak
+from sottovoce.runtime.bundle import StoredMember, bundle_bytes, load_bundle, read_bundle
 from tests.cli.conftest import sottovoce
 
 NOON = 1_800_014_400.0  # 2027-01-15 12:00 UTC
@@ -59,9 +59,11 @@ def models(tmp_path_factory):
     plain = replace(head_settings(model, study.voting), fusion=False, dynamic_precision=False)
 
     def packed(changed=None, front_end=front_end, about=None, **settings):
-        voters = [StoredVoter(encoder, tensors | (changed or {}))]
+        members = [StoredMember(encoder, tensors | (changed or {}))]
         privacy = {"guarantee": True}
-        return bundle_bytes(voters, front_end, replace(plain, **settings), privacy=privacy, about=about or {})
+        return bundle_bytes(
+            members, front_end, replace(plain, **settings), privacy=privacy, about=about or {}
+        )
 
     scorer = read_bundle(io.BytesIO(packed()), "the model").scorer
 
@@ -126,7 +128,7 @@ def gate_hears_each_sound_once(monkeypatch):
 
 def stock(state, *paths):
     """Put models on the shelf as the link would, oldest first."""
-    shelf, digests = Shelf(state), [load_bundle(path).digest for path in paths]
+    shelf, digests = ModelStore(state), [load_bundle(path).digest for path in paths]
     shelf.folder.mkdir(parents=True, exist_ok=True)
     for path, digest in zip(paths, digests, strict=True):
         if not shelf.path_of(digest).exists():

@@ -11,9 +11,9 @@ from sottovoce.audio.gate import voiced_chunks
 from sottovoce.audio.sources import AudioFile
 from sottovoce.edge import monitor, wearer
 from sottovoce.edge.folder import Folder
-from sottovoce.edge.link.shelf import Shelf
+from sottovoce.edge.link.model_store import ModelStore
+from sottovoce.protocol.devices import Condition
 from sottovoce.runtime.bundle import load_bundle
-from sottovoce.wire.devices import Condition
 from tests.cli.conftest import sottovoce
 from tests.conftest import SHARED_DATA
 from tests.edge.conftest import NOON, Device, angry, calm, stock, voice, wav
@@ -105,7 +105,7 @@ def test_new_heads_renew_the_baseline_and_an_episode_goes_on_as_if_nothing_had_c
     before = device.hears(angry(30))
     _, newest = stock(state, models["first"], models["new heads"])
     after = device.hears(angry(30))
-    assert (device.health.model, Shelf(state).held()[0]) == (newest, newest)
+    assert (device.health.model, ModelStore(state).held()[0]) == (newest, newest)
     assert after[0].threshold > before[-1].threshold + 0.4
     assert [tick.flag for tick in after[-2:]] == [False, True]
 
@@ -143,7 +143,7 @@ def test_with_every_model_withdrawn_it_stops_listening_and_says_so(state, models
 @pytest.mark.parametrize("content", ["new encoder", None])
 def test_a_release_that_changed_on_the_card_is_passed_over(state, models, content):
     old, new = stock(state, models["first"], models["new heads"])
-    Shelf(state).path_of(new).write_bytes(models[content].read_bytes() if content else b"rubbish")
+    ModelStore(state).path_of(new).write_bytes(models[content].read_bytes() if content else b"rubbish")
     device = Device(state)
     device.hears(calm(2))
     assert (device.health.model, device.said("Passed over release 2")) == (old, 1)

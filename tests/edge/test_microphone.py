@@ -8,7 +8,7 @@ import soxr
 from sottovoce.edge.folder import Folder
 from sottovoce.edge.microphone import Microphone
 from sottovoce.errors import SottovoceError
-from sottovoce.wire.devices import Condition
+from sottovoce.protocol.devices import Condition
 from tests.edge.conftest import Device, voice
 
 

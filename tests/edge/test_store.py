@@ -10,7 +10,7 @@ from sottovoce.edge import clock, history
 from sottovoce.edge.folder import Folder
 from sottovoce.edge.history import History
 from sottovoce.errors import SottovoceError
-from sottovoce.wire.devices import Condition
+from sottovoce.protocol.devices import Condition
 from tests.cli.conftest import sottovoce
 from tests.edge.conftest import NOON, Device, Fed, angry, calm
 

@@ -8,19 +8,19 @@ import pytest
 from scipy import signal
 
 from sottovoce.audio.frontend import FrontEnd, log_mel
+from sottovoce.compare import runs
+from sottovoce.compare.columns import in_each_fold, leakage_columns
+from sottovoce.compare.cost import cost_of
+from sottovoce.compare.file import load_comparison, presets
+from sottovoce.compare.folds import folds_of
+from sottovoce.compare.prosody import pitch_of
+from sottovoce.compare.table import over_folds
 from sottovoce.errors import SottovoceError
 from sottovoce.evaluation.estimates import Estimate, resamplings, strongest
 from sottovoce.methods.build import resolve_study
-from sottovoce.methods.plan import releases_of
 from sottovoce.models.public import public_weights, write_public_weights
-from sottovoce.simulations.compare import runs
-from sottovoce.simulations.compare.columns import in_each_fold, leakage_columns
-from sottovoce.simulations.compare.cost import cost_of
-from sottovoce.simulations.compare.file import load_comparison, presets
-from sottovoce.simulations.compare.folds import folds_of
-from sottovoce.simulations.compare.prosody import pitch_of
-from sottovoce.simulations.compare.table import over_folds
-from sottovoce.simulations.dealing import deal
+from sottovoce.simulations.partition import partition
+from sottovoce.strategies.plan import releases_of
 from sottovoce.study.schema import Study
 from tests.browser import browser_page
 from tests.cli.conftest import rewritten, sottovoce
@@ -279,7 +279,7 @@ def test_a_fold_too_small_for_an_interval_leaves_the_mean_without_one():
 
 def test_an_official_split_holds_out_nobody_else_however_many_sites_there_are(small_cohort):
     people = [replace(p, split="train" if at else "test") for at, p in enumerate(small_cohort.participants)]
-    silos = deal([replace(small_cohort, participants=tuple(people))], Study(sites=3))
+    silos = partition([replace(small_cohort, participants=tuple(people))], Study(sites=3))
     assert [person for silo in silos for person in silo.held_out] == people[:1]
 
 
@@ -294,7 +294,7 @@ def test_each_person_is_tested_once_whole_and_official_folds_are_kept(load, smal
     people = tuple(replace(person, fold=1 + at // 6) for at, person in enumerate(small_cohort.participants))
     for split, sizes in (("people", [4, 4, 4]), ("official", [6, 6])):
         comparison = load("folds: 3\nvariants: [{name: a}]", split=split)
-        folds = folds_of(comparison, deal([replace(small_cohort, participants=people)], comparison.base))
+        folds = folds_of(comparison, partition([replace(small_cohort, participants=people)], comparison.base))
         ids = [{person for person, _ in fold} for fold in folds]
         assert ([len(own) for own in ids], len(set().union(*ids)), sum(map(len, folds))) == (sizes, 12, 48)
     assert ids[0] == {person.id for person in people[:6]}

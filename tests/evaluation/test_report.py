@@ -11,7 +11,8 @@ import pytest
 
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.audio.sources import AudioFile
-from sottovoce.client.speech import find_speech
+from sottovoce.corpora.speech import find_speech
+from sottovoce.corpora.synthetic.cohort import write_small_cohort
 from sottovoce.evaluation.conditions import Degraded, telephone
 from sottovoce.evaluation.histograms import SHAPE, private_figures
 from sottovoce.evaluation.listening import Listener
@@ -20,7 +21,6 @@ from sottovoce.models.inputs.mel import Mel
 from sottovoce.progress import SILENT
 from sottovoce.runtime.bundle import load_bundle
 from sottovoce.simulations.simulate import simulate
-from sottovoce.simulations.synthetic.cohort import write_small_cohort
 from sottovoce.study.schema import Study
 from tests.audio.helpers import write
 from tests.browser import browser_page

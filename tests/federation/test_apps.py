@@ -10,25 +10,31 @@ import torch
 from flwr.app import ConfigRecord, Error, Message, MessageType, RecordDict
 
 from sottovoce.audio.cache import FeatureCache
+from sottovoce.audit.rig import Probe, arrays_of, nudged_weights
 from sottovoce.client import app
-from sottovoce.client.gradients import Gradients
-from sottovoce.client.people import People
-from sottovoce.client.speech import find_speech
+from sottovoce.client.gradients import Gradients, People
+from sottovoce.corpora.speech import find_speech
 from sottovoce.errors import SottovoceError
 from sottovoce.evaluation.report import report_html
 from sottovoce.privacy.budget import Group, epsilon_spent
 from sottovoce.progress import SILENT, Progress
+from sottovoce.protocol.messages import (
+    CONSTANTS,
+    PACKED,
+    Refusal,
+    RefusedError,
+    RoundRequest,
+    SiteCard,
+    packed,
+)
 from sottovoce.runtime.bundle import read_bundle
-from sottovoce.runtime.codes import TASKS
 from sottovoce.server.app import server_app
-from sottovoce.server.checkpoints import Checkpoints
-from sottovoce.server.messenger import Messenger
-from sottovoce.simulations.audit.rig import Probe, arrays_of, nudged_weights
-from sottovoce.simulations.federation import federate
-from sottovoce.simulations.grid import PARTITION, InProcessGrid
+from sottovoce.server.checkpoints import CheckpointFile
+from sottovoce.server.transport import Transport
+from sottovoce.simulations.local_engine import PARTITION, InProcessGrid, federate
 from sottovoce.simulations.simulate import simulate
-from sottovoce.simulations.throwaway import throwaway_sites
-from sottovoce.wire.messages import CONSTANTS, PACKED, Refusal, RefusedError, RoundRequest, SiteCard, packed
+from sottovoce.simulations.training import throwaway_sites
+from sottovoce.tasks import TASKS
 from tests.privacy.helpers import quick_study
 
 STUDY = quick_study()
@@ -87,8 +93,8 @@ class Run(InProcessGrid, Progress):
         self.warnings.append(text)
 
 
-def weights_of(trained, voter=0):
-    return {name: value.tolist() for name, value in trained.speech[voter].state_dict().items()}
+def weights_of(trained, member=0):
+    return {name: value.tolist() for name, value in trained.speech[member].state_dict().items()}
 
 
 def test_only_arrays_and_the_declared_constants_leave_a_site(sites):
@@ -240,9 +246,11 @@ def test_shape_and_type_survive_the_round_trip(value):
         def answer(self, request):
             return request.weights
 
-    messenger = Messenger(InProcessGrid(app.client_app(lambda _: Echo()), 1))
-    messenger.roll_call(pytest.fail)
-    back = messenger.ask(["echo"], RoundRequest(study="", leg=0, round=0, weights={"w": value}))["echo"]["w"]
+    transport = Transport(InProcessGrid(app.client_app(lambda _: Echo()), 1))
+    transport.roll_call(pytest.fail)
+    back = transport.ask(["echo"], RoundRequest(study="", stage_run=0, round=0, weights={"w": value}))[
+        "echo"
+    ]["w"]
     assert (back.shape, back.dtype, back.tolist()) == (value.shape, value.dtype, value.tolist())
 
 
@@ -302,7 +310,7 @@ def test_impossible_histograms_are_left_out(sites, count):
 def test_a_run_goes_on_from_its_checkpoint_to_the_same_weights(sites, tmp_path, rounds_done):
     stages = [EXACT.stages[0], EXACT.stages[0].model_copy(update={"optimizer": "adam"})]
     study = quick_study(stages=stages, voting={"seeds": 2}, seed=0)
-    own, checkpoints = sites(study, TASKS), Checkpoints(tmp_path / "checkpoint")
+    own, checkpoints = sites(study, TASKS), CheckpointFile(tmp_path / "checkpoint")
 
     def crash(request, reply):
         if len(cut_short.requests) > 1 + rounds_done:
@@ -313,13 +321,15 @@ def test_a_run_goes_on_from_its_checkpoint_to_the_same_weights(sites, tmp_path, 
     with pytest.raises(KeyboardInterrupt):
         cut_short.train(checkpoints=checkpoints)
     trained, whole = resumed.train(checkpoints=checkpoints), Run(study, sites(study, TASKS)).train()
-    assert [weights_of(trained, voter) for voter in (0, 1)] == [weights_of(whole, voter) for voter in (0, 1)]
+    assert [weights_of(trained, member) for member in (0, 1)] == [
+        weights_of(whole, member) for member in (0, 1)
+    ]
     assert len(resumed.requests) == 1 + 12 - rounds_done
     assert own[0].folder.ledger.book().tally.total() == 12
 
 
 def test_a_checkpoint_is_refused_for_another_study_other_sites_or_damage(sites, tmp_path):
-    checkpoints = Checkpoints(tmp_path / "checkpoint")
+    checkpoints = CheckpointFile(tmp_path / "checkpoint")
     Run(STUDY, sites(STUDY, TASKS)).train(checkpoints=checkpoints)
     with pytest.raises(SottovoceError, match="other sites"):
         Run(STUDY, sites(STUDY, TASKS, TASKS)).train(checkpoints=checkpoints)

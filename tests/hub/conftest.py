@@ -1,6 +1,8 @@
 import pytest
 
-from sottovoce.edge.link import agent, errand, trial
+from sottovoce.edge.link import agent
+from sottovoce.edge.link import smoke_test as trial
+from sottovoce.edge.link import sync as errand
 from sottovoce.hub.creation import create_hub
 from sottovoce.hub.store import open_hub
 from tests.hub.rig import Served, errand_in_this_process, failure_in_this_process

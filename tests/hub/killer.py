@@ -12,7 +12,8 @@ import signal
 import sys
 from pathlib import Path
 
-from sottovoce.edge.link import records, trial
+from sottovoce.edge.link import records
+from sottovoce.edge.link import smoke_test as trial
 from sottovoce.edge.link.updates import Updates
 from sottovoce.hub.store import open_hub
 from tests.hub.rig import Device, failure_in_this_process

@@ -10,20 +10,20 @@ import time
 import zipfile
 from pathlib import Path
 
-from sottovoce.edge.link import errand
+from sottovoce.edge.link import sync as errand
 from sottovoce.edge.link.agent import Link
 from sottovoce.edge.link.connection import connect
 from sottovoce.edge.link.enrolment import describe, read_enrolment
 from sottovoce.edge.link.joining import join
-from sottovoce.edge.link.shelf import Shelf
+from sottovoce.edge.link.model_store import ModelStore
 from sottovoce.edge.link.updates import Updates
 from sottovoce.errors import SottovoceError
 from sottovoce.hub import fleet, releases
 from sottovoce.hub.overview import overview
 from sottovoce.hub.serving import Listening, serve_until
 from sottovoce.hub.store import open_hub
+from sottovoce.protocol.devices import Condition, Health
 from sottovoce.runtime.bundle import load_bundle
-from sottovoce.wire.devices import Condition, Health
 
 SAMPLE = Path(__file__).parents[1] / "released" / "0.1" / "run" / "model.sottovoce"
 _ONE_AT_A_TIME = threading.Lock()
@@ -123,7 +123,7 @@ class Device:
     """A state folder, with a stand-in for the loop that runs the newest model on the shelf."""
 
     def __init__(self, state):
-        self.state, self.shelf = state, Shelf(state)
+        self.state, self.shelf = state, ModelStore(state)
         self.condition, self.flags, self.log = Condition.MONITORING, (), []
 
     @property

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import soundfile
 
+from sottovoce.corpora.synthetic.voices import State, random_voice, speak
 from sottovoce.hub import releases
-from sottovoce.simulations.synthetic.voices import State, random_voice, speak
 from sottovoce.supervision import stop
 from tests.cli.conftest import sottovoce
 from tests.hub.rig import eventually
@@ -53,7 +53,7 @@ def test_the_loop_follows_its_hub_and_outlives_it(served, device, tmp_path):
 
 @pytest.mark.soak
 def test_the_demo_goes_through_every_step_and_leaves_nothing_behind(tmp_path):
-    command = [sys.executable, "-m", "sottovoce.simulations.demos.devices"]
+    command = [sys.executable, "-m", "sottovoce.demos.devices"]
     environment = os.environ | {"TMPDIR": str(tmp_path)}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1800)
     assert done.returncode == 0, done.stderr

@@ -20,16 +20,16 @@ import pytest
 from sottovoce.edge.link import agent, connection
 from sottovoce.edge.link.connection import Connection, HubError, connect
 from sottovoce.edge.link.enrolment import describe, leave
-from sottovoce.edge.link.errand import run_in_child
 from sottovoce.edge.link.joining import join
+from sottovoce.edge.link.sync import run_in_child
 from sottovoce.edge.link.updates import UpdateError
 from sottovoce.hub import fleet
 from sottovoce.hub.repository import Repository
 from sottovoce.hub.service import Service
 from sottovoce.hub.store import DAY, Hub, open_hub
-from sottovoce.wire.certificates import Authority, signing_request
-from sottovoce.wire.device_calls import Call
-from sottovoce.wire.devices import Condition, Flag, Health, Report
+from sottovoce.pki.certificates import Authority, signing_request
+from sottovoce.protocol.device_calls import Call
+from sottovoce.protocol.devices import Condition, Flag, Health, Report
 from tests.hub.rig import SAMPLE, eventually
 
 FLAG = Flag("f1a9f1a9", 1_800_000_000.0, None)

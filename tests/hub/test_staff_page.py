@@ -9,10 +9,10 @@ from urllib.parse import urlencode
 
 import pytest
 
+from sottovoce import web
 from sottovoce.hub import accounts, fleet, serving, staff
-from sottovoce.wire import web
-from sottovoce.wire.certificates import AUTHORITY_CERTIFICATE, Authority, new_key
-from sottovoce.wire.devices import Condition, Flag, Health, Report
+from sottovoce.pki.certificates import AUTHORITY_CERTIFICATE, Authority, new_key
+from sottovoce.protocol.devices import Condition, Flag, Health, Report
 from tests.browser import browser_page
 from tests.hub.rig import eventually
 

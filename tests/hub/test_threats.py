@@ -22,8 +22,8 @@ from sottovoce.hub.creation import rotate_key
 from sottovoce.hub.keys import Keys
 from sottovoce.hub.repository import Repository
 from sottovoce.hub.service import Service
-from sottovoce.wire.device_catalogue import CATALOGUE, Offer, catalogue_bytes
-from sottovoce.wire.devices import UpdateFault
+from sottovoce.protocol.device_catalogue import CATALOGUE, Offer, catalogue_bytes
+from sottovoce.protocol.devices import UpdateFault
 from tests.hub.rig import write_bundle
 
 

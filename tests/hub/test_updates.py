@@ -8,17 +8,17 @@ from pathlib import Path
 import pytest
 from safetensors import numpy as safetensors
 
-from sottovoce.edge.link import trial
-from sottovoce.edge.link.shelf import Shelf
-from sottovoce.edge.link.trial import failure_of
+from sottovoce.edge.link import smoke_test as trial
+from sottovoce.edge.link.model_store import ModelStore
+from sottovoce.edge.link.smoke_test import failure_of
 from sottovoce.edge.link.updates import UpdateError
 from sottovoce.errors import SottovoceError
 from sottovoce.hub import releases, repository
 from sottovoce.hub.creation import rotate_key
 from sottovoce.hub.repository import Repository
+from sottovoce.protocol.device_catalogue import Offer, read_catalogue
+from sottovoce.protocol.devices import UpdateFault
 from sottovoce.runtime import bundle
-from sottovoce.wire.device_catalogue import Offer, read_catalogue
-from sottovoce.wire.devices import UpdateFault
 from tests.hub.rig import write_bundle
 
 
@@ -248,7 +248,7 @@ def test_a_signature_that_is_running_out_is_announced_and_rotation_renews_it(ser
 
 
 def test_a_folder_that_was_never_enrolled_has_an_empty_shelf_and_is_left_alone(tmp_path):
-    shelf = Shelf(tmp_path / "nothing")
+    shelf = ModelStore(tmp_path / "nothing")
     shelf.hold("a" * 64)
     assert (shelf.usable(), list(tmp_path.iterdir())) == ([], [])
 

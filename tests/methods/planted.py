@@ -11,7 +11,7 @@ from sklearn.preprocessing import StandardScaler
 
 from sottovoce.methods.learner import Learner
 from sottovoce.methods.objective import OBJECTIVES, Setup
-from sottovoce.methods.pool import Pool, batches
+from sottovoce.methods.window_samples import PersonWindows, batches
 from sottovoce.models.public import public_weights
 from sottovoce.models.voice import Unchanged, VoiceModel
 from sottovoce.privacy.step import clipped_sum
@@ -39,7 +39,7 @@ class People:
         }
         rows |= {"agitation": np.float32(self.agitated[person, ::WINDOWS]), "visit": np.arange(RECORDINGS)}
         windows = np.arange(RECORDINGS * WINDOWS)
-        return Pool(
+        return PersonWindows(
             id=str(person),
             read=lambda picked: self.embeddings[person, picked, None],
             recording=windows // WINDOWS,

@@ -7,18 +7,18 @@ from torch.func import grad
 
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.client.gradients import Gradients
-from sottovoce.client.speech import find_speech
 from sottovoce.corpora.cohort import Participant
+from sottovoce.corpora.speech import find_speech
 from sottovoce.errors import SottovoceError
-from sottovoce.methods import Heard, Objective
+from sottovoce.methods import Objective, ParticipantAudio
 from sottovoce.methods.build import build_learner, resolve_study, untrained_blocks
-from sottovoce.methods.pool import batches
 from sottovoce.methods.sentences import ATTRIBUTE_SENTENCES, fitting_sentences
+from sottovoce.methods.window_samples import batches
 from sottovoce.progress import SILENT
-from sottovoce.runtime.codes import TASKS
+from sottovoce.protocol.messages import SiteCard
 from sottovoce.study.load import load_study
 from sottovoce.study.schema import Stage, Study
-from sottovoce.wire.messages import SiteCard
+from sottovoce.tasks import TASKS
 from tests.methods.planted import learner_for, people
 
 
@@ -123,7 +123,7 @@ def test_a_speaker_model_tells_synthetic_voices_apart(model, small_cohort):
     except SottovoceError as error:
         pytest.skip(str(error))
     voices = [
-        ussd.describe(Heard(replace(p, recordings=p.recordings[:2]), FeatureCache()))
+        ussd.describe(ParticipantAudio(replace(p, recordings=p.recordings[:2]), FeatureCache()))
         for p in small_cohort.participants
     ]
     first, second = torch.nn.functional.normalize(torch.tensor(np.array(voices)), dim=-1).unbind(dim=1)
@@ -139,5 +139,5 @@ def test_one_persons_lost_features_cost_nobody_elses_gradient(small_cohort, tmp_
     weights = {name: w.numpy() for name, w in build_learner(study, TASKS).weights(study.stages).items()}
     speakers[0].entries[0].path.unlink()
     with pytest.raises(SottovoceError, match="removed or damaged"):
-        gradients.clipped_sum(study.legs()[0], 0, weights, [0, 1], b"")
-    assert gradients.clipped_sum(study.legs()[0], 0, weights, [1], b"").norm() > 0
+        gradients.clipped_sum(study.stage_runs()[0], 0, weights, [0, 1], b"")
+    assert gradients.clipped_sum(study.stage_runs()[0], 0, weights, [1], b"").norm() > 0

@@ -7,16 +7,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from sottovoce.audio.cache import FeatureCache
+from sottovoce.audit.rig import nudged_weights
 from sottovoce.client.gradients import Gradients
-from sottovoce.client.speech import find_speech
-from sottovoce.methods import spill
+from sottovoce.corpora.speech import find_speech
+from sottovoce.methods import disk_cache as spill
 from sottovoce.methods.build import resolve_study
 from sottovoce.methods.objective import OBJECTIVES
 from sottovoce.progress import SILENT
-from sottovoce.runtime.codes import TASKS
-from sottovoce.simulations.audit.rig import nudged_weights
+from sottovoce.protocol.messages import SiteCard
 from sottovoce.study.schema import Study
-from sottovoce.wire.messages import SiteCard
+from sottovoce.tasks import TASKS
 
 OURS = {name: 1 for name, kind in OBJECTIVES.items() if kind.__module__.startswith("sottovoce.")}
 STUDIES = [
@@ -36,24 +36,24 @@ def total(small_cohort):
     def total(study=STUDIES[0], device="cpu"):
         study, card = resolve_study(study), SiteCard(name="a", size=3, tasks=TASKS)
         gradients = Gradients(study, TASKS, card, speakers, cache, device)
-        return gradients.clipped_sum(study.legs()[0], 20, nudged_weights(study), [0, 1, 2], b"")
+        return gradients.clipped_sum(study.stage_runs()[0], 20, nudged_weights(study), [0, 1, 2], b"")
 
     return total
 
 
 def test_a_spilled_or_unspillable_cohort_gives_the_same_sum(total, monkeypatch):
-    kept, reads, read = total(), [], spill.Spill.read_into
+    kept, reads, read = total(), [], spill.DiskCache.read_into
     monkeypatch.setattr(spill, "_KEPT_BYTES", 0)
-    monkeypatch.setattr(spill.Spill, "read_into", lambda *args: reads.append(1) or read(*args))
+    monkeypatch.setattr(spill.DiskCache, "read_into", lambda *args: reads.append(1) or read(*args))
     assert torch.equal(total(), kept) and len(reads) == 9
     with open("/dev/full", "r+b", buffering=0) as full:  # noqa: PTH123
-        monkeypatch.setattr(spill.Spill, "_open", lambda _: full)
+        monkeypatch.setattr(spill.DiskCache, "_open", lambda _: full)
         assert torch.equal(total(), kept) and len(reads) == 9
 
 
 def test_a_spill_has_no_name_on_disk(tmp_path, monkeypatch):
     monkeypatch.setattr(spill, "_KEPT_BYTES", 0)
-    stored = spill.Spill(tmp_path).keep(np.float32([[1], [2]]))
+    stored = spill.DiskCache(tmp_path).keep(np.float32([[1], [2]]))
     assert stored[np.array([1])] == [[2]] and not any(tmp_path.iterdir())
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from sottovoce.methods.pool import Pool
+from sottovoce.methods.window_samples import PersonWindows
 from sottovoce.models.backbones.compact import Compact
 from tests.methods import planted
 from tests.methods.planted import codes, learner_for, people, sex_accuracy, speaker_accuracy, task_auc, train
@@ -141,7 +141,7 @@ def test_tmae_learns_from_unlabelled_people_to_fill_in_what_is_hidden():
         "facts/tmae": np.zeros((1, 0), np.float32),
     }
     pools = [
-        Pool(
+        PersonWindows(
             id=str(i),
             read=windows(4).__getitem__,
             recording=np.zeros(4, int),

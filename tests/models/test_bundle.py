@@ -17,16 +17,14 @@ from sottovoce.methods.build import build_learner
 from sottovoce.models.public import SHIPPED, public_weights
 from sottovoce.models.shipping import exported
 from sottovoce.runtime.bundle import load_bundle, read_bundle
-from sottovoce.runtime.codes import TASKS
 from sottovoce.runtime.litert import LiteEncoder
 from sottovoce.study.schema import Study
+from sottovoce.tasks import TASKS
 
 
 @pytest.fixture(scope="module")
 def bundle():
-    return exported(
-        [build_learner(Study(), TASKS).model], Study(), np.empty, privacy={"guarantee": False}, about={}
-    )
+    return exported([build_learner(Study(), TASKS).model], Study(), privacy={"guarantee": False}, about={})
 
 
 def members(bundle):
@@ -60,8 +58,8 @@ def test_the_bundles_scores_follow_the_torch_models(bundle, small_cohort):
     for recording in (r for person in small_cohort.participants for r in person.recordings):
         features = extract(recording.source, front_end)
         windows.append(cut(features.frames, np.arange(0, 60, 10), front_end.window_frames))
-    heard, voter = levelled(np.concatenate(windows), front_end), opened(members(bundle)).scorer.voters[0]
-    found = voter.heads.read(voter.encode(heard)).scores
+    heard, member = levelled(np.concatenate(windows), front_end), opened(members(bundle)).scorer.members[0]
+    found = member.heads.read(member.encode(heard)).scores
     for task, expected in build_learner(Study(), TASKS).model(torch.from_numpy(heard)).items():
         # Untrained heads span few steps of the code, so a flipped step costs more than after training.
         assert np.corrcoef(found[task], expected)[0, 1] > 0.97

@@ -16,13 +16,14 @@ from sottovoce.runtime.bundle import read_bundle
 from sottovoce.runtime.heads import Heads
 from sottovoce.runtime.scorer import combined
 from sottovoce.study.schema import ModelSettings, Study, Voting
+from sottovoce.tasks import TASKS
 
 EMBEDDINGS = np.random.default_rng(0).normal(size=(400, 128)).astype(np.float32)
 WIDTHS = ["int2", "int3", "int4", "int5", "int6", "int7", "int8", "fp16"]
 
 
 def model_with(**settings):
-    model = VoiceModel(Unchanged(), ModelSettings(**settings), codes.TASKS).requires_grad_(False)
+    model = VoiceModel(Unchanged(), ModelSettings(**settings), TASKS).requires_grad_(False)
     for weight in model.parameters():
         weight.normal_(0, 0.1)
     return model
@@ -128,10 +129,8 @@ def test_a_majority_counts_heads_where_a_mean_weighs_them():
 
 def test_a_bundle_of_several_voters_gives_each_ones_vote():
     study = Study(model={"code": "shared"}, voting={"seeds": 3})
-    models = [build_learner(study, codes.TASKS, voter).model for voter in range(3)]
-    bundle = read_bundle(
-        io.BytesIO(exported(models, study, lambda model: EMBEDDINGS, privacy={}, about={})), ""
-    )
+    models = [build_learner(study, TASKS, member).model for member in range(3)]
+    bundle = read_bundle(io.BytesIO(exported(models, study, privacy={}, about={})), "")
     scored = bundle.scorer.score(np.float32(20 * EMBEDDINGS[:, :64]), np.ones(400, bool))
     assert len(set(scored.votes["agitation"])) == 3
     assert scored.scores["agitation"] == pytest.approx(np.mean(scored.votes["agitation"]))

@@ -1,18 +1,15 @@
 """Ledgers, sites and studies that the privacy and federation tests share."""
 
-from functools import partial
-
 from sottovoce.audio.cache import FeatureCache
+from sottovoce.audit.rig import Probe
 from sottovoce.client.folder import create_site_folder
-from sottovoce.client.opening import open_site
 from sottovoce.client.policy import Policy
+from sottovoce.client.prepare import open_site
 from sottovoce.methods.build import resolve_study
 from sottovoce.privacy.budget import Cap, Charge, Filter, Group
 from sottovoce.privacy.ledger import create_ledger
-from sottovoce.runtime.codes import TASKS
-from sottovoce.simulations.audit.rig import Probe
-from sottovoce.simulations.throwaway import device_scorer
 from sottovoce.study.schema import Study
+from sottovoce.tasks import TASKS
 
 CAP = Cap(epsilon=8, delta=1e-5)
 
@@ -53,7 +50,7 @@ def new_folder(parent, cohort="clinic", holdout=0.0, **rules):
 
 
 def opened(folder, study, cohort):
-    return Probe(study, open_site(folder, study, TASKS, cohort, partial(device_scorer, study)))
+    return Probe(study, open_site(folder, study, TASKS, cohort))
 
 
 def cached_files():

@@ -17,13 +17,13 @@ import numpy as np
 from flwr.app import MessageType
 
 from sottovoce.audio.cache import FeatureCache
+from sottovoce.audit.rig import Probe, nudged_weights
 from sottovoce.client.folder import SiteFolder
-from sottovoce.client.people import People
+from sottovoce.client.gradients import People
 from sottovoce.client.site import Site
 from sottovoce.privacy.ledger import Ledger, Receipt
-from sottovoce.runtime.codes import TASKS
-from sottovoce.simulations.audit.rig import Probe, nudged_weights
-from sottovoce.wire.messages import CONSTANTS, PACKED
+from sottovoce.protocol.messages import CONSTANTS, PACKED
+from sottovoce.tasks import TASKS
 from tests.privacy.helpers import quick_study
 
 
@@ -31,7 +31,7 @@ def spend(*, site, marks, received, study, rounds, file_limit=None, late_charge=
     study = quick_study(name=study, stage={"rounds": rounds})
     weights = nudged_weights(study)
     nobody = People(training=[], cache=FeatureCache())
-    probe = Probe(study, Site(study, TASKS, nobody, SiteFolder(Path(site), Path(marks)), None))
+    probe = Probe(study, Site(study, TASKS, nobody, SiteFolder(Path(site), Path(marks))))
     log = os.open(received, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     if file_limit:  # a write past it fails in the kernel, as on a full disk
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -42,7 +42,7 @@ def spend(*, site, marks, received, study, rounds, file_limit=None, late_charge=
     for number in range(10**6):
         # Every other request repeats the one before, as after a lost reply.
         moved = {name: value + np.float32(os.getpid() % 997 + number // 2) for name, value in weights.items()}
-        reply = probe.send(MessageType.TRAIN, moved, leg=0, round=0)
+        reply = probe.send(MessageType.TRAIN, moved, stage_run=0, round=0)
         if reply.has_error():
             os.write(log, f"{reply.error.reason}\n".encode())
             return

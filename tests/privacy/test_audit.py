@@ -12,6 +12,9 @@ from flwr.app import ConfigRecord
 from scipy import stats
 from scipy.special import logit
 
+from sottovoce.audit import run
+from sottovoce.audit.canaries import epsilon_lower_bound
+from sottovoce.audit.rig import open_rig
 from sottovoce.client import app, gradients, heldout, site
 from sottovoce.methods.objective import OBJECTIVES
 from sottovoce.methods.opl import Opl
@@ -19,9 +22,6 @@ from sottovoce.privacy import step
 from sottovoce.privacy.ledger import Ledger, Receipt
 from sottovoce.privacy.randomness import Randomness, SeededRandomness
 from sottovoce.privacy.step import Mechanism
-from sottovoce.simulations.audit import run
-from sottovoce.simulations.audit.canaries import epsilon_lower_bound
-from sottovoce.simulations.audit.rig import open_rig
 from tests.privacy.helpers import quick_study
 
 BUILT_IN = sorted(name for name, kind in OBJECTIVES.items() if kind.__module__.startswith("sottovoce."))
@@ -132,12 +132,12 @@ def local_critic(patch):
     """The site trains the critic on its own people between rounds. The first round is innocent."""
     real = gradients.Gradients.clipped_sum
 
-    def clipped_sum(self, leg, number, weights, chosen, key):
+    def clipped_sum(self, stage_run, number, weights, chosen, key):
         own = self.__dict__.setdefault(
             "critic", {n: w for n, w in weights.items() if n.endswith("critic.last")}
         )
-        total = real(self, leg, number, weights | own, chosen, key)
-        shapes = self.sent(leg)
+        total = real(self, stage_run, number, weights | own, chosen, key)
+        shapes = self.sent(stage_run)
         for name, part in zip(
             shapes, total.split([math.prod(shape) for shape in shapes.values()]), strict=True
         ):

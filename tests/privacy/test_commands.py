@@ -10,7 +10,7 @@ import pytest
 from sottovoce.client.folder import SiteFolder
 from sottovoce.client.policy import read_policy
 from sottovoce.methods.build import resolve_study
-from sottovoce.methods.plan import charges_of
+from sottovoce.strategies.plan import charges_of
 from sottovoce.study.load import load_study
 
 INIT = ("site", "init", "--cohort", "St Mary", "--size", 150)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from sottovoce.privacy.cores import cores_shared_out
 from sottovoce.privacy.randomness import Randomness, SeededRandomness
+from sottovoce.privacy.threads import thread_pool
 
 pytestmark = pytest.mark.usefixtures("four_threads")
 
@@ -19,7 +19,7 @@ def test_results_keep_their_order_and_few_jobs_are_taken_ahead():
         time.sleep(0.01 * (job % 3))
         return job
 
-    with cores_shared_out(2) as spread:
+    with thread_pool(2) as spread:
         results = spread(work, (taken.append(job) or job for job in range(20)))
         assert next(results) == 0 and len(taken) == 5
         assert list(results) == list(range(1, 20))
@@ -27,12 +27,12 @@ def test_results_keep_their_order_and_few_jobs_are_taken_ahead():
 
 @pytest.mark.parametrize("jobs", [1, 5])
 def test_a_jobs_share_of_the_threads_does_not_depend_on_the_other_jobs(jobs):
-    with cores_shared_out(2) as spread:
+    with thread_pool(2) as spread:
         assert list(spread(lambda _: torch.get_num_threads(), range(jobs))) == [2] * jobs
 
 
 def test_a_jobs_error_reaches_the_caller_who_gets_the_threads_back():
-    with pytest.raises(ZeroDivisionError), cores_shared_out(2) as spread:
+    with pytest.raises(ZeroDivisionError), thread_pool(2) as spread:
         list(spread(lambda job: 1 / job, range(-3, 9)))
     assert torch.get_num_threads() == 4
 

@@ -3,15 +3,15 @@
 import pytest
 
 from sottovoce.audio.cache import FeatureCache
+from sottovoce.audit import run
+from sottovoce.audit.rig import nudged_weights, open_rig
 from sottovoce.client import gradients
-from sottovoce.client.speech import find_speech
+from sottovoce.corpora.speech import find_speech
 from sottovoce.methods.build import resolve_study
 from sottovoce.progress import SILENT
-from sottovoce.runtime.codes import TASKS
-from sottovoce.simulations.audit import run
-from sottovoce.simulations.audit.rig import nudged_weights, open_rig
+from sottovoce.protocol.messages import SiteCard
 from sottovoce.study.schema import Study
-from sottovoce.wire.messages import SiteCard
+from sottovoce.tasks import TASKS
 from tests.privacy.helpers import new_folder, opened, quick_study
 
 STUDY = Study(
@@ -25,12 +25,12 @@ def largest_move(cohort, *, apart):
     study, cache = resolve_study(STUDY), FeatureCache()
     speakers, _ = find_speech(cohort.participants, study.front_end.frames, cache, SILENT)
     site = gradients.Gradients(
-        study, TASKS, SiteCard(name="a", size=2, tasks=TASKS), speakers, cache, apart=apart
+        study, TASKS, SiteCard(name="a", size=2, tasks=TASKS), speakers, cache, shared_batches=not apart
     )
     weights = {name: value * 100 ** (value.ndim > 1) for name, value in nudged_weights(study).items()}
 
     def total(*people):
-        return site.clipped_sum(study.legs()[0], 0, weights, people, b"")
+        return site.clipped_sum(study.stage_runs()[0], 0, weights, people, b"")
 
     return max(float((total(person, 0) - total(person)).norm()) for person in range(1, len(speakers)))
 

@@ -11,15 +11,14 @@ from flwr.app import MessageType
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.audio.frontend import FrontEnd
 from sottovoce.audio.sources import AudioFile
-from sottovoce.client import opening
-from sottovoce.client.gradients import Gradients
-from sottovoce.client.people import People
-from sottovoce.client.speech import Speaker
-from sottovoce.client.withdrawal import withdraw
+from sottovoce.audit.rig import flat, nudged_weights
+from sottovoce.client import prepare as opening
+from sottovoce.client.folder import withdraw
+from sottovoce.client.gradients import Gradients, People
+from sottovoce.corpora.speech import Speaker
 from sottovoce.errors import SottovoceError
 from sottovoce.privacy.budget import Group
-from sottovoce.simulations.audit.rig import flat, nudged_weights
-from sottovoce.wire.messages import Refusal, RefusedError, of_voters
+from sottovoce.protocol.messages import Refusal, RefusedError, ensemble_weights
 from tests.privacy.helpers import cached_files, new_folder, opened, quick_study
 
 STUDY = quick_study()
@@ -108,14 +107,14 @@ def test_malformed_requests_touch_no_data_and_cost_nothing(tmp_path, cohort, mon
     assert codes == {Refusal.MALFORMED}
     assert refusal(probe, study=EXACT.digest()) == Refusal.OTHER_STUDY
     assert (
-        probe.send(MessageType.EVALUATE, of_voters([good])).error.code == Refusal.MALFORMED
+        probe.send(MessageType.EVALUATE, ensemble_weights([good])).error.code == Refusal.MALFORMED
     )  # not in the study
     assert probe.charges() == 0
 
 
 def test_a_request_cannot_set_the_noise(tmp_path, cohort):
     probe = opened(new_folder(tmp_path), STUDY, cohort)
-    probe.send(MessageType.TRAIN, nudged_weights(STUDY), leg=0, round=0, noise_multiplier=0.0, seed=1)
+    probe.send(MessageType.TRAIN, nudged_weights(STUDY), stage_run=0, round=0, noise_multiplier=0.0, seed=1)
     (charged,) = probe.site.folder.ledger.book().tally
     assert charged.private and charged.noise_multiplier == pytest.approx(1.3906 * math.sqrt(3), rel=1e-4)
 
@@ -195,10 +194,10 @@ def test_a_person_whose_gradient_raises_adds_zero_and_causes_no_refusal(
         Gradients.clipped_sum,
     )
 
-    def failing(self, leg, number, weights, chosen, key):
+    def failing(self, stage_run, number, weights, chosen, key):
         if 0 in chosen:
             raise IndexError("patient-0042.wav")
-        return real(self, leg, number, weights, chosen, key)
+        return real(self, stage_run, number, weights, chosen, key)
 
     monkeypatch.setattr(Gradients, "clipped_sum", failing)
     assert exact_reply(tmp_path / "1", cohort) == pytest.approx(expected, abs=1e-7)
@@ -219,7 +218,7 @@ def test_evaluation_is_charged_to_the_held_out_alone_once_and_exact_figures_stay
     )
     first = probe.evaluate(weights)
     assert flat(probe.evaluate(weights)).tolist() == flat(first).tolist()
-    other = of_voters([{name: value + 1 for name, value in weights.items()}])
+    other = ensemble_weights([{name: value + 1 for name, value in weights.items()}])
     assert probe.send(MessageType.EVALUATE, other).error.code == Refusal.OVER_BUDGET
     assert [(charge.group, count) for charge, count in folder.ledger.book().tally.items()] == [
         (Group.HELD_OUT, 1)

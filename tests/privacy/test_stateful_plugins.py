@@ -4,16 +4,16 @@ import pytest
 import torch
 
 from sottovoce.audio.cache import FeatureCache
+from sottovoce.audit.rig import nudged_weights
 from sottovoce.client.gradients import Gradients
-from sottovoce.client.speech import find_speech
+from sottovoce.corpora.speech import find_speech
 from sottovoce.methods.learner import Learner
 from sottovoce.methods.objective import OBJECTIVES
 from sottovoce.methods.task import Task
 from sottovoce.progress import SILENT
-from sottovoce.runtime.codes import TASKS
-from sottovoce.simulations.audit.rig import nudged_weights
+from sottovoce.protocol.messages import SiteCard
 from sottovoce.study.schema import Stage
-from sottovoce.wire.messages import SiteCard
+from sottovoce.tasks import TASKS
 from tests.privacy.helpers import quick_study
 
 
@@ -47,8 +47,8 @@ def summed(small_cohort):
             small_cohort.participants[:3], study.front_end.frames, FeatureCache(), SILENT
         )
         card = SiteCard(name="a", size=3, tasks=TASKS)
-        site = Gradients(study, TASKS, card, speakers, FeatureCache(), apart=True)
-        return site.clipped_sum(study.legs()[0], 0, nudged_weights(study), people, b"")
+        site = Gradients(study, TASKS, card, speakers, FeatureCache())
+        return site.clipped_sum(study.stage_runs()[0], 0, nudged_weights(study), people, b"")
 
     return total
 

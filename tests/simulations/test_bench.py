@@ -6,8 +6,8 @@ import math
 
 import pytest
 
-from sottovoce.simulations.bench import growth, run, step, step_peers, study, tick
-from sottovoce.simulations.bench.measuring import DisagreementError, Measured, NoPeerError
+from sottovoce.bench import growth, run, step, step_peers, study, tick
+from sottovoce.bench.measuring import DisagreementError, Measured, NoPeerError
 from tests.cli.conftest import sottovoce
 
 
@@ -38,7 +38,7 @@ def test_a_peer_with_another_result_gives_no_ratio(monkeypatch):
 
 def test_the_tick_agrees_with_the_papers_pipeline_and_not_with_a_wrong_one(monkeypatch):
     pytest.importorskip("ai_edge_quantizer")
-    from sottovoce.simulations.bench import tick_peer
+    from sottovoce.bench import tick_peer
 
     monkeypatch.setattr(tick, "_CLIPS", 8)
     assert gives(tick.measure_tick(turns=1), "tick_vs_paper_pipeline")

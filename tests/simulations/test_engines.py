@@ -15,11 +15,12 @@ import torch
 from safetensors import numpy as safetensors
 
 from sottovoce.audio.cache import FeatureCache
+from sottovoce.bench.federations import Federation
 from sottovoce.errors import SottovoceError
 from sottovoce.methods.task import Task
-from sottovoce.server.checkpoints import Checkpoints
-from sottovoce.simulations import resuming, sealed
-from sottovoce.simulations.bench.federations import Federation
+from sottovoce.server.checkpoints import CheckpointFile
+from sottovoce.simulations import network_namespace as sealed
+from sottovoce.simulations import resuming
 from sottovoce.simulations.engine import choose_engine
 from tests.cli.conftest import rewritten, sottovoce
 
@@ -142,7 +143,7 @@ def test_a_killed_run_goes_on_to_the_same_model_and_statement(simulate, tmp_path
 def test_only_the_very_same_run_is_resumed(simulate, tmp_path, small_manifest, monkeypatch, change):
     if change == "a purge":
         monkeypatch.setenv("SOTTOVOCE_CACHE", str(tmp_path / "cache"))
-    save = Checkpoints.save
+    save = CheckpointFile.save
 
     def interrupted(self, position):
         save(self, position)
@@ -150,7 +151,7 @@ def test_only_the_very_same_run_is_resumed(simulate, tmp_path, small_manifest, m
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(Checkpoints, "save", interrupted)
+        patch.setattr(CheckpointFile, "save", interrupted)
         assert simulate("cut").status != 0
     corpus = small_manifest
     if change == "a label":

@@ -132,8 +132,8 @@ def test_a_name_stays_text(load, name):
 
 
 def test_every_voter_gets_a_share_of_the_budget(load):
-    legs = load("voting: {seeds: 2, text_model: a}\nstages: [{share: 1}, {share: 3}]").legs()
-    assert [(leg.voter, leg.text, leg.share) for leg in legs] == [
+    stage_runs = load("voting: {seeds: 2, text_model: a}\nstages: [{share: 1}, {share: 3}]").stage_runs()
+    assert [(stage_run.member, stage_run.text, stage_run.share) for stage_run in stage_runs] == [
         (0, False, 0.25), (0, False, 0.75), (1, False, 0.25), (1, False, 0.75), (2, True, 1), (3, True, 1),
     ]  # fmt: skip
 

@@ -8,11 +8,11 @@ from sottovoce.audio.features import extract_many
 from sottovoce.audio.frontend import FrontEnd
 from sottovoce.cli.data import check, synth
 from sottovoce.corpora.read import read_corpora, read_corpus
+from sottovoce.corpora.synthetic import cohort as small
+from sottovoce.corpora.synthetic.cohort import write_small_cohort
+from sottovoce.corpora.synthetic.federation import write_federation
+from sottovoce.corpora.synthetic.people import scaled
 from sottovoce.errors import SottovoceError
-from sottovoce.simulations.synthetic import cohort as small
-from sottovoce.simulations.synthetic.cohort import write_small_cohort
-from sottovoce.simulations.synthetic.federation import write_federation
-from sottovoce.simulations.synthetic.people import scaled
 
 app = typer.Typer()
 app.command()(check)

@@ -3,7 +3,7 @@ import pytest
 
 from sottovoce.audio import gate
 from sottovoce.audio.frontend import FrontEnd, power_spectrogram
-from sottovoce.simulations.synthetic.voices import State, random_voice, speak
+from sottovoce.corpora.synthetic.voices import State, random_voice, speak
 
 CALM, AGITATED, LOW = State(), State(agitation=4), State(depression=1)
 

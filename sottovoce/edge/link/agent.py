@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from sottovoce import __version__
 from sottovoce.edge.link.enrolment import Enrolment, read_contact, read_enrolment
-from sottovoce.edge.link.shelf import Shelf
+from sottovoce.edge.link.model_store import ModelStore
 from sottovoce.errors import SottovoceError
-from sottovoce.wire.devices import MAX_FLAGS, Condition, Flag, Health, Report, UpdateFault
+from sottovoce.protocol.devices import MAX_FLAGS, Condition, Flag, Health, Report, UpdateFault
 
 if TYPE_CHECKING:
     from sottovoce.edge.link.connection import Connection
@@ -86,7 +86,7 @@ class Link:
     def _converse(self, enrolment: Enrolment) -> None:
         """Return when the link is stopped or the enrolment has changed."""
         from sottovoce.edge.link.connection import connect
-        from sottovoce.wire.device_calls import Call
+        from sottovoce.protocol.device_calls import Call
 
         if self._update_fault or enrolment.device != self._device:
             self._device, self._revision = enrolment.device, None  # look for updates at once
@@ -120,7 +120,7 @@ class Link:
             return hub is not self._hub or self._stop.is_set()
 
         try:
-            from sottovoce.edge.link import errand
+            from sottovoce.edge.link import sync as errand
 
             retries = None
             while True:
@@ -150,7 +150,7 @@ class Link:
         return Report(
             health=replace(health, flags=_consented(health.flags, enrolment)),
             software=__version__,
-            newest=next((release.digest for release in Shelf(self._state).usable()), None),
+            newest=next((release.digest for release in ModelStore(self._state).usable()), None),
             update_fault=self._update_fault,
         )
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from sottovoce.edge.link.enrolment import Enrolment
 from sottovoce.errors import SottovoceError
-from sottovoce.wire.addresses import address
-from sottovoce.wire.device_calls import MAX_MESSAGE_BYTES, SERVICE, Call, grpc
+from sottovoce.protocol.addresses import address
+from sottovoce.protocol.device_calls import MAX_MESSAGE_BYTES, SERVICE, Call, grpc
 
 _CALL_SECONDS = 20
 _OPTIONS = [

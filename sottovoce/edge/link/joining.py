@@ -13,9 +13,9 @@ from sottovoce.edge.link.enrolment import Contact, Enrolment, describe, read_enr
 from sottovoce.edge.link.records import link_folder, locked
 from sottovoce.errors import SottovoceError
 from sottovoce.files import write_atomically
-from sottovoce.wire.certificates import new_key, signing_request, validity
-from sottovoce.wire.device_calls import Call
-from sottovoce.wire.invitations import Invitation
+from sottovoce.pki.certificates import new_key, signing_request, validity
+from sottovoce.pki.invitations import Invitation
+from sottovoce.protocol.device_calls import Call
 
 _RENEWAL_SECONDS = 30 * 86_400
 

@@ -12,16 +12,16 @@ from pathlib import Path
 from tuf.api import exceptions
 from tuf.ngclient import FetcherInterface, TargetFile, Updater, UpdaterConfig
 
-from sottovoce.edge.link import trial
+from sottovoce.edge.link import smoke_test as trial
 from sottovoce.edge.link.connection import Connection, HubError
 from sottovoce.edge.link.enrolment import Enrolment
+from sottovoce.edge.link.model_store import ModelStore
 from sottovoce.edge.link.records import link_folder, locked
-from sottovoce.edge.link.shelf import Shelf
 from sottovoce.errors import SottovoceError
 from sottovoce.files import flush
-from sottovoce.wire.device_calls import Call
-from sottovoce.wire.device_catalogue import CATALOGUE, MAX_TARGET_BYTES, Offer, read_catalogue
-from sottovoce.wire.devices import UpdateFault
+from sottovoce.protocol.device_calls import Call
+from sottovoce.protocol.device_catalogue import CATALOGUE, MAX_TARGET_BYTES, Offer, read_catalogue
+from sottovoce.protocol.devices import UpdateFault
 
 _DOWNLOAD_SECONDS = 300  # for all the files of one update
 _CATALOGUE_BYTES = 1_000_000
@@ -72,7 +72,7 @@ class Updates:
 
     def __init__(self, state: Path, enrolment: Enrolment) -> None:
         self._state, self._enrolment = state, enrolment
-        self._shelf = Shelf(state)
+        self._shelf = ModelStore(state)
         self._trusted = link_folder(state) / "tuf"
         self._failures: dict[str, str] = {}
 

@@ -17,7 +17,7 @@ from sottovoce.evaluation.leakage.views import OBSERVATIONS, Split, View, crosse
 from sottovoce.evaluation.listening import Listener, Outputs
 from sottovoce.evaluation.roster import Roster
 from sottovoce.progress import SILENT, Progress
-from sottovoce.runtime.codes import TASKS
+from sottovoce.tasks import TASKS
 
 _FEW_PEOPLE, _PARTS_OF_FEW = 40, 4  # among few, an attacker needs more than half of them to learn from
 _USELESS = "the model is not shown to beat chance, and a useless code looks private"

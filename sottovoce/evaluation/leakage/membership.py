@@ -20,7 +20,7 @@ from sottovoce.evaluation.leakage.views import OBSERVATIONS, Split, View, bags_t
 from sottovoce.evaluation.listening import Outputs
 from sottovoce.evaluation.metrics import Numbers
 from sottovoce.evaluation.roster import Roster, Rows
-from sottovoce.runtime.codes import TASK_RANGES
+from sottovoce.tasks import TASK_RANGES
 
 _PARTS = 3
 

@@ -7,6 +7,7 @@ from sottovoce.models.inputs.base import Input
 from sottovoce.models.inputs.mel import Mel
 from sottovoce.models.inputs.raw import Raw
 from sottovoce.models.inputs.wav2vec2 import Wav2Vec2, wav2vec2_columns
+from sottovoce.study.schema import Study
 
 __all__ = ["DEFAULT_WAV2VEC2", "Input", "input_columns", "open_input"]
 
@@ -37,3 +38,9 @@ def input_columns(kind: str, front_end: FrontEnd, wav2vec2_model: str = DEFAULT_
         case "compare16":
             return compare16.COLUMNS
     return open_input(kind, front_end).columns
+
+
+def study_input(study: Study) -> Input:
+    """Return what the study's model hears, ready to use."""
+    front_end = study.front_end
+    return open_input(front_end.input, front_end.frames, wav2vec2_model=front_end.wav2vec2_model)

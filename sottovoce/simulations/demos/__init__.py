@@ -1,1 +1,1 @@
-"""Whole deployments on one machine, as real processes."""
+"""The names by which the first release started the demos, which are in ``sottovoce.demos``."""

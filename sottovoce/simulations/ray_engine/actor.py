@@ -1,6 +1,6 @@
 """The ClientApp as Ray's actors run it. Any actor may be asked for any site, and then keeps it open."""
 
-from functools import cache, partial
+from functools import cache
 from typing import Any, cast
 
 import ray
@@ -11,12 +11,10 @@ from flwr.clientapp.typing import ClientAppCallable
 from sottovoce.client.app import client_app
 from sottovoce.client.folder import SiteFolder
 from sottovoce.client.site import Site
-from sottovoce.methods.plugins import load_plugin
+from sottovoce.methods.objective import load_plugins
 from sottovoce.progress import Progress
-from sottovoce.simulations.federation import site_log_shown
-from sottovoce.simulations.grid import PARTITION
+from sottovoce.simulations.local_engine import PARTITION, site_log_shown
 from sottovoce.simulations.ray_engine.job import Job, Recipe
-from sottovoce.simulations.throwaway import device_scorer
 from sottovoce.tuning import tune_for_training
 
 Reference = Any  # to a value in Ray's store; the app is copied for every message, so it holds only these
@@ -52,13 +50,12 @@ class _Log(Progress):
 def _started(stored: Reference) -> Job:
     tune_for_training()
     job = cast(Job, ray.get(stored))
-    for path in job.engine.plugins:
-        load_plugin(path)
+    load_plugins(job.engine.plugins)
     return job
 
 
 @cache
 def _opened(stored_job: Reference, stored: Reference) -> Site:
     job, recipe = _started(stored_job), cast(Recipe, ray.get(stored))
-    folder, scorer_of = SiteFolder(recipe.folder, recipe.marks), partial(device_scorer, job.study)
-    return Site(job.study, job.tasks, recipe.people, folder, scorer_of, device=job.engine.device)
+    folder = SiteFolder(recipe.folder, recipe.marks)
+    return Site(job.study, job.tasks, recipe.people, folder, shared_batches=True, device=job.engine.device)

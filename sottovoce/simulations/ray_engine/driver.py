@@ -13,11 +13,11 @@ from flwr.serverapp import Grid
 from flwr.simulation import run_simulation
 
 from sottovoce.errors import SottovoceError
-from sottovoce.methods.plugins import load_plugin
+from sottovoce.methods.objective import load_plugins
 from sottovoce.progress import Progress, T
 from sottovoce.server.app import server_app
 from sottovoce.simulations.engine import on_a_cluster
-from sottovoce.simulations.federation import OpenPanel
+from sottovoce.simulations.local_engine import SimulatedParticipation
 from sottovoce.simulations.ray_engine.actor import actors_app
 from sottovoce.simulations.ray_engine.job import Job, Recipe
 
@@ -51,16 +51,19 @@ def _run(job: Job, recipes: list[Recipe], reporter: _Reporter, scratch: str) -> 
             reporter.note(text)
         return [recipe.name for recipe in faulty]
 
-    def panel_of(grid: Grid) -> OpenPanel:
-        return OpenPanel(grid, len(recipes), reporter, failed, partial(reporter.send, "watch"))
+    def participation_of(grid: Grid) -> SimulatedParticipation:
+        return SimulatedParticipation(
+            grid, len(recipes), reporter, failed, partial(reporter.send, "on_round")
+        )
 
-    for path in job.engine.plugins:
-        load_plugin(path)
+    load_plugins(job.engine.plugins)
     own = {"address": "local", "object_store_memory": _STORE_BYTES, "_temp_dir": scratch}
     place: dict[str, Any] = {} if on_a_cluster() else own | {"include_dashboard": False}
     ray.init(logging_level=logging.ERROR, **place)
     deliver = partial(reporter.send, "done")
-    server = server_app(job.study, deliver, reporter, checkpoints=job.checkpoints, panel_of=panel_of)
+    server = server_app(
+        job.study, deliver, reporter, checkpoints=job.checkpoints, participation_of=participation_of
+    )
     share = ray.cluster_resources().get("GPU", 0) / ray.cluster_resources()["CPU"]
     resources = {"num_cpus": 1, "num_gpus": 0.0 if job.engine.device == "cpu" else min(1.0, share)}
     try:

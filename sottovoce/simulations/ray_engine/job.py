@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sottovoce.client.folder import SiteFolder
-from sottovoce.client.people import People
-from sottovoce.server.checkpoints import Checkpoints
+from sottovoce.client.gradients import People
+from sottovoce.server.checkpoints import CheckpointFile
 from sottovoce.simulations.engine import Engine
 from sottovoce.study.schema import Study
 
@@ -42,4 +42,4 @@ class Job:
     study: Study
     tasks: tuple[str, ...]
     engine: Engine
-    checkpoints: Checkpoints
+    checkpoints: CheckpointFile

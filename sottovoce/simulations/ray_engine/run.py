@@ -9,21 +9,21 @@ from subprocess import DEVNULL, STDOUT, Popen
 from tempfile import TemporaryDirectory
 
 from sottovoce.errors import SottovoceError
-from sottovoce.methods.build import study_input
 from sottovoce.methods.objective import OBJECTIVES
+from sottovoce.models.inputs import study_input
 from sottovoce.models.text import text_model
 from sottovoce.progress import Progress
 from sottovoce.server.app import Trained
 from sottovoce.simulations.engine import on_a_cluster
-from sottovoce.simulations.federation import Watch
+from sottovoce.simulations.local_engine import OnRound
+from sottovoce.simulations.network_namespace import ray_process
 from sottovoce.simulations.ray_engine.job import Job, Recipe
-from sottovoce.simulations.sealed import ray_process
 
 _DRIVER = "sottovoce.simulations.ray_engine.driver"
 _LOG_LINES_SHOWN = 15
 
 
-def federate_on_ray(job: Job, recipes: list[Recipe], progress: Progress, watch: Watch | None) -> Trained:
+def federate_on_ray(job: Job, recipes: list[Recipe], progress: Progress, on_round: OnRound | None) -> Trained:
     """Run the study's rounds, with an actor for each core."""
     for name in job.study.objective_names:
         if not OBJECTIVES[name].__module__.startswith(("sottovoce.", "sottovoce_plugin_")):
@@ -44,14 +44,14 @@ def federate_on_ray(job: Job, recipes: list[Recipe], progress: Progress, watch: 
                 theirs.close()
                 try:
                     ours.send_bytes(pickle.dumps((job, recipes)))
-                    return _follow(ours, process, progress, watch)
+                    return _follow(ours, process, progress, on_round)
                 except (EOFError, ConnectionError):
                     last = log.read_text(errors="replace").splitlines()[-_LOG_LINES_SHOWN:]
     progress.note("\n".join(last))
     raise SottovoceError("Ray stopped before the study ended; its last lines are above. Try --engine local.")
 
 
-def _follow(pipe: Connection, process: Popen, progress: Progress, watch: Watch | None) -> Trained:
+def _follow(pipe: Connection, process: Popen, progress: Progress, on_round: OnRound | None) -> Trained:
     steps: Iterator[int] = iter(())
     while True:
         if not pipe.poll(1):
@@ -67,8 +67,8 @@ def _follow(pipe: Connection, process: Popen, progress: Progress, watch: Watch |
                 progress.note(text)
             case "warn", (text,):
                 progress.warn(text)
-            case "watch", values if watch:
-                watch(*values)
+            case "on_round", values if on_round:
+                on_round(*values)
             case "error", (text,):
                 raise SottovoceError(text)
             case "done", (trained,):

@@ -1,0 +1,78 @@
+"""The whole audit of a study."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from sottovoce.audit.canaries import canary_check, sampling_check
+from sottovoce.audit.noise import noise_checks
+from sottovoce.audit.replies import content_check, retry_check
+from sottovoce.audit.rig import Check, NoReplyError, Rig, open_rig
+from sottovoce.audit.sensitivity import sensitivity_checks
+from sottovoce.privacy.budget import Group, epsilon_spent
+from sottovoce.progress import SILENT, Progress
+from sottovoce.simulations.local_engine import site_log_shown
+from sottovoce.strategies.plan import charges_of
+from sottovoce.study.schema import Study
+
+_TELLING_EPSILON = 1.0  # a hundred guesses can show no more than about 3.5, so one attack is run well below
+
+Test = Callable[[Rig, str], Check]
+
+
+def planned_checks(study: Study) -> list[tuple[str, Test]]:
+    """Return each check's name, and the function that makes it."""
+    epsilons = sorted({_TELLING_EPSILON, study.privacy.epsilon} - {math.inf})
+    return [
+        ("accounting", partial(_accounting, study)),
+        *sensitivity_checks(study),
+        *noise_checks(study),
+        ("reply content", partial(content_check, study)),
+        ("retries", partial(retry_check, study)),
+        ("sampling", partial(sampling_check, study)),
+        *((f"canaries: epsilon {epsilon:g}", partial(canary_check, study, epsilon)) for epsilon in epsilons),
+    ]
+
+
+def run_audit(study: Study, progress: Progress = SILENT) -> list[Check]:
+    """Make every check. The statistical ones fail sound code less than once in a million audits."""
+    planned = planned_checks(study)
+    with open_rig(study) as rig:
+        return [
+            made(test, rig, name, progress)
+            for name, test in progress.track(planned, "Auditing", len(planned))
+        ]
+
+
+def made(test: Test, rig: Rig, name: str, progress: Progress = SILENT) -> Check:
+    """Make one check. The sites' log is shown only if it fails, since some checks provoke refusals."""
+    log = _Lines()
+    with site_log_shown(log):
+        try:
+            check = test(rig, name)
+        except NoReplyError as error:
+            check = Check(name, False, str(error))
+    for line in () if check.passed else log.lines:
+        progress.note(line)
+    return check
+
+
+class _Lines(Progress):
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+
+    def note(self, text: str) -> None:
+        self.lines.append(text)
+
+
+def _accounting(study: Study, rig: Rig, name: str) -> Check:
+    privacy, charges = study.privacy, charges_of(study)
+    spent = max(epsilon_spent(charges, group, privacy.delta) for group in Group)
+    if math.isinf(spent):
+        return Check(name, False, "The study has a seed or no noise, so it makes no DP guarantee.")
+    return Check(
+        name,
+        spent <= privacy.epsilon,
+        f"Its {sum(charges.values()):,} releases add up to epsilon {spent:.4f} at delta {privacy.delta:g}; "
+        f"the study states {privacy.epsilon:g}.",
+    )

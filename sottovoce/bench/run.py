@@ -1,0 +1,51 @@
+"""All the benchmarks, and what they found."""
+
+import os
+import platform
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from sottovoce.bench.growth import measure_growth
+from sottovoce.bench.measuring import Measured, NoPeerError
+from sottovoce.bench.step import measure_step
+from sottovoce.bench.study import measure_study
+from sottovoce.bench.tick import measure_tick
+from sottovoce.errors import SottovoceError
+from sottovoce.progress import Progress
+
+_OTHER_BACKBONES = ("compact", "transformer", "cnn-lstm", "ecapa-tdnn", "lstm")
+
+
+def _other_backbones() -> Measured:
+    found = {backbone: measure_step(backbone, people=8, site=16, turns=1) for backbone in _OTHER_BACKBONES}
+    return Measured(
+        {f"{name}:{key}": ratio for name, own in found.items() for key, ratio in own.ratios.items()},
+        {f"{name}:{key}": value for name, own in found.items() for key, value in own.details.items()},
+    )
+
+
+BENCHMARKS: Mapping[str, Callable[[], Measured]] = {
+    "step": measure_step,
+    "tick": measure_tick,
+    "study": measure_study,
+    "growth": measure_growth,
+    "backbones": _other_backbones,
+}
+
+
+def run_benchmarks(names: Sequence[str], progress: Progress) -> dict[str, Any]:
+    """Return the ratios. One whose peer is absent is ``skipped``; one that goes wrong has ``failed``."""
+    machine = {"processor": platform.machine(), "cores": os.cpu_count(), "threads": torch.get_num_threads()}
+    found: dict[str, Any] = {"ratios": {}, "details": {}, "skipped": {}, "failed": {}, "machine": machine}
+    for name in names:
+        progress.note(f"Measuring: {name}")
+        try:
+            measured = BENCHMARKS[name]()
+        except SottovoceError as error:
+            found["skipped" if isinstance(error, NoPeerError) else "failed"][name] = str(error)
+        else:
+            found["ratios"] |= measured.ratios
+            found["details"][name] = measured.details
+    return found

@@ -1,0 +1,41 @@
+"""The options and the output that several commands share."""
+
+import json
+from collections import deque
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+Corpora = Annotated[
+    list[Path] | None,
+    typer.Option(help="A corpus folder or manifest; repeat it for a silo each. Default: synthetic data."),
+]
+Sites = Annotated[int | None, typer.Option(help="Deal one corpus into this many simulated sites.")]
+Plugins = Annotated[
+    list[Path] | None, typer.Option(help="A Python file of your own objectives, which is run first.")
+]
+TimeCorrections = Annotated[bool, typer.Option(help="Add the known offsets to DAIC-WOZ transcripts.")]
+
+
+if TYPE_CHECKING:
+    from sottovoce.privacy.events import EventLog
+
+Last = Annotated[int, typer.Option(min=0, help="How many of the latest events to show.")]
+
+
+def show_events(log: "EventLog", last: int) -> None:
+    """Verify a log, and print its end and its head."""
+    events = deque(log.read(), maxlen=max(last, 1))
+    for event in events if last else ():
+        facts = " ".join(f"{name}={json.dumps(value)}" for name, value in event["facts"].items())
+        typer.echo(f"{event['number']:>6} {event['time']} {event['kind']} {facts}".rstrip())
+    typer.echo(
+        f"{events[-1]['number']:,} events, verified. Head: {events[-1]['hash']}" if events else "No events."
+    )
+
+
+InstalledPlugins = Annotated[
+    list[Path] | None,
+    typer.Option(exists=True, dir_okay=False, help="A Python file of your own objectives; repeat it."),
+]

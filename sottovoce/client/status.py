@@ -1,0 +1,118 @@
+"""What a site has spent and where it stands with its coordinator, for its commands and ``doctor``."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from sottovoce.client.connection import CONNECTION, RUN, read_connection, site_events
+from sottovoce.client.decisions import Decisions, offered_study
+from sottovoce.client.folder import LEDGER, SiteFolder
+from sottovoce.errors import SottovoceError
+from sottovoce.privacy.budget import Charge, Group, Tally, epsilon_spent, releases_in
+from sottovoce.protocol.checkup import Check, log_check, permission_check
+from sottovoce.protocol.sites import HASH_DIGITS, Offer, printable
+from sottovoce.supervision import running
+
+_VERSION = 1
+
+
+def spending(folder: SiteFolder) -> dict[str, Any]:
+    """Return JSON data. An epsilon is ``None`` where it is unbounded."""
+    ledger, policy, book = folder.ledger, folder.policy(), folder.ledger.book()
+    studies: dict[tuple[str, str], dict[Charge, int]] = defaultdict(dict)
+    for charge, steps in book.tally.items():
+        studies[charge.study, charge.name][charge] = steps
+    sites = policy.max_sites_per_participant
+    return {
+        "version": _VERSION,
+        "cohort": policy.cohort,
+        "entries": book.entries,
+        "head": book.head,
+        "withdrawn": len(book.withdrawn),
+        "accountant": ledger.meter.name,
+        "lifetime_epsilon": finite(policy.lifetime_epsilon),
+        "delta": policy.delta,
+        "max_sites_per_participant": sites,
+        "total": {
+            group.value: {
+                "epsilon": finite(epsilon_spent(book.tally, group, policy.delta)),
+                "epsilon_across_sites": finite(epsilon_spent(book.tally, group, policy.delta, sites)),
+                "largest_next_epsilon": finite(ledger.meter.room(book.tally, group, policy.cap)),
+            }
+            for group in Group
+        },
+        "studies": [
+            {"name": name, "digest": digest} | {g.value: _spend(tally, g, policy.delta) for g in Group}
+            for (digest, name), tally in studies.items()
+        ],
+    }
+
+
+def finite(value: float) -> float | None:
+    """Return a number as strict JSON can hold it."""
+    return value if math.isfinite(value) else None
+
+
+def _spend(tally: Tally, group: Group, delta: float) -> dict[str, Any]:
+    return {
+        "epsilon": finite(epsilon_spent(tally, group, delta)),
+        "releases": [asdict(release) for release in releases_in(tally, group)],
+    }
+
+
+_STATUS_VERSION = 1
+
+
+def site_status(folder: SiteFolder) -> dict[str, Any]:
+    """Return JSON data. If the coordinator cannot be reached, ``trouble`` says why."""
+    connection, spent, trouble = read_connection(folder.path), spending(folder), None
+    offers = {decision.offer.study: decision.offer for decision in Decisions(folder.path).all()}
+    try:
+        offers |= {offer.study: offer for offer in connection.offers()}
+    except SottovoceError as error:
+        trouble = str(error)
+    return {
+        "version": _STATUS_VERSION,
+        "name": connection.name,
+        "coordinator": connection.route.address,
+        "trouble": trouble,
+        "service": running(folder.path / RUN),
+        "lifetime_epsilon": spent["lifetime_epsilon"],
+        "total": spent["total"],
+        "studies": [_study(folder, offer) for offer in offers.values()],
+    }
+
+
+def site_checks(path: Path) -> Iterator[Check]:
+    """Check a site's own files, then its way to the coordinator."""
+    yield permission_check(path, path / CONNECTION, path / LEDGER)
+    try:
+        yield Check("ledger", True, f"Its {SiteFolder(path).ledger.book().entries:,} entries are verified.")
+    except SottovoceError as error:
+        yield Check("ledger", False, str(error))
+    yield log_check(site_events(path).count)
+    try:
+        yield from read_connection(path).checks()
+    except SottovoceError as error:
+        yield Check("enrolment", False, str(error))
+
+
+def _study(folder: SiteFolder, offer: Offer) -> dict[str, Any]:
+    try:
+        study = offered_study(offer)
+        name, rounds = printable(study.name), sum(stage_run.stage.rounds for stage_run in study.stage_runs())
+    except SottovoceError:
+        name, rounds = "(unreadable)", 0
+    tally = folder.ledger.book().tally
+    return {
+        "name": name,
+        "hash": offer.study[:HASH_DIGITS],
+        "standing": Decisions(folder.path).standing(offer),
+        "rounds": rounds,
+        "rounds_charged": sum(
+            n for c, n in tally.items() if c.study == offer.study and c.group == Group.TRAINING
+        ),
+    }

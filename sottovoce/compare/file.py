@@ -1,0 +1,251 @@
+"""A comparison file: a study, and the ways in which its variants differ. ``docs/evaluate.md`` explains it."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from sottovoce.compare.columns import COLUMNS
+from sottovoce.errors import SottovoceError
+from sottovoce.study.document import Place, read_document
+from sottovoce.study.faults import SettingError, unknown, validated
+from sottovoce.study.load import load_study, with_weights_found
+from sottovoce.study.schema import Section, Study, Whole
+
+COMPARISON_VERSION = 1
+_PRESETS = Path(__file__).parent / "presets"
+_MOST_VARIANTS = 200
+_REPLACED_WHOLE = ("objectives", "train")  # as in a study file; a dotted key changes one entry
+
+_Change = tuple[str, Any, Place]  # a dotted key, its value, and where it was written
+
+
+class Entry(Section):
+    """One row, as it is written."""
+
+    name: str = Field(min_length=1, max_length=100)
+    set: dict[str, Any] = Field(default_factory=dict)
+    without: tuple[str, ...] = ()
+    pooled: bool = False
+    baseline: Literal[
+        "none",
+        "loudness",
+        "raw-features",
+        "linear-head",
+        "prosody-forest",
+        "shallow-cnn",
+        "beta-vae",
+        "gradient-reversal",
+        "vq",
+        "bottleneck",
+    ] = "none"
+    values: Whole = Field(default=32, ge=2, le=256)
+    bits: Literal[2, 3, 4, 5, 6, 7, 8, 16] = 4
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if self.baseline != "none" and (self.set or self.without or self.pooled):
+            raise ValueError("cannot give a baseline set, without or pooled, which change the study")
+        if self.baseline != "bottleneck" and self.model_fields_set & {"values", "bits"}:
+            raise ValueError("can give values and bits only with baseline: bottleneck")
+        return self
+
+
+class Settings(Section):
+    """The whole file."""
+
+    version: Literal[1] = 1
+    name: str = Field(default="comparison", min_length=1, max_length=100)
+    note: str = ""
+    study: str = "default"
+    set: dict[str, Any] = Field(default_factory=dict)
+    sweep: dict[str, Any] = Field(default_factory=dict)
+    variants: tuple[Entry, ...] = ()
+    task: Literal["first", "agitation", "depression"] = "first"
+    split: Literal["people", "official", "visits"] = "people"
+    folds: Whole = Field(default=5, ge=2, le=20)
+    transformer: bool = True
+    columns: tuple[str, ...] = Field(default=("auc", "spearman", "sex_accuracy", "speaker_eer"), min_length=1)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One row. A baseline has no study."""
+
+    name: str
+    entry: Entry
+    study: Study | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A checked file. ``base`` decides the sites among which the folds are dealt."""
+
+    settings: Settings
+    base: Study
+    variants: list[Variant]
+
+
+def presets() -> dict[str, Path]:
+    """Return the comparisons that come with the package, by name."""
+    return {path.stem: path for path in sorted(_PRESETS.glob("*.yaml"))}
+
+
+def load_comparison(
+    source: str, flags: Mapping[str, Any], resolve: Callable[[Study], Study] = lambda study: study
+) -> Comparison:
+    """Read a preset or a file. Flags beat the file's own settings, and a variant's beat both."""
+    document = read_document(_find(source))
+    given = {flag: value for flag, value in flags.items() if value is not None}
+    try:
+        if (
+            str(document.data.get("version")).isdecimal()
+            and int(document.data["version"]) > COMPARISON_VERSION
+        ):
+            raise SettingError(
+                ("version",), "this file was written for a newer Sottovoce. Upgrade to read it."
+            )
+        own = {flag: given[flag] for flag in given.keys() & Settings.model_fields.keys()}
+        settings = validated(Settings, {"name": document.path.stem} | document.data | own)
+        beside = document.path.parent / settings.study
+        study = load_study(str(beside) if "study" not in given and beside.is_file() else settings.study)
+        places = {"sites": "sites", "epsilon": "privacy.epsilon"}
+        flagged: list[_Change] = [(places[f], given[f], (f,)) for f in places.keys() & given]
+        _refuse_if_swept(flagged, settings)
+        found = partial(with_weights_found, folder=document.path.parent)
+        base = _changed(study, [*_changes(settings.set, ("set",)), *flagged], found)
+        variants = _variants(settings, base, lambda study: resolve(found(study)))
+        return Comparison(_with_known_columns(settings), base, variants)
+    except SettingError as error:
+        flag = error.place[0] if len(error.place) == 1 and error.place[0] in given else None
+        raise SottovoceError(
+            f"{f'--{flag}' if flag else document.locate(error.place) or document.path}: {error}"
+        ) from None
+
+
+def _find(source: str) -> Path:
+    if Path(source).is_file():
+        return Path(source)
+    if source.lower() not in (known := presets()):
+        raise SottovoceError(f"{source}: is not a comparison file, and {unknown((source,), 'preset', known)}")
+    return known[source.lower()]
+
+
+def _with_known_columns(settings: Settings) -> Settings:
+    columns = [_as_key(column) for column in settings.columns]
+    for index, column in enumerate(columns):
+        if column not in COLUMNS:
+            raise unknown(("columns", index), "column", COLUMNS, column)
+    return settings.model_copy(update={"columns": tuple(dict.fromkeys(columns))})
+
+
+def _variants(settings: Settings, base: Study, resolve: Callable[[Study], Study]) -> list[Variant]:
+    if not (settings.variants or settings.sweep):
+        raise SettingError(("variants",), "there is nothing to compare. Add variants or a sweep.")
+    variants, sweep = [], _sweep(settings)
+    for index, entry in enumerate(settings.variants or [Entry(name="swept")]):
+        if entry.baseline != "none":
+            variants.append(Variant(entry.name, entry, None))
+            continue
+        own = list(_changes(entry.set, ("variants", index, "set")))
+        off = ("variants", index, "without")
+        _refuse_if_swept(
+            [*own, *((f"stages.objectives.{_as_key(n)}", 0, off) for n in entry.without)], settings
+        )
+        for point in sweep:
+            study = _changed(_without(base, entry, off), [*point, *own], resolve)
+            swept = [f"{key.rpartition('.')[2]} {value}" for key, value, _ in point]
+            variants.append(Variant(", ".join([entry.name] * bool(settings.variants) + swept), entry, study))
+    names = [variant.name for variant in variants]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise SettingError(("variants",), f"two rows would be named {twice}. Rename or remove one.")
+    return variants
+
+
+def _refuse_if_swept(changes: list[_Change], settings: Settings) -> None:
+    """A row is named after its swept values, so nothing else may set them."""
+    for (key, _, place), (swept, _, _) in itertools.product(changes, list(_changes(settings.sweep, ()))):
+        if _overlap(key.split("."), swept.split(".")):
+            raise SettingError(place, f"the sweep already sets {swept}. Take it out of one or the other.")
+
+
+def _overlap(one: list[str], other: list[str]) -> bool:
+    stages = {part for part in one + other if part.isdecimal()}
+    named = ([part for part in path if not part.isdecimal()] for path in (one, other))
+    return len(stages) < 2 and all(ours == theirs for ours, theirs in zip(*named, strict=False))
+
+
+def _sweep(settings: Settings) -> list[tuple[_Change, ...]]:
+    axes = list(_changes(settings.sweep, ("sweep",)))
+    for key, values, place in axes:
+        if not (isinstance(values, list) and values):
+            raise SettingError(place, f"{key} must be a list of values to try, such as [1, 3, 8].")
+    points = itertools.product(*([(key, value, place) for value in values] for key, values, place in axes))
+    if len(some := list(itertools.islice(points, _MOST_VARIANTS + 1))) > _MOST_VARIANTS:
+        raise SettingError(
+            ("sweep",), f"this sweep has more than {_MOST_VARIANTS} variants. Try fewer values."
+        )
+    return some
+
+
+def _changes(data: Mapping[str, Any], place: Place, prefix: str = "") -> Iterator[_Change]:
+    for key, value in data.items():
+        lists = isinstance(value, dict) and any(isinstance(inner, list) for inner in value.values())
+        if isinstance(value, dict) and (lists or key.rpartition(".")[2] not in _REPLACED_WHOLE):
+            yield from _changes(value, (*place, key), f"{prefix}{key}.")
+        else:
+            yield prefix + key, value, (*place, key)
+
+
+def _without(study: Study, entry: Entry, place: Place) -> Study:
+    """Take some objectives out of every stage, and drop a stage that has none left."""
+    names = [_as_key(name) for name in entry.without]
+    for name in names:
+        if name not in study.objective_names:
+            raise unknown(place, "objective in the study", study.objective_names, name)
+    left = [(stage, {n: w for n, w in stage.active.items() if n not in names}) for stage in study.stages]
+    stages = tuple(stage.model_copy(update={"objectives": own}) for stage, own in left if own)
+    if not stages:
+        raise SettingError(place, "this leaves the study with no objective. Keep at least one.")
+    return study.model_copy(update={"stages": stages}) if names else study
+
+
+def _changed(study: Study, changes: list[_Change], resolve: Callable[[Study], Study]) -> Study:
+    data = study.model_dump() | {"stages": [stage.model_dump() for stage in study.stages]}
+    for key, value, place in changes:
+        try:
+            _put(data, key.split("."), value)
+        except (TypeError, IndexError, AttributeError, ValueError):
+            raise SettingError(
+                place, f"the study has no setting {key}. See its study.yaml for the keys."
+            ) from None
+    try:
+        return resolve(validated(Study, data | {"holdout": 0}))  # the folds say who is held out
+    except SettingError as error:  # blame the last change that shares the most of the setting's path
+        faulty = {str(key) for key in error.place}
+        blamed = max(
+            reversed(changes), key=lambda change: len(faulty & set(change[0].split("."))), default=None
+        )
+        raise SettingError(blamed[2] if blamed else ("study",), str(error)) from None
+
+
+def _put(data: Any, path: list[str], value: Any) -> None:
+    """Under ``stages``, a number from 1 picks a stage. Without one, every stage changes."""
+    key, *rest = path
+    if isinstance(data, list):
+        picked = [dict(enumerate(data, 1)).get(int(key))] if key.isdecimal() else data
+        for stage in picked:
+            _put(stage, rest if key.isdecimal() else path, value)
+    elif not rest:
+        data[key] = deepcopy(value)
+    else:
+        _put(data.setdefault(key, {}), [".".join(rest)] if key in _REPLACED_WHOLE else rest, value)
+
+
+def _as_key(text: str) -> str:
+    return "_".join(text.lower().replace("-", " ").split())

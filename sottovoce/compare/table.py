@@ -1,0 +1,143 @@
+"""From each run's figures to one table, its frontier and its files."""
+
+import csv
+import io
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from sottovoce.compare.columns import COLUMNS, LEAKAGE, direction, in_each_fold
+from sottovoce.compare.cost import is_private
+from sottovoce.compare.file import Comparison, Variant
+from sottovoce.evaluation import plots, words
+from sottovoce.evaluation.estimates import Estimate
+from sottovoce.evaluation.heldout import beats_chance
+from sottovoce.evaluation.report import render, report_json
+from sottovoce.study.load import study_yaml
+
+FRONTIER = "frontier.svg"
+_Folds = Sequence[Mapping[str, Estimate]]
+
+
+def table_of(comparison: Comparison, figures: Sequence[_Folds]) -> dict[str, Any]:
+    """Return a row for each variant, with every figure and its paired difference from the first row's."""
+    apart = [{name: in_each_fold(name, folds) for name in COLUMNS} for folds in figures]
+    means = [{name: over_folds(folds) for name, folds in own.items()} for own in apart]
+    rows = [
+        _row(variant, own, means[0], folds)
+        for variant, own, folds in zip(comparison.variants, means, apart, strict=True)
+    ]
+    shown = comparison.settings.columns
+    useful = next((name for name in shown if name not in LEAKAGE and _any_value(rows, name)), "auc")
+    leak = next((name for name in shown if name in LEAKAGE and _any_value(rows, name)), "speaker_eer")
+    for row in rows:
+        row["on_frontier"] = _on_frontier(row, rows, (leak, useful))
+    return {"columns": list(shown), "frontier": {"x": leak, "y": useful}, "variants": rows}
+
+
+def over_folds(folds: Sequence[Estimate]) -> Estimate:
+    """Return the mean over the folds that have a figure, with people redrawn within each fold."""
+    # Folds of one size get the same draws, so each is put in another order to make them independent.
+    apart = [np.append(fold.values[0], np.roll(fold.values[1:], index)) for index, fold in enumerate(folds)]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)  # no fold has a figure
+        mean = np.nanmean(apart, axis=0)
+    if any(fold.value is not None and np.isnan(fold.values[1:]).all() for fold in folds):
+        mean[1:] = np.nan  # the other folds' spread says nothing of this one's
+    return Estimate(mean)
+
+
+def files_of(report: dict[str, Any]) -> dict[str, bytes]:
+    """Return what a comparison writes."""
+    x, y = report["frontier"]["x"], report["frontier"]["y"]
+    points = [
+        row | {"number": number, "x": row["figures"][x], "y": row["figures"][y]}
+        for number, row in enumerate(report["variants"], 1)
+        if row["on_frontier"] is not None
+    ]
+    safer = "higher" if direction(x) > 0 else "lower"
+    frontier = points and plots.frontier(points, f"{COLUMNS[x]} ({safer} is more private)", COLUMNS[y])
+    return {
+        "report.json": report_json(report),
+        "report.html": render("comparison.html", titles=COLUMNS, plot=frontier, **report),
+        "table.csv": _csv(report),
+    } | ({FRONTIER: frontier} if frontier else {})
+
+
+def markdown(report: Mapping[str, Any]) -> str:
+    """Return the table, for a terminal or a paper."""
+    columns = report["columns"]
+    lines = [["Variant", "Epsilon a run", *(COLUMNS[name] for name in columns)], ["---"] * (2 + len(columns))]
+    for row in report["variants"]:
+        name = row["name"].replace("|", r"\|") + ("" if row["beats_chance"] else " (leakage inconclusive)")
+        cells = [words.with_span(row["figures"][name], 3) for name in columns]
+        lines.append([name, f"{row['epsilon']:g}" if row["private"] else "no DP", *cells])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _row(
+    variant: Variant,
+    own: Mapping[str, Estimate],
+    first: Mapping[str, Estimate],
+    folds: Mapping[str, Sequence[Estimate]],
+) -> dict[str, Any]:
+    study = variant.study
+    return {
+        "name": variant.name,
+        "private": is_private(study),
+        "epsilon": study.privacy.epsilon if study and is_private(study) else None,
+        "beats_chance": beats_chance(own),
+        "figures": {
+            name: estimate.as_json() | {"folds": [fold.value for fold in folds[name]]}
+            for name, estimate in own.items()
+        },
+        "differences": {} if own is first else {name: own[name].against(first[name]) for name in own},
+        "baseline": None if study else variant.entry.baseline,
+        "pooled": variant.entry.pooled or not study,
+        "study": study and study_yaml(study.portable()),
+    }
+
+
+def _any_value(rows: Sequence[Mapping[str, Any]], name: str) -> bool:
+    return any(row["figures"][name]["value"] is not None for row in rows)
+
+
+def _on_frontier(
+    row: Mapping[str, Any], rows: Sequence[Mapping[str, Any]], axes: tuple[str, str]
+) -> bool | None:
+    """Say whether no other row is as good on both axes and better on one; ``None`` if it cannot be placed."""
+
+    def place(own: Mapping[str, Any]) -> np.ndarray:
+        return np.array([own["figures"][name]["value"] for name in axes], float) * [
+            direction(n) for n in axes
+        ]
+
+    if np.isnan(place(row)).any():
+        return None
+    return not any((place(other) >= place(row)).all() and (place(other) > place(row)).any() for other in rows)
+
+
+def _csv(report: Mapping[str, Any]) -> bytes:
+    file, ends = io.StringIO(), {"value": "", "low": "_low", "high": "_high"}
+    names = [
+        *report["columns"],
+        *(n for n in COLUMNS if n not in report["columns"] and _any_value(report["variants"], n)),
+    ]
+    table = csv.writer(file)
+    table.writerow(
+        ["variant", "data", "epsilon", *(name + suffix for name in names for suffix in ends.values())]
+    )
+    data = "synthetic" if report["data"]["synthetic"] else _as_text(", ".join(report["data"]["corpora"]))
+    for row in report["variants"]:
+        figures = [row["figures"][name][end] for name in names for end in ends]
+        cells = ["" if value is None else f"{value:.4f}" for value in figures]
+        table.writerow([_as_text(row["name"]), data, row["epsilon"] or "no DP", *cells])
+    return file.getvalue().encode("utf-8-sig", errors="replace")  # the mark lets Excel read accents
+
+
+def _as_text(name: str) -> str:
+    """Keep a spreadsheet from running a name as a formula, also where it splits lines at semicolons."""
+    parts = " ".join(name.split()).split(";")
+    return ";".join(f"'{part}" if part.lstrip(' "').startswith(tuple("=+-@")) else part for part in parts)

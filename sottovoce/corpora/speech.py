@@ -1,0 +1,101 @@
+"""The recordings of a cohort that hold speech, with their cached features."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from sottovoce.audio.cache import CacheEntry, FeatureCache
+from sottovoce.audio.frontend import FrontEnd
+from sottovoce.audio.windows import window_starts
+from sottovoce.corpora.cohort import Cohort, Participant, Skipped
+from sottovoce.corpora.labels import counted
+from sottovoce.corpora.survey import site_warnings
+from sottovoce.errors import SottovoceError
+from sottovoce.progress import Progress
+
+_MOST_NAMED = 500
+NO_SPEECH = "the VAD heard no speech in it."
+
+
+@dataclass(frozen=True)
+class Speaker:
+    """A participant with at least one usable recording, and an entry for each."""
+
+    participant: Participant
+    entries: tuple[CacheEntry, ...]
+
+
+def find_speech(
+    people: Sequence[Participant], front_end: FrontEnd, cache: FeatureCache, progress: Progress
+) -> tuple[list[Speaker], list[Skipped]]:
+    """Fill the cache, and set aside each recording that cannot be read or holds no speech."""
+    results = iter(
+        cache.fill([r.source for person in people for r in person.recordings], front_end, progress)
+    )
+    speakers, skipped = [], []
+    for person in people:
+        recordings, entries = [], []
+        for recording, entry in zip(person.recordings, results, strict=False):
+            if not isinstance(entry, CacheEntry):
+                skipped.append(Skipped(recording.name, str(entry)))
+            elif not len(window_starts(entry.load().voiced, front_end)):
+                skipped.append(Skipped(recording.name, NO_SPEECH))
+            else:
+                recordings.append(recording)
+                entries.append(entry)
+        if recordings:
+            speakers.append(Speaker(replace(person, recordings=tuple(recordings)), tuple(entries)))
+    return speakers, skipped
+
+
+def with_speech(
+    cohorts: Sequence[Cohort], front_end: FrontEnd, cache: FeatureCache, progress: Progress
+) -> tuple[list[Cohort], dict[Participant, Speaker], int]:
+    """Return the corpora less all that holds no speech, each person's features, and how much was skipped."""
+    entries: dict[Participant, Speaker] = {}
+    heard, skipped = [], [skip for cohort in cohorts for skip in cohort.skipped]
+    for cohort in cohorts:
+        speakers, unusable = find_speech(cohort.participants, front_end, cache, progress)
+        skipped += unusable
+        if not speakers:
+            _name_skipped(skipped, progress)
+            raise SottovoceError(
+                f"Nothing usable is left of the {cohort.name} corpus: every recording was skipped. "
+                "Cure the faults above, and run again."
+            )
+        heard.append(replace(cohort, participants=tuple(speaker.participant for speaker in speakers)))
+        entries |= {speaker.participant: speaker for speaker in speakers}
+    _name_skipped(skipped, progress)
+    _warn_of_shared_audio(entries.values(), progress)
+    return heard, entries, len(skipped)
+
+
+def pass_on_warnings(cohorts: Sequence[Cohort], progress: Progress) -> None:
+    """Say what the corpora's readers noticed, and whether the site alone predicts a label."""
+    for cohort in cohorts:
+        for note in cohort.local_notes:
+            progress.note(note)
+        for warning in cohort.warnings:
+            progress.warn(warning)
+    for warning in site_warnings(cohorts):
+        progress.warn(warning)
+
+
+def _warn_of_shared_audio(speakers: Iterable[Speaker], progress: Progress) -> None:
+    owners = Counter(key for speaker in speakers for key in {entry.key for entry in speaker.entries})
+    if shared := sum(count > 1 for count in owners.values()):
+        progress.warn(
+            f"{counted(shared, 'recording is', 'recordings are')} under more than one participant. If that "
+            "is one person with two ids, the stated epsilon does not hold for them, and they may be tested "
+            "on what they trained on. Run sottovoce check to name the files, and give each person one id."
+        )
+
+
+def _name_skipped(skipped: Sequence[Skipped], progress: Progress) -> None:
+    """These lines name files, so they are shown here and go in no report."""
+    named = sorted(skipped, key=lambda skip: skip.reason == NO_SPEECH)[:_MOST_NAMED]  # faults come first
+    for skip in named:
+        progress.note(f"Skipped {skip.item}: {skip.reason}")
+    if skipped:
+        rest = f" The first {_MOST_NAMED} are named above." if len(named) < len(skipped) else ""
+        progress.note(f"{counted(len(skipped), 'item was', 'items were')} skipped.{rest}")

@@ -1,0 +1,49 @@
+"""Flower's SuperNode as it comes, which runs whatever app the coordinator ships. For synthetic data only."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from flwr.cli.build import build_fab_from_files
+
+from sottovoce.client.connection import read_connection
+from sottovoce.demos.deployment import LocalDeployment
+from sottovoce.pki.identity import openssh_key
+from sottovoce.supervision import free_port
+
+_PROJECT = b"""\
+[project]
+name = "shipped"
+version = "1.0.0"
+[tool.flwr.app]
+publisher = "sottovoce"
+[tool.flwr.app.components]
+serverapp = "shipped:server"
+clientapp = "shipped:client"
+"""
+
+
+def shipped_app(code: str) -> bytes:
+    """Return a Flower app of one module, whose ClientApp is named ``client``."""
+    return build_fab_from_files({"pyproject.toml": _PROJECT, "shipped.py": code.encode()})[0]
+
+
+def start_stock_node(deployment: LocalDeployment, site: str, **environment: str) -> subprocess.Popen[bytes]:
+    """Start a stock SuperNode with the key of a site that has joined."""
+    connection, home = read_connection(deployment.root / site), deployment.root / f"{site}-flower"
+    home.mkdir()
+    (home / "key").write_bytes(openssh_key(connection.key))
+    (home / "authority").write_text(connection.route.authority)
+    command = [
+        "flower-supernode",
+        f"--superlink={connection.route.address}",
+        f"--root-certificates={home / 'authority'}",
+        f"--auth-supernode-private-key={home / 'key'}",
+        "--host=127.0.0.1",
+        f"--port={free_port()}",
+    ]
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    environment = deployment.environment | {"PATH": path, "FLWR_HOME": str(home)} | environment
+    with (deployment.root / f"{site}.log").open("ab") as log:
+        return subprocess.Popen(command, env=environment, stdout=log, stderr=log)

@@ -1,0 +1,187 @@
+"""One person's windows, and the sample of them that a round trains on."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from sottovoce.audio.cache import FeatureCache
+from sottovoce.audio.frontend import Floats, FrontEnd
+from sottovoce.audio.windows import cut, window_starts
+from sottovoce.corpora.cohort import Participant, Recording
+from sottovoce.corpora.speech import Speaker
+from sottovoce.errors import SottovoceError
+from sottovoce.methods.disk_cache import DiskArray, DiskCache
+from sottovoce.methods.learner import Learner, detail_count
+from sottovoce.methods.objective import Objective, ParticipantAudio
+from sottovoce.models.backbones.base import Backbone
+from sottovoce.models.inputs.base import Input
+from sottovoce.models.text import text_features
+from sottovoce.privacy.randomness import generator_for
+from sottovoce.privacy.step import Tensors
+from sottovoce.runtime.heads import FUSION_SPANS
+from sottovoce.study.schema import Stage
+from sottovoce.tasks import TASK_RANGES
+
+Rows = NDArray[np.int64]
+
+_DETAILED = 8  # windows a person whose input and unpooled steps are kept
+_ENCODED_AT_ONCE = 128
+_PEOPLE_AT_ONCE = 32
+_GRADIENT_VALUES_AT_ONCE = 8_000_000
+
+
+@dataclass(kw_only=True)
+class PersonWindows:
+    """The windows of one participant, in order. Nothing in it depends on anybody else."""
+
+    id: str
+    read: Callable[[Rows], Floats]  # the model's input for these windows
+    recording: Rows  # for each window
+    follows: NDArray[np.bool_]  # for each window
+    rows: dict[str, np.ndarray]  # for each recording: visit, labels and the objectives' facts
+    _encoded: dict[str, np.ndarray | DiskArray] = field(default_factory=dict)
+
+    @torch.no_grad()
+    def encode(self, encoder: Backbone, disk_cache: DiskCache | None = None, device: str = "cpu") -> None:
+        """Run a frozen encoder once, so that rounds need not."""
+        count, detailed = len(self.recording), _detailed(len(self.recording))
+        parts: dict[str, list[np.ndarray]] = {"embedding": [], "windows": [], "steps": []}
+        for rows in np.array_split(np.arange(count), -(-count // _ENCODED_AT_ONCE)):
+            windows, kept = self.read(rows), np.isin(rows, detailed)
+            steps, embedding = encoder(torch.from_numpy(windows).to(device))
+            parts["embedding"].append(embedding.cpu().numpy())
+            parts["windows"].append(windows[kept])
+            parts["steps"].append(steps.cpu().numpy()[kept])
+        joined = {name: np.concatenate(arrays) for name, arrays in parts.items()}
+        self._encoded = {
+            name: disk_cache.keep(array) if disk_cache else array for name, array in joined.items()
+        }
+
+    def sample(self, stage: Stage, run: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        """Draw a few single windows, then runs of consecutive ones. Everyone gives the same number."""
+        count, detailed = len(self.recording), _detailed(len(self.recording))
+        singles = np.resize(rng.permutation(len(detailed)), detail_count(stage))
+        rest = stage.windows_per_person - len(singles)
+        firsts = np.resize(rng.permutation(np.arange(0, count, run)), -(-rest // run)) + rng.integers(run)
+        picked = np.concatenate(
+            [detailed[singles], (firsts[:, None] + np.arange(run)).ravel()[:rest] % count]
+        )
+        recording = self.recording[picked]
+        data = {name: values[recording] for name, values in self.rows.items()} | {"recording": recording}
+        data["follows"] = self.follows[picked] & (np.diff(picked, prepend=count) == 1)
+        if stage.train.get("encoder"):
+            return data | {"windows": self.read(picked)}
+        detail = {name: self._encoded[name][singles] for name in ("windows", "steps")}
+        return data | detail | {"embedding": self._encoded["embedding"][picked]}
+
+
+@cache
+def _detailed(count: int) -> Rows:
+    return np.linspace(0, count - 1, min(count, _DETAILED)).round().astype(np.int64)
+
+
+def batches(
+    pools: Sequence[PersonWindows], learner: Learner, stage: Stage, key: bytes, *, shared: bool = False
+) -> Iterator[Tensors]:
+    """Yield one round's data, a row a person, in batches that fit in memory.
+
+    What a person draws comes from ``key`` and their own id, so it does not depend on who else is there.
+    Torch's rounding does depend on a batch's size, and crafted weights can blow a last bit up to the whole
+    clip norm. So each person has a batch alone, unless the weights are trusted and batches may be ``shared``.
+    """
+    run = max(FUSION_SPANS) if learner.model.fusion else 2
+    sizes = learner.noise_sizes(stage)
+    trained = sum(weight.numel() for weight in learner.weights([stage]).values())
+    people: list[dict[str, np.ndarray]] = []
+    for pool in pools:
+        rng = generator_for(key, pool.id)
+        noise = {f"noise/{name}": rng.standard_normal(size, np.float32) for name, size in sizes.items()}
+        people.append(pool.sample(stage, run, rng) | noise)
+        cells = people[0]["windows"].size if stage.train.get("encoder") else 1
+        fitting = learner.model.encoder.cells_at_once // cells, _GRADIENT_VALUES_AT_ONCE // trained
+        if not shared or len(people) >= min(_PEOPLE_AT_ONCE, *fitting):
+            yield _stacked(people)
+            people = []
+    if people:
+        yield _stacked(people)
+
+
+def _stacked(people: list[dict[str, np.ndarray]]) -> Tensors:
+    return {name: torch.from_numpy(np.stack([person[name] for person in people])) for name in people[0]}
+
+
+# Bounds a person's memory and time however long they spoke. Windows are kept in runs, evenly spread.
+_MOST_RUNS, _RUN = 32, 16
+
+
+def speech_windows(
+    speaker: Speaker,
+    terms: Mapping[str, Objective],
+    model_input: Input,
+    front_end: FrontEnd,
+    cache: FeatureCache,
+) -> PersonWindows:
+    """Return a person's windows of speech."""
+    each = [window_starts(entry.load().voiced, front_end) for entry in speaker.entries]
+    recording, starts = np.repeat(np.arange(len(each)), [len(own) for own in each]), np.concatenate(each)
+    kept = np.arange(len(starts))
+    if len(kept) > _MOST_RUNS * _RUN:
+        kept = (
+            np.linspace(0, len(kept) - _RUN, _MOST_RUNS).astype(np.int64)[:, None] + np.arange(_RUN)
+        ).ravel()
+    used, recording = np.unique(recording[kept], return_inverse=True)
+    starts, entries = starts[kept], [speaker.entries[index] for index in used]
+    person = replace(speaker.participant, recordings=tuple(speaker.participant.recordings[i] for i in used))
+
+    def read(rows: Rows) -> Floats:
+        windows = np.empty((len(rows), front_end.window_frames, model_input.columns), np.float32)
+        for index in np.unique(recording[rows]):
+            own = recording[rows] == index
+            frames = model_input.frames(person.recordings[index].source, entries[index], cache)
+            windows[own] = cut(frames, starts[rows[own]], front_end.window_frames)
+        return model_input.level(windows)
+
+    follows = (np.diff(recording, prepend=-1) == 0) & (np.diff(kept, prepend=0) == 1)
+    return PersonWindows(
+        id=person.id, read=read, recording=recording, follows=follows, rows=_rows(person, terms, cache)
+    )
+
+
+def text_windows(
+    person: Participant, terms: Mapping[str, Objective], model: str, cache: FeatureCache
+) -> PersonWindows | None:
+    """Return a person's transcripts as windows of one frame, or ``None`` if they have none."""
+    recordings = tuple(recording for recording in person.recordings if recording.transcript)
+    if not recordings:
+        return None
+    features = text_features(model, [recording.transcript or "" for recording in recordings])
+    return PersonWindows(
+        id=person.id,
+        read=lambda rows: features[rows, None],
+        recording=np.arange(len(recordings)),
+        follows=np.zeros(len(recordings), bool),
+        rows=_rows(replace(person, recordings=recordings), terms, cache),
+    )
+
+
+def _rows(person: Participant, terms: Mapping[str, Objective], cache: FeatureCache) -> dict[str, np.ndarray]:
+    rows = {task: _labels(person.recordings, task) for task in TASK_RANGES}
+    rows["visit"] = np.unique(
+        [recording.session or "" for recording in person.recordings], return_inverse=True
+    )[1]
+    for name, term in terms.items():
+        facts = rows[f"facts/{name}"] = np.asarray(term.describe(ParticipantAudio(person, cache)), np.float32)
+        if facts.ndim != 2 or len(facts) != len(person.recordings):
+            raise SottovoceError(
+                f"The objective {name}: describe must return one row of numbers a recording."
+            )
+    return rows
+
+
+def _labels(recordings: Sequence[Recording], task: str) -> np.ndarray:
+    """From 0 to 1, and NaN where there is none."""
+    return np.array([getattr(recording, task) for recording in recordings], np.float32) / TASK_RANGES[task]

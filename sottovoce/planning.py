@@ -1,0 +1,156 @@
+"""What a study would cost and whether it could learn, with no audio read and nothing spent."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from sottovoce.client.folder import SiteFolder
+from sottovoce.client.policy import Policy
+from sottovoce.client.status import finite
+from sottovoce.corpora.cohort import Cohort
+from sottovoce.methods.build import build_learners
+from sottovoce.methods.task import labelled_tasks
+from sottovoce.privacy.budget import Filter, Group, Tally, epsilon_spent, is_exposed
+from sottovoce.privacy.statement import worst_epsilon
+from sottovoce.protocol.messages import SiteCard
+from sottovoce.simulations.partition import partition
+from sottovoce.strategies.plan import charges_of, releases_of, study_tasks
+from sottovoce.study.schema import Study
+
+_VERSION = 1
+_ASSUMED_SITES, _ASSUMED_SIZE = 5, 150
+_WEAK, _HOPELESS = 0.3, 1.0  # noise to signal
+_NEARLY_ALL = 0.9  # of a budget
+
+
+@dataclass(frozen=True)
+class _Account:
+    policy: Policy
+    meter: Filter
+    tally: Tally
+    real: bool
+
+
+def forecast(
+    study: Study,
+    *,
+    folders: Sequence[SiteFolder] = (),
+    sizes: Sequence[int] = (),
+    cohorts: Sequence[Cohort] = (),
+) -> dict[str, Any]:
+    """Return JSON data for a federation of real sites, sites of given sizes, and sites dealt from corpora."""
+    assumptions = []
+    if not (folders or sizes or cohorts):
+        sizes = [_ASSUMED_SIZE] * (study.sites or _ASSUMED_SITES)
+        assumptions.append(f"Sites of {_ASSUMED_SIZE} people are assumed. Give --site, --size or --corpus.")
+    policies = [Policy(cohort=f"new-{number}", declared_size=size) for number, size in enumerate(sizes, 1)]
+    policies += [
+        Policy(cohort=silo.name, declared_size=len(silo.training), tasks=labelled_tasks(silo.training))
+        for silo in partition(cohorts, study)
+    ]
+    if policies:
+        assumptions.append("A site with no folder is taken to have an empty ledger and the default policy.")
+    accounts = [_Account(f.policy(), f.ledger.meter, f.ledger.book().tally, True) for f in folders]
+    sampled = any(stage.sample_rate < 1 for stage in study.stages)
+    if policies and sampled:
+        assumptions.append("This study samples people, so its ledger is taken to be --accountant renyi.")
+    accounts += [_Account(p, Filter.renyi(p.cap) if sampled else Filter(), {}, False) for p in policies]
+    charges, privacy = charges_of(study), study.privacy
+    stages = _stages(study, [account.policy.card for account in accounts])
+    sites = [_site(study, account) for account in accounts]
+    attended = privacy.max_sites_per_participant  # a site that plans alone still has partners
+    worst = worst_epsilon([charges] * attended, privacy.delta, attended)
+    return {
+        "version": _VERSION,
+        "study": study.name,
+        "digest": study.digest(),
+        "epsilon": None if is_exposed(charges) else worst,
+        "delta": privacy.delta,
+        "max_sites_per_participant": privacy.max_sites_per_participant,
+        "stages": stages,
+        "sites": sites,
+        "assumptions": assumptions,
+        "warnings": _learning_warnings(stages) + _budget_warnings(sites),
+    }
+
+
+def _stages(study: Study, cards: Sequence[SiteCard]) -> list[dict[str, Any]]:
+    """Noise to signal is the norm of the noise in a stage's mean gradient, in clip norms.
+
+    The signal is at most one clip norm, and reaches that only if everyone's gradient agrees.
+    """
+    stage_runs, stages = study.stage_runs(), []
+    learners = build_learners(study, study_tasks(cards))
+    for stage_run, release in zip(stage_runs, releases_of(study), strict=True):
+        learner = learners[stage_run.member]
+        weights, trained = (
+            learner.weights([stage_run.stage]),
+            [learner.scales(stage_run.stage, c.tasks) for c in cards],
+        )
+        variance = 0.0
+        for name, weight in weights.items():
+            if sizes := [card.size for card, own in zip(cards, trained, strict=True) if name in own]:
+                variance += weight.numel() * len(sizes) / sum(sizes) ** 2
+        noise = release.noise_multiplier / (release.sample_rate * math.sqrt(release.steps))
+        stages.append(
+            {
+                "name": stage_run.stage.name
+                + (f", member {stage_run.member + 1}" if len(learners) > 1 else ""),
+                **asdict(release),
+                "weights": sum(weight.numel() for weight in weights.values()),
+                "noise_to_signal": noise * math.sqrt(variance),
+            }
+        )
+    return stages
+
+
+def _site(study: Study, account: _Account) -> dict[str, Any]:
+    policy, meter, charges = account.policy, account.meter, Counter(charges_of(study))
+    to_come = charges - Counter(account.tally)  # a study that was cut short pays only for the rest
+    after = Counter(account.tally) + to_come
+    refusals = policy.objections(study, policy.card)
+    if not to_come:
+        refusals.append("it has been run already. To run it again at a new cost, give it another name")
+    elif not refusals and (reason := meter.refusal(account.tally, to_come, policy.cap)):
+        uncredited = meter.order is None and any(charge.sample_rate < 1 for charge in charges)
+        cure = ". A gaussian ledger gives no credit for sampling: set sample_rate to 1" if uncredited else ""
+        refusals.append(reason + cure)
+    return {
+        "name": policy.cohort,
+        "size": policy.declared_size,
+        "ledger": "real" if account.real else "assumed",
+        "lifetime_epsilon": finite(policy.lifetime_epsilon),
+        "spent": finite(epsilon_spent(account.tally, Group.TRAINING, policy.delta)),
+        "epsilon": finite(epsilon_spent(charges, Group.TRAINING, policy.delta)),
+        "held_out_epsilon": finite(epsilon_spent(charges, Group.HELD_OUT, policy.delta)),
+        "after": finite(epsilon_spent(after, Group.TRAINING, policy.delta)),
+        "share_after": finite(max(meter.share(after, group, policy.cap) for group in Group)),
+        "room_after": finite(meter.room(after, Group.TRAINING, policy.cap)),
+        "refusals": refusals,
+    }
+
+
+def _learning_warnings(stages: Sequence[dict[str, Any]]) -> list[str]:
+    return [
+        f"The stage {stage['name']} {'is unlikely to learn' if ratio > _HOPELESS else 'may learn little'}: "
+        f"its noise is {ratio:.2f} times the strongest signal possible, and should be under {_WEAK}. "
+        f"Train about {int(stage['weights'] * (_WEAK / ratio) ** 2):,} weights or fewer, bring "
+        f"{ratio / _WEAK:.1f} times the people to each site, or raise epsilon."
+        for stage in stages
+        if (ratio := stage["noise_to_signal"]) > _WEAK
+    ]
+
+
+def _budget_warnings(sites: Sequence[dict[str, Any]]) -> list[str]:
+    names: dict[str, list[str]] = {}
+    for site in sites:
+        if site["refusals"]:
+            text = f"would refuse this study, or stop part-way: {'; '.join(site['refusals'])}."
+        elif site["share_after"] > _NEARLY_ALL:
+            text = f"would be all but out of budget for good, with {site['share_after']:.0%} of it used."
+        else:
+            continue
+        names.setdefault(text, []).append(site["name"])
+    return [f"{', '.join(own)} {text}" for text, own in names.items()]

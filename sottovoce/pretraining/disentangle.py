@@ -1,0 +1,82 @@
+"""The second half of pretraining: the sites' own objectives, on public voices and without noise."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.func import vmap
+
+from sottovoce.audio.frontend import Floats
+from sottovoce.methods.learner import Learner, block_of
+from sottovoce.methods.sentences import fitting_sentences
+from sottovoce.methods.window_samples import PersonWindows, Rows, batches
+from sottovoce.pretraining.distil import windows_at
+from sottovoce.pretraining.material import Material
+from sottovoce.progress import Progress
+from sottovoce.study.schema import Stage
+from sottovoce.tasks import TASKS
+
+# The encoder and the adapter stay as they are, so that the sites' adapter starts as no change at all.
+_STAGE = Stage(
+    windows_per_person=48,
+    train={"state": 1.0, "trait": 1.0, "mine.core": 1.0, "tmae.core": 0.1},
+    objectives=Stage().objectives | {"mine": 0.01, "opl": 0.005, "stability": 0.3},
+)
+_VOICES_A_STEP = 16
+_RIDGE = 0.25  # on the state's weights, since a handful of actors must not settle them
+_STEP_OFFSETS = (0, 4)  # the two windows of a crop
+
+
+def voice_rows(material: Material) -> dict[str, Rows]:
+    """Return the crops of each voice: one speaker at one speed."""
+    speakers = [material.clips[clip].speaker.id for clip in material.clip]
+    names = np.array([f"{speaker} {speed}" for speaker, speed in zip(speakers, material.speed, strict=True)])
+    return {str(name): np.flatnonzero(names == name) for name in np.unique(names)}
+
+
+def disentangle(
+    learner: Learner,
+    material: Material,
+    voices: Tensor,
+    *,
+    steps: int,
+    rng: np.random.Generator,
+    progress: Progress,
+) -> None:
+    """Train the heads and the objectives' helpers. ``voices`` are the crops' speaker embeddings."""
+    pools = [_pool(name, rows, material, voices) for name, rows in voice_rows(material).items()]
+    for pool in pools:
+        pool.encode(learner.model.encoder)
+    weights = {name: weight.requires_grad_() for name, weight in learner.weights([_STAGE]).items()}
+    groups = [{"params": [weights[n]], "lr": 3e-3 * _STAGE.train.get(block_of(n), 1.0)} for n in weights]
+    optimizer = torch.optim.Adam(groups)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    state = [
+        weight for name, weight in weights.items() if name.startswith("model.state") and weight.dim() > 1
+    ]
+    for step in progress.track(range(steps), "Training the heads", steps):
+        chosen = [pools[index] for index in rng.permutation(len(pools))[:_VOICES_A_STEP]]
+        batch = next(batches(chosen, learner, _STAGE, rng.bytes(16)))
+        loss = vmap(learner.person_loss(_STAGE, step / steps), in_dims=(None, 0))(weights, batch).mean()
+        optimizer.zero_grad()
+        (loss + _RIDGE * torch.cat(state).square().sum()).backward()
+        optimizer.step()  # the weights share their memory with the learner's
+        schedule.step()
+
+
+def _pool(name: str, crops: Rows, material: Material, voices: Tensor) -> PersonWindows:
+    def read(rows: Rows) -> Floats:
+        frames = material.frames[crops[rows // 2]]
+        first, second = (windows_at(frames, step).numpy() for step in _STEP_OFFSETS)
+        return np.where((rows % 2 == 0)[:, None, None], first, second)
+
+    clips = [material.clips[index] for index in material.clip[crops]]
+    rows = {f"facts/{objective}": np.empty((len(crops), 0), np.float32) for objective in _STAGE.active}
+    rows["facts/mine"] = np.array([fitting_sentences(clip.speaker) for clip in clips], np.float32)
+    rows["facts/ussd"] = voices[crops].numpy()
+    rows |= {task: np.array([getattr(clip, task) for clip in clips], np.float32) for task in TASKS}
+    windows = np.arange(2 * len(crops))
+    # Every crop has its own room and microphone, so each counts as a visit.
+    visits = {"visit": np.arange(len(crops))}
+    return PersonWindows(
+        id=name, read=read, recording=windows // 2, follows=windows % 2 == 1, rows={**rows, **visits}
+    )

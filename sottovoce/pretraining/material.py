@@ -1,0 +1,142 @@
+"""The public speech that pretraining hears, augmented, with what each teacher makes of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sottovoce.audio.decode import audio_files
+from sottovoce.audio.features import fixed_blocks
+from sottovoce.audio.frontend import SAMPLE_RATE, Floats, FrontEnd, log_mel
+from sottovoce.audio.sources import AudioFile, Source
+from sottovoce.corpora.cohort import Cohort, Participant, Recording
+from sottovoce.corpora.manifest import manifest_items
+from sottovoce.corpora.read import read_corpus
+from sottovoce.corpora.tables import read_table
+from sottovoce.errors import SottovoceError, UnusableAudioError
+from sottovoce.models.speakers import Network
+from sottovoce.pretraining import narration
+from sottovoce.pretraining.augment import SPEEDS, augmented
+from sottovoce.progress import Progress
+
+CROP_FRAMES = 112
+STEP_FRAMES = 4  # the compact encoder's stride
+_BATCH = 64
+_LONGEST_SECONDS = 30
+_LOW_MOOD = ("sad", "sadness")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Clip:
+    """One public recording. A label that is not known is NaN."""
+
+    samples: Floats
+    speaker: Participant
+    agitation: float = np.nan  # from 0 to 1
+    depression: float = np.nan
+    emotion: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Material:
+    """Augmented crops. Each tensor has a row a crop."""
+
+    clips: Sequence[Clip]
+    clip: np.ndarray  # which clip each crop came from
+    speed: np.ndarray  # and at which of the speeds
+    frames: Tensor  # (crops, 112, mels) in decibels
+    taught: Tensor  # (crops, 28, width): the speech teacher
+    voices: Tensor  # (crops, width): the speaker teacher
+
+
+def corpus_clips(path: Path, progress: Progress) -> tuple[Cohort, list[Clip]]:
+    """Read a public corpus. Acted sadness in a manifest's ``emotion`` column stands in for low mood."""
+    cohort = read_corpus(path)
+    emotions = (
+        _emotions(path / "manifest.csv" if path.is_dir() else path) if cohort.layout == "manifest" else {}
+    )
+    listed = [(person, recording) for person in cohort.participants for recording in person.recordings]
+    clips = []
+    for person, recording in progress.track(listed, "Reading public speech", len(listed)):
+        if (samples := _samples(recording.source, recording.name, progress)) is not None:
+            clips.append(_clip(samples, person, recording, emotions.get(recording.source)))
+    if not clips:
+        raise SottovoceError(f"{path}: no recording could be read. Give a corpus with audio files.")
+    return cohort, clips
+
+
+def narrated_clips(sentences: int, rng: np.random.Generator, progress: Progress) -> list[Clip]:
+    """Return this many synthetic sentences in each voice. They carry no labels."""
+    clips = []
+    for name, (sex, _) in narration.VOICES.items() if sentences else ():
+        speaker = Participant(id=name, recordings=(), sex=sex)
+        spoken = progress.track(narration.narrate(name, sentences, rng), "Making synthetic speech", sentences)
+        clips += [Clip(samples=samples, speaker=speaker) for samples in spoken]
+    return clips
+
+
+def noise_clips(folder: Path, progress: Progress) -> list[Floats]:
+    """Read a folder of background sounds."""
+    read = [_samples(AudioFile(path), str(path), progress) for path in audio_files(folder)]
+    if not (noises := [samples for samples in read if samples is not None]):
+        raise SottovoceError(
+            f"{folder}: holds no audio. Give a folder of background sounds, or leave --noise out."
+        )
+    return noises
+
+
+def make_material(
+    clips: Sequence[Clip],
+    noises: Sequence[Floats],
+    teachers: tuple[Network, Network],
+    *,
+    crops: int,
+    rng: np.random.Generator,
+    progress: Progress,
+) -> Material:
+    """Augment random clips and run the speech teacher and the speaker teacher on each result."""
+    front_end, batches = FrontEnd(), -(-crops // _BATCH)
+    clip, speed = (rng.integers(count, size=(batches, _BATCH)) for count in (len(clips), len(SPEEDS)))
+    length, frames, taught, voices = CROP_FRAMES * front_end.hop_samples, [], [], []
+    for batch in progress.track(range(batches), "Running the teachers", batches):
+        sounds = [
+            augmented(clips[index].samples, speed=SPEEDS[pace], length=length, noises=noises, rng=rng)
+            for index, pace in zip(clip[batch], speed[batch], strict=True)
+        ]
+        samples = torch.from_numpy(np.array(sounds))
+        frames.append(
+            torch.from_numpy(np.array([log_mel(s, front_end)[:CROP_FRAMES] for s in sounds])).half()
+        )
+        taught.append(teachers[0](samples).unflatten(1, (-1, STEP_FRAMES)).mean(dim=2).half())
+        voices.append(teachers[1](samples))
+    joined = {"frames": torch.cat(frames), "taught": torch.cat(taught), "voices": torch.cat(voices)}
+    return Material(clips=clips, clip=clip.ravel(), speed=speed.ravel(), **joined)
+
+
+def _emotions(manifest: Path) -> dict[Source, str]:
+    if not manifest.is_file():
+        return {}
+    rows = zip(manifest_items(manifest), read_table(manifest, ["path"]).rows, strict=True)
+    return {source: emotion.lower() for (_, source), row in rows if (emotion := row.text("emotion"))}
+
+
+def _samples(source: Source, name: str, progress: Progress) -> Floats | None:
+    try:
+        return next(fixed_blocks(source.samples(), _LONGEST_SECONDS * SAMPLE_RATE))
+    except UnusableAudioError as error:
+        progress.warn(f"Skipped {name}: {error}")
+        return None
+
+
+def _clip(samples: Floats, person: Participant, recording: Recording, emotion: str | None) -> Clip:
+    low_mood = np.nan if emotion is None else float(emotion in _LOW_MOOD)
+    return Clip(
+        samples=samples,
+        speaker=person,
+        agitation=np.nan if recording.agitation is None else recording.agitation / 4,
+        depression=low_mood if recording.depression is None else recording.depression,
+        emotion=emotion,
+    )

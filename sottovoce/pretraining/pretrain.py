@@ -1,0 +1,135 @@
+"""``sottovoce pretrain``: from public speech to a public weights file."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sottovoce.audio.frontend import SAMPLE_RATE, FrontEnd
+from sottovoce.errors import SottovoceError
+from sottovoce.methods.build import build_learner
+from sottovoce.methods.objective import Setup
+from sottovoce.methods.sentences import ATTRIBUTE_SENTENCES
+from sottovoce.methods.stability import PROTOTYPES
+from sottovoce.methods.tmae import Tmae, TmaeSettings
+from sottovoce.models.backbones.base import WIDTH
+from sottovoce.models.backbones.compact import Compact
+from sottovoce.models.public import PublicWeights, write_public_weights
+from sottovoce.models.speakers import speaker_network
+from sottovoce.models.text import DEFAULT_TEXT_MODEL, embed_sentences
+from sottovoce.pretraining.disentangle import disentangle, voice_rows
+from sottovoce.pretraining.distil import Axes, distil, embeddings_of
+from sottovoce.pretraining.material import (
+    Material,
+    corpus_clips,
+    make_material,
+    narrated_clips,
+    noise_clips,
+)
+from sottovoce.pretraining.whisper import WhisperTeacher
+from sottovoce.progress import Progress
+from sottovoce.study.schema import ModelSettings, Study
+from sottovoce.tasks import TASKS
+
+_CLINICAL_LAYOUTS = ("bridge2ai-voice", "androids", "daic-woz", "e-daic")
+_REFERENCE_EMBEDDINGS = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """What to pretrain on, and for how long."""
+
+    corpus: Path
+    noise: Path | None
+    teacher: str
+    speaker_teacher: str
+    sentences: int
+    crops: int
+    steps: int
+    seed: int
+
+
+def pretrain(recipe: Recipe, out: Path, progress: Progress) -> None:
+    """Write public weights. They have no privacy guarantee, so the corpus must be public."""
+    if out.exists() or not out.absolute().parent.is_dir():
+        raise SottovoceError(f"{out}: already exists, or its folder does not. Choose another --out.")
+    rng = np.random.default_rng(recipe.seed)
+    cohort, clips = corpus_clips(recipe.corpus, progress)
+    if cohort.layout in _CLINICAL_LAYOUTS and not cohort.synthetic:
+        raise SottovoceError(
+            f"{recipe.corpus}: is a clinical corpus, and pretraining adds no noise. "
+            "Give public speech, and train on patients with sottovoce simulate."
+        )
+    noises = noise_clips(recipe.noise, progress) if recipe.noise else []
+    provenance = {
+        "speakers": len(cohort.participants),
+        "minutes": round(sum(len(clip.samples) for clip in clips) / SAMPLE_RATE / 60, 1),
+        "noise_clips": len(noises),
+        "synthetic_sentences_a_voice": recipe.sentences,
+        "text_model": DEFAULT_TEXT_MODEL,
+        **{name: getattr(recipe, name) for name in ("teacher", "speaker_teacher", "crops", "steps", "seed")},
+    }
+    teachers = WhisperTeacher(recipe.teacher), speaker_network(recipe.speaker_teacher)
+    bank = torch.from_numpy(embed_sentences(DEFAULT_TEXT_MODEL, ATTRIBUTE_SENTENCES))
+    clips += narrated_clips(recipe.sentences, rng, progress)
+    material = make_material(clips, noises, teachers, crops=recipe.crops, rng=rng, progress=progress)
+    weights = train_public_weights(material, bank, provenance, steps=recipe.steps, rng=rng, progress=progress)
+    write_public_weights(weights, out)
+
+
+def train_public_weights(
+    material: Material,
+    bank: Tensor,
+    provenance: dict[str, Any],
+    *,
+    steps: int,
+    rng: np.random.Generator,
+    progress: Progress,
+) -> PublicWeights:
+    """Train the encoder, fit the speaker model to it, then train the heads with every default objective."""
+    torch.manual_seed(int(rng.integers(2**31)))
+    front_end = FrontEnd()
+    public = PublicWeights({"sentences": bank}, front_end, provenance)
+    setup = Setup(
+        model=ModelSettings(), frames=front_end.window_frames, columns=front_end.mels, public=public
+    )
+    encoder, tmae = Compact(front_end.mels), Tmae(TmaeSettings(), setup)
+    distil(encoder, tmae, material, steps=steps, progress=progress)
+    embeddings = embeddings_of(encoder, material.frames)
+    voices, speaker = _speaker_model(embeddings, material.voices)
+    public.tensors.update(
+        speaker | encoder.state_dict(prefix="model.encoder.") | tmae.state_dict(prefix="objectives.tmae.")
+    )
+    public.tensors["objectives.stability.prototypes"] = _prototypes(embeddings, material, rng)
+    public.tensors["embeddings"] = embeddings[:_REFERENCE_EMBEDDINGS]
+    learner = build_learner(Study(methods={"task": {"depression": 1}}), TASKS, public=public)
+    disentangle(learner, material, voices, steps=max(steps // 16, 2), rng=rng, progress=progress)
+    public.tensors.update(
+        {name: t for name, t in learner.state_dict().items() if not name.startswith("model.heads")}
+    )
+    return public
+
+
+def _speaker_model(embeddings: Tensor, taught: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    """Fit a ridge regression from the embedding to the speaker teacher's principal axes."""
+    axes = Axes(taught, WIDTH, power=0)
+    voices = axes(taught)
+    ridge = 1e-3 * len(embeddings) * torch.eye(WIDTH)
+    weight = torch.linalg.solve(embeddings.T @ embeddings + ridge, embeddings.T @ voices).T
+    units = functional.normalize(voices, dim=1)
+    return voices, {
+        "speaker.head.weight": weight,
+        "speaker.head.bias": torch.zeros(WIDTH),  # both sides are centred
+        "speaker.moment": units.T @ units / len(units),
+        "speaker.mean": axes.mean,
+        "speaker.axes": axes.matrix,
+    }
+
+
+def _prototypes(embeddings: Tensor, material: Material, rng: np.random.Generator) -> Tensor:
+    means = torch.stack([embeddings[rows].mean(dim=0) for rows in voice_rows(material).values()])
+    return means[np.resize(rng.permutation(len(means)), PROTOTYPES)]

@@ -1,0 +1,53 @@
+"""The high-water mark: how far a cohort's ledger has come, kept apart from it.
+
+An older copy of a ledger is a valid chain, so only a record that was not restored with it can expose it.
+"""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from sottovoce.files import atomic_writer, flush
+
+_VERSION = 1
+
+
+def default_marks() -> Path:
+    """Return the folder of marks: under ``$SOTTOVOCE_STATE``, else in the user's state folder."""
+    if chosen := os.environ.get("SOTTOVOCE_STATE"):
+        return Path(chosen).expanduser() / "marks"
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "sottovoce" / "marks"
+
+
+@dataclass(frozen=True)
+class HighWaterMark:
+    """One cohort's mark. It is named after the cohort, so a second ledger for the same one is noticed."""
+
+    folder: Path
+    cohort: str
+
+    @property
+    def path(self) -> Path:
+        """Where it is stored."""
+        name = " ".join(self.cohort.casefold().split())
+        return self.folder / f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.json"
+
+    def read(self) -> tuple[int, str] | None:
+        """Return the number and hash of the last entry marked, or ``None`` if there is no sound mark."""
+        try:
+            stored = json.loads(self.path.read_bytes())
+            version, entries, head = stored["version"], stored["entries"], stored["head"]
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+        sound = version == _VERSION and isinstance(entries, int) and 0 < entries < 2**63
+        return (entries, head) if sound and isinstance(head, str) else None
+
+    def write(self, entries: int, head: str) -> None:
+        """Move the mark, so that it survives a power cut."""
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        stored = {"version": _VERSION, "cohort": self.cohort, "entries": entries, "head": head}
+        with atomic_writer(self.path, private=True) as file:
+            file.write(json.dumps(stored).encode())
+        flush(self.folder)

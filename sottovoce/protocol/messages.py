@@ -1,0 +1,92 @@
+"""Everything that passes between the coordinator and a site: arrays and constants, never code."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from sottovoce.errors import SottovoceError
+
+Arrays = dict[str, NDArray[np.float32]]
+
+CONSTANTS = "constants"  # the one record of a Flower message
+PACKED = "packed"  # holds every array, since over a network Flower makes several calls for each of its own
+
+
+@dataclass(frozen=True, kw_only=True)
+class SiteCard:
+    """What a site declares before a study. All of it is treated as public."""
+
+    name: str
+    size: int
+    tasks: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoundRequest:
+    """Asks for one noised gradient. It names no noise level: the site works that out from its own study."""
+
+    study: str  # the study's digest
+    stage_run: int
+    round: int
+    weights: Arrays
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationRequest:
+    """Asks for noised histograms of held-out scores. A weight's name starts with its member's and a slash."""
+
+    study: str
+    weights: Arrays
+
+
+class Refusal(IntEnum):
+    """All that the coordinator learns of a failure. The reason stays in the site's log."""
+
+    OTHER_STUDY = 101
+    MALFORMED = 102
+    OVER_BUDGET = 103
+    SITE_ERROR = 104
+    OUTSIDE_POLICY = 105
+    NOT_APPROVED = 106
+    ROUND_SPENT = 107
+
+
+class RefusedError(SottovoceError):
+    """A site will not answer a request. The reason is for its own log and operator."""
+
+    def __init__(self, refusal: Refusal, reason: str) -> None:
+        super().__init__(reason)
+        self.refusal = refusal
+
+
+def ensemble_weights(weights: Sequence[Arrays]) -> Arrays:
+    """Put several members' weights under one set of names."""
+    return {f"{member}/{name}": value for member, own in enumerate(weights) for name, value in own.items()}
+
+
+def packed(arrays: Arrays) -> bytes:
+    """Return arrays as one block, in the safetensors format."""
+    return safetensors.numpy.save({name: np.asarray(value, order="C") for name, value in arrays.items()})
+
+
+def unpacked(block: object) -> Arrays:
+    """Return the arrays of a block, by name. Anything else raises."""
+    if not isinstance(block, bytes):
+        raise TypeError("not a block of arrays")
+    return dict(sorted(safetensors.numpy.load(block).items()))
+
+
+def array_fault(arrays: Arrays, shapes: dict[str, tuple[int, ...]]) -> str | None:
+    """Say why these are not exactly the expected finite float32 arrays, or return ``None``."""
+    if arrays.keys() != shapes.keys():
+        return "it holds other tensors than expected"
+    for name, array in arrays.items():
+        if not isinstance(array, np.ndarray) or array.shape != shapes[name] or array.dtype != np.float32:
+            return f"{name} has the wrong shape or type"
+        if not np.isfinite(array).all():
+            return f"{name} is not finite"
+    return None

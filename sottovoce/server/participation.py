@@ -1,0 +1,166 @@
+"""Who takes part in a run, and whose replies count in a round."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+
+from sottovoce.errors import SottovoceError
+from sottovoce.progress import Progress
+from sottovoce.protocol.messages import Arrays, EvaluationRequest, Refusal, RoundRequest, SiteCard
+from sottovoce.server.checkpoints import Checkpoint
+from sottovoce.server.progress import StudyProgress
+from sottovoce.server.roster import Roster
+from sottovoce.server.transport import Absence, NetworkTransport, Transport
+from sottovoce.strategies.plan import study_tasks
+from sottovoce.strategies.replies import Expectation
+
+
+class Participation:
+    """Asks each site once, which is enough where no network lies between them."""
+
+    def __init__(self, transport: Transport, progress: Progress) -> None:
+        self._transport = transport
+        self._progress = progress
+        self._complaints: set[str] = set()
+
+    def convene(self, study: str, earlier: Checkpoint | None) -> Checkpoint:
+        """Call the roll for the study with this digest, and return where the run starts."""
+        cards = self._transport.roll_call(self._progress.warn)
+        if earlier and earlier.cards != cards:
+            raise SottovoceError("The checkpoint was made with other sites or people. Start the run afresh.")
+        return earlier or Checkpoint(study=study, tasks=study_tasks(cards), cards=cards)
+
+    def gradients(self, request: RoundRequest, expected: Mapping[str, Expectation]) -> dict[str, Arrays]:
+        """Return the replies to a round that could be honest."""
+        believed, faults = self._sorted_out(request, expected)
+        self._complain(faults)
+        if not believed:
+            raise SottovoceError(
+                f"No site gave a usable reply in round {request.round + 1}, so no model was made. "
+                "The messages above say why."
+            )
+        return believed
+
+    def evaluations(self, sites: Sequence[str], request: EvaluationRequest) -> Mapping[str, Arrays | str]:
+        """Return each site's histograms, or why there are none."""
+        return self._transport.ask(sites, request)
+
+    def reached(self, position: Checkpoint) -> None:
+        """Hear that a round is done and checkpointed."""
+
+    def _sorted_out(
+        self, request: RoundRequest, expected: Mapping[str, Expectation]
+    ) -> tuple[dict[str, Arrays], dict[str, Absence]]:
+        believed, faults = {}, {}
+        for site, reply in self._transport.ask(list(expected), request).items():
+            if isinstance(reply, Absence):
+                faults[site] = reply
+            elif fault := expected[site].fault(reply):
+                faults[site] = Absence(fault)
+            else:
+                believed[site] = reply
+        return believed, faults
+
+    def _complain(self, faults: Mapping[str, str]) -> None:
+        for site, fault in faults.items():
+            if (complaint := f"{site} was left out of at least one round: {fault}.") not in self._complaints:
+                self._complaints.add(complaint)
+                self._progress.warn(complaint)
+
+
+_FINAL = (Refusal.OVER_BUDGET, Refusal.OUTSIDE_POLICY)
+_RECONNECT_SECONDS = 60  # after a restart, sites take up to half of this to call again
+_LONGEST_PAUSE_SECONDS = 20
+_RESUME = "Nothing is lost. Submit the study again to go on, with a lower --quorum if need be."
+
+
+class Quorum(Participation):
+    """Goes on with a round only when enough sites are in it, and asks again until they are."""
+
+    def __init__(self, transport: NetworkTransport, roster: Roster, watch: StudyProgress) -> None:
+        super().__init__(transport, watch)
+        self._sites, self._roster, self._watch, self._rules = transport, roster, watch, watch.job.rules
+
+    def convene(self, study: str, earlier: Checkpoint | None) -> Checkpoint:
+        """Wait for the sites to approve. A run that goes on keeps its sites, and takes in new ones."""
+        if earlier:
+            self._sites.tasks = earlier.tasks
+            known = {card.name: card for card in earlier.cards}
+            known |= self._roll_call(study, min(self._rules.wait_seconds, _RECONNECT_SECONDS), set(known))
+            earlier.cards = [known[name] for name in sorted(known)]
+        position = earlier or self._opening(study)
+        self._watch.convened(position)
+        return position
+
+    def gradients(self, request: RoundRequest, expected: Mapping[str, Expectation]) -> dict[str, Arrays]:
+        """Return the usable replies, once they make a quorum with the sites that have spent this round."""
+        needed, missing = min(self._rules.quorum, len(expected)), dict(expected)
+        believed: dict[str, Arrays] = {}
+        for _ in self._attempts(self._rules.wait_seconds):
+            usable, faults = self._sorted_out(request, missing)
+            self._watch.check()  # a reply that comes after a cancel waits at its site until the study goes on
+            believed |= usable
+            self._watch.heard(dict.fromkeys(usable, "replied") | faults, request)
+            missing = {s: expected[s] for s, fault in faults.items() if fault.refusal != Refusal.ROUND_SPENT}
+            if len(expected) - len(missing) >= needed:
+                return believed
+            shortfall = (
+                f"Round {request.round + 1} has {len(expected) - len(missing)} of the {needed} sites that it "
+                f"needs. {_reasons(faults)}"
+            )
+            self._watch.say(f"{shortfall} Asking again.")
+        raise SottovoceError(f"{shortfall} {_RESUME}")
+
+    def evaluations(self, sites: Sequence[str], request: EvaluationRequest) -> Mapping[str, Arrays | str]:
+        """Return each site's histograms. The model is made by now, so it waits for no quorum."""
+        self._watch.say("Evaluating on the sites' held-out people.")
+        return super().evaluations(sites, request)
+
+    def reached(self, position: Checkpoint) -> None:
+        """Log and show a finished round."""
+        self._watch.reached(position)
+
+    def _opening(self, study: str) -> Checkpoint:
+        cards = self._roll_call(study, self._rules.wait_seconds, None)
+        if len(cards) < self._rules.quorum:
+            absent = {site: why for site, why in self._watch.standings.items() if site not in cards}
+            raise SottovoceError(
+                f"Too few sites: {len(cards)} ready, and the quorum is {self._rules.quorum}. "
+                f"{_reasons(absent)} {_RESUME}"
+            )
+        if not (tasks := study_tasks(cards.values())):
+            raise SottovoceError(
+                "No site declares a task, so there is nothing to learn. Invite one that does."
+            )
+        if tasks != self._sites.tasks:  # the sites got ready for a model with every head
+            self._sites.tasks = tasks
+            self._sites.cards(list(cards), study)
+        return Checkpoint(study=study, tasks=tasks, cards=[cards[name] for name in sorted(cards)])
+
+    def _roll_call(self, study: str, seconds: float, awaited: set[str] | None) -> dict[str, SiteCard]:
+        """Ask until each awaited site is ready or has said no. By default that is every site."""
+        cards: dict[str, SiteCard] = {}
+        self._watch.say("Calling the sites. Each first reads its recordings, which can take a while.")
+        for _ in self._attempts(seconds):
+            asked = [m.name for m in self._roster.members() if m.active and m.name not in cards]
+            answers = self._sites.cards(asked, study)
+            cards |= {site: card for site, card in answers.items() if isinstance(card, SiteCard)}
+            absent = {site: why for site, why in answers.items() if isinstance(why, Absence)}
+            self._watch.heard(dict.fromkeys(cards, "ready") | absent)
+            undecided = {site for site, why in absent.items() if why.refusal not in _FINAL}
+            undecided = undecided if awaited is None else undecided & awaited
+            if not undecided and (awaited or absent or len(cards) >= self._rules.quorum):
+                break
+            self._watch.say(f"Waiting for {', '.join(sorted(undecided)) or 'more sites to join'}.")
+        return cards
+
+    def _attempts(self, seconds: float) -> Iterator[None]:
+        """Yield at least once, and then ever less often until the time is up."""
+        started = time.monotonic()
+        yield
+        while (waited := time.monotonic() - started) < seconds:
+            self._watch.pause(min(1 + waited / 10, _LONGEST_PAUSE_SECONDS, seconds - waited))
+            yield
+
+
+def _reasons(faults: Mapping[str, str]) -> str:
+    return " ".join(f"{site}: {fault}." for site, fault in faults.items()) or "No other site has joined."

@@ -1,0 +1,104 @@
+"""What a running study tells the status page and the event log, and how it hears that it should stop."""
+
+import json
+import logging
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+
+from sottovoce.privacy.accounting import epsilon_of
+from sottovoce.progress import Progress
+from sottovoce.protocol.messages import RoundRequest
+from sottovoce.server.checkpoints import Checkpoint
+from sottovoce.server.study_queue import Job, State, StudyQueue
+from sottovoce.strategies.plan import releases_of
+from sottovoce.study.schema import Study
+
+SERVER_LOG = logging.getLogger("sottovoce.server")
+
+
+class SupersededError(Exception):
+    """The study was cancelled, or submitted again with new rules."""
+
+
+class StudyProgress(Progress):
+    """Follows one study from one start to its end."""
+
+    def __init__(self, queue: StudyQueue, job: Job, study: Study) -> None:
+        self.job = job
+        self.standings: dict[str, str] = {}  # the last that was heard of each site
+        self.warnings: list[str] = []
+        self._queue, self._study, self._events = queue, study, queue.folder.events
+        self._progress = job.progress
+        self._said = ""
+        self._logged: dict[str, object] = {}
+
+    def check(self) -> None:
+        """Raise if the run should stop."""
+        now = self._queue.job(self.job.offer.study)
+        if not now or (now.state, now.submissions) != (State.RUNNING, self.job.submissions):
+            raise SupersededError
+
+    def pause(self, seconds: float) -> None:
+        """Wait, unless the run should stop."""
+        until = time.monotonic() + seconds
+        while (left := until - time.monotonic()) > 0:
+            self.check()
+            time.sleep(min(left, 0.5))
+
+    def say(self, message: str) -> None:
+        """Show what the study is doing."""
+        if message != self._said:
+            SERVER_LOG.info("%s: %s", self.job.name, message)
+        self._said = message
+        progress = json.dumps(self._progress | {"standings": self.standings})
+        if not self._queue.update(self.job, message=message, progress=progress):
+            raise SupersededError
+
+    def warn(self, text: str) -> None:
+        """Log a warning, and keep it for the report."""
+        self.warnings.append(text)
+        self._events.add("warning", study=self.job.offer.study, text=text)
+        SERVER_LOG.warning("%s: %s", self.job.name, text)
+
+    def heard(self, standings: Mapping[str, str], request: RoundRequest | None = None) -> None:
+        """Note how each site answered a roll call or a round. Each fault is logged once a round."""
+        self.standings |= standings
+        place = {"leg": request.stage_run, "round": request.round + 1} if request else {}
+        for site, standing in standings.items():
+            if standing not in ("ready", "replied") and self._logged.get(site) != (standing, place):
+                self._logged[site] = (standing, place)
+                self._events.add("left out", study=self.job.offer.study, site=site, reason=standing, **place)
+                SERVER_LOG.warning("%s: %s is left out: %s.", self.job.name, site, standing)
+
+    def convened(self, position: Checkpoint) -> None:
+        """Note who takes part, and from where."""
+        sites = {card.name: {"size": card.size, "tasks": card.tasks} for card in position.cards}
+        self._events.add(
+            "convened", study=position.study, leg=position.stage_run, round=position.round, sites=sites
+        )
+        self._show(position)
+
+    def reached(self, position: Checkpoint) -> None:
+        """Note a finished round, and whose replies are in it."""
+        before = self._progress.get("used", {})
+        sites = [site for site, count in position.used.items() if count > before.get(site, 0)]
+        self._events.add(
+            "round", study=position.study, leg=position.stage_run, round=position.round, sites=sites
+        )
+        self._show(position)
+
+    def _show(self, position: Checkpoint) -> None:
+        releases = releases_of(self._study)
+        made = [*releases[: position.stage_run], replace(releases[position.stage_run], steps=position.round)]
+        done, total = (sum(release.steps for release in some) for some in (made, releases))
+        # Sampled rounds take seconds to account for, so they are shown at the study's whole cost.
+        exact = all(release.sample_rate == 1 for release in releases)
+        spent = epsilon_of(made, self._study.privacy.delta) if exact else self._study.privacy.epsilon
+        self._progress = {
+            "rounds_done": done,
+            "epsilon_spent": spent if math.isfinite(spent) and self._study.seed is None else None,
+            "used": dict(position.used),
+        }
+        self.say(f"{done:,} of {total:,} rounds done.")

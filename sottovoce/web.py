@@ -1,0 +1,83 @@
+"""The web server behind the gateway, the status page and the hub's staff page, and its rate limit."""
+
+import asyncio
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+_PATIENCE_SECONDS = 10
+
+
+class _Impatient(H11Protocol):
+    """Drops a caller who never finishes a request's headers, for whom uvicorn would wait for ever."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._look_later()
+
+    def _look_later(self) -> None:
+        resting = self.cycle is None or self.cycle.response_complete
+        self.loop.call_later(_PATIENCE_SECONDS, self._look, self.cycle, resting)
+
+    def _look(self, earlier: object, resting: bool) -> None:
+        if resting and self.cycle is earlier:
+            self.transport.abort()
+        elif not self.transport.is_closing():
+            self._look_later()
+
+
+class _Server(uvicorn.Server):
+    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()
+
+
+def web_server(app: ASGIApp, *, connections: int, **settings: Any) -> uvicorn.Server:
+    """Return a server that trusts no proxy's headers, logs no request, and leaves signals to its process."""
+    config = uvicorn.Config(
+        app,
+        http=_Impatient,
+        ws="none",
+        lifespan="off",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        limit_concurrency=connections,
+        timeout_keep_alive=_PATIENCE_SECONDS,
+        **settings,
+    )
+    config.load()
+    return _Server(config)
+
+
+_EVERYONE_OVER_ONE = 20
+
+
+class Throttle:
+    """Allows each caller so many attempts in a sliding window, and all callers twenty times as many.
+
+    The second limit bounds the memory, and stops someone who has many addresses.
+    """
+
+    def __init__(self, attempts: int, seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
+        self._attempts, self._seconds, self._clock = attempts, seconds, clock
+        self._recent: deque[tuple[float, str]] = deque()
+        self._lock = threading.Lock()
+
+    def allows(self, caller: str) -> bool:
+        """Say whether this attempt may go ahead, and count it if so."""
+        with self._lock:
+            now = self._clock()
+            while self._recent and self._recent[0][0] <= now - self._seconds:
+                self._recent.popleft()
+            own = sum(name == caller for _, name in self._recent)
+            if own >= self._attempts or len(self._recent) >= self._attempts * _EVERYONE_OVER_ONE:
+                return False
+            self._recent.append((now, caller))
+            return True
