@@ -51,9 +51,7 @@ def retry_check(study: Study, rig: Rig, name: str) -> Check:
     answers.append(probe.train(weights, 0))
     distinct, charges = len({flat(answer).tobytes() for answer in answers}), probe.charges()
     others = [{key: value + 1e-3 * step for key, value in weights.items()} for step in range(1, _ROUNDS + 2)]
-    given = 1 + sum(
-        not probe.send(MessageType.TRAIN, own, stage_run=0, round=0).has_error() for own in others
-    )
+    given = 1 + sum(not probe.send(MessageType.TRAIN, own, leg=0, round=0).has_error() for own in others)
     return Check(
         name,
         distinct == charges == 1 and given == probe.charges() == _ROUNDS,
@@ -73,11 +71,11 @@ def _conversation(study: Study, rig: Rig, people: Sequence[Speaker]) -> list[Mes
     overflowing = {name: value * 1e30 for name, value in weights.items()}
     return [
         probe.send(MessageType.QUERY),
-        probe.send(MessageType.TRAIN, weights, stage_run=0, round=0),
-        probe.send(MessageType.TRAIN, overflowing, stage_run=0, round=1),
-        probe.send(MessageType.TRAIN, {}, stage_run=0, round=2),
-        probe.send(MessageType.TRAIN, weights, stage_run=0, round=_ROUNDS),
-        probe.send(MessageType.TRAIN, weights, stage_run=0, round=2, study="another"),
+        probe.send(MessageType.TRAIN, weights, leg=0, round=0),
+        probe.send(MessageType.TRAIN, overflowing, leg=0, round=1),
+        probe.send(MessageType.TRAIN, {}, leg=0, round=2),
+        probe.send(MessageType.TRAIN, weights, leg=0, round=_ROUNDS),
+        probe.send(MessageType.TRAIN, weights, leg=0, round=2, study="another"),
         rig.probe(study, people, held_out=True).send(MessageType.EVALUATE, ensemble_weights([weights])),
     ]
 

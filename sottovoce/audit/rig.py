@@ -72,7 +72,7 @@ class Probe:
 
     def train(self, weights: Arrays, number: int, stage_run: int = 0) -> Arrays:
         """Return the arrays of one round."""
-        return arrays_of(self.send(MessageType.TRAIN, weights, stage_run=stage_run, round=number))
+        return arrays_of(self.send(MessageType.TRAIN, weights, leg=stage_run, round=number))
 
     def evaluate(self, weights: Arrays) -> Arrays:
         """Return the histograms for a model whose every member has these weights."""

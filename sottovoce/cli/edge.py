@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from sottovoce.cli.options import TakesInvitation
 from sottovoce.cli.score import model_warnings
 from sottovoce.errors import SottovoceError
 
@@ -265,7 +266,7 @@ def forget(
     typer.echo(f"Erased the wearer and the enrolment in {state}.")
 
 
-@edge_app.command()
+@edge_app.command(cls=TakesInvitation)
 def enroll(
     invitation: Annotated[
         list[str], typer.Argument(help="What `sottovoce hub invite` printed, or a file that holds it.")
@@ -284,7 +285,6 @@ def enroll(
     from sottovoce.edge.link.model_store import ModelStore
     from sottovoce.pki.invitations import read_invitation
 
-    # Mail breaks a long word into lines, which a shell then passes as several.
     enrolment = join(state, read_invitation(" ".join(invitation), "device"), consent=consent, replace=replace)
     shared = "health and review flags" if consent else "health alone, since --consent was not given"
     typer.echo(f"Enrolled as {enrolment.label} at {enrolment.host}. The hub gets {shared}.")

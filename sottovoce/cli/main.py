@@ -22,6 +22,7 @@ from sottovoce.cli import (
     simulate,
     site,
 )
+from sottovoce.cli.options import TakesInvitation
 from sottovoce.errors import SottovoceError
 from sottovoce.tuning import tune_for_training
 
@@ -34,9 +35,10 @@ app = typer.Typer(
 for command in (
     *(simulate.simulate, score.score, evaluate.evaluate, compare.compare),
     *(data.check, data.synth, data.transcribe, pretrain.pretrain),
-    *(privacy.plan, privacy.audit, doctor.doctor, bench.bench),
+    *(privacy.plan, privacy.audit, bench.bench),
 ):
     app.command()(command)
+app.command(cls=TakesInvitation)(doctor.doctor)
 app.add_typer(server.server_app, name="server")
 app.add_typer(site.site_app, name="site")
 app.add_typer(hub.hub_app, name="hub")

@@ -3,9 +3,10 @@
 import json
 from collections import deque
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 Corpora = Annotated[
     list[Path] | None,
@@ -39,3 +40,14 @@ InstalledPlugins = Annotated[
     list[Path] | None,
     typer.Option(exists=True, dir_okay=False, help="A Python file of your own objectives; repeat it."),
 ]
+
+
+class TakesInvitation(TyperCommand):
+    """A command whose invitation may reach it as several words, one for each line of a mail."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Join the words before any is taken for an option."""
+        from sottovoce.pki.invitations import rejoined
+
+        options = [name for option in self.get_params(ctx) for name in option.opts if name.startswith("-")]
+        return super().parse_args(ctx, rejoined(args, options))

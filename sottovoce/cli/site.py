@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from sottovoce.cli.options import InstalledPlugins, Last, show_events
+from sottovoce.cli.options import InstalledPlugins, Last, TakesInvitation, show_events
 from sottovoce.errors import SottovoceError
 
 site_app = typer.Typer(
@@ -148,7 +148,7 @@ def _described(spent: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-@site_app.command()
+@site_app.command(cls=TakesInvitation)
 def join(
     invitation: Annotated[str, typer.Argument(help="The invitation, or a file that holds it.")],
     proxy: Proxy = None,

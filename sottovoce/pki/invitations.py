@@ -7,21 +7,24 @@ right server from its first byte, and the server knows whom it invited. Send it 
 import base64
 import hashlib
 import json
+import re
 import secrets
 import sqlite3
 import ssl
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from sottovoce.errors import SottovoceError
 from sottovoce.files import read_text
+from sottovoce.stored import require_version
 
 INVITATION_VERSION = 1
 _MAX_BYTES = 20_000
 _COMMANDS = {"site": "sottovoce site join", "device": "sottovoce edge enroll"}
+_START = re.compile(r"sottovoce\.(site|device)\.\d+\..*")
 _WRAPPING = "\"'`<>\u2018\u2019\u201c\u201d\u200b\ufeff"  # what mail and chat programs put round pasted text
 
 
@@ -40,7 +43,8 @@ class Invitation:
         """Return the one word that the guest pastes."""
         facts = json.dumps([self.host, self.port, self.secret, self.terms], separators=(",", ":")).encode()
         packed = zlib.compress(facts + b"\n" + ssl.PEM_cert_to_DER_cert(self.authority.decode()), 9)
-        body = base64.urlsafe_b64encode(packed).decode().rstrip("=")
+        # No hyphen, so that no line of a wrapped one looks like an option. Every release reads + as -.
+        body = base64.b64encode(packed, b"+_").decode().rstrip("=")
         return f"sottovoce.{self.kind}.{INVITATION_VERSION}.{body}"
 
 
@@ -54,8 +58,8 @@ def read_invitation(given: str, kind: str) -> Invitation:
     _, found, version, body, *_ = [*word.split("."), "", "", ""]
     if found != kind and found in _COMMANDS:
         raise SottovoceError(f"{name} is for a {found}. Give it to `{_COMMANDS[found]}`.")
-    if version.isdecimal() and version != str(INVITATION_VERSION):
-        raise SottovoceError(f"{name} was made by a later Sottovoce. Upgrade this one.")
+    if version.isdecimal():
+        require_version(version, INVITATION_VERSION, name)
     try:
         unpacker = zlib.decompressobj()
         facts, der = unpacker.decompress(base64.urlsafe_b64decode(body + "=="), _MAX_BYTES).split(b"\n", 1)
@@ -73,6 +77,28 @@ def read_invitation(given: str, kind: str) -> Invitation:
         )
     except (ValueError, TypeError, zlib.error) as error:
         raise SottovoceError(f"{name} is cut short or mistyped. Copy all of it again.") from error
+
+
+def rejoined(arguments: Sequence[str], options: Collection[str]) -> list[str]:
+    """Return a command's arguments, with an invitation that mail broke into lines as one of them again.
+
+    A line may begin with a hyphen, so the invitation runs until it is whole, or up to one of ``options``.
+    """
+    joined: list[str] = []
+    for argument in arguments:
+        start = _START.search(_joined(joined[-1])) if joined else None
+        if start and argument.partition("=")[0] not in options and not _is_whole(start[0], start[1]):
+            joined[-1] += f" {argument}"
+        else:
+            joined.append(argument)
+    return joined
+
+
+def _is_whole(word: str, kind: str) -> bool:
+    try:
+        return bool(read_invitation(word, kind))
+    except SottovoceError:
+        return False
 
 
 def _joined(text: str) -> str:

@@ -63,7 +63,7 @@ def test_the_key_is_made_on_the_device_and_stays_there(served, monkeypatch):
 
 
 def test_an_invitation_may_be_wrapped_by_mail_or_saved_by_notepad(served, hub, enroll, tmp_path):
-    assert enroll(*textwrap.wrap(hub("invite", "a").out, 72), state="a").status == 0
+    assert enroll(*textwrap.wrap(hub("invite", "a").out.replace("+", "-"), 72), state="a").status == 0
     (tmp_path / "invitation.txt").write_text(hub("invite", "b").out + "\r\n", encoding="utf-16")
     assert enroll(tmp_path / "invitation.txt", state="b").status == 0
 

@@ -42,7 +42,7 @@ def spend(*, site, marks, received, study, rounds, file_limit=None, late_charge=
     for number in range(10**6):
         # Every other request repeats the one before, as after a lost reply.
         moved = {name: value + np.float32(os.getpid() % 997 + number // 2) for name, value in weights.items()}
-        reply = probe.send(MessageType.TRAIN, moved, stage_run=0, round=0)
+        reply = probe.send(MessageType.TRAIN, moved, leg=0, round=0)
         if reply.has_error():
             os.write(log, f"{reply.error.reason}\n".encode())
             return
