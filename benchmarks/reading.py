@@ -1,4 +1,4 @@
-"""Measure the reading of audio and corpora. Prints the figures quoted in docs/data.md.
+"""Measure the reading of audio and corpora. Prints the figures quoted in docs/audio.md.
 
     python benchmarks/reading.py parquet | hour | federation | cache
     python benchmarks/reading.py gate FOLDER [--clips N]
@@ -121,8 +121,6 @@ def federation(folder: Path) -> None:
 
 def cache(folder: Path) -> None:
     """Find and map as many warm entries as CREMA-D has clips, at their length."""
-    from sottovoce.audio import arrayfile
-
     store, sources = FeatureCache(folder / "cache"), []
     soundfile.write(folder / "clip.mp3", _speech(2.5), SAMPLE_RATE)
     clip, features = (folder / "clip.mp3").read_bytes(), extract(AudioFile(folder / "clip.mp3"), FRONT_END)
@@ -130,11 +128,12 @@ def cache(folder: Path) -> None:
         sources.append(AudioFile(folder / f"{number}.mp3"))
         sources[-1].path.write_bytes(clip + number.to_bytes(2))
         if isinstance(entry := store._entry_for(sources[-1], FRONT_END), CacheEntry):
-            entry.path.parent.mkdir(parents=True, exist_ok=True)
-            arrayfile.write(entry.path, [features.frames, features.voiced, np.array([2.5, 2.0])])
+            entry.store(features)
     with _timed("Fill and load 7,442 warm entries"):
-        loaded = [entry.load() for entry in store.fill(sources, FRONT_END) if isinstance(entry, CacheEntry)]
-    print(f"{len(loaded)} entries mapped, {len(list(Path('/proc/self/fd').iterdir()))} open descriptors")
+        loaded = [
+            entry.load().seconds for entry in store.fill(sources, FRONT_END) if isinstance(entry, CacheEntry)
+        ]
+    print(f"{len(loaded)} entries mapped")
 
 
 def gate(folder: Path, recordings: Path, clips: int) -> None:

@@ -17,7 +17,7 @@ import numpy as np
 
 from sottovoce.audio.decode import audio_files, decode
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats
-from sottovoce.audio.gate import voiced_chunks
+from sottovoce.audio.vad import voiced_chunks
 from sottovoce.corpora.cohort import Participant
 from sottovoce.corpora.read import read_corpus
 from sottovoce.edge.hearing import TICK_SAMPLES, Heard, hear, worth_hearing

@@ -5,29 +5,32 @@ file name, id or label.
 """
 
 import hashlib
+import json
+import math
 import os
 import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import numpy as np
+import safetensors.numpy
 
-from sottovoce.audio import arrayfile
-from sottovoce.audio.features import Features, extract, refuse_unsuited
+from sottovoce.audio.features import Features, extract_many, refuse_unsuited
 from sottovoce.audio.frontend import FrontEnd
 from sottovoce.audio.sources import Source
-from sottovoce.audio.workers import parallel_map
 from sottovoce.errors import SottovoceError, UnusableAudioError
-from sottovoce.files import PARTIAL_SUFFIX
+from sottovoce.files import PARTIAL_SUFFIX, atomic_writer
 from sottovoce.progress import SILENT, Progress
 
 _VERSION = 1  # raise it whenever decoding, the front end or a VAD would give other numbers
 _FAMILY = 20  # a key starts with this many digits that all entries made from one recording share
 _ENTRY = r"[0-9a-f]{40}\.arrays"
 _OURS = re.compile(rf"{_ENTRY}|\.{_ENTRY}\.[0-9a-f]+{re.escape(PARTIAL_SUFFIX)}")
+_FORMAT_1 = b"SOTTOVC1"  # how an entry began before entries were safetensors
+_DAMAGE = (OSError, ValueError, LookupError, TypeError, SyntaxError)
 
 
 @dataclass(frozen=True)
@@ -40,12 +43,17 @@ class CacheEntry:
     def load(self) -> Features:
         """Map the features, read-only."""
         try:
-            frames, voiced, times = arrayfile.read(self.path)
-        except (OSError, ValueError) as error:
+            frames, voiced, times = _read(self.path)
+        except _DAMAGE as error:
             raise SottovoceError(
                 f"{self.path}: this cache entry was removed or damaged while in use. Run the command again."
             ) from error
         return Features(frames, voiced, float(times[0]), float(times[1]))
+
+    def store(self, features: Features) -> None:
+        """Write the features, whole or not at all."""
+        times = np.array([features.seconds, features.speech_seconds])
+        _write(self.path, [features.frames, features.voiced, times])
 
 
 class FeatureCache:
@@ -66,9 +74,16 @@ class FeatureCache:
         missing: dict[CacheEntry, Source] = {}
         for source in progress.track(listed, "Looking in the cache", len(listed)):
             results.append(entry := self._entry_for(source, front_end))
-            if isinstance(entry, CacheEntry) and not arrayfile.is_intact(entry.path):
+            if isinstance(entry, CacheEntry) and not _is_intact(entry.path):
                 missing.setdefault(entry, source)
-        failures = _compute(missing, front_end, progress) if missing else {}
+        failures: dict[CacheEntry, UnusableAudioError] = {}
+        order = sorted(missing, key=lambda entry: missing[entry].reading_order())
+        computed = extract_many([missing[entry] for entry in order], front_end, progress) if order else []
+        for features, entry in zip(computed, order, strict=True):
+            if isinstance(features, UnusableAudioError):
+                failures[entry] = features
+            else:
+                entry.store(features)
         return [failures.get(entry, entry) if isinstance(entry, CacheEntry) else entry for entry in results]
 
     def derived(self, entry: CacheEntry, name: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
@@ -77,9 +92,9 @@ class FeatureCache:
         ``name`` must change whenever ``compute`` would give other numbers.
         """
         path = self._entry(entry.key[:_FAMILY], f"{entry.key} {name}").path
-        if not arrayfile.is_intact(path):
-            _store(path, [np.asarray(compute())])
-        return arrayfile.read(path)[0]
+        if not _is_intact(path):
+            _write(path, [np.asarray(compute())])
+        return _read(path)[0]
 
     def usage(self) -> tuple[int, int]:
         """Return the number of entries and their size in bytes."""
@@ -137,36 +152,58 @@ def _default_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sottovoce"
 
 
-def _compute(
-    missing: dict[CacheEntry, Source], front_end: FrontEnd, progress: Progress
-) -> dict[CacheEntry, UnusableAudioError]:
-    jobs = sorted(missing.items(), key=lambda job: job[1].reading_order())
-    reasons = parallel_map(partial(_extract_and_store, front_end=front_end), jobs)
-    tracked = progress.track(reasons, "Computing features", len(missing))
-    return {entry: UnusableAudioError(why) for why, (entry, _) in zip(tracked, jobs, strict=True) if why}
-
-
-def _extract_and_store(job: tuple[CacheEntry, Source], front_end: FrontEnd) -> str | None:
-    entry, source = job
-    try:
-        features = extract(source, front_end)
-    except UnusableAudioError as error:
-        return str(error)
-    _store(
-        entry.path, [features.frames, features.voiced, np.array([features.seconds, features.speech_seconds])]
-    )
-    return None
-
-
-def _store(path: Path, arrays: Sequence[np.ndarray]) -> None:
+def _write(path: Path, arrays: Sequence[np.ndarray]) -> None:
+    if any(array.dtype.kind not in "biuf" for array in arrays):
+        raise TypeError("Only arrays of numbers can be stored.")
+    arrays = [np.asarray(array, array.dtype.newbyteorder("<"), order="C") for array in arrays]
+    about = {"version": 2, "types": [array.dtype.str for array in arrays], "crc32": _checksum(arrays)}
+    data = safetensors.numpy.save({str(n): a for n, a in enumerate(arrays)}, {"sottovoce": json.dumps(about)})
     shard, features, root = path.parents[:3]
     try:
-        if not shard.is_dir():
-            for folder in (root, features, shard):
-                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        arrayfile.write(path, arrays)
+        for folder in (root, features, shard):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # Not flushed to disk: what a power cut damages fails its checksum, and is computed again.
+        with atomic_writer(path, private=True, durable=False) as file:
+            file.write(data)
     except OSError as error:
         raise SottovoceError(
             f"{root}: the feature cache cannot be written ({error.strerror}). "
             "Free some space, or set SOTTOVOCE_CACHE to a folder that you can write to."
         ) from error
+
+
+def _read(path: Path, *, verify: bool = False) -> list[np.ndarray]:
+    """Map an entry's arrays, read-only. safetensors' own reader would copy an hour to give one window."""
+    data, arrays = np.asarray(np.memmap(path, mode="r")), []
+    if data[:8].tobytes() == _FORMAT_1:  # then a CRC-32, the length of a list of types and shapes, the list
+        crc32, length = data[8:16].view("<u4").tolist()
+        start = 16 + length
+        for dtype, shape in json.loads(data[16:start].tobytes()):
+            arrays.append(np.frombuffer(data, dtype, math.prod(shape), start).reshape(shape))
+            start += arrays[-1].nbytes + -arrays[-1].nbytes % 64
+        intact = not verify or ((16 + length) % 64, zlib.crc32(data[16:].data)) == (0, crc32)
+    else:
+        start = 8 + int(data[:8].view("<u8")[0])
+        header = json.loads(data[8:start].tobytes())
+        about = json.loads(header["__metadata__"]["sottovoce"])
+        for number, dtype in enumerate(about["types"]):
+            shape, (offset, _) = header[str(number)]["shape"], header[str(number)]["data_offsets"]
+            arrays.append(np.frombuffer(data, dtype, math.prod(shape), start + offset).reshape(shape))
+        intact = not verify or (about["version"], about["crc32"]) == (2, _checksum(arrays))
+    if not intact:
+        raise ValueError("the checksum differs")
+    return arrays
+
+
+def _checksum(arrays: Sequence[np.ndarray]) -> int:
+    crc32 = zlib.crc32(str([(array.dtype.str, array.shape) for array in arrays]).encode())
+    for array in arrays:
+        crc32 = zlib.crc32(array.reshape(-1).data, crc32)
+    return crc32
+
+
+def _is_intact(path: Path) -> bool:
+    try:
+        return bool(_read(path, verify=True))
+    except _DAMAGE:
+        return False

@@ -8,10 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
-from sottovoce.audio import gate, spectrogram_gate
-from sottovoce.audio.frontend import SAMPLE_RATE, Floats, FrontEnd, mel_decibels
+from sottovoce.audio import vad
+from sottovoce.audio.frontend import SAMPLE_RATE, Floats, Framer, FrontEnd, fixed_blocks, mel_decibels
 from sottovoce.audio.sources import Source
-from sottovoce.audio.streaming import Framer, fixed_blocks
 from sottovoce.audio.workers import parallel_map
 from sottovoce.errors import SottovoceError, UnusableAudioError
 from sottovoce.progress import SILENT, Progress
@@ -35,7 +34,7 @@ def extract(source: Source, front_end: FrontEnd) -> Features:
     refuse_unsuited([source], front_end)
     with _thread_pools().limit(limits=1, user_api="blas"):  # on such small products, more threads only spin
         frames, chunks, seconds = (_from_waveform if source.has_waveform else _from_power)(source, front_end)
-    voiced = gate.voiced_frames(chunks, len(frames), front_end.hop_samples)
+    voiced = vad.voiced_frames(chunks, len(frames), front_end.hop_samples)
     return Features(frames, voiced, seconds, min(seconds, int(voiced.sum()) * front_end.hop_seconds))
 
 
@@ -71,15 +70,15 @@ def _extract_or_reason(source: Source, front_end: FrontEnd) -> Features | Unusab
 def _from_waveform(source: Source, front_end: FrontEnd) -> tuple[Floats, NDArray[np.bool_], float]:
     framer, floor = Framer(front_end), np.float32(source.power_floor())
     frames, chunks, count = [], [], 0
-    for block in fixed_blocks(source.samples(), gate.BLOCK_SAMPLES):
+    for block in fixed_blocks(source.samples(), vad.BLOCK_SAMPLES):
         frames.append(mel_decibels(np.maximum(framer.add(block), floor), front_end))
-        chunks.append(gate.voiced_chunks(block))
+        chunks.append(vad.voiced_chunks(block))
         count += len(block)
     frames.append(mel_decibels(np.maximum(framer.finish(), floor), front_end))
     return np.concatenate(frames), np.concatenate(chunks), count / SAMPLE_RATE
 
 
 def _from_power(source: Source, front_end: FrontEnd) -> tuple[Floats, NDArray[np.bool_], float]:
-    power, step = source.power(), spectrogram_gate.BLOCK_FRAMES
-    chunks = [spectrogram_gate.voiced_chunks(power[at : at + step]) for at in range(0, len(power), step)]
+    power, step = source.power(), vad.BLOCK_FRAMES
+    chunks = [vad.voiced_chunks_of_power(power[at : at + step]) for at in range(0, len(power), step)]
     return mel_decibels(power, front_end), np.concatenate(chunks), (len(power) - 1) * front_end.hop_seconds

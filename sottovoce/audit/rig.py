@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 
-from sottovoce.audio import arrayfile
 from sottovoce.audio.cache import CacheEntry, FeatureCache
 from sottovoce.client.app import client_app
 from sottovoce.client.folder import SiteFolder
@@ -163,9 +162,11 @@ def _extremes(speaker: Speaker, scratch: Path) -> dict[str, Speaker]:
 def _scaled(speaker: Speaker, factor: float, scratch: Path) -> Speaker:
     entries = []
     for index, entry in enumerate(speaker.entries):
-        frames, *rest = arrayfile.read(entry.path)
-        entries.append(CacheEntry(entry.key, scratch / f"{speaker.participant.id}-{index}.arrays"))
-        arrayfile.write(entries[-1].path, [frames.astype(np.float32) * np.float32(factor), *rest])
+        features = entry.load()
+        entries.append(
+            CacheEntry(entry.key, scratch / "features" / speaker.participant.id / f"{index}.arrays")
+        )
+        entries[-1].store(replace(features, frames=features.frames * np.float32(factor)))
     return replace(speaker, entries=tuple(entries))
 
 

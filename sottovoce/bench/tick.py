@@ -7,7 +7,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats
-from sottovoce.audio.gate import CHUNK_SAMPLES, voiced_chunks
+from sottovoce.audio.vad import CHUNK_SAMPLES, voiced_chunks
 from sottovoce.bench.measuring import Measured, check_same, require, side_by_side
 from sottovoce.corpora.synthetic.voices import State, random_voice, speak
 from sottovoce.edge.hearing import TASK, TICK_SAMPLES, Heard, hear, interpret

@@ -5,9 +5,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from sottovoce.audio.frontend import SAMPLE_RATE, FrontEnd
+from sottovoce.audio.frontend import SAMPLE_RATE, Framer, FrontEnd, fixed_blocks
 from sottovoce.audio.sources import AudioFile, Source
-from sottovoce.audio.streaming import Framer, fixed_blocks
 from sottovoce.corpora.cohort import Cohort, Participant, Recording, Skipped
 from sottovoce.corpora.labels import counted
 from sottovoce.corpora.phenotype import Answers, Phenotype, person_key, visit_key

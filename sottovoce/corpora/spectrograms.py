@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from sottovoce.audio.decode import SHORTEST_SECONDS, SILENT_AUDIO, open_recording
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats, FrontEnd
 from sottovoce.audio.sources import Source, file_digest
-from sottovoce.audio.spectrogram_gate import FFT_SAMPLES, HOP_SAMPLES
+from sottovoce.audio.vad import FFT_SAMPLES, HOP_SAMPLES
 from sottovoce.errors import SottovoceError, UnusableAudioError
 
 _KEYS = ("participant_id", "session_id", "task_name")

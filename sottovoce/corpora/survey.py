@@ -11,7 +11,7 @@ import numpy as np
 
 from sottovoce.audio.frontend import SAMPLE_RATE
 from sottovoce.audio.sources import Source
-from sottovoce.audio.spectrogram_gate import HOP_SAMPLES
+from sottovoce.audio.vad import HOP_SAMPLES
 from sottovoce.audio.workers import parallel_map
 from sottovoce.corpora.cohort import Cohort, Participant, Recording, Skipped
 from sottovoce.corpora.labels import counted

@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from sottovoce.audio import gate
-from sottovoce.audio.frontend import SAMPLE_RATE, Floats
+from sottovoce.audio import vad
+from sottovoce.audio.frontend import SAMPLE_RATE, Floats, fixed_blocks
 from sottovoce.audio.sources import Source
-from sottovoce.audio.streaming import fixed_blocks
 from sottovoce.corpora import transcripts
 from sottovoce.corpora.cohort import Cohort
 from sottovoce.errors import SottovoceError, UnusableAudioError
@@ -81,4 +80,4 @@ def _words(source: Source, recognise: Recogniser) -> str:
 
 
 def _has_speech(piece: Floats) -> bool:
-    return any(gate.voiced_chunks(block).any() for block in fixed_blocks([piece], gate.BLOCK_SAMPLES))
+    return any(vad.voiced_chunks(block).any() for block in fixed_blocks([piece], vad.BLOCK_SAMPLES))

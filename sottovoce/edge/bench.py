@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from sottovoce.audio.frontend import Floats
-from sottovoce.audio.gate import voiced_chunks
-from sottovoce.audio.streaming import fixed_blocks
+from sottovoce.audio.frontend import Floats, fixed_blocks
+from sottovoce.audio.vad import voiced_chunks
 from sottovoce.edge.hearing import TICK_SAMPLES, TICK_SECONDS, hear, worth_hearing
 from sottovoce.errors import SottovoceError, UnusableAudioError
 from sottovoce.runtime.scorer import Scorer

@@ -5,9 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from sottovoce.audio.frontend import SAMPLE_RATE, Floats, FrontEnd, log_mel, mel_decibels
-from sottovoce.audio.gate import CHUNK_SAMPLES, voiced_frames
-from sottovoce.audio.streaming import Framer, fixed_blocks
+from sottovoce.audio.frontend import (
+    SAMPLE_RATE,
+    Floats,
+    Framer,
+    FrontEnd,
+    fixed_blocks,
+    log_mel,
+    mel_decibels,
+)
+from sottovoce.audio.vad import CHUNK_SAMPLES, voiced_frames
 from sottovoce.audio.windows import window_starts
 from sottovoce.runtime.heads import FUSION_SPANS
 from sottovoce.runtime.scorer import Scorer, combined, verdict

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from sottovoce.audio.frontend import Floats
-from sottovoce.audio.gate import voiced_chunks
+from sottovoce.audio.vad import voiced_chunks
 from sottovoce.edge.choice import Fitted
 from sottovoce.edge.hearing import Heard, hear, joined, worth_hearing
 from sottovoce.edge.review import Review

@@ -11,9 +11,8 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors import numpy as safetensors
 
-from sottovoce.audio.frontend import SAMPLE_RATE, Floats
-from sottovoce.audio.gate import voiced_chunks
-from sottovoce.audio.streaming import fixed_blocks
+from sottovoce.audio.frontend import SAMPLE_RATE, Floats, fixed_blocks
+from sottovoce.audio.vad import voiced_chunks
 from sottovoce.edge.folder import STORE_VERSION, Folder, refuse_newer
 from sottovoce.edge.hearing import TICK_SAMPLES, hear, interpret, speech_seconds
 from sottovoce.errors import SottovoceError, UnusableAudioError

@@ -10,8 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from sottovoce.audio.frontend import SAMPLE_RATE, Floats
-from sottovoce.audio.streaming import fixed_blocks
+from sottovoce.audio.frontend import SAMPLE_RATE, Floats, fixed_blocks
 from sottovoce.edge.hearing import TICK_SAMPLES, TICK_SECONDS
 from sottovoce.errors import SottovoceError, UnusableAudioError
 

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from typer.testing import CliRunner
 
-from sottovoce.audio import arrayfile
 from sottovoce.audio import cache as caching
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.audio.features import extract
@@ -34,7 +34,7 @@ def cache(tmp_path):
 
 def test_an_entry_holds_the_features_and_is_computed_once(cache, source, monkeypatch):
     [entry], expected = cache.fill([source], DEFAULT), extract(source, DEFAULT)
-    monkeypatch.setattr(caching, "extract", None)
+    monkeypatch.setattr(caching, "extract_many", None)
     copy = AudioFile(write(source.path.with_name("copy.wav"), speech()))
     assert cache.fill([source, copy], replace(DEFAULT, floor_db=60, window_frames=32)) == [entry, entry]
     loaded = entry.load()
@@ -86,15 +86,9 @@ def test_an_interruption_leaves_no_half_entry(cache, source, monkeypatch):
     assert not any(path.is_file() for path in cache.root.rglob("*"))
 
 
-def test_loaded_entries_hold_no_descriptors_and_release_their_maps(cache, source, monkeypatch):
+def test_an_entry_is_a_safetensors_file(cache, source):
     [entry] = cache.fill([source], DEFAULT)
-    descriptors, maps = len(list(Path("/dev/fd").iterdir())), len(arrayfile._maps)
-    monkeypatch.setattr(arrayfile, "_MOST_MAPS", maps + 1500)
-    views = [entry.load().frames[3:] for _ in range(2000)]
-    assert len(list(Path("/dev/fd").iterdir())) <= descriptors
-    np.testing.assert_array_equal(views[0], views[-1])  # one is mapped, the other was past the limit
-    del views
-    assert len(arrayfile._maps) <= maps
+    np.testing.assert_array_equal(safetensors.numpy.load_file(entry.path)["0"], entry.load().frames)
 
 
 def test_a_derived_array_is_computed_once_for_each_name(cache, source):
@@ -111,15 +105,15 @@ def test_a_derived_array_is_computed_once_for_each_name(cache, source):
 @quick
 @given(
     st.lists(
-        arrays.arrays(st.sampled_from(["?", "i8", "f2", ">f4"]), arrays.array_shapes(min_dims=0, min_side=0)),
+        arrays.arrays(st.sampled_from(["?", "i8", "f2", "f4"]), arrays.array_shapes(min_dims=0, min_side=0)),
         min_size=1,
         max_size=3,
     )
 )
 def test_any_arrays_of_numbers_survive_the_file(tmp_path, stored):
-    arrayfile.write(tmp_path / "file", [array.T for array in stored])
-    assert arrayfile.is_intact(tmp_path / "file")
-    for read, array in zip(arrayfile.read(tmp_path / "file"), stored, strict=True):
+    caching._write(tmp_path / "a/b/c", [array.T for array in stored])
+    assert caching._is_intact(tmp_path / "a/b/c")
+    for read, array in zip(caching._read(tmp_path / "a/b/c"), stored, strict=True):
         np.testing.assert_array_equal(read, array.T, strict=True)
 
 

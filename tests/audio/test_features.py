@@ -8,12 +8,11 @@ import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sottovoce.audio import gate
+from sottovoce.audio import vad
 from sottovoce.audio.decode import audio_files
 from sottovoce.audio.features import Features, extract, extract_many
-from sottovoce.audio.frontend import FrontEnd, log_mel, power_spectrogram
+from sottovoce.audio.frontend import Framer, FrontEnd, fixed_blocks, log_mel, power_spectrogram
 from sottovoce.audio.sources import AudioFile
-from sottovoce.audio.streaming import Framer, fixed_blocks
 from sottovoce.errors import UnusableAudioError
 from tests.audio.helpers import RATE, python, quick, shared, speech, tone, write
 
@@ -26,7 +25,7 @@ def features_of(tmp_path, samples, front_end=DEFAULT, rate=RATE) -> Features:
 
 
 @pytest.mark.parametrize("front_end", [DEFAULT, PAPERS])
-@pytest.mark.parametrize("count", [1600, gate.BLOCK_SAMPLES, gate.BLOCK_SAMPLES + 1, 100_001])
+@pytest.mark.parametrize("count", [1600, vad.BLOCK_SAMPLES, vad.BLOCK_SAMPLES + 1, 100_001])
 def test_streamed_frames_are_those_of_the_whole_signal(tmp_path, front_end, count):
     samples = speech(10)[:count]
     features = features_of(tmp_path, samples, front_end)
@@ -48,7 +47,7 @@ def test_stereo_at_44_khz_has_the_shape_of_mono_at_16(tmp_path):
     assert stereo.frames.shape == features_of(tmp_path, tone(440)).frames.shape == (51, 64)
 
 
-def test_the_gate_finds_where_the_speech_is(tmp_path):
+def test_the_vad_finds_where_the_speech_is(tmp_path):
     features = features_of(tmp_path, np.concatenate([np.zeros(6 * RATE), speech(), np.zeros(2 * RATE)]))
     assert not features.voiced[:300].any()
     assert features.voiced[300:400].mean() > 0.7
@@ -57,10 +56,10 @@ def test_the_gate_finds_where_the_speech_is(tmp_path):
 
 
 @pytest.mark.parametrize("decibels", [-60, -15, 15])
-def test_gain_does_not_change_the_gate(decibels):
-    plain = gate.voiced_chunks(speech())
-    gate.voiced_chunks(speech(seed=1))
-    np.testing.assert_array_equal(gate.voiced_chunks(speech() * np.float32(10 ** (decibels / 20))), plain)
+def test_gain_does_not_change_the_vad(decibels):
+    plain = vad.voiced_chunks(speech())
+    vad.voiced_chunks(speech(seed=1))
+    np.testing.assert_array_equal(vad.voiced_chunks(speech() * np.float32(10 ** (decibels / 20))), plain)
 
 
 @pytest.mark.parametrize("sound", [tone(440, 2), np.random.default_rng(0).normal(0, 0.1, 2 * RATE)])
@@ -68,7 +67,7 @@ def test_a_recording_with_no_speech_is_not_an_error(tmp_path, sound):
     assert features_of(tmp_path, sound).speech_seconds == 0
 
 
-def test_the_gate_takes_real_speech_and_leaves_real_noise():
+def test_the_vad_takes_real_speech_and_leaves_real_noise():
     def voiced(folder, step):
         found = extract_many(map(AudioFile, audio_files(shared(folder))[::step]), DEFAULT)
         return np.concatenate([features.voiced for features in found]).mean()
@@ -78,7 +77,7 @@ def test_the_gate_takes_real_speech_and_leaves_real_noise():
 
 
 def test_a_long_recording_is_never_held_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(gate, "voiced_chunks", lambda block: np.ones(len(block) // 512 + 1, bool))
+    monkeypatch.setattr(vad, "voiced_chunks", lambda block: np.ones(len(block) // 512 + 1, bool))
     with soundfile.SoundFile(tmp_path / "long.wav", "w", RATE, 1, "PCM_16") as file:
         for _ in range(60):
             file.write(speech(10))
@@ -129,17 +128,17 @@ print(features.seconds, dict(os.environ) == before, heavy)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
-def test_beside_torch_the_gate_starts_no_threads_and_limits_none(tmp_path):
+def test_beside_torch_the_vad_starts_no_threads_and_limits_none(tmp_path):
     (tmp_path / "script.py").write_text("""
 import os, numpy, torch
-from sottovoce.audio import gate
+from sottovoce.audio import vad
 threads = lambda: len(os.listdir("/proc/self/task"))
 before = threads()
-gate.voiced_chunks(numpy.ones(2048, "f"))
-by_gate = threads() - before
+vad.voiced_chunks(numpy.ones(2048, "f"))
+by_vad = threads() - before
 torch.set_num_threads(3)
 before = threads()
 torch.ones(1 << 22).exp()
-print(by_gate, threads() > before)
+print(by_vad, threads() > before)
 """)
     assert python(tmp_path / "script.py").communicate(timeout=120)[0] == "0 True\n"

@@ -7,7 +7,7 @@ import pytest
 import soundfile
 
 from sottovoce.audio.frontend import SAMPLE_RATE
-from sottovoce.audio.gate import voiced_chunks
+from sottovoce.audio.vad import voiced_chunks
 from sottovoce.corpora.synthetic.voices import State, random_voice, speak
 from sottovoce.edge import monitor
 from sottovoce.edge.choice import Choice

@@ -7,8 +7,8 @@ import pytest
 
 from sottovoce.audio.decode import audio_files, decode
 from sottovoce.audio.features import extract
-from sottovoce.audio.gate import voiced_chunks
 from sottovoce.audio.sources import AudioFile
+from sottovoce.audio.vad import voiced_chunks
 from sottovoce.edge import monitor, wearer
 from sottovoce.edge.folder import Folder
 from sottovoce.edge.link.model_store import ModelStore

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from sottovoce.audio import gate
+from sottovoce.audio import vad
 from sottovoce.audio.frontend import FrontEnd, power_spectrogram
 from sottovoce.corpora.synthetic.voices import State, random_voice, speak
 
@@ -34,13 +34,13 @@ def test_the_gate_takes_every_state_for_speech(state):
     for clip in clips(state):
         assert (clip.dtype, len(clip)) == (np.float32, 48_000)
         assert np.abs(clip).max() < 1
-        assert gate.voiced_chunks(clip).mean() > 0.45
+        assert vad.voiced_chunks(clip).mean() > 0.45
 
 
 def test_states_move_the_voice_as_they_move_real_speech():
     assert mean(pitch, AGITATED) > 1.2 * mean(pitch, CALM) > 1.2 * mean(pitch, LOW)
     assert mean(brightness, AGITATED) > mean(brightness, CALM) > mean(brightness, LOW)
-    talking = [mean(lambda clip: gate.voiced_chunks(clip).mean(), state) for state in (CALM, LOW)]
+    talking = [mean(lambda clip: vad.voiced_chunks(clip).mean(), state) for state in (CALM, LOW)]
     assert talking[0] > talking[1]
 
 
