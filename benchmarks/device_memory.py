@@ -22,7 +22,7 @@ from pathlib import Path
 import numpy as np
 from scenes import ANGRY, CALM, clips_of, folds_of, model_without, talking
 
-from sottovoce.edge.hearing import TICK_SAMPLES, TICK_SECONDS
+from sottovoce.edge.inference import TICK_SAMPLES, TICK_SECONDS
 
 COMMAND = [sys.executable, "-m", "sottovoce"]
 TICKS_AN_HOUR = 3600 // TICK_SECONDS

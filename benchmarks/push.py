@@ -26,8 +26,7 @@ import soundfile
 from tuf.ngclient import Updater
 
 from sottovoce.corpora.synthetic.voices import State, random_voice, speak
-from sottovoce.edge.link import smoke_test as trial
-from sottovoce.edge.link import sync as errand
+from sottovoce.edge.link import smoke_test, sync
 from sottovoce.edge.link.agent import Link
 from sottovoce.edge.link.joining import join
 from sottovoce.edge.link.model_store import ModelStore
@@ -35,8 +34,7 @@ from sottovoce.hub import fleet, releases
 from sottovoce.hub.creation import create_hub, rotate_key
 from sottovoce.hub.store import Hub, open_hub
 from sottovoce.pki.invitations import Invitation
-from sottovoce.protocol.device_catalogue import CATALOGUE
-from sottovoce.protocol.devices import Condition, Health
+from sottovoce.protocol.devices import CATALOGUE, Condition, Health
 from sottovoce.runtime.bundle import load_bundle
 from sottovoce.supervision import free_port, stop
 
@@ -53,14 +51,14 @@ def simulate(invitations: dict[Path, Invitation], faults) -> None:
     """Enrol some devices, and keep their links up for as long as the benchmark runs."""
     turn = threading.Lock()
 
-    def in_turn(state: Path, _: object) -> errand.Outcome:
+    def in_turn(state: Path, _: object) -> sync.Outcome:
         with turn:
-            return errand.run(state)
+            return sync.run(state)
 
-    def health(shelf: ModelStore) -> Health:
-        return Health(Condition.MONITORING, next((release.digest for release in shelf.usable()), None), ())
+    def health(models: ModelStore) -> Health:
+        return Health(Condition.MONITORING, next((release.digest for release in models.usable()), None), ())
 
-    trial.failure_of, errand.run_in_child = known_answer, in_turn
+    smoke_test.failure_of, sync.run_in_child = known_answer, in_turn
     for state, invitation in invitations.items():
         join(state, invitation, consent=True)
     with ExitStack() as stack:
@@ -132,7 +130,7 @@ def one_device(hub: Hub, model: Path) -> None:
     with serving(hub):
         releases.publish(hub, model, allowed=ALLOWED)
         join(state, fleet.invite(hub, "real", 1), consent=True)
-        errand.run(state)
+        sync.run(state)
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         subprocess.run([*edge, "onboard", *takes, "--state", state, "--accept-agitated"], check=True, **quiet)
         loop = subprocess.Popen(

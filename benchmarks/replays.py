@@ -19,11 +19,10 @@ from sklearn.metrics import roc_auc_score
 
 from sottovoce.corpora.cohort import Participant
 from sottovoce.edge.choice import Fitted, load_model
-from sottovoce.edge.hearing import TICK_SECONDS, Heard
-from sottovoce.edge.monitor import Monitor, Rules, Tick
+from sottovoce.edge.inference import TICK_SECONDS, Inference
+from sottovoce.edge.monitor import PAPER_THRESHOLD, Monitor, Review, Rules, Tick
 from sottovoce.edge.onboarding import CALM_LIMIT, RECORDINGS
-from sottovoce.edge.review import MARGIN, PAPER_THRESHOLD, Review
-from sottovoce.edge.wearer import DRIFT_LIMIT, Drift, Wearer
+from sottovoce.edge.wearer import DRIFT_LIMIT, MARGIN, Drift, Wearer
 from sottovoce.runtime.bundle import Bundle
 
 ONBOARDINGS = 2
@@ -46,7 +45,7 @@ class Trial:
     """One onboarding of one actor, with the pools that its replays may use."""
 
     fitted: Fitted
-    pools: dict[str, list[Heard | None]]
+    pools: dict[str, list[Inference | None]]
 
 
 @dataclass(frozen=True)
@@ -127,7 +126,7 @@ def print_flags(trials: list[Trial]) -> None:
 
 def print_check(trials: list[Trial]) -> None:
     """Print the share of ticks that the wearer check leaves out, and of trials whose drift is too large."""
-    print("\n| PersonWindows | Ticks left out | Trials with drift over the limit |")
+    print("\n| Pool | Ticks left out | Trials with drift over the limit |")
     left_out, drifted = defaultdict(list), defaultdict(list)
     for trial in trials:
         wearer = trial.fitted.wearer

@@ -20,7 +20,7 @@ from sottovoce.audio.frontend import SAMPLE_RATE, Floats
 from sottovoce.audio.vad import voiced_chunks
 from sottovoce.corpora.cohort import Participant
 from sottovoce.corpora.read import read_corpus
-from sottovoce.edge.hearing import TICK_SAMPLES, Heard, hear, worth_hearing
+from sottovoce.edge.inference import TICK_SAMPLES, Inference, enough_speech, infer
 from sottovoce.runtime.scorer import Scorer
 
 FOLDS = 5
@@ -40,7 +40,7 @@ POOLS = {  # the emotions, whether it is noisy, and the number of ticks
 class PooledTick:
     """What was heard in one tick, and the clips that it was cut from."""
 
-    heard: Heard | None
+    heard: Inference | None
     clips: frozenset[Path]
 
 
@@ -108,14 +108,14 @@ def in_noise(tick: Floats, sounds: list[Floats], rng: np.random.Generator) -> Fl
     return (np.clip(np.round(gained * 32768), -32768, 32767) / 32768).astype(np.float32)
 
 
-def heard_in(samples: Floats, scorer: Scorer, work: Path, *, as_tick: bool = False) -> Heard | None:
+def heard_in(samples: Floats, scorer: Scorer, work: Path, *, as_tick: bool = False) -> Inference | None:
     """Hear a recording or a tick, asking the gate only about audio that it has not met."""
     kept = work / "gate" / f"{hashlib.sha256(samples.tobytes()).hexdigest()[:32]}.npy"
     if not kept.exists():
         kept.parent.mkdir(exist_ok=True)
         np.save(kept, voiced_chunks(samples))
     chunks = np.load(kept)
-    return hear(scorer, samples, chunks) if not as_tick or worth_hearing(chunks) else None
+    return infer(scorer, samples, chunks) if not as_tick or enough_speech(chunks) else None
 
 
 def pools_of(person: Participant, scorer: Scorer, noise: Path, work: Path) -> dict[str, list[PooledTick]]:

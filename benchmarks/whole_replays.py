@@ -21,7 +21,7 @@ from replays import ANGRY_TICKS, CALM_TICKS
 from scenes import ANGRY, CALM, clips_of, folds_of, in_noise, model_without, sounds_of, talking
 
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats
-from sottovoce.edge.hearing import TICK_SECONDS
+from sottovoce.edge.inference import TICK_SECONDS
 
 EDGE = [sys.executable, "-m", "sottovoce", "edge"]
 

@@ -76,8 +76,8 @@ class Throttle:
             now = self._clock()
             while self._recent and self._recent[0][0] <= now - self._seconds:
                 self._recent.popleft()
-            own = sum(name == caller for _, name in self._recent)
-            if own >= self._attempts or len(self._recent) >= self._attempts * _EVERYONE_OVER_ONE:
+            count = sum(name == caller for _, name in self._recent)
+            if count >= self._attempts or len(self._recent) >= self._attempts * _EVERYONE_OVER_ONE:
                 return False
             self._recent.append((now, caller))
             return True

@@ -10,7 +10,7 @@ from sottovoce.audio.frontend import SAMPLE_RATE, Floats
 from sottovoce.audio.vad import CHUNK_SAMPLES, voiced_chunks
 from sottovoce.bench.measuring import Measured, check_same, require, side_by_side
 from sottovoce.corpora.synthetic.voices import State, random_voice, speak
-from sottovoce.edge.hearing import TASK, TICK_SAMPLES, Heard, hear, interpret
+from sottovoce.edge.inference import TASK, TICK_SAMPLES, Inference, infer, run_heads
 from sottovoce.methods.build import build_learner, resolve_study
 from sottovoce.models.shipping import exported
 from sottovoce.models.voice import VoiceModel
@@ -39,15 +39,15 @@ def measure_tick(*, turns: int = 25) -> Measured:
     encoder = StockEncoder(model.encoder, np.concatenate([front_end(clip) for clip in clips]))
     voiced = np.ones(-(-TICK_SAMPLES // CHUNK_SAMPLES), bool)
 
-    def ours(samples: Floats) -> Heard | None:
-        return hear(scorer, samples, voiced)
+    def ours(samples: Floats) -> Inference | None:
+        return infer(scorer, samples, voiced)
 
     def theirs(samples: Floats) -> Floats:
         return scorer.members[0].heads.read(encoder(front_end(samples))).scores[TASK]
 
-    _check([ours(clip) for clip in clips], [interpret(scorer, encoder(front_end(c))[None]) for c in clips])
+    _check([ours(clip) for clip in clips], [run_heads(scorer, encoder(front_end(c))[None]) for c in clips])
     sides = {"ours": _over(ours, clips), "paper_pipeline": _over(theirs, clips)}
-    apart = {"gate": voiced_chunks, "default_model": lambda samples: hear(default, samples, voiced)}
+    apart = {"gate": voiced_chunks, "default_model": lambda samples: infer(default, samples, voiced)}
     with threadpool_limits(1):
         seconds = side_by_side(sides, turns=turns)
         whole = side_by_side({name: _over(side, ticks) for name, side in apart.items()}, turns=3)
@@ -74,7 +74,7 @@ def _over(side: Callable[[Floats], object], sounds: list[Floats]) -> Callable[[]
     return lambda: [side(sound) for sound in sounds]
 
 
-def _check(ours: list[Heard | None], theirs: list[Heard]) -> None:
+def _check(ours: list[Inference | None], theirs: list[Inference]) -> None:
     sides = [[heard for heard in side if heard] for side in (ours, theirs)]
     embeddings = [np.array([heard.embeddings for heard in side]) for side in sides]
     # Every embedding is near the mean one, so only what is left without it tells two models apart.

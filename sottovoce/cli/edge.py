@@ -71,11 +71,10 @@ def onboard(
     ] = False,
 ) -> None:
     """Build the wearer's profile and baseline from three calm recordings. The audio is not kept."""
-    from sottovoce.edge import recording
-    from sottovoce.edge.choice import models_at_hand
+    from sottovoce.edge.choice import available_models
     from sottovoce.edge.folder import Folder
     from sottovoce.edge.microphone import Microphone
-    from sottovoce.edge.onboarding import save_onboarding
+    from sottovoce.edge.onboarding import from_files, guided, save_onboarding
     from sottovoce.edge.wearer import Wearer
 
     def record(prompt: str) -> Iterator["Floats"]:
@@ -84,14 +83,14 @@ def onboard(
         return Microphone(microphone).recording(_GUIDED_TICKS)
 
     folder = Folder(state)
-    models = models_at_hand(folder, model, _log)
+    models = available_models(folder, model, _log)
     for warning in model_warnings(models[0]):
         _log(f"Warning: {warning}")
     if audio:
-        takes = recording.from_files(audio, models, _log, any_score=accept_agitated)
+        takes = from_files(audio, models, _log, any_score=accept_agitated)
     else:
         with folder.microphone_lent():
-            takes = recording.guided(record, models, _log, any_score=accept_agitated)
+            takes = guided(record, models, _log, any_score=accept_agitated)
     save_onboarding(folder, takes)
     wearer = Wearer.of(models[0].scorer, [take.embeddings[models[0].encoder_digest] for take in takes])
     typer.echo(
@@ -122,8 +121,8 @@ def run(
     """Monitor every five seconds, and raise a review flag when agitation lasts."""
     from sottovoce.edge.choice import load_model
     from sottovoce.edge.folder import Folder
+    from sottovoce.edge.loop import serve
     from sottovoce.edge.monitor import Rules
-    from sottovoce.edge.service import serve
 
     named, raised = load_model(model) if model else None, False
     for warning in model_warnings(named) if named else ():
@@ -163,7 +162,7 @@ def _source(name: str | None, microphone: str | None) -> "Source":
 def status(state: State = DEFAULT_STATE, as_json: AsJson = False) -> None:
     """Say whether the loop is running, what is wrong, and whether a flag is up."""
     from sottovoce.edge.folder import Folder
-    from sottovoce.edge.overview import in_words, overview
+    from sottovoce.edge.status import in_words, overview
 
     seen = overview(Folder(state))
     typer.echo(json.dumps(seen) if as_json else in_words(seen))
@@ -237,11 +236,11 @@ def bench(
     from sottovoce.corpora.synthetic.voices import State as Mood
     from sottovoce.corpora.synthetic.voices import random_voice, room_noise, speak
     from sottovoce.edge.bench import in_words, measured
-    from sottovoce.edge.choice import models_at_hand
+    from sottovoce.edge.choice import available_models
     from sottovoce.edge.folder import Folder
-    from sottovoce.edge.hearing import TICK_SAMPLES, TICK_SECONDS
+    from sottovoce.edge.inference import TICK_SAMPLES, TICK_SECONDS
 
-    scorer, rng = models_at_hand(Folder(state), model, _log)[0].scorer, np.random.default_rng(0)
+    scorer, rng = available_models(Folder(state), model, _log)[0].scorer, np.random.default_rng(0)
     inputs = {
         "synthetic speech": (speak(random_voice(rng), Mood(), TICK_SECONDS, rng) for _ in range(ticks)),
         "quiet room": (room_noise(TICK_SAMPLES, rng) for _ in range(ticks)),
@@ -280,7 +279,7 @@ def enroll(
     ] = False,
 ) -> None:
     """Join a hub, and fetch its current model. The device's key is made here and never leaves."""
-    from sottovoce.edge.link import sync as errand
+    from sottovoce.edge.link import sync
     from sottovoce.edge.link.joining import join
     from sottovoce.edge.link.model_store import ModelStore
     from sottovoce.pki.invitations import read_invitation
@@ -288,7 +287,7 @@ def enroll(
     enrolment = join(state, read_invitation(" ".join(invitation), "device"), consent=consent, replace=replace)
     shared = "health and review flags" if consent else "health alone, since --consent was not given"
     typer.echo(f"Enrolled as {enrolment.label} at {enrolment.host}. The hub gets {shared}.")
-    if fault := errand.run(state):
+    if fault := sync.run(state):
         typer.echo(f"Warning: {fault[1]} The loop will try again.", err=True)
     if releases := ModelStore(state).usable():
         typer.echo(f"Release {releases[0].number} is ready. Next: sottovoce edge onboard")

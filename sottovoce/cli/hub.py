@@ -14,7 +14,7 @@ import typer
 from sottovoce.errors import SottovoceError
 
 if TYPE_CHECKING:
-    from sottovoce.protocol.device_catalogue import Offer
+    from sottovoce.protocol.devices import Offer
 
 hub_app = typer.Typer(help="Enrol devices and push models to them.", no_args_is_help=True)
 
@@ -78,7 +78,7 @@ def serve(
         )
 
     with open_hub(folder) as hub:
-        on = serving.Listening(devices=listen, staff=staff_listen, staff_files=files)
+        on = serving.Interfaces(devices=listen, staff=staff_listen, staff_files=files)
         serving.serve(hub, on, ready, _note)
 
 
@@ -209,6 +209,7 @@ def status(
     from sottovoce.hub.store import open_hub
 
     with open_hub(folder) as hub:
+        hub.verify()
         facts = overview(hub, time.time())
     typer.echo(json.dumps(facts, indent=2) if as_json else "\n".join(_described(facts)))
     for warning in facts["warnings"]:

@@ -13,13 +13,13 @@ import numpy as np
 
 from sottovoce.audio.frontend import Floats, fixed_blocks
 from sottovoce.audio.vad import voiced_chunks
-from sottovoce.edge.hearing import TICK_SAMPLES, TICK_SECONDS, hear, worth_hearing
+from sottovoce.edge.inference import TICK_SAMPLES, TICK_SECONDS, enough_speech, infer
 from sottovoce.errors import SottovoceError, UnusableAudioError
 from sottovoce.runtime.scorer import Scorer
 
 
 def measured(scorer: Scorer, inputs: Mapping[str, Iterable[Floats]], ticks: int) -> dict[str, Any]:
-    """Hear up to ``ticks`` of each named input. Times are CPU milliseconds unless they say otherwise."""
+    """Score up to ``ticks`` of each named input. Times are CPU milliseconds unless they say otherwise."""
     voiced_chunks(np.ones(1, np.float32))  # loads the gate
     costs = {}
     for name, blocks in inputs.items():
@@ -50,7 +50,7 @@ def _cost(scorer: Scorer, ticks: Iterable[Floats]) -> dict[str, float]:
         wall, began = time.perf_counter(), time.process_time()
         chunks = voiced_chunks(samples)
         gated = time.process_time()
-        speech += worth_hearing(chunks) and hear(scorer, samples, chunks) is not None
+        speech += enough_speech(chunks) and infer(scorer, samples, chunks) is not None
         rows.append((gated - began, time.process_time() - gated, time.perf_counter() - wall))
     gate, score, clock = 1000 * np.array(rows).T
     times = {

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sottovoce.edge.folder import Folder
-from sottovoce.edge.hearing import TASK
+from sottovoce.edge.inference import TASK
 from sottovoce.edge.link.model_store import ModelStore
 from sottovoce.edge.onboarding import Onboarding, load_onboarding
 from sottovoce.edge.wearer import Wearer
@@ -22,7 +22,7 @@ _NO_MODEL = "There is no usable model. Publish one at the hub, or give --model."
 
 @dataclass(frozen=True, eq=False)
 class Fitted:
-    """A model, with the wearer as it hears them."""
+    """A model, with the wearer's baseline and profile for it."""
 
     model: Bundle
     wearer: Wearer
@@ -37,9 +37,9 @@ def load_model(path: Path) -> Bundle:
     return model
 
 
-def released_models(shelf: ModelStore, log: Callable[[str], None]) -> Iterator[Bundle]:
-    """Yield the shelf's models that open, newest first."""
-    for release in shelf.usable():
+def released_models(models: ModelStore, log: Callable[[str], None]) -> Iterator[Bundle]:
+    """Yield the stored models that open, newest first."""
+    for release in models.usable():
         try:
             model = load_model(release.path)
         except SottovoceError as error:
@@ -51,7 +51,7 @@ def released_models(shelf: ModelStore, log: Callable[[str], None]) -> Iterator[B
             log(f"Passed over release {release.number}: {release.path} is not the file that was signed.")
 
 
-def models_at_hand(folder: Folder, named: Path | None, log: Callable[[str], None]) -> list[Bundle]:
+def available_models(folder: Folder, named: Path | None, log: Callable[[str], None]) -> list[Bundle]:
     """Return the named model, or every release, newest first. Raise if there is none."""
     models = [load_model(named)] if named else list(released_models(ModelStore(folder.path), log))
     if not models:
@@ -63,13 +63,13 @@ def models_at_hand(folder: Folder, named: Path | None, log: Callable[[str], None
 
 
 class Choice:
-    """Holds the model in use, and chooses again whenever the shelf or the onboarding changes."""
+    """Holds the model in use, and chooses again whenever the releases or the onboarding change."""
 
     def __init__(self, folder: Folder, named: Bundle | None, log: Callable[[str], None]) -> None:
         self.fitted: Fitted | None = None
         self.trouble: Trouble | None = None
         self._folder, self._named, self._log = folder, named, log
-        self._shelf = ModelStore(folder.path)
+        self._models = ModelStore(folder.path)
         self.choose()
 
     def outdated(self) -> bool:
@@ -81,16 +81,16 @@ class Choice:
         self._seen, self.fitted = self._stamps(), None
         self.fitted, self.trouble = self._best()
         if self.fitted and not self._named:
-            self._shelf.hold(self.fitted.model.digest)
+            self._models.mark_in_use(self.fitted.model.digest)
 
     def _stamps(self) -> object:
-        paths = [self._folder.onboarding, *([] if self._named else (r.path for r in self._shelf.usable()))]
+        paths = [self._folder.onboarding, *([] if self._named else (r.path for r in self._models.usable()))]
         return [(path, _stamp(path)) for path in paths]
 
     def _best(self) -> tuple[Fitted | None, Trouble | None]:
         onboarding, wanted = self._onboarding()
         waiting = False
-        for model in [self._named] if self._named else released_models(self._shelf, self._log):
+        for model in [self._named] if self._named else released_models(self._models, self._log):
             if onboarding and (recordings := onboarding.recordings.get(model.encoder_digest)):
                 fitted = Fitted(model, Wearer.of(model.scorer, recordings), onboarding.digest)
                 newer = f"A newer model has another encoder, so the old one still runs. {_ONBOARD}"

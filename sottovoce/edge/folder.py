@@ -1,38 +1,17 @@
 """The device's folder: what is in it, who is using it, a pause, and erasure."""
 
-import json
 import os
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
-from sottovoce.edge.link.enrolment import leave
-from sottovoce.edge.locking import folder_lock
+from sottovoce.edge.records import folder_lock, read_record, write_record
 from sottovoce.errors import SottovoceError
-from sottovoce.files import PARTIAL_SUFFIX, write_atomically
+from sottovoce.files import PARTIAL_SUFFIX
 
-STORE_VERSION = 1
-# What reading a damaged file of JSON can raise.
-DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
 _STOP_SECONDS = 60
 _LOAN_SECONDS = 30 * 60
-
-
-def refuse_newer(version: int, path: Path) -> None:
-    """Raise if a stored file's version is past ours."""
-    if version > STORE_VERSION:
-        raise SottovoceError(
-            f"{path}: has format version {version}, and this Sottovoce reads version {STORE_VERSION}. "
-            "Upgrade Sottovoce."
-        )
-
-
-def versioned(fields: dict[str, Any]) -> bytes:
-    """Return one line of JSON, with the store's version."""
-    text = json.dumps({"version": STORE_VERSION} | fields, separators=(",", ":"), allow_nan=False)
-    return text.encode() + b"\n"
 
 
 class Folder:
@@ -75,7 +54,7 @@ class Folder:
         It will not if the card is too full to hold the time.
         """
         try:
-            write_atomically(self._pause, versioned({"until": until}), private=True)
+            write_record(self._pause, {"until": until})
         except OSError:
             os.close(os.open(self._pause, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
             return False
@@ -88,10 +67,8 @@ class Folder:
     def paused(self, now: float) -> bool:
         """Say whether listening is paused. A pause that cannot be read holds until ``resume``."""
         try:
-            return not json.loads(self._pause.read_bytes())["until"] <= now
-        except FileNotFoundError:
-            return False
-        except DAMAGE:
+            return not read_record(self._pause).get("until", now) <= now
+        except (SottovoceError, OSError, TypeError):
             return True
 
     @contextmanager
@@ -117,6 +94,8 @@ class Folder:
 
         Return a warning if the hub could not be asked to do the same.
         """
+        from sottovoce.edge.link.joining import leave  # the loop does without its memory
+
         self._erasing.touch()
         with self.claimed(_STOP_SECONDS) as mine:
             if not mine:

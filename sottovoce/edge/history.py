@@ -7,17 +7,19 @@ counted, not dated, so no jump of the clock can erase or keep any.
 import json
 import math
 import os
+import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from sottovoce.edge.folder import DAMAGE, refuse_newer, versioned
 from sottovoce.errors import SottovoceError
 from sottovoce.protocol.devices import Condition, Flag
+from sottovoce.stored import require_version
 
 MINUTES_A_FILE = 24 * 60
 KEEP_DAYS = 90
+_VERSION = 2  # a line of version 1 has no checksum
 _LONGEST_LINE = 4096
 
 
@@ -53,7 +55,7 @@ class History:
                     yield _minute(line, path)
                 except SottovoceError as error:
                     newer.append(error)
-                except DAMAGE:
+                except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
                     self.damaged_lines += 1
             if newer and len(newer) >= min(2, lines):  # one among others is a flipped bit
                 raise newer[0]
@@ -102,7 +104,7 @@ class History:
         with os.fdopen(os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600), "ab") as file:
             size = os.fstat(file.fileno()).st_size
             torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
-            file.write((b"\n" if torn else b"") + versioned(asdict(minute)))
+            file.write((b"\n" if torn else b"") + _line(minute))
             file.flush()
             if minute.clock != "replay":
                 os.fsync(file.fileno())
@@ -119,9 +121,21 @@ def flags_in(minutes: Iterable[Minute]) -> list[Flag]:
     return flags
 
 
+def _line(minute: Minute) -> bytes:
+    fields = {"version": _VERSION, **asdict(minute)}
+    return json.dumps(fields | {"crc": _crc(fields)}, separators=(",", ":"), allow_nan=False).encode() + b"\n"
+
+
+def _crc(fields: dict[str, object]) -> int:
+    return zlib.crc32(json.dumps(fields).encode())
+
+
 def _minute(line: bytes, path: Path) -> Minute:
     fields = json.loads(line)
-    refuse_newer(fields.pop("version"), path)
+    require_version(fields["version"], _VERSION, path)
+    if fields["version"] != 1 and fields.pop("crc") != _crc(fields):
+        raise ValueError("the checksum differs")
+    del fields["version"]
     minute = Minute(**fields | {"condition": Condition(fields["condition"])})
     Flag(minute.flag or "none", minute.time, None)  # raises for an id or a time that is out of range
     if not all(map(math.isfinite, [minute.time, *minute.scores, minute.median or 0, minute.threshold or 0])):

@@ -9,11 +9,10 @@ from typing import Any
 from sottovoce.edge.choice import Trouble
 from sottovoce.edge.clock import Clock, spelled
 from sottovoce.edge.folder import Folder
-from sottovoce.edge.hearing import TICK_SECONDS
 from sottovoce.edge.history import History, Minute
-from sottovoce.edge.monitor import Tick
-from sottovoce.edge.review import WINDOW_SECONDS, Review
-from sottovoce.edge.status import Status, load_status, save_status
+from sottovoce.edge.inference import TICK_SECONDS
+from sottovoce.edge.monitor import WINDOW_SECONDS, Review, Tick
+from sottovoce.edge.status import Status, load_status
 from sottovoce.protocol.devices import MAX_FLAGS, Condition, Flag
 
 _TICKS_A_MINUTE = 60 // TICK_SECONDS
@@ -99,7 +98,7 @@ class Journal:
         try:
             if self._history.flush():
                 self._forget_old_flags()
-            save_status(self._folder.status, self.status)
+            self.status.save(self._folder.status)
             self.trouble = None
         except OSError as error:
             full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -10,7 +10,7 @@ import numpy as np
 import soxr
 
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats
-from sottovoce.edge.hearing import TICK_SAMPLES, TICK_SECONDS
+from sottovoce.edge.inference import TICK_SAMPLES, TICK_SECONDS
 from sottovoce.edge.sources import WAIT_SECONDS, Sound, Source
 from sottovoce.errors import SottovoceError
 
@@ -56,13 +56,13 @@ class _Capture:
         self._stream.close(ignore_errors=True)
 
     def _opened(self, sounddevice: Any, device: int | str | None) -> Any:
-        """Many USB and I2S microphones offer neither 16 kHz nor one channel, so fall back on their own."""
-        own = sounddevice.query_devices(device, "input")
+        """Many USB and I2S microphones offer neither 16 kHz nor one channel, so fall back on theirs."""
+        native = sounddevice.query_devices(device, "input")
         try:
             return self._started(sounddevice, device, SAMPLE_RATE, 1)
         except sounddevice.PortAudioError:
-            channels = min(own["max_input_channels"], 2)
-            return self._started(sounddevice, device, own["default_samplerate"], channels)
+            channels = min(native["max_input_channels"], 2)
+            return self._started(sounddevice, device, native["default_samplerate"], channels)
 
     def _started(self, sounddevice: Any, device: int | str | None, rate: float, channels: int) -> Any:
         stream = sounddevice.InputStream(

@@ -1,13 +1,46 @@
 """One tick, from samples to the review flag. There is no I/O here, and the time is passed in."""
 
+import bisect
+from collections import deque
 from dataclasses import dataclass
 
 from sottovoce.audio.frontend import Floats
 from sottovoce.audio.vad import voiced_chunks
 from sottovoce.edge.choice import Fitted
-from sottovoce.edge.hearing import Heard, hear, joined, worth_hearing
-from sottovoce.edge.review import Review
+from sottovoce.edge.inference import Inference, enough_speech, infer, joined
 from sottovoce.edge.wearer import Drift
+
+WINDOW_SECONDS = 30 * 60
+ENOUGH_TICKS = 60  # five minutes with speech
+HYSTERESIS = 0.15
+PAPER_THRESHOLD = 2.5
+
+
+class Review:
+    """Raises the flag when the window's median passes the threshold, and lowers it well under that.
+
+    It is given each score less the threshold that held for it. So a new model, with its own scale and
+    baseline, can take over in the middle of an episode and lose nothing. Too little speech is unknown,
+    not calm: it neither raises the flag nor lowers it.
+    """
+
+    def __init__(self) -> None:
+        self.raised = False
+        self.excess: float | None = None  # the window's median, where there is enough speech
+        self._window: deque[tuple[float, float]] = deque()
+        self._ordered: list[float] = []
+
+    def add(self, time: float, excess: float | None) -> None:
+        """Move to a later time, in seconds, with that tick's score over the threshold if it had one."""
+        if excess is not None:
+            self._window.append((time, excess))
+            bisect.insort(self._ordered, excess)
+        while self._window and self._window[0][0] <= time - WINDOW_SECONDS:
+            del self._ordered[bisect.bisect_left(self._ordered, self._window.popleft()[1])]
+        values, middle = self._ordered, len(self._ordered) // 2
+        self.excess = (values[middle] + values[~middle]) / 2 if len(values) >= ENOUGH_TICKS else None
+        if self.excess is not None:
+            self.raised = self.excess > (-HYSTERESIS if self.raised else 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,33 +86,33 @@ class Monitor:
         self.drift = Drift(() if onboarded_anew else self.drift.measurements)
 
     def tick(self, time: float, samples: Floats | None) -> Tick:
-        """Hear one tick's samples. With ``None``, only time passes."""
-        heard = None
-        if self.fitted and samples is not None and worth_hearing(chunks := voiced_chunks(samples)):
-            heard = hear(self.fitted.model.scorer, samples, chunks, self._earlier)
-        return self.judge(time, heard)
+        """Score one tick's samples. With ``None``, only time passes."""
+        result = None
+        if self.fitted and samples is not None and enough_speech(chunks := voiced_chunks(samples)):
+            result = infer(self.fitted.model.scorer, samples, chunks, self._earlier)
+        return self.judge(time, result)
 
-    def judge(self, time: float, heard: Heard | None) -> Tick:
-        """Do the part of a tick that comes after hearing."""
-        score, threshold = self._wearers_score(heard), self.threshold
-        self._earlier = joined(self._earlier, heard.embeddings) if heard and score is not None else None
+    def judge(self, time: float, result: Inference | None) -> Tick:
+        """Do the part of a tick that comes after inference."""
+        score, threshold = self._wearers_score(result), self.threshold
+        self._earlier = joined(self._earlier, result.embeddings) if result and score is not None else None
         self.review.add(time, None if score is None or threshold is None else score - threshold)
         excess = self.review.excess
         return Tick(
             time=round(time, 1),
-            speech=heard is not None,
+            speech=result is not None,
             agitation=_rounded(score),
             flag=self.review.raised,
             median=None if excess is None or threshold is None else _rounded(threshold + excess),
             threshold=_rounded(threshold),
         )
 
-    def _wearers_score(self, heard: Heard | None) -> float | None:
-        if heard is None or self.fitted is None:
+    def _wearers_score(self, result: Inference | None) -> float | None:
+        if result is None or self.fitted is None:
             return None
         wearer = self.fitted.wearer
-        self.drift.add(wearer, heard)  # before the check, which would hide a wearer who has drifted
-        return heard.agitation if not self._rules.wearer_check or wearer.sounds_like(heard) else None
+        self.drift.add(wearer, result)  # before the check, which would hide a wearer who has drifted
+        return result.agitation if not self._rules.wearer_check or wearer.sounds_like(result) else None
 
 
 def _rounded(value: float | None) -> float | None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -13,13 +13,15 @@ from safetensors import numpy as safetensors
 
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats, fixed_blocks
 from sottovoce.audio.vad import voiced_chunks
-from sottovoce.edge.folder import STORE_VERSION, Folder, refuse_newer
-from sottovoce.edge.hearing import TICK_SAMPLES, hear, interpret, speech_seconds
+from sottovoce.edge.folder import Folder
+from sottovoce.edge.inference import TICK_SAMPLES, infer, run_heads, speech_seconds
 from sottovoce.errors import SottovoceError, UnusableAudioError
 from sottovoce.files import write_atomically
 from sottovoce.runtime.bundle import Bundle
+from sottovoce.stored import require_version
 
 RECORDINGS = 3
+_VERSION = 1
 CALM_LIMIT = 1.8
 _LEAST_SECONDS, _LEAST_SPEECH_SECONDS = 1.2, 0.5
 _MOST_TICKS = 60  # of one recording: its first five minutes
@@ -44,8 +46,8 @@ class Onboarding:
 
 
 def take_of(blocks: Iterable[Floats], models: Sequence[Bundle]) -> Take:
-    """Hear one recording as the loop would, with every model. Raise if it has too little speech."""
-    heard: dict[str, list[Floats]] = {model.encoder_digest: [] for model in models}
+    """Encode one recording as the loop would, with every model. Raise if it has too little speech."""
+    results: dict[str, list[Floats]] = {model.encoder_digest: [] for model in models}
     scorers = {model.encoder_digest: model.scorer for model in models}
     seconds = speech = 0.0
     for samples in islice(fixed_blocks(blocks, TICK_SAMPLES), _MOST_TICKS):
@@ -53,17 +55,17 @@ def take_of(blocks: Iterable[Floats], models: Sequence[Bundle]) -> Take:
         seconds += len(samples) / SAMPLE_RATE
         speech += speech_seconds(chunks)
         for encoder, scorer in scorers.items():
-            if one := hear(scorer, samples, chunks):
-                heard[encoder].append(one.embeddings)
+            if one := infer(scorer, samples, chunks):
+                results[encoder].append(one.embeddings)
     if seconds < _LEAST_SECONDS:
         raise UnusableAudioError(f"it is too short, at {seconds:.1f} s. Record about 20 s of calm talk.")
-    if speech < _LEAST_SPEECH_SECONDS or not all(heard.values()):
+    if speech < _LEAST_SPEECH_SECONDS or not all(results.values()):
         raise UnusableAudioError(
             f"it has too little speech: {speech:.1f} s. Record about 20 s of calm talk, near the microphone."
         )
-    embeddings = {encoder: np.concatenate(own, axis=1) for encoder, own in heard.items()}
+    embeddings = {encoder: np.concatenate(parts, axis=1) for encoder, parts in results.items()}
     return Take(
-        embeddings, interpret(models[0].scorer, embeddings[models[0].encoder_digest]).agitation, speech
+        embeddings, run_heads(models[0].scorer, embeddings[models[0].encoder_digest]).agitation, speech
     )
 
 
@@ -88,7 +90,7 @@ def save_onboarding(folder: Folder, takes: Sequence[Take]) -> None:
         for number, take in enumerate(takes)
         for encoder, embeddings in take.embeddings.items()
     }
-    about = {"version": STORE_VERSION, "sha256": _digest(tensors)}
+    about = {"version": _VERSION, "sha256": _digest(tensors)}
     folder.create()
     data = safetensors.save(tensors, {"sottovoce": json.dumps(about)})
     write_atomically(folder.onboarding, data, private=True)
@@ -101,7 +103,7 @@ def load_onboarding(path: Path) -> Onboarding | None:
             data = file.read(_LARGEST_BYTES)
         header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
         about = json.loads(header["__metadata__"]["sottovoce"])
-        refuse_newer(about["version"], path)
+        require_version(about["version"], _VERSION, path)
         tensors = safetensors.load(data)
         if _digest(tensors) != about["sha256"]:
             raise ValueError("its content has changed")
@@ -122,3 +124,60 @@ def load_onboarding(path: Path) -> Onboarding | None:
 def _digest(tensors: dict[str, Floats]) -> str:
     parts = (f"{name}{tensors[name].shape}".encode() + tensors[name].tobytes() for name in sorted(tensors))
     return hashlib.sha256(b"".join(parts)).hexdigest()
+
+
+Say = Callable[[str], None]
+
+_MOST_ATTEMPTS = 9
+_TOPICS = ("what you did this morning", "a meal that you like", "the way from your home to here")
+
+
+def from_files(paths: Sequence[Path], models: Sequence[Bundle], say: Say, *, any_score: bool) -> list[Take]:
+    """Return the usable recordings among files and folders, saying why any is not. Raise with too few."""
+    from sottovoce.audio.decode import audio_files, decode  # the loop does without its memory
+
+    takes: dict[Path, Take] = {}
+    files = [file for path in paths for file in (audio_files(path) if path.is_dir() else [path])]
+    for file in files:
+        try:
+            if file in takes:
+                raise UnusableAudioError("it is given twice. Give different recordings.")
+            takes[file] = take_of(decode(file), models)
+        except UnusableAudioError as error:
+            say(f"Rejected {file}: {error}")
+    results = list(takes.values())
+    for file, take in list(takes.items()):
+        if not any_score and (reason := agitated(take, results, models[0])):
+            say(f"Rejected {file}: {reason}")
+            del takes[file]
+    if len(takes) < RECORDINGS:
+        raise SottovoceError(
+            f"onboarding needs {RECORDINGS} calm recordings, and has {len(takes)} usable of {len(files)}. "
+            "Nothing was changed. Add or replace recordings, and run it again."
+        )
+    return list(takes.values())
+
+
+def guided(
+    record: Callable[[str], Iterable[Floats]], models: Sequence[Bundle], say: Say, *, any_score: bool
+) -> list[Take]:
+    """Ask for recordings until three are usable. ``record`` shows a prompt and gives what it then hears."""
+    takes: list[Take] = []
+    for attempt in range(_MOST_ATTEMPTS):
+        prompt = f"Recording {len(takes) + 1} of {RECORDINGS}: talk calmly about {_TOPICS[attempt % 3]}."
+        try:
+            takes.append(take_of(record(prompt), models))
+        except UnusableAudioError as error:
+            say(f"Rejected that recording: {error}")
+            continue
+        results = list(takes)
+        for number, take in enumerate(results, 1):
+            if not any_score and (reason := agitated(take, results, models[0])):
+                say(f"Rejected recording {number}: {reason}")
+                takes.remove(take)
+        if len(takes) == RECORDINGS:
+            return takes
+    raise SottovoceError(
+        f"{_MOST_ATTEMPTS} recordings gave only {len(takes)} that could be used. Nothing was changed. "
+        "Check the microphone, and try again at a calmer time."
+    )

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats, fixed_blocks
-from sottovoce.edge.hearing import TICK_SAMPLES, TICK_SECONDS
+from sottovoce.edge.inference import TICK_SAMPLES, TICK_SECONDS
 from sottovoce.errors import SottovoceError, UnusableAudioError
 
 WAIT_SECONDS = 0.5  # the longest that a source keeps the loop from its other duties

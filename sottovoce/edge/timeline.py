@@ -10,8 +10,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from sottovoce.edge.clock import spelled
 from sottovoce.edge.folder import Folder
-from sottovoce.edge.hearing import TICK_SECONDS
 from sottovoce.edge.history import History, Minute, flags_in
+from sottovoce.edge.inference import TICK_SECONDS
 from sottovoce.protocol.devices import Condition
 
 T = TypeVar("T")

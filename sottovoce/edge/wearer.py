@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sottovoce.audio.frontend import Floats
-from sottovoce.edge.hearing import Heard, interpret
-from sottovoce.edge.review import MARGIN
+from sottovoce.edge.inference import Inference, run_heads
 from sottovoce.runtime.scorer import Scorer
 
+MARGIN = 0.4  # the threshold lies this far above the wearer's baseline, on the scale of 0 to 4
 DRIFT_LIMIT = 0.3
 DRIFT_TICKS = 120  # ten minutes of calm speech make one measurement,
 DRIFT_RUN = 12  # and this many in a row over the limit ask for a new onboarding
@@ -20,7 +20,7 @@ _ROOM_TO_SHOUT = 0.2  # for each point of agitation over the baseline
 
 @dataclass(frozen=True, eq=False)
 class Wearer:
-    """The wearer as one model hears them. The profile is a biometric: 64 FP16 values, 128 bytes."""
+    """The wearer in one model's outputs. The profile is a biometric: 64 FP16 values, 128 bytes."""
 
     baseline: float
     profile: NDArray[np.float16]
@@ -28,9 +28,9 @@ class Wearer:
     @classmethod
     def of(cls, scorer: Scorer, recordings: Sequence[Floats]) -> "Wearer":
         """Work both out from the encoder outputs of calm recordings, so new heads need no new audio."""
-        heard = [interpret(scorer, embeddings) for embeddings in recordings]
-        profile = np.median([one.trait for one in heard], axis=0).astype(np.float16)
-        return cls(float(np.mean([one.agitation for one in heard])), profile)
+        results = [run_heads(scorer, embeddings) for embeddings in recordings]
+        profile = np.median([one.trait for one in results], axis=0).astype(np.float16)
+        return cls(float(np.mean([one.agitation for one in results])), profile)
 
     @property
     def threshold(self) -> float:
@@ -42,10 +42,10 @@ class Wearer:
         profile = self.profile.astype(np.float32)
         return 1 - float(trait @ profile) / max(float(np.linalg.norm(trait) * np.linalg.norm(profile)), 1e-9)
 
-    def sounds_like(self, heard: Heard) -> bool:
+    def sounds_like(self, result: Inference) -> bool:
         """Say whether this may be the wearer. Shouting moves a voice from its profile, so it gets room."""
-        raised = max(heard.agitation - self.baseline, 0)
-        return self.distance(heard.trait) <= _SAME_VOICE + _ROOM_TO_SHOUT * raised
+        raised = max(result.agitation - self.baseline, 0)
+        return self.distance(result.trait) <= _SAME_VOICE + _ROOM_TO_SHOUT * raised
 
 
 class Drift:
@@ -55,10 +55,10 @@ class Drift:
         self.measurements = list(measurements)
         self._traits: list[Floats] = []
 
-    def add(self, wearer: Wearer, heard: Heard) -> None:
+    def add(self, wearer: Wearer, result: Inference) -> None:
         """Count one tick, unless it is agitated."""
-        if heard.agitation <= wearer.threshold:
-            self._traits.append(heard.trait)
+        if result.agitation <= wearer.threshold:
+            self._traits.append(result.trait)
         if len(self._traits) >= DRIFT_TICKS:
             distance = round(wearer.distance(np.mean(self._traits, axis=0)), 3)
             self.measurements, self._traits = [*self.measurements, distance][-DRIFT_RUN:], []

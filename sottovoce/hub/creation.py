@@ -4,8 +4,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from sottovoce.errors import SottovoceError
-from sottovoce.hub.keys import Keys
-from sottovoce.hub.repository import Repository
+from sottovoce.hub.repository import Keys, Repository
 from sottovoce.hub.store import Address, Hub, create_database, open_hub
 from sottovoce.pki.certificates import Authority, new_key
 

@@ -122,7 +122,7 @@ def revoke(hub: Hub, label: str, *, erase: bool = False) -> None:
     hub.scrub()
 
 
-def let_go(hub: Hub, device: str) -> None:
+def record_departure(hub: Hub, device: str) -> None:
     """Erase the reports of a device that was told to forget. Its label stays, so that staff see it left."""
     with hub.changing() as database:
         _cancel_invitations(hub, hub.row("SELECT label FROM devices WHERE id = ?", device)["label"])

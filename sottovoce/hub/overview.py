@@ -5,8 +5,7 @@ from typing import Any
 
 from sottovoce.hub.repository import Repository
 from sottovoce.hub.store import Hub
-from sottovoce.protocol.device_catalogue import Offer
-from sottovoce.protocol.devices import Condition, UpdateFault
+from sottovoce.protocol.devices import Condition, Offer, UpdateFault
 
 SILENT_MINUTES = 10
 _CONDITIONS = {

@@ -10,7 +10,7 @@ from sottovoce.errors import SottovoceError
 from sottovoce.hub.fleet import device_labelled
 from sottovoce.hub.repository import Repository
 from sottovoce.hub.store import Hub
-from sottovoce.protocol.device_catalogue import MAX_TARGET_BYTES, Offer
+from sottovoce.protocol.devices import MAX_TARGET_BYTES, Offer
 from sottovoce.runtime.bundle import Bundle, load_bundle, read_bundle
 
 NO_DP, SIMULATION = "no-dp", "simulation"

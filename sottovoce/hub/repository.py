@@ -6,18 +6,66 @@ the only one that the service reads, says that they are current. Callers hold ``
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from typing import Any
 
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from securesystemslib.exceptions import UnverifiedSignatureError
-from securesystemslib.signer import Signer
+from securesystemslib.signer import CryptoSigner, Signer
 from tuf.api.exceptions import RepositoryError
 from tuf.api.metadata import Metadata, MetaFile, Root, Signed, Snapshot, TargetFile, Targets, Timestamp
 
 from sottovoce.errors import SottovoceError
-from sottovoce.hub.keys import ROLES, Keys
+from sottovoce.files import write_atomically
 from sottovoce.hub.store import DATABASE, Hub
-from sottovoce.protocol.device_catalogue import CATALOGUE, Offer, catalogue_bytes, read_catalogue
+from sottovoce.protocol.devices import CATALOGUE, Offer, catalogue_bytes, read_catalogue
+
+ROLES = {"root": ("root",), "release": ("targets",), "online": ("snapshot", "timestamp")}  # TUF's, by key
+
+
+@dataclass(frozen=True)
+class Keys:
+    """Where a hub's keys are. The root key may be elsewhere, such as on a stick that is kept in a safe.
+
+    A file is named for its key, so a rotation that is cut off leaves the old one in place.
+    """
+
+    hub: Path
+    root: Path | None = None
+
+    def create(self, kind: str) -> CryptoSigner:
+        """Make and store a new key."""
+        signer = CryptoSigner.generate_ed25519()
+        self.folder(kind).mkdir(0o700, parents=True, exist_ok=True)
+        write_atomically(self.path(kind, signer.public_key.keyid), signer.private_bytes, private=True)
+        return signer
+
+    def load(self, kind: str, key_id: str) -> CryptoSigner:
+        """Read a key."""
+        path = self.path(kind, key_id)
+        try:
+            signer = CryptoSigner(load_pem_private_key(path.read_bytes(), password=None))
+            if signer.public_key.keyid != key_id:
+                raise ValueError("it is another key")
+            return signer
+        except (OSError, ValueError, TypeError, UnsupportedAlgorithm) as error:
+            cure = f"Restore it, or replace it with `sottovoce hub rotate {kind}`."
+            raise SottovoceError(
+                f"{path}: the {kind} key is missing, unreadable or damaged. "
+                + ("Give the folder that holds it with --root-key." if kind == "root" else cure)
+            ) from error
+
+    def folder(self, kind: str) -> Path:
+        """Return the folder of the root, release or online key."""
+        return self.root if kind == "root" and self.root else self.hub / f"{kind}-key"
+
+    def path(self, kind: str, key_id: str) -> Path:
+        """Return a key's file."""
+        return self.folder(kind) / f"{key_id[:16]}.pem"
+
 
 _LIFETIME_DAYS = {"root": 3 * 365, "targets": 365, "snapshot": 7, "timestamp": 7}
 _WARNING_DAYS = 90

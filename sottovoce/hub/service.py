@@ -55,7 +55,7 @@ class Service:
                 lambda device, body: fleet.record(self._hub, device, Report.from_bytes(body))
             ),
             Call.RENEW: answer(self._certificate),
-            Call.LEAVE: answer(lambda device, _: fleet.let_go(self._hub, device)),
+            Call.LEAVE: answer(lambda device, _: fleet.record_departure(self._hub, device)),
         }
         return grpc.method_handlers_generic_handler(SERVICE, {c.value: how for c, how in calls.items()})
 

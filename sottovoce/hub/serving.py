@@ -5,22 +5,26 @@ import resource
 import signal
 import socket
 import sqlite3
+import ssl
 import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from tempfile import NamedTemporaryFile
+from typing import Any, Self
 
 from sottovoce.errors import SottovoceError
+from sottovoce.files import write_atomically
 from sottovoce.hub.fleet import drop_old_records
 from sottovoce.hub.repository import Repository
 from sottovoce.hub.service import Service
-from sottovoce.hub.staff_server import StaffServer
+from sottovoce.hub.staff import staff_app
 from sottovoce.hub.store import Address, Hub
 from sottovoce.pki.certificates import Authority, new_key
 from sottovoce.protocol.addresses import address
 from sottovoce.protocol.device_calls import MAX_MESSAGE_BYTES, grpc
+from sottovoce.web import web_server
 
 _POLL_SECONDS = 0.2
 _UPKEEP_SECONDS = 3600
@@ -35,7 +39,7 @@ _OPTIONS = [
 
 
 @dataclass(frozen=True, kw_only=True)
-class Listening:
+class Interfaces:
     """The interfaces to listen on, and the staff page's own certificate and key if it has them."""
 
     devices: str
@@ -43,7 +47,7 @@ class Listening:
     staff_files: tuple[Path, Path] | None = None
 
 
-def serve(hub: Hub, on: Listening, ready: Callable[[Address], None], log: Callable[[str], None]) -> None:
+def serve(hub: Hub, on: Interfaces, ready: Callable[[Address], None], log: Callable[[str], None]) -> None:
     """Serve until interrupted or terminated."""
 
     async def until_signalled() -> None:
@@ -59,9 +63,14 @@ def serve(hub: Hub, on: Listening, ready: Callable[[Address], None], log: Callab
 
 
 async def serve_until(
-    stop: asyncio.Event, hub: Hub, on: Listening, ready: Callable[[Address], None], log: Callable[[str], None]
+    stop: asyncio.Event,
+    hub: Hub,
+    on: Interfaces,
+    ready: Callable[[Address], None],
+    log: Callable[[str], None],
 ) -> None:
     """Serve until ``stop`` is set."""
+    hub.verify()
     _upkeep(hub, log)
     service, wanted, authority, key = Service(hub, log), hub.address, Authority.load(hub.folder), new_key()
     identity = [(key, authority.issue_server(key, [wanted.host], days=_SERVER_DAYS))]
@@ -125,3 +134,51 @@ def _taken(host: str, port: int) -> SottovoceError:
         f"Cannot listen on {address(host, port)}. Check that the hub is not already running, "
         "and that the address is this machine's."
     )
+
+
+_MOST_CONNECTIONS = 200
+_CERTIFICATE_DAYS = 90  # browsers refuse long ones, so the upkeep renews it
+
+
+class StaffServer:
+    """Uses the clinic's certificate and key if given, or else one from the hub's own authority."""
+
+    def __init__(self, hub: Hub, listener: socket.socket, files: tuple[Path, Path] | None) -> None:
+        self._hub, self._listener, self._files = hub, listener, files
+        self._tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        self.renew_certificate()
+        self._server = web_server(
+            staff_app(hub), connections=_MOST_CONNECTIONS, log_config=None, timeout_graceful_shutdown=1
+        )
+        self._server.config.ssl = self._tls
+
+    async def __aenter__(self) -> Self:
+        self._task = asyncio.create_task(self._server.serve([self._listener]))
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        self._server.should_exit = True
+        await self._task
+
+    def renew_certificate(self) -> None:
+        """Read the clinic's files again, or issue a new certificate."""
+        certificate, key = self._files or self._issued_files()
+        try:
+            # A load that fails leaves its context with no key, so a spare one tries the same bytes first.
+            with NamedTemporaryFile(dir=self._hub.folder) as copy:
+                copy.write(certificate.read_bytes() + b"\n" + key.read_bytes())
+                copy.flush()
+                for context in (ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self._tls):
+                    context.load_cert_chain(copy.name, password="")
+        except OSError as error:
+            raise SottovoceError(
+                f"{certificate} and {key}: are not a certificate and its key. Give both as PEM files, "
+                "the key without a password."
+            ) from error
+
+    def _issued_files(self) -> tuple[Path, Path]:
+        key, path = new_key(), self._hub.folder / "staff-page.pem"
+        hosts = list(dict.fromkeys([self._hub.address.host, "localhost", "127.0.0.1"]))
+        certificate = Authority.load(self._hub.folder).issue_server(key, hosts, days=_CERTIFICATE_DAYS)
+        write_atomically(path, certificate + key, private=True)
+        return path, path

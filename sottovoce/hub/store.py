@@ -9,6 +9,7 @@ from typing import Any
 
 from sottovoce.errors import SottovoceError
 from sottovoce.pki.invitations import InvitationBook
+from sottovoce.stored import require_version
 
 DATABASE = "hub.sqlite"
 DAY = 86_400
@@ -93,6 +94,11 @@ class Hub:
         """Return every row of a query."""
         return self.database.execute(query, values).fetchall()
 
+    def verify(self) -> None:
+        """Read the whole database, and raise if it is damaged."""
+        if (found := self.row("PRAGMA integrity_check(1)")[0]) != "ok":
+            raise sqlite3.DatabaseError(found.splitlines()[-1])
+
     def scrub(self) -> None:
         """Empty the write-ahead log, which still holds the rows that were just deleted."""
         self.rows("PRAGMA wal_checkpoint(TRUNCATE)")
@@ -127,8 +133,7 @@ def open_hub(folder: Path) -> Iterator[Hub]:
     try:
         with closing(sqlite3.connect(path, timeout=_LOCK_WAIT_SECONDS, isolation_level=None)) as database:
             version = database.execute("PRAGMA user_version").fetchone()[0]
-            if version > _VERSION:
-                raise SottovoceError(f"{path}: was written by a newer Sottovoce. Upgrade this one.")
+            require_version(version, _VERSION, path)
             if version < 1:
                 raise sqlite3.DatabaseError("it is empty")
             yield Hub(folder, database)

@@ -12,7 +12,7 @@ from sottovoce.corpora.synthetic.voices import State, random_voice, speak
 from sottovoce.edge import monitor
 from sottovoce.edge.choice import Choice
 from sottovoce.edge.folder import Folder
-from sottovoce.edge.hearing import TICK_SECONDS, hear
+from sottovoce.edge.inference import TICK_SECONDS, infer
 from sottovoce.edge.journal import Journal
 from sottovoce.edge.link.model_store import ModelStore
 from sottovoce.edge.loop import Loop
@@ -69,7 +69,7 @@ def models(tmp_path_factory):
 
     def centre(agitation):
         sounds = [voice(agitation, 9, person) for person in (0, 1)]
-        return np.concatenate([hear(scorer, s, voiced_chunks(s)).embeddings[0] for s in sounds]).mean(axis=0)
+        return np.concatenate([infer(scorer, s, voiced_chunks(s)).embeddings[0] for s in sounds]).mean(axis=0)
 
     low, high, levels = centre(0), centre(4), np.zeros((32, 128), np.int8)
     levels[0] = np.round(7 * (high - low) / np.abs(high - low).max())
@@ -126,14 +126,14 @@ def gate_hears_each_sound_once(monkeypatch):
     monkeypatch.setattr(monitor, "voiced_chunks", remembered)
 
 
-def stock(state, *paths):
-    """Put models on the shelf as the link would, oldest first."""
-    shelf, digests = ModelStore(state), [load_bundle(path).digest for path in paths]
-    shelf.folder.mkdir(parents=True, exist_ok=True)
+def store_models(state, *paths):
+    """Store models as the link would, oldest first."""
+    models, digests = ModelStore(state), [load_bundle(path).digest for path in paths]
+    models.folder.mkdir(parents=True, exist_ok=True)
     for path, digest in zip(paths, digests, strict=True):
-        if not shelf.path_of(digest).exists():
-            shelf.path_of(digest).write_bytes(path.read_bytes())
-    shelf.stock({digest: number for number, digest in enumerate(digests, 1)})
+        if not models.path_of(digest).exists():
+            models.path_of(digest).write_bytes(path.read_bytes())
+    models.set_usable({digest: number for number, digest in enumerate(digests, 1)})
     return digests
 
 

@@ -16,7 +16,7 @@ from sottovoce.protocol.devices import Condition
 from sottovoce.runtime.bundle import load_bundle
 from tests.cli.conftest import sottovoce
 from tests.conftest import SHARED_DATA
-from tests.edge.conftest import NOON, Device, angry, calm, stock, voice, wav
+from tests.edge.conftest import NOON, Device, angry, calm, store_models, voice, wav
 
 
 def test_lasting_agitation_raises_one_flag_and_calm_clears_it(state, models):
@@ -100,49 +100,49 @@ def test_drift_that_lasts_asks_for_onboarding_and_outlives_a_restart(state, mode
 
 
 def test_new_heads_renew_the_baseline_and_an_episode_goes_on_as_if_nothing_had_changed(state, models):
-    stock(state, models["first"])
+    store_models(state, models["first"])
     device = Device(state)
     before = device.hears(angry(30))
-    _, newest = stock(state, models["first"], models["new heads"])
+    _, newest = store_models(state, models["first"], models["new heads"])
     after = device.hears(angry(30))
-    assert (device.health.model, ModelStore(state).held()[0]) == (newest, newest)
+    assert (device.health.model, ModelStore(state).in_use()[0]) == (newest, newest)
     assert after[0].threshold > before[-1].threshold + 0.4
     assert [tick.flag for tick in after[-2:]] == [False, True]
 
 
 def test_new_heads_that_score_everything_higher_raise_no_flag(state, models):
-    stock(state, models["first"])
+    store_models(state, models["first"])
     device = Device(state)
     old = device.hears(calm(5))[-1].threshold
-    stock(state, models["first"], models["new heads"])
+    store_models(state, models["first"], models["new heads"])
     last = device.hears(calm(60))[-1]
     assert (last.median > old, last.flag) == (True, False)
 
 
 def test_a_new_encoder_waits_for_onboarding_and_the_flag_outlasts_the_swap(state, models, recordings):
-    old, new = stock(state, models["first"], models["new encoder"])
+    old, new = store_models(state, models["first"], models["new encoder"])
     device = Device(state)
     assert device.hears(angry(60))[-1].flag
     assert (device.health.condition, device.health.model) == (Condition.NEEDS_ONBOARDING, old)
     assert sottovoce("edge", "onboard", "--state", state, *recordings).status == 0
     assert device.hears(angry(1))[0].flag
     assert (device.health.condition, device.health.model) == (Condition.MONITORING, new)
-    stock(state, models["first"])
+    store_models(state, models["first"])
     assert device.hears(angry(1))[0].agitation
     assert (device.health.model, len(device.health.flags)) == (old, 1)
 
 
 def test_with_every_model_withdrawn_it_stops_listening_and_says_so(state, models):
-    stock(state, models["first"])
+    store_models(state, models["first"])
     device = Device(state)
-    stock(state)
+    store_models(state)
     assert not any(tick.speech for tick in device.hears(calm(2)))
     assert (device.health.condition, device.health.model) == (Condition.NO_MODEL, None)
 
 
 @pytest.mark.parametrize("content", ["new encoder", None])
 def test_a_release_that_changed_on_the_card_is_passed_over(state, models, content):
-    old, new = stock(state, models["first"], models["new heads"])
+    old, new = store_models(state, models["first"], models["new heads"])
     ModelStore(state).path_of(new).write_bytes(models[content].read_bytes() if content else b"rubbish")
     device = Device(state)
     device.hears(calm(2))
@@ -151,7 +151,7 @@ def test_a_release_that_changed_on_the_card_is_passed_over(state, models, conten
 
 def test_it_waits_for_a_first_onboarding(state, models, recordings):
     Folder(state).onboarding.unlink()
-    stock(state, models["first"])
+    store_models(state, models["first"])
     device = Device(state)
     assert not device.hears(calm(1))[0].speech
     assert device.health.condition == Condition.NEEDS_ONBOARDING
@@ -179,7 +179,7 @@ def test_a_damaged_pause_is_still_a_pause(state, models):
 def test_a_tick_that_fails_is_reported_and_the_next_is_heard(state, models, monkeypatch):
     device = Device(state, models["first"])
     with monkeypatch.context() as patch:
-        patch.setattr(monitor, "hear", lambda *_: {}["private words"])
+        patch.setattr(monitor, "infer", lambda *_: {}["private words"])
         assert device.hears(calm(2))[-1].agitation is None
     assert (device.health.condition, device.said("KeyError"), device.said("private")) == (
         Condition.FAULT,

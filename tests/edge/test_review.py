@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sottovoce.edge.review import ENOUGH_TICKS, HYSTERESIS, Review
+from sottovoce.edge.monitor import ENOUGH_TICKS, HYSTERESIS, Review
 
 
 def flags(excesses):

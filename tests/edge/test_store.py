@@ -1,4 +1,5 @@
 import json
+import re
 import resource
 import signal
 import time
@@ -105,8 +106,8 @@ def test_a_damaged_status_gets_its_flags_back_from_the_history(state, start, rub
 @pytest.mark.parametrize("name", ["status.json", "history/000001.jsonl"])
 def test_a_newer_store_is_refused_and_left_alone(state, start, name):
     start().hears(MINUTE)
-    (state / name).write_text(newer := (state / name).read_text().replace('"version":1', '"version":2'))
-    with pytest.raises(SottovoceError, match=r"version 2.*Upgrade"):
+    (state / name).write_text(newer := re.sub('"version": ?2', '"version":3', (state / name).read_text()))
+    with pytest.raises(SottovoceError, match=r"version 3.*Upgrade"):
         start()
     assert (state / name).read_text() == newer
 
@@ -171,8 +172,18 @@ def test_a_replay_deletes_no_history_however_long_ago_the_wearer_spoke(state, st
 def test_a_flipped_bit_in_one_lines_version_is_only_damage(state, start):
     start().hears(MINUTE * 2)
     path = state / "history/000001.jsonl"
-    path.write_text(path.read_text().replace('"version":1', '"version":3', 1))
+    path.write_text(path.read_text().replace('"version":2', '"version":3', 1))
     assert start().said("1 damaged lines") == 1
+
+
+def test_a_changed_digit_is_noticed_in_the_history_the_status_and_a_pause(state, start):
+    start().hears(MINUTE * 2)
+    Folder(state).pause(NOON)
+    for name in ("history/000001.jsonl", "status.json", "pause.json"):
+        (state / name).write_text((state / name).read_text().replace("1800014", "1800004", 1))
+    device = start()
+    assert (device.said("1 damaged lines"), device.said("status.json: is damaged")) == (1, 1)
+    assert Folder(state).paused(NOON + 1)
 
 
 def test_a_timed_pause_that_cannot_be_timed_holds_and_says_so(state, monkeypatch):

@@ -1,11 +1,9 @@
 import pytest
 
-from sottovoce.edge.link import agent
-from sottovoce.edge.link import smoke_test as trial
-from sottovoce.edge.link import sync as errand
+from sottovoce.edge.link import agent, smoke_test, sync
 from sottovoce.hub.creation import create_hub
 from sottovoce.hub.store import open_hub
-from tests.hub.rig import Served, errand_in_this_process, failure_in_this_process
+from tests.hub.rig import Served, failure_in_this_process, sync_in_this_process
 
 
 @pytest.fixture
@@ -18,8 +16,8 @@ def unserved(tmp_path):
 
 @pytest.fixture
 def served(unserved, monkeypatch):
-    monkeypatch.setattr(trial, "failure_of", failure_in_this_process)
-    monkeypatch.setattr(errand, "run_in_child", errand_in_this_process)
+    monkeypatch.setattr(smoke_test, "failure_of", failure_in_this_process)
+    monkeypatch.setattr(sync, "run_in_child", sync_in_this_process)
     monkeypatch.setattr(agent, "_FIRST_RETRY_SECONDS", 0.05)
     monkeypatch.setattr(agent, "_LAST_RETRY_SECONDS", 0.2)
     unserved.start()

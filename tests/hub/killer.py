@@ -12,14 +12,21 @@ import signal
 import sys
 from pathlib import Path
 
-from sottovoce.edge.link import records
-from sottovoce.edge.link import smoke_test as trial
+from sottovoce.edge import records
+from sottovoce.edge.link import smoke_test
 from sottovoce.edge.link.updates import Updates
 from sottovoce.hub.store import open_hub
 from tests.hub.rig import Device, failure_in_this_process
 
 FILE_CALLS = {"open", "write", "replace", "unlink", "remove", "symlink"}
-TRACED = ("edge/link/", "sottovoce/files.py", "ngclient/updater.py", "ngclient/fetcher.py", "shutil.py")
+TRACED = (
+    "edge/link/",
+    "edge/records.py",
+    "sottovoce/files.py",
+    "ngclient/updater.py",
+    "ngclient/fetcher.py",
+    "shutil.py",
+)
 
 
 class Mirror:
@@ -64,7 +71,7 @@ def contents(state):
 
 
 def main(original, hub, steps, broken=None):
-    trial.failure_of, mirror, ran = failure_in_this_process, Mirror(Path(hub)), []
+    smoke_test.failure_of, mirror, ran = failure_in_this_process, Mirror(Path(hub)), []
     if broken:
         records.write_record.__code__ = write_in_place.__code__
     device, before = Device(Path(original).with_name("killed")), None
@@ -86,7 +93,7 @@ def main(original, hub, steps, broken=None):
         ran.append(device.runs() if device.numbers() else None)
         updates.catch_up(mirror)
         assert device.runs() == 2
-        assert len(list(device.shelf.folder.iterdir())) == len(device.numbers())
+        assert len(list(device.models.folder.iterdir())) == len(device.numbers())
     return ran
 
 

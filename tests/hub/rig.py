@@ -10,7 +10,7 @@ import time
 import zipfile
 from pathlib import Path
 
-from sottovoce.edge.link import sync as errand
+from sottovoce.edge.link import sync
 from sottovoce.edge.link.agent import Link
 from sottovoce.edge.link.connection import connect
 from sottovoce.edge.link.enrolment import describe, read_enrolment
@@ -20,7 +20,7 @@ from sottovoce.edge.link.updates import Updates
 from sottovoce.errors import SottovoceError
 from sottovoce.hub import fleet, releases
 from sottovoce.hub.overview import overview
-from sottovoce.hub.serving import Listening, serve_until
+from sottovoce.hub.serving import Interfaces, serve_until
 from sottovoce.hub.store import open_hub
 from sottovoce.protocol.devices import Condition, Health
 from sottovoce.runtime.bundle import load_bundle
@@ -55,10 +55,10 @@ def failure_in_this_process(bundle):
     return None
 
 
-def errand_in_this_process(state, abandoned):
+def sync_in_this_process(state, abandoned):
     """Simulated devices take turns, because many busy threads only fight over the interpreter."""
     with _A_FEW_AT_A_TIME:
-        return None if abandoned() else errand.run(state)
+        return None if abandoned() else sync.run(state)
 
 
 def eventually(condition, seconds=60):
@@ -81,9 +81,9 @@ class Served:
         async def run():
             stop, loop = asyncio.Event(), asyncio.get_running_loop()
             self._stop = lambda: loop.call_soon_threadsafe(stop.set)
-            with open_hub(self.hub.folder) as own:
-                on = Listening(devices="127.0.0.1", staff="127.0.0.1", **listening)
-                await serve_until(stop, own, on, started.put, self.log.append)
+            with open_hub(self.hub.folder) as hub:
+                on = Interfaces(devices="127.0.0.1", staff="127.0.0.1", **listening)
+                await serve_until(stop, hub, on, started.put, self.log.append)
 
         self._thread = threading.Thread(target=asyncio.run, args=(run(),), daemon=True)
         self._thread.start()
@@ -120,10 +120,10 @@ class Served:
 
 
 class Device:
-    """A state folder, with a stand-in for the loop that runs the newest model on the shelf."""
+    """A state folder, with a stand-in for the loop that runs the newest model on the models."""
 
     def __init__(self, state):
-        self.state, self.shelf = state, ModelStore(state)
+        self.state, self.models = state, ModelStore(state)
         self.condition, self.flags, self.log = Condition.MONITORING, (), []
 
     @property
@@ -135,14 +135,14 @@ class Device:
             Updates(self.state, self.enrolment).catch_up(hub)
 
     def numbers(self):
-        return [release.number for release in self.shelf.usable()]
+        return [release.number for release in self.models.usable()]
 
     def runs(self):
         """Open the newest model, which must be whole and give its known answer, and return its number."""
-        release = self.shelf.usable()[0]
+        release = self.models.usable()[0]
         with _ONE_AT_A_TIME:
             assert load_bundle(release.path).digest == release.digest
-        self.shelf.hold(release.digest)
+        self.models.mark_in_use(release.digest)
         return release.number
 
     def link(self):
@@ -152,4 +152,4 @@ class Device:
         return describe(self.state)[field]
 
     def _health(self):
-        return Health(self.condition, next((one.digest for one in self.shelf.usable()), None), self.flags)
+        return Health(self.condition, next((one.digest for one in self.models.usable()), None), self.flags)

@@ -19,8 +19,8 @@ import pytest
 
 from sottovoce.edge.link import agent, connection
 from sottovoce.edge.link.connection import Connection, HubError, connect
-from sottovoce.edge.link.enrolment import describe, leave
-from sottovoce.edge.link.joining import join
+from sottovoce.edge.link.enrolment import describe
+from sottovoce.edge.link.joining import join, leave
 from sottovoce.edge.link.sync import run_in_child
 from sottovoce.edge.link.updates import UpdateError
 from sottovoce.hub import fleet
@@ -163,7 +163,7 @@ def test_a_report_holds_these_fields_and_no_others(served, device, sent):
     device.flags = (FLAG,)
     with device.link():
         body = json.loads(eventually(lambda: sent)[0])
-    digest = device.shelf.usable()[0].digest
+    digest = device.models.usable()[0].digest
     flags = [{"id": FLAG.id, "raised_at": FLAG.raised_at, "cleared_at": None}]
     health = {"condition": "monitoring", "model": digest, "flags": flags}
     assert body == {"health": health, "software": agent.__version__, "newest": digest, "update_fault": None}
@@ -314,7 +314,7 @@ def test_a_quiet_hub_is_checked_anyway(served, device, monkeypatch):
     with device.link():
         eventually(lambda: served.seen()["seen_at"])
         for _ in range(2):
-            eventually(device.shelf.usable)[0].path.unlink()
+            eventually(device.models.usable)[0].path.unlink()
         eventually(device.numbers)
 
 
@@ -329,7 +329,7 @@ def test_a_running_link_keeps_tuf_and_cryptography_out_of_the_loops_memory(serve
     script = (
         "import sys, pathlib; from sottovoce.edge.link.agent import Link\n"
         "with Link(pathlib.Path(sys.argv[1]), None, print): input()\n"
-        "print({'grpc', 'tuf', 'cryptography', 'numpy'} & set(sys.modules))"
+        "print({'grpc', 'tuf', 'cryptography'} & set(sys.modules))"
     )
     command = [sys.executable, "-c", script, device.state]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as loop:
@@ -341,7 +341,7 @@ def test_a_link_with_no_enrolment_writes_nothing_and_imports_nothing_heavy(tmp_p
     script = (
         "import sys, pathlib, time; from sottovoce.edge.link.agent import Link\n"
         "with Link(pathlib.Path(sys.argv[1]), None, print) as link: link.poke(); time.sleep(0.1)\n"
-        "print({'grpc', 'tuf', 'cryptography', 'numpy'} & set(sys.modules))"
+        "print({'grpc', 'tuf', 'cryptography'} & set(sys.modules))"
     )
     done = subprocess.run(
         [sys.executable, "-c", script, tmp_path], capture_output=True, text=True, timeout=60

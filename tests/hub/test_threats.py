@@ -19,11 +19,9 @@ from sottovoce.edge.link.updates import UpdateError
 from sottovoce.errors import SottovoceError
 from sottovoce.hub import releases
 from sottovoce.hub.creation import rotate_key
-from sottovoce.hub.keys import Keys
-from sottovoce.hub.repository import Repository
+from sottovoce.hub.repository import Keys, Repository
 from sottovoce.hub.service import Service
-from sottovoce.protocol.device_catalogue import CATALOGUE, Offer, catalogue_bytes
-from sottovoce.protocol.devices import UpdateFault
+from sottovoce.protocol.devices import CATALOGUE, Offer, UpdateFault, catalogue_bytes
 from tests.hub.rig import write_bundle
 
 
@@ -148,7 +146,7 @@ def test_extraneous_dependencies(served, device, monkeypatch):
     monkeypatch.setattr(Connection, "stream", lambda *call: asked.append(call[2].decode()) or stream(*call))
     device.update()
     assert [name for name in asked if name.startswith("targets/")][1:] == [stored_name(offer)]
-    assert (device.numbers(), len(list(device.shelf.folder.iterdir()))) == ([3, 1], 2)
+    assert (device.numbers(), len(list(device.models.folder.iterdir()))) == ([3, 1], 2)
 
 
 def test_malicious_mirror(served, device, monkeypatch):
@@ -211,4 +209,4 @@ def test_without_the_hash_check_a_swapped_model_would_get_through(served, device
     monkeypatch.setattr(TargetFile, "verify_length_and_hashes", lambda self, file: None)
     (device.state / "link" / "tuf" / CATALOGUE).unlink()  # or the old one would now pass for the new
     device.update()
-    assert device.shelf.usable()[0].path.read_bytes() == theirs
+    assert device.models.usable()[0].path.read_bytes() == theirs

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from safetensors import numpy as safetensors
 
-from sottovoce.edge.link import smoke_test as trial
+from sottovoce.edge.link import smoke_test
 from sottovoce.edge.link.model_store import ModelStore
 from sottovoce.edge.link.smoke_test import failure_of
 from sottovoce.edge.link.updates import UpdateError
@@ -16,8 +16,7 @@ from sottovoce.errors import SottovoceError
 from sottovoce.hub import releases, repository
 from sottovoce.hub.creation import rotate_key
 from sottovoce.hub.repository import Repository
-from sottovoce.protocol.device_catalogue import Offer, read_catalogue
-from sottovoce.protocol.devices import UpdateFault
+from sottovoce.protocol.devices import Offer, UpdateFault, read_catalogue
 from sottovoce.runtime import bundle
 from tests.hub.rig import write_bundle
 
@@ -117,20 +116,20 @@ def test_while_a_new_encoder_waits_the_old_one_is_kept_and_still_gets_new_heads(
         served.publish(name, encoder=1)
     device.update()
     assert device.numbers() == [5, 2, 1]
-    device.shelf.hold(device.shelf.usable()[1].digest)
+    device.models.mark_in_use(device.models.usable()[1].digest)
     for name in "de":
         served.publish(name, encoder=1)
         device.update()
     assert device.numbers() == [7, 6, 2, 1]
 
 
-def test_the_shelf_does_not_grow(served, device):
+def test_the_model_store_does_not_grow(served, device):
     for name in "abcd":
         served.publish(name)
         device.update()
         device.runs()
     assert device.numbers() == [5, 4, 3]
-    assert len(list(device.shelf.folder.iterdir())) == 3
+    assert len(list(device.models.folder.iterdir())) == 3
 
 
 def test_a_model_that_gives_the_wrong_answer_on_the_device_is_not_used(served, device, monkeypatch):
@@ -142,7 +141,7 @@ def test_a_model_that_gives_the_wrong_answer_on_the_device_is_not_used(served, d
     with monkeypatch.context() as patch:  # as if the hub's runtime and the device's disagreed
         patch.setattr(bundle, "_agree", lambda *_: True)
         releases.publish(served.hub, write_bundle(served.scratch / "bad.sottovoce", change=spoil))
-    monkeypatch.setattr(trial, "failure_of", failure_of)
+    monkeypatch.setattr(smoke_test, "failure_of", failure_of)
     with pytest.raises(UpdateError, match=r"Release 3 failed its check.*known output") as refusal:
         device.update()
     assert (refusal.value.fault, device.runs()) == (UpdateFault.BAD_MODEL, 2)
@@ -172,7 +171,7 @@ def test_a_full_card_leaves_the_old_model_and_the_update_finishes_later(served, 
             assert error.fault == UpdateFault.STORAGE
             assert "No space" in str(error)
     assert device.numbers()[-1] == 1
-    assert len(list(device.shelf.folder.iterdir())) == len(device.numbers())
+    assert len(list(device.models.folder.iterdir())) == len(device.numbers())
     device.update()
     assert device.runs() == 2
 
@@ -190,7 +189,7 @@ def test_damage_to_any_file_but_the_enrolment_is_repaired(served, device, junk):
 
 
 def test_a_model_that_rots_on_the_card_is_fetched_again(device):
-    path = device.shelf.usable()[0].path
+    path = device.models.usable()[0].path
     path.write_bytes(path.read_bytes()[:-1] + b"!")
     device.update()
     assert device.runs() == 1
@@ -221,7 +220,7 @@ def test_after_a_restore_from_backup_rotating_the_online_key_wins_devices_back(s
         rotate_key(served.hub, "online")
     served.publish("fourth")
     device.update()
-    assert device.shelf.usable()[0].digest == Repository(served.hub).offers()[0].digest
+    assert device.models.usable()[0].digest == Repository(served.hub).offers()[0].digest
 
 
 def test_a_hub_that_was_down_for_a_week_stamps_afresh_with_the_online_key_alone(served, device, monkeypatch):
@@ -247,12 +246,23 @@ def test_a_signature_that_is_running_out_is_announced_and_rotation_renews_it(ser
     assert served.status()["warnings"] == []
 
 
-def test_a_folder_that_was_never_enrolled_has_an_empty_shelf_and_is_left_alone(tmp_path):
-    shelf = ModelStore(tmp_path / "nothing")
-    shelf.hold("a" * 64)
-    assert (shelf.usable(), list(tmp_path.iterdir())) == ([], [])
+def test_a_folder_that_was_never_enrolled_has_an_empty_model_store_and_is_left_alone(tmp_path):
+    models = ModelStore(tmp_path / "nothing")
+    models.mark_in_use("a" * 64)
+    assert (models.usable(), list(tmp_path.iterdir())) == ([], [])
 
 
 def test_a_catalogue_from_a_newer_hub_is_refused_in_words():
     with pytest.raises(SottovoceError, match="Upgrade"):
         read_catalogue(json.dumps({"version": 2, "releases": []}).encode())
+
+
+def test_a_changed_character_is_noticed_in_an_enrolment_and_a_signing_key(served, device):
+    path = device.state / "link" / "enrolment.json"
+    path.write_text(path.read_text().replace("Room 1", "Room 3"))
+    assert "is damaged" in device.described("link_error")
+    (path,) = (served.hub.folder / "release-key").iterdir()
+    key = path.read_text()
+    path.write_text(key[:70] + "AB"[key[70] == "A"] + key[71:])
+    with pytest.raises(SottovoceError, match="release key is missing, unreadable or damaged"):
+        served.publish("second")

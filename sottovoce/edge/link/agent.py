@@ -1,6 +1,6 @@
 """Keeps a device in touch with its hub, beside the monitoring loop.
 
-One thread reports health. While it is connected, a second waits for news and sends for updates,
+One thread reports health. While it is connected, a second waits for news and syncs,
 so that a slow download never holds up a flag.
 """
 
@@ -72,7 +72,7 @@ class Link:
             started, pause = time.monotonic(), 0.0
             try:
                 if enrolment := read_enrolment(self._state):
-                    self._converse(enrolment)
+                    self._report_health(enrolment)
                 else:
                     pause = _LOOK_SECONDS
             except Exception as error:
@@ -83,7 +83,7 @@ class Link:
                 pause = next(retries)
             self._stop.wait(pause)
 
-    def _converse(self, enrolment: Enrolment) -> None:
+    def _report_health(self, enrolment: Enrolment) -> None:
         """Return when the link is stopped or the enrolment has changed."""
         from sottovoce.edge.link.connection import connect
         from sottovoce.protocol.device_calls import Call
@@ -107,7 +107,9 @@ class Link:
                     if ended:
                         raise ended[0]
                     if follower is None:
-                        follower = threading.Thread(target=self._follow, args=(self._hub, ended), daemon=True)
+                        follower = threading.Thread(
+                            target=self._await_updates, args=(self._hub, ended), daemon=True
+                        )
                         follower.start()
                     self._wake.wait(min(_LOOK_SECONDS, due - time.monotonic()))
         finally:
@@ -115,18 +117,18 @@ class Link:
             if follower:
                 follower.join(_PARTING_SECONDS)
 
-    def _follow(self, hub: "Connection", ended: list[Exception]) -> None:
+    def _await_updates(self, hub: "Connection", ended: list[Exception]) -> None:
         def abandoned() -> bool:
             return hub is not self._hub or self._stop.is_set()
 
         try:
-            from sottovoce.edge.link import sync as errand
+            from sottovoce.edge.link import sync
 
             retries = None
             while True:
                 wait = _RECHECK_SECONDS if self._revision is None else self._check_at - time.monotonic()
                 revision = hub.await_news(self._revision, max(wait, _FIRST_RETRY_SECONDS))
-                outcome = errand.run_in_child(self._state, abandoned)
+                outcome = sync.run_in_child(self._state, abandoned)
                 if abandoned():
                     return
                 self._update_fault, text = outcome or (None, None)

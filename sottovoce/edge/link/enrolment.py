@@ -1,15 +1,16 @@
-"""A device's membership of a hub. Reading it needs only the standard library."""
+"""A device's membership of a hub. Reading it loads no gRPC or cryptography."""
 
-import shutil
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sottovoce.edge.link.records import link_folder, locked, read_record, write_record
+from sottovoce.edge.records import link_folder, read_record, write_record
 from sottovoce.errors import SottovoceError
+from sottovoce.stored import Format
 
-_ENROLMENT, _CONTACT = "enrolment.json", "contact.json"
+ENROLMENT, _CONTACT = "enrolment.json", "contact.json"
+_FORMAT = Format(version=2, cure="Ask for a new invitation, and run `sottovoce edge enroll --replace`.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +33,7 @@ class Enrolment:
 
     def save(self, state: Path) -> None:
         """Store it, for its owner alone."""
-        write_record(link_folder(state) / _ENROLMENT, asdict(self))
+        write_record(link_folder(state) / ENROLMENT, asdict(self))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,21 +52,17 @@ class Contact:
 
 def read_enrolment(state: Path) -> Enrolment | None:
     """Return the device's enrolment, if it has one."""
-    path = link_folder(state) / _ENROLMENT
-    try:
-        fields = read_record(path)
-        return None if fields is None else Enrolment(**fields)
-    except (ValueError, TypeError) as error:
-        raise SottovoceError(
-            f"{path}: is damaged. Ask for a new invitation, and run `sottovoce edge enroll --replace`."
-        ) from error
+    path = link_folder(state) / ENROLMENT
+    with suppress(FileNotFoundError, NotADirectoryError), _FORMAT.read(path) as fields:
+        return Enrolment(**fields)
+    return None
 
 
 def read_contact(state: Path) -> Contact:
     """Return what was last stored, or nothing if that is lost."""
     try:
-        return Contact(**read_record(link_folder(state) / _CONTACT) or {})
-    except (SottovoceError, OSError, ValueError, TypeError):
+        return Contact(**read_record(link_folder(state) / _CONTACT))
+    except (SottovoceError, OSError, TypeError):
         return Contact()
 
 
@@ -79,28 +76,3 @@ def describe(state: Path) -> dict[str, Any] | None:
         return None
     facts = {"hub": f"{enrolment.host}:{enrolment.port}", "label": enrolment.label}
     return facts | {"consent": enrolment.consent} | asdict(read_contact(state))
-
-
-def leave(state: Path) -> str | None:
-    """Ask the hub to erase this device's flags, then erase the key, the enrolment and the shelf.
-
-    Return a warning if the hub could not be told.
-    """
-    if not link_folder(state).exists():
-        return None
-    warning = None
-    try:
-        if enrolment := read_enrolment(state):
-            from sottovoce.edge.link.connection import connect
-
-            with connect(enrolment) as hub:
-                hub.leave()
-    except SottovoceError as error:
-        warning = (
-            f"The hub was not told, and keeps this device's flags. ({error}) "
-            "Ask its operator to run `sottovoce hub revoke LABEL --erase`."
-        )
-    with locked(state):
-        (link_folder(state) / _ENROLMENT).unlink(missing_ok=True)  # first, so that a running link stops
-        shutil.rmtree(link_folder(state))
-    return warning

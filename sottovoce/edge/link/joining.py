@@ -1,16 +1,17 @@
-"""Enrols a device, and renews its certificate. Its keys are made here and never sent."""
+"""Enrols a device, renews its certificate, and leaves the hub. Its keys are made here and never sent."""
 
 import dataclasses
 import hashlib
 import json
+import shutil
 import time
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from sottovoce.edge.link.connection import Connection, HubError, check_clock
-from sottovoce.edge.link.enrolment import Contact, Enrolment, describe, read_enrolment
-from sottovoce.edge.link.records import link_folder, locked
+from sottovoce.edge.link.connection import Connection, HubError, check_clock, connect
+from sottovoce.edge.link.enrolment import ENROLMENT, Contact, Enrolment, describe, read_enrolment
+from sottovoce.edge.records import link_folder, locked
 from sottovoce.errors import SottovoceError
 from sottovoce.files import write_atomically
 from sottovoce.pki.certificates import new_key, signing_request, validity
@@ -22,8 +23,8 @@ _RENEWAL_SECONDS = 30 * 86_400
 
 def join(state: Path, invitation: Invitation, *, consent: bool, replace: bool = False) -> Enrolment:
     """Redeem an invitation. After any failure, the same command can be run again."""
-    mark = hashlib.sha256(invitation.secret.encode(errors="replace")).hexdigest()
-    if earlier := _enrolled_by(state, mark):
+    digest = hashlib.sha256(invitation.secret.encode(errors="replace")).hexdigest()
+    if earlier := _enrolled_by(state, digest):
         if earlier.consent != consent:
             raise SottovoceError(
                 f"{state}: was enrolled {'with' if earlier.consent else 'without'} --consent by this "
@@ -51,7 +52,7 @@ def join(state: Path, invitation: Invitation, *, consent: bool, replace: bool = 
             port=int(invitation.terms["port"]),
             consent=consent,
             enrolled_at=time.time(),
-            invitation=mark,
+            invitation=digest,
             authority=invitation.authority.decode(),
             device=str(given["device"]),
             label=str(given["label"]),
@@ -106,3 +107,26 @@ def _kept_key(path: Path) -> bytes:
         return key
     write_atomically(path, key := new_key(), private=True)
     return key
+
+
+def leave(state: Path) -> str | None:
+    """Ask the hub to erase this device's flags, then erase the key, the enrolment and the models.
+
+    Return a warning if the hub could not be told.
+    """
+    if not link_folder(state).exists():
+        return None
+    warning = None
+    try:
+        if enrolment := read_enrolment(state):
+            with connect(enrolment) as hub:
+                hub.leave()
+    except SottovoceError as error:
+        warning = (
+            f"The hub was not told, and keeps this device's flags. ({error}) "
+            "Ask its operator to run `sottovoce hub revoke LABEL --erase`."
+        )
+    with locked(state):
+        (link_folder(state) / ENROLMENT).unlink(missing_ok=True)  # first, so that a running link stops
+        shutil.rmtree(link_folder(state))
+    return warning

@@ -1,17 +1,17 @@
-"""The models that a device has been sent. The link stocks the shelf, and the loop takes from it.
+"""The models that a device has been sent. The link writes them, and the loop reads them.
 
 A model's file is complete before the index names it, and the index is replaced in one step. So the
-loop sees the shelf as it was before an update or as it is after, wherever the update is cut off.
+loop sees the store as it was before an update or as it is after, wherever the update is cut off.
 """
 
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from sottovoce.edge.link.records import link_folder, read_record, write_record
+from sottovoce.edge.records import link_folder, read_record, write_record
 from sottovoce.errors import SottovoceError
 
-_DAMAGE = (SottovoceError, OSError, ValueError, KeyError, TypeError)
+_DAMAGE = (SottovoceError, OSError, KeyError, TypeError)
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Release:
 
 
 class ModelStore:
-    """The shelf in one state folder. It is empty on a device that was never enrolled."""
+    """The models in one state folder. It is empty on a device that was never enrolled."""
 
     def __init__(self, state: Path) -> None:
         self.folder = link_folder(state) / "models"
@@ -34,23 +34,23 @@ class ModelStore:
     def usable(self) -> list[Release]:
         """Return the releases that may be run, newest first. The next update rebuilds a damaged index."""
         try:
-            numbers = (read_record(self._index) or {"releases": {}})["releases"]
+            numbers = read_record(self._index)["releases"]
             releases = [Release(self.path_of(digest), digest, numbers[digest]) for digest in numbers]
             return sorted((one for one in releases if one.path.is_file()), key=lambda one: -one.number)
         except _DAMAGE:
             return []
 
-    def hold(self, digest: str) -> None:
-        """Say which model the loop runs. It stays on the shelf, and so does the one before it."""
-        held = self.held()
+    def mark_in_use(self, digest: str) -> None:
+        """Say which model the loop runs. It is kept, and so does the one before it."""
+        held = self.in_use()
         if held[:1] != [digest]:
             with suppress(OSError):  # not enrolled, or the card is full: neither may stop the loop
                 write_record(self._held, {"digests": [digest, *held[:1]]})
 
-    def held(self) -> list[str]:
+    def in_use(self) -> list[str]:
         """Return the digest of the model in use, then that of the last good one."""
         try:
-            return list((read_record(self._held) or {"digests": []})["digests"])
+            return list(read_record(self._held)["digests"])
         except _DAMAGE:
             return []
 
@@ -58,13 +58,13 @@ class ModelStore:
         """Return where a model is kept."""
         return self.folder / f"{digest}.sottovoce"
 
-    def stock(self, numbers: dict[str, int]) -> None:
+    def set_usable(self, numbers: dict[str, int]) -> None:
         """Make exactly these usable, given by digest with their release numbers."""
         if numbers != {release.digest: release.number for release in self.usable()}:
             write_record(self._index, {"releases": numbers})
 
-    def sweep(self) -> None:
+    def prune(self) -> None:
         """Delete every file that is neither usable nor in use."""
-        digests = [*(release.digest for release in self.usable()), *self.held()[:1]]
+        digests = [*(release.digest for release in self.usable()), *self.in_use()[:1]]
         for path in set(self.folder.iterdir()) - {self.path_of(digest) for digest in digests}:
             path.unlink()

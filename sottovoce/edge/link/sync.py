@@ -1,6 +1,6 @@
-"""One trip to the hub, for updates and a fresh certificate.
+"""One sync with the hub, for updates and a fresh certificate.
 
-The link sends a child process on it, so that python-tuf and cryptography never stay in the loop's memory.
+The link runs it in a child process, so that python-tuf and cryptography never stay in the loop's memory.
 """
 
 import json
@@ -22,7 +22,7 @@ _LOOK_SECONDS = 0.2
 
 
 def run(state: Path) -> Outcome:
-    """Make the trip in this process."""
+    """Sync in this process."""
     from sottovoce.edge.link.joining import renew_if_due
     from sottovoce.edge.link.updates import UpdateError, Updates
 
@@ -42,7 +42,7 @@ def run(state: Path) -> Outcome:
 
 
 def run_in_child(state: Path, abandoned: Callable[[], bool]) -> Outcome:
-    """Make the trip in a child, which is killed if ``abandoned``. An update can be cut off anywhere."""
+    """Sync in a child, which is killed if ``abandoned``. An update can be cut off anywhere."""
     command = [sys.executable, "-P", "-m", __name__, str(state)]
     nowhere, said = subprocess.DEVNULL, None
     with subprocess.Popen(command, stdin=nowhere, stdout=subprocess.PIPE, stderr=nowhere) as child:

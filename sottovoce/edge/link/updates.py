@@ -1,4 +1,4 @@
-"""Brings the shelf into line with the hub's signed catalogue. python-tuf decides what can be trusted.
+"""Brings the model store into line with the hub's signed catalogue. python-tuf decides what can be trusted.
 
 A device takes the newest release that is offered to it. It also takes the newest with the encoder that
 it runs now, which needs no new onboarding. It fetches nothing else, whatever else the hub has signed.
@@ -12,16 +12,15 @@ from pathlib import Path
 from tuf.api import exceptions
 from tuf.ngclient import FetcherInterface, TargetFile, Updater, UpdaterConfig
 
-from sottovoce.edge.link import smoke_test as trial
+from sottovoce.edge.link import smoke_test
 from sottovoce.edge.link.connection import Connection, HubError
 from sottovoce.edge.link.enrolment import Enrolment
 from sottovoce.edge.link.model_store import ModelStore
-from sottovoce.edge.link.records import link_folder, locked
+from sottovoce.edge.records import link_folder, locked
 from sottovoce.errors import SottovoceError
 from sottovoce.files import flush
 from sottovoce.protocol.device_calls import Call
-from sottovoce.protocol.device_catalogue import CATALOGUE, MAX_TARGET_BYTES, Offer, read_catalogue
-from sottovoce.protocol.devices import UpdateFault
+from sottovoce.protocol.devices import CATALOGUE, MAX_TARGET_BYTES, Offer, UpdateFault, read_catalogue
 
 _DOWNLOAD_SECONDS = 300  # for all the files of one update
 _CATALOGUE_BYTES = 1_000_000
@@ -42,7 +41,7 @@ _FAULTS = (  # the first that fits
 
 
 class UpdateError(SottovoceError):
-    """An update failed. What the device was running is still on the shelf, unless it was withdrawn."""
+    """An update failed. What the device was running is still stored, unless it was withdrawn."""
 
     def __init__(self, fault: UpdateFault, text: str) -> None:
         super().__init__(text)
@@ -68,11 +67,11 @@ class _Fetcher(FetcherInterface):
 
 
 class Updates:
-    """One look for updates. A bundle that fails its trial is not fetched twice in it."""
+    """One look for updates. A bundle that fails its smoke test is not fetched twice in it."""
 
     def __init__(self, state: Path, enrolment: Enrolment) -> None:
         self._state, self._enrolment = state, enrolment
-        self._shelf = ModelStore(state)
+        self._models = ModelStore(state)
         self._trusted = link_folder(state) / "tuf"
         self._failures: dict[str, str] = {}
 
@@ -82,9 +81,9 @@ class Updates:
             with locked(self._state):
                 updater = self._refreshed(hub)
                 try:
-                    failure = self._restock(updater, self._catalogue(updater))
+                    failure = self._fetch_releases(updater, self._catalogue(updater))
                 finally:
-                    self._shelf.sweep()
+                    self._models.prune()
         except tuple(kind for kind, _, _ in _FAULTS) as error:
             fault, text = next((fault, text) for kind, fault, text in _FAULTS if isinstance(error, kind))
             reason = error.strerror if isinstance(error, OSError) else str(error).rstrip(".")
@@ -93,7 +92,7 @@ class Updates:
             raise UpdateError(UpdateFault.BAD_MODEL, failure)
 
     def _refreshed(self, hub: Connection) -> Updater:
-        for folder in (self._trusted, self._shelf.folder):
+        for folder in (self._trusted, self._models.folder):
             folder.mkdir(exist_ok=True)
         for leftover in self._trusted.glob("tmp*"):  # of an update that was cut off
             leftover.unlink()
@@ -118,12 +117,12 @@ class Updates:
             updater.download_target(target, str(path))
         return read_catalogue(path.read_bytes())
 
-    def _restock(self, updater: Updater, offers: list[Offer]) -> str | None:
+    def _fetch_releases(self, updater: Updater, offers: list[Offer]) -> str | None:
         """Return why a newer release than those taken was passed over, if one was."""
-        before, held = [release.digest for release in self._shelf.usable()], self._shelf.held()
+        before, held = [release.digest for release in self._models.usable()], self._models.in_use()
         had = [offer for offer in offers if offer.digest in before and not offer.withdrawn]
         had = [offer for offer in had if updater.find_cached_target(*self._place(updater, offer))]
-        self._stock(had)  # a withdrawal holds even if no download succeeds
+        self._set_usable(had)  # a withdrawal holds even if no download succeeds
         device = self._enrolment.device
         open_to_us = [o for o in offers if o.reaches(device) or (o.digest in before and not o.withdrawn)]
         encoders = {offer.encoder for offer in offers if offer.digest in (held[:1] or before)}
@@ -133,23 +132,23 @@ class Updates:
                 if offer in had or not (failure := self._fetched(updater, offer)):
                     chosen.append(offer)
                     had = [one for one in offers if one in had or one == offer]
-                    self._stock(had)
+                    self._set_usable(had)
                     break
                 failures.append(f"Release {offer.number} failed its check here, and is not used. {failure}")
-        self._stock([*had[:_NEWEST_KEPT], *chosen, *(offer for offer in had if offer.digest in held)])
+        self._set_usable([*had[:_NEWEST_KEPT], *chosen, *(offer for offer in had if offer.digest in held)])
         return next(iter(failures), None)
 
     def _fetched(self, updater: Updater, offer: Offer) -> str | None:
         """Put a bundle's file in place, or return why it cannot be run."""
         if offer.digest not in self._failures:
-            (target, path), incoming = self._place(updater, offer), self._shelf.folder / "incoming"
+            (target, path), incoming = self._place(updater, offer), self._models.folder / "incoming"
             updater.download_target(target, str(incoming))
             flush(incoming)
-            if failure := trial.failure_of(incoming):
+            if failure := smoke_test.failure_of(incoming):
                 self._failures[offer.digest] = failure
             else:
                 incoming.replace(path)
-                flush(self._shelf.folder)
+                flush(self._models.folder)
         return self._failures.get(offer.digest)
 
     def _place(self, updater: Updater, offer: Offer) -> tuple[TargetFile, str]:
@@ -158,10 +157,10 @@ class Updates:
             raise exceptions.RepositoryError(
                 f"release {offer.number} is not the file that the catalogue names"
             )
-        return target, str(self._shelf.path_of(offer.digest))
+        return target, str(self._models.path_of(offer.digest))
 
-    def _stock(self, offers: Iterable[Offer]) -> None:
-        self._shelf.stock({offer.digest: offer.number for offer in offers})
+    def _set_usable(self, offers: Iterable[Offer]) -> None:
+        self._models.set_usable({offer.digest: offer.number for offer in offers})
 
 
 def _target(updater: Updater, name: str, max_bytes: int) -> TargetFile:

@@ -1,4 +1,4 @@
-"""From one tick's samples to a reading. The VAD runs before this, and nothing here keeps audio."""
+"""From one tick's samples to a score. The VAD runs before this, and nothing here keeps audio."""
 
 from dataclasses import dataclass
 
@@ -22,12 +22,12 @@ from sottovoce.runtime.scorer import Scorer, combined, verdict
 TICK_SECONDS = 5
 TICK_SAMPLES = TICK_SECONDS * SAMPLE_RATE
 TASK = "agitation"
-# The gate passes up to 0.8 s of a sneeze, a bark or a baby's cry, and those score as agitated.
+# The VAD passes up to 0.8 s of a sneeze, a bark or a baby's cry, and those score as agitated.
 _LEAST_SPEECH_SECONDS = 0.9
 
 
 @dataclass(frozen=True, eq=False)
-class Heard:
+class Inference:
     """What a model makes of some speech. The arrays are biometric, and stay on the device."""
 
     embeddings: Floats  # (members, windows, 128)
@@ -36,19 +36,19 @@ class Heard:
 
 
 def speech_seconds(chunks: NDArray[np.bool_]) -> float:
-    """Return how much the gate has passed."""
+    """Return how much the VAD has passed."""
     return int(chunks.sum()) * CHUNK_SAMPLES / SAMPLE_RATE
 
 
-def worth_hearing(chunks: NDArray[np.bool_]) -> bool:
-    """Say whether the gate has passed enough of a tick for it to count as speech."""
+def enough_speech(chunks: NDArray[np.bool_]) -> bool:
+    """Say whether the VAD has passed enough of a tick for it to count as speech."""
     return speech_seconds(chunks) >= _LEAST_SPEECH_SECONDS
 
 
-def hear(
+def infer(
     scorer: Scorer, samples: Floats, chunks: NDArray[np.bool_], earlier: Floats | None = None
-) -> Heard | None:
-    """Score the speech in some samples, given the gate's decision on each chunk; ``None`` without any.
+) -> Inference | None:
+    """Score the speech in some samples, given the VAD's decision on each chunk; ``None`` without any.
 
     ``earlier`` holds the encoder outputs of the speech just before, which fusion pools with these.
     """
@@ -57,16 +57,16 @@ def hear(
     front_end = scorer.front_end
     frames = _log_mel(samples, front_end)
     starts = window_starts(voiced_frames(chunks, len(frames), front_end.hop_samples), front_end)
-    return interpret(scorer, scorer.embed(frames, starts), earlier) if len(starts) else None
+    return run_heads(scorer, scorer.embed(frames, starts), earlier) if len(starts) else None
 
 
-def interpret(scorer: Scorer, embeddings: Floats, earlier: Floats | None = None) -> Heard:
+def run_heads(scorer: Scorer, embeddings: Floats, earlier: Floats | None = None) -> Inference:
     """Run the heads on encoder outputs, with fusion and dynamic precision where the model has them."""
     rule, count = scorer.settings.voting, embeddings.shape[1]
     readings = scorer.read(joined(earlier, embeddings) if scorer.settings.fusion else embeddings)
     scores = np.array([reading.scores[TASK][-count:] for reading in readings])
     agitation = verdict(combined(scores.T, TASK, rule), TASK, rule)
-    return Heard(embeddings, agitation, scorer.members[0].heads.exact_traits(embeddings[0]).mean(axis=0))
+    return Inference(embeddings, agitation, scorer.members[0].heads.exact_traits(embeddings[0]).mean(axis=0))
 
 
 def joined(earlier: Floats | None, embeddings: Floats) -> Floats:
