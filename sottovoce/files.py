@@ -1,16 +1,16 @@
 """Atomic writes, and text as people's editors save it."""
 
-import codecs
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from sottovoce.errors import SottovoceError
 
 PARTIAL_SUFFIX = ".partial"
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 
 
 @contextmanager
@@ -51,6 +51,8 @@ def flush(path: Path) -> None:
 
 def read_text(path: Path, *, max_bytes: int) -> str:
     """Read UTF-8, UTF-16 or Windows-1252 text, with or without a byte-order mark, with ``\\n`` line ends."""
+    import chardet  # its models take memory that a device's monitoring loop never needs
+
     try:
         with path.open("rb") as file:
             data = file.read(max_bytes + 1)
@@ -61,23 +63,8 @@ def read_text(path: Path, *, max_bytes: int) -> str:
             f"{path}: larger than the limit of {max_bytes / 1e6:g} MB for this kind of file. "
             "Check that it is the right file."
         )
-    text = _decode(data)
-    if text is None or "\0" in text:
-        raise SottovoceError(f"{path}: is not a text file. Check the path, or save the file as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _decode(data: bytes) -> str | None:
-    start = data[:200]
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif start.count(0) > len(start) / 4:  # UTF-16 with no mark: the zero bytes give the byte order
-        encodings = ["utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        try:
-            return data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    return None
+    found = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=max_bytes)
+    with suppress(UnicodeDecodeError):
+        if "\0" not in (text := data.decode(found["encoding"] or "utf-8")):
+            return text.replace("\r\n", "\n").replace("\r", "\n")
+    raise SottovoceError(f"{path}: is not a text file. Check the path, or save the file as UTF-8.")

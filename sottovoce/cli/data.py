@@ -24,8 +24,7 @@ def check(
     """Read a corpus and say what it holds, what was skipped and what looks wrong."""
     from sottovoce.cli.console import ConsoleProgress
     from sottovoce.corpora.read import read_corpora
-    from sottovoce.corpora.summary import summary
-    from sottovoce.corpora.survey import survey
+    from sottovoce.corpora.survey import summary, survey
 
     with ConsoleProgress() as progress:
         found = survey(read_corpora([path], sites=sites, time_corrections=time_corrections), progress)
@@ -57,13 +56,12 @@ def transcribe(
 ) -> None:
     """Transcribe, on this machine, the recordings that have no transcript. Later commands use the result."""
     from sottovoce.cli.console import ConsoleProgress
-    from sottovoce.corpora import whisper
+    from sottovoce.corpora import transcripts
     from sottovoce.corpora.read import read_corpus
-    from sottovoce.corpora.transcripts import transcripts_path
 
-    cohort, out = read_corpus(path), transcripts_path(path)
+    cohort, out = read_corpus(path), transcripts.transcripts_path(path)
     with ConsoleProgress() as progress:
-        added = whisper.transcribe(cohort, out, whisper.load_whisper(model, language), progress)
+        added = transcripts.transcribe(cohort, out, transcripts.load_whisper(model, language), progress)
     typer.echo(f"Added {added:,} transcripts to {out}")
 
 

@@ -11,12 +11,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sottovoce.audio.sources import AudioFile
-from sottovoce.corpora.cohort import Cohort, Participant, Recording, Skipped
+from sottovoce.corpora.cohort import Cohort, Participant, ReadOptions, Recording, Skipped
 from sottovoce.corpora.labels import counted
 from sottovoce.corpora.tables import Row, column_key, read_rows
 from sottovoce.corpora.tree import Tree
 from sottovoce.errors import SottovoceError
 
+NAME = "Androids"
 _STEM = re.compile(
     r"(?P<number>\d{1,3})_(?P<group>[PC])(?P<sex>[MF])(?P<age>\d\d)_[\dx](_(?P<turn>\d+))?", re.I
 )
@@ -37,7 +38,7 @@ def matches(tree: Tree) -> bool:
     return any(_task(path) for _, path in tree.audio(_STEM))
 
 
-def read(tree: Tree) -> Cohort:
+def read(tree: Tree, options: ReadOptions) -> Cohort:
     """Read every speaker, with one official fold a person."""
     speakers, times = _speakers(tree), _turn_times(tree)
     folds, repeated = _folds(tree)
@@ -59,12 +60,18 @@ def read(tree: Tree) -> Cohort:
         )
         for key in sorted(folds.keys() - speakers.keys())
     ]
+    faults = {
+        "in no official fold (fold-lists.csv)": sum(person.fold is None for person in people),
+        "in two splits of one task; the first fold is used": repeated,
+    }
     return Cohort(
-        name="Androids",
+        name=NAME,
         layout="androids",
         participants=tuple(sorted(people, key=lambda person: person.id)),
         skipped=tuple(skipped),
-        warnings=tuple(_fold_warnings(sum(person.fold is None for person in people), repeated)),
+        warnings=tuple(
+            f"{counted(n, 'person is', 'people are')} {fault}." for fault, n in faults.items() if n
+        ),
     )
 
 
@@ -177,17 +184,3 @@ def _fold_columns(path: Path, rows: list[Row]) -> dict[int, tuple[bool, int]]:
     raise SottovoceError(
         f"{path}: has no header row with fold1 to fold5. Restore the original file, or remove it."
     )
-
-
-def _fold_warnings(unplaced: int, repeated: int) -> list[str]:
-    warnings = []
-    if unplaced:
-        warnings.append(
-            f"{counted(unplaced, 'person is', 'people are')} in no official fold (fold-lists.csv)."
-        )
-    if repeated:
-        warnings.append(
-            f"{counted(repeated, 'person is', 'people are')} in two splits of one task; "
-            "the first fold is used."
-        )
-    return warnings

@@ -1,18 +1,44 @@
 """Bridge2AI-Voice 2.x and later: the feature release, the raw-audio release, or both."""
 
+import hashlib
 import re
+from bisect import bisect
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 
 from sottovoce.audio.frontend import SAMPLE_RATE, Framer, FrontEnd, fixed_blocks
 from sottovoce.audio.sources import AudioFile, Source
-from sottovoce.corpora.cohort import Cohort, Participant, Recording, Skipped
-from sottovoce.corpora.labels import counted
-from sottovoce.corpora.phenotype import Answers, Phenotype, person_key, visit_key
+from sottovoce.corpora.cohort import Cohort, Participant, ReadOptions, Recording, Sex, Skipped
+from sottovoce.corpora.labels import age_of, counted, depressed, settled, sex_of
+from sottovoce.corpora.tables import Row, Table, read_table
 from sottovoce.corpora.tree import Tree
 from sottovoce.errors import SottovoceError
 
+NAME = "Bridge2AI-Voice"
+BRIDGE2AI_SITE_SIZES = (198, 167, 156, 152, 160)  # as the MP-IB paper reports them
+# PHQ-9 without its last item, on thoughts of death, is PHQ-8.
+PHQ8_ITEMS = (
+    "no_interest",
+    "feeling_depressed",
+    "trouble_sleeping",
+    "no_energy",
+    "no_appetite",
+    "feeling_bad_self",
+    "trouble_concentrate",
+    "move_speak_slow",
+)
+PHQ_ANSWERS = ("Not at all", "Several days", "More than half the days", "Nearly every day")
+
+_POINTS = {
+    written: points
+    for points, answer in enumerate(PHQ_ANSWERS)
+    for written in (answer.lower(), f"{points}", f"{points}.0", f"{points},0")
+}
+_DECLINED = "prefer not to answer"
+_ANY_VISIT = "*"
 _AUDIO = re.compile(r"sub-([^_]+)_ses-([^_]+)_task-(.+)", re.I)
 _SPECTROGRAMS = [f"{tool}spectrogram{plural}.parquet" for tool in ("torchaudio_", "") for plural in ("", "s")]
 # Tasks made of words. The rest are breaths, coughs, vowels, glides and syllable drills.
@@ -31,6 +57,95 @@ _SPEECH_TASKS = (
     "story-recall",
     "word-color-stroop",
 )
+
+
+def person_key(written: str) -> str:
+    """Return a participant's id as tables, parquet rows and folder names all give it."""
+    return written.casefold().removeprefix("sub-")
+
+
+def visit_key(written: str) -> str:
+    """Return a session's id as tables, parquet rows and folder names all give it."""
+    return written.casefold().removeprefix("ses-")
+
+
+@dataclass(frozen=True)
+class Answers:
+    """One label, by participant and visit. ``None`` marks rows that contradict each other."""
+
+    values: dict[tuple[str, str], float | None]
+    conflicts: tuple[Skipped, ...] = ()
+
+    def key_for(self, person: str, visit: str, *, only_visit: bool) -> tuple[str, str] | None:
+        """Find a visit's answer. One that names no visit counts only where there can be no doubt."""
+        visits = (visit, _ANY_VISIT, "") if only_visit else (visit, _ANY_VISIT)
+        return next(((person, named) for named in visits if (person, named) in self.values), None)
+
+
+class Phenotype:
+    """What a release's tables say. Release 2.x has one wide table; later ones have a table a form."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        wide = tree.table("phenotype")
+        self._wide = read_table(wide, ["participant_id"]) if wide else None
+        self.agitation = _answers(
+            self._table("custom_affect_scale", ("agitated",)), "custom_affect_scale_session_id", _agitation
+        )
+        self.depression = _answers(self._table("phq9", PHQ8_ITEMS), "phq_9_session_id", _depression)
+        self._demographics: dict[str, list[Row]] = defaultdict(list)
+        for table in filter(None, (self._table("demographics", ()), self._table("participant", ()))):
+            for row in table.rows:
+                self._demographics[person_key(row.text("participant_id") or "")].append(row)
+
+    def sex(self, person: str) -> Sex | None:
+        """Return sex at birth from the better-filled column that has it; unknown where rows disagree."""
+        for column in ("sex_at_birth", "sex_assigned_at_birth"):
+            if sexes := {sex for row in self._demographics[person] if (sex := sex_of(row, column))}:
+                return sexes.pop() if len(sexes) == 1 else None
+        return None
+
+    def age(self, person: str) -> float | None:
+        """Return the age at the first visit."""
+        return min(
+            (age for row in self._demographics[person] if (age := age_of(row)) is not None), default=None
+        )
+
+    def _table(self, name: str, columns: tuple[str, ...]) -> Table | None:
+        if path := self._tree.table(name):
+            return read_table(path, ["participant_id", *columns])
+        return self._wide if self._wide and all(map(self._wide.has, columns)) else None
+
+
+def _answers(table: Table | None, visit_column: str, value_of: Callable[[Row], float | None]) -> Answers:
+    if table is None:
+        return Answers({})
+    has_visits = table.has(visit_column) or table.has("session_id")
+    given: dict[tuple[str, str], list[tuple[Row, float]]] = defaultdict(list)
+    for row in table.rows:
+        if (value := value_of(row)) is not None:
+            visit = visit_key(row.text(visit_column, "session_id") or "") if has_visits else _ANY_VISIT
+            given[person_key(row.text("participant_id") or ""), visit].append((row, value))
+    agreed = {key: settled(rows, "visit's label") for key, rows in given.items()}
+    return Answers(
+        {key: None if isinstance(value, Skipped) else value for key, value in agreed.items()},
+        tuple(value for value in agreed.values() if isinstance(value, Skipped)),
+    )
+
+
+def _agitation(row: Row) -> float | None:
+    rating = None if row.answer("agitated") == _DECLINED else row.number("agitated", 0, 10)
+    return None if rating is None else rating * 4 / 10
+
+
+def _depression(row: Row) -> float | None:
+    answers = {item: answer for item in PHQ8_ITEMS if (answer := row.answer(item)) not in (None, _DECLINED)}
+    for item, answer in answers.items():
+        if answer not in _POINTS:
+            raise row.error(
+                f"{item} is {row.text(item)!r}. Write 0 to 3, or one of: {', '.join(PHQ_ANSWERS)}."
+            )
+    return depressed(sum(_POINTS[str(answer)] for answer in answers.values())) if len(answers) == 8 else None
 
 
 @dataclass(frozen=True)
@@ -64,23 +179,24 @@ def matches(tree: Tree) -> bool:
     return has_tables or bool(tree.named(*_SPECTROGRAMS)) or any(t.startswith(_SPEECH_TASKS) for t in tasks)
 
 
-def read(tree: Tree) -> Cohort:
+def read(tree: Tree, options: ReadOptions) -> Cohort:
     """Read the speech tasks, each with the labels given at the same visit."""
     takes, skipped = _speech_takes(_all_takes(tree))
     phenotype = Phenotype(tree)
     people: dict[str, list[_Take]] = defaultdict(list)
     for take in sorted(takes, key=lambda take: (take.person, take.visit, take.task)):
         people[take.person].append(take)
-    return Cohort(
-        name="Bridge2AI-Voice",
+    cohort = Cohort(
+        name=NAME,
         layout="bridge2ai-voice",
-        participants=tuple(_participant(person, own, phenotype) for person, own in people.items()),
+        participants=tuple(_participant(person, recorded, phenotype) for person, recorded in people.items()),
         skipped=(*skipped, *phenotype.agitation.conflicts, *phenotype.depression.conflicts),
         warnings=(
             *_label_warnings("agitation", phenotype.agitation, people),
             *_label_warnings("PHQ-8", phenotype.depression, people),
         ),
     )
+    return cohort if options.sites else with_simulated_sites(cohort)
 
 
 def _all_takes(tree: Tree) -> list[_Take]:
@@ -177,3 +293,20 @@ def _label_warnings(label: str, answers: Answers, people: dict[str, list[_Take]]
             "If that is most of them, check that the ids have kept their leading zeros."
         ]
     return []
+
+
+def with_simulated_sites(cohort: Cohort) -> Cohort:
+    """Partition people into five sites with the paper's proportions as the odds.
+
+    A person's site depends on their own id alone. Exact sizes would let one person's presence move others
+    between sites, which the privacy accounting does not allow for.
+    """
+    bounds = list(accumulate(BRIDGE2AI_SITE_SIZES))
+
+    def site(person: str) -> str:
+        draw = int.from_bytes(hashlib.sha256(f"site {person}".encode()).digest()) % bounds[-1]
+        return f"simulated-{bisect(bounds, draw) + 1}"
+
+    warning = "The release names no sites, so these are simulated. Give real ones in a sites.csv."
+    people = tuple(replace(person, site=site(person.id)) for person in cohort.participants)
+    return replace(cohort, participants=people, simulated_sites=True).warned(warning)

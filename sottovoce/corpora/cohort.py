@@ -1,6 +1,7 @@
 """What every reader returns: people, their recordings and their labels, with no audio loaded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 from sottovoce.audio.sources import Source
@@ -52,4 +53,21 @@ class Cohort:
     warnings: tuple[str, ...] = ()  # no id or file name, but true counts: never sent from a real site
     local_notes: tuple[str, ...] = ()  # these do name ids and files, and like ``skipped`` go in no report
     synthetic: bool = False
-    simulated_sites: bool = False  # the reader dealt people into sites, for want of real ones
+    simulated_sites: bool = False  # the reader partitioned people into sites, for want of real ones
+
+    @property
+    def recordings(self) -> list[Recording]:
+        """Everybody's recordings."""
+        return [recording for person in self.participants for recording in person.recordings]
+
+    def warned(self, *warnings: str) -> "Cohort":
+        """Return the cohort with more warnings."""
+        return replace(self, warnings=(*self.warnings, *warnings))
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What a layout is told beside the folder. ``read_corpus`` describes each."""
+
+    sites: Path | None
+    time_corrections: bool

@@ -5,12 +5,13 @@ from collections import defaultdict
 from pathlib import Path
 
 from sottovoce.audio.sources import AudioFile
-from sottovoce.corpora.cohort import Cohort, Participant, Recording, Skipped
+from sottovoce.corpora.cohort import Cohort, Participant, ReadOptions, Recording, Skipped
 from sottovoce.corpora.labels import age_of, counted, sex_of
-from sottovoce.corpora.tables import Row, read_table
+from sottovoce.corpora.tables import read_table
 from sottovoce.corpora.tree import Tree
 from sottovoce.errors import SottovoceError
 
+NAME = "CREMA-D"
 _CLIP = re.compile(r"(?P<actor>\d{4})_(?P<sentence>[A-Z]{3})_(ANG|DIS|FEA|HAP|NEU|SAD)_[A-Z]{1,2}", re.I)
 _FIRST_ROW_WITH_VIDEO = 200_000
 _LARGEST_POINTER_BYTES = 200
@@ -35,10 +36,10 @@ def matches(tree: Tree) -> bool:
     return bool(tree.audio(_CLIP))
 
 
-def read(tree: Tree) -> Cohort:
+def read(tree: Tree, options: ReadOptions) -> Cohort:
     """Read the clips, the votes and the actors' demographics."""
-    votes, actors = _votes(tree), _actors(tree)
-    clips = _clips(tree)
+    votes, clips, table = _votes(tree), _clips(tree), tree.table("VideoDemographics")
+    actors = {row.text("ActorID"): row for row in read_table(table, ["ActorID"]).rows} if table else {}
     people: dict[str, list[Recording]] = defaultdict(list)
     for stem, (match, path) in sorted(clips.items()):
         people[match["actor"]].append(
@@ -49,11 +50,17 @@ def read(tree: Tree) -> Cohort:
                 transcript=_SENTENCES.get(match["sentence"].upper()),
             )
         )
+    participants = (
+        Participant(id=actor, recordings=tuple(recordings), sex=sex_of(row, "Sex"), age=age_of(row))
+        if (row := actors.get(actor))
+        else Participant(id=actor, recordings=tuple(recordings))
+        for actor, recordings in people.items()
+    )
     unrated = len(clips.keys() - votes.keys())
     return Cohort(
-        name="CREMA-D",
+        name=NAME,
         layout="crema-d",
-        participants=tuple(_participant(actor, own, actors.get(actor)) for actor, own in people.items()),
+        participants=tuple(participants),
         skipped=tuple(
             Skipped(stem, "it has votes but no audio. Download the corpus again.")
             for stem in sorted(votes.keys() - clips.keys())
@@ -92,13 +99,3 @@ def _votes(tree: Tree) -> dict[str, float]:
             if angry is not None:
                 votes[(row.text("fileName") or "").upper()] = 4 * angry / raters
     return votes
-
-
-def _actors(tree: Tree) -> dict[str | None, Row]:
-    path = tree.table("VideoDemographics")
-    return {row.text("ActorID"): row for row in read_table(path, ["ActorID"]).rows} if path else {}
-
-
-def _participant(actor: str, recordings: list[Recording], row: Row | None) -> Participant:
-    sex, age = (sex_of(row, "Sex"), age_of(row)) if row else (None, None)
-    return Participant(id=actor, recordings=tuple(recordings), sex=sex, age=age)

@@ -1,24 +1,37 @@
 """DAIC-WOZ and E-DAIC, which share a layout and many of their people."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from sottovoce.audio.decode import stated_seconds
 from sottovoce.audio.sources import AudioFile
-from sottovoce.corpora.cohort import Cohort, Participant, Recording, Skipped
-from sottovoce.corpora.daic_labels import EXTENDED_FILES, WOZ_FILES, Labels, read_labels
-from sottovoce.corpora.labels import counted
-from sottovoce.corpora.tables import TABLE_SUFFIXES, Table, read_table
+from sottovoce.corpora.cohort import Cohort, Participant, ReadOptions, Recording, Sex, Skipped
+from sottovoce.corpora.labels import PHQ8_HIGHEST, counted, depressed, settled, sex_of
+from sottovoce.corpora.tables import TABLE_SUFFIXES, Row, Table, read_table
 from sottovoce.corpora.tree import Tree
-from sottovoce.corpora.turns import grouped, participant_turns
 from sottovoce.errors import SottovoceError
 
+NAME = "DAIC-WOZ, E-DAIC"
 # Faults that users of DAIC-WOZ have published, in seconds: how far a transcript runs ahead of its
 # audio, and when somebody else was in the room.
 OFFSETS = {318: 34.319917, 321: 3.8379167, 341: 6.1892, 362: 16.8582}
 INTERRUPTIONS = {373: (395.0, 428.0), 444: (286.0, 387.0)}
 
+PHQ8_ITEMS = ("NoInterest", "Depressed", "Sleep", "Tired", "Appetite", "Failure", "Concentrating", "Moving")
+_WOZ_FILES = {f"{split}_split_Depression_AVEC2017": split for split in ("train", "dev", "test")} | {
+    "full_test_split": "test"
+}
+_EXTENDED_FILES = {f"{split}_split": split for split in ("train", "dev", "test")}
+_NOT_INTERVIEW = re.compile(r"[<\[]\s*sync(h|ing|hing)?\s*[>\]]|scrubbed_entry", re.I)
+_NOT_WORDS = re.compile(r"<[^>]*>|\[[^\]]*\]|\bxxx+\b", re.I)
+_LATEST_SECONDS = 1e9
+_SLACK_SECONDS = 0.5  # a last turn may run a little past the audio
+_SHORTEST_PIECE_SECONDS = 0.1
+_SEX_CODES: dict[str | None, Sex] = {"0": "female", "0.0": "female", "1": "male", "1.0": "male"}
 _AUDIO = re.compile(r"(\d{3})_AUDIO", re.I)
 _FIRST_EXTENDED_SESSION = 600
 _RECORDING_SECONDS = 5.0  # most turns are a word or two, too short to stand alone
@@ -33,117 +46,228 @@ _WARNINGS = {
     "unlabelled": "There is no label for {}.",
 }
 
+Span = tuple[float, float]
+Faults = dict[str, str | None]  # keys of _WARNINGS, each with any detail for the site
+
+
+@dataclass
+class _Labels:
+    """Everything that the split files say about one person."""
+
+    splits: set[str] = field(default_factory=set)
+    sex: Sex | None = None
+    from_scores: list[tuple[Row, int]] = field(default_factory=list)
+    stated: list[tuple[Row, int]] = field(default_factory=list)
+
+    @property
+    def split(self) -> Literal["train", "test"] | None:
+        """Hold out both the development and the test split, since test labels are often withheld."""
+        return None if not self.splits else "train" if self.splits == {"train"} else "test"
+
+    @property
+    def depression(self) -> int | Skipped | None:
+        """Derive the label from the score. The stated label has known errors, and serves only without one."""
+        answers = self.from_scores or self.stated
+        return settled(answers, "person's label") if answers else None
+
+    def faults(self) -> Faults:
+        """Say what is amiss in the split files."""
+        faults: Faults = {}
+        if len(self.splits) > 1:
+            faults["two splits"] = f"listed in {' and '.join(sorted(self.splits))}"
+        if not isinstance(label := self.depression, int):
+            faults["unlabelled"] = None
+        elif overruled := [row for row, stated in self.stated if stated != label]:
+            faults["corrected"] = f"the score overrules the stated label ({overruled[0].place})"
+        return faults
+
+
+@dataclass(frozen=True)
+class _Turn:
+    """What the participant said, and when. Cutting something out can leave it several spans."""
+
+    spans: tuple[Span, ...]
+    text: str
+
+    @property
+    def seconds(self) -> float:
+        """The time that the spans cover."""
+        return sum(end - start for start, end in self.spans)
+
 
 def matches(tree: Tree) -> bool:
     """Say whether a folder holds DAIC-WOZ or E-DAIC."""
-    return bool(tree.audio(_AUDIO)) or any(map(tree.table, WOZ_FILES))
+    return bool(tree.audio(_AUDIO)) or any(map(tree.table, _WOZ_FILES))
 
 
-def read(tree: Tree, *, time_corrections: bool = True) -> Cohort:
+def read(tree: Tree, options: ReadOptions) -> Cohort:
     """Read each interview as several recordings of the participant alone."""
     audio = {int(name[1]): path for name, path in tree.audio(_AUDIO)}
     if not audio:
         raise SottovoceError(
             f"{tree.root}: has DAIC split files but no <id>_AUDIO.wav. Unpack the session archives there."
         )
-    extended = any(map(tree.table, EXTENDED_FILES)) or max(audio) >= _FIRST_EXTENDED_SESSION
-    labels = read_labels(tree, extended=extended)
-    reader = _Sessions(tree, time_corrections)
+    extended = any(map(tree.table, _EXTENDED_FILES)) or max(audio) >= _FIRST_EXTENDED_SESSION
+    labels = _read_labels(tree, extended=extended)
+    people, skipped, notes, counts = [], [], [], Counter[str]()
     for session, path in sorted(audio.items()):
-        reader.add(session, path, labels.get(session, Labels()))
-    absent = [
+        known, name = labels.get(session, _Labels()), tree.name_of(path)
+        label, faults = known.depression, known.faults()
+        if isinstance(label, Skipped):
+            skipped.append(label)
+            label = None
+        try:
+            groups = _turn_groups(tree, session, path, options, faults)
+        except SottovoceError as error:
+            skipped.append(Skipped(name, str(error)))
+        else:
+            recordings = tuple(
+                Recording(
+                    source=AudioFile(path, group.spans),
+                    name=f"{name}, from {group.spans[0][0]:.1f} s",
+                    depression=label,
+                    transcript=group.text or None,
+                )
+                for group in groups
+            )
+            people.append(
+                Participant(id=str(session), recordings=recordings, sex=known.sex, split=known.split)
+            )
+        counts.update(list(faults))
+        notes += [f"Session {session}: {detail}." for detail in faults.values() if detail]
+    skipped += [
         Skipped(f"{session}_P", f"it is in a split file, but has no {session}_AUDIO.wav. Unpack its archive.")
         for session in sorted(labels.keys() - audio.keys())
     ]
     return Cohort(
         name="E-DAIC" if extended else "DAIC-WOZ",
         layout="e-daic" if extended else "daic-woz",
-        participants=tuple(reader.people),
-        skipped=(*reader.skipped, *absent),
-        warnings=tuple(_WARNINGS[kind].format(counted(n, "interview")) for kind, n in reader.faults.items()),
-        local_notes=tuple(reader.notes),
+        participants=tuple(people),
+        skipped=tuple(skipped),
+        warnings=tuple(_WARNINGS[kind].format(counted(n, "interview")) for kind, n in counts.items()),
+        local_notes=tuple(notes),
     )
 
 
-class _Sessions:
-    """Gathers people, with what had to be corrected or left out on the way."""
+def _turn_groups(tree: Tree, session: int, audio: Path, options: ReadOptions, faults: Faults) -> list[_Turn]:
+    """Return the turns, a recording's worth at a time, and add to ``faults`` what had to be corrected."""
+    table = _transcript(tree, session)
+    # A recogniser's times come from the audio itself, so they need no offset.
+    offset = OFFSETS.get(session, 0.0) if options.time_corrections and table.has("speaker") else 0.0
+    cuts = [INTERRUPTIONS[session]] if session in INTERRUPTIONS else []
+    turns, dropped = _participant_turns(table, offset=offset, cuts=cuts, audio_seconds=stated_seconds(audio))
+    if not turns:
+        raise SottovoceError("its transcript has no participant turn within the audio. Check the two files.")
+    if offset:
+        faults["offset"] = f"{offset} s was added to the transcript's times"
+    for start, end in cuts:
+        faults["interrupted"] = f"{start:g} to {end:g} s was cut"
+    if dropped:
+        faults["bad times"] = f"{counted(dropped, 'transcript row')} dropped for impossible times"
+    if not table.has("speaker"):
+        faults["no speakers"] = None
+    return _grouped(turns, _RECORDING_SECONDS)
 
-    def __init__(self, tree: Tree, time_corrections: bool) -> None:
-        self._tree = tree
-        self._offsets = OFFSETS if time_corrections else {}
-        self.people: list[Participant] = []
-        self.skipped: list[Skipped] = []
-        self.notes: list[str] = []
-        self.faults: Counter[str] = Counter()
 
-    def add(self, session: int, audio: Path, labels: Labels) -> None:
-        name, label = self._tree.name_of(audio), self._label(session, labels)
-        try:
-            recordings = self._recordings(session, audio, label)
-        except SottovoceError as error:
-            self.skipped.append(Skipped(name, str(error)))
-            return
-        self.people.append(
-            Participant(id=str(session), recordings=recordings, sex=labels.sex, split=labels.split)
+def _transcript(tree: Tree, session: int) -> Table:
+    """Prefer a transcript that names the speakers, where a site has both kinds."""
+    paths = tree.named(*(f"{session}_transcript{suffix}" for suffix in TABLE_SUFFIXES))
+    if not paths:
+        raise SottovoceError(
+            f"it has no {session}_TRANSCRIPT.csv, so the participant's speech cannot be told from the "
+            "interviewer's. Unpack its archive again."
         )
+    tables = [read_table(path, ["start_time"], quoted=False) for path in paths]
+    table = max(tables, key=lambda table: table.has("speaker"))
+    if not table.has("speaker") and not table.has("end_time"):
+        raise SottovoceError(f"{table.path}: has no column 'speaker'. Restore the original file.")
+    return table
 
-    def _note(self, fault: str, session: int, detail: str | None = None) -> None:
-        self.faults[fault] += 1
-        if detail:
-            self.notes.append(f"Session {session}: {detail}.")
 
-    def _label(self, session: int, labels: Labels) -> int | None:
-        if len(labels.splits) > 1:
-            self._note("two splits", session, f"listed in {' and '.join(sorted(labels.splits))}")
-        if row := labels.corrected:
-            self._note("corrected", session, f"the score overrules the stated label ({row.place})")
-        label = labels.depression
-        if isinstance(label, int):
-            return label
-        self._note("unlabelled", session)
-        self.skipped += [label] if label else []
+def _read_labels(tree: Tree, *, extended: bool) -> dict[int, _Labels]:
+    """Read whichever split files are there. E-DAIC moves people between splits, so its own files decide."""
+    people: dict[int, _Labels] = defaultdict(_Labels)
+    splits = _EXTENDED_FILES if extended and any(map(tree.table, _EXTENDED_FILES)) else _WOZ_FILES
+    for stem in (*_WOZ_FILES, *_EXTENDED_FILES, "Detailed_PHQ8_Labels"):
+        path = tree.table(stem)
+        for row in read_table(path, ["Participant_ID"]).rows if path else ():
+            session = row.number("Participant_ID", 0, 999)
+            if session is None:
+                raise row.error("Participant_ID is blank. Fill it in, or remove the row.")
+            labels = people[int(session)]
+            labels.splits |= {splits[stem]} if stem in splits else set()
+            coded = _SEX_CODES.get(row.answer("Gender")) if stem in _WOZ_FILES else None
+            labels.sex = labels.sex or sex_of(row, "Gender") or coded
+            _add_label(labels, row)
+    return dict(people)
+
+
+def _add_label(labels: _Labels, row: Row) -> None:
+    totals = [row.number(column, 0, PHQ8_HIGHEST) for column in ("PHQ8_Score", "PHQ_Score", "PHQ_8Total")]
+    total = next((value for value in totals if value is not None), None)
+    if total is None:
+        items = [points for item in PHQ8_ITEMS if (points := row.number(f"PHQ8_{item}", 0, 3)) is not None]
+        total = sum(items) if len(items) == len(PHQ8_ITEMS) else None
+    if (label := depressed(total)) is not None:
+        labels.from_scores.append((row, label))
+    stated = (row.yes_no(column) for column in ("PHQ8_Binary", "PHQ_Binary"))
+    labels.stated += [(row, value) for value in stated if value is not None]
+
+
+def _participant_turns(
+    table: Table, *, offset: float, cuts: Iterable[Span], audio_seconds: float | None
+) -> tuple[list[_Turn], int]:
+    """Return the turns in order, and the number of rows dropped for impossible times.
+
+    ``offset`` is added to every time. ``cuts``, and whatever the interviewer says over the participant,
+    are cut out. A recogniser's transcript has no speakers, so all of its rows count as the participant's.
+    """
+    has_speakers, removed = table.has("speaker"), list(cuts)
+    timed: list[tuple[Span, str]] = []
+    dropped = 0
+    for row in table.rows:
+        span, text = _span(row, offset), row.text("value", "text") or ""
+        if _NOT_INTERVIEW.search(text) or (has_speakers and row.answer("speaker") != "participant"):
+            removed += [span] if span else []
+        elif (
+            span is None
+            or (audio_seconds is not None and span[1] > audio_seconds + _SLACK_SECONDS)
+            or (not has_speakers and timed and span[0] < timed[-1][0][1])
+        ):
+            dropped += 1
+        else:
+            timed.append((span, " ".join(_NOT_WORDS.sub(" ", text).split())))
+    turns = (_Turn(_without(span, removed), text) for span, text in sorted(timed))
+    return [turn for turn in turns if turn.spans], dropped
+
+
+def _grouped(turns: list[_Turn], seconds: float) -> list[_Turn]:
+    """Join successive turns until each group has this much speech. The gaps between them stay out."""
+    groups: list[_Turn] = []
+    for turn in turns:
+        groups.append(_joined(groups.pop(), turn) if groups and groups[-1].seconds < seconds else turn)
+    if len(groups) > 1 and groups[-1].seconds < seconds:
+        groups[-2:] = [_joined(*groups[-2:])]
+    return groups
+
+
+def _joined(first: _Turn, second: _Turn) -> _Turn:
+    return _Turn(first.spans + second.spans, f"{first.text} {second.text}".strip())
+
+
+def _span(row: Row, offset: float) -> Span | None:
+    try:
+        start = row.number("start_time", 0, _LATEST_SECONDS)
+        end = row.number("stop_time" if row.text("stop_time") else "end_time", 0, _LATEST_SECONDS)
+    except SottovoceError:
         return None
+    return None if start is None or end is None or end <= start else (start + offset, end + offset)
 
-    def _recordings(self, session: int, audio: Path, label: int | None) -> tuple[Recording, ...]:
-        table, seconds = self._transcript(session), stated_seconds(audio)
-        # A recogniser's times come from the audio itself, so they need no offset.
-        offset = self._offsets.get(session, 0.0) if table.has("speaker") else 0.0
-        cuts = [INTERRUPTIONS[session]] if session in INTERRUPTIONS else []
-        turns, dropped = participant_turns(table, offset=offset, cuts=cuts, audio_seconds=seconds)
-        if not turns:
-            raise SottovoceError(
-                "its transcript has no participant turn within the audio. Check the two files."
-            )
-        if offset:
-            self._note("offset", session, f"{offset} s was added to the transcript's times")
-        for start, end in cuts:
-            self._note("interrupted", session, f"{start:g} to {end:g} s was cut")
-        if dropped:
-            self._note(
-                "bad times", session, f"{counted(dropped, 'transcript row')} dropped for impossible times"
-            )
-        if not table.has("speaker"):
-            self._note("no speakers", session)
-        return tuple(
-            Recording(
-                source=AudioFile(audio, group.spans),
-                name=f"{self._tree.name_of(audio)}, from {group.spans[0][0]:.1f} s",
-                depression=label,
-                transcript=group.text or None,
-            )
-            for group in grouped(turns, _RECORDING_SECONDS)
-        )
 
-    def _transcript(self, session: int) -> Table:
-        """Prefer a transcript that names the speakers, where a site has both kinds."""
-        paths = self._tree.named(*(f"{session}_transcript{suffix}" for suffix in TABLE_SUFFIXES))
-        if not paths:
-            raise SottovoceError(
-                f"it has no {session}_TRANSCRIPT.csv, so the participant's speech cannot be told from the "
-                "interviewer's. Unpack its archive again."
-            )
-        tables = [read_table(path, ["start_time"], quoted=False) for path in paths]
-        table = max(tables, key=lambda table: table.has("speaker"))
-        if not table.has("speaker") and not table.has("end_time"):
-            raise SottovoceError(f"{table.path}: has no column 'speaker'. Restore the original file.")
-        return table
+def _without(span: Span, cuts: list[Span]) -> tuple[Span, ...]:
+    start, end = span
+    pieces = []
+    for first, last in sorted(cut for cut in cuts if cut[0] < span[1] and cut[1] > span[0]):
+        pieces.append((start, first))
+        start = max(start, last)
+    return tuple(piece for piece in (*pieces, (start, end)) if piece[1] - piece[0] >= _SHORTEST_PIECE_SECONDS)

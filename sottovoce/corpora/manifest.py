@@ -39,13 +39,13 @@ def read_manifest(path: Path) -> Cohort:
     return Cohort(
         name="manifest",
         layout="manifest",
-        participants=tuple(_participant(person, own) for person, own in people.items()),
+        participants=tuple(_participant(person, listed) for person, listed in people.items()),
         skipped=tuple(skipped),
         warnings=(*_column_warnings(table), *_people_warnings(people), *_label_warnings(table)),
         local_notes=tuple(
             f"Participant {person} is listed at {' and '.join(sorted(sites))}, and is kept at {min(sites)}."
-            for person, own in people.items()
-            if len(sites := _sites(own)) > 1
+            for person, listed in people.items()
+            if len(sites := _sites(listed)) > 1
         ),
     )
 

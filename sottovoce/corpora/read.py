@@ -1,4 +1,8 @@
-"""Tell a corpus's layout and read it."""
+"""Tell a corpus's layout and read it.
+
+A layout is a module with ``NAME``, ``matches(tree) -> bool`` and ``read(tree, options) -> Cohort``, listed
+in ``LAYOUTS``.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -8,25 +12,25 @@ from types import ModuleType
 
 from sottovoce.audio.decode import AUDIO_SUFFIXES
 from sottovoce.corpora import androids, bridge2ai, cremad, daic, transcripts
-from sottovoce.corpora.cohort import Cohort
+from sottovoce.corpora.cohort import Cohort, ReadOptions
 from sottovoce.corpora.manifest import read_manifest
-from sottovoce.corpora.overlap import kept_apart
-from sottovoce.corpora.sites import with_mapped_sites, with_simulated_sites
+from sottovoce.corpora.sites import kept_apart, with_mapped_sites
 from sottovoce.corpora.tables import TABLE_SUFFIXES
 from sottovoce.corpora.tree import SYNTHETIC_MARKER, Tree
 from sottovoce.errors import SottovoceError
 
-_READERS = (bridge2ai, androids, daic, cremad)
+LAYOUTS = (bridge2ai, androids, daic, cremad)
 _ARCHIVES = (".zip", ".gz", ".tgz", ".tar", ".7z", ".rar")
 
 
 def read_corpus(path: Path, *, sites: Path | None = None, time_corrections: bool = True) -> Cohort:
     """Read a manifest, or a folder in any known layout. No audio is decoded.
 
-    ``sites`` is a table of participant and site; the default is a ``sites.csv`` at the top of the folder.
-    Without ``time_corrections``, the known offsets are not added to DAIC-WOZ transcripts.
+    Args:
+        sites: A table of participant and site. The default is a ``sites.csv`` at the top of the folder.
+        time_corrections: Whether the known offsets are added to DAIC-WOZ transcripts.
     """
-    return _read(path, _recognise(path), sites, time_corrections)
+    return _read(path, _open(path), ReadOptions(sites, time_corrections))
 
 
 def read_corpora(
@@ -41,7 +45,8 @@ def read_corpora(
         raise SottovoceError(
             f"{sites}: a site mapping is for one corpus. Put it in that corpus's folder as sites.csv."
         )
-    cohorts = kept_apart([(path, _read(path, kind, sites, time_corrections)) for path, kind in found])
+    options = ReadOptions(sites, time_corrections)
+    cohorts = kept_apart([(path, _read(path, corpus, options)) for path, corpus in found])
     names = Counter(cohort.name for cohort in cohorts)
     return [
         replace(cohort, name=f"{cohort.name} {number}") if names[cohort.name] > 1 else cohort
@@ -49,21 +54,16 @@ def read_corpora(
     ]
 
 
-_Recognised = Path | tuple[Tree, list[ModuleType]]  # a manifest, or a folder and the readers that know it
-
-
-def _recognise(path: Path) -> _Recognised:
+def _open(path: Path) -> Path | Tree:
+    """Return a manifest, or else the folder's files."""
     try:
         if not path.exists():
             raise SottovoceError(f"{path}: does not exist. Give a corpus folder or a manifest.")
-        if not path.is_dir():
-            if path.suffix.lower() in (*AUDIO_SUFFIXES, *_ARCHIVES, ".parquet") or not path.is_file():
-                raise SottovoceError(f"{path}: is not a manifest. Give the folder of the unpacked corpus.")
-            return path
-        if manifest := _table_in(path, "manifest"):
-            return manifest
-        tree = Tree(path)
-        return tree, [reader for reader in _READERS if reader.matches(tree)]
+        if path.is_dir():
+            return _table_in(path, "manifest") or Tree(path)
+        if path.suffix.lower() in (*AUDIO_SUFFIXES, *_ARCHIVES, ".parquet") or not path.is_file():
+            raise SottovoceError(f"{path}: is not a manifest. Give the folder of the unpacked corpus.")
+        return path
     except OSError as error:
         raise SottovoceError(f"{path}: cannot be read ({error.strerror}). Check its permissions.") from error
 
@@ -78,45 +78,44 @@ def _table_in(folder: Path, stem: str) -> Path | None:
     return found[0] if found else None
 
 
-def _each_corpus(path: Path) -> list[tuple[Path, _Recognised]]:
-    kind = _recognise(path)
-    if isinstance(kind, Path) or len(kind[1]) < 2:
-        return [(path, kind)]
-    tree = kind[0]
-    inside = [file.parts[len(tree.root.parts) :] for file in tree.files]
-    folders = sorted({path / parts[0] for parts in inside if len(parts) > 1})
-    corpora = (corpus for folder in folders for corpus in _each_corpus(folder))
-    return [(folder, own) for folder, own in corpora if isinstance(own, Path) or own[1]] or [(path, kind)]
+def _layouts(tree: Tree) -> list[ModuleType]:
+    return [layout for layout in LAYOUTS if layout.matches(tree)]
 
 
-def _read(path: Path, kind: _Recognised, sites: Path | None, time_corrections: bool) -> Cohort:
-    if isinstance(kind, Path):
-        cohort, synthetic = read_manifest(kind), kind.with_name(SYNTHETIC_MARKER).is_file()
+def _each_corpus(path: Path) -> list[tuple[Path, Path | Tree]]:
+    corpus = _open(path)
+    if isinstance(corpus, Path) or len(_layouts(corpus)) < 2:
+        return [(path, corpus)]
+    tops = {path / name.split("/")[0] for name in map(corpus.name_of, corpus.files) if "/" in name}
+    inside = (found for folder in sorted(tops) for found in _each_corpus(folder))
+    return [(at, part) for at, part in inside if isinstance(part, Path) or _layouts(part)] or [(path, corpus)]
+
+
+def _read(path: Path, corpus: Path | Tree, options: ReadOptions) -> Cohort:
+    if isinstance(corpus, Path):
+        cohort, synthetic = read_manifest(corpus), corpus.with_name(SYNTHETIC_MARKER).is_file()
     else:
-        tree, reader = kind[0], _only_reader(path, *kind)
-        cohort = daic.read(tree, time_corrections=time_corrections) if reader is daic else reader.read(tree)
-        synthetic, sites = bool(tree.named(SYNTHETIC_MARKER)), sites or _table_in(path, "sites")
+        options = replace(options, sites=options.sites or _table_in(path, "sites"))
+        cohort = _only_layout(path, corpus).read(corpus, options)
+        synthetic = bool(corpus.named(SYNTHETIC_MARKER))
     if not cohort.participants:
         example = "".join(f" For example, {skip.item}: {skip.reason}" for skip in cohort.skipped[:1])
         raise SottovoceError(f"{path}: looks like {cohort.name}, but has no usable recording.{example}")
-    if sites:
-        cohort = with_mapped_sites(cohort, sites)
-    elif cohort.layout == "bridge2ai-voice":
-        cohort = with_simulated_sites(cohort)
-    cohort = transcripts.with_transcripts(cohort, transcripts.load(transcripts.transcripts_path(path)))
-    return replace(cohort, synthetic=synthetic)
+    if options.sites:
+        cohort = with_mapped_sites(cohort, options.sites)
+    return replace(transcripts.with_transcripts(cohort, path), synthetic=synthetic)
 
 
-def _only_reader(path: Path, tree: Tree, readers: list[ModuleType]) -> ModuleType:
-    if len(readers) > 1:
+def _only_layout(path: Path, tree: Tree) -> ModuleType:
+    layouts = _layouts(tree)
+    if len(layouts) > 1:
         raise SottovoceError(f"{path}: holds several corpora. Give the folder of one of them.")
-    if readers:
-        return readers[0]
-    manifests = [file for file in tree.files if file.stem.lower() == "manifest"]
-    if manifests:
+    if layouts:
+        return layouts[0]
+    if manifests := [file for file in tree.files if file.stem.lower() == "manifest"]:
         cure = f"Give the manifest itself, such as {path / tree.name_of(manifests[0])}."
     elif any(file.suffix.lower() in _ARCHIVES for file in tree.files):
         cure = "Unpack its archives first."
     else:
         cure = "Describe it in a manifest.csv with the columns path and participant."
-    raise SottovoceError(f"{path}: is not Bridge2AI-Voice, Androids, DAIC-WOZ, E-DAIC or CREMA-D. {cure}")
+    raise SottovoceError(f"{path}: is none of {', '.join(layout.NAME for layout in LAYOUTS)}. {cure}")

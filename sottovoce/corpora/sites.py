@@ -1,17 +1,16 @@
-"""Which site each person belongs to."""
+"""One site for each person: at two, each would promise them its own epsilon."""
 
-import hashlib
-from bisect import bisect
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
-from itertools import accumulate
+from itertools import combinations
 from pathlib import Path
 
-from sottovoce.corpora.cohort import Cohort, Skipped
+from sottovoce.audio.sources import AudioFile
+from sottovoce.corpora.cohort import Cohort, Participant, Skipped
 from sottovoce.corpora.labels import counted
 from sottovoce.corpora.tables import Row, read_table, same_text
-from sottovoce.errors import SottovoceError
-
-BRIDGE2AI_SITE_SIZES = (198, 167, 156, 152, 160)  # as the MP-IB paper reports them
+from sottovoce.errors import SottovoceError, UnusableAudioError
 
 
 def with_mapped_sites(cohort: Cohort, mapping: Path) -> Cohort:
@@ -29,36 +28,9 @@ def with_mapped_sites(cohort: Cohort, mapping: Path) -> Cohort:
         raise SottovoceError(
             f"{mapping}: names nobody in the corpus. Check that the ids have kept their leading zeros."
         )
-    unplaced = (
-        [f"The site mapping leaves out {counted(len(skipped), 'person', 'people')}."] if skipped else []
-    )
-    return replace(
-        cohort,
-        participants=tuple(placed),
-        skipped=(*cohort.skipped, *skipped),
-        warnings=(*cohort.warnings, *unplaced),
-    )
-
-
-def with_simulated_sites(cohort: Cohort) -> Cohort:
-    """Deal people into five sites with the paper's proportions as the odds.
-
-    A person's site depends on their own id alone. Exact sizes would let one person's presence move others
-    between sites, which the privacy accounting does not allow for.
-    """
-    bounds = list(accumulate(BRIDGE2AI_SITE_SIZES))
-
-    def site(person: str) -> str:
-        draw = int.from_bytes(hashlib.sha256(f"site {person}".encode()).digest()) % bounds[-1]
-        return f"simulated-{bisect(bounds, draw) + 1}"
-
-    warning = "The release names no sites, so these are simulated. Give real ones in a sites.csv."
-    return replace(
-        cohort,
-        participants=tuple(replace(person, site=site(person.id)) for person in cohort.participants),
-        warnings=(*cohort.warnings, warning),
-        simulated_sites=True,
-    )
+    if skipped:
+        cohort = cohort.warned(f"The site mapping leaves out {counted(len(skipped), 'person', 'people')}.")
+    return replace(cohort, participants=tuple(placed), skipped=(*cohort.skipped, *skipped))
 
 
 def _key(person: str) -> str:
@@ -76,7 +48,57 @@ def _read_mapping(path: Path) -> dict[str, str]:
             if first.text("site") != row.text("site"):
                 raise SottovoceError(
                     f"{first.place} and line {row.line}: one person is at two sites, "
-                    "and would spend the privacy "
-                    "budget of both. Keep one of the rows."
+                    "and would spend the privacy budget of both. Keep one of the rows."
                 )
     return {person: same_text(row.text("site") or "") for person, row in rows.items()}
+
+
+_WHY = "A person at two sites would lose more privacy than either site reports."
+
+
+def kept_apart(corpora: Sequence[tuple[Path, Cohort]]) -> list[Cohort]:
+    """Refuse corpora that are known to share people, and warn of those that might."""
+    cohorts = [cohort for _, cohort in corpora]
+    for (_, (first_path, first)), (index, (path, cohort)) in combinations(enumerate(corpora), 2):
+        if fault := _shared_by_design(first, cohort) or _shared_audio(first, cohort):
+            raise SottovoceError(f"{first_path} and {path}: {fault} {_WHY} Use only one of them.")
+        if shared := len(_same_ids(first, cohort)):
+            warning = (
+                f"{counted(shared, 'participant id is', 'participant ids are')} also used in another corpus. "
+                f"They count as different people, so check that they are. {_WHY}"
+            )
+            cohorts[index] = cohorts[index].warned(warning)
+    return cohorts
+
+
+def _shared_by_design(first: Cohort, second: Cohort) -> str | None:
+    layouts = {first.layout, second.layout}
+    if layouts == {"daic-woz", "e-daic"}:
+        return "E-DAIC contains the DAIC-WOZ interviews."
+    if layouts == {"bridge2ai-voice"}:
+        return "each release of Bridge2AI-Voice contains the people of earlier ones, sometimes under new ids."
+    if len(layouts) == 1 and first.layout != "manifest":
+        return f"both are {first.name}."
+    return None
+
+
+def _shared_audio(first: Cohort, second: Cohort) -> str | None:
+    ours, theirs = (
+        {(r.source.path.resolve(), r.source.spans) for r in c.recordings if isinstance(r.source, AudioFile)}
+        for c in (first, second)
+    )
+    copied = any(_digests(one) & _digests(other) for one, other in _same_ids(first, second))
+    return "they hold some of the same recordings." if copied or ours & theirs else None
+
+
+def _same_ids(first: Cohort, second: Cohort) -> list[tuple[Participant, Participant]]:
+    people = {person.id: person for person in first.participants}
+    return [(people[person.id], person) for person in second.participants if person.id in people]
+
+
+def _digests(person: Participant) -> set[str]:
+    digests = set()
+    for recording in person.recordings:
+        with suppress(UnusableAudioError):
+            digests.add(recording.source.digest())
+    return digests

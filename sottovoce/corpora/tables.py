@@ -151,16 +151,14 @@ def read_table(path: Path, required: Sequence[str], *, quoted: bool = True) -> T
 
 def read_rows(path: Path) -> list[Row]:
     """Read a table with no header. Its columns are named by number, from "1"."""
-    readings = {delimiter: list(reading) for delimiter, reading in _readings(path, quoted=True)}
-    widths = {key: sum(len(cells) > 1 for _, cells in records) for key, records in readings.items()}
-    delimiter = max(reversed(widths), key=widths.__getitem__, default=",")  # on a tie, commas are decimal
-    records = [record for record in readings.get(delimiter, []) if record[1]]
+    readings = [(delimiter, list(records)) for delimiter, records in _readings(path, quoted=True)][::-1]
+    delimiter, records = max(readings, key=lambda reading: sum(len(cells) > 1 for _, cells in reading[1]))
     header = [str(number + 1) for number in range(max((len(cells) for _, cells in records), default=0))]
     return list(_table(path, header, records, delimiter).rows)
 
 
 def _readings(path: Path, quoted: bool) -> Iterator[tuple[str, Records]]:
-    """Yield each way to read the file: a sheet at a time, or a delimiter at a time."""
+    """Yield a sheet at a time, or the text under each delimiter. The header then shows which is meant."""
     if workbooks.is_workbook(path):
         for name, sheet in workbooks.sheets(path, LARGEST_TABLE_BYTES):
             yield f"sheet {name}", _tidied(sheet)
@@ -168,20 +166,17 @@ def _readings(path: Path, quoted: bool) -> Iterator[tuple[str, Records]]:
     text = read_text(path, max_bytes=LARGEST_TABLE_BYTES)
     for delimiter in _DELIMITERS:
         if delimiter == "\t" and not quoted:
-            lines = enumerate(text.split("\n"), 1)
-            yield (
-                delimiter,
-                _tidied((n, [_unwrapped(cell) for cell in line.split("\t")]) for n, line in lines),
-            )
+            rows = ([_unwrapped(cell) for cell in line.split("\t")] for line in text.split("\n"))
+            yield delimiter, _tidied(enumerate(rows, 1))
         elif delimiter == "," or delimiter in text:
-            yield delimiter, _tidied(_parsed(path, text, delimiter))
+            yield delimiter, _tidied(_parsed(text, delimiter))
 
 
 def _unwrapped(cell: str) -> str:
     return cell[1:-1].replace('""', '"') if len(cell) > 1 and cell[0] == cell[-1] == '"' else cell
 
 
-def _parsed(path: Path, text: str, delimiter: str) -> Records:
+def _parsed(text: str, delimiter: str) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), LARGEST_TABLE_BYTES))
     end = "\0"  # never in text, so it shows whether the last quotation mark was closed
     reader = csv.reader(io.StringIO(f"{text}\n{end}"), delimiter=delimiter, skipinitialspace=True)

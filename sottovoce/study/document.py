@@ -37,8 +37,9 @@ def read_document(path: Path) -> Document:
     """Read a YAML mapping. Keys may be in any letter case, with spaces or hyphens for underscores."""
     text = read_text(path, max_bytes=_MAX_BYTES).replace("\xa0", " ").expandtabs(2)
     try:
-        _refuse_deep_nesting(path, text)
         root = yaml.compose(text, yaml.SafeLoader)
+    except RecursionError as error:
+        raise _too_large(path) from error
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
         where = f"{path}, line {mark.line + 1}" if mark else str(path)
@@ -52,14 +53,6 @@ def read_document(path: Path) -> Document:
         raise SottovoceError(f"{path}, line {root.start_mark.line + 1}: a study is lines of key: value.")
     reader = _Reader(path)
     return Document(path, reader.value(root, ()), reader.lines)
-
-
-def _refuse_deep_nesting(path: Path, text: str) -> None:
-    depth = 0
-    for event in yaml.parse(text, yaml.SafeLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        if depth > _MAX_DEPTH:
-            raise _too_large(path)
 
 
 def _too_large(path: Path) -> SottovoceError:
@@ -82,9 +75,7 @@ class _Reader:
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, place)
         if isinstance(node, yaml.SequenceNode):
-            self.lines.update(
-                {(*place, index): item.start_mark.line + 1 for index, item in enumerate(node.value)}
-            )
+            self.lines |= {(*place, n): item.start_mark.line + 1 for n, item in enumerate(node.value)}
             return [self.value(item, (*place, index)) for index, item in enumerate(node.value)]
         # Numbers stay text for the schema to read, since YAML takes 010 for eight and 1:30 for ninety.
         if node.tag in _TYPED_TAGS:
@@ -93,7 +84,7 @@ class _Reader:
 
     def _mapping(self, node: yaml.MappingNode, place: Place) -> dict[str, Any]:
         merged: dict[str, Any] = {}
-        own: dict[str, Any] = {}
+        written: dict[str, Any] = {}
         for key_node, value_node in node.value:
             line = key_node.start_mark.line + 1
             if not isinstance(key_node, yaml.ScalarNode):
@@ -106,11 +97,11 @@ class _Reader:
                     f"{self._path}, line {line}: between braces a comma ends a value. Use a decimal point."
                 )
             key = "_".join(key_node.value.lower().replace("-", " ").split())
-            if key in own:
+            if key in written:
                 raise SottovoceError(
                     f"{self._path}, line {line}: {key} is already set on line {self.lines[(*place, key)]}. "
                     "Keep one of the two."
                 )
             self.lines[(*place, key)] = line
-            own[key] = self.value(value_node, (*place, key))
-        return merged | own
+            written[key] = self.value(value_node, (*place, key))
+        return merged | written

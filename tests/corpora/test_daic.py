@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sottovoce.corpora.daic_labels import PHQ8_ITEMS
+from sottovoce.corpora.daic import PHQ8_ITEMS
 from sottovoce.corpora.read import read_corpus
 from sottovoce.errors import SottovoceError
 from tests.audio.helpers import RATE, heard, quick, share_at, tone, write

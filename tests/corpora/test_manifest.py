@@ -10,6 +10,7 @@ from sottovoce.corpora import tables
 from sottovoce.corpora.manifest import manifest_items
 from sottovoce.corpora.read import read_corpus
 from sottovoce.errors import SottovoceError
+from sottovoce.files import read_text
 from tests.audio.helpers import quick
 from tests.corpora.helpers import FORMS, people, reasons, save
 
@@ -173,3 +174,10 @@ def test_answers_may_be_full_width_or_end_in_a_full_stop(tmp_path):
         tmp_path, "path,participant,sex,agitation,depression\na,1,Female.,\uff12.\uff15,Yes."
     ).participants
     assert (person.sex, person.recordings[0].agitation, person.recordings[0].depression) == ("female", 2.5, 1)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("text", ["name: Ça", "name: “q”\n", "path;é", "a,b\n" * 100_000 + "São"], ids=len)
+def test_a_single_accent_is_read_right_wherever_it_stands(tmp_path, text, encoding):
+    (tmp_path / "t").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "t", max_bytes=10**6) == text

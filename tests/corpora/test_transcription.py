@@ -6,8 +6,7 @@ import pytest
 
 from sottovoce.audio.sources import AudioFile
 from sottovoce.corpora.read import read_corpus
-from sottovoce.corpora.transcripts import transcripts_path
-from sottovoce.corpora.whisper import load_whisper, transcribe
+from sottovoce.corpora.transcripts import load_whisper, transcribe, transcripts_path
 from sottovoce.errors import SottovoceError
 from tests.audio.helpers import heard, shared, speech, tone, write
 from tests.corpora.helpers import save
@@ -60,3 +59,19 @@ def test_whisper_hears_a_real_sentence():
     pytest.importorskip("transformers")
     samples = heard(AudioFile(shared("cremad") / "AudioMP3/1001_DFA_NEU_XX.mp3"))
     assert "jacket" in load_whisper("openai/whisper-tiny", "en")(samples).lower()
+
+
+def test_damage_is_noticed_and_a_file_without_checksums_opens(corpus):
+    path = transcripts_path(corpus)
+    transcribe(read_corpus(corpus), path, lambda _: "good")
+    written = path.read_text()
+    for changed, message in [
+        (written.replace("good", "mood"), "line 2: is damaged"),
+        (written[:-70], "line 4: is damaged"),
+        (written.replace("digest_v1", "digest_v2"), "newer Sottovoce"),
+    ]:
+        path.write_text(changed)
+        with pytest.raises(SottovoceError, match=message):
+            texts(corpus)
+    path.write_text("\n".join(line.rsplit(",", 1)[0] for line in written.replace("good", "mood").split("\n")))
+    assert texts(corpus)[0] == "mood"

@@ -93,9 +93,9 @@ def _fold_rows(speakers: list[_Speaker], seed: int) -> list[tuple[str | None, ..
     rng = np.random.default_rng([seed, 5])
 
     def folds(members: list[_Speaker]) -> list[list[str]]:
-        dealt = sorted(members, key=lambda speaker: (speaker.group, rng.random()))
+        shuffled = sorted(members, key=lambda speaker: (speaker.group, rng.random()))
         return [
-            [f"fold{fold + 1}", *(f"'{speaker.stem}'" for speaker in dealt[fold::5])] for fold in range(5)
+            [f"fold{fold + 1}", *(f"'{speaker.stem}'" for speaker in shuffled[fold::5])] for fold in range(5)
         ]
 
     reading, interview = folds([s for s in speakers if s.reads]), folds([s for s in speakers if s.talks])

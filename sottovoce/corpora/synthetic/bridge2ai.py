@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats, FrontEnd, power_spectrogram
 from sottovoce.audio.workers import parallel_map
-from sottovoce.corpora.phenotype import PHQ8_ITEMS, PHQ_ANSWERS
-from sottovoce.corpora.sites import BRIDGE2AI_SITE_SIZES
+from sottovoce.corpora.bridge2ai import BRIDGE2AI_SITE_SIZES, PHQ8_ITEMS, PHQ_ANSWERS
 from sottovoce.corpora.synthetic.folders import mark_synthetic, write_file, write_table
 from sottovoce.corpora.synthetic.people import microphone, phq8_items, scaled, severity
 from sottovoce.corpora.synthetic.voices import State, Voice, random_voice, room_noise, speak
@@ -65,7 +64,9 @@ def write(folder: Path, seed: int, scale: float, progress: Progress) -> None:
     )
     _write_phenotype(folder / "phenotype", people)
     takes = progress.track(parallel_map(_takes, people), "Writing synthetic Bridge2AI-Voice", len(people))
-    write_spectrograms(folder / "features/torchaudio_spectrogram.parquet", (t for own in takes for t in own))
+    write_spectrograms(
+        folder / "features/torchaudio_spectrogram.parquet", (t for person in takes for t in person)
+    )
 
 
 def released_spectrogram(samples: Floats) -> NDArray[np.float16]:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from sottovoce.corpora.synthetic.folders import new_folder, write_table, write_wav
-from sottovoce.corpora.synthetic.sentences import sentence
+from sottovoce.corpora.synthetic.people import sentence
 from sottovoce.corpora.synthetic.voices import State, random_voice, speak
 from sottovoce.errors import SottovoceError
 

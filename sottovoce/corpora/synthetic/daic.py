@@ -8,11 +8,17 @@ import numpy as np
 
 from sottovoce.audio.frontend import SAMPLE_RATE
 from sottovoce.audio.workers import parallel_map
-from sottovoce.corpora.daic import INTERRUPTIONS, OFFSETS
-from sottovoce.corpora.daic_labels import PHQ8_ITEMS
+from sottovoce.corpora.daic import INTERRUPTIONS, OFFSETS, PHQ8_ITEMS
 from sottovoce.corpora.synthetic.folders import LITTER, mark_synthetic, write_file, write_table, write_wav
-from sottovoce.corpora.synthetic.people import Tape, interviewer, microphone, phq8_items, scaled, severity
-from sottovoce.corpora.synthetic.sentences import sentence
+from sottovoce.corpora.synthetic.people import (
+    Tape,
+    interviewer,
+    microphone,
+    phq8_items,
+    scaled,
+    sentence,
+    severity,
+)
 from sottovoce.corpora.synthetic.voices import State, Voice, random_voice, speak
 from sottovoce.progress import Progress
 
@@ -76,14 +82,14 @@ def _write_session(interview: _Interview, folder: Path, seed: int) -> None:
     lines = [
         f"{start - early:.3f}\t{end - early:.3f}\t{speaker}\t{words}" for start, end, speaker, words in rows
     ]
-    own = folder / f"{session}_P"
-    write_wav(own / f"{session}_AUDIO.wav", microphone(tape.samples(), _SITE))
+    session_folder = folder / f"{session}_P"
+    write_wav(session_folder / f"{session}_AUDIO.wav", microphone(tape.samples(), _SITE))
     write_file(
-        own / f"{session}_TRANSCRIPT.csv",
+        session_folder / f"{session}_TRANSCRIPT.csv",
         "\r\n".join(["start_time\tstop_time\tspeaker\tvalue", *lines, "", ""]).encode(),
     )
     if session == _WITH_LITTER:
-        write_file(own / f"._{session}_TRANSCRIPT.csv", LITTER)
+        write_file(session_folder / f"._{session}_TRANSCRIPT.csv", LITTER)
 
 
 def _write_splits(folder: Path, interviews: list[_Interview]) -> None:

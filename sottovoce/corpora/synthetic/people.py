@@ -1,4 +1,4 @@
-"""What the synthetic corpora share: questionnaires that follow the voice, and each site's own sound."""
+"""What the synthetic corpora share: questionnaires and words that follow the voice, and sites' sounds."""
 
 import numpy as np
 
@@ -7,6 +7,26 @@ from sottovoce.corpora.synthetic.voices import State, random_voice, room_noise, 
 
 _FEWEST_PEOPLE = 4
 _BRIGHTNESS = (0.0, 0.08, -0.08, 0.15, -0.15, 0.05, -0.05)
+_NEUTRAL = (
+    "i took the bus into town on tuesday",
+    "we usually eat at about seven",
+    "my sister lives two streets away",
+    "work has been much the same as ever",
+    "it rained for most of the weekend",
+    "i have been reading in the evenings",
+)
+_AGITATED = (
+    "i cannot sit still for a minute",
+    "everyone keeps getting in my way",
+    "my thoughts will not slow down",
+    "i snapped at somebody again this morning",
+)
+_LOW = (
+    "i stayed in bed for most of the day",
+    "nothing seems worth the effort lately",
+    "i have stopped seeing my friends",
+    "i am tired however long i sleep",
+)
 
 
 def scaled(people: int, scale: float) -> int:
@@ -58,3 +78,10 @@ class Tape:
     def samples(self) -> Floats:
         """Return everything so far."""
         return np.concatenate(self._sounds)
+
+
+def sentence(state: State, rng: np.random.Generator) -> str:
+    """Pick something to say, which reflects the speaker's state about half of the time."""
+    weights = np.array([0.6, 0.2 * state.agitation, 0.8 * state.depression])
+    choices = (_NEUTRAL, _AGITATED, _LOW)[rng.choice(3, p=weights / weights.sum())]
+    return choices[rng.integers(len(choices))]
