@@ -27,18 +27,8 @@ def load_study(source: AnyPath | Mapping[str, Any] = "default") -> "Study":
     """Check a study, given as a preset's name, a YAML file, or a mapping with that file's keys."""
     from sottovoce.methods.build import resolve_study
     from sottovoce.study import load
-    from sottovoce.study.faults import SettingError, validated
-    from sottovoce.study.schema import Study
 
-    if not isinstance(source, Mapping):
-        return load.load_study(os.fspath(source), {}, resolve_study)
-    try:
-        study = validated(Study, dict(source), ())
-        if study.model.weights not in ("public", "none"):
-            study = study.with_weights(str(Path(study.model.weights).absolute()))
-        return resolve_study(study)
-    except SettingError as error:
-        raise SottovoceError(f"{'.'.join(map(str, error.place))}: {error}") from None
+    return load.load_study(source if isinstance(source, Mapping) else os.fspath(source), {}, resolve_study)
 
 
 @dataclass(frozen=True)
@@ -64,13 +54,13 @@ def simulate(
     resume: bool = False,
 ) -> Run:
     """Do what ``sottovoce simulate`` does, silently. With no corpus it uses synthetic data."""
-    from sottovoce.simulations import example as demo
+    from sottovoce.simulations import example
     from sottovoce.simulations import simulate as simulation
     from sottovoce.simulations.engine import choose_engine
 
     paths = [Path(corpus)] if isinstance(corpus, str | os.PathLike) else [Path(path) for path in corpus]
     chosen = choose_engine(engine, device, ())
-    with demo.corpora(paths, study, SILENT, time_corrections=True) as cohorts:
+    with example.corpora(paths, study, SILENT, time_corrections=True) as cohorts:
         outcome = simulation.simulate(study, cohorts, engine=chosen, resume=resume)
     return Run(outcome.report, outcome.files(study))
 

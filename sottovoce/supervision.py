@@ -4,7 +4,6 @@ A child is ``python -m sottovoce.supervision module:function arguments``. It end
 closes, which happens however its supervisor dies.
 """
 
-import fcntl
 import importlib
 import json
 import logging
@@ -20,6 +19,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from sottovoce.errors import SottovoceError
 from sottovoce.files import write_atomically
@@ -79,28 +80,24 @@ class _Group:
 def claimed(run: Path) -> Iterator[None]:
     """Be the only supervisor of a folder, until the block or the process ends."""
     run.mkdir(mode=0o700, exist_ok=True)
-    with (run / _LOCK).open("ab") as lock:
-        for _ in range(20):  # someone asking for the status holds it for an instant
-            with suppress(BlockingIOError):
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            time.sleep(0.05)
-        else:
-            raise SottovoceError(f"{run.parent}: is already running. Stop that one first.")
+    try:
+        lock = FileLock(run / _LOCK, timeout=1).acquire()  # someone asking for the status holds it briefly
+    except Timeout:
+        raise SottovoceError(f"{run.parent}: is already running. Stop that one first.") from None
+    with lock:
         (run / _FACTS).unlink(missing_ok=True)
         yield
 
 
 def running(run: Path) -> dict[str, Any] | None:
     """Return a supervisor's facts and ``processes``, or ``None`` if the folder has no supervisor."""
-    try:
-        with (run / _LOCK).open("rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        with suppress(FileNotFoundError):
-            return dict(json.loads((run / _FACTS).read_bytes()))
-    except FileNotFoundError:
-        pass
+    with suppress(FileNotFoundError):
+        facts = dict(json.loads((run / _FACTS).read_bytes()))
+        try:
+            with FileLock(run / _LOCK, timeout=0.05, poll_interval=0.01):
+                return None
+        except Timeout:
+            return facts
     return None
 
 

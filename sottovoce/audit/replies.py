@@ -43,20 +43,23 @@ def content_check(study: Study, rig: Rig, name: str) -> Check:
 
 
 def retry_check(study: Study, rig: Rig, name: str) -> Check:
-    """Repeat a request, before and after a restart, and then keep asking for the same round anew."""
+    """Repeat a request, before and after a restart, then ask for that round anew, and for too many."""
     study = _short(study)
     probe, weights = rig.probe(study, rig.ordinary), nudged_weights(study)
     answers = [probe.train(weights, 0), probe.train(weights, 0)]
     probe = rig.restarted(probe, rig.ordinary)
     answers.append(probe.train(weights, 0))
     distinct, charges = len({flat(answer).tobytes() for answer in answers}), probe.charges()
-    others = [{key: value + 1e-3 * step for key, value in weights.items()} for step in range(1, _ROUNDS + 2)]
-    given = 1 + sum(not probe.send(MessageType.TRAIN, own, leg=0, round=0).has_error() for own in others)
+    others = {key: value + 1e-3 for key, value in weights.items()}
+    asked = [(others, 0), *((weights, number) for number in range(1, _ROUNDS + 1))]
+    given = 1 + sum(
+        not probe.send(MessageType.TRAIN, sent, leg=0, round=at).has_error() for sent, at in asked
+    )
     return Check(
         name,
         distinct == charges == 1 and given == probe.charges() == _ROUNDS,
         f"One request, sent 3 times across a restart: distinct replies {distinct}, charges {charges}. "
-        f"{len(others) + 1} different requests against a plan of {_ROUNDS}: replies {given}, "
+        f"{len(asked) + 1} different requests against a plan of {_ROUNDS}: replies {given}, "
         f"charges {probe.charges()}.",
     )
 

@@ -34,8 +34,8 @@ from sottovoce.models.inputs import study_input
 from sottovoce.privacy.randomness import SeededRandomness
 from sottovoce.progress import SILENT
 from sottovoce.simulations.partition import partition
+from sottovoce.strategies.aggregation import Average
 from sottovoce.strategies.optimizer import ServerOptimizer
-from sottovoce.strategies.replies import Average
 from sottovoce.study.load import load_study
 from sottovoce.study.schema import Study
 from sottovoce.tasks import TASKS

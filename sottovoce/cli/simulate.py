@@ -61,27 +61,27 @@ def simulate(
 
     from sottovoce.methods.build import resolve_study
     from sottovoce.methods.objective import load_plugins
-    from sottovoce.simulations import example as demo
+    from sottovoce.simulations import example
     from sottovoce.simulations.engine import choose_engine
-    from sottovoce.simulations.simulate import simulate as run
+    from sottovoce.simulations.simulate import simulation
 
     load_plugins(plugin)
     settings = load_study(study, flags, resolve_study)
     chosen = choose_engine(engine, device, tuple(plugin or ()))
     with (
         ConsoleProgress() as progress,
-        demo.corpora(corpus, settings, progress, time_corrections=time_corrections) as cohorts,
-    ):
-        outcome = run(
+        example.corpora(corpus, settings, progress, time_corrections=time_corrections) as cohorts,
+        simulation(
             settings, cohorts, progress, retrain_baselines=retrain_baselines, engine=chosen, resume=resume
-        )
-    files = outcome.files(settings)
-    if outcome.bundle and not corpus:
-        files[EXAMPLE] = demo.example_recording()
-    folder = write_run(folder, files, overwrite=overwrite)
+        ) as outcome,
+    ):
+        files = outcome.files(settings)
+        if outcome.bundle and not corpus:
+            files[EXAMPLE] = example.example_recording()
+        folder = write_run(folder, files, overwrite=overwrite)
     _summarise(outcome.report)
     if EXAMPLE in files:
-        typer.echo(demo.replay(folder / MODEL, folder / EXAMPLE))
+        typer.echo(example.replay(folder / MODEL, folder / EXAMPLE))
     typer.echo(f"Wrote {', '.join(files)} to {folder}")
 
 

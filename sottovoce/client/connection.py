@@ -1,6 +1,5 @@
 """A site's tie to its coordinator: the way there, and the private key, which never leaves this machine."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -14,8 +13,11 @@ from sottovoce.privacy.events import EventLog
 from sottovoce.protocol import sites
 from sottovoce.protocol.checkup import Check, route_checks
 from sottovoce.protocol.route import Route, RouteError
+from sottovoce.stored import Format
 
-CONNECTION_VERSION = 1
+_FORMAT = Format(
+    version=2, cure="Put back a copy, or ask for a new invitation.", editable=("host", "port", "proxy")
+)
 CONNECTION, RUN = "connection.json", "run"
 _JOINING = "joining.key"
 
@@ -77,8 +79,7 @@ def join(site: Path, invitation: Invitation, proxy: str | None) -> Connection:
         write_atomically(pending, new_key(), private=True)
     key = pending.read_bytes()
     name = sites.printable(route.ask(sites.ENROL, key, {"secret": invitation.secret}).get("name"))
-    stored = {"version": CONNECTION_VERSION, "name": name, **asdict(route), "key": key.decode()}
-    write_atomically(site / CONNECTION, json.dumps(stored, indent=1).encode(), private=True)
+    _FORMAT.write(site / CONNECTION, {"name": name, **asdict(route), "key": key.decode()})
     pending.unlink()
     connection = Connection(name=name, route=route, key=key)
     site_events(site).add("joined", name=name, address=route.address, coordinator=connection.coordinator)
@@ -89,13 +90,8 @@ def read_connection(site: Path) -> Connection:
     """Return what ``join`` stored."""
     if not (path := site / CONNECTION).exists():
         raise SottovoceError(f"{site}: has not joined a coordinator. Run sottovoce site join INVITATION.")
-    try:
-        stored = json.loads(path.read_bytes())
-        if stored.pop("version") > CONNECTION_VERSION:
-            raise SottovoceError(f"{path}: was written by a newer Sottovoce. Upgrade to use it.")
+    with _FORMAT.read(path) as stored:
         name, key = stored.pop("name"), stored.pop("key").encode()
         signed_headers(key), fingerprint(stored["authority"].encode())  # each raises if it is damaged
-        proxy = str(stored.pop("proxy", None) or "").strip() or None  # people edit this one
+        proxy = str(stored.pop("proxy", None) or "").strip() or None
         return Connection(name=name, route=Route(**stored, proxy=proxy), key=key)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise SottovoceError(f"{path}: is damaged. Put back a copy, or ask for a new invitation.") from error

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from sottovoce.client.connection import read_connection, site_events
 from sottovoce.errors import SottovoceError
-from sottovoce.files import write_atomically
 from sottovoce.protocol.sites import HASH_DIGITS, Offer, is_hash, printable
+from sottovoce.stored import Format
 from sottovoce.study.faults import SettingError, validated
 from sottovoce.study.schema import Study
 
-DECISION_VERSION = 1
+_FORMAT = Format(version=2, cure="Remove it, and approve the study again.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,13 +33,8 @@ class Decisions:
         """Return the decision on a study, as it is on disk now."""
         if not (is_hash(digest) and (path := self.site / "studies" / f"{digest}.json").exists()):
             return None
-        try:
-            stored = json.loads(path.read_bytes())
-            if stored.pop("version") > DECISION_VERSION:
-                raise SottovoceError(f"{path}: was written by a newer Sottovoce. Upgrade to use it.")
-            decision = Decision(**stored | {"offer": Offer(**stored["offer"])})
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise SottovoceError(f"{path}: is damaged. Remove it, and approve the study again.") from error
+        with _FORMAT.read(path) as stored:
+            decision = Decision(offer=Offer(**stored.pop("offer")), **stored)
         fits = (decision.offer.study, decision.coordinator) == (
             digest,
             read_connection(self.site).coordinator,
@@ -63,8 +58,7 @@ class Decisions:
         )
         site_events(self.site).add("approved" if approved else "declined", study=offer.study, **facts)
         (self.site / "studies").mkdir(mode=0o700, exist_ok=True)
-        stored = json.dumps({"version": DECISION_VERSION, **asdict(decision)}, indent=1)
-        write_atomically(self.site / "studies" / f"{offer.study}.json", stored.encode(), private=True)
+        _FORMAT.write(self.site / "studies" / f"{offer.study}.json", asdict(decision))
 
 
 def offered_study(offer: Offer) -> Study:

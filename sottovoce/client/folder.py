@@ -1,6 +1,5 @@
 """A site's folder: the policy and the ledger of one cohort, and the site's own reports."""
 
-import json
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,9 +14,10 @@ from sottovoce.files import atomic_writer
 from sottovoce.privacy.budget import Filter, Group
 from sottovoce.privacy.high_water_mark import default_marks
 from sottovoce.privacy.ledger import Ledger, create_ledger
+from sottovoce.stored import Format
 
 POLICY, LEDGER, REPORTS = "policy.yaml", "ledger.sqlite", "reports"
-_REPORT_VERSION = 1
+_REPORT = Format(version=1, cure="Put back a copy.")
 
 
 class SiteFolder:
@@ -64,8 +64,7 @@ class SiteFolder:
     def keep_report(self, study: str, report: dict[str, Any]) -> None:
         """Store exact results under a study's digest. They stay here."""
         (self.path / REPORTS).mkdir(mode=0o700, exist_ok=True)
-        with atomic_writer(self.path / REPORTS / f"{study[:16]}.json", private=True) as file:
-            file.write(json.dumps({"version": _REPORT_VERSION, **report}, indent=1).encode())
+        _REPORT.write(self.path / REPORTS / f"{study[:16]}.json", report)
 
 
 def create_site_folder(

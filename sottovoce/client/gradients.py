@@ -19,7 +19,7 @@ from sottovoce.methods.window_samples import PersonWindows, batches, speech_wind
 from sottovoce.models.inputs import study_input
 from sottovoce.privacy.step import Tensors, clipped_sum
 from sottovoce.progress import SILENT
-from sottovoce.protocol.messages import Arrays, SiteCard
+from sottovoce.protocol.messages import Arrays, Shapes, SiteCard
 from sottovoce.study.schema import StageRun, Study
 from sottovoce.tasks import TASKS
 
@@ -102,12 +102,12 @@ class Gradients:
         for learner in self._learners:
             learner.to(device)
 
-    def received(self, stage_run: StageRun) -> dict[str, tuple[int, ...]]:
+    def received(self, stage_run: StageRun) -> Shapes:
         """Return the names and shapes of the weights that a request for this stage run must hold."""
         weights = self._learners[stage_run.member].weights(self.study.stages_of(stage_run.member))
         return {name: tuple(weight.shape) for name, weight in weights.items()}
 
-    def sent(self, stage_run: StageRun) -> dict[str, tuple[int, ...]]:
+    def sent(self, stage_run: StageRun) -> Shapes:
         """Return the names and shapes of the gradients that this site sends, in the order of the sum."""
         shapes = self.received(stage_run)
         return {

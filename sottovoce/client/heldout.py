@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.corpora.speech import Speaker
@@ -13,7 +12,7 @@ from sottovoce.evaluation.metrics import Numbers, cases_of, figures
 from sottovoce.methods.build import build_learner
 from sottovoce.models.inputs import study_input
 from sottovoce.models.shipping import device_scorer
-from sottovoce.protocol.messages import Arrays, ensemble_weights
+from sottovoce.protocol.messages import Arrays, Shapes, ensemble_weights, under
 from sottovoce.runtime.scorer import Scorer
 from sottovoce.study.schema import Study
 
@@ -26,20 +25,15 @@ class HeldOut:
         self._learners = [build_learner(study, tasks, member) for member in range(study.voting.seeds)]
         self._model_input = study_input(study)
 
-    def received(self) -> dict[str, tuple[int, ...]]:
+    def received(self) -> Shapes:
         """Return the names and shapes of the weights that a request must hold."""
-        own = [learner.weights(self._study.stages) for learner in self._learners]
-        weights = ensemble_weights([{name: value.numpy() for name, value in each.items()} for each in own])
+        weights = ensemble_weights([learner.arrays(self._study.stages) for learner in self._learners])
         return {name: value.shape for name, value in weights.items()}
 
     def scorer(self, weights: Arrays) -> Scorer:
         """Return the scorer that these weights make. No participant is involved."""
         for member, learner in enumerate(self._learners):
-            own = {
-                name: torch.tensor(weights[f"{member}/{name}"])
-                for name in learner.weights(self._study.stages)
-            }
-            learner.load_state_dict(own, strict=False)
+            learner.load(under(member, weights))
         return device_scorer(self._study, [learner.model for learner in self._learners])
 
     @np.errstate(all="ignore")  # a score that is not finite is left out later

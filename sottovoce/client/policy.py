@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, field
 from sottovoce.errors import SottovoceError
 from sottovoce.privacy.budget import Cap
 from sottovoce.protocol.messages import SiteCard
+from sottovoce.stored import require_version
 from sottovoce.study.document import Document, read_document
 from sottovoce.study.faults import SettingError, unknown, validated
 from sottovoce.study.schema import MAX_EPSILON, MIN_EPSILON, Number, Section, Study, Whole
@@ -121,14 +122,9 @@ class Policy(Section):
 def read_policy(path: Path) -> Policy:
     """Read and check a policy file. A fault names its line."""
     document = _document(path)
+    if str(version := document.data.get("version", "")).isdecimal():
+        require_version(version, POLICY_VERSION, document.locate(("version",)))
     try:
-        if (
-            str(document.data.get("version", "")).isdecimal()
-            and int(document.data["version"]) > POLICY_VERSION
-        ):
-            raise SettingError(
-                ("version",), "this policy was written for a newer Sottovoce. Upgrade to read it."
-            )
         return checked_policy(document.data)
     except SettingError as error:
         raise SottovoceError(f"{document.locate(error.place) or path}: {error}") from None

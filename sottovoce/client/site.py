@@ -7,7 +7,6 @@ import hashlib
 import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 
 from sottovoce.client import SITE_LOG
@@ -23,12 +22,14 @@ from sottovoce.protocol.messages import (
     Refusal,
     RefusedError,
     RoundRequest,
+    Shapes,
     SiteCard,
     array_fault,
     packed,
     unpacked,
 )
-from sottovoce.strategies.plan import charges_of, evaluation_mechanism, mechanism_for, releases_of
+from sottovoce.strategies import aggregation_for
+from sottovoce.strategies.plan import charges_of, evaluation_mechanism, mechanism_for
 from sottovoce.study.schema import Study
 
 
@@ -119,7 +120,9 @@ class Site:
         if objections := policy.objections(self._study, self.card):
             raise RefusedError(Refusal.OUTSIDE_POLICY, f"The policy now forbids it: {'; '.join(objections)}.")
         round_ = _hashed(f"{self._digest} {part} {number}", {})
-        request = round_ + _hashed(f"{self._tasks} {self.card}", weights)
+        # A stored reply is found by this text, so it is spelt out as the first release had it.
+        card = f"SiteCard(name={self.card.name!r}, size={self.card.size}, tasks={self.card.tasks})"
+        request = round_ + _hashed(f"{self._tasks} {card}", weights)
         try:
             receipt = self.folder.ledger.charge(request, charge, planned=planned, cap=policy.cap, once=round_)
         except OverBudgetError as error:
@@ -156,12 +159,11 @@ class Site:
 
     def _step(self, request: RoundRequest, randomness: Randomness) -> Arrays:
         stage_run, key = self._stage_runs[request.stage_run], randomness.take(32)
-        mechanism = mechanism_for(stage_run.stage, releases_of(self._study)[request.stage_run], self.card)
+        aggregation = aggregation_for(self._study, request.stage_run)
+        mechanism = mechanism_for(stage_run.stage, aggregation.release, self.card)
         chosen = mechanism.sample(self._gradients.people, randomness).tolist()
-        noised = mechanism.release(self._clipped_sum(request, chosen, key), randomness)
-        shapes = self._gradients.sent(stage_run)
-        parts = np.split(noised, np.cumsum([math.prod(shape) for shape in shapes.values()])[:-1])
-        return {name: part.reshape(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
+        total, shapes = self._clipped_sum(request, chosen, key), self._gradients.sent(stage_run)
+        return aggregation.reply(total, self.card, shapes, randomness)
 
     def _clipped_sum(self, request: RoundRequest, chosen: list[int], key: bytes) -> torch.Tensor:
         """Someone whose gradient raises an error adds zero, since a refusal would show that they are here."""
@@ -197,7 +199,7 @@ class Site:
         SITE_LOG.exception(what)
 
 
-def _check_weights(weights: Arrays, shapes: dict[str, tuple[int, ...]]) -> None:
+def _check_weights(weights: Arrays, shapes: Shapes) -> None:
     if fault := array_fault(weights, shapes):
         raise RefusedError(Refusal.MALFORMED, f"The request is malformed: {fault}.")
 

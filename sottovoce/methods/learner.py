@@ -13,6 +13,7 @@ from sottovoce.methods.objective import Objective, Person
 from sottovoce.models.quantize import rounded_weight
 from sottovoce.models.voice import VoiceModel
 from sottovoce.privacy.step import PersonLoss, Tensors, Trunk
+from sottovoce.protocol.messages import Arrays
 from sottovoce.runtime.codes import STATE_VALUES
 from sottovoce.study.schema import Stage
 from sottovoce.tasks import TASKS
@@ -59,6 +60,14 @@ class Learner(nn.Module):
         trained = {name for stage in stages for name in self.scales(stage)}
         return {name: value.detach() for name, value in self._parameters_by_name.items() if name in trained}
 
+    def arrays(self, stages: Sequence[Stage]) -> Arrays:
+        """Return a copy of those weights, as they travel."""
+        return {name: value.cpu().numpy().copy() for name, value in self.weights(stages).items()}
+
+    def load(self, weights: Arrays) -> None:
+        """Take these weights, and keep the others."""
+        self.load_state_dict({name: torch.tensor(value) for name, value in weights.items()}, strict=False)
+
     def noise_sizes(self, stage: Stage) -> dict[str, int]:
         """Return how many random numbers each part of a person's loss needs."""
         windows = stage.windows_per_person
@@ -80,18 +89,18 @@ class Learner(nn.Module):
     def trunk(self, stage: Stage) -> Trunk | None:
         """Return the encoder, for the step to run over many people at once, if this stage trains it."""
 
-        def hear(weights: Tensors, windows: Tensor) -> Tensors:
-            own = {
+        def encode(weights: Tensors, windows: Tensor) -> Tensors:
+            inner = {
                 n.removeprefix(_ENCODER): w
                 for n, w in self._as_run(weights).items()
                 if n.startswith(_ENCODER)
             }
-            encoded = functional_call(self.model.encoder, own, windows.flatten(0, 1), tie_weights=False)
+            encoded = functional_call(self.model.encoder, inner, windows.flatten(0, 1), tie_weights=False)
             steps, embedding = (values.unflatten(0, windows.shape[:2]) for values in encoded)
             return {"embedding": embedding, "steps": steps[:, : detail_count(stage)]}
 
         reused = any(type(self.terms[name]).__dict__.get("uses_encoder", True) for name in stage.active)
-        trunk = Trunk(network=self.model.encoder, prefix=_ENCODER, hear=hear, reused=reused)
+        trunk = Trunk(network=self.model.encoder, prefix=_ENCODER, encode=encode, reused=reused)
         return trunk if stage.train.get("encoder") else None
 
     def _as_run(self, weights: Tensors) -> Tensors:
@@ -102,7 +111,7 @@ class Learner(nn.Module):
 
     def forward(self, data: Tensors, stage: Stage, progress: float) -> Tensor:
         """Return one person's loss."""
-        person = self._hear(data, stage, progress)
+        person = self._person(data, stage, progress)
         cut_off, total = person.detached(), torch.zeros(())
         for name, weight in stage.active.items():
             facts, noise = data[f"facts/{name}"], data[f"noise/{name}"]
@@ -110,7 +119,7 @@ class Learner(nn.Module):
             total = total + self.terms[name].helper_loss(replace(cut_off, facts=facts, noise=noise))
         return total
 
-    def _hear(self, data: Tensors, stage: Stage, progress: float) -> Person:
+    def _person(self, data: Tensors, stage: Stage, progress: float) -> Person:
         model, windows = self.model, data["windows"]
         # Mostly the encoder has been run already: once for all rounds if frozen, else as the step's trunk.
         steps, embedding = (data["steps"], data["embedding"]) if "steps" in data else model.encoder(windows)
@@ -120,13 +129,13 @@ class Learner(nn.Module):
         for name in stage.active:
             sampled = self.terms[name].perturb(sampled, embedding, data[f"noise/{name}"]) * model.state.live
         code = model.code_of(sampled)
-        heard = _dropped_out(code, data[f"noise/{_DROPOUT}"], model.settings.state_dropout)
+        kept = _dropped_out(code, data[f"noise/{_DROPOUT}"], model.settings.state_dropout)
         return Person(
             embedding=embedding,
             trait=model.trait(embedding),
             code=code,
             state=state,
-            logits={task: head(heard) for task, head in model.heads.items()},
+            logits={task: head(kept) for task, head in model.heads.items()},
             labels={task: data[task].nan_to_num() for task in model.tasks},
             known={task: (~data[task].isnan()).float() for task in model.tasks},
             recording=data["recording"],

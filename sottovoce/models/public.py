@@ -1,20 +1,22 @@
 """Public weights: what ``sottovoce pretrain`` writes and a study starts from."""
 
 import hashlib
-import json
 from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
+import torch
 from torch import Tensor, nn
 
 from sottovoce.audio.frontend import FrontEnd
 from sottovoce.errors import SottovoceError
-from sottovoce.files import write_atomically
+from sottovoce.stored import Format
 
-WEIGHTS_VERSION = 1
+# The first release passes over the checksum, so its sites can use these files too.
+_FORMAT = Format(version=1, cure="Or it is not a weights file. Give one that sottovoce pretrain wrote.")
+# What ``weights: public`` means for the compact backbone, for good. New weights come with a new name.
+_SHIPPED_SHA256 = "22950a26e3cf0ce558a856d726efc7c1a7459f601ddff7a4d1b2b8d126f04a33"
 SHIPPED = Path(__file__).with_name("public.safetensors")
 
 
@@ -52,29 +54,16 @@ def public_weights(setting: str) -> PublicWeights:
 
 @cache
 def _read(path: Path, _modified: int) -> PublicWeights:
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            about = json.loads(file.metadata()["sottovoce"])
-        if about["version"] != WEIGHTS_VERSION:
-            raise SottovoceError(
-                f"{path}: has format version {about['version']}. Upgrade Sottovoce to read it."
-            )
-        data = path.read_bytes()
-        tensors = {name: tensor.float() for name, tensor in safetensors.torch.load(data).items()}
-        digest = hashlib.sha256(data).hexdigest()
+    digest = hashlib.sha256(path.read_bytes()).hexdigest()
+    if path == SHIPPED and digest != _SHIPPED_SHA256:
+        raise SottovoceError(f"{path}: is damaged or was replaced. Install Sottovoce again.")
+    with _FORMAT.read_arrays(path) as (about, arrays):
+        tensors = {name: torch.from_numpy(array).float() for name, array in arrays.items()}
         return PublicWeights(tensors, FrontEnd(**about["front_end"]), about["provenance"], digest)
-    except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise SottovoceError(
-            f"{path}: is not a weights file, or is damaged. Give a file that sottovoce pretrain wrote."
-        ) from error
 
 
 def write_public_weights(weights: PublicWeights, path: Path) -> None:
     """Store the tensors as FP16."""
-    about = {
-        "version": WEIGHTS_VERSION,
-        "front_end": asdict(weights.front_end),
-        "provenance": weights.provenance,
-    }
-    tensors = {name: tensor.detach().half().contiguous().clone() for name, tensor in weights.tensors.items()}
-    write_atomically(path, safetensors.torch.save(tensors, {"sottovoce": json.dumps(about)}))
+    about = {"front_end": asdict(weights.front_end), "provenance": weights.provenance}
+    arrays = {name: tensor.detach().half().numpy() for name, tensor in weights.tensors.items()}
+    _FORMAT.write_arrays(path, about, arrays, private=False)

@@ -14,7 +14,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from filelock import FileLock
+
 from sottovoce.errors import SottovoceError
+from sottovoce.stored import require_version
 
 EVENTS_VERSION = 1
 
@@ -32,10 +35,10 @@ class EventLog:
 
     def add(self, kind: str, **facts: object) -> None:
         """Record an event."""
-        import fcntl  # Windows has none, and a ledger there needs ``link``
-
-        with os.fdopen(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
+        with (
+            FileLock(f"{self.path}.lock", mode=0o600),
+            os.fdopen(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file,
+        ):
             last = self._parsed(line, "its last line") if (line := _last_line(file)) else None
             entry = {
                 "version": EVENTS_VERSION,
@@ -70,8 +73,7 @@ class EventLog:
     def _parsed(self, line: bytes, place: str) -> dict[str, Any]:
         try:
             entry = json.loads(line)
-            if entry["version"] > EVENTS_VERSION:
-                raise SottovoceError(f"{self.path}: was written by a newer Sottovoce. Upgrade to use it.")
+            require_version(entry["version"], EVENTS_VERSION, self.path)
             if entry.keys() != {"version", "number", "time", "kind", "facts", "hash"}:
                 raise ValueError("other fields")
             return entry | {"number": int(entry["number"])}

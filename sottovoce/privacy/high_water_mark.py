@@ -4,14 +4,15 @@ An older copy of a ledger is a valid chain, so only a record that was not restor
 """
 
 import hashlib
-import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from sottovoce.files import atomic_writer, flush
+from sottovoce.files import flush
+from sottovoce.stored import DamagedError, Format
 
-_VERSION = 1
+_FORMAT = Format(version=1, cure="Put it back.")
 
 
 def default_marks() -> Path:
@@ -36,18 +37,13 @@ class HighWaterMark:
 
     def read(self) -> tuple[int, str] | None:
         """Return the number and hash of the last entry marked, or ``None`` if there is no sound mark."""
-        try:
-            stored = json.loads(self.path.read_bytes())
-            version, entries, head = stored["version"], stored["entries"], stored["head"]
-        except (OSError, ValueError, KeyError, TypeError):
-            return None
-        sound = version == _VERSION and isinstance(entries, int) and 0 < entries < 2**63
-        return (entries, head) if sound and isinstance(head, str) else None
+        with suppress(OSError, DamagedError), _FORMAT.read(self.path) as stored:
+            if 0 < int(stored["entries"]) < 2**63:
+                return int(stored["entries"]), str(stored["head"])
+        return None
 
     def write(self, entries: int, head: str) -> None:
         """Move the mark, so that it survives a power cut."""
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        stored = {"version": _VERSION, "cohort": self.cohort, "entries": entries, "head": head}
-        with atomic_writer(self.path, private=True) as file:
-            file.write(json.dumps(stored).encode())
+        _FORMAT.write(self.path, {"cohort": self.cohort, "entries": entries, "head": head})
         flush(self.folder)

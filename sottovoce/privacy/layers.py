@@ -66,18 +66,18 @@ def _add(found: dict[str, Tensor], layer: str, rule: Rule, gradient: Tensor) -> 
         found[name] = found[name] + own if name in found else own
 
 
-def _rule(layer: nn.Module, heard: Tensor, output: Tensor, people: int) -> Rule:
+def _rule(layer: nn.Module, activations: Tensor, output: Tensor, people: int) -> Rule:
     match layer:
         case nn.Linear():
-            return partial(_linear, heard, people)
+            return partial(_linear, activations, people)
         case nn.Conv1d(padding_mode="zeros") | nn.Conv2d(padding_mode="zeros"):
-            return partial(_convolution, layer, heard, people)
+            return partial(_convolution, layer, activations, people)
         case nn.GroupNorm(num_groups=1):
             saved: Any = output.grad_fn  # its forward pass has found each window's mean and scale already
             mean, scale = saved._saved_result1.detach(), saved._saved_result2.detach()
-            return partial(_group_norm, heard, mean, scale, people)
+            return partial(_group_norm, activations, mean, scale, people)
         case nn.LayerNorm(normalized_shape=(_,)):
-            return partial(_layer_norm, layer, heard, people)
+            return partial(_layer_norm, layer, activations, people)
     raise TypeError(f"{layer} has no rule for a person's gradient. Add one to {__name__}.")
 
 
@@ -85,18 +85,18 @@ def _by_person(values: Tensor, people: int) -> Tensor:
     return values.reshape(people, -1, values.shape[-1])
 
 
-def _linear(heard: Tensor, people: int, gradient: Tensor) -> dict[str, Tensor]:
-    heard, gradient = _by_person(heard, people), _by_person(gradient, people)
+def _linear(activations: Tensor, people: int, gradient: Tensor) -> dict[str, Tensor]:
+    activations, gradient = _by_person(activations, people), _by_person(gradient, people)
     weight = (
-        (heard.mT @ gradient).mT
-        if heard.shape[-1] < min(_NARROW, gradient.shape[-1])
-        else gradient.mT @ heard
+        (activations.mT @ gradient).mT
+        if activations.shape[-1] < min(_NARROW, gradient.shape[-1])
+        else gradient.mT @ activations
     )
     return {"weight": weight, "bias": gradient.sum(dim=1)}
 
 
-def _layer_norm(layer: nn.LayerNorm, heard: Tensor, people: int, gradient: Tensor) -> dict[str, Tensor]:
-    products = gradient * functional.layer_norm(heard, layer.normalized_shape, eps=layer.eps)
+def _layer_norm(layer: nn.LayerNorm, activations: Tensor, people: int, gradient: Tensor) -> dict[str, Tensor]:
+    products = gradient * functional.layer_norm(activations, layer.normalized_shape, eps=layer.eps)
     return {
         "weight": _by_person(products, people).sum(dim=1),
         "bias": _by_person(gradient, people).sum(dim=1),
@@ -104,27 +104,30 @@ def _layer_norm(layer: nn.LayerNorm, heard: Tensor, people: int, gradient: Tenso
 
 
 def _group_norm(
-    heard: Tensor, mean: Tensor, scale: Tensor, people: int, gradient: Tensor
+    activations: Tensor, mean: Tensor, scale: Tensor, people: int, gradient: Tensor
 ) -> dict[str, Tensor]:
-    """The weight's gradient is the sum of gradient x (heard - mean) x scale, taken here in fewer passes."""
-    channels, windows = heard.shape[1], (people, len(heard) // people, -1)
-    heard, gradient = heard.movedim(1, -1).reshape(windows), gradient.movedim(1, -1).reshape(windows)
+    """The weight's gradient is the sum of gradient x (activations - mean) x scale, in fewer passes."""
+    channels, windows = activations.shape[1], (people, len(activations) // people, -1)
+    activations, gradient = (
+        activations.movedim(1, -1).reshape(windows),
+        gradient.movedim(1, -1).reshape(windows),
+    )
     mean, scale = mean.view(people, 1, -1), scale.view(people, 1, -1)
-    by_position = torch.baddbmm(scale @ (gradient * heard), mean * scale, gradient, alpha=-1)
+    by_position = torch.baddbmm(scale @ (gradient * activations), mean * scale, gradient, alpha=-1)
     return {
         "weight": by_position.view(people, -1, channels).sum(dim=1),
         "bias": gradient.reshape(people, -1, channels).sum(dim=1),
     }
 
 
-def _convolution(layer: Any, heard: Tensor, people: int, gradient: Tensor) -> dict[str, Tensor]:
+def _convolution(layer: Any, activations: Tensor, people: int, gradient: Tensor) -> dict[str, Tensor]:
     if layer.groups == 1 and {*layer.kernel_size, *layer.stride} == {1} and not any(layer.padding):
-        found = _linear(heard.movedim(1, -1), people, gradient.movedim(1, -1))
+        found = _linear(activations.movedim(1, -1), people, gradient.movedim(1, -1))
         return found | {"weight": found["weight"].reshape(people, *layer.weight.shape)}
-    pairs = heard.shape[2:].numel() * gradient.shape[2:].numel()
+    pairs = activations.shape[2:].numel() * gradient.shape[2:].numel()
     weight = _small_depthwise if _is_depthwise(layer) and pairs <= _MOST_POSITION_PAIRS else _one_by_one
     return {
-        "weight": weight(layer, heard, people, gradient),
+        "weight": weight(layer, activations, people, gradient),
         "bias": _by_person(gradient.movedim(1, -1), people).sum(dim=1),
     }
 
@@ -133,7 +136,7 @@ def _is_depthwise(layer: Any) -> bool:
     return isinstance(layer, nn.Conv2d) and layer.groups == layer.in_channels == layer.out_channels
 
 
-def _small_depthwise(layer: Any, heard: Tensor, people: int, gradient: Tensor) -> Tensor:
+def _small_depthwise(layer: Any, activations: Tensor, people: int, gradient: Tensor) -> Tensor:
     """Torch's own kernel is some twenty times slower where a map is hardly larger than the filter."""
 
     def by_channel(maps: Tensor) -> Tensor:  # (people, channels, windows, positions)
@@ -141,8 +144,8 @@ def _small_depthwise(layer: Any, heard: Tensor, people: int, gradient: Tensor) -
         return moved.unflatten(2, (len(maps) // people, -1))
 
     geometry = layer.kernel_size, layer.dilation, layer.padding, layer.stride
-    pairs = by_channel(heard).mT @ by_channel(gradient)
-    taps = _taps(heard.shape[2:], geometry, heard.device).to(heard.dtype)
+    pairs = by_channel(activations).mT @ by_channel(gradient)
+    taps = _taps(activations.shape[2:], geometry, activations.device).to(activations.dtype)
     return (pairs.flatten(2) @ taps).view(people, *layer.weight.shape)
 
 
@@ -160,8 +163,8 @@ def _taps(size: torch.Size, geometry: tuple[Any, ...], device: torch.device) -> 
     return functional.unfold(impulses, *geometry).mT.flatten(0, 1)
 
 
-def _one_by_one(layer: Any, heard: Tensor, people: int, gradient: Tensor) -> Tensor:
+def _one_by_one(layer: Any, activations: Tensor, people: int, gradient: Tensor) -> Tensor:
     weight_gradient = conv2d_weight if isinstance(layer, nn.Conv2d) else conv1d_weight
     geometry = layer.stride, layer.padding, layer.dilation, layer.groups
-    pairs = zip(heard.chunk(people), gradient.chunk(people), strict=True)
+    pairs = zip(activations.chunk(people), gradient.chunk(people), strict=True)
     return torch.stack([weight_gradient(own, layer.weight.shape, back, *geometry) for own, back in pairs])

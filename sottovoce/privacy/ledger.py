@@ -32,6 +32,7 @@ from sottovoce.privacy.chain import (
     event_in,
 )
 from sottovoce.privacy.high_water_mark import HighWaterMark
+from sottovoce.stored import require_version
 
 _LOCK_WAIT_SECONDS = 60
 _REPLIES_KEPT = 4  # for each study
@@ -262,11 +263,7 @@ def _fault(path: Path, error: sqlite3.Error | OSError) -> str:
 
 
 def _opening_of(database: sqlite3.Connection, path: Path) -> tuple[Opening, bytes]:
-    if (version := database.execute("PRAGMA user_version").fetchone()[0]) > LEDGER_VERSION:
-        raise LedgerError(
-            f"{path}: has format version {version}, and this Sottovoce reads version {LEDGER_VERSION}. "
-            "Upgrade Sottovoce."
-        )
+    require_version(database.execute("PRAGMA user_version").fetchone()[0], LEDGER_VERSION, path)
     row = database.execute("SELECT event, key FROM entries, secret WHERE number = 1").fetchone()
     opening = event_in(row[0]) if row else None
     if not (isinstance(opening, Opening) and isinstance(row[1], bytes)):

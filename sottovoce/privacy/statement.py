@@ -56,15 +56,6 @@ DEPLOYMENT = Setting(
 )
 
 
-def simulation_statement(
-    spent: Mapping[str, Tally], *, delta: float, seeded: bool, sites_per_participant: int = 1
-) -> dict[str, Any]:
-    """Return the statement of a simulation, from what each site's throwaway ledger holds."""
-    return statement(
-        SIMULATION, spent, delta=delta, seeded=seeded, sites_per_participant=sites_per_participant
-    )
-
-
 def statement(
     setting: Setting, spent: Mapping[str, Tally], *, delta: float, seeded: bool, sites_per_participant: int
 ) -> dict[str, Any]:

@@ -55,15 +55,15 @@ class Mechanism:
 
 @dataclass(frozen=True, kw_only=True)
 class Trunk:
-    """A trained network that hears each window by itself, so that one pass can serve a whole batch.
+    """A trained network that encodes each window by itself, so that one pass can serve a whole batch.
 
-    ``hear`` runs it with the given weights on a batch's ``windows``, and returns what the loss would
+    ``encode`` runs it with the given weights on a batch's ``windows``, and returns what the loss would
     otherwise work out for itself, a row a person. Its weights' names start with ``prefix``.
     """
 
     network: nn.Module
     prefix: str
-    hear: Callable[[Tensors, Tensor], Tensors]
+    encode: Callable[[Tensors, Tensor], Tensors]
     reused: bool  # the loss may use the network's weights again, on its own
 
 
@@ -126,8 +126,8 @@ def _by_trunk(loss: PersonLoss, trunk: Trunk) -> Callable[[Tensors, Tensors], Te
     """Return what ``vmap(grad(loss))`` would. One batch may go forward while another comes back."""
     forward = Lock()  # a forward pass borrows the network's hooks and weights
 
-    def after_trunk(learnt: Tensors, heard: Tensors, data: Tensors) -> Tensor:
-        return loss(learnt, data | heard)
+    def after_trunk(learnt: Tensors, encoded: Tensors, data: Tensors) -> Tensor:
+        return loss(learnt, data | encoded)
 
     def gradients_of(weights: Tensors, batch: Tensors) -> Tensors:
         people, windows = batch["windows"].shape[:2]
@@ -135,11 +135,11 @@ def _by_trunk(loss: PersonLoss, trunk: Trunk) -> Callable[[Tensors, Tensors], Te
         learnt = {n: w for n, w in weights.items() if trunk.reused or not n.startswith(trunk.prefix)}
         with forward:
             with layers.following():
-                heard = trunk.hear(weights, batch["windows"])
+                encoded = trunk.encode(weights, batch["windows"])
             gradients, back = vmap(grad(after_trunk, (0, 1)), in_dims=(None, 0, 0), randomness="error")(
-                learnt, {name: value.detach() for name, value in heard.items()}, batch
+                learnt, {name: value.detach() for name, value in encoded.items()}, batch
             )
-        for name, own in layers.backward(list(heard.values()), [back[name] for name in heard]).items():
+        for name, own in layers.backward(list(encoded.values()), [back[name] for name in encoded]).items():
             name = trunk.prefix + name
             gradients[name] = own + gradients[name] if name in gradients else own
         return gradients

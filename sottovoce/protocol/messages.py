@@ -1,5 +1,6 @@
 """Everything that passes between the coordinator and a site: arrays and constants, never code."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from sottovoce.errors import SottovoceError
 
 Arrays = dict[str, NDArray[np.float32]]
+Shapes = dict[str, tuple[int, ...]]
 
 CONSTANTS = "constants"  # the one record of a Flower message
 PACKED = "packed"  # holds every array, since over a network Flower makes several calls for each of its own
@@ -65,7 +67,20 @@ class RefusedError(SottovoceError):
 
 def ensemble_weights(weights: Sequence[Arrays]) -> Arrays:
     """Put several members' weights under one set of names."""
-    return {f"{member}/{name}": value for member, own in enumerate(weights) for name, value in own.items()}
+    return {
+        f"{member}/{name}": value for member, arrays in enumerate(weights) for name, value in arrays.items()
+    }
+
+
+def under(member: int, weights: Arrays) -> Arrays:
+    """Return one member's part of ``ensemble_weights``."""
+    return {name.partition("/")[2]: value for name, value in weights.items() if name.startswith(f"{member}/")}
+
+
+def unflattened(values: np.ndarray, shapes: Shapes) -> Arrays:
+    """Cut a vector into tensors of these shapes, in their order."""
+    parts = np.split(values, np.cumsum([math.prod(shape) for shape in shapes.values()])[:-1])
+    return {name: part.reshape(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
 
 
 def packed(arrays: Arrays) -> bytes:
@@ -80,7 +95,7 @@ def unpacked(block: object) -> Arrays:
     return dict(sorted(safetensors.numpy.load(block).items()))
 
 
-def array_fault(arrays: Arrays, shapes: dict[str, tuple[int, ...]]) -> str | None:
+def array_fault(arrays: Arrays, shapes: Shapes) -> str | None:
     """Say why these are not exactly the expected finite float32 arrays, or return ``None``."""
     if arrays.keys() != shapes.keys():
         return "it holds other tensors than expected"

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-import torch
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
@@ -13,23 +13,23 @@ from sottovoce.methods.build import build_learners
 from sottovoce.methods.learner import Learner
 from sottovoce.models.voice import VoiceModel
 from sottovoce.progress import Progress
-from sottovoce.protocol.messages import Arrays, EvaluationRequest, RoundRequest, ensemble_weights
+from sottovoce.protocol.messages import Arrays, EvaluationRequest, RoundRequest, ensemble_weights, under
 from sottovoce.server.checkpoints import NOT_KEPT, Checkpoint, CheckpointFile
 from sottovoce.server.participation import Participation
-from sottovoce.server.private_evaluation import private_results
+from sottovoce.server.private_evaluation import believed_histograms, private_results
 from sottovoce.server.transport import Transport
+from sottovoce.strategies import aggregation_for
 from sottovoce.strategies.optimizer import ServerOptimizer
-from sottovoce.strategies.plan import mechanism_for, releases_of
-from sottovoce.strategies.replies import Expectation, average
 from sottovoce.study.schema import StageRun, Study
 
 
 @dataclass(frozen=True)
 class Trained:
-    """The models that a study ends with, one a member, and any results of its private evaluation."""
+    """A study's ensemble, the checkpoint that it ended on, and any results of its private evaluation."""
 
     speech: list[VoiceModel]
     text: list[VoiceModel]
+    checkpoint: Checkpoint
     private_results: dict[str, Any] = field(default_factory=dict)
 
 
@@ -49,38 +49,32 @@ def server_app(
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
-        participation = (
-            participation_of(grid) if participation_of else Participation(Transport(grid), progress)
-        )
-        deliver(_Run(study, participation, checkpoints, progress).train())
+        sites = participation_of(grid) if participation_of else Participation(Transport(grid), progress)
+        deliver(_Run(study, sites, checkpoints, progress).train())
 
     return app
 
 
 class _Run:
     def __init__(
-        self, study: Study, participation: Participation, checkpoints: CheckpointFile, progress: Progress
+        self, study: Study, sites: Participation, checkpoints: CheckpointFile, progress: Progress
     ) -> None:
-        self._study, self._digest = study, study.digest()
-        self._participation = participation
-        self._checkpoints = checkpoints
-        self._progress = progress
-        self._at: Checkpoint = participation.convene(self._digest, checkpoints.load(self._digest))
+        self._study, self._sites, self._checkpoints, self._progress = study, sites, checkpoints, progress
+        self._at = sites.convene(study.digest(), checkpoints.load(study))
         checkpoints.save(self._at)  # whoever is asked from here on may spend, and must be in the statement
 
     def train(self) -> Trained:
         at, learners = self._at, build_learners(self._study, self._at.tasks)
         for member, learner in enumerate(learners):
-            own = f"{member}/"
-            _load(learner, {n.removeprefix(own): w for n, w in at.finished.items() if n.startswith(own)})
+            learner.load(under(member, at.finished))
         for stage_run in self._study.stage_runs()[at.stage_run :]:
-            weights = self._train_stage(stage_run, learners[stage_run.member])
-            _load(learners[stage_run.member], weights)
+            learner = learners[stage_run.member]
+            learner.load(weights := self._train_stage(stage_run, learner))
             at.finished |= {f"{stage_run.member}/{name}": value for name, value in weights.items()}
             at.stage_run, at.round = at.stage_run + 1, 0
         self._refuse_if_untrained()
         models, seeds = [learner.model for learner in learners], self._study.voting.seeds
-        return Trained(models[:seeds], models[seeds:], self._evaluate(learners[:seeds]))
+        return Trained(models[:seeds], models[seeds:], at, self._evaluate(learners[:seeds]))
 
     def _refuse_if_untrained(self) -> None:
         """A quorum can hold without the only site that has a task, or with sites that have only spent."""
@@ -94,28 +88,26 @@ class _Run:
             raise SottovoceError(f"No site that has {' or '.join(idle)} labels was in any round, {cure}")
 
     def _evaluate(self, learners: Sequence[Learner]) -> dict[str, Any]:
-        if not self._study.privacy.private_evaluation:
+        study, at = self._study, self._at
+        if not study.privacy.private_evaluation:
             return {}
-        own = [learner.weights(self._study.stages) for learner in learners]
-        weights = ensemble_weights([{name: value.numpy() for name, value in each.items()} for each in own])
-        cards = [card for card in self._at.cards if card.tasks]
-        request = EvaluationRequest(study=self._digest, weights=weights)
-        replies = self._participation.evaluations([card.name for card in cards], request)
-        return private_results(self._study, cards, replies, self._progress.warn)
+        if not at.histograms:
+            weights = ensemble_weights([learner.arrays(study.stages) for learner in learners])
+            replies = self._sites.evaluations(
+                [card.name for card in at.cards if card.tasks],
+                EvaluationRequest(study=at.study, weights=weights),
+            )
+            at.histograms = believed_histograms(study, at.cards, replies, self._progress.warn)
+            self._checkpoints.save(at)
+        return private_results(study, at.cards, at.histograms)
 
     def _train_stage(self, stage_run: StageRun, learner: Learner) -> Arrays:
-        stage, at = stage_run.stage, self._at
-        weights = {
-            name: w.numpy().copy()
-            for name, w in learner.weights(self._study.stages_of(stage_run.member)).items()
-        }
-        release = releases_of(self._study)[at.stage_run]
-        expected = {
-            card.name: Expectation(
-                {name: weights[name].shape for name in own}, mechanism_for(stage, release, card)
-            )
+        stage, at, aggregation = stage_run.stage, self._at, aggregation_for(self._study, self._at.stage_run)
+        weights = learner.arrays(self._study.stages_of(stage_run.member))
+        checks = {
+            card.name: partial(aggregation.fault, card=card, shapes=shapes)
             for card in at.cards
-            if (own := learner.scales(stage, card.tasks))
+            if (shapes := {name: weights[name].shape for name in learner.scales(stage, card.tasks)})
         }
         optimizer = ServerOptimizer(weights, stage, learner.scales(stage))
         if at.round:
@@ -124,17 +116,13 @@ class _Run:
         left = range(at.round, stage.rounds)
         for number in self._progress.track(left, label, len(left)):
             request = RoundRequest(
-                study=self._digest, stage_run=at.stage_run, round=number, weights=optimizer.weights
+                study=at.study, stage_run=at.stage_run, round=number, weights=optimizer.weights
             )
-            replies = self._participation.gradients(request, expected)
-            optimizer.step(average(replies, expected))
+            replies = self._sites.gradients(request, checks)
+            optimizer.step(aggregation.average({c: replies[c.name] for c in at.cards if c.name in replies}))
             at.round, at.optimizer = number + 1, optimizer.state()
             at.used |= {site: at.used.get(site, 0) + 1 for site in replies}
             at.heard = sorted({*at.heard, at.stage_run}) if replies else at.heard
             self._checkpoints.save(at)
-            self._participation.reached(at)
+            self._sites.reached(at)
         return optimizer.result()
-
-
-def _load(learner: Learner, weights: Arrays) -> None:
-    learner.load_state_dict({name: torch.tensor(value) for name, value in weights.items()}, strict=False)

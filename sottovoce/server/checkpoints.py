@@ -3,18 +3,19 @@
 A checkpoint holds only what was made from noised replies.
 """
 
-import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 
 from sottovoce.errors import SottovoceError
-from sottovoce.files import write_atomically
 from sottovoce.protocol.messages import SiteCard
+from sottovoce.stored import Format
+from sottovoce.study.schema import Study
 
-CHECKPOINT_VERSION = 1
+CHECKPOINT = "checkpoint.safetensors"
+_FORMAT = Format(version=2, cure="Put back a copy from a backup.")
+_ARRAYS = ("finished", "optimizer", "histograms")
 
 
 @dataclass(kw_only=True)
@@ -28,10 +29,13 @@ class Checkpoint:
     round: int = 0
     used: dict[str, int] = field(default_factory=dict)  # how many of each site's replies are in the model
     heard: list[int] = field(default_factory=list)  # the stage runs that some reply has gone into
-    finished: dict[str, np.ndarray] = field(
-        default_factory=dict
-    )  # what earlier stage runs ended on, by member
+    finished: dict[str, np.ndarray] = field(default_factory=dict)  # the weights of earlier stage runs
     optimizer: dict[str, np.ndarray] = field(default_factory=dict)
+    histograms: dict[str, np.ndarray] = field(default_factory=dict)  # so that none is released twice
+
+    def rounds_done(self, study: Study) -> list[int]:
+        """Return the finished rounds of each stage run so far."""
+        return [*(run.stage.rounds for run in study.stage_runs()[: self.stage_run]), self.round]
 
 
 @dataclass(frozen=True)
@@ -40,49 +44,33 @@ class CheckpointFile:
 
     path: Path | None = None
 
-    def save(self, position: Checkpoint) -> None:
-        """Store the position, so that it survives a power cut."""
-        if self.path is None:
-            return
-        facts = {name: getattr(position, name) for name in ("study", "tasks", "round", "used", "heard")}
-        facts |= {
-            "leg": position.stage_run,
-            "version": CHECKPOINT_VERSION,
-            "cards": [asdict(card) for card in position.cards],
-        }
-        arrays = {
-            f"{part}:{name}": np.asarray(value, order="C")
-            for part in ("finished", "optimizer")
-            for name, value in getattr(position, part).items()
-        }
-        data = safetensors.numpy.save(arrays, {"sottovoce": json.dumps(facts)})
-        write_atomically(self.path, data, private=True)
+    def save(self, at: Checkpoint) -> None:
+        """Store a checkpoint, so that it survives a power cut."""
+        if self.path:
+            facts = {name: getattr(at, name) for name in ("study", "tasks", "round", "used", "heard")}
+            facts |= {"leg": at.stage_run, "cards": [asdict(card) for card in at.cards]}
+            arrays = {
+                f"{part}:{name}": value for part in _ARRAYS for name, value in getattr(at, part).items()
+            }
+            _FORMAT.write_arrays(self.path, facts, arrays)
 
-    def load(self, study: str) -> Checkpoint | None:
-        """Return the stored position of the study with this digest, or ``None`` if there is no file."""
+    def load(self, study: Study) -> Checkpoint | None:
+        """Return the study's checkpoint, or ``None`` if there is no file."""
         if self.path is None or not self.path.exists():
             return None
-        try:
-            position = _read(self.path)
-        except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
-            raise SottovoceError(f"{self.path}: is damaged. Put back a copy from a backup.") from error
-        if position.study != study:
-            raise SottovoceError(f"{self.path}: is another study's checkpoint. Put the right one back.")
-        return position
+        with _FORMAT.read_arrays(self.path) as (facts, arrays):
+            facts["cards"] = [SiteCard(**card | {"tasks": tuple(card["tasks"])}) for card in facts["cards"]]
+            facts["stage_run"], facts["tasks"] = facts.pop("leg"), tuple(facts["tasks"])
+            at = Checkpoint(**facts)
+            if at.study != study.digest():
+                raise SottovoceError(f"{self.path}: is another study's checkpoint. Put the right one back.")
+            for key, value in arrays.items():
+                part, name = key.split(":", 1)
+                getattr(at, part)[name] = value
+            # Version 1 has no checksum, and a round that reads too low would be trained again unaccounted.
+            if max(at.used.values(), default=0) > sum(at.rounds_done(study)):
+                raise ValueError("more replies than rounds")
+            return at
 
 
 NOT_KEPT = CheckpointFile()
-
-
-def _read(path: Path) -> Checkpoint:
-    with safetensors.safe_open(path, "np") as file:
-        facts = json.loads(file.metadata()["sottovoce"])
-    if (version := facts.pop("version")) != CHECKPOINT_VERSION:
-        raise SottovoceError(f"{path}: has format version {version}. Upgrade Sottovoce to read it.")
-    facts["stage_run"] = facts.pop("leg")
-    cards = [SiteCard(**card | {"tasks": tuple(card["tasks"])}) for card in facts["cards"]]
-    position = Checkpoint(**facts | {"cards": cards, "tasks": tuple(facts["tasks"])})
-    for key, value in safetensors.numpy.load(path.read_bytes()).items():
-        part, name = key.split(":", 1)
-        {"finished": position.finished, "optimizer": position.optimizer}[part][name] = value
-    return position

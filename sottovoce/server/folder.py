@@ -14,8 +14,10 @@ from sottovoce.pki.certificates import AUTHORITY_CERTIFICATE, Authority, new_key
 from sottovoce.pki.invitations import InvitationBook
 from sottovoce.privacy.events import EventLog
 from sottovoce.protocol.route import Route
+from sottovoce.protocol.sites import sha256
+from sottovoce.stored import require_version
 
-COORDINATOR_VERSION = 1
+COORDINATOR_VERSION = 2
 DATABASE = "coordinator.sqlite"
 CERTIFICATE_DAYS = 365
 _RENEW_DAYS_BEFORE = 30
@@ -25,7 +27,7 @@ _TABLES = (
     "CREATE TABLE sites (name TEXT PRIMARY KEY COLLATE NOCASE, key TEXT UNIQUE, node TEXT, revoked INTEGER)",
     "CREATE TABLE studies (digest TEXT PRIMARY KEY, name TEXT, offer TEXT, rules TEXT, submissions INTEGER, "
     "state TEXT, message TEXT, progress TEXT)",
-    f"PRAGMA user_version = {COORDINATOR_VERSION}",
+    "PRAGMA user_version = 1",  # the first change adds the checksum, as it does to a released database
 )
 
 
@@ -44,17 +46,28 @@ class CoordinatorFolder:
         self.certificate = self.path / "gateway.pem"  # with its key, so that one rename renews both
         self.weights = self.path / "weights"
         self.events = EventLog(self.path / "events.jsonl")
-        with self.database() as database:
-            if (version := database.execute("PRAGMA user_version").fetchone()[0]) > COORDINATOR_VERSION:
-                raise SottovoceError(f"{path}: has format version {version}. Upgrade Sottovoce to use it.")
+        with self.database():
+            pass  # a damaged or a newer one is refused here
 
     @contextmanager
     def database(self) -> Iterator[sqlite3.Connection]:
-        """Open the database, and commit when the block ends well."""
+        """Open and verify the database, and commit when the block ends well."""
         address = f"{(self.path / DATABASE).as_uri()}?mode=rw"
         try:
             with closing(sqlite3.connect(address, _LOCK_WAIT_SECONDS, uri=True)) as database, database:
+                database.execute("BEGIN")
+                require_version(
+                    database.execute("PRAGMA user_version").fetchone()[0], COORDINATOR_VERSION, self.path
+                )
+                _verify(database)
+                database.commit()
                 yield database
+                if database.in_transaction:
+                    database.execute("CREATE TABLE IF NOT EXISTS checksum (sha256 TEXT)")
+                    database.execute(
+                        "REPLACE INTO checksum (rowid, sha256) VALUES (1, ?)", (_checksum(database),)
+                    )
+                    database.execute(f"PRAGMA user_version = {COORDINATOR_VERSION}")
         except sqlite3.Error as error:
             raise SottovoceError(
                 f"{self.path / DATABASE}: cannot be used ({error}). Check the free space and the "
@@ -91,6 +104,19 @@ class CoordinatorFolder:
         """Renew a certificate that is in its last month."""
         if (self.expiry() - datetime.now(UTC)).days < _RENEW_DAYS_BEFORE:
             self.renew()
+
+
+def _checksum(database: sqlite3.Connection) -> str:
+    """SQLite has none of its own, and these tables are small enough to hash at every use."""
+    tables = ("settings", "sites", "studies", "invitations")
+    return sha256(ascii([database.execute(f"SELECT * FROM {table}").fetchall() for table in tables]).encode())
+
+
+def _verify(database: sqlite3.Connection) -> None:
+    if database.execute("PRAGMA user_version").fetchone()[0] > 1:
+        stored = database.execute("SELECT sha256 FROM checksum").fetchone()
+        if stored != (_checksum(database),):
+            raise sqlite3.DatabaseError("it is damaged, or was changed by hand")
 
 
 def issued(authority: Authority, hosts: Sequence[str], days: int = CERTIFICATE_DAYS) -> bytes:

@@ -52,18 +52,20 @@ class LinkGrid(HttpGrid):
     ) -> Sequence[Message]:
         """Return the replies that come within ``timeout``, each marked as from the node that was asked."""
         deadline = time.monotonic() + (timeout or 0.0)
-        errands, replies = self._send(list(messages)), []
-        idle = self._idle(errands)
-        while errands:
-            self._wait(errands, idle, deadline)
-            idle = self._idle(errands)  # before looking for replies, since a node replies before it is idle
-            replies += self._collect(errands)
+        unanswered, replies = self._send(list(messages)), []
+        idle = self._idle(unanswered)
+        while unanswered:
+            self._wait(unanswered, idle, deadline)
+            idle = self._idle(
+                unanswered
+            )  # before looking for replies, since a node replies before it is idle
+            replies += self._collect(unanswered)
             if (left := deadline - time.monotonic()) <= 0:
                 break
-            self._forget_revoked(errands)
-            self._send_lost_again(errands, idle, left)
-        for message_id in list(errands):
-            self._abandon(errands, message_id)
+            self._forget_revoked(unanswered)
+            self._send_lost_again(unanswered, idle, left)
+        for message_id in list(unanswered):
+            self._abandon(unanswered, message_id)
         return replies
 
     def _send(self, messages: Sequence[Message]) -> dict[str, _Pending]:
@@ -75,62 +77,62 @@ class LinkGrid(HttpGrid):
         self._presence.bell.set()
         return {id_: _Pending(message, sent) for id_, message in zip(ids, messages, strict=False) if id_}
 
-    def _idle(self, errands: dict[str, _Pending]) -> dict[int, int]:
-        nodes = [errand.message.metadata.dst_node_id for errand in errands.values()]
+    def _idle(self, unanswered: dict[str, _Pending]) -> dict[int, int]:
+        nodes = [pending.message.metadata.dst_node_id for pending in unanswered.values()]
         return {node: self._presence.idle(node).read() for node in nodes}
 
-    def _wait(self, errands: dict[str, _Pending], idle: dict[int, int], deadline: float) -> None:
+    def _wait(self, unanswered: dict[str, _Pending], idle: dict[int, int], deadline: float) -> None:
         self._check()
         until = min(deadline, time.monotonic() + _POLL_SECONDS)
-        while time.monotonic() < until and self._idle(errands).items() <= idle.items():
+        while time.monotonic() < until and self._idle(unanswered).items() <= idle.items():
             time.sleep(_GLANCE_SECONDS)
 
-    def _collect(self, errands: dict[str, _Pending]) -> list[Message]:
+    def _collect(self, unanswered: dict[str, _Pending]) -> list[Message]:
         """Asking after abandoned messages too is what makes the SuperLink delete them."""
-        asked = [id_ for id_, errand in errands.items() if errand.reply is None] + list(self._abandoned)
+        asked = [id_ for id_, pending in unanswered.items() if pending.reply is None] + list(self._abandoned)
         found = self._runtime_client.PullMessages(PullAppMessagesRequest(message_ids=asked))
         for head, tree in zip(found.messages_list, found.message_object_trees, strict=True):
             self._abandoned.discard(head.metadata.reply_to_message_id)
-            if errand := errands.get(head.metadata.reply_to_message_id):
-                errand.reply = tree
+            if pending := unanswered.get(head.metadata.reply_to_message_id):
+                pending.reply = tree
             else:
                 self._delete(tree)
-        replies = {id_: self._downloaded(errand) for id_, errand in errands.items()}
-        return [reply for id_, reply in replies.items() if reply and errands.pop(id_)]
+        replies = {id_: self._downloaded(pending) for id_, pending in unanswered.items()}
+        return [reply for id_, reply in replies.items() if reply and unanswered.pop(id_)]
 
-    def _downloaded(self, errand: _Pending) -> Message | None:
-        if errand.reply is None:
+    def _downloaded(self, pending: _Pending) -> Message | None:
+        if pending.reply is None:
             return None
         contents = {}
-        for part in iterate_object_tree(errand.reply):
+        for part in iterate_object_tree(pending.reply):
             request = PullObjectRequest(node=self.node, run_id=self.run.run_id, object_id=part.object_id)
             if not (pulled := self._runtime_client.PullObject(request)).object_available:
                 return None
             contents[part.object_id] = pulled.object_content
-        self._delete(errand.reply)
-        return _reply_to(errand.message, errand.reply.object_id, contents)
+        self._delete(pending.reply)
+        return _reply_to(pending.message, pending.reply.object_id, contents)
 
-    def _forget_revoked(self, errands: dict[str, _Pending]) -> None:
+    def _forget_revoked(self, unanswered: dict[str, _Pending]) -> None:
         enrolled = self._roster.nodes().values()
-        for message_id, errand in list(errands.items()):
-            if errand.message.metadata.dst_node_id not in enrolled:
-                self._abandon(errands, message_id)
+        for message_id, pending in list(unanswered.items()):
+            if pending.message.metadata.dst_node_id not in enrolled:
+                self._abandon(unanswered, message_id)
 
-    def _send_lost_again(self, errands: dict[str, _Pending], idle: dict[int, int], seconds: float) -> None:
+    def _send_lost_again(self, unanswered: dict[str, _Pending], idle: dict[int, int], seconds: float) -> None:
         """A node that has been idle since its message left, and has not replied, never will.
 
         Asking again is free: a site answers from its ledger, or says that the round is spent.
         """
-        for message_id, errand in list(errands.items()):
-            lost = errand.message.metadata
-            if idle[lost.dst_node_id] > errand.sent and errand.sends < _MOST_SENDS:
-                self._abandon(errands, message_id)
-                again = Message(errand.message.content, lost.dst_node_id, lost.message_type, ttl=seconds)
+        for message_id, pending in list(unanswered.items()):
+            lost = pending.message.metadata
+            if idle[lost.dst_node_id] > pending.sent and pending.sends < _MOST_SENDS:
+                self._abandon(unanswered, message_id)
+                again = Message(pending.message.content, lost.dst_node_id, lost.message_type, ttl=seconds)
                 for new_id, new in self._send([again]).items():
-                    errands[new_id], new.sends = new, errand.sends + 1
+                    unanswered[new_id], new.sends = new, pending.sends + 1
 
-    def _abandon(self, errands: dict[str, _Pending], message_id: str) -> None:
-        if (reply := errands.pop(message_id).reply) is None:
+    def _abandon(self, unanswered: dict[str, _Pending], message_id: str) -> None:
+        if (reply := unanswered.pop(message_id).reply) is None:
             self._abandoned.add(message_id)
         else:
             self._delete(reply)

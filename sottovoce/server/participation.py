@@ -1,7 +1,7 @@
 """Who takes part in a run, and whose replies count in a round."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from sottovoce.errors import SottovoceError
 from sottovoce.progress import Progress
@@ -11,7 +11,8 @@ from sottovoce.server.progress import StudyProgress
 from sottovoce.server.roster import Roster
 from sottovoce.server.transport import Absence, NetworkTransport, Transport
 from sottovoce.strategies.plan import study_tasks
-from sottovoce.strategies.replies import Expectation
+
+ReplyChecks = Mapping[str, Callable[[Arrays], str | None]]  # for each site to ask, why a reply is not honest
 
 
 class Participation:
@@ -29,9 +30,9 @@ class Participation:
             raise SottovoceError("The checkpoint was made with other sites or people. Start the run afresh.")
         return earlier or Checkpoint(study=study, tasks=study_tasks(cards), cards=cards)
 
-    def gradients(self, request: RoundRequest, expected: Mapping[str, Expectation]) -> dict[str, Arrays]:
+    def gradients(self, request: RoundRequest, checks: ReplyChecks) -> dict[str, Arrays]:
         """Return the replies to a round that could be honest."""
-        believed, faults = self._sorted_out(request, expected)
+        believed, faults = self._ask(request, checks)
         self._complain(faults)
         if not believed:
             raise SottovoceError(
@@ -44,17 +45,17 @@ class Participation:
         """Return each site's histograms, or why there are none."""
         return self._transport.ask(sites, request)
 
-    def reached(self, position: Checkpoint) -> None:
+    def reached(self, checkpoint: Checkpoint) -> None:
         """Hear that a round is done and checkpointed."""
 
-    def _sorted_out(
-        self, request: RoundRequest, expected: Mapping[str, Expectation]
+    def _ask(
+        self, request: RoundRequest, checks: ReplyChecks
     ) -> tuple[dict[str, Arrays], dict[str, Absence]]:
         believed, faults = {}, {}
-        for site, reply in self._transport.ask(list(expected), request).items():
+        for site, reply in self._transport.ask(list(checks), request).items():
             if isinstance(reply, Absence):
                 faults[site] = reply
-            elif fault := expected[site].fault(reply):
+            elif fault := checks[site](reply):
                 faults[site] = Absence(fault)
             else:
                 believed[site] = reply
@@ -76,9 +77,9 @@ _RESUME = "Nothing is lost. Submit the study again to go on, with a lower --quor
 class Quorum(Participation):
     """Goes on with a round only when enough sites are in it, and asks again until they are."""
 
-    def __init__(self, transport: NetworkTransport, roster: Roster, watch: StudyProgress) -> None:
-        super().__init__(transport, watch)
-        self._sites, self._roster, self._watch, self._rules = transport, roster, watch, watch.job.rules
+    def __init__(self, transport: NetworkTransport, roster: Roster, progress: StudyProgress) -> None:
+        super().__init__(transport, progress)
+        self._sites, self._roster, self._status, self._rules = transport, roster, progress, progress.job.rules
 
     def convene(self, study: str, earlier: Checkpoint | None) -> Checkpoint:
         """Wait for the sites to approve. A run that goes on keeps its sites, and takes in new ones."""
@@ -87,42 +88,42 @@ class Quorum(Participation):
             known = {card.name: card for card in earlier.cards}
             known |= self._roll_call(study, min(self._rules.wait_seconds, _RECONNECT_SECONDS), set(known))
             earlier.cards = [known[name] for name in sorted(known)]
-        position = earlier or self._opening(study)
-        self._watch.convened(position)
-        return position
+        checkpoint = earlier or self._opening(study)
+        self._status.convened(checkpoint)
+        return checkpoint
 
-    def gradients(self, request: RoundRequest, expected: Mapping[str, Expectation]) -> dict[str, Arrays]:
+    def gradients(self, request: RoundRequest, checks: ReplyChecks) -> dict[str, Arrays]:
         """Return the usable replies, once they make a quorum with the sites that have spent this round."""
-        needed, missing = min(self._rules.quorum, len(expected)), dict(expected)
+        needed, missing = min(self._rules.quorum, len(checks)), dict(checks)
         believed: dict[str, Arrays] = {}
         for _ in self._attempts(self._rules.wait_seconds):
-            usable, faults = self._sorted_out(request, missing)
-            self._watch.check()  # a reply that comes after a cancel waits at its site until the study goes on
+            usable, faults = self._ask(request, missing)
+            self._status.check()  # a reply after a cancel waits at its site until the study goes on
             believed |= usable
-            self._watch.heard(dict.fromkeys(usable, "replied") | faults, request)
-            missing = {s: expected[s] for s, fault in faults.items() if fault.refusal != Refusal.ROUND_SPENT}
-            if len(expected) - len(missing) >= needed:
+            self._status.heard(dict.fromkeys(usable, "replied") | faults, request)
+            missing = {s: checks[s] for s, fault in faults.items() if fault.refusal != Refusal.ROUND_SPENT}
+            if len(checks) - len(missing) >= needed:
                 return believed
             shortfall = (
-                f"Round {request.round + 1} has {len(expected) - len(missing)} of the {needed} sites that it "
+                f"Round {request.round + 1} has {len(checks) - len(missing)} of the {needed} sites that it "
                 f"needs. {_reasons(faults)}"
             )
-            self._watch.say(f"{shortfall} Asking again.")
+            self._status.say(f"{shortfall} Asking again.")
         raise SottovoceError(f"{shortfall} {_RESUME}")
 
     def evaluations(self, sites: Sequence[str], request: EvaluationRequest) -> Mapping[str, Arrays | str]:
         """Return each site's histograms. The model is made by now, so it waits for no quorum."""
-        self._watch.say("Evaluating on the sites' held-out people.")
+        self._status.say("Evaluating on the sites' held-out people.")
         return super().evaluations(sites, request)
 
-    def reached(self, position: Checkpoint) -> None:
+    def reached(self, checkpoint: Checkpoint) -> None:
         """Log and show a finished round."""
-        self._watch.reached(position)
+        self._status.reached(checkpoint)
 
     def _opening(self, study: str) -> Checkpoint:
         cards = self._roll_call(study, self._rules.wait_seconds, None)
         if len(cards) < self._rules.quorum:
-            absent = {site: why for site, why in self._watch.standings.items() if site not in cards}
+            absent = {site: why for site, why in self._status.standings.items() if site not in cards}
             raise SottovoceError(
                 f"Too few sites: {len(cards)} ready, and the quorum is {self._rules.quorum}. "
                 f"{_reasons(absent)} {_RESUME}"
@@ -139,18 +140,18 @@ class Quorum(Participation):
     def _roll_call(self, study: str, seconds: float, awaited: set[str] | None) -> dict[str, SiteCard]:
         """Ask until each awaited site is ready or has said no. By default that is every site."""
         cards: dict[str, SiteCard] = {}
-        self._watch.say("Calling the sites. Each first reads its recordings, which can take a while.")
+        self._status.say("Calling the sites. Each first reads its recordings, which can take a while.")
         for _ in self._attempts(seconds):
             asked = [m.name for m in self._roster.members() if m.active and m.name not in cards]
             answers = self._sites.cards(asked, study)
             cards |= {site: card for site, card in answers.items() if isinstance(card, SiteCard)}
             absent = {site: why for site, why in answers.items() if isinstance(why, Absence)}
-            self._watch.heard(dict.fromkeys(cards, "ready") | absent)
+            self._status.heard(dict.fromkeys(cards, "ready") | absent)
             undecided = {site for site, why in absent.items() if why.refusal not in _FINAL}
             undecided = undecided if awaited is None else undecided & awaited
             if not undecided and (awaited or absent or len(cards) >= self._rules.quorum):
                 break
-            self._watch.say(f"Waiting for {', '.join(sorted(undecided)) or 'more sites to join'}.")
+            self._status.say(f"Waiting for {', '.join(sorted(undecided)) or 'more sites to join'}.")
         return cards
 
     def _attempts(self, seconds: float) -> Iterator[None]:
@@ -158,7 +159,7 @@ class Quorum(Participation):
         started = time.monotonic()
         yield
         while (waited := time.monotonic() - started) < seconds:
-            self._watch.pause(min(1 + waited / 10, _LONGEST_PAUSE_SECONDS, seconds - waited))
+            self._status.pause(min(1 + waited / 10, _LONGEST_PAUSE_SECONDS, seconds - waited))
             yield
 
 

@@ -15,23 +15,28 @@ _HELD_OUT_OVER_DECLARED = 20  # a site may hold out nine people in ten, and have
 _NOISE_DEVIATIONS = 8
 
 
-def private_results(
+def believed_histograms(
     study: Study, cards: Sequence[SiteCard], replies: Mapping[str, Arrays | str], warn: Callable[[str], None]
-) -> dict[str, Any]:
-    """Add up each task's histograms over the sites whose replies could be honest."""
-    believed: dict[SiteCard, Arrays] = {}
-    for card in cards:
+) -> Arrays:
+    """Return the histograms that could be honest, each under its task, a slash and its site."""
+    believed: Arrays = {}
+    for card in (card for card in cards if card.name in replies):
         reply = replies[card.name]
         if fault := reply if isinstance(reply, str) else _fault(reply, card, _noise(study, card)):
             warn(f"{card.name} was left out of the private evaluation: {fault}.")
         elif not isinstance(reply, str):
-            believed[card] = reply
+            believed |= {f"{task}/{card.name}": counts for task, counts in reply.items()}
+    return believed
+
+
+def private_results(study: Study, cards: Sequence[SiteCard], histograms: Arrays) -> dict[str, Any]:
+    """Add up each task's histograms, and return its figures."""
     results = {}
-    for task in study_tasks(believed):
-        sites = [card for card in believed if task in card.tasks]
-        counts = np.array([believed[card][task] for card in sites], np.float64).sum(axis=0)
-        noise = math.hypot(*(_noise(study, card) for card in sites))
-        results[task] = {"sites": [card.name for card in sites], **private_figures(counts, noise)}
+    for task in study_tasks(cards):
+        if sites := [card for card in cards if f"{task}/{card.name}" in histograms]:
+            counts = np.array([histograms[f"{task}/{card.name}"] for card in sites], np.float64).sum(axis=0)
+            noise = math.hypot(*(_noise(study, card) for card in sites))
+            results[task] = {"sites": [card.name for card in sites], **private_figures(counts, noise)}
     return results
 
 

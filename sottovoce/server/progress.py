@@ -72,26 +72,29 @@ class StudyProgress(Progress):
                 self._events.add("left out", study=self.job.offer.study, site=site, reason=standing, **place)
                 SERVER_LOG.warning("%s: %s is left out: %s.", self.job.name, site, standing)
 
-    def convened(self, position: Checkpoint) -> None:
+    def convened(self, checkpoint: Checkpoint) -> None:
         """Note who takes part, and from where."""
-        sites = {card.name: {"size": card.size, "tasks": card.tasks} for card in position.cards}
+        sites = {card.name: {"size": card.size, "tasks": card.tasks} for card in checkpoint.cards}
         self._events.add(
-            "convened", study=position.study, leg=position.stage_run, round=position.round, sites=sites
+            "convened", study=checkpoint.study, leg=checkpoint.stage_run, round=checkpoint.round, sites=sites
         )
-        self._show(position)
+        self._show(checkpoint)
 
-    def reached(self, position: Checkpoint) -> None:
+    def reached(self, checkpoint: Checkpoint) -> None:
         """Note a finished round, and whose replies are in it."""
         before = self._progress.get("used", {})
-        sites = [site for site, count in position.used.items() if count > before.get(site, 0)]
+        sites = [site for site, count in checkpoint.used.items() if count > before.get(site, 0)]
         self._events.add(
-            "round", study=position.study, leg=position.stage_run, round=position.round, sites=sites
+            "round", study=checkpoint.study, leg=checkpoint.stage_run, round=checkpoint.round, sites=sites
         )
-        self._show(position)
+        self._show(checkpoint)
 
-    def _show(self, position: Checkpoint) -> None:
+    def _show(self, checkpoint: Checkpoint) -> None:
         releases = releases_of(self._study)
-        made = [*releases[: position.stage_run], replace(releases[position.stage_run], steps=position.round)]
+        made = [
+            *releases[: checkpoint.stage_run],
+            replace(releases[checkpoint.stage_run], steps=checkpoint.round),
+        ]
         done, total = (sum(release.steps for release in some) for some in (made, releases))
         # Sampled rounds take seconds to account for, so they are shown at the study's whole cost.
         exact = all(release.sample_rate == 1 for release in releases)
@@ -99,6 +102,6 @@ class StudyProgress(Progress):
         self._progress = {
             "rounds_done": done,
             "epsilon_spent": spent if math.isfinite(spent) and self._study.seed is None else None,
-            "used": dict(position.used),
+            "used": dict(checkpoint.used),
         }
         self.say(f"{done:,} of {total:,} rounds done.")

@@ -36,14 +36,14 @@ def model_facts(study: Study, learner: Learner) -> dict[str, Any]:
 def result_files(
     study: Study,
     trained: Trained,
-    position: Checkpoint,
     *,
     synthetic: bool,
     warnings: Sequence[str],
 ) -> dict[str, bytes]:
     """Return the bundle, if the model can have one, the report and the study, by file name."""
-    privacy = _privacy(study, position)
-    model = model_facts(study, build_learner(study, position.tasks))
+    checkpoint = trained.checkpoint
+    privacy = _privacy(study, checkpoint)
+    model = model_facts(study, build_learner(study, checkpoint.tasks))
     about = {
         "study": study.name,
         "simulation": False,
@@ -57,32 +57,32 @@ def result_files(
         "written_by": __version__,
         "study": study.name,
         "simulation": False,
-        "data": {"corpora": [], "synthetic": synthetic, "sites": [asdict(card) for card in position.cards]},
+        "data": {"corpora": [], "synthetic": synthetic, "sites": [asdict(card) for card in checkpoint.cards]},
         "results": {},
         "private_results": trained.private_results,
         "privacy": privacy,
         "model": model,
         "bundle": bundle and {"bytes": len(bundle), "correlation_with_torch": None},
-        "warnings": [*_missed_rounds(study, position), *warnings],
+        "warnings": [*_missed_rounds(study, checkpoint), *warnings],
     }
     return study_files(study, report, bundle)
 
 
-def _privacy(study: Study, position: Checkpoint) -> dict[str, Any]:
+def _privacy(study: Study, checkpoint: Checkpoint) -> dict[str, Any]:
     """A site may have paid for a reply that never came, so each counts for all that the study allows."""
     return statement(
         DEPLOYMENT,
-        {card.name: charges_of(study) for card in position.cards},
+        {card.name: charges_of(study) for card in checkpoint.cards},
         delta=study.privacy.delta,
         seeded=study.seed is not None,
         sites_per_participant=study.privacy.max_sites_per_participant,
     )
 
 
-def _missed_rounds(study: Study, position: Checkpoint) -> list[str]:
+def _missed_rounds(study: Study, checkpoint: Checkpoint) -> list[str]:
     rounds = sum(stage_run.stage.rounds for stage_run in study.stage_runs())
     return [
         f"{card.name} is in {used:,} of the {rounds:,} rounds."
-        for card in position.cards
-        if (used := position.used.get(card.name, 0)) < rounds
+        for card in checkpoint.cards
+        if (used := checkpoint.used.get(card.name, 0)) < rounds
     ]

@@ -16,7 +16,7 @@ from sottovoce.methods.objective import load_plugins
 from sottovoce.protocol.sites import empty_app, printable
 from sottovoce.runtime.bundle import MODEL
 from sottovoce.server.app import Trained, server_app
-from sottovoce.server.checkpoints import CheckpointFile
+from sottovoce.server.checkpoints import CHECKPOINT, CheckpointFile
 from sottovoce.server.folder import CoordinatorFolder
 from sottovoce.server.grid import LinkGrid
 from sottovoce.server.link import Link
@@ -29,7 +29,6 @@ from sottovoce.server.submission import study_of
 from sottovoce.server.transport import NetworkTransport
 from sottovoce.study.schema import Study
 
-CHECKPOINT = "checkpoint.safetensors"
 _PUBLISH_SECONDS = 600
 
 
@@ -72,31 +71,32 @@ class Runner:
 
     def _run(self, job: Job) -> str:
         study = study_of(self.link.folder, job)
-        watch, checkpoints = StudyProgress(self._queue, job, study), CheckpointFile(job.folder / CHECKPOINT)
+        progress, checkpoints = (
+            StudyProgress(self._queue, job, study),
+            CheckpointFile(job.folder / CHECKPOINT),
+        )
         job.folder.mkdir(parents=True, exist_ok=True)
-        trained = self._train(study, watch, checkpoints)
-        if (position := checkpoints.load(job.offer.study)) is None:
-            raise SottovoceError(f"{checkpoints.path}: has gone. Put back a copy from a backup.")
-        files = result_files(study, trained, position, synthetic=job.rules.synthetic, warnings=watch.warnings)
-        watch.check()
+        trained = self._train(study, progress, checkpoints)
+        files = result_files(study, trained, synthetic=job.rules.synthetic, warnings=progress.warnings)
+        progress.check()
         for name, data in files.items():
             write_atomically(job.folder / name, data)
         published = self._publish(job, self.hub) if self.hub and MODEL in files else ""
         return f"Wrote {', '.join(files)} to {job.folder}.{published}"
 
-    def _train(self, study: Study, watch: StudyProgress, checkpoints: CheckpointFile) -> Trained:
+    def _train(self, study: Study, progress: StudyProgress, checkpoints: CheckpointFile) -> Trained:
         roster, results = Roster(self.link.folder), list[Trained]()
 
         def participation_of(grid: Grid) -> Quorum:
             return Quorum(
-                NetworkTransport(grid, watch.job.rules.deadline_seconds, roster.nodes), roster, watch
+                NetworkTransport(grid, progress.job.rules.deadline_seconds, roster.nodes), roster, progress
             )
 
         app = server_app(
-            study, results.append, watch, checkpoints=checkpoints, participation_of=participation_of
+            study, results.append, progress, checkpoints=checkpoints, participation_of=participation_of
         )
         with self.link.run(self.app) as (client, run):
-            grid = LinkGrid(client, run, roster, watch.check)
+            grid = LinkGrid(client, run, roster, progress.check)
             app(grid, Context(run.run_id, grid.node.node_id, {}, RecordDict(), {}))
         return results[0]
 

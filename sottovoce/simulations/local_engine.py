@@ -24,9 +24,8 @@ from sottovoce.progress import Progress
 from sottovoce.protocol.messages import Arrays, EvaluationRequest, RoundRequest
 from sottovoce.server.app import Trained, server_app
 from sottovoce.server.checkpoints import NOT_KEPT, CheckpointFile
-from sottovoce.server.participation import Participation
+from sottovoce.server.participation import Participation, ReplyChecks
 from sottovoce.server.transport import Transport
-from sottovoce.strategies.replies import Expectation
 from sottovoce.study.schema import Study
 
 _RUN_ID, _COORDINATOR, _FIRST_NODE = 1, 1, 2
@@ -159,11 +158,11 @@ class SimulatedParticipation(Participation):
         super().__init__(Transport(grid), progress)
         self._failed, self._watch = failed, on_round
 
-    def gradients(self, request: RoundRequest, expected: Mapping[str, Expectation]) -> dict[str, Arrays]:
+    def gradients(self, request: RoundRequest, checks: ReplyChecks) -> dict[str, Arrays]:
         """Return the replies to a round, unless a site failed in it."""
         if self._watch:
             self._watch(request.stage_run, request.round, request.weights)
-        replies = super().gradients(request, expected)
+        replies = super().gradients(request, checks)
         self._stop_if_failed()
         return replies
 

@@ -1,6 +1,7 @@
 """The main job: corpora and a study in, a bundle and a report out."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -25,7 +26,7 @@ from sottovoce.server.results import model_facts
 from sottovoce.simulations.curves import Snapshots
 from sottovoce.simulations.engine import LOCAL, Engine
 from sottovoce.simulations.partition import Enrolled, enrol, idle_warnings
-from sottovoce.simulations.resuming import kept_until_done, run_name
+from sottovoce.simulations.resuming import kept_until_done
 from sottovoce.simulations.training import train
 from sottovoce.strategies.plan import study_tasks
 from sottovoce.study.schema import Study
@@ -44,7 +45,8 @@ class Outcome:
         return study_files(study, self.report, self.bundle)
 
 
-def simulate(
+@contextmanager
+def simulation(
     study: Study,
     cohorts: Sequence[Cohort],
     progress: Progress = SILENT,
@@ -52,9 +54,10 @@ def simulate(
     retrain_baselines: bool = False,
     engine: Engine = LOCAL,
     resume: bool = True,
-) -> Outcome:
+) -> Iterator[Outcome]:
     """Train on the corpora as a federation, export the model, and measure it on held-out people.
 
+    The checkpoint lasts until the block has ended well, so write the outcome inside it.
     ``retrain_baselines`` runs the study again without DP, pooled and at each site alone, for the report.
     """
     log, cache, snapshots = Recorder(progress), FeatureCache(), Snapshots(study)
@@ -65,43 +68,49 @@ def simulate(
         log.warn(warning)
     evaluated = any(site.held_out for site in enrolled)
     on_round = snapshots.on_round if evaluated else None
-    with kept_until_done(cache.unfinished / run_name(study, enrolled), study, log, resume=resume) as kept:
+    with kept_until_done(cache.unfinished, study, enrolled, log, resume=resume) as kept:
         trained, privacy = train(study, enrolled, cache, log, on_round, engine=engine, checkpoints=kept)
-    synthetic = any(cohort.synthetic for cohort in cohorts)
-    model = model_facts(study, build_learner(study, study_tasks(site.card for site in enrolled)))
-    about = {"study": study.name, "simulation": True, "synthetic": synthetic, "model": model}
-    bundle, scorer = ship(
-        study, trained.speech, privacy=privacy, about=about | {"private_results": trained.private_results}
-    )
-    speakers = {site.card.name: [*site.training, *site.held_out] for site in enrolled}
-    listener = Listener(speakers, scorer.front_end, study_input(study), cache, log)
-    figures: dict[str, Any] = {"results": {}}
-    if evaluated:
-        from sottovoce.simulations.assessment import Assessor  # scikit-learn takes a second to load
+        synthetic = any(cohort.synthetic for cohort in cohorts)
+        model = model_facts(study, build_learner(study, study_tasks(site.card for site in enrolled)))
+        about = {"study": study.name, "simulation": True, "synthetic": synthetic, "model": model}
+        bundle, scorer = ship(
+            study, trained.speech, privacy=privacy, about=about | {"private_results": trained.private_results}
+        )
+        speakers = {site.card.name: [*site.training, *site.held_out] for site in enrolled}
+        listener = Listener(speakers, scorer.front_end, study_input(study), cache, log)
+        figures: dict[str, Any] = {"results": {}}
+        if evaluated:
+            from sottovoce.simulations.assessment import Assessor  # scikit-learn takes a second to load
 
-        figures = Assessor(
-            study=study,
-            trained=trained,
-            scorer=scorer,
-            enrolled=enrolled,
-            listener=listener,
-            cache=cache,
-            progress=log,
-        ).assess(snapshots, retrain=retrain_baselines)
-    agreement = bundle and correlation_with_torch(trained.speech[0], scorer, listener)
-    report = {
-        "written_by": __version__,
-        "study": study.name,
-        "simulation": True,
-        "data": _data_facts(cohorts, enrolled) | {"synthetic": synthetic, "skipped": skipped},
-        **figures,
-        "private_results": trained.private_results,
-        "privacy": privacy,
-        "model": model,
-        "bundle": bundle and {"bytes": len(bundle), "correlation_with_torch": agreement},
-        "warnings": log.warnings,
-    }
-    return Outcome(report, bundle)
+            figures = Assessor(
+                study=study,
+                trained=trained,
+                scorer=scorer,
+                enrolled=enrolled,
+                listener=listener,
+                cache=cache,
+                progress=log,
+            ).assess(snapshots, retrain=retrain_baselines)
+        agreement = bundle and correlation_with_torch(trained.speech[0], scorer, listener)
+        report = {
+            "written_by": __version__,
+            "study": study.name,
+            "simulation": True,
+            "data": _data_facts(cohorts, enrolled) | {"synthetic": synthetic, "skipped": skipped},
+            **figures,
+            "private_results": trained.private_results,
+            "privacy": privacy,
+            "model": model,
+            "bundle": bundle and {"bytes": len(bundle), "correlation_with_torch": agreement},
+            "warnings": log.warnings,
+        }
+        yield Outcome(report, bundle)
+
+
+def simulate(study: Study, cohorts: Sequence[Cohort], **options: Any) -> Outcome:
+    """Return the outcome of a ``simulation``, for a caller who keeps it in memory."""
+    with simulation(study, cohorts, **options) as outcome:
+        return outcome
 
 
 def _announce(study: Study, cohorts: Sequence[Cohort], learner: Learner, progress: Progress) -> None:

@@ -15,7 +15,7 @@ from sottovoce.client.gradients import People
 from sottovoce.client.policy import Policy
 from sottovoce.client.site import Site
 from sottovoce.privacy.budget import Filter
-from sottovoce.privacy.statement import simulation_statement
+from sottovoce.privacy.statement import SIMULATION, statement
 from sottovoce.progress import Progress
 from sottovoce.protocol.messages import SiteCard
 from sottovoce.server.app import Trained
@@ -68,7 +68,10 @@ def train(
     checkpoints: CheckpointFile = NOT_KEPT,
 ) -> tuple[Trained, dict[str, Any]]:
     """Return the models, and the privacy statement that the sites' ledgers bear out."""
-    tasks, earlier = study_tasks(site.card for site in enrolled), already_spent(study, checkpoints)
+    tasks, earlier = (
+        study_tasks(site.card for site in enrolled),
+        already_spent(study, checkpoints.load(study)),
+    )
     people = [People(training=site.training, held_out=site.held_out, cache=cache) for site in enrolled]
     # The machines of a Ray cluster share the cache's folder, and may share no other.
     with TemporaryDirectory(prefix="sottovoce-ledgers-", dir=cache.root if engine.ray else None) as scratch:
@@ -87,7 +90,8 @@ def train(
             ]
             trained = federate(study, sites, progress, on_round=on_round, checkpoints=checkpoints)
         spent = {own.policy().cohort: earlier + Counter(own.ledger.book().tally) for own in folders}
-    return trained, simulation_statement(
+    return trained, statement(
+        SIMULATION,
         spent,
         delta=study.privacy.delta,
         seeded=study.seed is not None,

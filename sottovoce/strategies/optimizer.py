@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from sottovoce.protocol.messages import Arrays
-from sottovoce.strategies.replies import Average
+from sottovoce.strategies.aggregation import Average
 from sottovoce.study.schema import Stage
 
 _ADAM_DECAY = 0.99

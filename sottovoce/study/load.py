@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
 
 from sottovoce.errors import SottovoceError
-from sottovoce.study.document import Document, Place, read_document
+from sottovoce.study.document import Place, read_document
 from sottovoce.study.faults import SettingError, unknown, validated
 from sottovoce.study.schema import STUDY_VERSION, Study
 
 _PRESETS = Path(__file__).parent / "presets"
+_PINNED = "weights_sha256"
 _FLAGS: dict[str, Place] = {
     "epsilon": ("privacy", "epsilon"),
     "sites": ("sites",),
@@ -26,29 +27,35 @@ def presets() -> dict[str, Path]:
 
 
 def load_study(
-    source: str | None,
-    flags: Mapping[str, float | None] | None = None,
+    source: str | Mapping[str, Any] | None,
+    flags: Mapping[str, object] | None = None,
     resolve: Callable[[Study], Study] = lambda study: study,
 ) -> Study:
-    """Read a preset or a file. Flags beat the file, and the file beats the preset that it names.
+    """Read a preset, a file or a mapping. Flags beat the file, and the file beats the preset that it names.
 
     ``resolve`` checks what this layer cannot know, such as the objectives, by raising ``SettingError``.
     """
-    document = read_document(_find(source or "default"))
+    document = None if isinstance(source, Mapping) else read_document(_find(source or "default"))
     given = {_FLAGS[flag]: value for flag, value in (flags or {}).items() if value is not None}
     try:
-        data = _with_preset(document)
+        data = with_defaults(document.data if document else cast(Mapping[str, Any], source))
         for place, value in given.items():
             data = _merged(data, {str(place[0]): {place[1]: value} if place[1:] else value})
-        return resolve(with_weights_found(validated(Study, data), document.path.parent))
+        return resolve(_checked(data, document.path.parent if document else Path()))
     except SettingError as error:
-        where = f"--{error.place[-1]}" if error.place in given else document.locate(error.place)
-        raise SottovoceError(f"{where or document.path}: {error}") from None
+        where = (
+            (document.locate(error.place) or document.path) if document else ".".join(map(str, error.place))
+        )
+        raise SottovoceError(
+            f"{f'--{error.place[-1]}' if error.place in given else where}: {error}"
+        ) from None
 
 
 def study_yaml(study: Study) -> str:
-    """Write out every setting, so that the text gives the same study whatever the defaults become."""
-    data = study.model_dump() | {"stages": [stage.model_dump() for stage in study.stages]}
+    """Write a resolved study, which means the same for good, whatever the defaults become."""
+    data: dict[str, Any] = study.model_dump() | {"stages": [stage.model_dump() for stage in study.stages]}
+    if (digest := study.portable().model.weights) != study.model.weights:
+        data["model"][_PINNED] = digest
     return yaml.safe_dump(data, sort_keys=False, allow_unicode=True)
 
 
@@ -63,10 +70,13 @@ def _find(source: str) -> Path:
     raise SottovoceError(f"{source}: is not a study file, and {unknown((source,), 'preset', known)}")
 
 
-def _with_preset(document: Document) -> dict[str, Any]:
-    data, known = dict(document.data), presets()
+def with_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Fill a hand-written study from its preset and the defaults of the day. A resolved one is whole."""
+    data, known = dict(settings), presets()
     if str(data.get("version", "")).isdecimal() and int(data["version"]) > STUDY_VERSION:
         raise SettingError(("version",), "this study was written for a newer Sottovoce. Upgrade to read it.")
+    if data.keys() >= Study().model_dump().keys() and "preset" not in data:
+        return data
     name = str(data.pop("preset", "default")).lower()
     if name not in known:
         raise unknown(("preset",), "preset", known, name)
@@ -84,13 +94,23 @@ def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 def with_weights_found(study: Study, folder: Path) -> Study:
     """Take a weights file's path from the study's own folder."""
-    weights = study.model.weights.lower()
-    if weights not in ("public", "none"):
-        path = (folder / Path(study.model.weights.replace("\\", "/")).expanduser()).absolute()
-        if not path.is_file():
-            raise SettingError(
-                ("model", "weights"),
-                f"{path} does not exist. Give public, none, or a file that sottovoce pretrain wrote.",
-            )
-        weights = str(path)
-    return study.model_copy(update={"model": study.model.model_copy(update={"weights": weights})})
+    if (weights := study.model.weights.lower()) in ("public", "none"):
+        return study.with_weights(weights)
+    path = (folder / Path(study.model.weights.replace("\\", "/")).expanduser()).absolute()
+    if not path.is_file():
+        raise SettingError(
+            ("model", "weights"),
+            f"{path} does not exist. Give public, none, or a file that sottovoce pretrain wrote.",
+        )
+    return study.with_weights(str(path))
+
+
+def _checked(data: dict[str, Any], folder: Path) -> Study:
+    model, pinned = data.get("model"), None
+    if isinstance(model, dict) and _PINNED in model:
+        data, pinned = data | {"model": {key: model[key] for key in model if key != _PINNED}}, model[_PINNED]
+    study = with_weights_found(validated(Study, data), folder)
+    if pinned and pinned != study.portable().model.weights:
+        fault = "is not the file that this study ran with. Put that one back, or remove this line."
+        raise SettingError(("model", _PINNED), f"{study.model.weights} {fault}")
+    return study

@@ -1,4 +1,8 @@
-"""The settings of a study. They are frozen and checked once; ``docs/study.md`` explains each."""
+"""The settings of a study. They are frozen and checked once; ``docs/study.md`` explains each.
+
+Approvals, ledgers and checkpoints know a study by its digest, so the defaults here never change, and a new
+setting is declared with ``added``. The defaults of the day are in ``presets/default.yaml``.
+"""
 
 import hashlib
 import math
@@ -27,6 +31,14 @@ def _as_typed(value: object) -> object:
 Number = Annotated[float, BeforeValidator(_as_typed), Field(allow_inf_nan=False)]
 Whole = Annotated[int, BeforeValidator(_as_typed)]
 Weight = Annotated[Number, Field(ge=0, le=1e4)]
+
+
+def added(default: Any, **limits: Any) -> Any:
+    """Declare a setting that the first release lacks. Its default must mean what that release did.
+
+    At its default it is left out of every dump: the digest stays, and an older site can read the study.
+    """
+    return Field(default=default, exclude_if=lambda value: value == default, **limits)
 
 
 class Section(BaseModel):
@@ -211,7 +223,10 @@ class Study(Section):
         return [stage_run.stage for stage_run in self.stage_runs() if stage_run.member == member]
 
     def digest(self) -> str:
-        """Return a hash by which a site and the coordinator know that they mean the same study."""
+        """Return a hash by which a site and the coordinator know that they mean the same study.
+
+        It is of the settings as Python literals, in the order of this file, less the unused ``added`` ones.
+        """
         return hashlib.sha256(repr(self.portable().model_dump()).encode()).hexdigest()
 
     def portable(self) -> "Study":

@@ -334,12 +334,12 @@ def test_a_checkpoint_is_refused_for_another_study_other_sites_or_damage(sites, 
     with pytest.raises(SottovoceError, match="other sites"):
         Run(STUDY, sites(STUDY, TASKS, TASKS)).train(checkpoints=checkpoints)
     with pytest.raises(SottovoceError, match="another study's"):
-        checkpoints.load(EXACT.digest())
+        checkpoints.load(EXACT)
     whole = checkpoints.path.read_bytes()
     for data, said in [
         (whole[:-9], "damaged"),
-        (whole.replace(b'version\\": 1', b'version\\": 2'), "Upgrade"),
+        (whole.replace(b'version\\": 2', b'version\\": 3'), "Upgrade"),
     ]:
         checkpoints.path.write_bytes(data)
         with pytest.raises(SottovoceError, match=said):
-            checkpoints.load(STUDY.digest())
+            checkpoints.load(STUDY)

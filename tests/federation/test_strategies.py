@@ -6,17 +6,21 @@ import numpy as np
 import pytest
 import torch
 
+from sottovoce.privacy.accounting import Release
 from sottovoce.privacy.randomness import Randomness
-from sottovoce.privacy.step import Mechanism
+from sottovoce.protocol.messages import SiteCard
+from sottovoce.strategies.aggregation import Average
+from sottovoce.strategies.local_noise import LocalNoise
 from sottovoce.strategies.optimizer import ServerOptimizer
-from sottovoce.strategies.replies import Average, Expectation, average
 from sottovoce.study.schema import Stage
 
 
-def expecting(size, noise=0.0, rate=1.0, **shapes):
-    return Expectation(
-        shapes, Mechanism(clip_norm=0.5, noise_multiplier=noise, sample_rate=rate, declared_size=size)
-    )
+def local(noise=0.0, rate=1.0):
+    return LocalNoise(Stage(clip_norm=0.5), Release(noise_multiplier=noise, sample_rate=rate, steps=1))
+
+
+def card(size, name="a"):
+    return SiteCard(name=name, size=size, tasks=())
 
 
 def array(*values):
@@ -37,27 +41,27 @@ def array(*values):
     ],
 )
 def test_a_reply_that_cannot_be_honest_is_named(reply, fault):
-    assert fault in expecting(10, noise=1, w=(2,)).fault(reply)
+    assert fault in local(noise=1).fault(reply, card(10), {"w": (2,)})
 
 
 @pytest.mark.parametrize(("size", "noise", "rate"), [(1, 30.0, 1.0), (150, 0.0, 1.0), (10, 1.0, 0.1)])
 def test_the_largest_honest_reply_is_believed(size, noise, rate):
-    expected = expecting(size, noise, rate, w=(400,))
+    aggregation, site = local(noise, rate), (card(size), {"w": (400,)})
     everyone_agrees = torch.full((400,), size * 0.5 / 20, dtype=torch.float64)
-    assert expected.fault({"w": expected.mechanism.release(everyone_agrees, Randomness())}) is None
+    assert aggregation.fault(aggregation.reply(everyone_agrees, *site, Randomness()), *site) is None
 
 
 def test_sites_are_weighted_by_declared_size():
-    replies = {"small": {"w": array(0.5)}, "large": {"w": array(-0.5)}}
-    mean = average(replies, {"small": expecting(10, 3), "large": expecting(30, 2, rate=0.5)})["w"]
+    replies = {card(10): {"w": array(0.5)}, card(30): {"w": array(-0.5)}}
+    mean = local(2, rate=0.5).average(replies)["w"]
     assert mean.gradient == pytest.approx([-0.5])  # in clip norms; an unweighted mean is 0
-    assert mean.noise == pytest.approx(5 / 40)
+    assert mean.noise == pytest.approx(4 * math.sqrt(2) / 40)
 
 
 def test_each_block_is_averaged_over_the_sites_that_sent_it():
-    replies = {"a": {"shared": array(0.1), "own": array(0.2)}, "b": {"shared": array(0.3)}}
-    means = average(replies, {"a": expecting(10), "b": expecting(10), "absent": expecting(1000)})
-    assert means["shared"].gradient == pytest.approx([0.4])  # counting the absent site would give 0.008
+    replies = {card(10): {"shared": array(0.1), "own": array(0.2)}, card(10, "b"): {"shared": array(0.3)}}
+    means = local().average(replies)
+    assert means["shared"].gradient == pytest.approx([0.4])
     assert means["own"].gradient == pytest.approx([0.4])  # over both sites it would be 0.2
 
 

@@ -15,8 +15,8 @@ from sottovoce.methods.window_samples import PersonWindows, batches
 from sottovoce.models.public import public_weights
 from sottovoce.models.voice import Unchanged, VoiceModel
 from sottovoce.privacy.step import clipped_sum
+from sottovoce.strategies.aggregation import Average
 from sottovoce.strategies.optimizer import ServerOptimizer
-from sottovoce.strategies.replies import Average
 from sottovoce.study.schema import ModelSettings, Stage
 
 STATE, SEX, FLICKER, IDENTITY, CHANNEL = 0, 1, 2, slice(3, 7), slice(7, 23)

@@ -29,7 +29,7 @@ from tests.privacy.helpers import quick_study
 
 def spend(*, site, marks, received, study, rounds, file_limit=None, late_charge=False):
     study = quick_study(name=study, stage={"rounds": rounds})
-    weights = nudged_weights(study)
+    weights = {name: value + np.float32(os.getpid() % 997) for name, value in nudged_weights(study).items()}
     nobody = People(training=[], cache=FeatureCache())
     probe = Probe(study, Site(study, TASKS, nobody, SiteFolder(Path(site), Path(marks))))
     log = os.open(received, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
@@ -41,9 +41,10 @@ def spend(*, site, marks, received, study, rounds, file_limit=None, late_charge=
         _charge_after_sending()
     for number in range(10**6):
         # Every other request repeats the one before, as after a lost reply.
-        moved = {name: value + np.float32(os.getpid() % 997 + number // 2) for name, value in weights.items()}
-        reply = probe.send(MessageType.TRAIN, moved, leg=0, round=0)
+        reply = probe.send(MessageType.TRAIN, weights, leg=0, round=number // 2)
         if reply.has_error():
+            if reply.error.reason == "ROUND_SPENT":
+                continue
             os.write(log, f"{reply.error.reason}\n".encode())
             return
         data = reply.content[CONSTANTS][PACKED]

@@ -10,7 +10,7 @@ from dp_accounting.rdp import RdpAccountant
 from sottovoce.evaluation.report import report_json
 from sottovoce.privacy.accounting import Release, Spending, calibrate, epsilon_of
 from sottovoce.privacy.budget import Cap, Filter, Group
-from sottovoce.privacy.statement import simulation_statement
+from sottovoce.privacy.statement import SIMULATION, statement
 from sottovoce.simulations.simulate import simulate
 from tests.privacy.helpers import CAP, charge, quick_study
 
@@ -122,7 +122,7 @@ def test_the_statement_takes_the_worst_site_and_composes_those_that_one_person_a
     spent = {"a": {step: 9}, "b": {step: 30}, "c": {step: 2, held: 1}}
 
     def stated(sites):
-        return simulation_statement(spent, delta=1e-5, seeded=False, sites_per_participant=sites)["epsilon"]
+        return statement(SIMULATION, spent, delta=1e-5, seeded=False, sites_per_participant=sites)["epsilon"]
 
     trained, evaluated = (Release(noise_multiplier=s, sample_rate=1, steps=n) for s, n in ((5, 30), (1, 1)))
     assert stated(1) == pytest.approx(googles([trained], 1e-5), rel=1e-3)
@@ -131,6 +131,6 @@ def test_the_statement_takes_the_worst_site_and_composes_those_that_one_person_a
 
 @pytest.mark.parametrize(("step", "seeded"), [(charge(0.0), False), (charge(seeded=True), True)])
 def test_the_statement_claims_nothing_for_a_run_without_real_noise(step, seeded):
-    statement = simulation_statement({"a": {step: 3}}, delta=1e-5, seeded=seeded)
-    assert (statement["guarantee"], statement["epsilon"]) == (False, None)
-    assert "no DP guarantee" in statement["summary"]
+    stated = statement(SIMULATION, {"a": {step: 3}}, delta=1e-5, seeded=seeded, sites_per_participant=1)
+    assert (stated["guarantee"], stated["epsilon"]) == (False, None)
+    assert "no DP guarantee" in stated["summary"]

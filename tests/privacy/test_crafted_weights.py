@@ -35,23 +35,33 @@ def largest_move(cohort, *, apart):
     return max(float((total(person, 0) - total(person)).norm()) for person in range(1, len(speakers)))
 
 
-def test_people_computed_apart_keep_the_bound_that_batches_break(small_cohort, four_threads):
+def batch_dependent_rounding(monkeypatch):
+    """Make a batch's size move the last bits of its input, on every machine, as most kernels do."""
+    real = gradients.batches
+
+    def batches(*args, **options):
+        for batch in real(*args, **options):
+            yield batch | {"windows": batch["windows"] * (1 + 2.0**-22 * (len(batch["windows"]) - 1))}
+
+    monkeypatch.setattr(gradients, "batches", batches)
+
+
+def test_people_computed_apart_keep_the_bound_that_batches_break(small_cohort, four_threads, monkeypatch):
+    batch_dependent_rounding(monkeypatch)
     assert largest_move(small_cohort, apart=True) == pytest.approx(1, abs=1e-9)
-    if largest_move(small_cohort, apart=False) < 1.001:
-        pytest.skip("this machine's kernels round the same in a batch, so the attack cannot be shown here")
+    assert largest_move(small_cohort, apart=False) > 1.001
 
 
 def test_the_audit_catches_a_real_site_that_batches(monkeypatch):
+    batch_dependent_rounding(monkeypatch)
     study, real = resolve_study(STUDY), gradients.batches
     name, test = next(planned for planned in run.planned_checks(study) if "crafted" in planned[0])
     with open_rig(study) as rig:
         sound = run.made(test, rig, name)
-        monkeypatch.setattr(gradients, "batches", lambda *args, apart: real(*args))
+        monkeypatch.setattr(gradients, "batches", lambda *args, shared: real(*args, shared=True))
         broken = run.made(test, rig, name)
     assert sound.passed and "at most 1.0000" in sound.detail, sound.detail
-    if broken.passed:
-        pytest.skip("this machine's kernels round the same in a batch, so the attack cannot be shown here")
-    assert "moved the sum" in broken.detail
+    assert not broken.passed and "moved the sum" in broken.detail
 
 
 def test_a_real_site_computes_people_apart(tmp_path, small_cohort, monkeypatch):

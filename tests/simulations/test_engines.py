@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import time
 import zipfile
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -18,6 +20,7 @@ from sottovoce.audio.cache import FeatureCache
 from sottovoce.bench.federations import Federation
 from sottovoce.errors import SottovoceError
 from sottovoce.methods.task import Task
+from sottovoce.privacy.ledger import Ledger
 from sottovoce.server.checkpoints import CheckpointFile
 from sottovoce.simulations import network_namespace as sealed
 from sottovoce.simulations import resuming
@@ -143,16 +146,7 @@ def test_a_killed_run_goes_on_to_the_same_model_and_statement(simulate, tmp_path
 def test_only_the_very_same_run_is_resumed(simulate, tmp_path, small_manifest, monkeypatch, change):
     if change == "a purge":
         monkeypatch.setenv("SOTTOVOCE_CACHE", str(tmp_path / "cache"))
-    save = CheckpointFile.save
-
-    def interrupted(self, position):
-        save(self, position)
-        if position.round == 2:
-            raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(CheckpointFile, "save", interrupted)
-        assert simulate("cut").status != 0
+    cut_short(simulate, monkeypatch, 2, rounds=3)
     corpus = small_manifest
     if change == "a label":
         corpus = rewritten(corpus, tmp_path / "manifest.csv", change=lambda row: row | {"age": "30"})
@@ -165,6 +159,51 @@ def test_only_the_very_same_run_is_resumed(simulate, tmp_path, small_manifest, m
     assert ("Going on" in done.err) == (change == "nothing")
     for site in privacy(tmp_path / "run")["sites"]:
         assert site["epsilon"] == pytest.approx(3, abs=0.01) and site["releases"][0]["steps"] == 3
+
+
+def cut_short(simulate, monkeypatch, at_round, rounds):
+    shutil.rmtree(FeatureCache().unfinished, ignore_errors=True)
+    save = CheckpointFile.save
+
+    def interrupted(self, checkpoint):
+        save(self, checkpoint)
+        if checkpoint.round == at_round:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(CheckpointFile, "save", interrupted)
+        assert simulate("cut", rounds=rounds).status != 0
+    (path,) = FeatureCache().unfinished.glob("*/*.safetensors")
+    return path
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_round_that_reads_too_low_is_not_trained_again_on_top(simulate, tmp_path, monkeypatch, version):
+    path = cut_short(simulate, monkeypatch, 3, rounds=4)
+    data = path.read_bytes().replace(b'round\\": 3', b'round\\": 1')
+    if version == 1:  # it had no checksum
+        data = re.sub(rb', \\"sha256\\": \\"\w+\\"', lambda found: b" " * len(found[0]), data)
+        data = data.replace(b'version\\": 2', b'version\\": 1')
+    path.write_bytes(data)
+    done = simulate("run", rounds=4)
+    assert "is damaged, so the run starts afresh" in done.err and "Going on" not in done.err
+    assert {site["releases"][0]["steps"] for site in privacy(tmp_path / "run")["sites"]} == {4}
+
+
+@pytest.mark.parametrize("step", ["simulations.simulate.ship", "evaluation.run_folder.write_atomically"])
+@pytest.mark.parametrize("fault", [KeyboardInterrupt, OSError(28, "No space left on device")])
+def test_a_fault_after_the_last_round_costs_no_new_release(simulate, tmp_path, monkeypatch, step, fault):
+    shutil.rmtree(FeatureCache().unfinished, ignore_errors=True)
+    study = QUICK + "privacy: {private_evaluation: true}"
+    with monkeypatch.context() as patch:
+        patch.setattr(f"sottovoce.{step}", Mock(side_effect=fault))
+        assert simulate("run", study=study).status != 0
+    monkeypatch.setattr(Ledger, "charge", Mock(side_effect=AssertionError))
+    done = simulate("run", study=study)
+    assert done.status == 0 and "after 3 rounds" in done.err
+    for site in privacy(tmp_path / "run")["sites"]:
+        assert [site["epsilon"], site["held_out"]["epsilon"]] == pytest.approx([3, 3], abs=0.01)
+    assert not any(FeatureCache().unfinished.glob("*/*.safetensors"))
 
 
 def test_an_objectives_code_counts_wherever_it_is_overridden_and_unseen_code_never_matches(tmp_path):
