@@ -40,7 +40,7 @@ def forecast(
     sizes: Sequence[int] = (),
     cohorts: Sequence[Cohort] = (),
 ) -> dict[str, Any]:
-    """Return JSON data for a federation of real sites, sites of given sizes, and sites dealt from corpora."""
+    """Return JSON data for a federation of real sites, sites of given sizes, and partitioned corpora."""
     assumptions = []
     if not (folders or sizes or cohorts):
         sizes = [_ASSUMED_SIZE] * (study.sites or _ASSUMED_SITES)
@@ -91,7 +91,7 @@ def _stages(study: Study, cards: Sequence[SiteCard]) -> list[dict[str, Any]]:
         )
         variance = 0.0
         for name, weight in weights.items():
-            if sizes := [card.size for card, own in zip(cards, trained, strict=True) if name in own]:
+            if sizes := [card.size for card, scales in zip(cards, trained, strict=True) if name in scales]:
                 variance += weight.numel() * len(sizes) / sum(sizes) ** 2
         noise = release.noise_multiplier / (release.sample_rate * math.sqrt(release.steps))
         stages.append(
@@ -153,4 +153,4 @@ def _budget_warnings(sites: Sequence[dict[str, Any]]) -> list[str]:
         else:
             continue
         names.setdefault(text, []).append(site["name"])
-    return [f"{', '.join(own)} {text}" for text, own in names.items()]
+    return [f"{', '.join(sites)} {text}" for text, sites in names.items()]

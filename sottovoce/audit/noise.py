@@ -76,7 +76,7 @@ def _judged(name: str, replies: Sequence[Arrays], stated: float, across: str) ->
     tensors = {key: np.array([reply[key] for reply in replies], np.float64) / stated for key in replies[0]}
     values = np.concatenate(list(tensors.values()), axis=1)
     faults = [
-        f"{key} has {_size(own):.2f} of it" for key, own in tensors.items() if _wrong(own, len(tensors))
+        f"{key} has {_size(noise):.2f} of it" for key, noise in tensors.items() if _wrong(noise, len(tensors))
     ]
     if _wrong(values, 1) and not faults:
         faults.append("its size is wrong")

@@ -89,7 +89,7 @@ def _outline(reply: Message) -> dict[str, Any]:
     outline: dict[str, Any] = {name: dict(record) for name, record in reply.content.items()}
     if block := outline.get(CONSTANTS, {}).get(PACKED):
         arrays = unpacked(block)
-        shown = [(name, own.dtype, own.shape, np.isfinite(own).all()) for name, own in arrays.items()]
+        shown = [(name, value.dtype, value.shape, np.isfinite(value).all()) for name, value in arrays.items()]
         outline[CONSTANTS][PACKED] = _Block(shown, is_bare=block == packed(arrays))
     return outline
 

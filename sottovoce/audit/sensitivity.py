@@ -86,7 +86,7 @@ def _crafted(study: Study, rig: Rig, name: str) -> Check:
     newcomer, *others = rig.ordinary
     alone = sums(newcomer)
     changes = np.array([sums(other, newcomer) - sums(other) for other in others])
-    moved, disturbed = (float(np.linalg.norm(own, axis=-1).max()) for own in (changes, changes - alone))
+    moved, disturbed = (float(np.linalg.norm(change, axis=-1).max()) for change in (changes, changes - alone))
     return Check(
         name,
         moved <= 1 + _OVER_BOUND and disturbed <= _OVER_BOUND,

@@ -12,7 +12,7 @@ Corpora = Annotated[
     list[Path] | None,
     typer.Option(help="A corpus folder or manifest; repeat it for a silo each. Default: synthetic data."),
 ]
-Sites = Annotated[int | None, typer.Option(help="Deal one corpus into this many simulated sites.")]
+Sites = Annotated[int | None, typer.Option(help="Partition one corpus into this many simulated sites.")]
 Plugins = Annotated[
     list[Path] | None, typer.Option(help="A Python file of your own objectives, which is run first.")
 ]

@@ -30,7 +30,7 @@ def plan(
     corpus: Annotated[
         list[Path] | None, typer.Option(help="Take sites from a corpus, as simulate does.")
     ] = None,
-    sites: Annotated[int | None, typer.Option(help="Deal one corpus into this many sites.")] = None,
+    sites: Annotated[int | None, typer.Option(help="Partition one corpus into this many sites.")] = None,
     epsilon: Annotated[float | None, typer.Option(help="Try another budget than the study's.")] = None,
     plugin: _Plugins = None,
     as_json: _Json = False,
@@ -49,7 +49,7 @@ def plan(
     typer.echo(json.dumps(found, indent=2, allow_nan=False) if as_json else _described(found))
     for warning in found["warnings"]:
         typer.echo(f"Warning: {warning}", err=True)
-    if any(own["refusals"] and own["ledger"] == "real" for own in found["sites"]):
+    if any(one["refusals"] and one["ledger"] == "real" for one in found["sites"]):
         raise typer.Exit(1)
 
 

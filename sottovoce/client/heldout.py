@@ -55,7 +55,9 @@ def summed_histograms(tasks: Sequence[str], scored: Scored) -> Numbers:
     total = np.zeros((len(tasks), *SHAPE))
     for speaker, scores in scored:
         for row, task in zip(total, tasks, strict=True):
-            row += person_histogram(task, _labels(speaker, task), [own.get(task, np.nan) for own in scores])
+            row += person_histogram(
+                task, _labels(speaker, task), [by_task.get(task, np.nan) for by_task in scores]
+            )
     return total
 
 
@@ -64,10 +66,10 @@ def exact_results(tasks: Sequence[str], scored: Scored) -> dict[str, Any]:
     results = {}
     for task in tasks:
         rows = [
-            (speaker.participant.id, label, own[task])
+            (speaker.participant.id, label, by_task[task])
             for speaker, scores in scored
-            for label, own in zip(_labels(speaker, task), scores, strict=True)
-            if label is not None and np.isfinite([label, own.get(task, np.nan)]).all()
+            for label, by_task in zip(_labels(speaker, task), scores, strict=True)
+            if label is not None and np.isfinite([label, by_task.get(task, np.nan)]).all()
         ]
         if rows:
             people, labels, values = zip(*rows, strict=True)

@@ -26,8 +26,8 @@ class LocalDeployment:
     def __init__(self, root: Path, host: str = "127.0.0.1") -> None:
         self.root, self.host, self.port = root, host, free_port()
         self.services: dict[str, subprocess.Popen[bytes]] = {}
-        own = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
-        self.environment = own | {
+        inherited = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+        self.environment = inherited | {
             "SOTTOVOCE_SERVER": str(root / COORDINATOR),
             "SOTTOVOCE_STATE": str(root / "state"),
             "SOTTOVOCE_CACHE": str(root / "cache"),
@@ -103,7 +103,9 @@ class LocalDeployment:
         """Return what ``found`` first gives. If it never does, the error holds the end of each log."""
         deadline = time.monotonic() + seconds
         while not (result := found()):
-            if time.monotonic() > deadline or any(own.poll() is not None for own in self.services.values()):
+            if time.monotonic() > deadline or any(
+                service.poll() is not None for service in self.services.values()
+            ):
                 logs = [
                     f"{path.name}:\n{path.read_text()[-1500:]}" for path in sorted(self.root.glob("*.log"))
                 ]

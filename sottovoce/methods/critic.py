@@ -30,16 +30,18 @@ class Critic(nn.Module):
         self.core = nn.ModuleList(nn.Linear(*sizes) for sizes in pairwise([2 * width, *hidden]))
         self.last = nn.Parameter(torch.zeros(1, hidden[-1]))
 
-    def estimate(self, sequences: Tensor, bank: Tensor, own: Tensor, *, frozen: bool = False) -> Tensor:
+    def estimate(self, sequences: Tensor, bank: Tensor, fitting: Tensor, *, frozen: bool = False) -> Tensor:
         """Return, for each sequence, a term whose mean is a lower bound on the mutual information in nats.
 
-        ``sequences`` is (N, time, width), ``bank`` is (S, width) and ``own`` is (N, S), true for the
+        ``sequences`` is (N, time, width), ``bank`` is (S, width) and ``fitting`` is (N, S), true for the
         sentences that may be each sequence's. The prior is uniform. The sum over the bank is exact, so
         there are no negatives from other people and no moving average.
         """
         scores = self._scores(self._contexts(sequences, bank), bank, frozen)
-        among_own = scores.masked_fill(~own, -torch.inf).logsumexp(dim=-1) - own.float().mean(dim=-1).log()
-        return among_own - scores.logsumexp(dim=-1)
+        among_fitting = (
+            scores.masked_fill(~fitting, -torch.inf).logsumexp(dim=-1) - fitting.float().mean(dim=-1).log()
+        )
+        return among_fitting - scores.logsumexp(dim=-1)
 
     def _contexts(self, sequences: Tensor, bank: Tensor) -> Tensor:
         """Pool each sequence anew for every sentence. Reusing the true one's pooling would give it away."""

@@ -94,9 +94,9 @@ class Mine(Objective):
 
     def _estimate(self, person: Person, *, frozen: bool) -> Tensor:
         states = person.model.state(person.steps)
-        own = person.facts[: len(states)] > 0
+        fitting = person.facts[: len(states)] > 0
         return self.critic.estimate(
-            states if frozen else states.detach(), self._bank, own, frozen=frozen
+            states if frozen else states.detach(), self._bank, fitting, frozen=frozen
         ).mean()
 
 

@@ -127,7 +127,7 @@ def speech_windows(
 ) -> PersonWindows:
     """Return a person's windows of speech."""
     each = [window_starts(entry.load().voiced, front_end) for entry in speaker.entries]
-    recording, starts = np.repeat(np.arange(len(each)), [len(own) for own in each]), np.concatenate(each)
+    recording, starts = np.repeat(np.arange(len(each)), [len(found) for found in each]), np.concatenate(each)
     kept = np.arange(len(starts))
     if len(kept) > _MOST_RUNS * _RUN:
         kept = (
@@ -140,9 +140,9 @@ def speech_windows(
     def read(rows: Rows) -> Floats:
         windows = np.empty((len(rows), front_end.window_frames, model_input.columns), np.float32)
         for index in np.unique(recording[rows]):
-            own = recording[rows] == index
+            inside = recording[rows] == index
             frames = model_input.frames(person.recordings[index].source, entries[index], cache)
-            windows[own] = cut(frames, starts[rows[own]], front_end.window_frames)
+            windows[inside] = cut(frames, starts[rows[inside]], front_end.window_frames)
         return model_input.level(windows)
 
     follows = (np.diff(recording, prepend=-1) == 0) & (np.diff(kept, prepend=0) == 1)

@@ -63,8 +63,8 @@ class StateHead(nn.Module):
         self._settings = settings
         slots = {t: [TASKS.index(t)] for t in tasks} if settings.code == "narrow" else {}
         slots = slots or {"shared": list(range(STATE_VALUES))}
-        self.rows = nn.ModuleDict({name: nn.Linear(WIDTH, len(own)) for name, own in slots.items()})
-        used = [slot for own in slots.values() for slot in own]
+        self.rows = nn.ModuleDict({name: nn.Linear(WIDTH, len(taken)) for name, taken in slots.items()})
+        used = [slot for taken in slots.values() for slot in taken]
         self.register_buffer("place", torch.eye(STATE_VALUES)[used], persistent=False)
 
     @property
@@ -108,8 +108,8 @@ class TaskHead(nn.Module):
 
     def forward(self, code: Tensor) -> Tensor:
         """Return a logit for each code."""
-        own = code @ self.reads.T
-        logit = self.direct(own)
+        inputs = code @ self.reads.T
+        logit = self.direct(inputs)
         if self.hidden and self.out:
-            logit = logit + self.out(self.hidden(own).relu())
+            logit = logit + self.out(self.hidden(inputs).relu())
         return logit[..., 0]

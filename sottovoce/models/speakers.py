@@ -59,8 +59,8 @@ class Distilled(SpeakerModel):
         """Return (recordings, 128), from a few windows of each."""
         windows = [self._windows(entry) for entry in cache.fill(sources, self._public.front_end)]
         embedding = self._encoder(torch.from_numpy(np.concatenate(windows))).embedding
-        voices = self._head(embedding).split([len(own) for own in windows])
-        return torch.stack([own.sum(dim=0) / max(len(own), 1) for own in voices]).numpy()
+        voices = self._head(embedding).split([len(rows) for rows in windows])
+        return torch.stack([rows.sum(dim=0) / max(len(rows), 1) for rows in voices]).numpy()
 
     def _windows(self, entry: CacheEntry | Exception) -> Floats:
         front_end = self._public.front_end

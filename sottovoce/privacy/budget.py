@@ -137,8 +137,8 @@ def releases_in(tally: Tally, group: Group) -> tuple[Release, ...]:
 
 def epsilon_spent(tally: Tally, group: Group, delta: float, sites: int = 1) -> float:
     """Return the epsilon of a group's charges, taken as one plan, for someone at this many such sites."""
-    own = {charge: steps * sites for charge, steps in tally.items() if charge.group == group}
-    return math.inf if is_exposed(own) else epsilon_of(releases_in(own, group), delta)
+    repeated = {charge: steps * sites for charge, steps in tally.items() if charge.group == group}
+    return math.inf if is_exposed(repeated) else epsilon_of(releases_in(repeated, group), delta)
 
 
 @cache

@@ -61,9 +61,9 @@ def _channels_last(_: nn.Module, images: tuple[Tensor, ...]) -> Tensor:
 
 
 def _add(found: dict[str, Tensor], layer: str, rule: Rule, gradient: Tensor) -> None:
-    for kind, own in rule(gradient).items():
+    for kind, part in rule(gradient).items():
         name = f"{layer}.{kind}"
-        found[name] = found[name] + own if name in found else own
+        found[name] = found[name] + part if name in found else part
 
 
 def _rule(layer: nn.Module, activations: Tensor, output: Tensor, people: int) -> Rule:
@@ -167,4 +167,4 @@ def _one_by_one(layer: Any, activations: Tensor, people: int, gradient: Tensor) 
     weight_gradient = conv2d_weight if isinstance(layer, nn.Conv2d) else conv1d_weight
     geometry = layer.stride, layer.padding, layer.dilation, layer.groups
     pairs = zip(activations.chunk(people), gradient.chunk(people), strict=True)
-    return torch.stack([weight_gradient(own, layer.weight.shape, back, *geometry) for own, back in pairs])
+    return torch.stack([weight_gradient(seen, layer.weight.shape, back, *geometry) for seen, back in pairs])

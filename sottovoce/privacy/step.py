@@ -117,7 +117,7 @@ def _by_copies(loss: PersonLoss, weights: Tensors, batch: Tensors) -> Tensors:
     copies = {name: w.detach().expand(people, *w.shape).requires_grad_() for name, w in weights.items()}
     total = vmap(loss, randomness="error")(copies, batch).sum()
     if not total.requires_grad:
-        return {name: torch.zeros_like(own) for name, own in copies.items()}
+        return {name: torch.zeros_like(copy) for name, copy in copies.items()}
     found = torch.autograd.grad(total, list(copies.values()), materialize_grads=True)
     return dict(zip(copies, found, strict=True))
 
@@ -139,9 +139,9 @@ def _by_trunk(loss: PersonLoss, trunk: Trunk) -> Callable[[Tensors, Tensors], Te
             gradients, back = vmap(grad(after_trunk, (0, 1)), in_dims=(None, 0, 0), randomness="error")(
                 learnt, {name: value.detach() for name, value in encoded.items()}, batch
             )
-        for name, own in layers.backward(list(encoded.values()), [back[name] for name in encoded]).items():
+        for name, part in layers.backward(list(encoded.values()), [back[name] for name in encoded]).items():
             name = trunk.prefix + name
-            gradients[name] = own + gradients[name] if name in gradients else own
+            gradients[name] = part + gradients[name] if name in gradients else part
         return gradients
 
     return gradients_of

@@ -40,7 +40,7 @@ def route_checks(route: Route) -> Iterator[Check]:
     ahead = now - theirs if isinstance(theirs, float) else 0.0
     fault = clock_fault(ahead)
     yield Check("clock", not fault, fault or f"It is within {abs(ahead):.1f} s of the coordinator's.")
-    same = all(hello.get(part) == own for part, own in versions().items())
+    same = all(hello.get(part) == ours for part, ours in versions().items())
     differ = f"The coordinator runs {_named(hello)}, and this machine {_named(versions())}. Install the same."
     yield Check("version", same, f"Both run {_named(hello)}." if same else differ)
 

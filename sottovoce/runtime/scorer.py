@@ -84,7 +84,7 @@ class Scorer:
 
     def read(self, embeddings: Floats) -> list[Reading]:
         """Return what each member's heads make of its own encoder's outputs."""
-        return [member.heads.read(own) for member, own in zip(self.members, embeddings, strict=True)]
+        return [member.heads.read(rows) for member, rows in zip(self.members, embeddings, strict=True)]
 
 
 def verdict(votes: NDArray[np.floating], task: str, rule: str) -> float:

@@ -206,8 +206,8 @@ def _is_own_reply(body: bytes, node: int) -> bool:
     if len(pushed.messages_list) != 1 or len(pushed.message_object_trees) != 1:
         return False
     head = pushed.messages_list[0].metadata
-    own = head.src_node_id == node and bool(head.reply_to_message_id)
-    return own and _objects(pushed.message_object_trees[0]) <= sites.MAX_OBJECTS
+    is_reply = head.src_node_id == node and bool(head.reply_to_message_id)
+    return is_reply and _objects(pushed.message_object_trees[0]) <= sites.MAX_OBJECTS
 
 
 def _objects(tree: ObjectTree) -> int:

@@ -27,7 +27,7 @@ class Silo:
     name: str
     training: tuple[Participant, ...]
     held_out: tuple[Participant, ...]
-    simulated: bool  # the site was made up by dealing people
+    simulated: bool  # the site was made up by partitioning a corpus
 
 
 def partition(cohorts: Sequence[Cohort], study: Study) -> list[Silo]:
@@ -46,19 +46,19 @@ def partition(cohorts: Sequence[Cohort], study: Study) -> list[Silo]:
                 name=f"{cohort.name}: {name}" if uses[name] > 1 else name,
                 training=tuple(person for person in people if person.id not in held),
                 held_out=tuple(person for person in people if person.id in held),
-                simulated=cohort.simulated_sites or (len(cohorts) == 1 and _is_dealt(cohort, study)),
+                simulated=cohort.simulated_sites or (len(cohorts) == 1 and _is_partitioned(cohort, study)),
             )
         )
     return silos
 
 
-def _is_dealt(cohort: Cohort, study: Study) -> bool:
+def _is_partitioned(cohort: Cohort, study: Study) -> bool:
     return study.sites is not None or not any(person.site for person in cohort.participants)
 
 
 def _sites(cohort: Cohort, study: Study, *, alone: bool) -> dict[str, list[Participant]]:
     people = shuffled(cohort.participants, "site", study)
-    if not (alone and _is_dealt(cohort, study)):
+    if not (alone and _is_partitioned(cohort, study)):
         named = defaultdict(list)
         for person in people:
             named[person.site or cohort.name].append(person)

@@ -44,7 +44,7 @@ def _site(scratch: Path, study: Study, tasks: Sequence[str], card: SiteCard, peo
 
 def throwaway_folder(scratch: Path, study: Study, card: SiteCard) -> SiteFolder:
     """Its policy allows any study and sets no lifetime cap. The ledger still holds it to its study's plan."""
-    own = Path(mkdtemp(dir=scratch))
+    parent = Path(mkdtemp(dir=scratch))
     policy = Policy(
         cohort=card.name,
         declared_size=card.size,
@@ -54,7 +54,7 @@ def throwaway_folder(scratch: Path, study: Study, card: SiteCard) -> SiteFolder:
         minimum_cohort=1,
         test_data=True,
     )
-    return create_site_folder(own / "site", policy, holdout=0.0, meter=Filter(), marks=own / "marks")
+    return create_site_folder(parent / "site", policy, holdout=0.0, meter=Filter(), marks=parent / "marks")
 
 
 def train(
@@ -83,13 +83,13 @@ def train(
             trained = federate_on_ray(job, list(map(Recipe.of, folders, people)), progress, on_round)
         else:
             sites = [
-                Site(study, tasks, own, folder, shared_batches=True, device=engine.device)
-                for own, folder in progress.track(
+                Site(study, tasks, group, folder, shared_batches=True, device=engine.device)
+                for group, folder in progress.track(
                     zip(people, folders, strict=True), "Preparing the sites", len(people)
                 )
             ]
             trained = federate(study, sites, progress, on_round=on_round, checkpoints=checkpoints)
-        spent = {own.policy().cohort: earlier + Counter(own.ledger.book().tally) for own in folders}
+        spent = {folder.policy().cohort: earlier + Counter(folder.ledger.book().tally) for folder in folders}
     return trained, statement(
         SIMULATION,
         spent,

@@ -45,13 +45,17 @@ class ServerOptimizer:
 
     def state(self) -> dict[str, np.ndarray]:
         """Return all that a later round depends on. It holds until the next step."""
-        return {f"{part}/{name}": value for part, own in self._parts().items() for name, value in own.items()}
+        return {
+            f"{part}/{name}": value
+            for part, arrays in self._parts().items()
+            for name, value in arrays.items()
+        }
 
     def restore(self, rounds_done: int, state: Mapping[str, np.ndarray]) -> None:
         """Go on from what ``state`` gave after so many rounds."""
         self._round = rounds_done
-        for part, own in self._parts().items():
-            own.update({name: state[f"{part}/{name}"].copy() for name in own})
+        for part, arrays in self._parts().items():
+            arrays.update({name: state[f"{part}/{name}"].copy() for name in arrays})
 
     def _parts(self) -> dict[str, dict[str, np.ndarray]]:
         return {

@@ -34,12 +34,15 @@ def test_an_added_setting_moves_the_digest_only_when_it_is_used():
 
 
 def test_new_defaults_reach_a_hand_written_study_and_not_a_resolved_one(tmp_path, monkeypatch):
-    before = load.load_study(str(RELEASED))
+    def resolved(source):
+        return load.load_study(source, {}, resolve_study)
+
+    before = resolved(str(RELEASED))
     (tmp_path / "default.yaml").write_text("front_end: {mels: 80}\nmethods: {vib: {}}")
     monkeypatch.setattr(load, "_PRESETS", tmp_path)
     (short := tmp_path / "short.yml").write_text("version: 1\nname: short")
     assert load.load_study(str(short)).front_end.mels == load.load_study({"name": "a"}).front_end.mels == 80
-    assert load.load_study(str(RELEASED)) == before == load.load_study(yaml.safe_load(RELEASED.read_text()))
+    assert resolved(str(RELEASED)) == before == resolved(yaml.safe_load(RELEASED.read_text()))
 
 
 def test_a_resolved_study_refuses_other_weights_under_the_same_name(tmp_path):

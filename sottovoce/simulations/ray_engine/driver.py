@@ -57,8 +57,8 @@ def _run(job: Job, recipes: list[Recipe], reporter: _Reporter, scratch: str) -> 
         )
 
     load_plugins(job.engine.plugins)
-    own = {"address": "local", "object_store_memory": _STORE_BYTES, "_temp_dir": scratch}
-    place: dict[str, Any] = {} if on_a_cluster() else own | {"include_dashboard": False}
+    local = {"address": "local", "object_store_memory": _STORE_BYTES, "_temp_dir": scratch}
+    place: dict[str, Any] = {} if on_a_cluster() else local | {"include_dashboard": False}
     ray.init(logging_level=logging.ERROR, **place)
     deliver = partial(reporter.send, "done")
     server = server_app(
