@@ -54,4 +54,4 @@ def side_by_side(sides: Mapping[str, Side], *, turns: int) -> dict[str, float]:
             started = time.perf_counter()
             side()
             seconds[name].append(time.perf_counter() - started)
-    return {name: statistics.median(own) for name, own in seconds.items()}
+    return {name: statistics.median(times) for name, times in seconds.items()}

@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
-from sottovoce.bench.growth import measure_growth
 from sottovoce.bench.measuring import Measured, NoPeerError
 from sottovoce.bench.step import measure_step
-from sottovoce.bench.study import measure_study
+from sottovoce.bench.study import measure_growth, measure_study
 from sottovoce.bench.tick import measure_tick
 from sottovoce.errors import SottovoceError
 from sottovoce.progress import Progress
@@ -21,8 +20,8 @@ _OTHER_BACKBONES = ("compact", "transformer", "cnn-lstm", "ecapa-tdnn", "lstm")
 def _other_backbones() -> Measured:
     found = {backbone: measure_step(backbone, people=8, site=16, turns=1) for backbone in _OTHER_BACKBONES}
     return Measured(
-        {f"{name}:{key}": ratio for name, own in found.items() for key, ratio in own.ratios.items()},
-        {f"{name}:{key}": value for name, own in found.items() for key, value in own.details.items()},
+        {f"{name}:{key}": ratio for name, result in found.items() for key, ratio in result.ratios.items()},
+        {f"{name}:{key}": value for name, result in found.items() for key, value in result.details.items()},
     )
 
 

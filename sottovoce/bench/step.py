@@ -1,28 +1,145 @@
-"""The per-participant step with a trained encoder, beside Opacus and beside training without DP."""
+"""The per-participant step with a trained encoder, beside Opacus and beside training without DP.
+
+A peer's step takes (people, windows, frames, columns), the labels, and how many people share a pass. It
+returns one vector in the order of the trained weights.
+"""
 
 import warnings
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
+from threading import Lock
 
 import numpy as np
 import torch
-from torch import Tensor
+from opacus.grad_sample import wrap_model
+from opacus.optimizers import DPOptimizer
+from torch import Tensor, nn
+from torch.func import functional_call, grad, vmap
+from torch.nn.functional import binary_cross_entropy_with_logits
 
 from sottovoce.bench.measuring import Measured, check_same, side_by_side
-from sottovoce.bench.step_peers import (
-    OPACUS_MODES,
-    TASK,
-    Step,
-    opacus_step,
-    torch_step,
-    tuned_step,
-)
 from sottovoce.methods.build import build_learner, resolve_study
 from sottovoce.methods.window_samples import PersonWindows, batches
+from sottovoce.models.voice import VoiceModel
+from sottovoce.privacy.layers import LayerGradients
 from sottovoce.privacy.randomness import Randomness
-from sottovoce.privacy.step import Mechanism, clipped_sum
+from sottovoce.privacy.step import BATCHES_AT_ONCE, Mechanism, clipped_sum
+from sottovoce.privacy.threads import thread_pool
 from sottovoce.study.schema import Study
+
+TASK = "agitation"
+OPACUS_MODES = ("hooks", "functorch", "ew", "no_op")  # ghost clipping cannot join a person's rows
+
+Step = Callable[[Tensor, Tensor, int], Tensor]
+
+
+class _Logits(nn.Module):
+    """A copy of the model, with its encoder and task head to be trained."""
+
+    def __init__(self, model: VoiceModel) -> None:
+        super().__init__()
+        self.model = deepcopy(model)
+        self.model.encoder.requires_grad_()
+        self.model.heads.requires_grad_()
+
+    def forward(self, windows: Tensor) -> Tensor:
+        model = self.model
+        state = model.state(model.adapter(model.encoder(windows).embedding))
+        return model.heads[TASK](model.code_of(state))
+
+    def trained(self) -> dict[str, nn.Parameter]:
+        return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
+
+
+def opacus_step(model: VoiceModel, mode: str, mechanism: Mechanism) -> Step:
+    """Opacus gives a gradient a window. Each person's are added up before its optimiser clips them.
+
+    In ``no_op`` mode it leaves the gradients to functorch, which can take one a person directly.
+    """
+    net = _Logits(model)
+    for layer in net.modules():
+        if mode != "no_op" and isinstance(layer, nn.Conv1d):
+            layer.__class__ = nn.Conv1d  # Opacus has a quick rule for this, and none for our subclass
+    weights, wrapped = net.trained(), wrap_model(net, mode, batch_first=True, loss_reduction="sum")
+    optimizer = DPOptimizer(
+        torch.optim.SGD(weights.values(), lr=0),
+        noise_multiplier=mechanism.noise_multiplier,
+        max_grad_norm=mechanism.clip_norm,
+        expected_batch_size=mechanism.declared_size,
+        loss_reduction="sum",
+    )
+
+    def by_window(windows: Tensor, labels: Tensor) -> list[Tensor]:
+        _summed_loss(wrapped, windows, labels).backward()
+        return [w.grad_sample.unflatten(0, labels.shape).sum(dim=1) for w in weights.values()]  # type: ignore[attr-defined]
+
+    def by_person(windows: Tensor, labels: Tensor) -> list[Tensor]:
+        def loss(values: dict[str, Tensor], windows: Tensor, labels: Tensor) -> Tensor:
+            return binary_cross_entropy_with_logits(functional_call(net, values, windows), labels)
+
+        values = {name: weight.detach() for name, weight in weights.items()}
+        return list(vmap(grad(loss), in_dims=(None, 0, 0))(values, windows, labels).values())
+
+    def step(windows: Tensor, labels: Tensor, at_once: int) -> Tensor:
+        for first in range(0, len(windows), at_once):
+            optimizer.zero_grad(set_to_none=True)
+            some = slice(first, first + at_once)
+            gradients = (by_person if mode == "no_op" else by_window)(windows[some], labels[some])
+            for weight, gradient in zip(weights.values(), gradients, strict=True):
+                weight.grad_sample = gradient  # type: ignore[attr-defined]
+            optimizer.signal_skip_step(first + at_once < len(windows))
+            optimizer.pre_step()
+        return _joined([weight.grad for weight in weights.values()]) / mechanism.declared_size
+
+    return step
+
+
+def torch_step(model: VoiceModel) -> Step:
+    """Plain autograd, channels-last."""
+    net = _Logits(model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def step(windows: Tensor, labels: Tensor, at_once: int) -> Tensor:
+        net.zero_grad()
+        for some, truth in zip(windows.split(at_once), labels.split(at_once), strict=True):
+            _summed_loss(net, some, truth).backward()
+        return _joined([weight.grad for weight in net.trained().values()]) / len(windows)
+
+    return step
+
+
+def tuned_step(model: VoiceModel) -> Step:
+    """Our kernels and threads with everyone summed together, so that they do not flatter the private step."""
+    net = _Logits(model)
+    names = list(net.trained())
+    net.requires_grad_(False)
+    followed = nn.ModuleDict({"encoder": net.model.encoder, "heads": net.model.heads})
+    forward = Lock()
+
+    def summed(batch: tuple[Tensor, Tensor]) -> Tensor:
+        layers = LayerGradients(followed, people=1, windows=batch[1].numel())
+        with forward, layers.following():
+            loss = _summed_loss(net, *batch)
+        found = layers.backward([loss], [torch.ones(())])
+        return _joined([found[name.removeprefix("model.")] for name in names])
+
+    def step(windows: Tensor, labels: Tensor, at_once: int) -> Tensor:
+        with thread_pool(BATCHES_AT_ONCE) as spread:
+            totals = list(spread(summed, zip(windows.split(at_once), labels.split(at_once), strict=True)))
+        return torch.stack(totals).sum(dim=0) / len(windows)
+
+    return step
+
+
+def _summed_loss(net: nn.Module, windows: Tensor, labels: Tensor) -> Tensor:
+    """The sum over people of each one's mean loss."""
+    return binary_cross_entropy_with_logits(net(windows.flatten(0, 1)), labels.flatten()) * len(labels)
+
+
+def _joined(gradients: list[Tensor | None] | list[Tensor]) -> Tensor:
+    return torch.cat([gradient.reshape(-1) for gradient in gradients if gradient is not None])
+
 
 _WINDOWS = 16
 _CLIP_NORM = 0.1  # under most people's norm, so that the clip is at work
@@ -122,7 +239,7 @@ def _against_no_dp(setting: _Setting, turns: int) -> Measured:
             "step_overhead": seconds["ours"] / min(seconds[name] for name in steps),
             "step_overhead_over_stock_torch": seconds["ours"] / seconds["torch"],
         },
-        {f"{name}_ms_a_person": _each(own, setting) for name, own in seconds.items()},
+        {f"{name}_ms_a_person": _each(taken, setting) for name, taken in seconds.items()},
     )
 
 

@@ -23,7 +23,7 @@ from safetensors.numpy import save_file
 from torch.func import grad, vmap
 
 from sottovoce.audio.cache import FeatureCache
-from sottovoce.bench.federations import SITES
+from sottovoce.bench.study import SITES
 from sottovoce.corpora.read import read_corpus
 from sottovoce.corpora.speech import find_speech
 from sottovoce.methods.build import build_learner, resolve_study
@@ -91,10 +91,10 @@ def train(folder: Path, cached: str, message: Message, context: Context) -> Mess
     gradients_of = vmap(grad(learner.person_loss(stage, number / stage.rounds)), in_dims=(None, 0))
     key = SeededRandomness(study.seed or 0, f"{name} 0 {number}").take(32)
     gradients = [gradients_of(weights, batch) for batch in batches(pools, learner, stage, key)]
-    for own, weight in trained.items():
-        weight.grad_sample = torch.cat([some[own] for some in gradients]) * scales[own]  # type: ignore[attr-defined]
+    for block, weight in trained.items():
+        weight.grad_sample = torch.cat([some[block] for some in gradients]) * scales[block]  # type: ignore[attr-defined]
     private.pre_step()
-    mean = ArrayRecord({own: weight.grad for own, weight in trained.items()})
+    mean = ArrayRecord({block: weight.grad for block, weight in trained.items()})
     return Message(
         RecordDict({"arrays": mean, "metrics": MetricRecord({"num-examples": len(pools)})}), reply_to=message
     )
@@ -107,7 +107,9 @@ class _GradientAveraging(FedAvg):
 
     def aggregate_train(self, server_round, replies):  # type: ignore[no-untyped-def]
         mean, metrics = super().aggregate_train(server_round, replies)
-        self._optimizer.step({name: Average(own.numpy() / self._clip_norm, 0) for name, own in mean.items()})
+        self._optimizer.step(
+            {name: Average(array.numpy() / self._clip_norm, 0) for name, array in mean.items()}
+        )
         return _record(self._optimizer.weights), metrics
 
 

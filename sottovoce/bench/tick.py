@@ -53,8 +53,8 @@ def measure_tick(*, turns: int = 25) -> Measured:
         whole = side_by_side({name: _over(side, ticks) for name, side in apart.items()}, turns=3)
     return Measured(
         {"tick_vs_paper_pipeline": seconds["paper_pipeline"] / seconds["ours"]},
-        {f"{name}_ms_a_window": 1000 * own / _CLIPS for name, own in seconds.items()}
-        | {f"{name}_ms_for_5_s": 1000 * own / _CLIPS for name, own in whole.items()},
+        {f"{name}_ms_a_window": 1000 * taken / _CLIPS for name, taken in seconds.items()}
+        | {f"{name}_ms_for_5_s": 1000 * taken / _CLIPS for name, taken in whole.items()},
     )
 
 
@@ -78,7 +78,7 @@ def _check(ours: list[Inference | None], theirs: list[Inference]) -> None:
     sides = [[heard for heard in side if heard] for side in (ours, theirs)]
     embeddings = [np.array([heard.embeddings for heard in side]) for side in sides]
     # Every embedding is near the mean one, so only what is left without it tells two models apart.
-    centred = [own - own.mean(axis=0) for own in embeddings]
+    centred = [side - side.mean(axis=0) for side in embeddings]
     check_same("The INT8 encoder", centred[0], centred[1], tolerance=_EMBEDDING_TOLERANCE)
     scores = [[heard.agitation for heard in side] for side in sides]
     check_same("The paper's pipeline", scores[0], scores[1], tolerance=_SCORE_TOLERANCE)

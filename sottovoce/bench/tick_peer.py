@@ -45,8 +45,11 @@ class StockEncoder:
             quantizer = Quantizer(bytearray(model), recipe.static_wi8_ai8())
             ranges = quantizer.calibrate({_SIGNATURE: [{"window": windows[:1]}]}, num_threads=1)
             for name, (low, high) in _true_ranges(model, windows).items():
-                if own := ranges.get(name):  # the quantizer's own moving average would clip
-                    own["min"], own["max"] = np.full_like(own["min"], low), np.full_like(own["max"], high)
+                if limits := ranges.get(name):  # the quantizer's own moving average would clip
+                    limits["min"], limits["max"] = (
+                        np.full_like(limits["min"], low),
+                        np.full_like(limits["max"], high),
+                    )
             quantized = quantizer.quantize(ranges, enable_progress_report=False).quantized_model
             self._interpreter = Interpreter(model_content=bytes(quantized), num_threads=1)
             self._interpreter.allocate_tensors()

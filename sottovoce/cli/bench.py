@@ -40,7 +40,8 @@ def bench(
         for name, details in found["details"].items():
             lines += ["", name]
             lines += [
-                f"  {key:<42}{own:>9{'' if isinstance(own, str) else '.2f'}}" for key, own in details.items()
+                f"  {key:<42}{value:>9{'' if isinstance(value, str) else '.2f'}}"
+                for key, value in details.items()
             ]
         typer.echo("\n".join(lines))
     raise typer.Exit(1 if found["failed"] else 0)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sottovoce.cli.console import ConsoleProgress
+from sottovoce.cli.options import TimeCorrections
 from sottovoce.errors import SottovoceError, UnusableAudioError
 
 if TYPE_CHECKING:
@@ -42,9 +43,7 @@ def evaluate(
     as_json: Annotated[
         bool, typer.Option("--json", help="Print report.json in place of the summary.")
     ] = False,
-    time_corrections: Annotated[
-        bool, typer.Option(help="Add the known offsets to DAIC-WOZ transcripts.")
-    ] = True,
+    time_corrections: TimeCorrections = True,
 ) -> None:
     """Measure any model on any corpus: how well it works, and what it leaks."""
     from sottovoce.evaluation.run_folder import choose_folder, write_run

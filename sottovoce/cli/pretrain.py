@@ -1,19 +1,11 @@
 """``sottovoce pretrain``."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from sottovoce.cli.console import ConsoleProgress
-
-
-class SpeakerTeacher(StrEnum):
-    """The published speaker models that can be distilled."""
-
-    RESEMBLYZER = "resemblyzer"
-    ECAPA = "ecapa"
 
 
 def pretrain(
@@ -24,8 +16,8 @@ def pretrain(
     noise: Annotated[Path | None, typer.Option(help="A folder of public background sounds.")] = None,
     teacher: Annotated[str, typer.Option(help="A Whisper model's name or folder.")] = "openai/whisper-tiny",
     speaker_teacher: Annotated[
-        SpeakerTeacher, typer.Option(help="The speaker model to distil.")
-    ] = SpeakerTeacher.RESEMBLYZER,
+        Literal["resemblyzer", "ecapa"], typer.Option(help="The speaker model to distil.")
+    ] = "resemblyzer",
     sentences: Annotated[
         int, typer.Option(min=0, help="Synthetic sentences to add, for each of two voices.")
     ] = 200,
@@ -41,7 +33,7 @@ def pretrain(
         corpus=corpus,
         noise=noise,
         teacher=teacher,
-        speaker_teacher=speaker_teacher.value,
+        speaker_teacher=speaker_teacher,
         sentences=sentences,
         crops=crops,
         steps=steps,

@@ -99,8 +99,8 @@ def _summarise(report: dict[str, Any]) -> None:
 
 def print_figures(report: dict[str, Any]) -> None:
     """Print each task's main figures, and what the attackers found."""
+    from sottovoce.evaluation.formatting import METRICS, number
     from sottovoce.evaluation.heldout import HEADLINE
-    from sottovoce.evaluation.words import METRICS, number
 
     for task, result in report["results"].items():
         typer.echo(f"{task.capitalize()} (people held out: {result['people']})")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sottovoce.evaluation.estimates import DRAWS, Estimate, Strongest
-from sottovoce.evaluation.words import FIGURES
+from sottovoce.evaluation.formatting import FIGURES
 
 # Each has a title, and the path to it in an attack's finding or in the voice similarity.
 _LEAKS = {
@@ -22,7 +22,7 @@ _LEAKS = {
     "gvd_db": ("G_VD, dB", "similarity", "gvd_db"),
 }
 _UNKNOWN = Estimate(np.full(1 + DRAWS, np.nan))
-_SUFFIXES = {"clip": ("", ""), "window": ("_window", ", one window"), "long": ("_long", ", long")}
+_SUFFIXES = {"clip": ("", ""), "window": ("_window", ", one window"), "long": ("_long", ", many clips")}
 
 LEAKAGE = {
     name + suffix: title + more
@@ -66,7 +66,9 @@ def leakage_columns(leakage: Mapping[str, Any]) -> dict[str, Estimate]:
                     Estimate(np.append(figure, np.full(DRAWS, np.nan))) if plain else figure
                 )
             if isinstance(figure, Strongest):
-                columns |= {f"{name}{suffix}: {attacker}": own for attacker, own in figure.among.items()}
+                columns |= {
+                    f"{name}{suffix}: {attacker}": estimate for attacker, estimate in figure.among.items()
+                }
     return columns
 
 

@@ -1,6 +1,7 @@
 """A comparison file: a study, and the ways in which its variants differ. ``docs/evaluate.md`` explains it."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from pydantic import Field, model_validator
 
 from sottovoce.compare.columns import COLUMNS
 from sottovoce.errors import SottovoceError
+from sottovoce.stored import require_version
 from sottovoce.study.document import Place, read_document
 from sottovoce.study.faults import SettingError, unknown, validated
 from sottovoce.study.load import load_study, with_weights_found
@@ -81,10 +83,17 @@ class Variant:
     entry: Entry
     study: Study | None
 
+    @property
+    def is_private(self) -> bool:
+        """Whether one run of it has a DP guarantee."""
+        return (
+            self.study is not None and math.isfinite(self.study.privacy.epsilon) and self.study.seed is None
+        )
+
 
 @dataclass(frozen=True)
 class Comparison:
-    """A checked file. ``base`` decides the sites among which the folds are dealt."""
+    """A checked file. ``base`` decides the sites that the folds are drawn from."""
 
     settings: Settings
     base: Study
@@ -101,17 +110,12 @@ def load_comparison(
 ) -> Comparison:
     """Read a preset or a file. Flags beat the file's own settings, and a variant's beat both."""
     document = read_document(_find(source))
+    if (version := str(document.data.get("version"))).isdecimal():
+        require_version(version, COMPARISON_VERSION, document.locate(("version",)))
     given = {flag: value for flag, value in flags.items() if value is not None}
     try:
-        if (
-            str(document.data.get("version")).isdecimal()
-            and int(document.data["version"]) > COMPARISON_VERSION
-        ):
-            raise SettingError(
-                ("version",), "this file was written for a newer Sottovoce. Upgrade to read it."
-            )
-        own = {flag: given[flag] for flag in given.keys() & Settings.model_fields.keys()}
-        settings = validated(Settings, {"name": document.path.stem} | document.data | own)
+        overrides = {flag: given[flag] for flag in given.keys() & Settings.model_fields.keys()}
+        settings = validated(Settings, {"name": document.path.stem} | document.data | overrides)
         beside = document.path.parent / settings.study
         study = load_study(str(beside) if "study" not in given and beside.is_file() else settings.study)
         places = {"sites": "sites", "epsilon": "privacy.epsilon"}
@@ -152,13 +156,13 @@ def _variants(settings: Settings, base: Study, resolve: Callable[[Study], Study]
         if entry.baseline != "none":
             variants.append(Variant(entry.name, entry, None))
             continue
-        own = list(_changes(entry.set, ("variants", index, "set")))
+        changes = list(_changes(entry.set, ("variants", index, "set")))
         off = ("variants", index, "without")
         _refuse_if_swept(
-            [*own, *((f"stages.objectives.{_as_key(n)}", 0, off) for n in entry.without)], settings
+            [*changes, *((f"stages.objectives.{_as_key(n)}", 0, off) for n in entry.without)], settings
         )
         for point in sweep:
-            study = _changed(_without(base, entry, off), [*point, *own], resolve)
+            study = _changed(_without(base, entry, off), [*point, *changes], resolve)
             swept = [f"{key.rpartition('.')[2]} {value}" for key, value, _ in point]
             variants.append(Variant(", ".join([entry.name] * bool(settings.variants) + swept), entry, study))
     names = [variant.name for variant in variants]
@@ -209,7 +213,7 @@ def _without(study: Study, entry: Entry, place: Place) -> Study:
         if name not in study.objective_names:
             raise unknown(place, "objective in the study", study.objective_names, name)
     left = [(stage, {n: w for n, w in stage.active.items() if n not in names}) for stage in study.stages]
-    stages = tuple(stage.model_copy(update={"objectives": own}) for stage, own in left if own)
+    stages = tuple(stage.model_copy(update={"objectives": kept}) for stage, kept in left if kept)
     if not stages:
         raise SettingError(place, "this leaves the study with no objective. Keep at least one.")
     return study.model_copy(update={"stages": stages}) if names else study

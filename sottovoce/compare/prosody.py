@@ -12,8 +12,8 @@ from scipy.signal import find_peaks
 
 from sottovoce.audio.features import Features
 from sottovoce.audio.frontend import SAMPLE_RATE, FrontEnd, mel_bank
+from sottovoce.evaluation.metadata import Rows
 from sottovoce.evaluation.metrics import Numbers
-from sottovoce.evaluation.roster import Rows
 
 _HIGHEST_HERTZ = 400  # the lowest is set by the frame: 80 Hz for the default
 _RESOLVED_HERTZ = (50, 1000)  # higher up, mel bands are too wide to part harmonics

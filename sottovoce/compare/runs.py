@@ -9,34 +9,36 @@ import numpy as np
 import torch
 
 from sottovoce.audio.cache import FeatureCache
+from sottovoce.audio.sources import Source
 from sottovoce.compare.baselines import Baselines
 from sottovoce.compare.columns import leakage_columns
 from sottovoce.compare.file import Settings, Variant
-from sottovoce.compare.folds import Fold, training_sites
 from sottovoce.corpora.cohort import Cohort
+from sottovoce.corpora.speech import Speaker
 from sottovoce.errors import SottovoceError
+from sottovoce.evaluation.dataset import Dataset, Outputs
 from sottovoce.evaluation.estimates import Estimate
-from sottovoce.evaluation.heldout import Judge
+from sottovoce.evaluation.heldout import Bootstrap
 from sottovoce.evaluation.leakage.attacks import Target, attack
-from sottovoce.evaluation.leakage.views import Split
-from sottovoce.evaluation.listening import Listener, Outputs
-from sottovoce.evaluation.roster import each_recording
+from sottovoce.evaluation.metadata import Split, each_recording
 from sottovoce.methods.build import build_learner
 from sottovoce.models.inputs import study_input
 from sottovoce.models.quantize import rounded_state
 from sottovoce.models.shipping import device_scorer
 from sottovoce.models.voice import VoiceModel
 from sottovoce.progress import Progress
-from sottovoce.simulations.partition import enrol, pooled
+from sottovoce.simulations.partition import Enrolled, enrol, pooled
 from sottovoce.simulations.training import train
 from sottovoce.study.schema import Study
 from sottovoce.tasks import TASKS
 
 _EXPORTED_BITS = 4
 
+Fold = frozenset[tuple[str, Source]]  # the id and the source of each recording that is tested
+
 
 class Runner:
-    """The corpora as one front end hears them, dealt into sites. Variants that agree on both share one."""
+    """The corpora under one front end and one partition. Variants that agree on both share one."""
 
     def __init__(
         self, study: Study, cohorts: Sequence[Cohort], settings: Settings, task: str, progress: Progress
@@ -45,8 +47,8 @@ class Runner:
         self._sites, _ = enrol(cohorts, study, build_learner(study, TASKS), self._cache, progress)
         by_site = {site.card.name: site.training for site in self._sites}
         self._listed = list(each_recording(by_site))
-        self._listener = Listener(by_site, study.front_end.frames, study_input(study), self._cache, progress)
-        self._baselines = Baselines(self._listener, task)
+        self._dataset = Dataset(by_site, study.front_end.frames, study_input(study), self._cache, progress)
+        self._baselines = Baselines(self._dataset, task)
 
     def identity(self, variant: Variant, fold: Fold) -> str:
         """Return all that decides a run's figures, but for its noise."""
@@ -57,8 +59,8 @@ class Runner:
 
     def run(self, variant: Variant, fold: Fold) -> dict[str, Estimate]:
         """Return each figure that can be measured on this fold."""
-        roster, split = self._listener.roster, self._split(fold)
-        labels = roster.labels(self._task)
+        metadata, split = self._dataset.metadata, self._split(fold)
+        labels = metadata.labels(self._task)
         if len(np.unique(labels[split.known][np.isfinite(labels[split.known])])) < 2:
             raise SottovoceError(
                 f"One fold leaves the training people with a single {self._task} label, so nothing can be "
@@ -68,8 +70,8 @@ class Runner:
             return {}
         target = self._target(variant, fold, split)
         figures: dict[str, Estimate] = {}
-        if (judge := Judge(self._task, roster.take(split.unseen))).cases.rows:
-            figures |= judge.redrawn(target.outputs.scores[self._task][split.unseen])
+        if (bootstrap := Bootstrap(self._task, metadata.take(split.unseen))).cases.rows:
+            figures |= bootstrap.resampled(target.outputs.scores[self._task][split.unseen])
         if self._settings.split != "visits":  # there the attackers would know every speaker already
             leakage = attack(target, useful=True, beside={}, transformer=self._settings.transformer)
             figures |= leakage_columns(leakage)
@@ -79,17 +81,8 @@ class Runner:
     def _data_digest(self) -> str:
         sizes = [(site.card.name, len(site.training)) for site in self._sites]
         facts = [
-            (
-                entry.key,
-                person.id,
-                person.sex,
-                person.age,
-                own.session,
-                own.agitation,
-                own.depression,
-                own.transcript,
-            )
-            for person, own, entry in self._listed
+            (entry.key, p.id, p.sex, p.age, r.session, r.agitation, r.depression, r.transcript)
+            for p, r, entry in self._listed
         ]
         return hashlib.sha256(ascii((sizes, facts)).encode()).hexdigest()
 
@@ -98,30 +91,44 @@ class Runner:
         return Split(np.flatnonzero(~tested), np.flatnonzero(tested))
 
     def _target(self, variant: Variant, fold: Fold, split: Split) -> Target:
-        listener, study = self._listener, variant.study
+        dataset, study = self._dataset, variant.study
         if study is None:
             outputs = self._baselines.outputs(variant.entry, split.known)
             return Target(
-                roster=listener.roster, outputs=outputs, split=split, embeddings=self._baselines.embeddings
+                metadata=dataset.metadata, outputs=outputs, split=split, embeddings=self._baselines.embeddings
             )
         sites = training_sites(self._sites, fold)
         trained, _ = train(
             study, [pooled(sites)] if variant.entry.pooled else sites, self._cache, self._progress
         )
         scorer = device_scorer(study, trained.speech)
-        outputs = listener.outputs(scorer, listener.everyone)
-        embeddings = listener.embeddings(scorer.members[0].encode, listener.everyone)
+        outputs = dataset.outputs(scorer, dataset.everyone)
+        embeddings = dataset.embeddings(scorer.members[0].encode, dataset.everyone)
         if study.model.state_bits > _EXPORTED_BITS:
             outputs = _at_full_width(outputs, trained.speech[0], embeddings)
-        return Target(roster=listener.roster, outputs=outputs, split=split, embeddings=embeddings)
+        return Target(metadata=dataset.metadata, outputs=outputs, split=split, embeddings=embeddings)
 
 
 @torch.no_grad()
 def _at_full_width(outputs: Outputs, model: VoiceModel, embeddings: Sequence[np.ndarray]) -> Outputs:
     """A device rounds any state to INT4 before it shows it, which would hide what a wider one holds."""
     states = (
-        model.state_of(model.adapter(torch.from_numpy(own)), torch.arange(len(own)) > 0) for own in embeddings
+        model.state_of(model.adapter(torch.from_numpy(windows)), torch.arange(len(windows)) > 0)
+        for windows in embeddings
     )
     return replace(
         outputs, codes=[rounded_state(state, model.settings.state_bits).numpy() for state in states]
     )
+
+
+def training_sites(sites: Sequence[Enrolled], fold: Fold) -> list[Enrolled]:
+    """Return the sites without the fold's recordings. A site with nobody left takes no part."""
+    left = [(site, [kept for one in site.training if (kept := _less(one, fold)).entries]) for site in sites]
+    return [Enrolled.of(site.card.name, rest, [], simulated=site.simulated) for site, rest in left if rest]
+
+
+def _less(speaker: Speaker, fold: Fold) -> Speaker:
+    person = speaker.participant
+    kept = [at for at, recording in enumerate(person.recordings) if (person.id, recording.source) not in fold]
+    recordings = tuple(person.recordings[at] for at in kept)
+    return Speaker(replace(person, recordings=recordings), tuple(speaker.entries[at] for at in kept))

@@ -5,23 +5,22 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
-from safetensors import SafetensorError
-from safetensors import numpy as safetensors
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import load_file
 
-from sottovoce import __version__
 from sottovoce.errors import SottovoceError
 from sottovoce.evaluation.estimates import Estimate
-from sottovoce.files import atomic_writer
+from sottovoce.stored import DamagedError, Format
 
-RUN_VERSION = 1  # raise it whenever a run's figures would come out differently
+_FORMAT = Format(version=2, cure="The run is done again.")
+_METHOD = "1 0.1.0"  # change it whenever the same data and settings would give other figures
 _RUNS = "runs"
 
 
 class RunStore:
     """A run is named by all that decides it, so one made from other data or settings is never reused.
 
-    Its file holds figures under each redrawing of the people: no model, id or recording.
+    Its file holds figures under each resampling of the people: no model, id or recording.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -36,18 +35,22 @@ class RunStore:
 
     def load(self, identity: str) -> dict[str, Estimate] | None:
         """Return a finished run's figures. A damaged one counts as not done."""
+        path = self._path(identity)
         try:
-            stored = safetensors.load(self._path(identity).read_bytes())
-        except (FileNotFoundError, SafetensorError):
+            with safe_open(path, "numpy") as file:
+                if file.metadata() == {"version": "1"}:  # it has a plain header, and no checksum
+                    return {name: Estimate(values) for name, values in load_file(path).items()}
+            with _FORMAT.read_arrays(path) as (_, arrays):
+                return {name: Estimate(values) for name, values in arrays.items()}
+        except (FileNotFoundError, SafetensorError, DamagedError):
             return None
-        return {name: Estimate(values) for name, values in stored.items()}
 
     def save(self, identity: str, figures: Mapping[str, Estimate]) -> None:
         """Keep a run's figures."""
-        arrays = {name: np.ascontiguousarray(estimate.values) for name, estimate in figures.items()}
-        with atomic_writer(self._path(identity), private=True) as file:
-            file.write(safetensors.save(arrays, {"version": str(RUN_VERSION)}))
+        _FORMAT.write_arrays(
+            self._path(identity), {}, {name: figure.values for name, figure in figures.items()}
+        )
 
     def _path(self, identity: str) -> Path:
-        name = hashlib.sha256(f"{RUN_VERSION} {__version__} {identity}".encode()).hexdigest()[:32]
+        name = hashlib.sha256(f"{_METHOD} {identity}".encode()).hexdigest()[:32]
         return self._folder / f"{name}.safetensors"

@@ -1,25 +1,113 @@
-"""Every variant on every fold, and the report of them."""
+"""Every variant on every fold, and what that would cost real patients, for whom every run adds up."""
 
-from collections.abc import Sequence
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from sottovoce import __version__
-from sottovoce.compare.cost import cost_of
 from sottovoce.compare.file import Comparison, Variant
-from sottovoce.compare.folds import folds_of
-from sottovoce.compare.runs import Runner
+from sottovoce.compare.runs import Fold, Runner
 from sottovoce.compare.store import RunStore
 from sottovoce.compare.table import table_of
-from sottovoce.corpora.cohort import Cohort
+from sottovoce.corpora.cohort import Cohort, Participant
 from sottovoce.corpora.speech import pass_on_warnings
 from sottovoce.errors import SottovoceError
 from sottovoce.evaluation.estimates import Estimate
+from sottovoce.evaluation.metadata import visits_of
 from sottovoce.methods.build import build_learner
 from sottovoce.methods.task import labelled_tasks
+from sottovoce.privacy.accounting import Release, epsilon_of
 from sottovoce.progress import Progress, Recorder
-from sottovoce.simulations.partition import partition, refuse_unfit
+from sottovoce.simulations.partition import Silo, partition, refuse_unfit, shuffled
+from sottovoce.strategies.plan import releases_of
 from sottovoce.study.schema import Study
 from sottovoce.tasks import TASKS
+
+
+def folds_of(comparison: Comparison, silos: Sequence[Silo]) -> list[Fold]:
+    """Return the folds that the comparison asks for."""
+    people, count = [person for silo in silos for person in silo.training], comparison.settings.folds
+    if comparison.settings.split == "official":
+        return _official(people)
+    if comparison.settings.split == "visits":
+        return [_later_visits(people)]
+    if count > len(people):
+        raise SottovoceError(
+            f"There are more folds ({count}) than people ({len(people)}). Give fewer --folds, or more people."
+        )
+    ordered = [
+        p for silo in silos for p in sorted(shuffled(silo.training, "fold", comparison.base), key=_stratum)
+    ]
+    return [_whole(ordered[fold::count]) for fold in range(count)]
+
+
+def _stratum(person: Participant) -> tuple[bool, str]:
+    return any(recording.depression for recording in person.recordings), person.sex or ""
+
+
+def _whole(people: Iterable[Participant]) -> Fold:
+    return frozenset((person.id, recording.source) for person in people for recording in person.recordings)
+
+
+def _official(people: Sequence[Participant]) -> list[Fold]:
+    numbers = sorted({person.fold for person in people if person.fold})
+    if len(numbers) > 1:
+        return [_whole(person for person in people if person.fold == number) for number in numbers]
+    tested = [person for person in people if person.split == "test"]
+    if not 0 < len(tested) < len(people):
+        raise SottovoceError("This corpus has no official folds or test split. Give --split people.")
+    return [_whole(tested)]
+
+
+def _later_visits(people: Sequence[Participant]) -> Fold:
+    later = frozenset(
+        (person.id, recording.source)
+        for person in people
+        for recording, visit in zip(person.recordings, visits_of(person), strict=True)
+        if visit == "later"
+    )
+    if not later:
+        raise SottovoceError("Nobody has a second visit. Add a session column, or give --split people.")
+    return later
+
+
+def cost_of(variants: Sequence[Variant], runs_each: int) -> dict[str, Any]:
+    """Return the cost to someone who trains in ``runs_each`` runs of every variant.
+
+    ``epsilon`` is for the variants with DP alone. Any other variant makes the whole cost unbounded.
+    """
+    studies = [variant.study for variant in variants if variant.study and variant.is_private]
+    steps: Counter[Release] = Counter()
+    for study in studies:
+        for release in releases_of(study):
+            repeats = runs_each * study.privacy.max_sites_per_participant
+            steps[replace(release, steps=1)] += release.steps * repeats
+    delta = min((study.privacy.delta for study in studies), default=None)
+    epsilon = epsilon_of([replace(kind, steps=n) for kind, n in steps.items()], delta) if delta else None
+    cost = {
+        "epsilon": epsilon,
+        "delta": delta,
+        "private_runs": len(studies) * runs_each,
+        "runs_without_dp": (len(variants) - len(studies)) * runs_each,
+    }
+    return cost | {"summary": _summary(cost)}
+
+
+def _summary(cost: dict[str, Any]) -> str:
+    parts = []
+    if cost["private_runs"]:
+        parts.append(
+            f"the runs with DP would cost epsilon {math.ceil(cost['epsilon'] * 10) / 10:g} together, "
+            f"at delta {cost['delta']:g} (one person is in {cost['private_runs']} of them)"
+        )
+    if cost["runs_without_dp"]:
+        parts.append("the runs without DP would make the cost unbounded")
+    return (
+        f"On real patients, {', and '.join(parts)}. The exact figures of the table have no guarantee at all. "
+        "Compare on public or synthetic data."
+    )
 
 
 class Sweep:

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from sottovoce.compare.columns import COLUMNS, LEAKAGE, direction, in_each_fold
-from sottovoce.compare.cost import is_private
 from sottovoce.compare.file import Comparison, Variant
-from sottovoce.evaluation import plots, words
+from sottovoce.evaluation import formatting, plots
 from sottovoce.evaluation.estimates import Estimate
 from sottovoce.evaluation.heldout import beats_chance
 from sottovoce.evaluation.report import render, report_json
@@ -24,10 +23,10 @@ _Folds = Sequence[Mapping[str, Estimate]]
 def table_of(comparison: Comparison, figures: Sequence[_Folds]) -> dict[str, Any]:
     """Return a row for each variant, with every figure and its paired difference from the first row's."""
     apart = [{name: in_each_fold(name, folds) for name in COLUMNS} for folds in figures]
-    means = [{name: over_folds(folds) for name, folds in own.items()} for own in apart]
+    means = [{name: over_folds(folds) for name, folds in row.items()} for row in apart]
     rows = [
-        _row(variant, own, means[0], folds)
-        for variant, own, folds in zip(comparison.variants, means, apart, strict=True)
+        _row(variant, row, means[0], folds)
+        for variant, row, folds in zip(comparison.variants, means, apart, strict=True)
     ]
     shown = comparison.settings.columns
     useful = next((name for name in shown if name not in LEAKAGE and _any_value(rows, name)), "auc")
@@ -38,7 +37,7 @@ def table_of(comparison: Comparison, figures: Sequence[_Folds]) -> dict[str, Any
 
 
 def over_folds(folds: Sequence[Estimate]) -> Estimate:
-    """Return the mean over the folds that have a figure, with people redrawn within each fold."""
+    """Return the mean over the folds that have a figure, with people resampled within each fold."""
     # Folds of one size get the same draws, so each is put in another order to make them independent.
     apart = [np.append(fold.values[0], np.roll(fold.values[1:], index)) for index, fold in enumerate(folds)]
     with warnings.catch_warnings():
@@ -72,28 +71,30 @@ def markdown(report: Mapping[str, Any]) -> str:
     lines = [["Variant", "Epsilon a run", *(COLUMNS[name] for name in columns)], ["---"] * (2 + len(columns))]
     for row in report["variants"]:
         name = row["name"].replace("|", r"\|") + ("" if row["beats_chance"] else " (leakage inconclusive)")
-        cells = [words.with_span(row["figures"][name], 3) for name in columns]
+        cells = [formatting.with_span(row["figures"][name], 3) for name in columns]
         lines.append([name, f"{row['epsilon']:g}" if row["private"] else "no DP", *cells])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def _row(
     variant: Variant,
-    own: Mapping[str, Estimate],
+    figures: Mapping[str, Estimate],
     first: Mapping[str, Estimate],
     folds: Mapping[str, Sequence[Estimate]],
 ) -> dict[str, Any]:
     study = variant.study
     return {
         "name": variant.name,
-        "private": is_private(study),
-        "epsilon": study.privacy.epsilon if study and is_private(study) else None,
-        "beats_chance": beats_chance(own),
+        "private": variant.is_private,
+        "epsilon": study.privacy.epsilon if study and variant.is_private else None,
+        "beats_chance": beats_chance(figures),
         "figures": {
             name: estimate.as_json() | {"folds": [fold.value for fold in folds[name]]}
-            for name, estimate in own.items()
+            for name, estimate in figures.items()
         },
-        "differences": {} if own is first else {name: own[name].against(first[name]) for name in own},
+        "differences": {}
+        if figures is first
+        else {name: figures[name].against(first[name]) for name in figures},
         "baseline": None if study else variant.entry.baseline,
         "pooled": variant.entry.pooled or not study,
         "study": study and study_yaml(study.portable()),
@@ -109,8 +110,8 @@ def _on_frontier(
 ) -> bool | None:
     """Say whether no other row is as good on both axes and better on one; ``None`` if it cannot be placed."""
 
-    def place(own: Mapping[str, Any]) -> np.ndarray:
-        return np.array([own["figures"][name]["value"] for name in axes], float) * [
+    def place(variant: Mapping[str, Any]) -> np.ndarray:
+        return np.array([variant["figures"][name]["value"] for name in axes], float) * [
             direction(n) for n in axes
         ]
 

@@ -13,11 +13,11 @@ from scipy.signal import butter, sosfilt
 from sottovoce.audio.features import Features, extract_many
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats
 from sottovoce.audio.sources import Source
+from sottovoce.evaluation.dataset import Dataset
 from sottovoce.evaluation.estimates import as_json
-from sottovoce.evaluation.heldout import HEADLINE, Judge
-from sottovoce.evaluation.listening import Listener
+from sottovoce.evaluation.heldout import HEADLINE, Bootstrap
+from sottovoce.evaluation.metadata import Metadata, Rows, sampled
 from sottovoce.evaluation.metrics import Numbers
-from sottovoce.evaluation.roster import Roster, Rows
 from sottovoce.progress import Progress
 from sottovoce.runtime.scorer import Scorer
 
@@ -73,8 +73,8 @@ def telephone(speech: Floats) -> Floats:
     narrow = soxr.resample(band, SAMPLE_RATE, _TELEPHONE_RATE)
     peak = np.abs(narrow).max(initial=1e-12)
     levels = np.round(127 * np.log1p(_MU * np.abs(narrow) / peak) / np.log1p(_MU)) / 127
-    heard = np.sign(narrow) * peak * np.expm1(levels * np.log1p(_MU)) / _MU
-    return soxr.resample(heard, _TELEPHONE_RATE, SAMPLE_RATE).astype(np.float32)
+    decoded = np.sign(narrow) * peak * np.expm1(levels * np.log1p(_MU)) / _MU
+    return soxr.resample(decoded, _TELEPHONE_RATE, SAMPLE_RATE).astype(np.float32)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,35 +86,35 @@ class Conditions:
 
 
 def under_conditions(
-    listener: Listener, scorer: Scorer, tested: Rows, conditions: Conditions, progress: Progress
+    dataset: Dataset, scorer: Scorer, tested: Rows, conditions: Conditions, progress: Progress
 ) -> dict[str, Any]:
     """Return JSON data on a sample of the labelled recordings: clean, noisy and by telephone."""
-    labelled = listener.roster.labelled(tested, scorer.settings.tasks)
-    usable = [row for row in labelled if listener.recordings[row].source.has_waveform]
+    labelled = dataset.metadata.labelled(tested, scorer.settings.tasks)
+    usable = [row for row in labelled if dataset.recordings[row].source.has_waveform]
     if not usable:
         return {"not_measurable": "no recording has both a waveform and a label for this model"}
-    rows = np.sort(np.random.default_rng(0).permutation(usable)[:_MOST_RECORDINGS])
-    roster, clean = listener.roster.take(rows), dict(listener.outputs(scorer, rows).scores)
+    rows = sampled(usable, _MOST_RECORDINGS)
+    metadata, clean = dataset.metadata.take(rows), dict(dataset.outputs(scorer, rows).scores)
     kind = "Recorded" if conditions.noises else "Synthetic pink"
     names = {snr: f"{kind} noise, SNR {snr:g} dB" for snr in conditions.snrs_db} | {None: "Telephone band"}
-    found = [{"name": "Clean", **_compared(roster, clean, clean)}]
+    results = [{"name": "Clean", **_compared(metadata, clean, clean)}]
     for snr, name in names.items():
-        sources = [Degraded(listener.recordings[row].source, snr, conditions.noises) for row in rows]
+        sources = [Degraded(dataset.recordings[row].source, snr, conditions.noises) for row in rows]
         each = [
-            scorer.score(heard.frames, heard.voiced).scores if isinstance(heard, Features) else {}
-            for heard in extract_many(sources, scorer.front_end, progress)
+            scorer.score(found.frames, found.voiced).scores if isinstance(found, Features) else {}
+            for found in extract_many(sources, scorer.front_end, progress)
         ]
-        scores = {task: np.array([own.get(task, np.nan) for own in each]) for task in clean}
-        found.append({"name": name, **_compared(roster, scores, clean)})
-    return {"recordings": len(rows), "each": found}
+        scores = {task: np.array([by_task.get(task, np.nan) for by_task in each]) for task in clean}
+        results.append({"name": name, **_compared(metadata, scores, clean)})
+    return {"recordings": len(rows), "each": results}
 
 
-def _compared(roster: Roster, scores: dict[str, Numbers], clean: dict[str, Numbers]) -> dict[str, Any]:
-    """Judge the recordings in which the VAD still heard speech, against the same ones clean."""
+def _compared(metadata: Metadata, scores: dict[str, Numbers], clean: dict[str, Numbers]) -> dict[str, Any]:
+    """Measure the recordings in which the VAD still finds speech, against the same ones clean."""
     scored, tasks = np.flatnonzero(np.isfinite(list(scores.values())).all(axis=0)), {}
     for task in scores:
-        if (judge := Judge(task, roster.take(scored))).cases.rows:
-            now, before = judge.estimates(scores[task][scored]), judge.estimates(clean[task][scored])
+        if (bootstrap := Bootstrap(task, metadata.take(scored))).cases.rows:
+            now, before = bootstrap.estimates(scores[task][scored]), bootstrap.estimates(clean[task][scored])
             figures = as_json({key: now[key] for key in HEADLINE[task]})
             tasks[task] = {"figures": figures, "auc_change": now["auc"].against(before["auc"])}
-    return {"coverage": len(scored) / len(roster.person), "tasks": tasks}
+    return {"coverage": len(scored) / len(metadata.person), "tasks": tasks}

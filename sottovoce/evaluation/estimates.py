@@ -9,10 +9,10 @@ import numpy as np
 from sottovoce.evaluation.metrics import Numbers
 
 DRAWS = 1000
-FEWEST_PEOPLE = 4  # behind any interval, subgroup, map cell or attack
+FEWEST_PEOPLE = 4  # behind any interval, subgroup, grid cell or attack
 _TAILS = (0.025, 0.975)
 _LEAST_SHARE_DEFINED = 0.8
-BY_LUCK = 0.01  # low, because one report tries a dozen attacks
+FALSE_ALARM_RATE = 0.01  # low, because one report tries a dozen attacks
 
 
 class NotMeasurableError(Exception):
@@ -26,7 +26,7 @@ def require_people(count: int, who: str) -> None:
 
 
 def resamplings(people: int) -> Numbers:
-    """Return (1 + DRAWS, people): how often each person counts, as observed and then in each redrawing.
+    """Return (1 + DRAWS, people): how often each person counts, as observed and then in each resampling.
 
     The same number of people always gets the same draws, so estimates on the same people are paired.
     """
@@ -35,13 +35,8 @@ def resamplings(people: int) -> Numbers:
 
 
 def shuffles(labels: np.ndarray) -> np.ndarray:
-    """Return (DRAWS, people): the people's labels dealt out again at random."""
+    """Return (DRAWS, people): the people's labels permuted at random."""
     return np.random.default_rng(0).permuted(np.tile(labels, (DRAWS, 1)), axis=1)
-
-
-def luck(shuffled: Sequence[Numbers]) -> float:
-    """Return what the best of several attackers reaches on shuffled labels only once in a hundred times."""
-    return float(np.quantile(np.max(shuffled, axis=0), 1 - BY_LUCK))
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +52,7 @@ class Estimate:
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        """The 95% percentile interval, unless too many redrawings have no figure."""
+        """The 95% percentile interval, unless too many resamplings have no figure."""
         drawn = self._drawn()
         if self.value is None or len(drawn) < _LEAST_SHARE_DEFINED * DRAWS:
             return None
@@ -96,6 +91,12 @@ def strongest(estimates: Mapping[str, Estimate], *, lower_is_stronger: bool = Fa
     each = {name: float(estimate.values[0]) for name, estimate in estimates.items()}
     best = (min if lower_is_stronger else max)(each, key=each.__getitem__)
     return {"figure": Strongest(estimates[best].values, estimates), "attacker": best, "attackers": each}
+
+
+def permutation_test(estimates: Mapping[str, Estimate], shuffled: Sequence[Numbers]) -> dict[str, Any]:
+    """Return the best attacker, and whether it beats what the best of them reaches on ``shuffled`` labels."""
+    best, luck = strongest(estimates), float(np.quantile(np.max(shuffled, axis=0), 1 - FALSE_ALARM_RATE))
+    return best | {"luck": luck, "found": best["figure"].value > luck + 1e-9}
 
 
 def as_json(data: Any) -> Any:

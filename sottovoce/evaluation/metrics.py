@@ -42,8 +42,8 @@ def cases_of(task: str, people: Sequence[object], labels: Sequence[float | None]
         if label is not None:
             groups[row if task == "agitation" else (person, label)].append(row)
     rows = list(groups.values())
-    truth = np.array([labels[own[0]] for own in rows], dtype=np.float64)
-    return Cases(task, rows, truth, len({people[own[0]] for own in rows}))
+    truth = np.array([labels[group[0]] for group in rows], dtype=np.float64)
+    return Cases(task, rows, truth, len({people[group[0]] for group in rows}))
 
 
 def is_positive(task: str, truth: Numbers) -> Flags:
@@ -115,3 +115,9 @@ def _decisions(positive: Flags, called: Flags, weights: Numbers) -> dict[str, Nu
         "specificity": passes / (passes + alarms),
         "ppv": both * hits / (hits + alarms),
     }
+
+
+def within_scale(task: str, scores: Numbers) -> Numbers:
+    """Clip scores to the task's scale, but for a trace of their slope, so that their ranking is kept."""
+    inside = scores.clip(0, TASK_RANGES[task])
+    return inside + (scores - inside) * 1e-4

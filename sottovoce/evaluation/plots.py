@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
 import numpy as np
 
-from sottovoce.evaluation.words import FIGURES, PREDICTORS
+from sottovoce.evaluation.formatting import FIGURES, PREDICTORS
 from sottovoce.tasks import TASK_RANGES
 
 if TYPE_CHECKING:
@@ -16,9 +16,9 @@ if TYPE_CHECKING:
 
 _P = ParamSpec("_P")
 _Data = Mapping[str, Any]
-_OWN, _GREY = "#1f5fa8", "#8b95a3"
+_BLUE, _GREY = "#1f5fa8", "#8b95a3"
 _LINES = {
-    "model": (_OWN, "-"),
+    "model": (_BLUE, "-"),
     "with_text": ("#7a4fb0", "-"),
     "public_start": (_GREY, "--"),
     "pooled_no_dp": ("#1b8a6b", "-."),
@@ -72,9 +72,15 @@ def roc(axes: "Axes", curves: Mapping[str, Sequence[float]]) -> None:
     axes.plot([0, 1], [0, 1], color="#d5dae1", linewidth=1)
     for name, curve in curves.items():
         colour, line = _LINES[name]
-        rates, own = np.linspace(0, 1, len(curve)), name == "model"
+        rates, is_model = np.linspace(0, 1, len(curve)), name == "model"
         axes.plot(
-            [0, *rates], [0, *curve], line, color=colour, label=PREDICTORS[name], lw=1.2 + own, zorder=2 + own
+            [0, *rates],
+            [0, *curve],
+            line,
+            color=colour,
+            label=PREDICTORS[name],
+            lw=1.2 + is_model,
+            zorder=2 + is_model,
         )
     axes.set(xlabel="False alarms (1 - specificity)", ylabel="Sensitivity")
     axes.legend(loc="lower right")
@@ -85,7 +91,7 @@ def calibration(axes: "Axes", task: str, bands: Sequence[_Data]) -> None:
     """Draw the mean label against the mean score."""
     top = TASK_RANGES[task]
     axes.plot([0, top], [0, top], color="#d5dae1", linewidth=1)
-    axes.plot([band["score"] for band in bands], [band["label"] for band in bands], "o-", color=_OWN)
+    axes.plot([band["score"] for band in bands], [band["label"] for band in bands], "o-", color=_BLUE)
     axes.set(xlabel="Mean score", ylabel="Mean label")
 
 
@@ -93,7 +99,7 @@ def calibration(axes: "Axes", task: str, bands: Sequence[_Data]) -> None:
 def curve(axes: "Axes", points: Sequence[_Data], key: str) -> None:
     """Draw one held-out figure against the rounds done."""
     values = np.array([point[key] for point in points], np.float64)
-    axes.plot([point["round"] for point in points], values, "o-", color=_OWN, markersize=3)
+    axes.plot([point["round"] for point in points], values, "o-", color=_BLUE, markersize=3)
     axes.set(xlabel="Rounds done", ylabel=FIGURES[key])
     axes.locator_params(axis="x", integer=True)
 
@@ -104,7 +110,7 @@ def frontier(axes: "Axes", points: Sequence[_Data], x_label: str, y_label: str) 
     best = sorted((point["x"]["value"], point["y"]["value"]) for point in points if point["on_frontier"])
     axes.plot(*zip(*best, strict=True), color=_GREY, linestyle="--", linewidth=1)
     for point in points:
-        x, y, colour = point["x"], point["y"], _OWN if point["private"] else "#c26a1b"
+        x, y, colour = point["x"], point["y"], _BLUE if point["private"] else "#c26a1b"
         if x["low"] is not None:
             axes.hlines(y["value"], x["low"], x["high"], colour, alpha=0.25)
         if y["low"] is not None:

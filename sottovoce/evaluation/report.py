@@ -1,16 +1,19 @@
 """``report.html`` and ``report.json``, from the same data."""
 
 import json
+import platform
 import re
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from sottovoce.evaluation import plots, words
+from sottovoce import __version__
+from sottovoce.evaluation import formatting, plots
 from sottovoce.evaluation.estimates import FEWEST_PEOPLE
 from sottovoce.evaluation.heldout import HEADLINE
 from sottovoce.evaluation.summary import summary_of
-from sottovoce.evaluation.versions import library_versions
 from sottovoce.runtime.bundle import MODEL
 from sottovoce.study.load import study_yaml
 from sottovoce.study.schema import Study
@@ -35,11 +38,9 @@ def report_html(report: dict[str, Any], study_yaml: str) -> bytes:
 def render(template: str, **data: Any) -> bytes:
     """Fill one of the package's pages. Every name in ``data`` is escaped, so it stays text."""
     pages = Environment(
-        loader=PackageLoader("sottovoce.evaluation"),
-        autoescape=True,
-        undefined=StrictUndefined,
+        loader=PackageLoader("sottovoce.evaluation"), autoescape=True, undefined=StrictUndefined
     )
-    pages.globals |= {"words": words, "plots": plots, "headline": HEADLINE, "fewest": FEWEST_PEOPLE}
+    pages.globals |= {"formatting": formatting, "plots": plots, "headline": HEADLINE, "fewest": FEWEST_PEOPLE}
     page = pages.get_template(template).render(data, versions=library_versions())
     return re.sub(r"\n\s*\n", "\n", page).encode(errors="replace")
 
@@ -52,3 +53,21 @@ def study_files(study: Study, report: dict[str, Any], bundle: bytes | None) -> d
         "report.json": report_json(report),
         "report.html": report_html(report, mark + study_yaml(study.portable())),
     }
+
+
+_LIBRARIES = ("torch", "flwr", "opacus", "ai-edge-litert", "numpy", "scipy", "scikit-learn")
+
+
+@cache
+def library_versions() -> dict[str, str]:
+    """Return the version of Sottovoce, Python and each library that can move a figure."""
+    return {"sottovoce": __version__, "python": platform.python_version()} | {
+        name: _version(name) for name in _LIBRARIES
+    }
+
+
+def _version(name: str) -> str:
+    try:
+        return version(name)
+    except PackageNotFoundError:
+        return "not installed"

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from sottovoce.evaluation import words
+from sottovoce.evaluation import formatting
 
 _Data = Mapping[str, Any]
 _PAIRS = {
@@ -22,7 +22,7 @@ _SECRETS = {
 _OTHER_VERDICTS = {
     "none found": "No attacker beat chance on {}, which is no proof.",
     "inconclusive": "The test is inconclusive for {}.",
-    words.NOT_MEASURABLE: "Not measurable: {}.",
+    formatting.NOT_MEASURABLE: "Not measurable: {}.",
 }
 
 
@@ -52,7 +52,7 @@ def _privately_works(task: str, result: _Data) -> str:
 
 
 def _task_works(task: str, result: _Data) -> str:
-    auc, name = words.figure_of(result, "model", "auc"), task.capitalize()
+    auc, name = formatting.figure_of(result, "model", "auc"), task.capitalize()
     if auc["value"] is None:
         return f"{name}: not measurable, because {result['not_measurable']['auc']}."
     if auc["low"] is None:
@@ -76,10 +76,13 @@ def _compared(difference: _Data) -> str:
 
 
 def _gains(task: str, result: _Data) -> list[str]:
-    rivals = {"public_start": "the model before federation", "pooled_no_dp": "pooling the data without DP"}
+    references = {
+        "public_start": "the model before federation",
+        "pooled_no_dp": "pooling the data without DP",
+    }
     parts = [
-        f"{_compared(gain)} {name} ({words.number(gain['value'], 2, '+')} AUC)"
-        for key, name in rivals.items()
+        f"{_compared(gain)} {name} ({formatting.number(gain['value'], 2, '+')} AUC)"
+        for key, name in references.items()
         if key in result["differences"] and (gain := result["differences"][key]["auc"])["low"] is not None
     ]
     if not parts:
@@ -87,7 +90,7 @@ def _gains(task: str, result: _Data) -> list[str]:
     line = f"{task.capitalize()}: the model is {', and '.join(parts)}."
     verdicts = Counter(_compared(site["difference"]["auc"]) for site in result["sites_alone"])
     if verdicts:
-        tally = words.listed(
+        tally = formatting.listed(
             [f"{verdict} {count} of {verdicts.total()}" for verdict, count in verdicts.items()]
         )
         line += f" Beside the sites training alone without DP, it is {tally}."
@@ -105,7 +108,7 @@ def _leaks(report: _Data) -> list[str]:
     attacks = leakage["attacks"]
     lines = [_leak(name, attack) for name, attack in attacks.items() if _verdict(attack) == "leaks"]
     rest = [
-        sentence.format(words.listed(secrets))
+        sentence.format(formatting.listed(secrets))
         for verdict, sentence in _OTHER_VERDICTS.items()
         if (secrets := [_SECRETS[name] for name, attack in attacks.items() if _verdict(attack) == verdict])
     ]
@@ -115,7 +118,7 @@ def _leaks(report: _Data) -> list[str]:
 def _verdict(attack: _Data) -> str:
     """The gravest over the three observations."""
     found = {seen["verdict"] for seen in attack.get("observations", {}).values()}
-    return next((v for v in ("leaks", "inconclusive", "none found") if v in found), words.NOT_MEASURABLE)
+    return next((v for v in ("leaks", "inconclusive", "none found") if v in found), formatting.NOT_MEASURABLE)
 
 
 def _leak(name: str, attack: _Data) -> str:
@@ -125,5 +128,5 @@ def _leak(name: str, attack: _Data) -> str:
     doing = "errs" if attack["metric"] == "eer" else "is right"
     return (
         f"Its codes and scores give away something of {_SECRETS[name]}: an attacker {doing} {clip:.0%} of "
-        f"the time on one clip and {long:.0%} after long listening. Guessing gives {attack['chance']:.0%}."
+        f"the time on one clip and {long:.0%} over many clips. Guessing gives {attack['chance']:.0%}."
     )

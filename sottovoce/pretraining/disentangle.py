@@ -9,8 +9,8 @@ from sottovoce.audio.frontend import Floats
 from sottovoce.methods.learner import Learner, block_of
 from sottovoce.methods.sentences import fitting_sentences
 from sottovoce.methods.window_samples import PersonWindows, Rows, batches
+from sottovoce.pretraining.crops import Crops
 from sottovoce.pretraining.distil import windows_at
-from sottovoce.pretraining.material import Material
 from sottovoce.progress import Progress
 from sottovoce.study.schema import Stage
 from sottovoce.tasks import TASKS
@@ -26,24 +26,18 @@ _RIDGE = 0.25  # on the state's weights, since a handful of actors must not sett
 _STEP_OFFSETS = (0, 4)  # the two windows of a crop
 
 
-def voice_rows(material: Material) -> dict[str, Rows]:
+def voice_rows(data: Crops) -> dict[str, Rows]:
     """Return the crops of each voice: one speaker at one speed."""
-    speakers = [material.clips[clip].speaker.id for clip in material.clip]
-    names = np.array([f"{speaker} {speed}" for speaker, speed in zip(speakers, material.speed, strict=True)])
+    speakers = [data.clips[clip].speaker.id for clip in data.clip]
+    names = np.array([f"{speaker} {speed}" for speaker, speed in zip(speakers, data.speed, strict=True)])
     return {str(name): np.flatnonzero(names == name) for name in np.unique(names)}
 
 
 def disentangle(
-    learner: Learner,
-    material: Material,
-    voices: Tensor,
-    *,
-    steps: int,
-    rng: np.random.Generator,
-    progress: Progress,
+    learner: Learner, data: Crops, voices: Tensor, *, steps: int, rng: np.random.Generator, progress: Progress
 ) -> None:
     """Train the heads and the objectives' helpers. ``voices`` are the crops' speaker embeddings."""
-    pools = [_pool(name, rows, material, voices) for name, rows in voice_rows(material).items()]
+    pools = [_pool(name, rows, data, voices) for name, rows in voice_rows(data).items()]
     for pool in pools:
         pool.encode(learner.model.encoder)
     weights = {name: weight.requires_grad_() for name, weight in learner.weights([_STAGE]).items()}
@@ -63,13 +57,13 @@ def disentangle(
         schedule.step()
 
 
-def _pool(name: str, crops: Rows, material: Material, voices: Tensor) -> PersonWindows:
+def _pool(name: str, crops: Rows, data: Crops, voices: Tensor) -> PersonWindows:
     def read(rows: Rows) -> Floats:
-        frames = material.frames[crops[rows // 2]]
+        frames = data.frames[crops[rows // 2]]
         first, second = (windows_at(frames, step).numpy() for step in _STEP_OFFSETS)
         return np.where((rows % 2 == 0)[:, None, None], first, second)
 
-    clips = [material.clips[index] for index in material.clip[crops]]
+    clips = [data.clips[index] for index in data.clip[crops]]
     rows = {f"facts/{objective}": np.empty((len(crops), 0), np.float32) for objective in _STAGE.active}
     rows["facts/mine"] = np.array([fitting_sentences(clip.speaker) for clip in clips], np.float32)
     rows["facts/ussd"] = voices[crops].numpy()

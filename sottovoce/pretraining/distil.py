@@ -9,11 +9,42 @@ from sottovoce.audio.windows import levelled
 from sottovoce.methods.tmae import Tmae
 from sottovoce.models.backbones.base import WIDTH
 from sottovoce.models.backbones.compact import Compact
-from sottovoce.pretraining.material import CROP_FRAMES, STEP_FRAMES, Material
+from sottovoce.models.downloads import fetching, optional_module
+from sottovoce.pretraining.crops import CROP_FRAMES, STEP_FRAMES, Crops
 from sottovoce.progress import Progress
 
+_LAYERS = 2
+
+
+class WhisperTeacher:
+    """Gives one vector every 20 ms from each of the first layers of a Whisper encoder."""
+
+    def __init__(self, name: str) -> None:
+        transformers = optional_module("transformers", extra="pretrain")
+        with fetching(f"the teacher {name}"):
+            self._encoder = transformers.WhisperModel.from_pretrained(name).encoder.eval()
+        features = transformers.WhisperFeatureExtractor(feature_size=self._encoder.config.num_mel_bins)
+        self._bank = torch.tensor(features.mel_filters, dtype=torch.float32).T
+
+    @torch.no_grad()
+    def __call__(self, samples: Tensor) -> Tensor:
+        """Turn (clips, samples) into (clips, frames, layers x width). Gain changes nothing."""
+        spectrum = torch.stft(samples, 400, 160, window=torch.hann_window(400), return_complex=True)
+        bels = (self._bank @ spectrum[..., :-1].abs().square()).clamp(min=1e-20).log10()
+        scaled = (bels - bels.amax((1, 2), keepdim=True)).clamp(min=-8) / 4 + 1.25
+        # Whisper's own forward pass insists on 30 s of input, which would be mostly padding here.
+        hidden = functional.gelu(self._encoder.conv2(functional.gelu(self._encoder.conv1(scaled)))).mT
+        position = self._encoder.embed_positions.weight[: hidden.shape[1]]
+        hidden, outputs = hidden + position, []
+        for layer in self._encoder.layers[:_LAYERS]:
+            result = layer(hidden, None)
+            hidden = result[0] if isinstance(result, tuple) else result
+            outputs.append(hidden)
+        return torch.cat(outputs, dim=-1)
+
+
 _FRONT_END = FrontEnd()
-_STEPS = 16  # the teachers are followed on shorter windows than the model will hear, which is quicker
+_STEPS = 16  # the teachers are followed on shorter windows than the model will take, which is quicker
 _BATCH, _MASKED = 48, 4
 _FITTED_ON = 4000  # crops
 _UNLABELLED = -100
@@ -48,18 +79,18 @@ def embeddings_of(encoder: Compact, frames: Tensor) -> Tensor:
     return torch.cat([encoder(windows_at(some, 2)).embedding for some in frames.split(256)])
 
 
-def distil(encoder: Compact, tmae: Tmae, material: Material, *, steps: int, progress: Progress) -> None:
+def distil(encoder: Compact, tmae: Tmae, data: Crops, *, steps: int, progress: Progress) -> None:
     """Train the encoder and T-MAE's decoder, then put the embedding on public principal axes."""
-    lessons = _Lessons(material)
-    trained = nn.ModuleList([encoder, tmae, lessons]).requires_grad_(True)
+    targets_of = _Targets(data)
+    trained = nn.ModuleList([encoder, tmae, targets_of]).requires_grad_(True)
     optimizer = torch.optim.AdamW(trained.parameters(), weight_decay=0.05, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=max(steps, 30), pct_start=0.1)
     for _ in progress.track(range(steps), "Training the encoder", steps):
-        rows = torch.randint(len(material.frames), (_BATCH,))
+        rows = torch.randint(len(data.frames), (_BATCH,))
         step = int(torch.randint(CROP_FRAMES // STEP_FRAMES - _STEPS + 1, ()))
-        windows = windows_at(material.frames[rows], step, _STEPS * STEP_FRAMES)
-        losses = lessons(encoder(windows).steps, windows, rows, step)
-        whole = windows_at(material.frames[rows[:_MASKED]], step % 5)
+        windows = windows_at(data.frames[rows], step, _STEPS * STEP_FRAMES)
+        losses = targets_of(encoder(windows).steps, windows, rows, step)
+        whole = windows_at(data.frames[rows[:_MASKED]], step % 5)
         noise = torch.randn(_MASKED, tmae.noise_size(_MASKED))
         losses["tmae"] = tmae.error(whole, noise, lambda masked: encoder(masked).steps)
         optimizer.zero_grad()
@@ -69,28 +100,28 @@ def distil(encoder: Compact, tmae: Tmae, material: Material, *, steps: int, prog
         schedule.step()
     trained.requires_grad_(False)
     # Half-whitened axes let a noisy head learn the strong directions first without losing the weak ones.
-    _fold(Axes(embeddings_of(encoder, material.frames), WIDTH), encoder, tmae.core.memory)
+    _fold(Axes(embeddings_of(encoder, data.frames), WIDTH), encoder, tmae.core.memory)
 
 
-class _Lessons(nn.Module):
+class _Targets(nn.Module):
     """The targets, and a linear head for each that is thrown away afterwards."""
 
-    def __init__(self, material: Material) -> None:
+    def __init__(self, data: Crops) -> None:
         super().__init__()
-        some = material.taught[:_FITTED_ON].float()
+        some = data.taught[:_FITTED_ON].float()
         at_position = some.mean(dim=0)  # takes out the teacher's position code
         spread = (some - at_position).std(dim=(0, 1))
         some = (some - at_position) / spread
         by_step, pooled = Axes(some.flatten(0, 1), 128), Axes(some[:, 6 : 6 + _STEPS].mean(dim=1), 96)
-        scaled = ((part.float() - at_position) / spread for part in material.taught.split(512))
+        scaled = ((part.float() - at_position) / spread for part in data.taught.split(512))
         self._taught = torch.cat([torch.cat([by_step(part), pooled(part)], dim=-1).half() for part in scaled])
-        spectra = _spectrum(windows_at(material.frames[:_FITTED_ON], 6, _STEPS * STEP_FRAMES))
+        spectra = _spectrum(windows_at(data.frames[:_FITTED_ON], 6, _STEPS * STEP_FRAMES))
         self._spread = spectra.std(dim=0)
         self._spectrum_axes = Axes(spectra / self._spread, 48, 0.35)
-        self._voices = Axes(material.voices, 32)(material.voices)
-        emotions = sorted({clip.emotion for clip in material.clips if clip.emotion})
-        numbers = [emotions.index(clip.emotion) if clip.emotion else _UNLABELLED for clip in material.clips]
-        self._emotions = torch.tensor(numbers)[material.clip]
+        self._voices = Axes(data.voices, 32)(data.voices)
+        emotions = sorted({clip.emotion for clip in data.clips if clip.emotion})
+        numbers = [emotions.index(clip.emotion) if clip.emotion else _UNLABELLED for clip in data.clips]
+        self._emotions = torch.tensor(numbers)[data.clip]
         widths = {"steps": 128, "pooled": 96, "spectrum": 48, "voice": 32, "emotion": max(len(emotions), 1)}
         self.heads = nn.ModuleDict({name: nn.Linear(WIDTH, width) for name, width in widths.items()})
 

@@ -21,16 +21,9 @@ from sottovoce.models.backbones.compact import Compact
 from sottovoce.models.public import PublicWeights, write_public_weights
 from sottovoce.models.speakers import speaker_network
 from sottovoce.models.text import DEFAULT_TEXT_MODEL, embed_sentences
+from sottovoce.pretraining.crops import Crops, corpus_clips, make_crops, narrated_clips, noise_clips
 from sottovoce.pretraining.disentangle import disentangle, voice_rows
-from sottovoce.pretraining.distil import Axes, distil, embeddings_of
-from sottovoce.pretraining.material import (
-    Material,
-    corpus_clips,
-    make_material,
-    narrated_clips,
-    noise_clips,
-)
-from sottovoce.pretraining.whisper import WhisperTeacher
+from sottovoce.pretraining.distil import Axes, WhisperTeacher, distil, embeddings_of
 from sottovoce.progress import Progress
 from sottovoce.study.schema import ModelSettings, Study
 from sottovoce.tasks import TASKS
@@ -76,13 +69,13 @@ def pretrain(recipe: Recipe, out: Path, progress: Progress) -> None:
     teachers = WhisperTeacher(recipe.teacher), speaker_network(recipe.speaker_teacher)
     bank = torch.from_numpy(embed_sentences(DEFAULT_TEXT_MODEL, ATTRIBUTE_SENTENCES))
     clips += narrated_clips(recipe.sentences, rng, progress)
-    material = make_material(clips, noises, teachers, crops=recipe.crops, rng=rng, progress=progress)
-    weights = train_public_weights(material, bank, provenance, steps=recipe.steps, rng=rng, progress=progress)
+    data = make_crops(clips, noises, teachers, crops=recipe.crops, rng=rng, progress=progress)
+    weights = train_public_weights(data, bank, provenance, steps=recipe.steps, rng=rng, progress=progress)
     write_public_weights(weights, out)
 
 
 def train_public_weights(
-    material: Material,
+    data: Crops,
     bank: Tensor,
     provenance: dict[str, Any],
     *,
@@ -98,16 +91,16 @@ def train_public_weights(
         model=ModelSettings(), frames=front_end.window_frames, columns=front_end.mels, public=public
     )
     encoder, tmae = Compact(front_end.mels), Tmae(TmaeSettings(), setup)
-    distil(encoder, tmae, material, steps=steps, progress=progress)
-    embeddings = embeddings_of(encoder, material.frames)
-    voices, speaker = _speaker_model(embeddings, material.voices)
+    distil(encoder, tmae, data, steps=steps, progress=progress)
+    embeddings = embeddings_of(encoder, data.frames)
+    voices, speaker = _speaker_model(embeddings, data.voices)
     public.tensors.update(
         speaker | encoder.state_dict(prefix="model.encoder.") | tmae.state_dict(prefix="objectives.tmae.")
     )
-    public.tensors["objectives.stability.prototypes"] = _prototypes(embeddings, material, rng)
+    public.tensors["objectives.stability.prototypes"] = _prototypes(embeddings, data, rng)
     public.tensors["embeddings"] = embeddings[:_REFERENCE_EMBEDDINGS]
     learner = build_learner(Study(methods={"task": {"depression": 1}}), TASKS, public=public)
-    disentangle(learner, material, voices, steps=max(steps // 16, 2), rng=rng, progress=progress)
+    disentangle(learner, data, voices, steps=max(steps // 16, 2), rng=rng, progress=progress)
     public.tensors.update(
         {name: t for name, t in learner.state_dict().items() if not name.startswith("model.heads")}
     )
@@ -130,6 +123,6 @@ def _speaker_model(embeddings: Tensor, taught: Tensor) -> tuple[Tensor, dict[str
     }
 
 
-def _prototypes(embeddings: Tensor, material: Material, rng: np.random.Generator) -> Tensor:
-    means = torch.stack([embeddings[rows].mean(dim=0) for rows in voice_rows(material).values()])
+def _prototypes(embeddings: Tensor, data: Crops, rng: np.random.Generator) -> Tensor:
+    means = torch.stack([embeddings[rows].mean(dim=0) for rows in voice_rows(data).values()])
     return means[np.resize(rng.permutation(len(means)), PROTOTYPES)]

@@ -1,28 +1,79 @@
 """Measuring a simulation's model on its held-out people, beside what could have been made otherwise."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from sottovoce.audio.cache import FeatureCache
-from sottovoce.evaluation.examination import Examination, Rivals
-from sottovoce.evaluation.leakage.views import Split
-from sottovoce.evaluation.listening import Listener, Outputs
-from sottovoce.evaluation.metrics import Numbers
-from sottovoce.evaluation.probes import linear_heads
-from sottovoce.models.shipping import device_scorer
+from sottovoce.evaluation.baselines import linear_heads
+from sottovoce.evaluation.dataset import Dataset, Outputs
+from sottovoce.evaluation.evaluate import Evaluation, References
+from sottovoce.evaluation.metadata import Split, sampled
+from sottovoce.evaluation.metrics import Numbers, figures
+from sottovoce.methods.build import build_learner
+from sottovoce.models.export import head_tensors, torch_encoder
+from sottovoce.models.inputs import study_input
+from sottovoce.models.shipping import device_scorer, public_embeddings
 from sottovoce.models.text import text_features
+from sottovoce.models.voice import VoiceModel
 from sottovoce.progress import Progress
-from sottovoce.runtime.scorer import Scorer, verdict
+from sottovoce.protocol.messages import Arrays
+from sottovoce.runtime.heads import Heads
+from sottovoce.runtime.scorer import EnsembleMember, Scorer, verdict
 from sottovoce.server.app import Trained
-from sottovoce.simulations.curves import Snapshots
 from sottovoce.simulations.partition import Enrolled, pooled
 from sottovoce.simulations.training import train
 from sottovoce.study.schema import Study
+
+_POINTS = 10
+_MOST_RECORDINGS = 2000
+
+
+class Snapshots:
+    """Keeps the coordinator's weights for the first member at a few rounds, for the training curves."""
+
+    def __init__(self, study: Study) -> None:
+        self._study = study
+        self._before = [0, *itertools.accumulate(stage.rounds for stage in study.stages)]
+        self._wanted = set(np.linspace(0, self._before[-1] - 1, _POINTS).round().tolist())
+        self._weights: dict[int, Arrays] = {0: {}}  # by the number of rounds done
+
+    def on_round(self, stage_run: int, number: int, weights: Arrays) -> None:
+        """Take the weights that a round starts from."""
+        if stage_run < len(self._study.stages) and (done := self._before[stage_run] + number) in self._wanted:
+            self._weights[done] = {name: weight.copy() for name, weight in weights.items()}
+
+    def scorers(self, final: Scorer, model: VoiceModel) -> Iterator[tuple[int, Scorer]]:
+        """Yield the model at its start and at each round kept, quantized as ``final`` is."""
+        study, model_input = self._study, study_input(self._study)
+        public = cache(partial(public_embeddings, study, model))
+        for done, weights in sorted(self._weights.items()):
+            learner = build_learner(study, final.settings.tasks)
+            learner.load_state_dict({name: torch.tensor(w) for name, w in weights.items()}, strict=False)
+            encode = final.members[0].encode if study.has_frozen_encoder else torch_encoder(learner.model)
+            member = EnsembleMember(encode, Heads(head_tensors(learner.model, public), final.settings))
+            yield done, Scorer([member], final.front_end, final.settings, model_input.level)
+
+    def curves(self, evaluation: Evaluation, model: VoiceModel) -> dict[str, list[dict[str, Any]]]:
+        """Return, for each task, the held-out figures after each of those rounds."""
+        dataset, curves = evaluation.dataset, {}
+        rows = sampled(evaluation.tested, _MOST_RECORDINGS)
+        scored = [
+            (done, dataset.outputs(s, rows).scores) for done, s in self.scorers(evaluation.scorer, model)
+        ]
+        for task in evaluation.scorer.settings.tasks:
+            if (cases := dataset.metadata.take(rows).cases(task)).rows:
+                each = [
+                    (done, figures(task, cases.truth, cases.pooled(scores[task]))) for done, scores in scored
+                ]
+                curves[task] = [{"round": done, "auc": f["auc"], "rmse": f["rmse"]} for done, f in each]
+        return curves
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,49 +84,44 @@ class Assessor:
     trained: Trained
     scorer: Scorer
     enrolled: Sequence[Enrolled]
-    listener: Listener  # to each site's training people, then its held-out ones
+    dataset: Dataset  # each site's training people, then its held-out ones
     cache: FeatureCache
     progress: Progress
 
     def assess(self, snapshots: Snapshots, *, retrain: bool) -> dict[str, Any]:
         """Return the report's figures. They are exact, and nothing here may reach the bundle."""
-        listener = self.listener
-        held = [
-            group is site.held_out
-            for site in self.enrolled
-            for group in (site.training, site.held_out)
-            for speaker in group
-            for _ in speaker.entries
-        ]
-        split = Split(np.flatnonzero(np.logical_not(held)), np.flatnonzero(held))
-        examination = Examination(listener, self.scorer, split)
-        rivals, model = Rivals(with_text=self._with_text(examination)), self.trained.speech[0]
-        if not examination.has_enough_people:
-            return examination.report(rivals, self.progress)
-        start = listener.outputs(next(snapshots.scorers(self.scorer, model))[1], listener.everyone)
-        rivals, kind = replace(rivals, start=start), None
+        dataset = self.dataset
+        split = dataset.split(speaker for site in self.enrolled for speaker in site.held_out)
+        evaluation = Evaluation(dataset, self.scorer, split)
+        references, model = References(with_text=self._with_text(evaluation)), self.trained.speech[0]
+        if not evaluation.has_enough_people:
+            return evaluation.report(references, self.progress)
+        start = dataset.outputs(next(snapshots.scorers(self.scorer, model))[1], dataset.everyone)
+        references, kind = replace(references, start=start), None
         if retrain or self.study.has_frozen_encoder:
             kind = "retrained" if retrain else "linear heads"
-            together, *alone = self._retrained(listener) if retrain else self._linear_heads(listener, split)
-            by_site = {site.card.name: own for site, own in zip(self.enrolled, alone, strict=False) if own}
-            rivals = replace(rivals, pooled=together, alone=by_site)
-        return examination.report(rivals, self.progress) | {
-            "curves": snapshots.curves(examination, model),
+            together, *alone = self._retrained() if retrain else self._linear_heads(split)
+            by_site = {
+                site.card.name: outputs
+                for site, outputs in zip(self.enrolled, alone, strict=False)
+                if outputs
+            }
+            references = replace(references, pooled=together, alone=by_site)
+        return evaluation.report(references, self.progress) | {
+            "curves": snapshots.curves(evaluation, model),
             "comparisons": {"kind": kind, "public_weights": self.study.model.weights != "none"},
         }
 
-    def _linear_heads(self, listener: Listener, split: Split) -> list[Outputs | None]:
+    def _linear_heads(self, split: Split) -> list[Outputs | None]:
         """Return the outputs of a pooled model, then of each site's own if there are several."""
-        embeddings, at = (
-            listener.embeddings(self.scorer.members[0].encode, listener.everyone),
-            listener.roster.site,
-        )
+        dataset, at = self.dataset, self.dataset.metadata.site
+        embeddings = dataset.embeddings(self.scorer.members[0].encode, dataset.everyone)
         groups = [split.known, *(split.known[at[split.known] == site.card.name] for site in self._apart())]
         return [
-            linear_heads(listener.roster, embeddings, rows, self.scorer.settings.tasks) for rows in groups
+            linear_heads(dataset.metadata, embeddings, rows, self.scorer.settings.tasks) for rows in groups
         ]
 
-    def _retrained(self, listener: Listener) -> list[Outputs | None]:
+    def _retrained(self) -> list[Outputs | None]:
         """Do what ``_linear_heads`` does, by running the study itself again without noise."""
         open_to_all = self.study.privacy.model_copy(update={"epsilon": math.inf, "private_evaluation": False})
         study = self.study.model_copy(update={"privacy": open_to_all})
@@ -83,7 +129,7 @@ class Assessor:
         def outputs(site: Enrolled) -> Outputs:
             self.progress.note(f"Training {site.card.name} without DP, for comparison only.")
             trained, _ = train(study, [site], self.cache, self.progress)
-            return listener.outputs(device_scorer(study, trained.speech), listener.everyone)
+            return self.dataset.outputs(device_scorer(study, trained.speech), self.dataset.everyone)
 
         return [
             outputs(site) if site.card.tasks else None for site in (pooled(self.enrolled), *self._apart())
@@ -92,17 +138,17 @@ class Assessor:
     def _apart(self) -> Sequence[Enrolled]:
         return self.enrolled if len(self.enrolled) > 1 else ()
 
-    def _with_text(self, examination: Examination) -> dict[str, Numbers]:
+    def _with_text(self, evaluation: Evaluation) -> dict[str, Numbers]:
         """Pool the speech members' scores with the text members', with no learnt weight, as USSD does."""
         voting = self.study.voting
         if not voting.text_model:
             return {}
-        scores = {task: own.copy() for task, own in examination.outputs.scores.items()}
-        for row in examination.tested:
-            if transcript := examination.listener.recordings[row].transcript:
+        scores = {task: values.copy() for task, values in evaluation.outputs.scores.items()}
+        for row in evaluation.tested:
+            if transcript := evaluation.dataset.recordings[row].transcript:
                 features = torch.from_numpy(text_features(voting.text_model, [transcript]))[None]
                 texts = [model(features) for model in self.trained.text]
-                for task, votes in examination.outputs.votes.items():
+                for task, votes in evaluation.outputs.votes.items():
                     everyone = np.append(votes[row], [float(text[task]) for text in texts])
                     scores[task][row] = verdict(everyone, task, voting.rule)
         return scores

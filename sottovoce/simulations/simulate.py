@@ -12,7 +12,7 @@ from sottovoce import __version__
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.corpora.cohort import Cohort
 from sottovoce.corpora.speech import pass_on_warnings
-from sottovoce.evaluation.listening import Listener
+from sottovoce.evaluation.dataset import Dataset
 from sottovoce.evaluation.report import study_files
 from sottovoce.methods.build import build_learner, untrained_blocks
 from sottovoce.methods.learner import Learner
@@ -23,7 +23,6 @@ from sottovoce.privacy.threads import thread_pool
 from sottovoce.progress import SILENT, Progress, Recorder
 from sottovoce.runtime.scorer import Scorer
 from sottovoce.server.results import model_facts
-from sottovoce.simulations.curves import Snapshots
 from sottovoce.simulations.engine import LOCAL, Engine
 from sottovoce.simulations.partition import Enrolled, enrol, idle_warnings
 from sottovoce.simulations.resuming import kept_until_done
@@ -60,14 +59,18 @@ def simulation(
     The checkpoint lasts until the block has ended well, so write the outcome inside it.
     ``retrain_baselines`` runs the study again without DP, pooled and at each site alone, for the report.
     """
-    log, cache, snapshots = Recorder(progress), FeatureCache(), Snapshots(study)
+    log, cache = Recorder(progress), FeatureCache()
     learner = build_learner(study, TASKS)
     _announce(study, cohorts, learner, log)
     enrolled, skipped = enrol(cohorts, study, learner, cache, log)
     for warning in idle_warnings(enrolled, study, learner):
         log.warn(warning)
     evaluated = any(site.held_out for site in enrolled)
-    on_round = snapshots.on_round if evaluated else None
+    on_round = None
+    if evaluated:
+        from sottovoce.simulations.assessment import Assessor, Snapshots  # scikit-learn is slow to load
+
+        on_round = (snapshots := Snapshots(study)).on_round
     with kept_until_done(cache.unfinished, study, enrolled, log, resume=resume) as kept:
         trained, privacy = train(study, enrolled, cache, log, on_round, engine=engine, checkpoints=kept)
         synthetic = any(cohort.synthetic for cohort in cohorts)
@@ -77,21 +80,19 @@ def simulation(
             study, trained.speech, privacy=privacy, about=about | {"private_results": trained.private_results}
         )
         speakers = {site.card.name: [*site.training, *site.held_out] for site in enrolled}
-        listener = Listener(speakers, scorer.front_end, study_input(study), cache, log)
+        dataset = Dataset(speakers, scorer.front_end, study_input(study), cache, log)
         figures: dict[str, Any] = {"results": {}}
         if evaluated:
-            from sottovoce.simulations.assessment import Assessor  # scikit-learn takes a second to load
-
             figures = Assessor(
                 study=study,
                 trained=trained,
                 scorer=scorer,
                 enrolled=enrolled,
-                listener=listener,
+                dataset=dataset,
                 cache=cache,
                 progress=log,
             ).assess(snapshots, retrain=retrain_baselines)
-        agreement = bundle and correlation_with_torch(trained.speech[0], scorer, listener)
+        agreement = bundle and correlation_with_torch(trained.speech[0], scorer, dataset)
         report = {
             "written_by": __version__,
             "study": study.name,
@@ -147,10 +148,10 @@ def _data_facts(cohorts: Sequence[Cohort], enrolled: Sequence[Enrolled]) -> dict
 _RECORDINGS, _WINDOWS = 150, 8  # the windows are of each recording
 
 
-def correlation_with_torch(model: VoiceModel, scorer: Scorer, listener: Listener) -> float | None:
+def correlation_with_torch(model: VoiceModel, scorer: Scorer, dataset: Dataset) -> float | None:
     """Compare the first member's window scores with the torch model's, and return the worst task's figure."""
-    member, rows = scorer.members[0], np.random.default_rng(0).permutation(listener.everyone)[:_RECORDINGS]
-    heard = [next(listener.windows(row))[:_WINDOWS].copy() for row in rows]
+    member, rows = scorer.members[0], np.random.default_rng(0).permutation(dataset.everyone)[:_RECORDINGS]
+    heard = [next(dataset.windows(row))[:_WINDOWS].copy() for row in rows]
     pairs: dict[str, list[np.ndarray]] = {task: [] for task in scorer.settings.tasks}
     with thread_pool(2) as spread:
         for windows, scores in zip(heard, spread(model, map(torch.from_numpy, heard)), strict=True):

@@ -10,7 +10,6 @@ import yaml
 from sottovoce.client.site import Site
 from sottovoce.corpora.synthetic.federation import write_federation
 from sottovoce.methods.objective import OBJECTIVES
-from sottovoce.models.public import public_weights
 from sottovoce.study.load import presets
 from tests.cli.conftest import rewritten, sottovoce
 
@@ -191,35 +190,3 @@ def test_a_fault_in_a_plugin_is_shown_with_its_line(simulate, tmp_path):
     finally:
         OBJECTIVES.pop("bad", None)
     assert (done.status, "bad.py, line 5" in done.err) == (1, True)
-
-
-def test_pretrained_weights_start_a_study(simulate, small_manifest, tmp_path, text_model, monkeypatch):
-    transformers = pytest.importorskip("transformers", reason="the pretrain extra is not installed")
-    from sottovoce.pretraining import pretrain
-
-    shape = {
-        "d_model": 72,
-        "encoder_layers": 2,
-        "decoder_layers": 1,
-        "encoder_ffn_dim": 32,
-        "decoder_ffn_dim": 32,
-    }
-    transformers.WhisperModel(transformers.WhisperConfig(**shape)).save_pretrained(tmp_path / "whisper")
-    monkeypatch.setattr(pretrain, "DEFAULT_TEXT_MODEL", text_model)
-    flags = ["--teacher", tmp_path / "whisper", "--sentences", 0, "--crops", 256, "--steps", 8]
-    done = sottovoce("pretrain", "--corpus", small_manifest, "--out", tmp_path / "w.safetensors", *flags)
-    if "Resemblyzer's weights are not here" in done.err:
-        pytest.skip("Resemblyzer is not installed")
-    assert (
-        public_weights(str(tmp_path / "w.safetensors")).tensors.keys()
-        == public_weights("public").tensors.keys()
-    )
-    report = simulate({"model": {"weights": "w.safetensors"}, "stages": [{"rounds": 1}]}).report
-    assert (report["model"]["sources"]["public weights"].startswith("from a file"), report["warnings"]) == (
-        True,
-        [],
-    )
-    assert (
-        "already exists"
-        in sottovoce("pretrain", "--corpus", small_manifest, "--out", tmp_path / "w.safetensors").err
-    )

@@ -1,5 +1,6 @@
 """The docs' commands and code are run as they stand, with synthetic data in place of the examples' names."""
 
+import importlib.util
 import os
 import re
 import shutil
@@ -10,17 +11,19 @@ import time
 import pytest
 
 from sottovoce.corpora.synthetic import androids, daic
+from sottovoce.models.public import public_weights
 from sottovoce.progress import SILENT
 from sottovoce.supervision import free_port, stop
 from tests.cli.conftest import sottovoce
+from tests.cli.test_studies import text_model  # noqa: F401
 from tests.docs.pages import PAGES, blocks, commands
 from tests.edge.conftest import voice, wav
 from tests.released.test_released import FIRST
 
 # These download a model or take minutes, so their own tests run them in small.
-SLOW = ("pretrain", "transcribe", "audit", "compare", "bench")
+SLOW = ("transcribe", "audit", "bench")
 SERVICES = ("server start", "site start", "hub serve")
-ALONE = ["README", "data", "site", "results", "evaluate", "simulate", "performance", "pretraining"]
+ALONE = ["README", "data", "site", "results", "evaluate", "simulate", "performance"]
 
 
 class Reader:
@@ -40,6 +43,8 @@ class Reader:
         name = " ".join(words[:2])
         if words[0] in SLOW:
             return None
+        if words[0] == "compare":
+            more = (*more, "--dry-run")
         if name in ("server init", "hub init"):
             words += ["--port", str(free_port()) if name == "server init" else "0"]
         if name in SERVICES:
@@ -72,7 +77,7 @@ def reader(tmp_path, monkeypatch, small_manifest):
 
 
 def test_no_page_with_commands_is_left_out():
-    together = {"deploy-server", "deploy-site", "hub", "devices"}
+    together = {"pretraining", "deploy-server", "deploy-site", "hub", "devices"}
     assert {page for page in PAGES if commands(page)} <= {*ALONE, *together}
 
 
@@ -84,6 +89,27 @@ def test_a_pages_commands_run(reader, page):
             reader.names[f"/data/{name}"] = name
     for words in commands(page):
         reader.types(words)
+
+
+def test_the_pretraining_page_leads_to_weights_that_start_a_study(reader, text_model, monkeypatch):  # noqa: F811
+    transformers = pytest.importorskip("transformers", reason="the pretrain extra is not installed")
+    if not importlib.util.find_spec("resemblyzer"):
+        pytest.skip("Resemblyzer is not installed")
+    # A tiny random teacher and text model stand in for those that are downloaded, and nobody narrates.
+    shape = {"encoder_layers": 2, "decoder_layers": 1, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
+    transformers.WhisperModel(transformers.WhisperConfig(d_model=72, **shape)).save_pretrained("whisper")
+    monkeypatch.setattr("sottovoce.pretraining.pretrain.DEFAULT_TEXT_MODEL", text_model)
+    (reader.folder / "SOUNDS").mkdir()
+    shutil.copy(FIRST / "synthetic.flac", "SOUNDS")
+    reader.names["EMODB/manifest.csv"] = manifest = reader.names["CORPUS"]
+    (words,) = commands("pretraining")
+    reader.types(words, "--teacher", "whisper", "--sentences", 0, "--crops", 256, "--steps", 8)
+    built, shipped = public_weights(str(reader.folder / words[-1])), public_weights("public")
+    assert built.tensors.keys() == shipped.tensors.keys() and built.provenance["noise_clips"] == 1
+    (reader.folder / "study.yaml").write_text(f"model: {{weights: {words[-1]}}}\nstages: [{{rounds: 1}}]")
+    done = sottovoce("simulate", "study.yaml", "--corpus", manifest, "--sites", 1, "--holdout", 0)
+    assert (done.status, "Public weights: from a file" in done.err) == (0, True)
+    assert "already exists" in sottovoce("pretrain", "--corpus", manifest).err
 
 
 def test_the_two_roles_pages_lead_to_a_model(reader):

@@ -13,7 +13,9 @@ every_page = pytest.mark.parametrize("page", PAGES)
 
 
 def flags_of(command):
-    return {flag for own in command.params for flag in (*own.opts, *own.secondary_opts) if flag[0] == "-"}
+    return {
+        flag for option in command.params for flag in (*option.opts, *option.secondary_opts) if flag[0] == "-"
+    }
 
 
 def unknown_in(words):
@@ -24,6 +26,26 @@ def unknown_in(words):
                 return [word]
             command = command.commands[word]
     return sorted(set(re.findall(r"--[a-z-]+", " ".join(words))) - flags_of(command) - {"--help"})
+
+
+def leaves(command, name=""):
+    if not hasattr(command, "commands"):
+        return {name.strip(): command}
+    return {k: v for part, sub in command.commands.items() for k, v in leaves(sub, f"{name} {part}").items()}
+
+
+def undocumented(name, command):
+    """The flags that stand on no page that names their command. Either of --x and --no-x will do."""
+    named = re.compile(rf"(`|sottovoce |^){name}\b", re.MULTILINE)
+    pages = [text for path in PAGES.values() if named.search(text := path.read_text())]
+    shown = set(re.findall(r"--[a-z0-9-]+", " ".join(pages)))
+    options = [[*p.opts, *p.secondary_opts] for p in command.params if not getattr(p, "hidden", False)]
+    return [flags[0] for flags in options if flags[0].startswith("--") and not shown & set(flags)]
+
+
+def test_every_flag_is_on_a_page_about_its_command():
+    assert {n: flags for n, command in leaves(TOP).items() if (flags := undocumented(n, command))} == {}
+    assert "--crops" in undocumented("hub publish", TOP.commands["pretrain"])
 
 
 def test_a_wrong_command_or_flag_is_noticed():

@@ -2,14 +2,14 @@
 
 import numpy as np
 
+from sottovoce.evaluation.dataset import Outputs
 from sottovoce.evaluation.estimates import as_json
 from sottovoce.evaluation.leakage.attacks import Target, attack
-from sottovoce.evaluation.leakage.views import Split, View
-from sottovoce.evaluation.listening import Outputs
-from sottovoce.evaluation.roster import AGE_BANDS, Roster
+from sottovoce.evaluation.leakage.views import View
+from sottovoce.evaluation.metadata import AGE_BANDS, Metadata, Split
 
 
-def roster(people=48, clips=8, seed=0, **columns):
+def metadata(people=48, clips=8, seed=0, **columns):
     person, rng = np.repeat(np.arange(people), clips), np.random.default_rng(seed)
     made = {
         "person": person,
@@ -20,7 +20,7 @@ def roster(people=48, clips=8, seed=0, **columns):
         "agitation": rng.integers(0, 5, len(person)).astype(float),
         "depression": (person % 5 < 2).astype(float),
     }
-    return Roster(**made | {name: np.resize(values, len(person)) for name, values in columns.items()})
+    return Metadata(**made | {name: np.resize(values, len(person)) for name, values in columns.items()})
 
 
 def windows(rows, *, sex=0.0, age=0.0, voice=0.0, seed=0, width=4):
@@ -44,7 +44,7 @@ def halves(rows, known=None):
 
 def attacked(rows, codes, *, raw=None, useful=True, error=1.0, split="halves", transformer=False):
     target = Target(
-        roster=rows, outputs=outputs(rows, codes, error), split=halves(rows) if split == "halves" else split
+        metadata=rows, outputs=outputs(rows, codes, error), split=halves(rows) if split == "halves" else split
     )
     beside = {"raw": View(raw)} if raw else {}
     return as_json(attack(target, useful=useful, beside=beside, transformer=transformer))

@@ -10,15 +10,18 @@ from sklearn.feature_selection import mutual_info_classif
 from sklearn.linear_model import LogisticRegression
 
 from sottovoce.evaluation.leakage.attributes import AttributeAttack
-from sottovoce.evaluation.leakage.information import code_entropy_bits, mutual_information_bits
 from sottovoce.evaluation.leakage.membership import MembershipAttack
-from sottovoce.evaluation.leakage.plda import Plda
-from sottovoce.evaluation.leakage.similarity import voice_similarity
-from sottovoce.evaluation.leakage.speakers import among_the_best, equal_error_rate
+from sottovoce.evaluation.leakage.plda import Plda, voice_similarity
+from sottovoce.evaluation.leakage.speakers import (
+    among_the_best,
+    code_entropy_bits,
+    equal_error_rate,
+    mutual_information_bits,
+)
 from sottovoce.evaluation.leakage.views import View, crossed
-from tests.evaluation.helpers import attacked, halves, outputs, roster, windows
+from tests.evaluation.helpers import attacked, halves, metadata, outputs, windows
 
-ROWS = roster()
+ROWS = metadata()
 TELLING = windows(ROWS, sex=8, age=8, voice=1.5, seed=5)
 
 
@@ -78,7 +81,7 @@ def test_finding_nothing_is_inconclusive_when_the_test_was_unfair(options, reaso
 
 
 def test_a_faint_leak_grows_with_the_observation():
-    rows = roster(people=60, clips=30)
+    rows = metadata(people=60, clips=30)
     found = attacked(rows, windows(rows, sex=0.5, voice=0.12))
     sex, speaker = (
         [own(found, n, o)["figure"]["value"] for o in ("window", "clip", "long")] for n in ("sex", "speaker")
@@ -100,7 +103,7 @@ def test_trees_and_the_transformer_find_what_a_line_cannot():
 
 
 def test_an_attacker_who_only_knows_voices_gains_nothing_on_new_people():
-    rows = roster(people=120, clips=4)
+    rows = metadata(people=120, clips=4)
     found = AttributeAttack(rows, "sex", crossed(rows, np.arange(480), 2)).run(View(windows(rows, voice=9)))
     assert not any(finding["found"] for finding in found.values())
 
@@ -158,7 +161,7 @@ def test_plda_gives_the_likelihood_ratio_of_its_model():
 
 
 def test_deid_is_high_even_for_the_control_and_only_gvd_tells_them_apart():
-    rows = roster(people=80, clips=6)
+    rows = metadata(people=80, clips=6)
     embeddings = windows(rows, voice=1, width=128)
     found = voice_similarity(View(windows(rows, seed=3)), embeddings, rows, halves(rows, 60))["clip"]
     assert min(found["deid"], found["control"]["deid"]) > 0.9
@@ -168,10 +171,10 @@ def test_deid_is_high_even_for_the_control_and_only_gvd_tells_them_apart():
 @pytest.mark.parametrize(
     ("rows", "name", "reason"),
     [
-        (roster(people=16, sex=[""]), "sex", "the corpus gives no sex"),
-        (roster(people=16, sex=["male"]), "sex", "it takes two sex groups"),
-        (roster(people=16, age=[""]), "age", "the corpus gives no age"),
-        (roster(people=16, clips=1), "speaker", "two or more recordings"),
+        (metadata(people=16, sex=[""]), "sex", "the corpus gives no sex"),
+        (metadata(people=16, sex=["male"]), "sex", "it takes two sex groups"),
+        (metadata(people=16, age=[""]), "age", "the corpus gives no age"),
+        (metadata(people=16, clips=1), "speaker", "two or more recordings"),
     ],
 )
 def test_what_the_corpus_lacks_is_not_measurable(rows, name, reason):
@@ -181,7 +184,7 @@ def test_what_the_corpus_lacks_is_not_measurable(rows, name, reason):
 
 
 def test_three_people_are_too_few_to_attack():
-    rows = roster(people=6)
+    rows = metadata(people=6)
     assert attacked(rows, windows(rows)) == {
         "not_measurable": "there are fewer than 4 people to test an attacker on"
     }
@@ -189,16 +192,16 @@ def test_three_people_are_too_few_to_attack():
 
 @pytest.mark.parametrize("known", [1, 8])
 def test_a_constant_code_is_at_chance(known):
-    rows = roster(people=16)
+    rows = metadata(people=16)
     codes = list(np.zeros((len(rows.person), 2, 32)))
-    found = attacked(roster(people=16, agitation=[1.0]), codes, error=0.0, split=halves(rows, known))
+    found = attacked(metadata(people=16, agitation=[1.0]), codes, error=0.0, split=halves(rows, known))
     assert (found["code_entropy_bits"], own(found, "speaker")["figure"]["value"]) == (0, 0.5)
     json.dumps(found, allow_nan=False)
 
 
 @pytest.mark.parametrize("strength", [0.3, 1])
 def test_the_attackers_are_no_weaker_than_scikit_learns_plain_ones(strength):
-    rows = roster(people=60, clips=12)
+    rows = metadata(people=60, clips=12)
     codes, split = windows(rows, sex=2 * strength, voice=strength, width=8), halves(rows, 40)
     points, found = np.mean(codes, axis=1), attacked(rows, codes, split=split)
     known, unseen = points[split.known], points[split.unseen]

@@ -10,10 +10,9 @@ from scipy import signal
 from sottovoce.audio.frontend import FrontEnd, log_mel
 from sottovoce.compare import runs
 from sottovoce.compare.columns import in_each_fold, leakage_columns
-from sottovoce.compare.cost import cost_of
 from sottovoce.compare.file import load_comparison, presets
-from sottovoce.compare.folds import folds_of
 from sottovoce.compare.prosody import pitch_of
+from sottovoce.compare.sweep import cost_of, folds_of
 from sottovoce.compare.table import over_folds
 from sottovoce.errors import SottovoceError
 from sottovoce.evaluation.estimates import Estimate, resamplings, strongest
@@ -118,10 +117,11 @@ def test_only_runs_on_the_same_data_and_settings_are_reused(compared, small_mani
     shutil.copytree(folder / "out", tmp_path / "out")
     assert compare(tmp_path, text, small_manifest).err.count("done before") == 2
     assert compare(tmp_path, text, relabelled).err.count("done before") == 0
-    for path in (tmp_path / "out" / "runs").iterdir():
-        path.write_bytes(path.read_bytes()[:100])
-    done = compare(tmp_path, text, small_manifest)
-    assert (done.status, done.err.count("done before")) == (0, 0)
+    for damage in (lambda data: data[:100], lambda data: data[:-8] + bytes([data[-8] ^ 1]) + data[-7:]):
+        for path in (tmp_path / "out" / "runs").iterdir():
+            path.write_bytes(damage(path.read_bytes()))
+        done = compare(tmp_path, text, small_manifest)
+        assert (done.status, done.err.count("done before")) == (0, 0)
 
 
 def test_every_baseline_learns_the_synthetic_voices(small_manifest, tmp_path):
@@ -201,7 +201,7 @@ sweep: {stages.objectives.opl: [0.5, 2]}
     ("text", "message"),
     [
         ("name: a", "there is nothing to compare"),
-        ("version: 2", "line 1: this file was written for a newer Sottovoce"),
+        ("version: 2", "line 1: was written by a newer Sottovoce"),
         ("name: a\nsweep: {privacy.epsilon: 3}", "line 2: privacy.epsilon must be a list"),
         ("name: a\nsweep:\n  privacy.epsilon: [1, -3]", "line 3: epsilon must be from"),
         (
@@ -309,7 +309,7 @@ def test_no_tested_person_trains(small_manifest, tmp_path, monkeypatch):
 
     monkeypatch.setattr(runs, "train", watched)
     monkeypatch.setattr(
-        runs, "attack", lambda target, **_: tested.append(target.roster.people(target.split.unseen)) or {}
+        runs, "attack", lambda target, **_: tested.append(target.metadata.people(target.split.unseen)) or {}
     )
     compare(tmp_path, QUICK + "variants: [{name: a}]", small_manifest)
     assert (len(trained[0] | trained[1]), trained[0] & trained[1], tested) == (12, set(), [6, 6])

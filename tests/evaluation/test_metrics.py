@@ -9,14 +9,13 @@ from sklearn import calibration
 from sklearn import metrics as reference
 
 from sottovoce.corpora.cohort import Participant, Recording
+from sottovoce.evaluation.baselines import linear_heads
 from sottovoce.evaluation.estimates import Estimate
-from sottovoce.evaluation.heldout import Judge, task_results
-from sottovoce.evaluation.leakage.views import View
-from sottovoce.evaluation.maps import embedding_map
+from sottovoce.evaluation.heldout import Bootstrap, task_results
+from sottovoce.evaluation.leakage.views import View, pca_grid
+from sottovoce.evaluation.metadata import visits_of
 from sottovoce.evaluation.metrics import figures, weighted_figures
-from sottovoce.evaluation.probes import linear_heads
-from sottovoce.evaluation.roster import visits_of
-from tests.evaluation.helpers import halves, roster, windows
+from tests.evaluation.helpers import halves, metadata, windows
 
 
 def scored(task, seed, count=200):
@@ -70,7 +69,7 @@ def test_a_weight_is_the_same_as_repeating_a_case():
 
 
 def test_the_roc_curve_encloses_the_auc_despite_ties():
-    rows = roster()
+    rows = metadata()
     scores = (rows.agitation + np.random.default_rng(1).normal(0, 2, len(rows.person))).clip(0, 4).round()
     found = results(rows, scores)
     area = np.trapezoid(found["roc"]["model"], dx=0.02)
@@ -78,7 +77,7 @@ def test_the_roc_curve_encloses_the_auc_despite_ties():
 
 
 def test_intervals_resample_people_as_scipy_would():
-    rows, rng = roster(people=40, clips=20), np.random.default_rng(0)
+    rows, rng = metadata(people=40, clips=20), np.random.default_rng(0)
     scores = (rows.agitation + rng.normal(0, 0.6, 40)[rows.person]).clip(0, 4)
     errors = (scores - rows.agitation) ** 2
 
@@ -88,13 +87,13 @@ def test_intervals_resample_people_as_scipy_would():
         )
         return tuple(found.confidence_interval)
 
-    interval = Judge("agitation", rows).estimates(scores)["rmse"].interval
+    interval = Bootstrap("agitation", rows).estimates(scores)["rmse"].interval
     assert interval == pytest.approx(by_scipy(errors.reshape(40, 20).mean(axis=1)), abs=0.015)
     assert np.ptp(interval) > 2.5 * np.ptp(by_scipy(errors))  # recordings would give a false certainty
 
 
 def test_a_paired_test_finds_a_gain_that_overlapping_intervals_hide():
-    rows, rng = roster(people=30), np.random.default_rng(0)
+    rows, rng = metadata(people=30), np.random.default_rng(0)
     noise = rng.normal(0, 1, 30)[rows.person]
     model, worse = (rows.agitation + noise * size for size in (1, 1.1))
     found = results(rows, model, loudness=worse, constant=model)
@@ -108,19 +107,19 @@ def test_a_figure_that_most_redrawings_lack_has_no_interval():
 
 
 def test_only_a_model_that_ranks_the_labels_beats_chance():
-    rows = roster()
+    rows = metadata()
     noise = np.random.default_rng(3).uniform(0, 4, len(rows.person))
     assert [results(rows, scores)["beats_chance"] for scores in (noise, rows.agitation)] == [False, True]
 
 
 def test_one_class_is_not_measurable_and_says_why():
-    found = results(roster(depression=[1.0]), np.linspace(0, 1, 384), "depression")
+    found = results(metadata(depression=[1.0]), np.linspace(0, 1, 384), "depression")
     assert (found["figures"]["model"]["auc"], found["roc"], found["beats_chance"]) == (None, {}, False)
     assert found["not_measurable"]["auc"] == "the labels are all in one class"
 
 
 def test_three_people_get_no_interval_group_or_curve():
-    rows = roster(people=3)
+    rows = metadata(people=3)
     found = results(rows, rows.agitation)
     assert set(found["intervals"]["model"].values()) == {None}
     assert (found["roc"], found["calibration"]) == ({}, [])
@@ -129,7 +128,7 @@ def test_three_people_get_no_interval_group_or_curve():
 
 
 def test_groups_get_their_own_figures_and_a_missing_one_gets_a_reason():
-    rows = roster(age=[""])
+    rows = metadata(age=[""])
     groups = results(rows, np.where(rows.sex == "male", rows.agitation, 4 - rows.agitation))["groups"]
     assert {cell["name"]: cell["figures"]["auc"]["value"] for cell in groups["sex"]["cells"]} == {
         "female": 0,
@@ -141,36 +140,36 @@ def test_groups_get_their_own_figures_and_a_missing_one_gets_a_reason():
 
 @pytest.mark.parametrize("lone", ["north", ""])
 def test_one_persons_figures_cannot_be_had_by_subtracting_groups(lone):
-    rows = roster(people=12, site=np.repeat(["east"] * 6 + ["west"] * 5 + [lone], 8))
+    rows = metadata(people=12, site=np.repeat(["east"] * 6 + ["west"] * 5 + [lone], 8))
     cells = results(rows, rows.agitation)["groups"]["site"]["cells"]
     assert [cell["name"] for cell in cells if "figures" in cell or "people" in cell] == ["east"]
 
 
 def test_a_group_with_one_depressed_person_is_withheld():
-    rows = roster(people=8, site=["east"], depression=np.repeat([1.0] + [0.0] * 7, 8))
+    rows = metadata(people=8, site=["east"], depression=np.repeat([1.0] + [0.0] * 7, 8))
     (cell,) = results(rows, rows.depression, "depression")["groups"]["site"]["cells"]
     assert cell == {"name": "east", "not_measurable": "one class has fewer than 2 people in it"}
 
 
 def test_a_group_withheld_for_its_one_depressed_person_cannot_be_had_by_subtracting():
     sex, depression = ["female"] * 6 + ["male"] * 5, [1.0] * 3 + [0.0] * 3 + [1.0] + [0.0] * 4
-    rows = roster(people=11, sex=np.repeat(sex, 8), depression=np.repeat(depression, 8))
+    rows = metadata(people=11, sex=np.repeat(sex, 8), depression=np.repeat(depression, 8))
     women, men = results(rows, rows.depression, "depression")["groups"]["sex"]["cells"]
     assert "give away" in women["not_measurable"] and "fewer than 2" in men["not_measurable"]
 
 
 @pytest.mark.parametrize("depressed", [3, 4])
 def test_a_perfect_ranking_of_a_few_people_is_not_called_certain(depressed):
-    rows = roster(people=12, depression=np.repeat(np.arange(12) < depressed, 8).astype(float))
+    rows = metadata(people=12, depression=np.repeat(np.arange(12) < depressed, 8).astype(float))
     found = results(rows, rows.depression, "depression")
     assert found["figures"]["model"]["auc"] == 1 and found["intervals"]["model"]["brier"]
     assert found["beats_chance"] == bool(found["intervals"]["model"]["auc"]) == (depressed == 4)
 
 
 def test_the_map_leaves_out_someone_who_stands_apart_however_much_they_spoke():
-    rows = roster(clips=20)
+    rows = metadata(clips=20)
     codes = [own + 6 * (person == 0) for own, person in zip(windows(rows), rows.person, strict=True)]
-    cells = embedding_map(View(codes), rows, np.arange(len(codes)), "agitation")
+    cells = pca_grid(View(codes), rows, np.arange(len(codes)), "agitation")
     assert min(cell["people"] for cell in cells) >= 4
     assert len(cells) > 5 and max(abs(cell["x"] - 5) for cell in cells) < 5
 
@@ -192,7 +191,7 @@ def test_visits_go_by_number_or_date_and_otherwise_as_listed(sessions, visits):
 
 
 def test_a_linear_head_learns_from_its_training_people_alone():
-    rows = roster()
+    rows = metadata()
     embeddings = [own + [label, 0, 0, 0] for own, label in zip(windows(rows), rows.agitation, strict=True)]  # noqa: RUF005
     split = halves(rows)
     scores = linear_heads(rows, embeddings, split.known, ["agitation"]).scores["agitation"]

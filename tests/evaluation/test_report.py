@@ -14,8 +14,8 @@ from sottovoce.audio.sources import AudioFile
 from sottovoce.corpora.speech import find_speech
 from sottovoce.corpora.synthetic.cohort import write_small_cohort
 from sottovoce.evaluation.conditions import Degraded, telephone
+from sottovoce.evaluation.dataset import Dataset
 from sottovoce.evaluation.histograms import SHAPE, private_figures
-from sottovoce.evaluation.listening import Listener
 from sottovoce.evaluation.report import report_html, report_json, study_files
 from sottovoce.models.inputs.mel import Mel
 from sottovoce.progress import SILENT
@@ -147,9 +147,9 @@ def test_the_same_audio_under_two_people_is_warned_of(small_cohort):
 def test_the_figures_come_from_what_a_device_computes(run, small_cohort):
     scorer, cache = load_bundle(run / "model.sottovoce").scorer, FeatureCache()
     speakers, _ = find_speech(small_cohort.participants[:2], scorer.front_end, cache, SILENT)
-    listener = Listener({"a": speakers}, scorer.front_end, Mel(scorer.front_end), cache)
-    found = listener.outputs(scorer, listener.everyone)
-    for row, entry in enumerate(listener.entries):
+    dataset = Dataset({"a": speakers}, scorer.front_end, Mel(scorer.front_end), cache)
+    found = dataset.outputs(scorer, dataset.everyone)
+    for row, entry in enumerate(dataset.entries):
         expected = scorer.score(entry.load().frames, entry.load().voiced)
         assert (found.codes[row] == expected.codes).all()
         assert {task: own[row] for task, own in found.scores.items()} == pytest.approx(expected.scores)

@@ -1,4 +1,7 @@
-"""Each method does its job on a problem made for it: the fault is there with it off, and gone with it on."""
+"""Each method does its job on a problem made for it: the fault is there with it off, and gone with it on.
+
+Those tests weight a method far above the default study. The first test says what the default weights do.
+"""
 
 import numpy as np
 import pytest
@@ -6,6 +9,7 @@ import torch
 
 from sottovoce.methods.window_samples import PersonWindows
 from sottovoce.models.backbones.compact import Compact
+from sottovoce.study.schema import Stage
 from tests.methods import planted
 from tests.methods.planted import codes, learner_for, people, sex_accuracy, speaker_accuracy, task_auc, train
 
@@ -17,6 +21,21 @@ def off_and_on(name, weight, pools, blocks, *, methods=None, prepare=lambda mode
         learner = learner_for(objectives, methods=methods)
         prepare(learner.model)
         yield train(learner, pools, objectives, STATE_AND_HEADS | blocks, **settings)
+
+
+def test_at_the_default_weights_it_is_the_narrow_code_that_hides_people_and_not_the_objectives():
+    group, unseen = (people(seed=seed, sex=2, identity=3, hiss=1) for seed in (0, 1))
+    voices = np.zeros((32, 128))
+    voices[:, planted.IDENTITY] = group.embeddings[..., planted.IDENTITY].mean(axis=1)
+    pools = group.pools({"mine": np.eye(2)[group.male].repeat(3, axis=1), "ussd": voices})
+    stage = Stage().model_dump() | {"windows_per_person": planted.RECORDINGS * planted.WINDOWS}
+    del stage["objectives"]["tmae"]  # it needs spectrograms, and these people are embeddings
+    narrow, shared = (
+        train(learner_for(stage["objectives"], code=code), pools, **stage) for code in ("narrow", "shared")
+    )
+    assert min(task_auc(narrow, unseen), task_auc(shared, unseen)) > 0.95
+    assert sex_accuracy(narrow, group, unseen) < 0.6 < 0.85 < sex_accuracy(shared, group, unseen)
+    assert speaker_accuracy(codes(narrow, unseen)) < 0.1 < 0.35 < speaker_accuracy(codes(shared, unseen))
 
 
 def test_vib_collapses_the_spare_values_that_held_identity():

@@ -6,7 +6,7 @@ import math
 
 import pytest
 
-from sottovoce.bench import growth, run, step, step_peers, study, tick
+from sottovoce.bench import run, step, study, tick
 from sottovoce.bench.measuring import DisagreementError, Measured, NoPeerError
 from tests.cli.conftest import sottovoce
 
@@ -28,10 +28,8 @@ def test_the_step_equals_opacuss_and_has_its_ratios():
 
 @pytest.mark.usefixtures("no_trials")
 def test_a_peer_with_another_result_gives_no_ratio(monkeypatch):
-    real = step_peers._summed_loss
-    monkeypatch.setattr(
-        step_peers, "_summed_loss", lambda net, windows, labels: real(net, windows, 1 - labels)
-    )
+    real = step._summed_loss
+    monkeypatch.setattr(step, "_summed_loss", lambda net, windows, labels: real(net, windows, 1 - labels))
     with pytest.raises(DisagreementError, match="Opacus's hooks mode"):
         step.measure_step("compact", people=2, site=2, turns=1)
 
@@ -56,7 +54,7 @@ def test_the_study_equals_the_flower_and_opacus_scripts():
 
 
 def test_growth_is_measured_on_the_real_command():
-    measured = growth.measure_growth(people=7, rounds=1)
+    measured = study.measure_growth(people=7, rounds=1)
     assert (
         gives(measured, "time_at_10x_people", "memory_at_10x_people") and "seconds_at_70" in measured.details
     )

@@ -17,7 +17,7 @@ import torch
 from safetensors import numpy as safetensors
 
 from sottovoce.audio.cache import FeatureCache
-from sottovoce.bench.federations import Federation
+from sottovoce.bench.study import Federation
 from sottovoce.errors import SottovoceError
 from sottovoce.methods.task import Task
 from sottovoce.privacy.ledger import Ledger

@@ -1,1 +1,1 @@
-"""Attackers, trained afresh on what a model shows and tried on people whom they never heard."""
+"""Attackers, trained afresh on what a model shows and tried on people whom they never saw."""

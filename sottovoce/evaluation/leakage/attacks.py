@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from sottovoce.evaluation.dataset import Dataset, Outputs
 from sottovoce.evaluation.estimates import NotMeasurableError, require_people
 from sottovoce.evaluation.leakage.attributes import AttributeAttack
-from sottovoce.evaluation.leakage.information import code_entropy_bits
 from sottovoce.evaluation.leakage.membership import MembershipAttack
-from sottovoce.evaluation.leakage.similarity import voice_similarity
-from sottovoce.evaluation.leakage.speakers import SpeakerAttack
-from sottovoce.evaluation.leakage.views import OBSERVATIONS, Split, View, crossed
-from sottovoce.evaluation.listening import Listener, Outputs
-from sottovoce.evaluation.roster import Roster
+from sottovoce.evaluation.leakage.plda import voice_similarity
+from sottovoce.evaluation.leakage.speakers import SpeakerAttack, code_entropy_bits
+from sottovoce.evaluation.leakage.views import OBSERVATIONS, View, crossed
+from sottovoce.evaluation.metadata import Metadata, Split
 from sottovoce.progress import SILENT, Progress
 from sottovoce.tasks import TASKS
 
@@ -28,9 +27,9 @@ Findings = dict[str, dict[str, Any]]  # by observation
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Target:
-    """A model under attack. Each sequence has an item for each recording of the roster."""
+    """A model under attack. Each sequence has an item for each recording of the dataset."""
 
-    roster: Roster
+    metadata: Metadata
     outputs: Outputs
     split: Split | None  # who trained it and who did not; without it, attackers learn from each half in turn
     embeddings: Sequence[np.ndarray] | None = None  # the encoder's output, before the state code
@@ -50,10 +49,10 @@ def attack(
 
     The attackers also try the views ``beside``. Unless they succeed on ``raw``, failure proves nothing.
     """
-    roster, split, everyone = target.roster, target.split, np.arange(len(target.roster.person))
+    metadata, split, everyone = target.metadata, target.split, np.arange(len(target.metadata.person))
     unseen = split.unseen if split else everyone
     try:
-        require_people(roster.people(unseen), "people to test an attacker on")
+        require_people(metadata.people(unseen), "people to test an attacker on")
     except NotMeasurableError as reason:
         return {"not_measurable": str(reason)}
     run = _Attacks(target, {"code": View(target.outputs.shown()), **beside}, transformer)
@@ -68,12 +67,12 @@ def attack(
         for name, job in progress.track(jobs.items(), "Training attackers", len(jobs)):
             try:
                 facts, findings = job()
-                attacks[name] = facts | {"observations": _judged(name, findings, useful)}
+                attacks[name] = facts | {"observations": _verdicts(name, findings, useful)}
             except NotMeasurableError as reason:
                 attacks[name] = {"not_measurable": str(reason)}
         similarity = run.similarity() if "observations" in attacks["speaker"] else None
     return {
-        "people": roster.people(unseen),
+        "people": metadata.people(unseen),
         "learnt_from": "training people" if split else "the other parts of this corpus",
         "inconclusive": None if useful else _USELESS,
         "code_entropy_bits": code_entropy_bits([target.outputs.codes[row] for row in unseen]),
@@ -82,37 +81,42 @@ def attack(
     }
 
 
-def comparison_views(listener: Listener, embeddings: Sequence[np.ndarray]) -> dict[str, View]:
+def comparison_views(dataset: Dataset, embeddings: Sequence[np.ndarray]) -> dict[str, View]:
     """Return what to set a code beside: the model without its bottleneck, the features, the true labels."""
-    labels = np.nan_to_num(np.column_stack([listener.roster.labels(task) for task in TASKS]), nan=-1)
+    labels = np.nan_to_num(np.column_stack([dataset.metadata.labels(task) for task in TASKS]), nan=-1)
     return {
-        "unprotected": View([listener.thinned(own) for own in embeddings]),
-        "raw": View(listener.raw),
+        "unprotected": View([dataset.thinned(windows) for windows in embeddings]),
+        "raw": View(dataset.raw),
         "label": View(list(labels[:, None])),
     }
 
 
 class _Attacks:
     def __init__(self, target: Target, views: dict[str, View], transformer: bool) -> None:
-        self._target, self._roster, self._views, self._transformer = target, target.roster, views, transformer
+        self._target, self._metadata, self._views, self._transformer = (
+            target,
+            target.metadata,
+            views,
+            transformer,
+        )
 
     def attribute(self, name: str) -> tuple[dict[str, Any], dict[str, Findings]]:
-        few = len(np.unique(self._roster.person)) < _FEW_PEOPLE
-        job = AttributeAttack(self._roster, name, self._splits(_PARTS_OF_FEW if few else 2))
+        few = len(np.unique(self._metadata.person)) < _FEW_PEOPLE
+        job = AttributeAttack(self._metadata, name, self._splits(_PARTS_OF_FEW if few else 2))
         return job.facts, {
             seen: job.run(view, transformer=self._transformer and seen == "code")
             for seen, view in self._views.items()
         }
 
     def speaker(self) -> tuple[dict[str, Any], dict[str, Findings]]:
-        job = SpeakerAttack(self._roster, self._splits(2))
+        job = SpeakerAttack(self._metadata, self._splits(2))
         return job.facts, {seen: job.run(view) for seen, view in self._views.items()}
 
     def membership(self) -> tuple[dict[str, Any], dict[str, Findings]]:
         target = self._target
         if not target.split:
             raise NotMeasurableError("it is not known who trained the model; give --trained-on")
-        job = MembershipAttack(self._roster, target.split, list(target.outputs.scores))
+        job = MembershipAttack(self._metadata, target.split, list(target.outputs.scores))
         findings = {"code": job.run(self._views["code"], target.outputs, target.start)}
         if target.noiseless and target.noiseless.scores:
             findings["unprotected"] = job.run(None, target.noiseless, target.start)
@@ -123,16 +127,16 @@ class _Attacks:
     def similarity(self) -> Findings | None:
         if (embeddings := self._target.embeddings) is None:
             return None
-        return voice_similarity(self._views["code"], embeddings, self._roster, self._splits(2)[0])
+        return voice_similarity(self._views["code"], embeddings, self._metadata, self._splits(2)[0])
 
     def _splits(self, parts: int) -> list[Split]:
         split = self._target.split
-        return [split] if split else crossed(self._roster, np.arange(len(self._roster.person)), parts)
+        return [split] if split else crossed(self._metadata, np.arange(len(self._metadata.person)), parts)
 
 
-def _judged(name: str, findings: dict[str, Findings], useful: bool) -> Findings:
-    views = {when: {seen: own[when] for seen, own in findings.items()} for when in OBSERVATIONS}
-    return {when: _verdict(name, own, useful) | {"views": own} for when, own in views.items()}
+def _verdicts(name: str, findings: dict[str, Findings], useful: bool) -> Findings:
+    views = {when: {seen: by_length[when] for seen, by_length in findings.items()} for when in OBSERVATIONS}
+    return {when: _verdict(name, by_view, useful) | {"views": by_view} for when, by_view in views.items()}
 
 
 def _verdict(name: str, views: dict[str, dict[str, Any]], useful: bool) -> dict[str, str | None]:

@@ -17,21 +17,19 @@ from sklearn.preprocessing import StandardScaler
 from sottovoce.evaluation.estimates import (
     Estimate,
     NotMeasurableError,
-    luck,
+    permutation_test,
     resamplings,
     shuffles,
-    strongest,
 )
 from sottovoce.evaluation.leakage.views import (
     OBSERVATIONS,
-    Split,
     View,
-    bags_to_judge,
     bags_to_learn_from,
+    bags_to_test,
     first_rows,
 )
+from sottovoce.evaluation.metadata import Metadata, Rows, Split
 from sottovoce.evaluation.metrics import Numbers
-from sottovoce.evaluation.roster import Roster, Rows
 
 _FEWEST_IN_A_CLASS = 2  # people, on each side
 _WIDEST_CODE = 72  # anything wider is there for comparison, and gets quicker trees
@@ -43,31 +41,31 @@ class AttributeAttack:
     The strongest is picked on the unseen people, which errs towards finding a leak. ``luck`` says how far.
     """
 
-    def __init__(self, roster: Roster, attribute: str, splits: Sequence[Split]) -> None:
-        words = getattr(roster, attribute)
+    def __init__(self, metadata: Metadata, attribute: str, splits: Sequence[Split]) -> None:
+        groups = getattr(metadata, attribute)
         unseen = np.concatenate([split.unseen for split in splits])
-        if not (words[unseen] != "").any():
+        if not (groups[unseen] != "").any():
             raise NotMeasurableError(f"the corpus gives no {attribute} for the people tested")
         sides = [unseen, *(split.known for split in splits)]
         classes = [
-            word
-            for word in np.unique(words[words != ""]).tolist()
-            if all(roster.people(rows[words[rows] == word]) >= _FEWEST_IN_A_CLASS for rows in sides)
+            group
+            for group in np.unique(groups[groups != ""]).tolist()
+            if all(metadata.people(rows[groups[rows] == group]) >= _FEWEST_IN_A_CLASS for rows in sides)
         ]
         if len(classes) < 2:
             raise NotMeasurableError(
                 f"it takes two {attribute} groups, each with {_FEWEST_IN_A_CLASS} people to learn from and "
                 f"{_FEWEST_IN_A_CLASS} to test"
             )
-        self._roster, self._classes = roster, len(classes)
-        self._truth: Rows = np.array([classes.index(word) if word in classes else -1 for word in words])
+        self._metadata, self._classes = metadata, len(classes)
+        self._truth: Rows = np.array([classes.index(group) if group in classes else -1 for group in groups])
         kept = [Split(*(rows[self._truth[rows] >= 0] for rows in (s.known, s.unseen))) for s in splits]
         self._splits = [split for split in kept if len(split.unseen)]
         self.facts = {
             "metric": "balanced_accuracy",
             "chance": 1 / len(classes),
             "classes": classes,
-            "people": roster.people(unseen[self._truth[unseen] >= 0]),
+            "people": metadata.people(unseen[self._truth[unseen] >= 0]),
         }
 
     def run(self, view: View, *, transformer: bool = False) -> dict[str, dict[str, Any]]:
@@ -75,18 +73,18 @@ class AttributeAttack:
         guesses = [self._guess(view, split, transformer) for split in self._splits]
         findings = {}
         for observation in OBSERVATIONS:
-            bags = [bag for s in self._splits for bag in bags_to_judge(self._roster, s.unseen, observation)]
-            each = [own[observation] for own in guesses]
-            joined = {name: np.concatenate([own[name] for own in each]) for name in each[0]}
+            bags = [bag for s in self._splits for bag in bags_to_test(self._metadata, s.unseen, observation)]
+            each = [guess[observation] for guess in guesses]
+            joined = {name: np.concatenate([guess[name] for guess in each]) for name in each[0]}
             findings[observation] = self._finding(first_rows(bags), joined)
         return findings
 
     def _guess(self, view: View, split: Split, transformer: bool) -> dict[str, dict[str, Numbers]]:
         """Return each attacker's probabilities, by observation."""
         guesses: dict[str, dict[str, Numbers]] = defaultdict(dict)
-        judged = {name: bags_to_judge(self._roster, split.unseen, name) for name in OBSERVATIONS}
-        for observation, bags in judged.items():
-            taught = bags_to_learn_from(self._roster, split.known, observation)
+        tested = {name: bags_to_test(self._metadata, split.unseen, name) for name in OBSERVATIONS}
+        for observation, bags in tested.items():
+            taught = bags_to_learn_from(self._metadata, split.known, observation)
             points, truth = view.points(observation, taught), self._truth[first_rows(taught)]
             tried = view.points(observation, bags)
             guesses[observation]["logistic"] = fit_quietly(logistic(), points, truth).predict_proba(tried)
@@ -94,31 +92,27 @@ class AttributeAttack:
         if transformer:
             from sottovoce.evaluation.leakage.transformer import TransformerAttacker  # it needs torch
 
-            trained = TransformerAttacker(view, self._roster, split.known, self._truth)
-            for observation, bags in judged.items():
+            trained = TransformerAttacker(view, self._metadata, split.known, self._truth)
+            for observation, bags in tested.items():
                 guesses[observation]["Transformer"] = trained.guess(observation, bags)
-        places = self._roster.take(split.unseen).by_person(np.arange(len(split.unseen)))
+        places = self._metadata.take(split.unseen).by_person(np.arange(len(split.unseen)))
         for name, each in guesses["clip"].items():
-            evidence = np.array([np.log(each[own] + 1e-9).mean(axis=0) for own in places])
+            evidence = np.array([np.log(each[clips] + 1e-9).mean(axis=0) for clips in places])
             guesses["long"][f"{name}, pooled over clips"] = softmax(evidence, axis=1)
         return guesses
 
     def _finding(self, rows: Rows, guesses: dict[str, Numbers]) -> dict[str, Any]:
         truth = self._truth[rows]
-        _, first, person = np.unique(self._roster.person[rows], return_index=True, return_inverse=True)
-        weights, own, dealt = resamplings(len(first)), truth[first], shuffles(truth[first])
+        _, first, person = np.unique(self._metadata.person[rows], return_index=True, return_inverse=True)
+        weights, labels, permuted = resamplings(len(first)), truth[first], shuffles(truth[first])
         estimates, shuffled = {}, []
         for name, each in guesses.items():
             counts = np.zeros((len(first), self._classes))
             np.add.at(counts, (person, each.argmax(axis=1)), 1)
-            estimates[name] = Estimate(_balanced_accuracy(counts, own, weights))
-            shuffled.append(_balanced_accuracy(counts, dealt, np.ones(dealt.shape)))
-        best, lucky, one_hot = strongest(estimates), luck(shuffled), np.eye(self._classes)[truth]
-        return best | {
-            "auc": max(float(roc_auc_score(one_hot, each)) for each in guesses.values()),
-            "luck": lucky,
-            "found": best["figure"].value > lucky + 1e-9,
-        }
+            estimates[name] = Estimate(_balanced_accuracy(counts, labels, weights))
+            shuffled.append(_balanced_accuracy(counts, permuted, np.ones(permuted.shape)))
+        auc = max(float(roc_auc_score(np.eye(self._classes)[truth], each)) for each in guesses.values())
+        return permutation_test(estimates, shuffled) | {"auc": auc}
 
 
 def logistic() -> Any:
@@ -146,4 +140,6 @@ def _by_trees(points: Numbers, truth: Rows, tried: Numbers) -> Numbers:
 def _balanced_accuracy(counts: Numbers, truth: Rows, weights: Numbers) -> Numbers:
     """``counts`` says how often each person was taken for each class."""
     members = [weights * (truth == index) for index in range(counts.shape[1])]
-    return np.mean([own @ counts[:, i] / (own @ counts.sum(axis=1)) for i, own in enumerate(members)], axis=0)
+    return np.mean(
+        [member @ counts[:, i] / (member @ counts.sum(axis=1)) for i, member in enumerate(members)], axis=0
+    )

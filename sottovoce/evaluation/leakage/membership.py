@@ -7,19 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from sottovoce.evaluation.estimates import (
-    Estimate,
-    luck,
-    require_people,
-    resamplings,
-    shuffles,
-    strongest,
-)
+from sottovoce.evaluation.dataset import Outputs
+from sottovoce.evaluation.estimates import Estimate, permutation_test, require_people, resamplings, shuffles
 from sottovoce.evaluation.leakage.attributes import fit_quietly, logistic
-from sottovoce.evaluation.leakage.views import OBSERVATIONS, Split, View, bags_to_judge, first_rows
-from sottovoce.evaluation.listening import Outputs
+from sottovoce.evaluation.leakage.views import OBSERVATIONS, View, bags_to_test, first_rows
+from sottovoce.evaluation.metadata import Metadata, Rows, Split
 from sottovoce.evaluation.metrics import Numbers
-from sottovoce.evaluation.roster import Roster, Rows
 from sottovoce.tasks import TASK_RANGES
 
 _PARTS = 3
@@ -28,13 +21,13 @@ _PARTS = 3
 class MembershipAttack:
     """The split's known people trained the model, and its unseen people did not."""
 
-    def __init__(self, roster: Roster, split: Split, tasks: list[str]) -> None:
-        members, others = (roster.labelled(rows, tasks) for rows in (split.known, split.unseen))
-        require_people(roster.people(members), "labelled people who trained the model")
-        require_people(roster.people(others), "labelled people who did not train the model")
-        self._roster, self._tasks, self._rows = roster, tasks, np.concatenate([members, others])
-        self._member = np.isin(np.arange(len(roster.person)), members)
-        self.facts = {"metric": "auc", "chance": 0.5, "people": roster.people(self._rows)}
+    def __init__(self, metadata: Metadata, split: Split, tasks: list[str]) -> None:
+        members, others = (metadata.labelled(rows, tasks) for rows in (split.known, split.unseen))
+        require_people(metadata.people(members), "labelled people who trained the model")
+        require_people(metadata.people(others), "labelled people who did not train the model")
+        self._metadata, self._tasks, self._rows = metadata, tasks, np.concatenate([members, others])
+        self._member = np.isin(np.arange(len(metadata.person)), members)
+        self.facts = {"metric": "auc", "chance": 0.5, "people": metadata.people(self._rows)}
 
     def run(
         self, view: View | None, model: Outputs | None = None, start: Outputs | None = None
@@ -47,7 +40,7 @@ class MembershipAttack:
         errors, before = (outputs and self._errors(outputs) for outputs in (model, start))
         findings = {}
         for observation in OBSERVATIONS:
-            bags, scores = bags_to_judge(self._roster, self._rows, observation), {}
+            bags, scores = bags_to_test(self._metadata, self._rows, observation), {}
             if errors:
                 scores["error"] = -errors.points(observation, bags)[:, 0]
             if errors and before:
@@ -63,15 +56,17 @@ class MembershipAttack:
         each = [
             [
                 np.nan_to_num((scores - label) / TASK_RANGES[task])[:, None] ** 2
-                for scores, label in zip(outputs.window_scores[task], self._roster.labels(task), strict=True)
+                for scores, label in zip(
+                    outputs.window_scores[task], self._metadata.labels(task), strict=True
+                )
             ]
             for task in self._tasks
             if task in outputs.window_scores
         ]
-        return View([np.sum(own, axis=0) for own in zip(*each, strict=True)])
+        return View([np.sum(errors, axis=0) for errors in zip(*each, strict=True)])
 
     def _learnt(self, points: Numbers, rows: Rows) -> Numbers:
-        member, person, scores = self._member[rows], self._roster.person[rows], np.zeros(len(rows))
+        member, person, scores = self._member[rows], self._metadata.person[rows], np.zeros(len(rows))
         part = np.zeros(len(rows), np.int64)
         for side in (member, ~member):
             part[side] = np.unique(person[side], return_inverse=True)[1] % _PARTS
@@ -82,23 +77,24 @@ class MembershipAttack:
         return scores
 
     def _finding(self, rows: Rows, scores: dict[str, Numbers]) -> dict[str, Any]:
-        _, first, person = np.unique(self._roster.person[rows], return_index=True, return_inverse=True)
+        _, first, person = np.unique(self._metadata.person[rows], return_index=True, return_inverse=True)
         member, sizes = self._member[rows][first], np.bincount(person)
-        weights, dealt = resamplings(len(first)), shuffles(member)
+        weights, permuted = resamplings(len(first)), shuffles(member)
         estimates, shuffled = {}, []
         for name, values in scores.items():
             wins = _wins(values, person)
             estimates[name] = Estimate(_auc(wins, sizes, weights * member, weights * ~member))
-            shuffled.append(_auc(wins, sizes, dealt * 1.0, ~dealt * 1.0))
-        best, lucky = strongest(estimates), luck(shuffled)
-        return best | {"luck": lucky, "found": best["figure"].value > lucky + 1e-9}
+            shuffled.append(_auc(wins, sizes, permuted * 1.0, ~permuted * 1.0))
+        return permutation_test(estimates, shuffled)
 
 
 def _wins(values: Numbers, person: Rows) -> Numbers:
     """Return (people, people): in how many pairs of their observations the first outscores the second."""
     _, place = np.unique(values, return_inverse=True)
     tied = (np.bincount(place[person == other], minlength=len(values)) for other in range(person.max() + 1))
-    return np.array([np.bincount(person, (own.cumsum() - own / 2)[place]) for own in tied], np.float64).T
+    return np.array(
+        [np.bincount(person, (counts.cumsum() - counts / 2)[place]) for counts in tied], np.float64
+    ).T
 
 
 @np.errstate(divide="ignore", invalid="ignore")

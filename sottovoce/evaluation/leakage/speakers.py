@@ -1,4 +1,4 @@
-"""Telling who is speaking, among people whom neither the attacker nor the model has heard."""
+"""Telling who is speaking, among people whom neither the attacker nor the model has seen."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -6,15 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.spatial.distance import cdist
+from scipy.special import digamma
+from scipy.stats import entropy
 from scipy.stats import t as student
 from sklearn.metrics.pairwise import cosine_similarity, euclidean_distances
 
-from sottovoce.evaluation.estimates import BY_LUCK, Estimate, require_people, resamplings, strongest
-from sottovoce.evaluation.leakage.information import speaker_information_bits
+from sottovoce.evaluation.estimates import FALSE_ALARM_RATE, Estimate, require_people, resamplings, strongest
 from sottovoce.evaluation.leakage.plda import Plda
-from sottovoce.evaluation.leakage.views import OBSERVATIONS, Split, View, bags_to_learn_from, first_rows
+from sottovoce.evaluation.leakage.views import OBSERVATIONS, View, bags_apart, bags_to_learn_from, first_rows
+from sottovoce.evaluation.metadata import Metadata, Rows, Split
 from sottovoce.evaluation.metrics import Flags, Numbers
-from sottovoce.evaluation.roster import Roster, Rows
 
 _FEWEST_ENROLLED = 3  # recordings, for anyone who has more
 _REPEATS = {"window": 2, "clip": 2, "long": 10}
@@ -36,9 +38,9 @@ class _Trials:
 class SpeakerAttack:
     """Enrols each person on half of their recordings, and probes with the others."""
 
-    def __init__(self, roster: Roster, splits: Sequence[Split]) -> None:
-        self._roster, self._splits = roster, splits
-        self._people = [[own for own in roster.by_person(s.unseen) if len(own) > 1] for s in splits]
+    def __init__(self, metadata: Metadata, splits: Sequence[Split]) -> None:
+        self._metadata, self._splits = metadata, splits
+        self._people = [[rows for rows in metadata.by_person(s.unseen) if len(rows) > 1] for s in splits]
         for people in self._people:
             require_people(len(people), _WHO + (" in each half of the corpus" if len(splits) > 1 else ""))
         tested = sum(len(people) for people in self._people)
@@ -56,15 +58,15 @@ class SpeakerAttack:
 
     def _finding(self, view: View, observation: str) -> dict[str, Any]:
         trials = [
-            own
+            trial
             for split, people in zip(self._splits, self._people, strict=True)
-            for own in self._trials(view, observation, split.known, people)
+            for trial in self._trials(view, observation, split.known, people)
         ]
         figures = _figures(trials)
         best = strongest(figures.pop("eer"), lower_is_stronger=True)
-        bits = [speaker_information_bits(view, self._roster, s.unseen, observation) for s in self._splits]
+        bits = [speaker_information_bits(view, self._metadata, s.unseen, observation) for s in self._splits]
         # Labels cannot be shuffled here, so luck comes from the figure's spread and the scorings tried.
-        errors = student.isf(BY_LUCK / len(best["attackers"]), self.facts["people"] - 1)
+        errors = student.isf(FALSE_ALARM_RATE / len(best["attackers"]), self.facts["people"] - 1)
         lucky = max(0.0, 0.5 - float(errors * best["figure"].values[1:].std()))
         return best | {
             "top1": strongest(figures["top1"])["figure"],
@@ -76,17 +78,17 @@ class SpeakerAttack:
         }
 
     def _trials(self, view: View, observation: str, known: Rows, people: list[Rows]) -> Iterator[_Trials]:
-        roster, rng, long = self._roster, np.random.default_rng(0), observation == "long"
-        taught = bags_to_learn_from(roster, known, observation)
-        learnt = Plda(view.points(observation, taught), roster.person[first_rows(taught)])
+        metadata, rng, long = self._metadata, np.random.default_rng(0), observation == "long"
+        taught = bags_to_learn_from(metadata, known, observation)
+        learnt = Plda(view.points(observation, taught), metadata.person[first_rows(taught)])
         most = max(1, _MOST_PAIRS // len(people) ** 2)
         for _ in range(_REPEATS[observation]):
-            halves = [np.split(rng.permutation(own), [_enrolled(len(own), long)]) for own in people]
+            halves = [np.split(rng.permutation(rows), [_enrolled(len(rows), long)]) for rows in people]
             enrolled = [first for first, _ in halves]
             probed = [bag for _, rest in halves for bag in ([rest] if long else rest[:most, None])]
             models = view.points(observation, enrolled) if long else view.means(enrolled)
             count = 1 if long else float(np.median([len(bag) for bag in enrolled]))
-            asked, held = roster.take(first_rows(probed)), roster.take(first_rows(enrolled))
+            asked, held = metadata.take(first_rows(probed)), metadata.take(first_rows(enrolled))
             yield _Trials(
                 person=asked.person,
                 same=asked.person[:, None] == held.person,
@@ -111,17 +113,19 @@ def _likeness(probes: Numbers, models: Numbers, learnt: Plda, enrolled: float) -
 
 def _figures(trials: Sequence[_Trials]) -> dict[str, dict[str, Estimate]]:
     """Return each figure for each way of scoring, resampling the people who spoke the probes."""
-    _, speaker = np.unique(np.concatenate([own.person for own in trials]), return_inverse=True)
+    _, speaker = np.unique(np.concatenate([trial.person for trial in trials]), return_inverse=True)
     weights = resamplings(speaker.max() + 1)
     of_pair = np.repeat(speaker, np.concatenate([np.full(len(t.same), t.same.shape[1]) for t in trials]))
     same, alike = (np.concatenate([getattr(t, name).ravel() for t in trials]) for name in ("same", "alike"))
     figures: dict[str, dict[str, Estimate]] = defaultdict(dict)
     for name in trials[0].likeness:
-        pairs = np.concatenate([own.likeness[name].ravel() for own in trials])
+        pairs = np.concatenate([trial.likeness[name].ravel() for trial in trials])
         figures["eer"][name] = equal_error_rate(pairs, same, of_pair, weights)
         figures["alike"][name] = equal_error_rate(pairs[alike], same[alike], of_pair[alike], weights)
         for best in (1, 5):
-            hits = np.concatenate([among_the_best(own.likeness[name], own.same, best) for own in trials])
+            hits = np.concatenate(
+                [among_the_best(trial.likeness[name], trial.same, best) for trial in trials]
+            )
             share = weights @ np.bincount(speaker, hits) / (weights @ np.bincount(speaker))
             figures[f"top{best}"][name] = Estimate(share)
     return figures
@@ -129,8 +133,8 @@ def _figures(trials: Sequence[_Trials]) -> dict[str, dict[str, Estimate]]:
 
 def among_the_best(likeness: Numbers, same: Flags, best: int) -> Numbers:
     """Return for each probe the chance that its speaker is among the likeliest few, ties broken at random."""
-    own = likeness[same][:, None]
-    return ((best - (likeness > own).sum(axis=1)) / (likeness == own).sum(axis=1)).clip(0, 1)
+    target = likeness[same][:, None]
+    return ((best - (likeness > target).sum(axis=1)) / (likeness == target).sum(axis=1)).clip(0, 1)
 
 
 @np.errstate(divide="ignore", invalid="ignore")
@@ -148,3 +152,32 @@ def equal_error_rate(likeness: Numbers, same: Flags, person: Rows, weights: Numb
     rows, after = np.arange(len(gap)), (gap >= 0).argmax(axis=1)
     share = gap[rows, after] / (gap[rows, after] - gap[rows, after - 1])
     return Estimate(failed[rows, after] * (1 - share) + failed[rows, after - 1] * share)
+
+
+_NEIGHBOURS = 3
+_MOST_POINTS = 1200
+
+
+def code_entropy_bits(codes: Sequence[np.ndarray]) -> float:
+    """Return the entropy of the codes that were seen. It cannot exceed the logarithm of their number."""
+    return float(entropy(np.unique(np.concatenate(codes), axis=0, return_counts=True)[1], base=2))
+
+
+def speaker_information_bits(view: View, metadata: Metadata, rows: Rows, observation: str) -> float:
+    """Return what one observation says about which of these people is speaking."""
+    bags = bags_apart(metadata, rows, observation, max(2, _MOST_POINTS // metadata.people(rows)))
+    return mutual_information_bits(view.points(observation, bags), metadata.person[first_rows(bags)])
+
+
+def mutual_information_bits(points: Numbers, labels: Rows) -> float:
+    """Return the nearest-neighbour estimate of Ross (2014). Every label must occur at least twice."""
+    jitter = np.random.default_rng(0).normal(0, 1e-6, points.shape)  # integer codes tie
+    scaled = (points - points.mean(axis=0)) / (points.std(axis=0) + 1e-9) + jitter
+    distances, same = cdist(scaled, scaled), labels[:, None] == labels
+    np.fill_diagonal(distances, np.inf)
+    sizes = same.sum(axis=1)
+    neighbours = np.minimum(_NEIGHBOURS, sizes - 1)
+    reach = np.sort(np.where(same, distances, np.inf), axis=1)[np.arange(len(labels)), neighbours - 1]
+    within = (distances <= reach[:, None]).sum(axis=1)
+    nats = digamma(len(labels)) + np.mean(digamma(neighbours) - digamma(sizes) - digamma(within))
+    return max(0.0, float(nats / np.log(2)))

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from sottovoce.evaluation.leakage.views import OBSERVATIONS, View, bags_to_learn_from, first_rows
+from sottovoce.evaluation.metadata import Metadata, Rows
 from sottovoce.evaluation.metrics import Numbers
-from sottovoce.evaluation.roster import Roster, Rows
 
 _LAYERS, _HEADS, _WIDTH = 3, 8, 80
 _WINDOWS = {"window": 1, "clip": 4, "long": 32}  # in one sequence
@@ -20,7 +20,7 @@ _LONG_SEQUENCES = 8  # a long observation is judged on this many samples of its 
 class TransformerAttacker:
     """One network learns from all three lengths of observation, with every class drawn equally often."""
 
-    def __init__(self, view: View, roster: Roster, known: Rows, truth: Rows) -> None:
+    def __init__(self, view: View, metadata: Metadata, known: Rows, truth: Rows) -> None:
         self._view, self._rng = view, np.random.default_rng(0)
         seen = np.concatenate([view.windows[row] for row in known])
         self._centre, self._scale = seen.mean(axis=0), seen.std(axis=0) + 1e-6
@@ -28,7 +28,7 @@ class TransformerAttacker:
             torch.manual_seed(0)
             self._network = _Network(view.width, int(truth.max()) + 1)
         steps = int(np.clip(len(known) // _RECORDINGS_A_STEP, _FEWEST_STEPS, _MOST_STEPS))
-        self._train({name: bags_to_learn_from(roster, known, name) for name in OBSERVATIONS}, truth, steps)
+        self._train({name: bags_to_learn_from(metadata, known, name) for name in OBSERVATIONS}, truth, steps)
 
     @torch.no_grad()
     def guess(self, observation: str, bags: Sequence[Rows]) -> Numbers:
@@ -47,7 +47,7 @@ class TransformerAttacker:
 
     @torch.enable_grad()
     def _train(self, bags: dict[str, list[Rows]], truth: Rows, steps: int) -> None:
-        labels = {name: truth[first_rows(own)] for name, own in bags.items()}
+        labels = {name: truth[first_rows(of_length)] for name, of_length in bags.items()}
         optimizer = torch.optim.AdamW(self._network.parameters(), foreach=True)
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, total_steps=steps)
         for step in range(steps):

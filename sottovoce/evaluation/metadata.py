@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sottovoce.audio.cache import CacheEntry
 from sottovoce.corpora.cohort import Participant, Recording
+from sottovoce.corpora.speech import Speaker
 from sottovoce.evaluation.metrics import Cases, Numbers, cases_of
 
 AGE_BANDS = ("30 or under", "31 to 45", "46 or over")  # InfoShield's
@@ -19,39 +19,27 @@ _HEX_ID = re.compile(r"[0-9a-f]{8}[0-9a-f-]*", re.IGNORECASE)
 _ORDERED_SESSION = re.compile(r"\D*\d{1,4}|\d{4}-?\d\d-?\d\d([T ][\d:]+)?")
 
 Rows = NDArray[np.int64]
-Words = NDArray[np.str_]
+Strings = NDArray[np.str_]
 
 
-class Heard(Protocol):
-    """A participant, with the features of each of their recordings."""
-
-    @property
-    def participant(self) -> Participant:
-        """The person, and the recordings that hold speech."""
-
-    @property
-    def entries(self) -> tuple[CacheEntry, ...]:
-        """One for each recording."""
-
-
-BySite = Mapping[str, Sequence[Heard]]
+BySite = Mapping[str, Sequence[Speaker]]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Roster:
+class Metadata:
     """One row a recording. An unknown word is empty, and an unknown label is NaN."""
 
     person: Rows
-    site: Words
-    sex: Words
-    age: Words
-    visit: Words  # "first" or "later", for people who came more than once
+    site: Strings
+    sex: Strings
+    age: Strings
+    visit: Strings  # "first" or "later", for people who came more than once
     agitation: Numbers
     depression: Numbers
 
-    def take(self, rows: Rows) -> "Roster":
-        """Return the roster of these rows."""
-        return Roster(**{column.name: getattr(self, column.name)[rows] for column in fields(self)})
+    def take(self, rows: Rows) -> "Metadata":
+        """Return the metadata of these rows."""
+        return Metadata(**{column.name: getattr(self, column.name)[rows] for column in fields(self)})
 
     def labels(self, task: str) -> Numbers:
         """Return each recording's label for a task."""
@@ -77,19 +65,19 @@ class Roster:
 
 
 def each_recording(sites: BySite) -> Iterator[tuple[Participant, Recording, CacheEntry]]:
-    """Yield the recordings in the order of their roster."""
+    """Yield the recordings in the order of their rows."""
     for speakers in sites.values():
         for speaker in speakers:
             for recording, entry in zip(speaker.participant.recordings, speaker.entries, strict=True):
                 yield speaker.participant, recording, entry
 
 
-def roster_of(sites: BySite) -> Roster:
-    """Return the roster of these people."""
+def metadata_of(sites: BySite) -> Metadata:
+    """Return the metadata of these people."""
     people = [(site, speaker.participant) for site, speakers in sites.items() for speaker in speakers]
     counts = [len(person.recordings) for _, person in people]
     recordings = [recording for _, person in people for recording in person.recordings]
-    return Roster(
+    return Metadata(
         person=np.repeat(np.arange(len(people)), counts),
         site=np.repeat([site for site, _ in people], counts),
         sex=np.repeat([person.sex or "" for _, person in people], counts),
@@ -120,3 +108,16 @@ def _is_random(session: str) -> bool:
 
 def _age_band(age: float | None) -> str:
     return "" if age is None else AGE_BANDS[np.searchsorted(_AGE_EDGES, age, side="right")]
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """The recordings that an attacker learns from, and those of other people on which it is tried."""
+
+    known: Rows
+    unseen: Rows
+
+
+def sampled(rows: Rows | Sequence[int], most: int) -> Rows:
+    """Return up to ``most`` of these rows, in order, and the same ones every time."""
+    return np.sort(np.random.default_rng(0).permutation(rows)[:most])

@@ -43,7 +43,7 @@ ATTACKS = {
     "membership": "Who trained the model",
 }
 METRICS = {"balanced_accuracy": "balanced accuracy", "eer": "equal error rate", "auc": "AUC"}
-OBSERVATIONS = {"window": "One window", "clip": "One clip", "long": "Long"}
+OBSERVATIONS = {"window": "One window", "clip": "One clip", "long": "Many clips"}
 VIEWS = {"code": "This model", "unprotected": "Unprotected", "raw": "Raw features", "label": "Label alone"}
 NOT_MEASURABLE = "not measurable"
 

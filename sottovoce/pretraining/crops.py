@@ -1,10 +1,11 @@
-"""The public speech that pretraining hears, augmented, with what each teacher makes of it."""
+"""The public speech for pretraining, augmented, with what each teacher makes of it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import soxr
 import torch
 from torch import Tensor
 
@@ -12,15 +13,52 @@ from sottovoce.audio.decode import audio_files
 from sottovoce.audio.features import fixed_blocks
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats, FrontEnd, log_mel
 from sottovoce.audio.sources import AudioFile, Source
-from sottovoce.corpora.cohort import Cohort, Participant, Recording
+from sottovoce.corpora.cohort import Cohort, Participant, Recording, Sex
 from sottovoce.corpora.manifest import manifest_items
 from sottovoce.corpora.read import read_corpus
 from sottovoce.corpora.tables import read_table
 from sottovoce.errors import SottovoceError, UnusableAudioError
+from sottovoce.models.downloads import fetching, optional_module
 from sottovoce.models.speakers import Network
-from sottovoce.pretraining import narration
 from sottovoce.pretraining.augment import SPEEDS, augmented
 from sottovoce.progress import Progress
+
+# Synthetic speech adds words that a small acted corpus lacks.
+# Piper voices, by speaker: the sex of the voice and its file on the model hub.
+VOICES: dict[str, tuple[Sex, str]] = {
+    "piper-ljspeech": ("female", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
+    "piper-john": ("male", "en/en_US/john/medium/en_US-john-medium.onnx"),
+}
+_WHO = (
+    "I|We|My sister|The neighbour|Your uncle|Nobody|A stranger|The children|Our teacher|She|They|That judge"
+)
+_DID = (
+    "painted|measured|hid|borrowed|chose|washed|dropped|will carry|never touched|should weigh|photographed|"
+    "quietly moved|couldn't find|just bought|always enjoyed|threw out"
+)
+_WHAT = (
+    "the yellow boat|six old spoons|a huge orange|both violins|this leather book|some fresh cheese|"
+    "the wrong key|a thin rope|every toy|the broken window|her usual chair|those garden tools"
+)
+_WHEN = (
+    ".|?|!| again.| on Thursday.| after lunch?| by the river.| last night!| for a while.| in June?| somehow."
+)
+
+
+def narrate(speaker: str, count: int, rng: np.random.Generator) -> Iterator[Floats]:
+    """Yield ``count`` made-up sentences, spoken by one of ``VOICES`` at varied paces."""
+    piper = optional_module("piper", extra="pretrain")
+    hub = optional_module("huggingface_hub", extra="pretrain")
+    with fetching(f"the voice {speaker}"):
+        hub.hf_hub_download("rhasspy/piper-voices", VOICES[speaker][1] + ".json")
+        voice = piper.PiperVoice.load(hub.hf_hub_download("rhasspy/piper-voices", VOICES[speaker][1]))
+    for _ in range(count):
+        who, did, what, when = (rng.choice(part.split("|")) for part in (_WHO, _DID, _WHAT, _WHEN))
+        style = piper.SynthesisConfig(length_scale=rng.uniform(0.8, 1.5), noise_scale=rng.uniform(0.5, 1))
+        spoken = list(voice.synthesize(f"{who} {did} {what}{when}", style))
+        samples = np.concatenate([part.audio_float_array for part in spoken])
+        yield soxr.resample(samples, spoken[0].sample_rate, SAMPLE_RATE)
+
 
 CROP_FRAMES = 112
 STEP_FRAMES = 4  # the compact encoder's stride
@@ -41,7 +79,7 @@ class Clip:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Material:
+class Crops:
     """Augmented crops. Each tensor has a row a crop."""
 
     clips: Sequence[Clip]
@@ -71,9 +109,9 @@ def corpus_clips(path: Path, progress: Progress) -> tuple[Cohort, list[Clip]]:
 def narrated_clips(sentences: int, rng: np.random.Generator, progress: Progress) -> list[Clip]:
     """Return this many synthetic sentences in each voice. They carry no labels."""
     clips = []
-    for name, (sex, _) in narration.VOICES.items() if sentences else ():
+    for name, (sex, _) in VOICES.items() if sentences else ():
         speaker = Participant(id=name, recordings=(), sex=sex)
-        spoken = progress.track(narration.narrate(name, sentences, rng), "Making synthetic speech", sentences)
+        spoken = progress.track(narrate(name, sentences, rng), "Making synthetic speech", sentences)
         clips += [Clip(samples=samples, speaker=speaker) for samples in spoken]
     return clips
 
@@ -88,7 +126,7 @@ def noise_clips(folder: Path, progress: Progress) -> list[Floats]:
     return noises
 
 
-def make_material(
+def make_crops(
     clips: Sequence[Clip],
     noises: Sequence[Floats],
     teachers: tuple[Network, Network],
@@ -96,7 +134,7 @@ def make_material(
     crops: int,
     rng: np.random.Generator,
     progress: Progress,
-) -> Material:
+) -> Crops:
     """Augment random clips and run the speech teacher and the speaker teacher on each result."""
     front_end, batches = FrontEnd(), -(-crops // _BATCH)
     clip, speed = (rng.integers(count, size=(batches, _BATCH)) for count in (len(clips), len(SPEEDS)))
@@ -113,7 +151,7 @@ def make_material(
         taught.append(teachers[0](samples).unflatten(1, (-1, STEP_FRAMES)).mean(dim=2).half())
         voices.append(teachers[1](samples))
     joined = {"frames": torch.cat(frames), "taught": torch.cat(taught), "voices": torch.cat(voices)}
-    return Material(clips=clips, clip=clip.ravel(), speed=speed.ravel(), **joined)
+    return Crops(clips=clips, clip=clip.ravel(), speed=speed.ravel(), **joined)
 
 
 def _emotions(manifest: Path) -> dict[Source, str]:

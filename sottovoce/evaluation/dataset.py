@@ -1,17 +1,18 @@
 """What a model gives for each of many recordings. An encoder that models share runs only once."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from sottovoce.audio.cache import FeatureCache
+from sottovoce.audio.features import Features
 from sottovoce.audio.frontend import Floats, FrontEnd
 from sottovoce.audio.windows import cut, levelled, window_starts
-from sottovoce.evaluation.baselines import loudness_db
+from sottovoce.corpora.speech import Speaker
+from sottovoce.evaluation.metadata import BySite, Rows, Split, each_recording, metadata_of
 from sottovoce.evaluation.metrics import Numbers
-from sottovoce.evaluation.roster import BySite, Rows, each_recording, roster_of
 from sottovoce.models.inputs.base import Input
 from sottovoce.progress import SILENT, Progress
 from sottovoce.runtime.scorer import Scorer, combined, verdict
@@ -37,8 +38,10 @@ class Outputs:
         cls, codes: Sequence[np.ndarray], window_scores: Mapping[str, Sequence[np.ndarray]]
     ) -> "Outputs":
         """Return the outputs of one model that scores a recording by the mean of its windows."""
-        scores = {task: np.array([w.mean() for w in own], np.float64) for task, own in window_scores.items()}
-        votes = {task: own[:, None] for task, own in scores.items()}
+        scores = {
+            task: np.array([w.mean() for w in windows], np.float64) for task, windows in window_scores.items()
+        }
+        votes = {task: means[:, None] for task, means in scores.items()}
         return cls(codes=codes, window_scores=window_scores, scores=scores, votes=votes)
 
     def shown(self) -> list[np.ndarray]:
@@ -48,8 +51,8 @@ class Outputs:
         ]
 
 
-class Listener:
-    """Holds recordings that have speech, in the order of its ``roster``, and plays them to models."""
+class Dataset:
+    """Recordings that have speech, in the order of ``metadata``, and inference on them."""
 
     def __init__(
         self,
@@ -59,12 +62,13 @@ class Listener:
         cache: FeatureCache,
         progress: Progress = SILENT,
     ) -> None:
-        self.roster = roster_of(sites)
+        self.metadata = metadata_of(sites)
         self.recordings = [recording for _, recording, _ in each_recording(sites)]
         self.everyone: Rows = np.arange(len(self.recordings))
         self.front_end = front_end
         self.entries = [entry for _, _, entry in each_recording(sites)]
         self._model_input, self._cache, self._progress = model_input, cache, progress
+        self._speakers = [speaker for speakers in sites.values() for speaker in speakers]
         self._encoded: dict[bytes, dict[int, Floats]] = {}
 
     @cached_property
@@ -82,12 +86,18 @@ class Listener:
             found.append(np.concatenate([np.hstack([w.mean(axis=1), w.std(axis=1)]) for w in batches]))
         return found
 
+    def split(self, unseen: Iterable[Speaker]) -> Split:
+        """Return these people's rows as the unseen ones, and all others as the known."""
+        chosen = set(map(id, unseen))
+        held = np.array([id(speaker) in chosen for speaker in self._speakers for _ in speaker.entries])
+        return Split(np.flatnonzero(~held), np.flatnonzero(held))
+
     def thinned(self, windows: np.ndarray) -> np.ndarray:
         """Return a recording's share of windows, evenly spread, which bounds the memory of a wide view."""
         return windows[:: -(-len(windows) // max(2, _MOST_WIDE_WINDOWS // len(self.entries)))]
 
     def windows(self, row: int) -> Iterator[Floats]:
-        """Yield one recording's windows as a model hears them, a few at a time."""
+        """Yield one recording's windows as a model takes them, a few at a time."""
         entry = self.entries[row]
         frames = self._model_input.frames(self.recordings[row].source, entry, self._cache)
         return map(
@@ -104,16 +114,20 @@ class Listener:
 
     def outputs(self, scorer: Scorer, rows: Rows) -> Outputs:
         """Return what ``scorer.score`` gives for each of these recordings."""
-        by_voter = [[v.heads.read(own) for own in self.embeddings(v.encode, rows)] for v in scorer.members]
+        by_member = [
+            [v.heads.read(embedded) for embedded in self.embeddings(v.encode, rows)] for v in scorer.members
+        ]
         rule, window_scores, votes = scorer.settings.voting, {}, {}
         for task in scorer.settings.tasks:
-            each = [np.array([r.scores[task] for r in own]) for own in zip(*by_voter, strict=True)]
+            each = [np.array([r.scores[task] for r in readings]) for readings in zip(*by_member, strict=True)]
             window_scores[task] = [scores.mean(axis=0) for scores in each]
             votes[task] = np.array([combined(scores.T, task, rule) for scores in each], np.float64)
         return Outputs(
-            codes=[reading.codes for reading in by_voter[0]],
+            codes=[reading.codes for reading in by_member[0]],
             window_scores=window_scores,
-            scores={task: np.array([verdict(one, task, rule) for one in own]) for task, own in votes.items()},
+            scores={
+                task: np.array([verdict(one, task, rule) for one in cast]) for task, cast in votes.items()
+            },
             votes=votes,
         )
 
@@ -128,3 +142,9 @@ class Listener:
     def _cut(self, frames: np.ndarray, starts: Rows) -> Iterator[Floats]:
         for first in range(0, len(starts), _WINDOWS_AT_ONCE):
             yield cut(frames, starts[first : first + _WINDOWS_AT_ONCE], self.front_end.window_frames)
+
+
+def loudness_db(features: Features) -> float:
+    """Return the mean power of a recording's speech, as the microphone gave it."""
+    speech = features.frames[features.voiced].astype(np.float64)
+    return float(10 * np.log10((10 ** (speech / 10)).sum(axis=1).mean()))
