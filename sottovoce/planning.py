@@ -41,13 +41,20 @@ def forecast(
     cohorts: Sequence[Cohort] = (),
 ) -> dict[str, Any]:
     """Return JSON data for a federation of real sites, sites of given sizes, and partitioned corpora."""
-    assumptions = []
+    assumptions, columns = [], {task.name: task.column for task in study.task_list}
     if not (folders or sizes or cohorts):
         sizes = [_ASSUMED_SIZE] * (study.sites or _ASSUMED_SITES)
         assumptions.append(f"Sites of {_ASSUMED_SIZE} people are assumed. Give --site, --size or --corpus.")
-    policies = [Policy(cohort=f"new-{number}", declared_size=size) for number, size in enumerate(sizes, 1)]
+    policies = [
+        Policy(cohort=f"new-{number}", declared_size=size, tasks=tuple(columns.values()))
+        for number, size in enumerate(sizes, 1)
+    ]
     policies += [
-        Policy(cohort=silo.name, declared_size=len(silo.training), tasks=labelled_tasks(silo.training))
+        Policy(
+            cohort=silo.name,
+            declared_size=len(silo.training),
+            tasks=tuple(map(columns.__getitem__, labelled_tasks(silo.training, study.task_names))),
+        )
         for silo in partition(cohorts, study)
     ]
     if policies:
@@ -58,7 +65,7 @@ def forecast(
         assumptions.append("This study samples people, so its ledger is taken to be --accountant renyi.")
     accounts += [_Account(p, Filter.renyi(p.cap) if sampled else Filter(), {}, False) for p in policies]
     charges, privacy = charges_of(study), study.privacy
-    stages = _stages(study, [account.policy.card for account in accounts])
+    stages = _stages(study, [account.policy.card(study) for account in accounts])
     sites = [_site(study, account) for account in accounts]
     attended = privacy.max_sites_per_participant  # a site that plans alone still has partners
     worst = worst_epsilon([charges] * attended, privacy.delta, attended)
@@ -82,8 +89,8 @@ def _stages(study: Study, cards: Sequence[SiteCard]) -> list[dict[str, Any]]:
     The signal is at most one clip norm, and reaches that only if everyone's gradient agrees.
     """
     stage_runs, stages = study.stage_runs(), []
-    learners = build_learners(study, study_tasks(cards))
-    for stage_run, release in zip(stage_runs, releases_of(study), strict=True):
+    learners = build_learners(study, study_tasks(study, cards))
+    for stage_run, release in zip(stage_runs, releases_of(study), strict=False):
         learner = learners[stage_run.member]
         weights, trained = (
             learner.weights([stage_run.stage]),
@@ -110,7 +117,7 @@ def _site(study: Study, account: _Account) -> dict[str, Any]:
     policy, meter, charges = account.policy, account.meter, Counter(charges_of(study))
     to_come = charges - Counter(account.tally)  # a study that was cut short pays only for the rest
     after = Counter(account.tally) + to_come
-    refusals = policy.objections(study, policy.card)
+    refusals = policy.objections(study, policy.card(study))
     if not to_come:
         refusals.append("it has been run already. To run it again at a new cost, give it another name")
     elif not refusals and (reason := meter.refusal(account.tally, to_come, policy.cap)):

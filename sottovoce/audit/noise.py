@@ -18,9 +18,8 @@ from sottovoce.audit.rig import (
     varied,
 )
 from sottovoce.privacy.budget import Charge
-from sottovoce.protocol.messages import Arrays
+from sottovoce.protocol.messages import Arrays, Purpose
 from sottovoce.study.schema import Study, Voting
-from sottovoce.tasks import TASKS
 
 _REPLIES = 96  # enough to tell half the noise in a tensor of one value
 _ROUNDS_A_SITE = 24
@@ -34,7 +33,9 @@ def noise_checks(study: Study) -> Iterator[tuple[str, Callable[[Rig, str], Check
         if stage_run.member in (0, study.voting.seeds):
             yield f"noise: stage {stage_run.stage.name}", partial(_training, study, index)
     evaluated = varied(study, privacy={"private_evaluation": True}, voting=Voting())
-    yield "noise: held-out histograms", partial(_evaluation, evaluated)
+    yield "noise: held-out histograms", partial(_histograms, evaluated, Purpose.EVALUATION)
+    if study.privacy.calibration:
+        yield "noise: calibration histograms", partial(_histograms, evaluated, Purpose.CALIBRATION)
 
 
 def _training(study: Study, stage_run: int, rig: Rig, name: str) -> Check:
@@ -50,10 +51,12 @@ def _training(study: Study, stage_run: int, rig: Rig, name: str) -> Check:
     return _judged(name, replies, stated, "rounds, sites and restarts")
 
 
-def _evaluation(study: Study, rig: Rig, name: str) -> Check:
+def _histograms(study: Study, purpose: Purpose, rig: Rig, name: str) -> Check:
     weights, probes = nudged_weights(study), [rig.probe(study, []) for _ in range(_EVALUATIONS)]
-    replies = [_trimmed(probe.evaluate(weights)) for probe in probes]
-    return _judged(name, replies, _charged(probes[0]).noise_multiplier * math.sqrt(len(TASKS)), "sites")
+    replies = [_trimmed(probe.evaluate(weights, purpose)) for probe in probes]
+    return _judged(
+        name, replies, _charged(probes[0]).noise_multiplier * math.sqrt(len(study.task_names)), "sites"
+    )
 
 
 def _charged(probe: Probe) -> Charge:

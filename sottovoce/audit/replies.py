@@ -8,12 +8,19 @@ from flwr.app import Message, MessageType
 
 from sottovoce.audit.rig import Check, Rig, flat, nudged_weights, varied
 from sottovoce.corpora.speech import Speaker
-from sottovoce.protocol.messages import CONSTANTS, PACKED, Refusal, ensemble_weights, packed, unpacked
+from sottovoce.protocol.messages import (
+    CONSTANTS,
+    PACKED,
+    Purpose,
+    Refusal,
+    packed,
+    unpacked,
+)
 from sottovoce.study.schema import Study, Voting
 
 _ROUNDS = 3
 _DECLARED = {"name", "size", "tasks"}
-_SOUND_REQUESTS = 4  # of those in a conversation
+_SOUND_REQUESTS = 5  # of those in a conversation
 
 
 class _Block(NamedTuple):
@@ -66,7 +73,9 @@ def retry_check(study: Study, rig: Rig, name: str) -> Check:
 
 def _short(study: Study) -> Study:
     stage = study.stages[0].model_copy(update={"rounds": _ROUNDS, "sample_rate": 1.0})
-    return varied(study, privacy={"private_evaluation": True}, stages=(stage,), voting=Voting())
+    return varied(
+        study, privacy={"private_evaluation": True, "calibration": 0.1}, stages=(stage,), voting=Voting()
+    )
 
 
 def _conversation(study: Study, rig: Rig, people: Sequence[Speaker]) -> list[Message]:
@@ -79,7 +88,8 @@ def _conversation(study: Study, rig: Rig, people: Sequence[Speaker]) -> list[Mes
         probe.send(MessageType.TRAIN, {}, leg=0, round=2),
         probe.send(MessageType.TRAIN, weights, leg=0, round=_ROUNDS),
         probe.send(MessageType.TRAIN, weights, leg=0, round=2, study="another"),
-        rig.probe(study, people, held_out=True).send(MessageType.EVALUATE, ensemble_weights([weights])),
+        rig.probe(study, people, held_out=True).ask_histograms(weights),
+        probe.ask_histograms(weights, Purpose.CALIBRATION),
     ]
 
 

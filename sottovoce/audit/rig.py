@@ -15,16 +15,19 @@ from sottovoce.client.app import client_app
 from sottovoce.client.folder import SiteFolder
 from sottovoce.client.gradients import People
 from sottovoce.client.site import Site
+from sottovoce.corpora.cohort import Participant
 from sottovoce.corpora.read import read_corpus
 from sottovoce.corpora.speech import Speaker, find_speech
 from sottovoce.corpora.synthetic.cohort import write_small_cohort
 from sottovoce.errors import SottovoceError
+from sottovoce.evaluation.calibration import calibration_arrays
 from sottovoce.methods.build import build_learner
 from sottovoce.progress import SILENT
 from sottovoce.protocol.messages import (
     CONSTANTS,
     PACKED,
     Arrays,
+    Purpose,
     SiteCard,
     ensemble_weights,
     packed,
@@ -33,7 +36,7 @@ from sottovoce.protocol.messages import (
 from sottovoce.simulations.local_engine import InProcessGrid
 from sottovoce.simulations.training import MakeSite, throwaway_sites
 from sottovoce.study.schema import Study
-from sottovoce.tasks import TASKS
+from sottovoce.tasks import BUILT_IN
 
 # The chance that one statistical test fails sound code. A study of 20 stages makes under 100 of them.
 FALSE_ALARM = 1e-9
@@ -73,11 +76,16 @@ class Probe:
         """Return the arrays of one round."""
         return arrays_of(self.send(MessageType.TRAIN, weights, leg=stage_run, round=number))
 
-    def evaluate(self, weights: Arrays) -> Arrays:
-        """Return the histograms for a model whose every member has these weights."""
-        return arrays_of(
-            self.send(MessageType.EVALUATE, ensemble_weights([weights] * self.study.voting.seeds))
-        )
+    def ask_histograms(self, weights: Arrays, purpose: Purpose = Purpose.EVALUATION) -> Message:
+        """Return the whole reply for a model whose every member has these weights."""
+        arrays = ensemble_weights([weights] * self.study.voting.seeds)
+        if purpose is Purpose.EVALUATION and self.study.privacy.calibration:
+            arrays |= calibration_arrays(self.study.task_list)
+        return self.send(MessageType.EVALUATE, arrays, purpose=purpose.value)
+
+    def evaluate(self, weights: Arrays, purpose: Purpose = Purpose.EVALUATION) -> Arrays:
+        """Return those histograms."""
+        return arrays_of(self.ask_histograms(weights, purpose))
 
     def charges(self) -> int:
         """Return how many releases the site's ledger holds."""
@@ -101,14 +109,17 @@ class Rig:
             training=() if held_out else people, held_out=people if held_out else (), cache=self.cache
         )
         return Probe(
-            study, self.make(study, TASKS, SiteCard(name=name, size=DECLARED_SIZE, tasks=TASKS), held)
+            study,
+            self.make(
+                study, study.task_names, SiteCard(name=name, size=DECLARED_SIZE, tasks=study.task_names), held
+            ),
         )
 
     def restarted(self, probe: Probe, people: Sequence[Speaker]) -> Probe:
         """Return the same site, rebuilt from its folder, computing as a real site does."""
         old, study = probe.site.folder, probe.study
         folder, held = SiteFolder(old.path, old.ledger.mark.folder), People(training=people, cache=self.cache)
-        return Probe(study, Site(study, TASKS, held, folder))
+        return Probe(study, Site(study, study.task_names, held, folder))
 
 
 @contextmanager
@@ -117,8 +128,14 @@ def open_rig(study: Study) -> Iterator[Rig]:
     with TemporaryDirectory(prefix="sottovoce-audit-") as scratch, throwaway_sites() as make:
         cache = FeatureCache(Path(scratch) / "cache")
         cohort = read_corpus(write_small_cohort(Path(scratch) / "synthetic", people=_PEOPLE))
-        (*ordinary, odd), _ = find_speech(cohort.participants, study.front_end.frames, cache, SILENT)
-        yield Rig(ordinary=ordinary, extremes=_extremes(odd, Path(scratch)), cache=cache, make=make)
+        people = [_labelled(person, index, study) for index, person in enumerate(cohort.participants)]
+        (*ordinary, odd), _ = find_speech(people, study.front_end.frames, cache, SILENT)
+        yield Rig(
+            ordinary=ordinary,
+            extremes=_extremes(odd, study.task_names[0], Path(scratch)),
+            cache=cache,
+            make=make,
+        )
 
 
 def varied(study: Study, *, privacy: dict[str, Any] | None = None, **changes: Any) -> Study:
@@ -129,7 +146,7 @@ def varied(study: Study, *, privacy: dict[str, Any] | None = None, **changes: An
 def nudged_weights(study: Study, stage_run: int = 0) -> Arrays:
     """Return weights near the start. At the start itself some are zero, and hide the terms behind them."""
     member, rng = study.stage_runs()[stage_run].member, np.random.default_rng(0)
-    weights = build_learner(study, TASKS, member).weights(study.stages_of(member))
+    weights = build_learner(study, study.task_names, member).weights(study.stages_of(member))
     return {
         name: np.asarray(value.numpy() + rng.normal(0, _NUDGE, value.shape), np.float32)
         for name, value in weights.items()
@@ -144,14 +161,24 @@ def flat(arrays: Arrays) -> np.ndarray:
 def repeated(speaker: Speaker, name: str, clips: int, **labels: Any) -> Speaker:
     """Return a new participant with this many of a speaker's recordings."""
     picks = [clip % len(speaker.entries) for clip in range(clips)]
-    recordings = tuple(replace(speaker.participant.recordings[pick], **labels) for pick in picks)
+    recordings = tuple(speaker.participant.recordings[pick].with_labels(labels) for pick in picks)
     person = replace(speaker.participant, id=name, recordings=recordings)
     return Speaker(person, tuple(speaker.entries[pick] for pick in picks))
 
 
-def _extremes(speaker: Speaker, scratch: Path) -> dict[str, Speaker]:
-    huge = repeated(speaker, "huge", 2, agitation=1e9)
-    broken = repeated(speaker, "not-a-number", 2, agitation=np.inf)
+def _labelled(person: Participant, index: int, study: Study) -> Participant:
+    """Give a synthetic person some value for each of the study's own tasks and attributes."""
+    spec = study.data_spec()
+    labels = {task.name: task.from_share(index % 2) for task in spec.tasks if task.name not in BUILT_IN}
+    recordings = tuple(recording.with_labels(labels) for recording in person.recordings)
+    return replace(
+        person, recordings=recordings, attributes=tuple((one.name, index % 2) for one in spec.attributes)
+    )
+
+
+def _extremes(speaker: Speaker, task: str, scratch: Path) -> dict[str, Speaker]:
+    huge = repeated(speaker, "huge", 2, **{task: 1e9})
+    broken = repeated(speaker, "not-a-number", 2, **{task: np.inf})
     return {
         "huge values": _scaled(huge, 1e6, scratch),
         "NaN": _scaled(broken, np.nan, scratch),

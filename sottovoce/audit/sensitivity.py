@@ -20,8 +20,8 @@ from sottovoce.audit.rig import (
     varied,
 )
 from sottovoce.corpora.speech import Speaker
+from sottovoce.protocol.messages import Purpose
 from sottovoce.study.schema import Stage, Study, Voting
-from sottovoce.tasks import TASKS
 
 _ROUNDS = 3
 _GAINS = (10, 100, 1000)  # one a round
@@ -44,10 +44,10 @@ def sensitivity_checks(study: Study) -> Iterator[tuple[str, Callable[[Rig, str],
             yield f"sensitivity: {name} ({where})", partial(_training, _only(exact, alone))
     if model := study.voting.text_model:
         yield "sensitivity: text members", partial(_training, varied(exact, voting=Voting(text_model=model)))
-    yield (
-        "sensitivity: held-out histograms",
-        partial(_evaluation, varied(exact, privacy={"private_evaluation": True})),
-    )
+    evaluated = varied(exact, privacy={"private_evaluation": True})
+    yield "sensitivity: held-out histograms", partial(_histograms, evaluated, Purpose.EVALUATION)
+    if study.privacy.calibration:
+        yield "sensitivity: calibration histograms", partial(_histograms, evaluated, Purpose.CALIBRATION)
 
 
 def _only(study: Study, stage: Stage) -> Study:
@@ -95,11 +95,12 @@ def _crafted(study: Study, rig: Rig, name: str) -> Check:
     )
 
 
-def _evaluation(study: Study, rig: Rig, name: str) -> Check:
+def _histograms(study: Study, purpose: Purpose, rig: Rig, name: str) -> Check:
     weights = nudged_weights(study)
 
     def sums(people: Sequence[Speaker]) -> np.ndarray:
-        return flat(rig.probe(study, people, held_out=True).evaluate(weights))[None] / math.sqrt(len(TASKS))
+        probe = rig.probe(study, people, held_out=purpose is Purpose.EVALUATION)
+        return flat(probe.evaluate(weights, purpose))[None] / math.sqrt(len(study.task_names))
 
     return _compared(rig, name, sums, sums(rig.ordinary), "in one release")
 

@@ -58,7 +58,7 @@ def _site(folder: Path, site: int) -> tuple[str, list[PersonWindows]]:
         [],
     )
     for speaker in find_speech(silo.training, front_end, features, SILENT)[0]:
-        pool = speech_windows(speaker, learner.terms, study_input(study), front_end, features)
+        pool = speech_windows(speaker, learner, study_input(study), front_end, features)
         pools.append(replace(pool, read=pool.read(np.arange(len(pool.recording))).__getitem__))
     return silo.name, pools
 

@@ -14,6 +14,7 @@ from sottovoce.protocol.messages import (
     PACKED,
     Arrays,
     EvaluationRequest,
+    Purpose,
     Refusal,
     RefusedError,
     RoundRequest,
@@ -57,7 +58,12 @@ def client_app(site_of: Callable[[Context], "Site"], *, mods: Sequence[Mod] = ()
     @app.evaluate()
     def evaluate(message: Message, context: Context) -> Message:
         def content() -> RecordDict:
-            request = EvaluationRequest(study=_constant(message, "study", str), weights=_weights(message))
+            asked = message.content.config_records.get(CONSTANTS, ConfigRecord()).get("purpose")
+            request = EvaluationRequest(
+                study=_constant(message, "study", str),
+                weights=_weights(message),
+                purpose=Purpose.CALIBRATION if asked == Purpose.CALIBRATION else Purpose.EVALUATION,
+            )
             return _record(site_of(context).evaluate(request))
 
         return _reply(message, content)

@@ -23,12 +23,13 @@ from sottovoce.models.inputs import study_input
 from sottovoce.models.public import public_weights
 from sottovoce.models.text import DEFAULT_TEXT_MODEL, text_model
 from sottovoce.privacy.budget import Group, epsilon_spent
+from sottovoce.protocol.messages import Purpose
 from sottovoce.protocol.sites import HASH_DIGITS, WEIGHTS, Offer, is_hash, printable, sha256
-from sottovoce.strategies.plan import charges_of
+from sottovoce.strategies.plan import charges_of, histogram_parts
 from sottovoce.study.faults import SettingError, validated
 from sottovoce.study.load import study_yaml
 from sottovoce.study.schema import Study
-from sottovoce.tasks import TASKS
+from sottovoce.tasks import BUILT_IN, Task
 
 
 def outside_models(study: Study) -> list[str]:
@@ -79,7 +80,10 @@ def approve(folder: SiteFolder, connection: Connection, offer: Offer, allowed: C
     if is_hash(study.model.weights):
         _fetch_weights(connection, _weights_file(folder.path, study))
     study = runnable(folder.path, offer)
-    build_learner(study, TASKS), study_input(study)  # any download happens now, since the worker makes none
+    (
+        build_learner(study, study.task_names),
+        study_input(study),
+    )  # any download happens now, since the worker makes none
     if study.voting.text_model:
         text_model(study.voting.text_model)
     Decisions(folder.path).record(offer, approved=True, name=study.name, models=outside_models(study))
@@ -172,13 +176,30 @@ def _data(folder: SiteFolder, study: Study) -> str:
     policy, names = folder.policy(), study.objective_names
     mine = study.methods.get("mine", {}).get("source", "attributes") if "mine" in names else None
     used = ["recordings"]
-    used += [f"labels for {' and '.join(policy.card.tasks)}"] if policy.card.tasks else []
-    used += ["sex and age"] if mine == "attributes" else []
+    asked, read = study.data_spec(), policy.data_spec(study)
+    used += [f"labels for {' and '.join(map(_label, read.tasks))}"] if read.tasks else []
+    used += (
+        ["sex and age", *(f"the column {one.column}" for one in read.attributes)]
+        if mine == "attributes"
+        else []
+    )
     used += ["transcripts"] if mine == "transcripts" or study.voting.text_model else []
     used += ["a hash of each id"] if "adversary" in names else []
     used += ["which visit each recording is from"] if "stability" in names else []
     used += ["whatever the plug-in reads"] if set(names) - _OBJECTIVES.keys() else []
-    return f"Of {policy.cohort}'s participants: {'; '.join(used)}. All of it stays on this machine."
+    text = f"Of {policy.cohort}'s participants: {'; '.join(used)}. All of it stays on this machine."
+    for key in ("tasks", "attributes") if study.tasks or study.attributes else ():
+        if unread := [one.column for one in getattr(asked, key) if one not in getattr(read, key)]:
+            text += f" Not read, unless you add them to the policy's {key}: {', '.join(unread)}."
+    return text
+
+
+def _label(task: Task) -> str:
+    return (
+        task.name
+        if task in BUILT_IN.values()
+        else f"{task.name} (the column {task.column}; {task.described()})"
+    )
 
 
 def _model(study: Study) -> str:
@@ -196,10 +217,17 @@ def _model(study: Study) -> str:
 def _sent(study: Study) -> str:
     noise = "with NO noise" if math.isinf(study.privacy.epsilon) else "with noise added here"
     rounds = sum(stage_run.stage.rounds for stage_run in study.stage_runs())
-    scores = f" Then one histogram of held-out people's scores for each task, {noise}."
+    whose = {
+        Purpose.CALIBRATION: "training people's scores, to calibrate them,",
+        Purpose.EVALUATION: "held-out people's scores",
+    }
+    scores = [
+        f" Then one histogram of {whose[purpose]} for each task, {noise}."
+        for purpose in histogram_parts(study)
+    ]
     return (
         f"The site's name, declared size and tasks. In each of {rounds:,} rounds, one sum of everyone's "
-        f"clipped gradients, {noise}.{scores if study.privacy.private_evaluation else ''}"
+        f"clipped gradients, {noise}.{''.join(scores)}"
     )
 
 

@@ -11,12 +11,11 @@ from flwr.clientapp.typing import ClientAppCallable
 from sottovoce.client import SITE_LOG
 from sottovoce.client.app import client_app
 from sottovoce.client.connection import site_events
-from sottovoce.client.decisions import Decisions
+from sottovoce.client.decisions import Decisions, offered_study
 from sottovoce.client.folder import SiteFolder
 from sottovoce.progress import Progress
 from sottovoce.protocol.messages import CONSTANTS, PACKED, Refusal, RefusedError, unpacked
 from sottovoce.protocol.sites import Offer, is_hash, sha256
-from sottovoce.tasks import TASKS
 
 if TYPE_CHECKING:
     from sottovoce.client.site import Site
@@ -57,15 +56,15 @@ class _DeployedSite:
             raise RefusedError(Refusal.NOT_APPROVED, "Its study is not approved. Run sottovoce site approve.")
         if not decision.approved:
             raise RefusedError(Refusal.OUTSIDE_POLICY, "Its study was declined.")
-        wanted = (decision.offer, self._tasks())
+        wanted = (decision.offer, self._tasks(offered_study(decision.offer).task_names))
         if self._open is None or self._open[0] != wanted:
             self._open = None  # so that two are never in memory
             self._open = (wanted, self._opened(*wanted))
         return self._open[1]
 
-    def _tasks(self) -> tuple[str, ...]:
+    def _tasks(self, known: Sequence[str]) -> tuple[str, ...]:
         named = self._asked.get("tasks")
-        tasks = tuple(task for task in TASKS if isinstance(named, list) and task in named)
+        tasks = tuple(task for task in known if isinstance(named, list) and task in named)
         # Only arrays in one block are answered, since only those are described in the log.
         if not tasks or not (self._asked.get(PACKED) or self._roll_call):
             raise RefusedError(Refusal.MALFORMED, "The request is malformed: it has no tasks or no arrays.")
@@ -76,7 +75,7 @@ class _DeployedSite:
         from sottovoce.client.prepare import open_site
         from sottovoce.corpora.read import read_corpus
 
-        if not set(self._folder.policy().card.tasks) <= set(tasks):
+        if not set(self._folder.policy().card(offered_study(offer)).tasks) <= set(tasks):
             raise RefusedError(Refusal.OUTSIDE_POLICY, "Its model began without one of this site's tasks.")
         study = runnable(self._folder.path, offer)
         SITE_LOG.info("Getting ready for the study %r.", study.name)

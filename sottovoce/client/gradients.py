@@ -21,7 +21,6 @@ from sottovoce.privacy.step import Tensors, clipped_sum
 from sottovoce.progress import SILENT
 from sottovoce.protocol.messages import Arrays, Shapes, SiteCard
 from sottovoce.study.schema import StageRun, Study
-from sottovoce.tasks import TASKS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,12 +47,12 @@ class People:
         )
         return replace(self, training=training, held_out=held_out)
 
-    def allowed(self, tasks: Sequence[str], has_left: Callable[[str], bool]) -> "People":
-        """Return those who have not left, with the labels of these tasks alone.
+    def allowed(self, hidden: Sequence[str], has_left: Callable[[str], bool]) -> "People":
+        """Return those who have not left, without the labels of the ``hidden`` tasks.
 
         Another site's task has a head in the same model, so its labels would otherwise reach the gradient.
         """
-        blank: dict[str, Any] = {task: None for task in TASKS if task not in tasks}
+        blank = dict.fromkeys(hidden)
 
         def kept(speakers: Sequence[Speaker]) -> list[Speaker]:
             return [_with(speaker, blank) for speaker in speakers if not has_left(speaker.participant.id)]
@@ -63,7 +62,7 @@ class People:
 
 def _with(speaker: Speaker, labels: dict[str, Any]) -> Speaker:
     person = speaker.participant
-    recordings = tuple(replace(recording, **labels) for recording in person.recordings)
+    recordings = tuple(recording.with_labels(labels) for recording in person.recordings)
     return replace(speaker, participant=replace(person, recordings=recordings))
 
 
@@ -88,15 +87,11 @@ class Gradients:
         self._learners = build_learners(study, tasks)
         first, last = self._learners[0], self._learners[-1]
         model_input = study_input(study)
-        self._speech = [
-            speech_windows(s, first.terms, model_input, front_end.frames, cache) for s in speakers
-        ]
+        self._speech = [speech_windows(s, first, model_input, front_end.frames, cache) for s in speakers]
         self._encoder: tuple[int, Tensors] | None = None  # the member and weights last used frozen
         self._encoded: set[int] = set()  # the pools that hold that encoder's output
         model = study.voting.text_model
-        self._text = (
-            [text_windows(s.participant, last.terms, model, cache) for s in speakers] if model else []
-        )
+        self._text = [text_windows(s.participant, last, model, cache) for s in speakers] if model else []
         self._cache, self._disk_cache, self._device = cache, DiskCache(cache.root), device
         self._shared_batches = shared_batches
         for learner in self._learners:

@@ -2,6 +2,8 @@
 
 import math
 from contextlib import suppress
+from dataclasses import replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -14,14 +16,16 @@ from sottovoce.protocol.messages import SiteCard
 from sottovoce.stored import require_version
 from sottovoce.study.document import Document, read_document
 from sottovoce.study.faults import SettingError, unknown, validated
-from sottovoce.study.schema import MAX_EPSILON, MIN_EPSILON, Number, Section, Study, Whole
-from sottovoce.tasks import TASKS
+from sottovoce.study.schema import MAX_EPSILON, MIN_EPSILON, Study
+from sottovoce.study.section import Number, Section, Whole, added
+from sottovoce.tasks import TASKS, DataSpec
 
 POLICY_VERSION = 1
 _COMMENTS = {
     "cohort": "The name on the ledger, and the one that the coordinator sees.",
     "declared_size": "Roughly how many people train. It is public, so give a round number.",
-    "tasks": "The labels that may be used. Any other label is never read into a study.",
+    "tasks": "The columns that may be used as labels. No other label is ever read into a study.",
+    "attributes": "The columns that a study may use as attributes to hide, beside sex and age.",
     "objectives": "The training objectives that may run: a list, or any.",
     "lifetime_epsilon": "The most that any participant may spend, over all studies.",
     "minimum_cohort": "With fewer training participants than this, the site takes no part.",
@@ -48,6 +52,7 @@ class Policy(Section):
     cohort: str = Field(min_length=1)
     declared_size: Whole = Field(ge=1, le=10**7)
     tasks: Names = TASKS
+    attributes: Names = added(())
     objectives: Names = ("any",)
     lifetime_epsilon: float = 8.0
     delta: Number = Field(default=1e-5, ge=1e-10, le=1e-2)
@@ -77,7 +82,8 @@ class Policy(Section):
             rule = f"must be from {MIN_EPSILON} to {MAX_EPSILON}, or inf for test data, not {cap:g}."
             raise SettingError(("lifetime_epsilon",), f"lifetime_epsilon {rule}")
         for task in set(self.tasks) - set(TASKS):
-            raise unknown(("tasks",), "task", TASKS, task)
+            if task.isalpha() and get_close_matches(task, TASKS, cutoff=0.85):  # misspelt, not another label
+                raise unknown(("tasks",), "task", TASKS, task)
         if "any" in self.objectives and len(self.objectives) > 1:
             raise SettingError(("objectives",), "objectives has both any and names. Keep one or the other.")
         return self
@@ -87,18 +93,26 @@ class Policy(Section):
         """The limit that the ledger holds each charge to."""
         return Cap(epsilon=self.lifetime_epsilon, delta=self.delta, test_data=self.test_data)
 
-    @property
-    def card(self) -> SiteCard:
-        """What the site tells a coordinator."""
-        tasks = tuple(task for task in TASKS if task in self.tasks)
+    def card(self, study: Study) -> SiteCard:
+        """Return what the site tells a coordinator."""
+        tasks = tuple(task.name for task in self.data_spec(study).tasks)
         return SiteCard(name=self.cohort, size=self.declared_size, tasks=tasks)
+
+    def data_spec(self, study: Study, labels: Path | None = None) -> DataSpec:
+        """Return what may be read for a study. Columns decide, since a study could give one any name."""
+        spec = study.data_spec(labels)
+        return replace(
+            spec,
+            tasks=tuple(task for task in spec.tasks if task.column.lower() in self.tasks),
+            attributes=tuple(one for one in spec.attributes if one.column.lower() in self.attributes),
+        )
 
     def objections(self, study: Study, card: SiteCard) -> list[str]:
         """Say why a study may not run. Only public facts decide, so a refusal tells nothing."""
         privacy = study.privacy
         used = {name for stage_run in study.stage_runs() for name in stage_run.stage.active}
         objectives = [] if "any" in self.objectives else sorted(used - set(self.objectives))
-        tasks = sorted(set(card.tasks) - set(self.tasks))
+        tasks = sorted(set(card.tasks) - set(self.card(study).tasks))
         found = []
         if math.isinf(privacy.epsilon) and not self.test_data:
             found.append("it has no noise, and the cohort is not test data")

@@ -6,19 +6,22 @@ Whether a request is refused depends on the request, the policy and the ledger, 
 import hashlib
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
+import numpy as np
 import torch
 
 from sottovoce.client import SITE_LOG
 from sottovoce.client.folder import SiteFolder
 from sottovoce.client.gradients import Gradients, People
-from sottovoce.client.heldout import HeldOut, exact_results, summed_histograms
 from sottovoce.client.policy import Policy
+from sottovoce.client.scoring import Scoring, exact_results, summed_histograms
 from sottovoce.privacy.ledger import OverBudgetError, ReplyLostError
 from sottovoce.privacy.randomness import Randomness, SeededRandomness
 from sottovoce.protocol.messages import (
     Arrays,
     EvaluationRequest,
+    Purpose,
     Refusal,
     RefusedError,
     RoundRequest,
@@ -26,16 +29,17 @@ from sottovoce.protocol.messages import (
     SiteCard,
     array_fault,
     packed,
+    unflattened,
     unpacked,
 )
 from sottovoce.strategies import aggregation_for
-from sottovoce.strategies.plan import charges_of, evaluation_mechanism, mechanism_for
+from sottovoce.strategies.plan import charges_of, histogram_mechanism, histogram_parts, mechanism_for
 from sottovoce.study.schema import Study
 
 
 def refuse_outside_policy(policy: Policy, study: Study) -> None:
     """Raise if the site's policy does not allow this study."""
-    if objections := policy.objections(study, policy.card):
+    if objections := policy.objections(study, policy.card(study)):
         raise RefusedError(
             Refusal.OUTSIDE_POLICY,
             f"The policy of {policy.cohort} does not allow the study {study.name}: {'; '.join(objections)}.",
@@ -61,20 +65,17 @@ class Site:
         device: str = "cpu",
     ) -> None:
         refuse_outside_policy(folder.policy(), study)
-        self.card = folder.policy().card
+        self.card = folder.policy().card(study)
         self.folder = folder
         self.faults = 0  # times that a person's part could not be computed; it never leaves the site
-        self._study, self._tasks, self._digest, self._stage_runs = (
-            study,
-            tuple(tasks),
-            study.digest(),
-            study.stage_runs(),
-        )
+        self._study, self._digest, self._tasks = study, study.digest(), tuple(tasks)
+        self._stage_runs = study.stage_runs()
         self._plan = list(charges_of(study).items())
         self._people, self._shared_batches, self._device = people, shared_batches, device
         self._leave_out(folder.ledger.book().withdrawn)
-        wanted = study.privacy.private_evaluation and self.card.tasks
-        self._held_out = HeldOut(study, tasks, people.cache) if wanted else None
+        self._scoring = (
+            Scoring(study, tasks, people.cache) if histogram_parts(study) and self.card.tasks else None
+        )
 
     def declare(self) -> SiteCard:
         """Return the site's public facts, if its policy still allows the study."""
@@ -97,17 +98,15 @@ class Site:
         )
 
     def evaluate(self, request: EvaluationRequest) -> Arrays:
-        """Return a noised histogram for each of the site's tasks, charged to its held-out people."""
+        """Return a noised histogram for each of the site's tasks, charged to the people who are in it."""
         self._check_study(request.study)
-        if (held_out := self._held_out) is None:
-            raise RefusedError(Refusal.MALFORMED, "The study has no private evaluation for this site.")
-        _check_weights(request.weights, held_out.received())
-        return self._release(
-            len(self._stage_runs),
-            0,
-            request.weights,
-            lambda rng: self._histograms(held_out, request.weights, rng),
-        )
+        part, scoring = histogram_parts(self._study).get(request.purpose), self._scoring
+        if part is None or scoring is None:
+            raise RefusedError(
+                Refusal.MALFORMED, f"The study has no private {request.purpose} for this site."
+            )
+        _check_weights(request.weights, scoring.received(request.purpose))
+        return self._release(part, 0, request.weights, partial(self._histograms, scoring, request))
 
     def _check_study(self, digest: str) -> None:
         if digest != self._digest:
@@ -139,7 +138,8 @@ class Site:
     def _leave_out(self, withdrawn: frozenset[str], *, refill: bool = False) -> None:
         """Prepare the people afresh, so that nothing of anyone who has left stays in use."""
         pseudonym = self.folder.ledger.pseudonym
-        people = self._people.allowed(self.card.tasks, lambda person: pseudonym(person) in withdrawn)
+        hidden = [task for task in self._study.task_names if task not in self.card.tasks]
+        people = self._people.allowed(hidden, lambda person: pseudonym(person) in withdrawn)
         if refill:  # a withdrawal may have emptied the whole cache
             people = people.read_again(self._study.front_end.frames)
         self._gradients = Gradients(
@@ -178,21 +178,24 @@ class Site:
         half = len(chosen) // 2
         return self._clipped_sum(request, chosen[:half], key) + self._clipped_sum(request, chosen[half:], key)
 
-    def _histograms(self, held_out: HeldOut, weights: Arrays, randomness: Randomness) -> Arrays:
-        scorer, tasks, scored = held_out.scorer(weights), self.card.tasks, []
-        for speaker in self._people.held_out:
+    def _histograms(self, scoring: Scoring, request: EvaluationRequest, randomness: Randomness) -> Arrays:
+        scorer, held_out, scored = scoring.scorer(request.weights), request.purpose is Purpose.EVALUATION, []
+        tasks = [task for task in scorer.settings.task_list if task.name in self.card.tasks]
+        for speaker in self._people.held_out if held_out else self._people.training:
             try:
-                scored.append((speaker, held_out.scores(scorer, speaker)))
+                scored.append((speaker, scoring.scores(scorer, speaker)))
             except Exception:
-                self._fault("A held-out participant's scoring failed")
+                self._fault("A participant's scoring failed")
         try:
-            report = {"study": self._study.name, "results": exact_results(tasks, scored)}
-            self.folder.keep_report(self._digest, report)
+            if held_out:
+                report = {"study": self._study.name, "results": exact_results(self.card.tasks, scored)}
+                self.folder.keep_report(self._digest, report)
         except Exception:  # it depends on the data, so it must not decide whether there is a reply
             self._fault("The site's own report failed")
-        total = summed_histograms(tasks, scored)
-        noised = evaluation_mechanism(self._study, self.card).release(torch.tensor(total.ravel()), randomness)
-        return dict(zip(tasks, noised.reshape(total.shape), strict=True))
+        totals = summed_histograms(tasks, request.purpose, scored)
+        total = torch.tensor(np.concatenate(list(totals.values()), axis=None))
+        noised = histogram_mechanism(self._study, request.purpose, self.card).release(total, randomness)
+        return unflattened(noised, {name: counts.shape for name, counts in totals.items()})
 
     def _fault(self, what: str) -> None:
         self.faults += 1

@@ -103,16 +103,14 @@ def site_checks(path: Path) -> Iterator[Check]:
 def _study(folder: SiteFolder, offer: Offer) -> dict[str, Any]:
     try:
         study = offered_study(offer)
-        name, rounds = printable(study.name), sum(stage_run.stage.rounds for stage_run in study.stage_runs())
+        name, rounds = printable(study.name), [run.stage.rounds for run in study.stage_runs()]
     except SottovoceError:
-        name, rounds = "(unreadable)", 0
+        name, rounds = "(unreadable)", []
     tally = folder.ledger.book().tally
     return {
         "name": name,
         "hash": offer.study[:HASH_DIGITS],
         "standing": Decisions(folder.path).standing(offer),
-        "rounds": rounds,
-        "rounds_charged": sum(
-            n for c, n in tally.items() if c.study == offer.study and c.group == Group.TRAINING
-        ),
+        "rounds": sum(rounds),
+        "rounds_charged": sum(n for c, n in tally.items() if c.study == offer.study and c.part < len(rounds)),
     }

@@ -17,7 +17,8 @@ from sottovoce.stored import require_version
 from sottovoce.study.document import Place, read_document
 from sottovoce.study.faults import SettingError, unknown, validated
 from sottovoce.study.load import load_study, with_weights_found
-from sottovoce.study.schema import Section, Study, Whole
+from sottovoce.study.schema import Study
+from sottovoce.study.section import Section, Whole
 
 COMPARISON_VERSION = 1
 _PRESETS = Path(__file__).parent / "presets"

@@ -97,9 +97,9 @@ class Runner:
             return Target(
                 metadata=dataset.metadata, outputs=outputs, split=split, embeddings=self._baselines.embeddings
             )
-        sites = training_sites(self._sites, fold)
+        sites = training_sites(study, self._sites, fold)
         trained, _ = train(
-            study, [pooled(sites)] if variant.entry.pooled else sites, self._cache, self._progress
+            study, [pooled(study, sites)] if variant.entry.pooled else sites, self._cache, self._progress
         )
         scorer = device_scorer(study, trained.speech)
         outputs = dataset.outputs(scorer, dataset.everyone)
@@ -121,10 +121,12 @@ def _at_full_width(outputs: Outputs, model: VoiceModel, embeddings: Sequence[np.
     )
 
 
-def training_sites(sites: Sequence[Enrolled], fold: Fold) -> list[Enrolled]:
+def training_sites(study: Study, sites: Sequence[Enrolled], fold: Fold) -> list[Enrolled]:
     """Return the sites without the fold's recordings. A site with nobody left takes no part."""
     left = [(site, [kept for one in site.training if (kept := _less(one, fold)).entries]) for site in sites]
-    return [Enrolled.of(site.card.name, rest, [], simulated=site.simulated) for site, rest in left if rest]
+    return [
+        Enrolled.of(study, site.card.name, rest, [], simulated=site.simulated) for site, rest in left if rest
+    ]
 
 
 def _less(speaker: Speaker, fold: Fold) -> Speaker:

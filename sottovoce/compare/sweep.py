@@ -173,7 +173,7 @@ class Sweep:
 
 
 def _task_of(comparison: Comparison, cohorts: Sequence[Cohort]) -> str:
-    labelled = labelled_tasks([person for cohort in cohorts for person in cohort.participants])
+    labelled = labelled_tasks([person for cohort in cohorts for person in cohort.participants], TASKS)
     wanted = comparison.settings.task
     if not labelled or wanted not in ("first", *labelled):
         cure = (

@@ -1,10 +1,12 @@
 """What every reader returns: people, their recordings and their labels, with no audio loaded."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from sottovoce.audio.sources import Source
+from sottovoce.tasks import BUILT_IN
 
 Sex = Literal["female", "male"]
 
@@ -19,6 +21,20 @@ class Recording:
     agitation: float | None = None  # 0 to 4
     depression: int | None = None  # 0 or 1
     transcript: str | None = None
+    labels: tuple[tuple[str, float], ...] = ()  # those of a study's other tasks, by name
+
+    def label(self, task: str) -> float | None:
+        """Return its label for any task. A class is its index."""
+        return getattr(self, task) if task in BUILT_IN else dict(self.labels).get(task)
+
+    def with_labels(self, labels: Mapping[str, float | None]) -> "Recording":
+        """Return it with these labels in place of its own. ``None`` blanks one."""
+        built_in: dict[str, Any] = {task: value for task, value in labels.items() if task in BUILT_IN}
+        others = {
+            task: value for task, value in {**dict(self.labels), **labels}.items() if task not in BUILT_IN
+        }
+        kept = sorted((task, value) for task, value in others.items() if value is not None)
+        return replace(self, labels=tuple(kept), **built_in)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +48,11 @@ class Participant:
     site: str | None = None
     split: Literal["train", "test"] | None = None  # only where the corpus has an official split
     fold: int | None = None  # 1 to 5, only where the corpus has official folds
+    attributes: tuple[tuple[str, int], ...] = ()  # those that a study declares, by name
+
+    def attribute(self, name: str) -> int | None:
+        """Return the index of their class."""
+        return dict(self.attributes).get(name)
 
 
 @dataclass(frozen=True)

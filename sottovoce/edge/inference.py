@@ -17,7 +17,7 @@ from sottovoce.audio.frontend import (
 from sottovoce.audio.vad import CHUNK_SAMPLES, voiced_frames
 from sottovoce.audio.windows import window_starts
 from sottovoce.runtime.heads import FUSION_SPANS
-from sottovoce.runtime.scorer import Scorer, combined, verdict
+from sottovoce.runtime.scorer import Scorer
 
 TICK_SECONDS = 5
 TICK_SAMPLES = TICK_SECONDS * SAMPLE_RATE
@@ -62,10 +62,10 @@ def infer(
 
 def run_heads(scorer: Scorer, embeddings: Floats, earlier: Floats | None = None) -> Inference:
     """Run the heads on encoder outputs, with fusion and dynamic precision where the model has them."""
-    rule, count = scorer.settings.voting, embeddings.shape[1]
+    count = embeddings.shape[1]
     readings = scorer.read(joined(earlier, embeddings) if scorer.settings.fusion else embeddings)
-    scores = np.array([reading.scores[TASK][-count:] for reading in readings])
-    agitation = verdict(combined(scores.T, TASK, rule), TASK, rule)
+    scores = {name: np.array([one.scores[name][-count:] for one in readings]) for name in readings[0].scores}
+    agitation = scorer.verdict(scorer.votes(scores))[TASK]
     return Inference(embeddings, agitation, scorer.members[0].heads.exact_traits(embeddings[0]).mean(axis=0))
 
 

@@ -15,7 +15,7 @@ from sottovoce.evaluation.metadata import BySite, Rows, Split, each_recording, m
 from sottovoce.evaluation.metrics import Numbers
 from sottovoce.models.inputs.base import Input
 from sottovoce.progress import SILENT, Progress
-from sottovoce.runtime.scorer import Scorer, combined, verdict
+from sottovoce.runtime.scorer import Scorer
 
 _WINDOWS_AT_ONCE = 64
 _ENCODERS_KEPT = 10
@@ -117,18 +117,20 @@ class Dataset:
         by_member = [
             [v.heads.read(embedded) for embedded in self.embeddings(v.encode, rows)] for v in scorer.members
         ]
-        rule, window_scores, votes = scorer.settings.voting, {}, {}
-        for task in scorer.settings.tasks:
-            each = [np.array([r.scores[task] for r in readings]) for readings in zip(*by_member, strict=True)]
-            window_scores[task] = [scores.mean(axis=0) for scores in each]
-            votes[task] = np.array([combined(scores.T, task, rule) for scores in each], np.float64)
+        each = [
+            {name: np.array([one.scores[name] for one in readings]) for name in readings[0].scores}
+            for readings in zip(*by_member, strict=True)
+        ]
+        names, votes = (
+            [name for task in scorer.settings.task_list for name in task.outputs],
+            list(map(scorer.votes, each)),
+        )
+        verdicts = list(map(scorer.verdict, votes))
         return Outputs(
             codes=[reading.codes for reading in by_member[0]],
-            window_scores=window_scores,
-            scores={
-                task: np.array([verdict(one, task, rule) for one in cast]) for task, cast in votes.items()
-            },
-            votes=votes,
+            window_scores={name: [one[name].mean(axis=0) for one in each] for name in names},
+            scores={name: np.array([one[name] for one in verdicts]) for name in names},
+            votes={name: np.array([one[name] for one in votes], np.float64) for name in names},
         )
 
     def _known_for(self, encode: _Encode) -> dict[int, Floats]:

@@ -11,7 +11,7 @@ from sottovoce.methods.objective import Objective, ParticipantAudio, Person, Set
 from sottovoce.methods.ussd import task_embedding
 from sottovoce.models.backbones.base import WIDTH
 from sottovoce.runtime.codes import STATE_VALUES
-from sottovoce.study.schema import Whole
+from sottovoce.study.section import Whole
 
 
 class AdversarySettings(Settings):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +26,10 @@ def resolve_study(study: Study) -> Study:
         _check_stage(stage, index)
     for name in study.methods.keys() - OBJECTIVES.keys():
         raise unknown(("methods", name), "objective", OBJECTIVES)
+    for name in filter(partial(hasattr, nn.ModuleDict()), study.tasks):
+        raise SettingError(
+            ("tasks", name), f"{name} cannot name a task. Choose another, with column: {name}."
+        )
     _check_start(study)
     names = dict.fromkeys([*study.objective_names, *study.methods])
     return study.model_copy(update={"methods": {name: _settings(study, name).model_dump() for name in names}})
@@ -37,13 +42,20 @@ def build_learner(
     public = public or public_weights(study.model.weights)
     front_end, text = study.front_end, member >= study.voting.seeds
     columns = input_columns(front_end.input, front_end.frames, front_end.wav2vec2_model)
-    setup = Setup(model=study.model, frames=front_end.window_frames, columns=columns, public=public)
+    setup = Setup(
+        model=study.model,
+        frames=front_end.window_frames,
+        columns=columns,
+        public=public,
+        tasks=study.tasks,
+        attributes=study.data_spec().attributes,
+    )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(member)
         if text:
-            model = VoiceModel(Unchanged(), ModelSettings(state_width="fp16"), tasks)
+            model = VoiceModel(Unchanged(), ModelSettings(state_width="fp16"), tasks, study.task_list)
         else:
-            model = VoiceModel(_encoder(study, columns), study.model, tasks)
+            model = VoiceModel(_encoder(study, columns), study.model, tasks, study.task_list)
         names = ["task"] if text else study.objective_names
         learner = Learner(model, {name: OBJECTIVES[name](_settings(study, name), setup) for name in names})
     if not text and study.model.weights != "none":

@@ -1,5 +1,6 @@
 """A model together with a study's objectives, and one person's loss under them."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
@@ -30,6 +31,14 @@ def block_of(parameter: str) -> str:
     return f"{part}.core" if "core" in rest else part
 
 
+@cache
+def _task_of(parameter: str) -> str | None:
+    found = re.match(
+        rf"model\.(?:state\.rows|heads)\.(\w+)\.|objectives\..*\.({'|'.join(TASKS)})\.", parameter
+    )
+    return found[1] or found[2] if found else None
+
+
 class Learner(nn.Module):
     """Holds the weights. Training never changes them in place: each round's are passed in."""
 
@@ -41,18 +50,18 @@ class Learner(nn.Module):
         self.requires_grad_(False)
         self._parameters_by_name = dict(self.named_parameters())
 
-    def scales(self, stage: Stage, tasks: Sequence[str] = TASKS) -> dict[str, float]:
+    def scales(self, stage: Stage, tasks: Sequence[str] | None = None) -> dict[str, float]:
         """Return the parameters that a site with these tasks trains in this stage, each with its scale."""
         wanted = dict.fromkeys(stage.active, _HELPER_SCALE) | stage.train
         resting = self.terms.keys() - stage.active.keys()
         wanted = {
             block: scale for block, scale in wanted.items() if block.removesuffix(".core") not in resting
         }
-        others = [f".{task}." for task in TASKS if task not in tasks]
+        others = set() if tasks is None else set(self.model.tasks) - set(tasks)
         return {
             name: scale
             for name in self._parameters_by_name
-            if (scale := wanted.get(block_of(name))) and not any(task in name for task in others)
+            if (scale := wanted.get(block_of(name))) and not (others and _task_of(name) in others)
         }
 
     def weights(self, stages: Sequence[Stage]) -> Tensors:

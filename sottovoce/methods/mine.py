@@ -14,7 +14,7 @@ from sottovoce.methods.objective import Objective, ParticipantAudio, Person, Set
 from sottovoce.methods.sentences import ATTRIBUTE_SENTENCES, TOPIC_SENTENCES, fitting_sentences
 from sottovoce.models.text import DEFAULT_TEXT_MODEL, embed_sentences
 from sottovoce.runtime.codes import STATE_VALUES
-from sottovoce.study.schema import Number, Whole
+from sottovoce.study.section import Number, Whole
 
 _RAMP_START = 0.1
 

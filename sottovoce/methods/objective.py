@@ -7,8 +7,8 @@ which are trained from the same clipped and noised gradient as the model.
 
 import runpy
 import traceback
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -20,8 +20,10 @@ from sottovoce.corpora.cohort import Participant
 from sottovoce.errors import SottovoceError
 from sottovoce.models.public import PublicWeights
 from sottovoce.models.voice import MODEL_BLOCKS, VoiceModel
-from sottovoce.study.schema import ModelSettings, Section
-from sottovoce.tasks import TASKS
+from sottovoce.study.schema import ModelSettings
+from sottovoce.study.section import Section
+from sottovoce.study.tasks import TaskSettings
+from sottovoce.tasks import TASKS, Attribute
 
 OBJECTIVES: dict[str, type["Objective"]] = {}
 
@@ -38,6 +40,8 @@ class Setup:
     frames: int
     columns: int
     public: PublicWeights
+    tasks: Mapping[str, TaskSettings] = field(default_factory=dict)
+    attributes: Sequence[Attribute] = ()
 
 
 @dataclass(frozen=True)
@@ -56,8 +60,8 @@ class Person:
     trait: Tensor  # (K, 64)
     code: Tensor  # (K, 32), rounded, with straight-through gradients
     state: Tensor  # (K, 32), before any sampling or rounding
-    logits: dict[str, Tensor]  # (K,) for each task of the model
-    labels: dict[str, Tensor]  # (K,) from 0 to 1, and 0 where not known
+    logits: dict[str, Tensor]  # (K,) for each task of the model; (K, classes) for a task of classes
+    labels: dict[str, Tensor]  # (K,) from 0 to 1, or a class's index; 0 where not known
     known: dict[str, Tensor]  # (K,) 1 where the label is known, else 0
     recording: Tensor  # (K,) which of this person's recordings
     visit: Tensor  # (K,) which of this person's sessions
@@ -71,7 +75,7 @@ class Person:
 
     def detached(self) -> "Person":
         """Return the same values, cut off from the model's gradient."""
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        values = {one.name: getattr(self, one.name) for one in fields(self)}
         cut: dict[str, Any] = {name: v.detach() for name, v in values.items() if isinstance(v, Tensor)}
         return replace(self, logits={task: v.detach() for task, v in self.logits.items()}, **cut)
 

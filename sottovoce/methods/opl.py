@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from sottovoce.methods.objective import Objective, Person, Settings, Setup
 from sottovoce.models.heads import TRAIT_VALUES
 from sottovoce.runtime.codes import STATE_VALUES
-from sottovoce.study.schema import Whole
+from sottovoce.study.section import Whole
 
 
 class OplSettings(Settings):

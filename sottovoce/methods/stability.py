@@ -9,7 +9,7 @@ from torch import Tensor
 from sottovoce.corpora.cohort import Participant
 from sottovoce.methods.objective import Objective, Person, Settings, Setup, masked_mean, unit_vectors
 from sottovoce.models.backbones.base import WIDTH
-from sottovoce.study.schema import Number
+from sottovoce.study.section import Number
 
 PROTOTYPES = 64
 

@@ -12,7 +12,7 @@ from torch.nn import functional
 from sottovoce.methods.objective import Objective, Person, Settings, Setup, masked_mean
 from sottovoce.models.backbones.base import WIDTH
 from sottovoce.models.heads import normed
-from sottovoce.study.schema import Number, Whole
+from sottovoce.study.section import Number, Whole
 
 
 class TmaeSettings(Settings):

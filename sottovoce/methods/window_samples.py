@@ -1,6 +1,6 @@
 """One person's windows, and the sample of them that a round trains on."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
@@ -16,7 +16,7 @@ from sottovoce.corpora.speech import Speaker
 from sottovoce.errors import SottovoceError
 from sottovoce.methods.disk_cache import DiskArray, DiskCache
 from sottovoce.methods.learner import Learner, detail_count
-from sottovoce.methods.objective import Objective, ParticipantAudio
+from sottovoce.methods.objective import ParticipantAudio
 from sottovoce.models.backbones.base import Backbone
 from sottovoce.models.inputs.base import Input
 from sottovoce.models.text import text_features
@@ -24,7 +24,7 @@ from sottovoce.privacy.randomness import generator_for
 from sottovoce.privacy.step import Tensors
 from sottovoce.runtime.heads import FUSION_SPANS
 from sottovoce.study.schema import Stage
-from sottovoce.tasks import TASK_RANGES
+from sottovoce.tasks import Task
 
 Rows = NDArray[np.int64]
 
@@ -120,7 +120,7 @@ _MOST_RUNS, _RUN = 32, 16
 
 def speech_windows(
     speaker: Speaker,
-    terms: Mapping[str, Objective],
+    learner: Learner,
     model_input: Input,
     front_end: FrontEnd,
     cache: FeatureCache,
@@ -147,12 +147,12 @@ def speech_windows(
 
     follows = (np.diff(recording, prepend=-1) == 0) & (np.diff(kept, prepend=0) == 1)
     return PersonWindows(
-        id=person.id, read=read, recording=recording, follows=follows, rows=_rows(person, terms, cache)
+        id=person.id, read=read, recording=recording, follows=follows, rows=_rows(person, learner, cache)
     )
 
 
 def text_windows(
-    person: Participant, terms: Mapping[str, Objective], model: str, cache: FeatureCache
+    person: Participant, learner: Learner, model: str, cache: FeatureCache
 ) -> PersonWindows | None:
     """Return a person's transcripts as windows of one frame, or ``None`` if they have none."""
     recordings = tuple(recording for recording in person.recordings if recording.transcript)
@@ -164,16 +164,16 @@ def text_windows(
         read=lambda rows: features[rows, None],
         recording=np.arange(len(recordings)),
         follows=np.zeros(len(recordings), bool),
-        rows=_rows(replace(person, recordings=recordings), terms, cache),
+        rows=_rows(replace(person, recordings=recordings), learner, cache),
     )
 
 
-def _rows(person: Participant, terms: Mapping[str, Objective], cache: FeatureCache) -> dict[str, np.ndarray]:
-    rows = {task: _labels(person.recordings, task) for task in TASK_RANGES}
+def _rows(person: Participant, learner: Learner, cache: FeatureCache) -> dict[str, np.ndarray]:
+    rows = {task.name: _labels(person.recordings, task) for task in learner.model.task_list}
     rows["visit"] = np.unique(
         [recording.session or "" for recording in person.recordings], return_inverse=True
     )[1]
-    for name, term in terms.items():
+    for name, term in learner.terms.items():
         facts = rows[f"facts/{name}"] = np.asarray(term.describe(ParticipantAudio(person, cache)), np.float32)
         if facts.ndim != 2 or len(facts) != len(person.recordings):
             raise SottovoceError(
@@ -182,6 +182,6 @@ def _rows(person: Participant, terms: Mapping[str, Objective], cache: FeatureCac
     return rows
 
 
-def _labels(recordings: Sequence[Recording], task: str) -> np.ndarray:
-    """From 0 to 1, and NaN where there is none."""
-    return np.array([getattr(recording, task) for recording in recordings], np.float32) / TASK_RANGES[task]
+def _labels(recordings: Sequence[Recording], task: Task) -> np.ndarray:
+    """From 0 to 1 or a class's index, and NaN where there is none."""
+    return task.share(np.array([recording.label(task.name) for recording in recordings], np.float32))

@@ -22,7 +22,7 @@ _UNSURE_PERCENTILE = 88
 def head_settings(model: VoiceModel, voting: Voting) -> HeadSettings:
     """Return how the runtime is to run this model."""
     return HeadSettings(
-        tasks=model.tasks,
+        task_list=model.task_list,
         state_bits=model.settings.state_bits,
         state_norm=model.settings.state_norm,
         fusion=model.settings.fusion,

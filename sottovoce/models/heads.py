@@ -1,7 +1,5 @@
 """The parts of the model that come after the encoder."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -11,7 +9,7 @@ from sottovoce.models.quantize import as_half, rounded_weight
 from sottovoce.runtime.codes import STATE_VALUES
 from sottovoce.runtime.heads import NORM_EPSILON
 from sottovoce.study.schema import ModelSettings
-from sottovoce.tasks import TASKS
+from sottovoce.tasks import BUILT_IN
 
 TRAIT_VALUES = 64
 # A bias moves a score less than 128 weights do, so it is stored small and scaled up to keep pace with them.
@@ -52,18 +50,21 @@ class TraitHead(nn.Linear):
 class StateHead(nn.Module):
     """32 values that are meant to hold how someone is, and little else.
 
-    A narrow code has one value for each task and zeros elsewhere, because spare values fill with
+    A narrow code has one value for each task or class, and zeros elsewhere, because spare values fill with
     identity. A shared code, as in the papers, gives all 32 to every task.
     """
 
     place: Tensor
 
-    def __init__(self, settings: ModelSettings, tasks: Sequence[str]) -> None:
+    def __init__(self, settings: ModelSettings, task_slots: dict[str, list[int]]) -> None:
         super().__init__()
         self._settings = settings
-        slots = {t: [TASKS.index(t)] for t in tasks} if settings.code == "narrow" else {}
+        slots = task_slots if settings.code == "narrow" else {}
         slots = slots or {"shared": list(range(STATE_VALUES))}
         self.rows = nn.ModuleDict({name: nn.Linear(WIDTH, len(taken)) for name, taken in slots.items()})
+        for name in self.rows.keys() - {"shared", *BUILT_IN}:  # under noise, a random start is never undone
+            for parameter in self.rows[name].parameters():
+                nn.init.zeros_(parameter)
         used = [slot for taken in slots.values() for slot in taken]
         self.register_buffer("place", torch.eye(STATE_VALUES)[used], persistent=False)
 
@@ -87,29 +88,29 @@ class StateHead(nn.Module):
 
 
 class TaskHead(nn.Module):
-    """From the state code to one logit: linear, plus a hidden layer where the study asks for one."""
+    """From the state code to a task's logits: linear, plus a hidden layer where the study asks for one."""
 
     reads: Tensor
 
-    def __init__(self, settings: ModelSettings, task: str) -> None:
+    def __init__(self, settings: ModelSettings, slots: list[int]) -> None:
         super().__init__()
         narrow = settings.code == "narrow"
-        reads = torch.eye(STATE_VALUES)[[TASKS.index(task)]] if narrow else torch.eye(STATE_VALUES)
+        reads = torch.eye(STATE_VALUES)[slots] if narrow else torch.eye(STATE_VALUES)
         self.register_buffer("reads", reads, persistent=False)
-        self.direct = nn.Linear(len(reads), 1)
+        self.direct = nn.Linear(len(reads), len(slots))
         nn.init.zeros_(self.direct.bias)
         if narrow:
-            nn.init.ones_(self.direct.weight)
+            nn.init.eye_(self.direct.weight)
         self.hidden = nn.Linear(len(reads), settings.head_width) if settings.head_width else None
-        self.out = nn.Linear(settings.head_width, 1) if settings.head_width else None
+        self.out = nn.Linear(settings.head_width, len(slots)) if settings.head_width else None
         if self.out:
             nn.init.zeros_(self.out.weight)
             nn.init.zeros_(self.out.bias)
 
     def forward(self, code: Tensor) -> Tensor:
-        """Return a logit for each code."""
+        """Return a logit for each code or, for a task of classes, a row of them."""
         inputs = code @ self.reads.T
         logit = self.direct(inputs)
         if self.hidden and self.out:
             logit = logit + self.out(self.hidden(inputs).relu())
-        return logit[..., 0]
+        return logit.squeeze(-1)

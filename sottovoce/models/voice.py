@@ -13,7 +13,7 @@ from sottovoce.models.fusion import Fusion
 from sottovoce.models.heads import Adapter, StateHead, TaskHead, TraitHead
 from sottovoce.models.quantize import rounded_state
 from sottovoce.study.schema import ModelSettings
-from sottovoce.tasks import TASK_RANGES
+from sottovoce.tasks import DataSpec, Task
 
 MODEL_BLOCKS = ("encoder", "adapter", "trait", "state", "fusion", "heads")
 
@@ -27,18 +27,30 @@ class Unchanged(Backbone):
 
 
 class VoiceModel(nn.Module):
-    """An encoder with its adapter, trait head, state head and a head for each task."""
+    """An encoder with its adapter, trait head, state head and a head for each of ``tasks``.
 
-    def __init__(self, encoder: Backbone, settings: ModelSettings, tasks: Sequence[str]) -> None:
+    Those are some of the study's ``declared`` tasks, whose order gives each its place in a narrow code.
+    """
+
+    def __init__(
+        self,
+        encoder: Backbone,
+        settings: ModelSettings,
+        tasks: Sequence[str],
+        declared: Sequence[Task] = DataSpec().tasks,
+    ) -> None:
         super().__init__()
         self.settings = settings
         self.tasks = tuple(tasks)
+        self.task_list = tuple(task for name in tasks for task in declared if task.name == name)
+        places = iter(range(sum(len(task.outputs) for task in declared)))
+        slots = {task.name: [next(places) for _ in task.outputs] for task in declared}
         self.encoder = encoder
         self.adapter = Adapter(settings.adapter_rank)
         self.trait = TraitHead()
-        self.state = StateHead(settings, tasks)
+        self.state = StateHead(settings, {task: slots[task] for task in tasks})
         self.fusion = Fusion() if settings.fusion else None
-        self.heads = nn.ModuleDict({task: TaskHead(settings, task) for task in tasks})
+        self.heads = nn.ModuleDict({task: TaskHead(settings, slots[task]) for task in tasks})
 
     def state_of(self, adapted: Tensor, follows: Tensor) -> Tensor:
         """Return the unrounded state of some windows, fused over time if the model does that."""
@@ -51,7 +63,14 @@ class VoiceModel(nn.Module):
         return rounded_state(state, self.settings.state_bits) if qat else state
 
     def forward(self, windows: Tensor) -> dict[str, Tensor]:
-        """Score the consecutive windows of one recording, for each task."""
+        """Score the consecutive windows of one recording: each task's outputs, before any calibration."""
         adapted = self.adapter(self.encoder(windows).embedding)
         code = self.code_of(self.state_of(adapted, torch.arange(len(windows)) > 0))
-        return {task: head(code).sigmoid() * TASK_RANGES[task] for task, head in self.heads.items()}
+        logits = {
+            task: self.heads[task.name](code).detach().reshape(len(code), -1) for task in self.task_list
+        }
+        return {
+            name: torch.from_numpy(column)
+            for task, values in logits.items()
+            for name, column in zip(task.outputs, task.scores(values.numpy()).T, strict=True)
+        }

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import IntEnum, StrEnum
 
 import numpy as np
 import safetensors.numpy
@@ -37,12 +37,20 @@ class RoundRequest:
     weights: Arrays
 
 
+class Purpose(StrEnum):
+    """Why a site is asked for histograms of scores."""
+
+    EVALUATION = "evaluation"  # of its held-out people
+    CALIBRATION = "calibration"  # of its training people
+
+
 @dataclass(frozen=True, kw_only=True)
 class EvaluationRequest:
-    """Asks for noised histograms of held-out scores. A weight's name starts with its member's and a slash."""
+    """Asks for noised histograms of scores. A weight's name starts with its member's and a slash."""
 
     study: str
     weights: Arrays
+    purpose: Purpose = Purpose.EVALUATION
 
 
 class Refusal(IntEnum):

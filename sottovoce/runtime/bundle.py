@@ -23,8 +23,10 @@ from sottovoce.runtime.card import model_card, publishable
 from sottovoce.runtime.heads import Heads, HeadSettings
 from sottovoce.runtime.litert import LiteEncoder
 from sottovoce.runtime.scorer import EnsembleMember, Scorer
+from sottovoce.stored import require_version
+from sottovoce.tasks import BUILT_IN, task_facts, task_from
 
-BUNDLE_VERSION = 1
+BUNDLE_VERSION = 2
 MODEL = "model.sottovoce"  # the name under which a study writes its bundle
 _FORMAT = "sottovoce-bundle"
 _MAX_UNPACKED_BYTES = 64_000_000
@@ -60,12 +62,15 @@ def bundle_bytes(
     about: dict[str, Any],
 ) -> bytes:
     """Pack trained models. ``privacy`` and ``about`` travel with them, so they hold public facts only."""
+    heads = {name: value for name, value in vars(settings).items() if name != "task_list"}
     manifest = {
         "format": _FORMAT,
-        "version": BUNDLE_VERSION,
+        # The first release runs the built-in tasks, though without their calibration, and refuses the rest.
+        "version": 1 if set(settings.tasks) <= BUILT_IN.keys() else BUNDLE_VERSION,
         "written_by": __version__,
         "front_end": asdict(front_end),
-        "heads": asdict(settings),
+        "heads": {"tasks": settings.tasks, **heads},
+        "tasks": [task_facts(task) for task in settings.task_list],
         "voters": len(stored),
         "privacy": privacy,
         "about": publishable(privacy, about),
@@ -118,23 +123,20 @@ def read_bundle(file: io.BufferedIOBase, name: str) -> Bundle:
 
 
 def _unpacked(archive: zipfile.ZipFile, name: str, digest: str) -> Bundle:
-    if sum(member.file_size for member in archive.infolist()) > _MAX_UNPACKED_BYTES:
-        raise ValueError("too large for a model")
-    manifest = json.loads(archive.read("manifest.json"))
+    files = _members(archive)
+    manifest = json.loads(files["manifest.json"])
     if manifest["format"] != _FORMAT or manifest["voters"] < 1:
         raise ValueError("another format")
-    if manifest["version"] != BUNDLE_VERSION:
-        raise SottovoceError(
-            f"{name}: has format version {manifest['version']}, and this Sottovoce reads version "
-            f"{BUNDLE_VERSION}. Upgrade Sottovoce."
-        )
+    require_version(manifest["version"], BUNDLE_VERSION, name)
     front_end = FrontEnd(**manifest["front_end"])
-    settings = HeadSettings(**manifest["heads"] | {"tasks": tuple(manifest["heads"]["tasks"])})
-    known, members = safetensors.load(archive.read("known.safetensors")), []
+    names = manifest["heads"].pop("tasks")
+    tasks = map(task_from, manifest["tasks"]) if "tasks" in manifest else map(BUILT_IN.__getitem__, names)
+    settings = HeadSettings(task_list=tuple(tasks), **manifest["heads"])
+    known, members = safetensors.load(files["known.safetensors"]), []
     encoders = hashlib.sha256(json.dumps(manifest["front_end"], sort_keys=True).encode())
     for index in range(manifest["voters"]):
-        heads = Heads(safetensors.load(archive.read(f"heads-{index}.safetensors")), settings)
-        encoders.update(encoder := archive.read(f"encoder-{index}.tflite"))
+        heads = Heads(safetensors.load(files[f"heads-{index}.safetensors"]), settings)
+        encoders.update(encoder := files[f"encoder-{index}.tflite"])
         member = EnsembleMember(LiteEncoder(encoder), heads)
         # The heads start from the stored embedding, since a last-bit difference could flip a rounded code.
         embedding = known[f"embedding-{index}"]
@@ -154,6 +156,19 @@ def _unpacked(archive: zipfile.ZipFile, name: str, digest: str) -> Bundle:
         digest=digest,
         encoder_digest=encoders.hexdigest(),
     )
+
+
+def _members(archive: zipfile.ZipFile) -> dict[str, bytes]:
+    """Count the bytes as they unpack, since the zip's directory may understate them."""
+    files, left = {}, _MAX_UNPACKED_BYTES
+    for entry in archive.infolist():
+        if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # others unpack unbounded
+            raise ValueError("another compression")
+        with archive.open(entry) as file:
+            files[entry.filename] = file.read(left + 1)
+        if (left := left - len(files[entry.filename])) < 0:
+            raise ValueError("too large for a model")
+    return files
 
 
 def _test_sound() -> np.ndarray:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sottovoce.runtime.heads import HeadSettings
-from sottovoce.tasks import TASK_RANGES
+from sottovoce.tasks import Task
 
 _Facts = Mapping[str, Any]
 
@@ -15,6 +15,7 @@ _USE = (
     "`sottovoce evaluate`. Do not use it to decide anyone's care, work or insurance, or on someone who has "
     "not agreed to it."
 )
+_FIGURES = {"auc": "AUC", "sensitivity": "Sensitivity", "specificity": "Specificity", "macro_f1": "Macro-F1"}
 _LEAKAGE = (
     "What a score or state code reveals about whoever is speaking can only be measured, and it grows with "
     "the time that someone is observed. The trait vector is a biometric."
@@ -50,13 +51,18 @@ def model_card(privacy: _Facts, about: _Facts, settings: HeadSettings) -> str:
 def _model(about: _Facts, settings: HeadSettings) -> list[str]:
     model = about.get("model", {})
     facts = {
-        "Scores": ", ".join(f"{task} (0 to {TASK_RANGES[task]:g})" for task in settings.tasks),
+        **{f"Score of {task.name}": _task(task) for task in settings.task_list},
         "Backbone": model.get("backbone"),
         "Weights trained at the sites": model.get("trained_weights"),
         "Objectives": ", ".join(model.get("objectives", ())),
         **{kind.capitalize(): name for kind, name in model.get("sources", {}).items()},
     }
     return ["\n".join(f"- {name}: {_plain(value)}" for name, value in facts.items() if value)]
+
+
+def _task(task: Task) -> str:
+    call = "the highest is the call" if len(task.outputs) > 1 else f"positive above {task.threshold:.3g}"
+    return f"{task.described()}; {'calibrated' if task.calibration else 'not calibrated'}; {call}"
 
 
 def _training(privacy: _Facts, about: _Facts) -> list[str]:
@@ -70,17 +76,26 @@ def _performance(results: _Facts) -> list[str]:
     if not results:
         return ["No figure is given. Exact figures on held-out people are not private, so a bundle has none."]
     rows = [
-        f"| {task} | {result['people']} | {_figure(result['figures']['auc'])} | "
-        f"{_figure(result['figures']['macro_f1'])} |"
+        " | ".join(
+            ["", task, str(result["people"]), *(_figure(result["figures"].get(f)) for f in _FIGURES), ""]
+        ).strip()
         for task, result in results.items()
     ]
     return [
         "From the sites' noised histograms of held-out people, with 95% intervals.",
-        "\n".join(["| Task | People, about | AUC | Macro-F1 |", "|---|---|---|---|", *rows]),
+        "\n".join(
+            [
+                f"| Task | People, about | {' | '.join(_FIGURES.values())} |",
+                "|---" * (2 + len(_FIGURES)) + "|",
+                *rows,
+            ]
+        ),
     ]
 
 
-def _figure(figure: _Facts) -> str:
+def _figure(figure: _Facts | None) -> str:
+    if figure is None:
+        return "-"
     return (
         "not measurable"
         if figure["value"] is None

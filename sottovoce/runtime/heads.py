@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from sottovoce.audio.frontend import Floats
 from sottovoce.runtime import codes
-from sottovoce.tasks import TASK_RANGES
+from sottovoce.tasks import Task
 
 FUSION_SPANS = (1, 3, 16)  # consecutive windows
 FUSION_HEADS = 4
@@ -20,7 +20,7 @@ _WIDER_BITS = 6
 class HeadSettings:
     """How to run a model's tensors. A bundle stores these."""
 
-    tasks: tuple[str, ...]
+    task_list: tuple[Task, ...]
     state_bits: int
     state_norm: bool
     fusion: bool
@@ -28,13 +28,18 @@ class HeadSettings:
     trait_noise: float
     voting: Literal["mean", "majority"]
 
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        """The tasks' names."""
+        return tuple(task.name for task in self.task_list)
+
 
 @dataclass(frozen=True, eq=False)
 class Reading:
     """What one model makes of consecutive windows."""
 
     codes: NDArray[np.int8]  # (windows, 32), always within INT4
-    scores: dict[str, Floats]
+    scores: dict[str, Floats]  # by the name of each task's output, before any calibration
 
 
 class Heads:
@@ -55,11 +60,15 @@ class Heads:
         bits, state = self._settings.state_bits, self._state(embeddings)
         if self._settings.fusion:
             state = self._fused(state)
-        heard = codes.quantized_state(state, bits)
+        code = codes.quantized_state(state, bits)
         if self._settings.dynamic_precision:
             unsure = self.uncertainty(embeddings) > self._tensors["precision.threshold"]
-            heard[unsure] = codes.quantized_state(state[unsure], _WIDER_BITS)
-        scores = {task: self._score(task, heard) for task in self._settings.tasks}
+            code[unsure] = codes.quantized_state(state[unsure], _WIDER_BITS)
+        scores = {
+            name: column
+            for task in self._settings.task_list
+            for name, column in zip(task.outputs, task.scores(self._logits(task.name, code)).T, strict=True)
+        }
         return Reading(codes.state_levels(state, min(bits, 4)), scores)
 
     def traits(self, embeddings: Floats) -> NDArray[np.float16]:
@@ -100,12 +109,12 @@ class Heads:
         change = self._linear("fusion.out", mixed.reshape(len(state), -1))
         return scales.mean(axis=1) + change * self._tensors["state.live"]
 
-    def _score(self, task: str, heard: Floats) -> Floats:
-        logit = self._linear(f"heads.{task}.direct", heard)
+    def _logits(self, task: str, code: Floats) -> Floats:
+        logit = self._linear(f"heads.{task}.direct", code)
         if f"heads.{task}.hidden.weight" in self._tensors:
-            hidden = np.maximum(self._linear(f"heads.{task}.hidden", heard), 0)
+            hidden = np.maximum(self._linear(f"heads.{task}.hidden", code), 0)
             logit = logit + self._linear(f"heads.{task}.out", hidden)
-        return TASK_RANGES[task] * (1 + np.tanh(logit[:, 0] / 2)) / 2
+        return logit
 
 
 def _normed(values: Floats) -> Floats:

@@ -1,7 +1,8 @@
 """From a recording's features to its scores, by one model or a vote among several."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from sottovoce.audio.frontend import Floats, FrontEnd
 from sottovoce.audio.windows import cut, levelled, window_starts
 from sottovoce.runtime.heads import Heads, HeadSettings, Reading
+from sottovoce.tasks import Numbers, Task
 
 _WINDOWS_AT_ONCE = 64
 
@@ -23,23 +25,13 @@ class EnsembleMember:
 
 @dataclass(frozen=True, eq=False)
 class Scored:
-    """One recording's result. Without speech it has no windows and no scores."""
+    """One recording's result. Scores go by the names of the tasks' outputs. Without speech there are none."""
 
     starts: NDArray[np.floating]  # seconds
     codes: NDArray[np.int8]  # the first member's
     window_scores: dict[str, Floats]
     votes: dict[str, list[float]]  # a score from each member
     scores: dict[str, float]
-
-
-def combined(scores: NDArray[np.floating], task: str, rule: str) -> NDArray[np.floating]:
-    """Join scores along the first axis: by their mean, or for a majority by the share that say depressed.
-
-    A share above one half is a majority. Agitation is a degree, so its majority is the median.
-    """
-    if rule == "mean":
-        return scores.mean(axis=0)
-    return (scores > 0.5).mean(axis=0) if task == "depression" else np.median(scores, axis=0)
 
 
 class Scorer:
@@ -62,16 +54,28 @@ class Scorer:
         starts = window_starts(voiced, self.front_end)
         if not len(starts):
             return Scored(np.empty(0), np.empty((0, 0), np.int8), {}, {}, {})
-        readings, rule = self.read(self.embed(frames, starts)), self.settings.voting
-        each = {task: np.array([r.scores[task] for r in readings]) for task in self.settings.tasks}
-        votes = {task: combined(scores.T, task, rule) for task, scores in each.items()}
+        readings = self.read(self.embed(frames, starts))
+        each = {name: np.array([r.scores[name] for r in readings]) for name in readings[0].scores}
+        votes = self.votes(each)
         return Scored(
             starts=starts * self.front_end.hop_seconds,
             codes=readings[0].codes,
-            window_scores={task: scores.mean(axis=0) for task, scores in each.items()},
-            votes={task: scores.tolist() for task, scores in votes.items()},
-            scores={task: verdict(scores, task, rule) for task, scores in votes.items()},
+            window_scores=self._by_task(each, lambda task, scores: task.calibrated(scores.mean(axis=0))),
+            votes={name: scores.tolist() for name, scores in votes.items()},
+            scores=self.verdict(votes),
         )
+
+    def votes(self, window_scores: Mapping[str, Numbers]) -> dict[str, Numbers]:
+        """Join each output's (members, windows) scores into one a member, before any calibration."""
+        return self._by_task(window_scores, lambda task, scores: self._joined(task, scores.swapaxes(0, 1)))
+
+    def verdict(self, votes: Mapping[str, Numbers]) -> dict[str, float]:
+        """Join the members' scores for one recording, and calibrate them. A lone member is no ensemble."""
+
+        def joined(task: Task, scores: Numbers) -> Numbers:
+            return task.calibrated(scores[0] if len(scores) == 1 else self._joined(task, scores))
+
+        return {name: float(score) for name, score in self._by_task(votes, joined).items()}
 
     def embed(self, frames: Floats, starts: NDArray[np.int64]) -> Floats:
         """Return the encoders' outputs for at least one window, as (members, windows, 128)."""
@@ -86,7 +90,15 @@ class Scorer:
         """Return what each member's heads make of its own encoder's outputs."""
         return [member.heads.read(rows) for member, rows in zip(self.members, embeddings, strict=True)]
 
+    def _joined(self, task: Task, scores: Numbers) -> Numbers:
+        return scores.mean(axis=0) if self.settings.voting == "mean" else task.majority(scores)
 
-def verdict(votes: NDArray[np.floating], task: str, rule: str) -> float:
-    """Join the members' scores for one recording. A lone member's score stands as it is."""
-    return float(votes[0] if len(votes) == 1 else combined(votes, task, rule))
+    def _by_task(
+        self, scores: Mapping[str, Numbers], change: Callable[[Task, Numbers], Numbers]
+    ) -> dict[str, Any]:
+        """Apply a function to each task's outputs, stacked along a last axis."""
+        changed: dict[str, Any] = {}
+        for task in self.settings.task_list:
+            together = change(task, np.stack([scores[name] for name in task.outputs], axis=-1))
+            changed |= zip(task.outputs, np.moveaxis(together, -1, 0), strict=True)
+        return changed

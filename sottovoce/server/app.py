@@ -9,17 +9,26 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from sottovoce.errors import SottovoceError
+from sottovoce.evaluation.calibration import calibration_arrays
 from sottovoce.methods.build import build_learners
 from sottovoce.methods.learner import Learner
 from sottovoce.models.voice import VoiceModel
 from sottovoce.progress import Progress
-from sottovoce.protocol.messages import Arrays, EvaluationRequest, RoundRequest, ensemble_weights, under
+from sottovoce.protocol.messages import (
+    Arrays,
+    EvaluationRequest,
+    Purpose,
+    RoundRequest,
+    ensemble_weights,
+    under,
+)
 from sottovoce.server.checkpoints import NOT_KEPT, Checkpoint, CheckpointFile
+from sottovoce.server.histograms import Histograms
 from sottovoce.server.participation import Participation
-from sottovoce.server.private_evaluation import believed_histograms, private_results
 from sottovoce.server.transport import Transport
 from sottovoce.strategies import aggregation_for
 from sottovoce.strategies.optimizer import ServerOptimizer
+from sottovoce.strategies.plan import histogram_parts
 from sottovoce.study.schema import StageRun, Study
 
 
@@ -60,7 +69,7 @@ class _Run:
         self, study: Study, sites: Participation, checkpoints: CheckpointFile, progress: Progress
     ) -> None:
         self._study, self._sites, self._checkpoints, self._progress = study, sites, checkpoints, progress
-        self._at = sites.convene(study.digest(), checkpoints.load(study))
+        self._at = sites.convene(study, checkpoints.load(study))
         checkpoints.save(self._at)  # whoever is asked from here on may spend, and must be in the statement
 
     def train(self) -> Trained:
@@ -74,7 +83,13 @@ class _Run:
             at.stage_run, at.round = at.stage_run + 1, 0
         self._refuse_if_untrained()
         models, seeds = [learner.model for learner in learners], self._study.voting.seeds
-        return Trained(models[:seeds], models[seeds:], at, self._evaluate(learners[:seeds]))
+        tasks = self._histograms(Purpose.CALIBRATION, learners[:seeds]).calibrated(
+            models[0].task_list, at.histograms
+        )
+        for model in models:
+            model.task_list = tasks
+        results = self._histograms(Purpose.EVALUATION, learners[:seeds]).results(tasks, at.histograms)
+        return Trained(models[:seeds], models[seeds:], at, results)
 
     def _refuse_if_untrained(self) -> None:
         """A quorum can hold without the only site that has a task, or with sites that have only spent."""
@@ -87,19 +102,19 @@ class _Run:
         if idle := [task for task in at.tasks if task not in learnt]:
             raise SottovoceError(f"No site that has {' or '.join(idle)} labels was in any round, {cure}")
 
-    def _evaluate(self, learners: Sequence[Learner]) -> dict[str, Any]:
+    def _histograms(self, purpose: Purpose, learners: Sequence[Learner]) -> Histograms:
+        """Ask for them once. The checkpoint keeps them, so that a resumed run does not draw them again."""
         study, at = self._study, self._at
-        if not study.privacy.private_evaluation:
-            return {}
-        if not at.histograms:
+        release = Histograms(study, purpose, [card for card in at.cards if card.tasks])
+        if purpose in histogram_parts(study) and not at.holds(purpose):
             weights = ensemble_weights([learner.arrays(study.stages) for learner in learners])
-            replies = self._sites.evaluations(
-                [card.name for card in at.cards if card.tasks],
-                EvaluationRequest(study=at.study, weights=weights),
-            )
-            at.histograms = believed_histograms(study, at.cards, replies, self._progress.warn)
+            if purpose is Purpose.EVALUATION and study.privacy.calibration:
+                weights |= calibration_arrays(learners[0].model.task_list)
+            request = EvaluationRequest(study=at.study, weights=weights, purpose=purpose)
+            replies = self._sites.evaluations([card.name for card in release.cards], request)
+            at.histograms |= release.believed(replies, self._progress.warn)
             self._checkpoints.save(at)
-        return private_results(study, at.cards, at.histograms)
+        return release
 
     def _train_stage(self, stage_run: StageRun, learner: Learner) -> Arrays:
         stage, at, aggregation = stage_run.stage, self._at, aggregation_for(self._study, self._at.stage_run)

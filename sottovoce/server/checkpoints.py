@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from sottovoce.errors import SottovoceError
-from sottovoce.protocol.messages import SiteCard
+from sottovoce.protocol.messages import Purpose, SiteCard
 from sottovoce.stored import Format
 from sottovoce.study.schema import Study
 
@@ -32,6 +32,10 @@ class Checkpoint:
     finished: dict[str, np.ndarray] = field(default_factory=dict)  # the weights of earlier stage runs
     optimizer: dict[str, np.ndarray] = field(default_factory=dict)
     histograms: dict[str, np.ndarray] = field(default_factory=dict)  # so that none is released twice
+
+    def holds(self, purpose: Purpose) -> bool:
+        """Say whether these histograms have come."""
+        return any(name.startswith(f"{purpose}/") for name in self.histograms)
 
     def rounds_done(self, study: Study) -> list[int]:
         """Return the finished rounds of each stage run so far."""

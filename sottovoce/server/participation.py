@@ -11,6 +11,7 @@ from sottovoce.server.progress import StudyProgress
 from sottovoce.server.roster import Roster
 from sottovoce.server.transport import Absence, NetworkTransport, Transport
 from sottovoce.strategies.plan import study_tasks
+from sottovoce.study.schema import Study
 
 ReplyChecks = Mapping[str, Callable[[Arrays], str | None]]  # for each site to ask, why a reply is not honest
 
@@ -23,12 +24,12 @@ class Participation:
         self._progress = progress
         self._complaints: set[str] = set()
 
-    def convene(self, study: str, earlier: Checkpoint | None) -> Checkpoint:
-        """Call the roll for the study with this digest, and return where the run starts."""
-        cards = self._transport.roll_call(self._progress.warn)
+    def convene(self, study: Study, earlier: Checkpoint | None) -> Checkpoint:
+        """Call the roll for a study, and return where the run starts."""
+        cards = self._transport.roll_call(study.task_names, self._progress.warn)
         if earlier and earlier.cards != cards:
             raise SottovoceError("The checkpoint was made with other sites or people. Start the run afresh.")
-        return earlier or Checkpoint(study=study, tasks=study_tasks(cards), cards=cards)
+        return earlier or Checkpoint(study=study.digest(), tasks=study_tasks(study, cards), cards=cards)
 
     def gradients(self, request: RoundRequest, checks: ReplyChecks) -> dict[str, Arrays]:
         """Return the replies to a round that could be honest."""
@@ -81,10 +82,10 @@ class Quorum(Participation):
         super().__init__(transport, progress)
         self._sites, self._roster, self._status, self._rules = transport, roster, progress, progress.job.rules
 
-    def convene(self, study: str, earlier: Checkpoint | None) -> Checkpoint:
+    def convene(self, study: Study, earlier: Checkpoint | None) -> Checkpoint:
         """Wait for the sites to approve. A run that goes on keeps its sites, and takes in new ones."""
+        self._sites.tasks = earlier.tasks if earlier else study.task_names
         if earlier:
-            self._sites.tasks = earlier.tasks
             known = {card.name: card for card in earlier.cards}
             known |= self._roll_call(study, min(self._rules.wait_seconds, _RECONNECT_SECONDS), set(known))
             earlier.cards = [known[name] for name in sorted(known)]
@@ -113,14 +114,14 @@ class Quorum(Participation):
 
     def evaluations(self, sites: Sequence[str], request: EvaluationRequest) -> Mapping[str, Arrays | str]:
         """Return each site's histograms. The model is made by now, so it waits for no quorum."""
-        self._status.say("Evaluating on the sites' held-out people.")
+        self._status.say(f"Asking the sites for histograms of scores, for {request.purpose}.")
         return super().evaluations(sites, request)
 
     def reached(self, checkpoint: Checkpoint) -> None:
         """Log and show a finished round."""
         self._status.reached(checkpoint)
 
-    def _opening(self, study: str) -> Checkpoint:
+    def _opening(self, study: Study) -> Checkpoint:
         cards = self._roll_call(study, self._rules.wait_seconds, None)
         if len(cards) < self._rules.quorum:
             absent = {site: why for site, why in self._status.standings.items() if site not in cards}
@@ -128,16 +129,16 @@ class Quorum(Participation):
                 f"Too few sites: {len(cards)} ready, and the quorum is {self._rules.quorum}. "
                 f"{_reasons(absent)} {_RESUME}"
             )
-        if not (tasks := study_tasks(cards.values())):
+        if not (tasks := study_tasks(study, cards.values())):
             raise SottovoceError(
                 "No site declares a task, so there is nothing to learn. Invite one that does."
             )
         if tasks != self._sites.tasks:  # the sites got ready for a model with every head
             self._sites.tasks = tasks
             self._sites.cards(list(cards), study)
-        return Checkpoint(study=study, tasks=tasks, cards=[cards[name] for name in sorted(cards)])
+        return Checkpoint(study=study.digest(), tasks=tasks, cards=[cards[name] for name in sorted(cards)])
 
-    def _roll_call(self, study: str, seconds: float, awaited: set[str] | None) -> dict[str, SiteCard]:
+    def _roll_call(self, study: Study, seconds: float, awaited: set[str] | None) -> dict[str, SiteCard]:
         """Ask until each awaited site is ready or has said no. By default that is every site."""
         cards: dict[str, SiteCard] = {}
         self._status.say("Calling the sites. Each first reads its recordings, which can take a while.")

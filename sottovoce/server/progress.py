@@ -90,12 +90,13 @@ class StudyProgress(Progress):
         self._show(checkpoint)
 
     def _show(self, checkpoint: Checkpoint) -> None:
-        releases = releases_of(self._study)
+        releases, runs = releases_of(self._study), len(self._study.stage_runs())
         made = [
             *releases[: checkpoint.stage_run],
             replace(releases[checkpoint.stage_run], steps=checkpoint.round),
         ]
-        done, total = (sum(release.steps for release in some) for some in (made, releases))
+        done, total = (sum(release.steps for release in some) for some in (made, releases[:runs]))
+        made += releases[runs:] if done == total else ()  # any calibration follows at once
         # Sampled rounds take seconds to account for, so they are shown at the study's whole cost.
         exact = all(release.sample_rate == 1 for release in releases)
         spent = epsilon_of(made, self._study.privacy.delta) if exact else self._study.privacy.epsilon

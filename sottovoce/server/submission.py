@@ -10,9 +10,9 @@ from sottovoce.models.public import public_weights
 from sottovoce.protocol.sites import MAX_MESSAGE_BYTES, Offer, is_hash
 from sottovoce.server.folder import CoordinatorFolder
 from sottovoce.server.study_queue import Job, Rules, StudyQueue
+from sottovoce.strategies.plan import histogram_parts
 from sottovoce.study.faults import SettingError, validated
 from sottovoce.study.schema import Study
-from sottovoce.tasks import TASKS
 
 
 def submit(folder: CoordinatorFolder, study: Study, rules: Rules) -> Offer:
@@ -56,9 +56,9 @@ def study_of(folder: CoordinatorFolder, job: Job) -> Study:
 
 
 def _largest_message(study: Study) -> int:
-    learners = build_learners(study, TASKS)
+    learners = build_learners(study, study.task_names)
     sizes = [
         sum(weight.nbytes for weight in learner.weights(study.stages_of(member)).values())
         for member, learner in enumerate(learners)
     ]
-    return sum(sizes) if study.privacy.private_evaluation else max(sizes)
+    return sum(sizes) if histogram_parts(study) else max(sizes)

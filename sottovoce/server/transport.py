@@ -13,13 +13,14 @@ from sottovoce.protocol.messages import (
     PACKED,
     Arrays,
     EvaluationRequest,
+    Purpose,
     Refusal,
     RoundRequest,
     SiteCard,
     packed,
     unpacked,
 )
-from sottovoce.tasks import TASKS
+from sottovoce.study.schema import Study
 
 _LARGEST_SITE = 10**7
 _EXPIRED = (ErrorCode.MESSAGE_UNAVAILABLE, ErrorCode.REPLY_MESSAGE_UNAVAILABLE)
@@ -39,7 +40,7 @@ class Transport:
         self._deadline_seconds = deadline_seconds
         self._nodes: Mapping[str, int] = {}
 
-    def roll_call(self, warn: Callable[[str], None]) -> list[SiteCard]:
+    def roll_call(self, tasks: Sequence[str], warn: Callable[[str], None]) -> list[SiteCard]:
         """Ask every site what it declares. One that declines is left out, with a warning."""
         questions = {node: RecordDict() for node in self._grid.get_node_ids()}
         cards, nodes = [], {}
@@ -48,7 +49,7 @@ class Transport:
             if absence := _absence(replies.get(node)):
                 warn(f"Node {node} takes no part: {absence}.")
                 continue
-            card = _card(replies[node])
+            card = _card(replies[node], tasks)
             if card is None or card.name in nodes:
                 raise SottovoceError(
                     f"Node {node} did not declare a name of its own, a size and known tasks."
@@ -68,6 +69,8 @@ class Transport:
         constants[PACKED] = packed(request.weights)
         if isinstance(request, RoundRequest):
             constants["leg"], constants["round"], kind = request.stage_run, request.round, MessageType.TRAIN
+        elif request.purpose is not Purpose.EVALUATION:
+            constants["purpose"] = request.purpose.value
         replies = self._to_sites(sites, RecordDict({CONSTANTS: constants}), kind)
         return {
             site: reply if isinstance(reply, Absence) else _arrays(reply) for site, reply in replies.items()
@@ -101,16 +104,16 @@ class NetworkTransport(Transport):
     def __init__(self, grid: Grid, deadline_seconds: float, nodes: Callable[[], Mapping[str, int]]) -> None:
         super().__init__(grid, deadline_seconds)
         self._enrolled = nodes
-        self.tasks: tuple[str, ...] = TASKS
+        self.tasks: tuple[str, ...] = ()
 
-    def cards(self, sites: Sequence[str], study: str) -> dict[str, SiteCard | Absence]:
+    def cards(self, sites: Sequence[str], study: Study) -> dict[str, SiteCard | Absence]:
         """Have these sites get ready for a study, and return what each declares."""
-        content = RecordDict({CONSTANTS: self._constants(study)})
+        content = RecordDict({CONSTANTS: self._constants(study.digest())})
         cards: dict[str, SiteCard | Absence] = {}
         for site, reply in self._to_sites(sites, content, MessageType.QUERY).items():
             if isinstance(reply, Absence):
                 cards[site] = reply
-            elif card := _card(reply):
+            elif card := _card(reply, study.task_names):
                 cards[site] = replace(card, name=site)
             else:
                 cards[site] = Absence("it did not declare a size and known tasks")
@@ -124,11 +127,11 @@ class NetworkTransport(Transport):
         return super()._to_sites(sites, content, kind)
 
 
-def _card(reply: Message) -> SiteCard | None:
+def _card(reply: Message, allowed: Sequence[str]) -> SiteCard | None:
     declared = dict(reply.content.config_records.get(CONSTANTS, {}))
     name, size, tasks = (declared.get(key) for key in ("name", "size", "tasks"))
     if isinstance(name, str) and type(size) is int and 0 < size <= _LARGEST_SITE and isinstance(tasks, list):
-        known = tuple(task for task in TASKS if task in tasks)
+        known = tuple(task for task in allowed if task in tasks)
         return SiteCard(name=name, size=size, tasks=known) if len(known) == len(tasks) else None
     return None
 

@@ -25,7 +25,7 @@ from sottovoce.models.voice import VoiceModel
 from sottovoce.progress import Progress
 from sottovoce.protocol.messages import Arrays
 from sottovoce.runtime.heads import Heads
-from sottovoce.runtime.scorer import EnsembleMember, Scorer, verdict
+from sottovoce.runtime.scorer import EnsembleMember, Scorer
 from sottovoce.server.app import Trained
 from sottovoce.simulations.partition import Enrolled, pooled
 from sottovoce.simulations.training import train
@@ -132,7 +132,8 @@ class Assessor:
             return self.dataset.outputs(device_scorer(study, trained.speech), self.dataset.everyone)
 
         return [
-            outputs(site) if site.card.tasks else None for site in (pooled(self.enrolled), *self._apart())
+            outputs(site) if site.card.tasks else None
+            for site in (pooled(self.study, self.enrolled), *self._apart())
         ]
 
     def _apart(self) -> Sequence[Enrolled]:
@@ -148,7 +149,10 @@ class Assessor:
             if transcript := evaluation.dataset.recordings[row].transcript:
                 features = torch.from_numpy(text_features(voting.text_model, [transcript]))[None]
                 texts = [model(features) for model in self.trained.text]
-                for task, votes in evaluation.outputs.votes.items():
-                    everyone = np.append(votes[row], [float(text[task]) for text in texts])
-                    scores[task][row] = verdict(everyone, task, voting.rule)
+                everyone = {
+                    name: np.append(votes[row], [float(text[name]) for text in texts])
+                    for name, votes in evaluation.outputs.votes.items()
+                }
+                for name, score in self.scorer.verdict(everyone).items():
+                    scores[name][row] = score
         return scores

@@ -105,10 +105,16 @@ class Enrolled:
 
     @classmethod
     def of(
-        cls, name: str, training: list[Speaker], held_out: list[Speaker], *, simulated: bool = True
+        cls,
+        study: Study,
+        name: str,
+        training: list[Speaker],
+        held_out: list[Speaker],
+        *,
+        simulated: bool = True,
     ) -> "Enrolled":
         """Return a site that declares the size and the tasks of its training people."""
-        tasks = labelled_tasks([speaker.participant for speaker in training])
+        tasks = labelled_tasks([speaker.participant for speaker in training], study.task_names)
         card = SiteCard(name=name, size=len(training), tasks=tasks)
         return cls(card=card, simulated=simulated, training=training, held_out=held_out)
 
@@ -123,6 +129,7 @@ def enrol(
     refuse_unfit(silos, study, learner)
     sites = [
         Enrolled.of(
+            study,
             silo.name,
             [entries[person] for person in silo.training],
             [entries[person] for person in silo.held_out],
@@ -133,14 +140,14 @@ def enrol(
     return sites, skipped
 
 
-def pooled(sites: Sequence[Enrolled]) -> Enrolled:
+def pooled(study: Study, sites: Sequence[Enrolled]) -> Enrolled:
     """Return one site with every site's training people. Two sites may use one id for different people."""
     everyone = [
         replace(speaker, participant=replace(speaker.participant, id=f"{index} {speaker.participant.id}"))
         for index, site in enumerate(sites)
         for speaker in site.training
     ]
-    return Enrolled.of("the pooled sites", everyone, [])
+    return Enrolled.of(study, "the pooled sites", everyone, [])
 
 
 def idle_warnings(sites: Sequence[Enrolled], study: Study, learner: Learner) -> list[str]:
@@ -160,8 +167,10 @@ def refuse_unfit(silos: Sequence[Silo], study: Study, learner: Learner) -> None:
     """Raise if the study needs something that these people lack."""
     for silo in silos:
         refuse_if_lacking(study, learner, silo.name, silo.training)
-    if not any(labelled_tasks(silo.training) for silo in silos):
+    if not any(labelled_tasks(silo.training, study.task_names) for silo in silos):
+        columns = " or ".join(task.column for task in study.task_list)
+        usual = "Add a column named agitation (0-4), depression (0 or 1) or phq8, or a study's tasks."
         raise SottovoceError(
             "No training recording has a label, so there is no task to learn. "
-            "Add a column named agitation (0-4), depression (0 or 1) or phq8."
+            + (f"Fill in {columns}." if study.tasks else usual)
         )

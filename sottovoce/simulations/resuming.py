@@ -21,7 +21,7 @@ from sottovoce.privacy.budget import Charge
 from sottovoce.progress import Progress
 from sottovoce.server.checkpoints import CHECKPOINT, NOT_KEPT, Checkpoint, CheckpointFile
 from sottovoce.simulations.partition import Enrolled
-from sottovoce.strategies.plan import charges_of
+from sottovoce.strategies.plan import charges_of, histogram_parts
 from sottovoce.study.schema import Study
 
 _FIRST_RELEASES = "[0-9a-f]" * 32  # its folders' names; today's are longer
@@ -61,9 +61,11 @@ def already_spent(study: Study, at: Checkpoint | None) -> Counter[Charge]:
 
     Replies that a kill cut short were never used, and went with their throwaway ledgers.
     """
-    if at and at.histograms:
-        return Counter(charges_of(study))
-    return +Counter(dict(zip(charges_of(study), at.rounds_done(study) if at else (), strict=False)))
+    if at is None:
+        return Counter()
+    charges = list(charges_of(study))
+    drawn = [charges[part] for purpose, part in histogram_parts(study).items() if at.holds(purpose)]
+    return +Counter(dict(zip(charges, at.rounds_done(study), strict=False))) + Counter(drawn)
 
 
 def run_name(study: Study, sites: Sequence[Enrolled]) -> str:

@@ -1,5 +1,6 @@
 """The main job: corpora and a study in, a bundle and a report out."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -29,7 +30,6 @@ from sottovoce.simulations.resuming import kept_until_done
 from sottovoce.simulations.training import train
 from sottovoce.strategies.plan import study_tasks
 from sottovoce.study.schema import Study
-from sottovoce.tasks import TASKS
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def simulation(
     ``retrain_baselines`` runs the study again without DP, pooled and at each site alone, for the report.
     """
     log, cache = Recorder(progress), FeatureCache()
-    learner = build_learner(study, TASKS)
+    learner = build_learner(study, study.task_names)
     _announce(study, cohorts, learner, log)
     enrolled, skipped = enrol(cohorts, study, learner, cache, log)
     for warning in idle_warnings(enrolled, study, learner):
@@ -74,7 +74,7 @@ def simulation(
     with kept_until_done(cache.unfinished, study, enrolled, log, resume=resume) as kept:
         trained, privacy = train(study, enrolled, cache, log, on_round, engine=engine, checkpoints=kept)
         synthetic = any(cohort.synthetic for cohort in cohorts)
-        model = model_facts(study, build_learner(study, study_tasks(site.card for site in enrolled)))
+        model = model_facts(study, build_learner(study, study_tasks(study, [site.card for site in enrolled])))
         about = {"study": study.name, "simulation": True, "synthetic": synthetic, "model": model}
         bundle, scorer = ship(
             study, trained.speech, privacy=privacy, about=about | {"private_results": trained.private_results}
@@ -152,7 +152,7 @@ def correlation_with_torch(model: VoiceModel, scorer: Scorer, dataset: Dataset) 
     """Compare the first member's window scores with the torch model's, and return the worst task's figure."""
     member, rows = scorer.members[0], np.random.default_rng(0).permutation(dataset.everyone)[:_RECORDINGS]
     heard = [next(dataset.windows(row))[:_WINDOWS].copy() for row in rows]
-    pairs: dict[str, list[np.ndarray]] = {task: [] for task in scorer.settings.tasks}
+    pairs: dict[str, list[np.ndarray]] = defaultdict(list)
     with thread_pool(2) as spread:
         for windows, scores in zip(heard, spread(model, map(torch.from_numpy, heard)), strict=True):
             found = member.heads.read(member.encode(windows)).scores

@@ -48,7 +48,8 @@ def throwaway_folder(scratch: Path, study: Study, card: SiteCard) -> SiteFolder:
     policy = Policy(
         cohort=card.name,
         declared_size=card.size,
-        tasks=card.tasks,
+        tasks=tuple(task.column for task in study.task_list if task.name in card.tasks),
+        attributes=tuple(one.column for one in study.data_spec().attributes),
         lifetime_epsilon=math.inf,
         delta=study.privacy.delta,
         minimum_cohort=1,
@@ -69,7 +70,7 @@ def train(
 ) -> tuple[Trained, dict[str, Any]]:
     """Return the models, and the privacy statement that the sites' ledgers bear out."""
     tasks, earlier = (
-        study_tasks(site.card for site in enrolled),
+        study_tasks(study, [site.card for site in enrolled]),
         already_spent(study, checkpoints.load(study)),
     )
     people = [People(training=site.training, held_out=site.held_out, cache=cache) for site in enrolled]

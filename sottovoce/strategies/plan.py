@@ -1,36 +1,47 @@
 """What a study asks of each site. A site works this out for itself and takes nobody's word for it."""
 
+import itertools
 import math
 from collections.abc import Iterable
 
 from sottovoce.privacy.accounting import Release, Spending, calibrate
 from sottovoce.privacy.budget import Charge, Group
 from sottovoce.privacy.step import Mechanism
-from sottovoce.protocol.messages import SiteCard
+from sottovoce.protocol.messages import Purpose, SiteCard
 from sottovoce.study.schema import Stage, Study
-from sottovoce.tasks import TASKS
 
 
 def releases_of(study: Study) -> tuple[Release, ...]:
-    """Return the noise for each stage run of the study, such that all of them together cost its epsilon."""
+    """Return the noise of each stage run, then of any calibration. They add up to the study's epsilon."""
     plan = [
-        Spending(share=stage_run.share, sample_rate=stage_run.stage.sample_rate, steps=stage_run.stage.rounds)
-        for stage_run in study.stage_runs()
+        Spending(share=run.share, sample_rate=run.stage.sample_rate, steps=run.stage.rounds)
+        for run in study.stage_runs()
     ]
+    if share := study.privacy.calibration:
+        plan.append(
+            Spending(share=sum(part.share for part in plan) * share / (1 - share), sample_rate=1, steps=1)
+        )
     return calibrate(plan, epsilon=study.privacy.epsilon, delta=study.privacy.delta)
 
 
-def evaluation_release(study: Study) -> Release:
-    """Return the noise of the one release on held-out people, which costs them the study's epsilon."""
-    once = [Spending(share=1, sample_rate=1, steps=1)]
-    return calibrate(once, epsilon=study.privacy.epsilon, delta=study.privacy.delta)[0]
+def histogram_parts(study: Study) -> dict[Purpose, int]:
+    """Return the histograms that a study releases, each with its place in ``charges_of``."""
+    wanted = {
+        Purpose.CALIBRATION: study.privacy.calibration,
+        Purpose.EVALUATION: study.privacy.private_evaluation,
+    }
+    return dict(zip(filter(wanted.get, wanted), itertools.count(len(study.stage_runs()))))
 
 
 def charges_of(study: Study) -> dict[Charge, int]:
-    """Return all that a study may charge to a ledger, and how often: each stage run, then any evaluation."""
-    parts = [(Group.TRAINING, release) for release in releases_of(study)]
-    if study.privacy.private_evaluation:
-        parts.append((Group.HELD_OUT, evaluation_release(study)))
+    """Return all that a study may charge to a ledger, and how often: each stage run, then any histograms.
+
+    The one release on held-out people costs them the study's whole epsilon.
+    """
+    parts, privacy = [(Group.TRAINING, release) for release in releases_of(study)], study.privacy
+    if privacy.private_evaluation:
+        once = [Spending(share=1, sample_rate=1, steps=1)]
+        parts.append((Group.HELD_OUT, calibrate(once, epsilon=privacy.epsilon, delta=privacy.delta)[0]))
     return {
         Charge(
             study=study.digest(),
@@ -45,11 +56,11 @@ def charges_of(study: Study) -> dict[Charge, int]:
     }
 
 
-def evaluation_mechanism(study: Study, card: SiteCard) -> Mechanism:
+def histogram_mechanism(study: Study, purpose: Purpose, card: SiteCard) -> Mechanism:
     """Return the constants of a site's histograms, to which a person adds a norm of at most 1 a task."""
     return Mechanism(
         clip_norm=math.sqrt(len(card.tasks)),
-        noise_multiplier=evaluation_release(study).noise_multiplier,
+        noise_multiplier=list(charges_of(study))[histogram_parts(study)[purpose]].noise_multiplier,
         sample_rate=1.0,
         declared_size=1,  # counts are sent as they are
     )
@@ -65,7 +76,7 @@ def mechanism_for(stage: Stage, release: Release, card: SiteCard) -> Mechanism:
     )
 
 
-def study_tasks(cards: Iterable[SiteCard]) -> tuple[str, ...]:
+def study_tasks(study: Study, cards: Iterable[SiteCard]) -> tuple[str, ...]:
     """Return the tasks that some site declares. The model has a head for each."""
     declared = {task for card in cards for task in card.tasks}
-    return tuple(task for task in TASKS if task in declared)
+    return tuple(task for task in study.task_names if task in declared)

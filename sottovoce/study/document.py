@@ -78,7 +78,7 @@ class _Reader:
             self.lines |= {(*place, n): item.start_mark.line + 1 for n, item in enumerate(node.value)}
             return [self.value(item, (*place, index)) for index, item in enumerate(node.value)]
         # Numbers stay text for the schema to read, since YAML takes 010 for eight and 1:30 for ninety.
-        if node.tag in _TYPED_TAGS:
+        if node.tag in _TYPED_TAGS and "classes" not in place[:-1]:  # a class may be called no
             return yaml.SafeLoader.bool_values.get(node.value.lower())
         return node.value.strip()
 

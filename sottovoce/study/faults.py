@@ -64,7 +64,9 @@ def _given(value: object) -> str:
 
 
 def _section_of(annotation: Any) -> type[BaseModel] | None:
-    inner = get_args(annotation)[0] if get_origin(annotation) is tuple else annotation
+    inner = {tuple: get_args(annotation)[:1], dict: get_args(annotation)[1:]}.get(
+        get_origin(annotation), [annotation]
+    )[0]
     return inner if isinstance(inner, type) and issubclass(inner, BaseModel) else None
 
 
@@ -77,7 +79,10 @@ def _tidied(schema: type[BaseModel], data: Any) -> Any:
     tidy = dict(data)
     for key in data.keys() & schema.model_fields.keys():
         annotation, value = schema.model_fields[key].annotation, data[key]
-        if section := _section_of(annotation):
+        section = _section_of(annotation)
+        if section and get_origin(annotation) is dict and isinstance(value, dict):
+            tidy[key] = {name: _tidied(section, settings) for name, settings in value.items()}
+        elif section:
             tidy[key] = _tidied(section, value)
         elif isinstance(value, str):
             choices = {str(c): c for c in get_args(annotation) if isinstance(c, str | int)} | {".inf": "inf"}
@@ -88,10 +93,10 @@ def _tidied(schema: type[BaseModel], data: Any) -> Any:
 def _unknown_key(schema: type[BaseModel], inside: Place, where: Place) -> SettingError:
     section = schema
     for key in inside[:-1]:
-        if isinstance(key, str):
-            section = _section_of(section.model_fields[key].annotation) or section
+        if key in section.model_fields:
+            section = _section_of(section.model_fields[str(key)].annotation) or section
     for name, field in schema.model_fields.items():
         home = _section_of(field.annotation)
-        if home and inside[-1] in home.model_fields:
+        if home and inside[-1] in home.model_fields and get_origin(field.annotation) is not dict:
             return SettingError(where, f"{inside[-1]} belongs under {name}. Move it there, indented.")
     return unknown(where, "setting", section.model_fields)

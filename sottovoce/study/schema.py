@@ -11,40 +11,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from sottovoce.audio.frontend import FrontEnd
+from sottovoce.study.faults import SettingError
+from sottovoce.study.section import Number, Section, Weight, Whole, added, as_typed
+from sottovoce.study.tasks import AttributeSettings, TaskSettings, Text, attributes_of
+from sottovoce.tasks import BUILT_IN, DataSpec, Task
 
 STUDY_VERSION = 1
+_STATE_VALUES = 32
 MIN_EPSILON, MAX_EPSILON = 0.01, 100
-
-
-def _as_typed(value: object) -> object:
-    if isinstance(value, bool):  # YAML reads yes, no, on and off as flags, which would pass for 1 and 0
-        raise ValueError("must be a number")
-    # A decimal comma, unless it could be a thousands mark as in 1,000.
-    if isinstance(value, str) and re.fullmatch(r"0,\d+|\d+,(\d{1,2}|\d{4,})", value):
-        return value.replace(",", ".")
-    return value
-
-
-Number = Annotated[float, BeforeValidator(_as_typed), Field(allow_inf_nan=False)]
-Whole = Annotated[int, BeforeValidator(_as_typed)]
-Weight = Annotated[Number, Field(ge=0, le=1e4)]
-
-
-def added(default: Any, **limits: Any) -> Any:
-    """Declare a setting that the first release lacks. Its default must mean what that release did.
-
-    At its default it is left out of every dump: the digest stays, and an older site can read the study.
-    """
-    return Field(default=default, exclude_if=lambda value: value == default, **limits)
-
-
-class Section(BaseModel):
-    """A group of settings that refuses keys it does not know."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
 
 
 class FrontEndSettings(Section):
@@ -107,10 +84,11 @@ class ModelSettings(Section):
 class PrivacySettings(Section):
     """The budget of the whole study, at each site."""
 
-    epsilon: Annotated[float, BeforeValidator(_as_typed)] = 3.0
+    epsilon: Annotated[float, BeforeValidator(as_typed)] = 3.0
     delta: Number = Field(default=1e-5, ge=1e-10, le=1e-2)
     max_sites_per_participant: Whole = Field(default=1, ge=1, le=20)
     private_evaluation: bool = False  # held-out people release noised histograms, at the same epsilon
+    calibration: Number = added(0.0, ge=0, le=0.5)  # the share of the budget that calibrates the scores
 
     @field_validator("epsilon")
     @classmethod
@@ -192,9 +170,42 @@ class Study(Section):
     stages: tuple[Stage, ...] = Field(default=(Stage(),), min_length=1, max_length=20)
     methods: dict[str, dict[str, Any]] = {}  # each objective's own settings, which it checks itself
     voting: Voting = Voting()
+    tasks: dict[str, TaskSettings] = added({}, max_length=16)
+    attributes: dict[str, AttributeSettings] = added({}, max_length=8)
+    recorded_tasks: tuple[Text, ...] | None = added(None, min_length=1, max_length=200)
     sites: Whole | None = Field(default=None, ge=1)
     holdout: Number | None = Field(default=None, ge=0, le=0.9)
     seed: Whole | None = Field(default=None, ge=0, lt=2**63)
+
+    @model_validator(mode="after")
+    def _tasks_fit(self) -> Self:
+        spec = self.data_spec()
+        for name in self.attributes.keys() & self.task_names:
+            raise SettingError(
+                ("attributes", name), f"{name} cannot be both predicted and hidden. Remove one."
+            )
+        if self.model.code == "narrow" and sum(len(task.outputs) for task in spec.tasks) > _STATE_VALUES:
+            raise SettingError(("tasks",), f"over {_STATE_VALUES} tasks and classes need model.code: shared.")
+        return self
+
+    @property
+    def task_list(self) -> tuple[Task, ...]:
+        """Its tasks, in order. A study that names none has agitation and depression."""
+        return tuple(one.task(name) for name, one in self.tasks.items()) or tuple(BUILT_IN.values())
+
+    @property
+    def task_names(self) -> tuple[str, ...]:
+        """Their names."""
+        return tuple(self.tasks or BUILT_IN)
+
+    def data_spec(self, labels: Path | None = None) -> DataSpec:
+        """Return what it reads from a corpus, and from any second table of labels."""
+        return DataSpec(
+            tasks=self.task_list,
+            attributes=attributes_of(self.attributes),
+            labels=labels,
+            recorded_tasks=self.recorded_tasks,
+        )
 
     @property
     def objective_names(self) -> list[str]:

@@ -78,7 +78,7 @@ def test_a_taken_port_and_a_newer_or_damaged_folder_are_refused(idle):
     with listener("127.0.0.1", idle.port), pytest.raises(SottovoceError, match="Cannot listen on"):
         idle.run("server", "start", "--listen", "127.0.0.1", "--status-port", 0)
     with idle.folder.database() as database:
-        database.execute("PRAGMA user_version = 2")
+        database.execute("PRAGMA user_version = 3")
     with pytest.raises(SottovoceError, match="Upgrade"):
         idle.run("server", "status")
     (idle.root / "coordinator" / "coordinator.sqlite").write_bytes(b"x" * 5000)
@@ -145,8 +145,8 @@ def test_a_reply_counts_as_from_whoever_was_asked_and_brings_no_text():
 
 
 def test_only_the_runner_and_a_worker_with_a_study_load_torch():
-    modules = ["cli.main", "supervision", "server.listening", "server.link", "client.service"]
-    modules += ["client.node", "client.worker", "client.keeper", "corpora.read"]
+    modules = ["cli.main", "supervision", "server.gateway", "server.link", "client.status"]
+    modules += ["client.node", "client.worker", "client.deployed_app", "corpora.read"]
     code = f"import sys, {', '.join(f'sottovoce.{name}' for name in modules)}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 

@@ -15,7 +15,7 @@ from sottovoce.corpora.speech import find_speech
 from sottovoce.corpora.synthetic.cohort import write_small_cohort
 from sottovoce.evaluation.conditions import Degraded, telephone
 from sottovoce.evaluation.dataset import Dataset
-from sottovoce.evaluation.histograms import SHAPE, private_figures
+from sottovoce.evaluation.histograms import private_figures
 from sottovoce.evaluation.report import report_html, report_json, study_files
 from sottovoce.models.inputs.mel import Mel
 from sottovoce.progress import SILENT
@@ -194,9 +194,9 @@ def test_holdout_0_measures_nothing(small_cohort):
 
 
 @pytest.mark.parametrize("people", [200, 0, None])
-def test_a_real_deployments_report_has_only_private_figures(run, people):
+def test_a_real_deployments_report_has_only_private_figures(DEPRESSION, run, people):
     simulated = report_of(run)
-    counts = np.array([np.linspace(2, 0, SHAPE[1]), np.linspace(0, 2, SHAPE[1])]) * (people or 0) / 20
+    counts = np.array([np.linspace(2, 0, (2, 10)[1]), np.linspace(0, 2, (2, 10)[1])]) * (people or 0) / 20
     site = {"name": HOSTILE, "delta": 1e-5, "guarantee": True, "epsilon": 2.999, "releases": [{"steps": 40}]}
     report = {key: simulated[key] for key in ("written_by", "study", "model")} | {
         "simulation": False,
@@ -206,7 +206,7 @@ def test_a_real_deployments_report_has_only_private_figures(run, people):
             "sites": [{"name": HOSTILE, "size": 150, "tasks": ["agitation"]}],
         },
         "results": {},
-        "private_results": {} if people is None else {"agitation": private_figures(counts, 1.0)},
+        "private_results": {} if people is None else {"agitation": private_figures(DEPRESSION, counts, 1.0)},
         "privacy": simulated["privacy"] | {"guarantee": True, "summary": "At epsilon 3.", "sites": [site]},
         "bundle": {"bytes": 468_000, "correlation_with_torch": None},
         "warnings": [],

@@ -247,7 +247,7 @@ def test_shape_and_type_survive_the_round_trip(value):
             return request.weights
 
     transport = Transport(InProcessGrid(app.client_app(lambda _: Echo()), 1))
-    transport.roll_call(pytest.fail)
+    transport.roll_call(TASKS, pytest.fail)
     back = transport.ask(["echo"], RoundRequest(study="", stage_run=0, round=0, weights={"w": value}))[
         "echo"
     ]["w"]

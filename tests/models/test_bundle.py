@@ -89,7 +89,7 @@ def test_changed_head_weights_are_caught(bundle):
     ("change", "message"),
     [
         (lambda manifest: manifest["front_end"].update(floor_db=30), "known output"),
-        (lambda manifest: manifest.update(version=2), "version 2.*Upgrade"),
+        (lambda manifest: manifest.update(version=3), "version 3.*Upgrade"),
         (lambda manifest: manifest.pop("privacy"), "damaged"),
     ],
 )

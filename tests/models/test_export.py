@@ -14,9 +14,8 @@ from sottovoce.models.voice import Unchanged, VoiceModel
 from sottovoce.runtime import codes
 from sottovoce.runtime.bundle import read_bundle
 from sottovoce.runtime.heads import Heads
-from sottovoce.runtime.scorer import combined
 from sottovoce.study.schema import ModelSettings, Study, Voting
-from sottovoce.tasks import TASKS
+from sottovoce.tasks import AGITATION, DEPRESSION, TASKS
 
 EMBEDDINGS = np.random.default_rng(0).normal(size=(400, 128)).astype(np.float32)
 WIDTHS = ["int2", "int3", "int4", "int5", "int6", "int7", "int8", "fp16"]
@@ -122,9 +121,8 @@ def test_traits_are_fp16_and_their_noise_leaves_the_state_alone():
 
 def test_a_majority_counts_heads_where_a_mean_weighs_them():
     scores = np.array([0.51, 0.52, 0.0])
-    assert combined(scores, "depression", "majority") == pytest.approx(2 / 3)
-    assert combined(scores, "depression", "mean") < 0.5
-    assert combined(scores, "agitation", "majority") == 0.51
+    assert DEPRESSION.majority(scores) == pytest.approx(2 / 3) and scores.mean() < 0.5
+    assert AGITATION.majority(scores) == 0.51
 
 
 def test_a_bundle_of_several_voters_gives_each_ones_vote():

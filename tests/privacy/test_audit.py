@@ -15,7 +15,7 @@ from scipy.special import logit
 from sottovoce.audit import run
 from sottovoce.audit.canaries import epsilon_lower_bound
 from sottovoce.audit.rig import open_rig
-from sottovoce.client import app, gradients, heldout, site
+from sottovoce.client import app, gradients, scoring, site
 from sottovoce.methods.objective import OBJECTIVES
 from sottovoce.methods.opl import Opl
 from sottovoce.privacy import step
@@ -25,7 +25,10 @@ from sottovoce.privacy.step import Mechanism
 from tests.privacy.helpers import quick_study
 
 BUILT_IN = sorted(name for name, kind in OBJECTIVES.items() if kind.__module__.startswith("sottovoce."))
-STUDY = quick_study(stage={"rounds": 24, "sample_rate": 0.5, "objectives": {"task": 1, "opl": 1, "mine": 1}})
+STUDY = quick_study(
+    privacy={"calibration": 0.1},
+    stage={"rounds": 24, "sample_rate": 0.5, "objectives": {"task": 1, "opl": 1, "mine": 1}},
+)
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +65,8 @@ def test_the_bound_holds_when_the_encoder_is_trained(rig):
         "sensitivity: held",
         "noise: stage",
         "noise: held",
+        "sensitivity: calibration",
+        "noise: calibration",
         "reply",
         "retries",
         "sampling",
@@ -181,10 +186,8 @@ def nan_let_through(patch):
 
 
 def histogram_per_recording(patch):
-    real = heldout.person_histogram
-    patch.setattr(
-        heldout, "person_histogram", lambda task, labels, scores: real(task, labels, scores) * len(labels)
-    )
+    real = scoring.person_histogram
+    patch.setattr(scoring, "person_histogram", lambda *given: real(*given) * len(given[-1]))
 
 
 def count_in_the_reply(patch):
@@ -261,11 +264,13 @@ BUGS = [
     ("a realised denominator", realised_denominator, "sensitivity: task", "moved the sum"),
     ("NaN let through", nan_let_through, "sensitivity: task", "at most nan"),
     ("a histogram entry a recording", histogram_per_recording, "sensitivity: held", "moved the sum"),
+    ("a histogram entry a recording", histogram_per_recording, "sensitivity: calibration", "moved the sum"),
+    ("half noise", noise_times(0.5), "noise: calibration", "of the size that the ledger records, and"),
     ("an uncharged retry", uncharged_retry, "retries", "distinct replies 3, charges 1"),
     ("a count in the reply", count_in_the_reply, "reply", "differs between cohorts"),
     ("an error at an empty site", refusal_when_empty, "reply", "differs between cohorts"),
     ("a note beside the arrays", note_in_the_block, "reply", "more than arrays"),
-    ("nothing but refusals", every_round_refused, "reply", "answered 2 requests"),
+    ("nothing but refusals", every_round_refused, "reply", "answered 3 requests"),
     ("no sampling", everyone_sampled, "sampling", "100.0% of rounds"),
     ("one sample for all rounds", same_sample_each_round, "sampling", "of pairs"),
     ("more rounds than were paid for", undercounted, "accounting", "the study states 3"),

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -5,21 +7,35 @@ from hypothesis import strategies as st
 from scipy.special import expit, ndtr
 from sklearn.metrics import f1_score, roc_auc_score
 
-from sottovoce.evaluation.histograms import EDGES, SHAPE, person_histogram, private_figures
+from sottovoce.evaluation import histograms
+from sottovoce.evaluation.histograms import EDGES, person_histogram
+from sottovoce.protocol.messages import Purpose
+from sottovoce.tasks import AGITATION, DEPRESSION, Classes
+
+SHAPE, MOOD = (2, 10), Classes(name="mood", column="mood", classes=("low", "even", "high"))
+private_figures = partial(histograms.private_figures, DEPRESSION)
 
 
-@settings(deadline=None, database=None)
+def histogram_of(task, labels, scores, purpose=Purpose.EVALUATION):
+    return person_histogram(task, purpose, labels, [dict.fromkeys(task.outputs, score) for score in scores])
+
+
+@settings(deadline=None, database=None, derandomize=True)
 @given(
-    st.sampled_from(["agitation", "depression"]), st.lists(st.tuples(st.none() | st.floats(), st.floats()))
+    st.sampled_from([AGITATION, DEPRESSION, MOOD]),
+    st.sampled_from(Purpose),
+    st.lists(st.tuples(st.none() | st.floats(), st.floats())),
 )
-def test_whatever_a_person_holds_their_histogram_has_a_norm_of_at_most_one(task, recordings):
+def test_whatever_a_person_holds_their_histogram_has_a_norm_of_at_most_one(task, purpose, recordings):
     with np.errstate(all="ignore"):
-        histogram = person_histogram(task, [label for label, _ in recordings], [s for _, s in recordings])
+        histogram = histogram_of(
+            task, [label for label, _ in recordings], [s for _, s in recordings], purpose
+        )
     assert histogram.min() >= 0 and histogram.sum() <= 1 + 1e-12
 
 
 def test_a_persons_recordings_share_one_count():
-    histogram = person_histogram("agitation", [0, 2, 4, None], [0.1, 2.0, 3.9, 1.0])
+    histogram = histogram_of(AGITATION, [0, 2, 4, None], [0.1, 2.0, 3.9, 1.0])
     assert {tuple(cell): histogram[tuple(cell)] for cell in np.argwhere(histogram).tolist()} == {
         (0, 0): 1 / 3,
         (1, 4): 1 / 3,
@@ -37,7 +53,7 @@ def held_out(rng, people):
 
 def test_without_noise_the_figures_are_the_usual_ones_on_banded_scores():
     truth, scores, _ = held_out(np.random.default_rng(0), 300)
-    counts = sum(person_histogram("depression", [int(t)], [s]) for t, s in zip(truth, scores, strict=True))
+    counts = sum(histogram_of(DEPRESSION, [int(t)], [s]) for t, s in zip(truth, scores, strict=True))
     figures = private_figures(counts, 0.0)["figures"]
     assert figures["auc"]["value"] == pytest.approx(roc_auc_score(truth, np.searchsorted(EDGES, scores)))
     assert figures["auc"]["value"] == pytest.approx(roc_auc_score(truth, scores), abs=0.01)
@@ -61,4 +77,4 @@ def test_the_intervals_cover_the_truth_only_because_they_hold_the_noise(admitted
 
 def test_too_few_people_for_the_noise_give_no_figure():
     figures = private_figures(held_out(np.random.default_rng(0), 20)[2], 4.0)["figures"]
-    assert list(figures.values()) == [{"value": None, "low": 0, "high": 1}] * 2
+    assert list(figures.values()) == [{"value": None, "low": 0, "high": 1}] * 4

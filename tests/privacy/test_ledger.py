@@ -6,6 +6,7 @@ from contextlib import closing
 
 import pytest
 
+from sottovoce.errors import SottovoceError
 from sottovoce.privacy.budget import Group
 from sottovoce.privacy.chain import Book, event_in
 from sottovoce.privacy.ledger import Ledger, LedgerError, OverBudgetError
@@ -104,7 +105,7 @@ def test_a_missing_altered_or_corrupt_ledger_refuses(ledger, damage, restart):
     harm, message = DAMAGE[damage]
     harm(ledger)
     for _ in range(2):
-        with pytest.raises(LedgerError, match=message):
+        with pytest.raises(SottovoceError, match=message):
             spend(reopened(ledger) if restart else ledger, "request 2")
     assert ledger.path.exists() == (damage != "missing")
 

@@ -114,7 +114,7 @@ def test_malformed_requests_touch_no_data_and_cost_nothing(tmp_path, cohort, mon
 
 def test_a_request_cannot_set_the_noise(tmp_path, cohort):
     probe = opened(new_folder(tmp_path), STUDY, cohort)
-    probe.send(MessageType.TRAIN, nudged_weights(STUDY), stage_run=0, round=0, noise_multiplier=0.0, seed=1)
+    probe.send(MessageType.TRAIN, nudged_weights(STUDY), leg=0, round=0, noise_multiplier=0.0, seed=1)
     (charged,) = probe.site.folder.ledger.book().tally
     assert charged.private and charged.noise_multiplier == pytest.approx(1.3906 * math.sqrt(3), rel=1e-4)
 
@@ -219,7 +219,7 @@ def test_evaluation_is_charged_to_the_held_out_alone_once_and_exact_figures_stay
     first = probe.evaluate(weights)
     assert flat(probe.evaluate(weights)).tolist() == flat(first).tolist()
     other = ensemble_weights([{name: value + 1 for name, value in weights.items()}])
-    assert probe.send(MessageType.EVALUATE, other).error.code == Refusal.OVER_BUDGET
+    assert probe.send(MessageType.EVALUATE, other).error.code == Refusal.ROUND_SPENT
     assert [(charge.group, count) for charge, count in folder.ledger.book().tally.items()] == [
         (Group.HELD_OUT, 1)
     ]

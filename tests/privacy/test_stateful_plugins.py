@@ -9,7 +9,7 @@ from sottovoce.client.gradients import Gradients
 from sottovoce.corpora.speech import find_speech
 from sottovoce.methods.learner import Learner
 from sottovoce.methods.objective import OBJECTIVES
-from sottovoce.methods.task import Task
+from sottovoce.methods.task import TaskLoss as Task
 from sottovoce.progress import SILENT
 from sottovoce.protocol.messages import SiteCard
 from sottovoce.study.schema import Stage

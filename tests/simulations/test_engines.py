@@ -19,7 +19,7 @@ from safetensors import numpy as safetensors
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.bench.study import Federation
 from sottovoce.errors import SottovoceError
-from sottovoce.methods.task import Task
+from sottovoce.methods.task import TaskLoss as Task
 from sottovoce.privacy.ledger import Ledger
 from sottovoce.server.checkpoints import CheckpointFile
 from sottovoce.simulations import network_namespace as sealed

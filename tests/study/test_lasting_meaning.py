@@ -11,7 +11,8 @@ from sottovoce.errors import SottovoceError
 from sottovoce.methods.build import resolve_study
 from sottovoce.models.public import SHIPPED
 from sottovoce.study import load
-from sottovoce.study.schema import Study, added
+from sottovoce.study.schema import Study
+from sottovoce.study.section import added
 
 RELEASED = Path(__file__).parents[1] / "released/0.1/run/study.yaml"
 

@@ -1,4 +1,4 @@
-"""A site's scores for its held-out people. Nothing here is noised, so nothing here may leave."""
+"""A site's scores for its own people. Nothing here is noised, so nothing here may leave."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,17 +7,19 @@ import numpy as np
 
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.corpora.speech import Speaker
-from sottovoce.evaluation.histograms import SHAPE, person_histogram
+from sottovoce.evaluation.calibration import calibration_arrays, with_calibration
+from sottovoce.evaluation.histograms import histogram_shape, person_histogram
 from sottovoce.evaluation.metrics import Numbers, cases_of, figures
 from sottovoce.methods.build import build_learner
 from sottovoce.models.inputs import study_input
 from sottovoce.models.shipping import device_scorer
-from sottovoce.protocol.messages import Arrays, Shapes, ensemble_weights, under
+from sottovoce.protocol.messages import Arrays, Purpose, Shapes, ensemble_weights, under
 from sottovoce.runtime.scorer import Scorer
 from sottovoce.study.schema import Study
+from sottovoce.tasks import Task
 
 
-class HeldOut:
+class Scoring:
     """Scores people with the speech members of a study, rebuilt here from their weights."""
 
     def __init__(self, study: Study, tasks: Sequence[str], cache: FeatureCache) -> None:
@@ -25,15 +27,20 @@ class HeldOut:
         self._learners = [build_learner(study, tasks, member) for member in range(study.voting.seeds)]
         self._model_input = study_input(study)
 
-    def received(self) -> Shapes:
+    def received(self, purpose: Purpose) -> Shapes:
         """Return the names and shapes of the weights that a request must hold."""
         weights = ensemble_weights([learner.arrays(self._study.stages) for learner in self._learners])
+        if purpose is Purpose.EVALUATION and self._study.privacy.calibration:
+            weights |= calibration_arrays(self._learners[0].model.task_list)
         return {name: value.shape for name, value in weights.items()}
 
     def scorer(self, weights: Arrays) -> Scorer:
         """Return the scorer that these weights make. No participant is involved."""
         for member, learner in enumerate(self._learners):
             learner.load(under(member, weights))
+            learner.model.task_list = tuple(
+                with_calibration(task, weights) for task in learner.model.task_list
+            )
         return device_scorer(self._study, [learner.model for learner in self._learners])
 
     @np.errstate(all="ignore")  # a score that is not finite is left out later
@@ -50,15 +57,13 @@ class HeldOut:
 Scored = Sequence[tuple[Speaker, list[dict[str, float]]]]
 
 
-def summed_histograms(tasks: Sequence[str], scored: Scored) -> Numbers:
-    """Return (tasks, classes, bands): the sum of one histogram a person."""
-    total = np.zeros((len(tasks), *SHAPE))
+def summed_histograms(tasks: Sequence[Task], purpose: Purpose, scored: Scored) -> dict[str, Numbers]:
+    """Return, for each task, the sum of one histogram a person."""
+    totals = {task.name: np.zeros(histogram_shape(task, purpose)) for task in tasks}
     for speaker, scores in scored:
-        for row, task in zip(total, tasks, strict=True):
-            row += person_histogram(
-                task, _labels(speaker, task), [by_task.get(task, np.nan) for by_task in scores]
-            )
-    return total
+        for task in tasks:
+            totals[task.name] += person_histogram(task, purpose, _labels(speaker, task.name), scores)
+    return dict(totals)
 
 
 def exact_results(tasks: Sequence[str], scored: Scored) -> dict[str, Any]:
@@ -82,4 +87,4 @@ def exact_results(tasks: Sequence[str], scored: Scored) -> dict[str, Any]:
 
 
 def _labels(speaker: Speaker, task: str) -> list[float | None]:
-    return [getattr(recording, task) for recording in speaker.participant.recordings]
+    return [recording.label(task) for recording in speaker.participant.recordings]

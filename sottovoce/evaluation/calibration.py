@@ -1,0 +1,127 @@
+"""Platt scaling and an operating point, from a noised histogram of the training people's scores.
+
+A person's entries are not negative and add up to at most 1. Everything after the noise is post-processing.
+"""
+
+from collections.abc import Sequence
+from dataclasses import astuple, replace
+
+import numpy as np
+from scipy.optimize import least_squares, minimize
+
+from sottovoce.protocol.messages import Arrays
+from sottovoce.tasks import Calibration, Classes, Numbers, Score, Task, logit, sigmoid
+
+# A logit is shared between the two knots beside it, so a mean is kept however close the scores lie.
+KNOTS = np.array([-6, -4.5, -3.5, -2.75, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 2.75, 3.5, 4.5, 6])
+_GRID = np.linspace(KNOTS[0], KNOTS[-1], 601)
+# Prior deviations of the log of the slope and of the offset. Pure noise so leaves the scores as they are.
+_SLOPE_PRIOR, _OFFSET_PRIOR = 1.0, 2.0
+_MISFIT = 0.25  # how far a knot's true count may be from a binormal one, as a share of it
+_LEAST_SPREAD = 0.05
+
+
+def calibration_counts(task: Task, labels: Numbers, scores: Numbers) -> Numbers:
+    """Return (2, knots) for some cases, given (cases,) labels and (cases, outputs) scores.
+
+    The second row holds the outcome: the label's share of its range or, for classes, a right call.
+    """
+    if isinstance(task, Classes):
+        outcomes, logits = scores.argmax(axis=1) == labels, logit(scores.max(axis=1)) + _chance(task)
+    else:
+        outcomes, logits = task.share(labels).clip(0, 1), logit(task.share(scores[:, 0]))
+    return np.stack([1.0 - outcomes, 1.0 * outcomes]) @ _spread(logits)
+
+
+def fit_calibration(task: Task, counts: Numbers, noise: float, target: str) -> Calibration:
+    """Fit summed ``calibration_counts`` that have noise of this deviation in each cell.
+
+    Args:
+        target: ``balanced``, or such as ``sensitivity 0.8``.
+    """
+    no, yes = _denoised(counts, noise)
+    # The noise leaves as much doubt as a smaller sample would, so the prior counts for more.
+    trust = (no + yes).sum() / ((no + yes).sum() + counts.size * noise**2 + 1e-9)
+
+    def offset_of(fitted: Numbers) -> float:
+        return -_chance(task) if isinstance(task, Classes) else float(fitted[1])
+
+    def loss(fitted: Numbers) -> float:
+        logits = np.exp(fitted[0]) * _GRID + offset_of(fitted)
+        surprise = yes @ np.logaddexp(0, -logits) + no @ np.logaddexp(0, logits)
+        return trust * surprise + ((fitted / (_SLOPE_PRIOR, _OFFSET_PRIOR)) ** 2).sum() / 2
+
+    fitted = minimize(loss, np.zeros(2), bounds=[(-3, 3), (-30, 30)]).x
+    slope, offset = float(np.exp(fitted[0])), offset_of(fitted)
+    if isinstance(task, Classes):
+        return Calibration(slope=slope)
+    if isinstance(task, Score):  # the chance of a positive label is not in the counts, so the cutoff stands
+        return Calibration(slope=slope, offset=offset, threshold=float(task.share(task.positive_from)))
+    return Calibration(
+        slope=slope, offset=offset, threshold=float(sigmoid(slope * _cut(no, yes, target) + offset))
+    )
+
+
+def calibration_arrays(tasks: Sequence[Task]) -> Arrays:
+    """Return the tasks' calibrations as they travel to a site. A task with none has zeros."""
+    return {
+        f"calibration/{task.name}": np.array(
+            astuple(task.calibration) if task.calibration else (0, 0, 0), np.float32
+        )
+        for task in tasks
+    }
+
+
+def with_calibration(task: Task, arrays: Arrays) -> Task:
+    """Undo ``calibration_arrays`` for one task."""
+    slope, offset, threshold = map(float, arrays.get(f"calibration/{task.name}", (0, 0, 0)))
+    fitted = Calibration(slope=slope, offset=offset, threshold=threshold)
+    return replace(task, calibration=fitted if slope else None)
+
+
+def _chance(task: Classes) -> float:
+    return float(np.log(len(task.classes) - 1))
+
+
+def _spread(logits: Numbers) -> Numbers:
+    return np.stack([np.interp(logits, KNOTS, one) for one in np.eye(len(KNOTS))], axis=1)
+
+
+def _denoised(counts: Numbers, noise: float) -> Numbers:
+    """Return (2, grid) counts: a binormal fit, corrected wherever the noise lets better show."""
+    spread, people = _spread(_GRID), max(float(counts.sum()), noise, 1.0)
+
+    def binormal(guess: Numbers) -> Numbers:
+        total, middle, width, slope, offset = guess
+        width, slope = _LEAST_SPREAD + np.exp(width), np.exp(slope)
+        logs = -0.5 * ((_GRID - middle + np.array([[0.5], [-0.5]]) * slope * width**2) / width) ** 2
+        shapes, share = np.exp(logs - logs.max(axis=1, keepdims=True)), sigmoid(slope * middle + offset)
+        return (
+            people * np.exp(total) * np.array([[1 - share], [share]]) * shapes / shapes.sum(axis=1)[:, None]
+        )
+
+    def misfit(guess: Numbers) -> Numbers:
+        errors = (binormal(guess) @ spread - counts) / np.sqrt(noise**2 + 1 + people / len(KNOTS))
+        return np.append(errors, guess / (1, 3, 1, _SLOPE_PRIOR, _OFFSET_PRIOR))
+
+    fullest = KNOTS[np.convolve(counts.sum(axis=0), [1, 2, 1], "same").argmax()]
+    starts = [np.array([0, fullest, width, 0, 0]) for width in (-1.0, 0.0)]
+    fits = [
+        least_squares(misfit, start, bounds=([-5, -7, -5, -3, -30], [5, 7, 2, 3, 30])) for start in starts
+    ]
+    smooth = binormal(min(fits, key=lambda fit: fit.cost).x) + 1e-9
+    expected = smooth @ spread
+    doubt = expected + (_MISFIT * expected) ** 2
+    ratios = 1 + doubt / (doubt + noise**2) * (counts.clip(min=0) / expected - 1).clip(max=100)
+    return smooth * (ratios @ spread.T)
+
+
+def _cut(no: Numbers, yes: Numbers, target: str) -> float:
+    """Return the logit that meets the target."""
+    specificity, missed = no.cumsum() / no.sum(), yes.cumsum() / yes.sum()
+    match target.split():
+        case ["sensitivity", wanted]:
+            return float(np.interp(1 - float(wanted), missed, _GRID))
+        case ["specificity", wanted]:
+            return float(np.interp(float(wanted), specificity, _GRID))
+    return float(np.interp(1, specificity + missed, _GRID))
