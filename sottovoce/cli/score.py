@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from sottovoce.runtime.bundle import Bundle
     from sottovoce.runtime.scorer import Scored
 
+_RELEASED = ("agitation", "depression")  # always columns, whichever tasks a model has
+
 
 def score(
     model: Annotated[Path, typer.Argument(help="A model.sottovoce file.")],
@@ -32,8 +34,9 @@ def score(
     bundle = load_bundle(model)
     items, skipped = [item for name in audio for item in _items(name)], 0
     rows = csv.writer(sys.stdout, lineterminator="\n")
+    outputs = [name for name in bundle.scorer.settings.outputs if name not in _RELEASED]
     rows.writerow(
-        ["path", "start" if windows else "speech_seconds", "agitation", "depression", *["code"] * windows]
+        ["path", "start" if windows else "speech_seconds", *_RELEASED, *["code"] * windows, *outputs]
     )
     with ConsoleProgress(bars=not sys.stdout.isatty()) as progress:
         for warning in model_warnings(bundle):
@@ -44,12 +47,14 @@ def score(
                 silent = str(features) == SILENT_AUDIO  # a true answer: there is no speech in it
                 skipped += not silent
                 progress.note(f"{'No speech in' if silent else 'Skipped'} {name}: {features}")
-                rows.writerows([] if windows else [[name, "0.00" if silent else "", "", ""]])
+                rows.writerows([] if windows else [[name, "0.00" if silent else "", *_cells({}, outputs)]])
                 continue
             scored = bundle.scorer.score(features.frames, features.voiced)
             seconds = features.speech_seconds if scored.scores else 0
             rows.writerows(
-                _window_rows(name, scored) if windows else [[name, f"{seconds:.2f}", *_cells(scored.scores)]]
+                _window_rows(name, scored, outputs)
+                if windows
+                else [[name, f"{seconds:.2f}", *_cells(scored.scores, outputs)]]
             )
         if skipped == len(items):
             raise SottovoceError("No recording could be read. Cure the faults above, and run again.")
@@ -81,13 +86,15 @@ def _items(name: str) -> list[tuple[str, "AudioFile"]]:
     return [(str(file), AudioFile(file)) for file in files]
 
 
-def _cells(scores: dict[str, float]) -> list[str]:
-    return [f"{scores[task]:.4f}" if task in scores else "" for task in ("agitation", "depression")]
+def _cells(scores: dict[str, float], outputs: list[str], *code: str) -> list[str]:
+    """The released columns, with any code, then the other tasks' outputs."""
+    cells = [f"{scores[name]:.4f}" if name in scores else "" for name in (*_RELEASED, *outputs)]
+    return [*cells[: len(_RELEASED)], *code, *cells[len(_RELEASED) :]]
 
 
-def _window_rows(name: str, scored: "Scored") -> Iterator[list[str]]:
+def _window_rows(name: str, scored: "Scored", outputs: list[str]) -> Iterator[list[str]]:
     from sottovoce.runtime.codes import hex_code
 
     for index, start in enumerate(scored.starts):
         scores = {task: float(values[index]) for task, values in scored.window_scores.items()}
-        yield [name, f"{start:.2f}", *_cells(scores), hex_code(scored.codes[index])]
+        yield [name, f"{start:.2f}", *_cells(scores, outputs, hex_code(scored.codes[index]))]

@@ -33,6 +33,11 @@ class HeadSettings:
         """The tasks' names."""
         return tuple(task.name for task in self.task_list)
 
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """The names of their scores, in order."""
+        return tuple(name for task in self.task_list for name in task.outputs)
+
 
 @dataclass(frozen=True, eq=False)
 class Reading:
