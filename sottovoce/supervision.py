@@ -58,6 +58,7 @@ class _Group:
     started: float = 0.0
     due: float = 0.0
     pause: float = 0.0
+    failing: dict[str, float] = field(default_factory=dict)  # a child that keeps ending, and when it last did
 
     def tend(self, ended: Callable[[str, int], None]) -> bool:
         """Start or stop what needs it, and say whether anything did."""
@@ -71,6 +72,7 @@ class _Group:
                 stop(list(self.processes.values()))
                 healthy = now - self.started > _HEALTHY_SECONDS
                 self.pause = 0.5 if healthy else min(max(0.5, 2 * self.pause), _LONGEST_PAUSE_SECONDS)
+                self.failing = {name: time.time()} if self.pause > 0.5 else {}
                 self.processes, self.due = {}, time.monotonic() + self.pause
                 return True
         return False
@@ -101,6 +103,13 @@ def running(run: Path) -> dict[str, Any] | None:
     return None
 
 
+def service_fault(facts: dict[str, Any] | None) -> str | None:
+    """Say what keeps ending in a service that ``running`` found, or return ``None``."""
+    since = time.time() - _LONGEST_PAUSE_SECONDS - _HEALTHY_SECONDS
+    names = [name for name, at in (facts or {}).get("failing", {}).items() if at > since]
+    return f"The {' and the '.join(names)} keeps ending. The service's log says why." if names else None
+
+
 def supervise(
     run: Path, groups: Sequence[Sequence[Child]], record: Callable[..., None], **facts: object
 ) -> None:
@@ -120,7 +129,10 @@ def supervise(
         while not asked:
             if sum(group.tend(ended) for group in tended):
                 ids = {name: process.pid for group in tended for name, process in group.processes.items()}
-                write_atomically(run / _FACTS, json.dumps(facts | {"processes": ids}).encode())
+                failing = {name: at for group in tended for name, at in group.failing.items()}
+                write_atomically(
+                    run / _FACTS, json.dumps(facts | {"processes": ids, "failing": failing}).encode()
+                )
             time.sleep(0.2)
     finally:
         stop([process for group in tended for process in group.processes.values()])

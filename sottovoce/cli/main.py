@@ -5,6 +5,7 @@ import sys
 from typing import Annotated
 
 import typer
+import typer.core
 
 from sottovoce import __version__
 from sottovoce.cli import (
@@ -26,6 +27,9 @@ from sottovoce.cli.options import TakesInvitation
 from sottovoce.errors import SottovoceError
 from sottovoce.tuning import tune_for_training
 
+_LONGEST_ARGUMENT, _LONGEST_LINE = 4096, 1000  # in characters
+
+typer.core.HAS_RICH = False  # or it would escape the brackets in plain help
 app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
@@ -64,16 +68,24 @@ def _options(
     """
 
 
+def _shortened(line: str) -> str:
+    """Keep the place and the cure of a message that quotes a long value."""
+    half = _LONGEST_LINE // 2
+    return line if len(line) <= _LONGEST_LINE else f"{line[:half]} [...] {line[-half:]}"
+
+
 def main() -> None:
     """Run the command line."""
     if sys.argv[1:2] not in (["edge"], ["hub"], ["score"]):  # these train nothing, and should stay small
         tune_for_training()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale cannot spell must not end a run
         sys.stdout.reconfigure(errors="backslashreplace")
+    if (longest := max(map(len, sys.argv))) > _LONGEST_ARGUMENT:
+        sys.exit(f"Error: an argument has {longest:,} characters; the limit is {_LONGEST_ARGUMENT:,}.")
     try:
         app(prog_name="sottovoce")
     except SottovoceError as error:
-        sys.exit(f"Error: {error}")
+        sys.exit("Error: " + "\n".join(map(_shortened, str(error).split("\n"))))
     except ModuleNotFoundError as error:
         sys.exit(
             f"Error: this command needs {error.name}, which is not installed. The light sottovoce-edge "

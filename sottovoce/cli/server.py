@@ -45,9 +45,10 @@ def init(
     folder: _Folder = _DEFAULT,
 ) -> None:
     """Create a coordinator, with its own certificate authority."""
+    from sottovoce.pki.certificates import dialled_host
     from sottovoce.server.folder import create_coordinator
 
-    made = create_coordinator(folder, [name.strip() for name in host], port)
+    made = create_coordinator(folder, list(map(dialled_host, host)), port)
     typer.echo(f"Created a coordinator for {made.route().address} in {folder}. Back that folder up.")
     typer.echo(f"Open inbound TCP port {port}, then run sottovoce server start.")
 
@@ -86,8 +87,10 @@ def renew(
     folder: _Folder = _DEFAULT,
 ) -> None:
     """Give the gateway a new certificate. No site need do anything, and nothing need restart."""
+    from sottovoce.pki.certificates import dialled_host
+
     opened = _opened(folder)
-    opened.renew([name.strip() for name in host or ()])
+    opened.renew(list(map(dialled_host, host or ())))
     typer.echo(f"The certificate is for {', '.join(opened.listed()[0])}, until {opened.expiry():%Y-%m-%d}.")
 
 

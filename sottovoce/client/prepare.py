@@ -20,6 +20,7 @@ from sottovoce.models.text import text_model
 from sottovoce.privacy.budget import Group
 from sottovoce.progress import SILENT, Progress
 from sottovoce.protocol.messages import Refusal, RefusedError
+from sottovoce.protocol.sites import printable
 from sottovoce.strategies.plan import charges_of
 from sottovoce.study.schema import Study
 
@@ -66,7 +67,8 @@ def refuse_if_not_allowed(folder: SiteFolder, study: Study) -> None:
         sampled = any(charge.sample_rate < 1 for charge in to_come) and folder.ledger.meter.order is None
         advice = " This cohort's accountant gives no credit for sampling, so ask for a sample_rate of 1."
         raise RefusedError(
-            Refusal.OVER_BUDGET, f"The study {study.name} does not fit: {reason}.{advice if sampled else ''}"
+            Refusal.OVER_BUDGET,
+            f"The study {printable(study.name)} does not fit: {reason}.{advice if sampled else ''}",
         )
 
 

@@ -32,6 +32,7 @@ from sottovoce.protocol.messages import (
     unflattened,
     unpacked,
 )
+from sottovoce.protocol.sites import printable
 from sottovoce.strategies import aggregation_for
 from sottovoce.strategies.plan import charges_of, histogram_mechanism, histogram_parts, mechanism_for
 from sottovoce.study.schema import Study
@@ -42,7 +43,8 @@ def refuse_outside_policy(policy: Policy, study: Study) -> None:
     if objections := policy.objections(study, policy.card(study)):
         raise RefusedError(
             Refusal.OUTSIDE_POLICY,
-            f"The policy of {policy.cohort} does not allow the study {study.name}: {'; '.join(objections)}.",
+            f"The policy of {policy.cohort} does not allow the study {printable(study.name)}: "
+            f"{'; '.join(objections)}.",
         )
 
 
@@ -110,7 +112,9 @@ class Site:
 
     def _check_study(self, digest: str) -> None:
         if digest != self._digest:
-            raise RefusedError(Refusal.OTHER_STUDY, f"The request is not for the study {self._study.name}.")
+            raise RefusedError(
+                Refusal.OTHER_STUDY, f"The request is not for the study {printable(self._study.name)}."
+            )
 
     def _release(
         self, part: int, number: int, weights: Arrays, compute: Callable[[Randomness], Arrays]

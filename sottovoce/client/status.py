@@ -14,7 +14,7 @@ from sottovoce.errors import SottovoceError
 from sottovoce.privacy.budget import Charge, Group, Tally, epsilon_spent, releases_in
 from sottovoce.protocol.checkup import Check, log_check, permission_check
 from sottovoce.protocol.sites import HASH_DIGITS, Offer, printable
-from sottovoce.supervision import running
+from sottovoce.supervision import running, service_fault
 
 _VERSION = 1
 
@@ -45,7 +45,8 @@ def spending(folder: SiteFolder) -> dict[str, Any]:
             for group in Group
         },
         "studies": [
-            {"name": name, "digest": digest} | {g.value: _spend(tally, g, policy.delta) for g in Group}
+            {"name": printable(name), "digest": digest}
+            | {g.value: _spend(tally, g, policy.delta) for g in Group}
             for (digest, name), tally in studies.items()
         ],
     }
@@ -69,6 +70,7 @@ _STATUS_VERSION = 1
 def site_status(folder: SiteFolder) -> dict[str, Any]:
     """Return JSON data. If the coordinator cannot be reached, ``trouble`` says why."""
     connection, spent, trouble = read_connection(folder.path), spending(folder), None
+    service = running(folder.path / RUN)
     offers = {decision.offer.study: decision.offer for decision in Decisions(folder.path).all()}
     try:
         offers |= {offer.study: offer for offer in connection.offers()}
@@ -78,8 +80,8 @@ def site_status(folder: SiteFolder) -> dict[str, Any]:
         "version": _STATUS_VERSION,
         "name": connection.name,
         "coordinator": connection.route.address,
-        "trouble": trouble,
-        "service": running(folder.path / RUN),
+        "trouble": trouble or service_fault(service),
+        "service": service,
         "lifetime_epsilon": spent["lifetime_epsilon"],
         "total": spent["total"],
         "studies": [_study(folder, offer) for offer in offers.values()],
@@ -94,6 +96,8 @@ def site_checks(path: Path) -> Iterator[Check]:
     except SottovoceError as error:
         yield Check("ledger", False, str(error))
     yield log_check(site_events(path).count)
+    if fault := service_fault(running(path / RUN)):
+        yield Check("service", False, fault)
     try:
         yield from read_connection(path).checks()
     except SottovoceError as error:

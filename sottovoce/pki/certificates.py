@@ -121,6 +121,18 @@ def validity(certificate: bytes) -> tuple[datetime, datetime]:
     return parsed.not_valid_before_utc, parsed.not_valid_after_utc
 
 
+def dialled_host(text: str) -> str:
+    """Return a host that others can call, as typed with or without brackets."""
+    host = text.strip().removeprefix("[").removesuffix("]")
+    name = _alternative_name(host).value
+    if getattr(name, "is_unspecified", False):
+        raise SottovoceError(
+            f"--host: nobody can call {host}. Give this machine's name or address. To listen on every "
+            "interface, there is --listen when it starts."
+        )
+    return host
+
+
 def _builder(
     name: str, key: ec.EllipticCurvePublicKey, days: float, now: datetime | None
 ) -> x509.CertificateBuilder:

@@ -22,9 +22,9 @@ from sottovoce.files import read_text
 from sottovoce.stored import require_version
 
 INVITATION_VERSION = 1
-_MAX_BYTES = 20_000
+_MAX_BYTES = 200_000
 _COMMANDS = {"site": "sottovoce site join", "device": "sottovoce edge enroll"}
-_START = re.compile(r"sottovoce\.(site|device)\.\d+\..*")
+_START = re.compile(r"sottovoce\.(site|device)\.(\d{1,9})\.([\w+-]*)", re.ASCII)
 _WRAPPING = "\"'`<>\u2018\u2019\u201c\u201d\u200b\ufeff"  # what mail and chat programs put round pasted text
 
 
@@ -51,18 +51,20 @@ class Invitation:
 def read_invitation(given: str, kind: str) -> Invitation:
     """Read a pasted invitation, or the file that holds one. No error repeats the secret."""
     word, name = _joined(given), "The invitation"
-    if not word.startswith("sottovoce.") or (len(word) < 100 and Path(given).is_file()):
+    if not _START.search(word) or (len(word) < 100 and Path(given).is_file()):
         if len(given) > 255:
             raise SottovoceError("The invitation has lost its start. Copy all of it, from 'sottovoce.' on.")
         word, name = _joined(read_text(Path(given), max_bytes=_MAX_BYTES)), f"{given}: the invitation"
-    _, found, version, body, *_ = [*word.split("."), "", "", ""]
-    if found != kind and found in _COMMANDS:
+    if not (parts := _START.search(word)):  # a mail's greeting may come before it, and its signature after
+        raise SottovoceError(f"{name} has lost its start. Copy all of it, from 'sottovoce.' on.")
+    found, version, body = parts[1], parts[2], parts[3] + "AAA"
+    if found != kind:
         raise SottovoceError(f"{name} is for a {found}. Give it to `{_COMMANDS[found]}`.")
-    if version.isdecimal():
-        require_version(version, INVITATION_VERSION, name)
+    require_version(version, INVITATION_VERSION, name)
     try:
         unpacker = zlib.decompressobj()
-        facts, der = unpacker.decompress(base64.urlsafe_b64decode(body + "=="), _MAX_BYTES).split(b"\n", 1)
+        packed = base64.urlsafe_b64decode(body[: len(body) // 4 * 4])
+        facts, der = unpacker.decompress(packed, _MAX_BYTES).split(b"\n", 1)
         if not unpacker.eof:  # the end holds the checksum
             raise ValueError("cut short")
         host, port, secret, terms = json.loads(facts)

@@ -257,7 +257,7 @@ def _fault(path: Path, error: sqlite3.Error | OSError) -> str:
     if isinstance(error, OSError) or any(word in code for word in ("FULL", "IOERR", "READONLY", "CANTOPEN")):
         return (
             f"{path}: it or its mark cannot be written ({error}), so nothing is released. "
-            "Check the free space and the permissions."
+            "Check the free space and the permissions. SOTTOVOCE_STATE names the folder for marks."
         )
     return f"{path}: is damaged, or is not a ledger ({error}). {_RESTORE}"
 

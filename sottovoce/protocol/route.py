@@ -3,6 +3,7 @@
 import json
 import socket
 import ssl
+import urllib.parse
 import urllib.request
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -54,7 +55,7 @@ class Route:
             trust_env=False,
             timeout=httpx.Timeout(_WAIT_SECONDS, connect=_CONNECT_SECONDS),
             headers={"accept-encoding": "identity"},
-            event_hooks={"response": [_refuse_if_unbounded]},
+            event_hooks={"request": [self._name_the_tunnel], "response": [_refuse_if_unbounded]},
         )
 
     def fetch(self, path: str, key: bytes | None = None, body: object = None) -> bytes:
@@ -99,6 +100,22 @@ class Route:
             f"firewall blocks outbound TCP port {self.port}.",
         )
 
+    def _name_the_tunnel(self, request: httpx.Request) -> None:
+        """httpcore asks a proxy for an IPv6 address without its brackets."""
+
+        def correct(event: str, about: dict[str, Any]) -> None:
+            if (
+                event == "http11.send_request_headers.started"
+                and (asked := about["request"]).method == b"CONNECT"
+            ):
+                asked.url.target = target = self.address.encode()
+                asked.headers = [
+                    (name, target if name == b"Host" else value) for name, value in asked.headers
+                ]
+
+        if ":" in self.host:
+            request.extensions["trace"] = correct
+
     def _untrusted(self, code: int) -> RouteError:
         if code in _WRONG_NAME:
             return RouteError(
@@ -120,7 +137,9 @@ class Route:
         usual = None if urllib.request.proxy_bypass(self.host) else urllib.request.getproxies().get("https")
         if not (proxy := self.proxy or usual):
             return None
-        proxy = proxy if "://" in proxy else f"http://{proxy}"
+        scheme, _, rest = (proxy if "://" in proxy else f"http://{proxy}").partition("://")
+        login, at, place = rest.rpartition("@")  # a password may hold # or /, which a URL must escape
+        proxy = f"{scheme}://{urllib.parse.quote(login, safe='%:')}{at}{place}"
         try:
             if (url := httpx.URL(proxy)).scheme in ("http", "https") and url.host:
                 return proxy

@@ -53,6 +53,6 @@ def is_hash(text: object) -> bool:
     return isinstance(text, str) and re.fullmatch("[0-9a-f]{64}", text) is not None
 
 
-def printable(text: object) -> str:
+def printable(text: object, limit: int = 300) -> str:
     """Return another party's text as one line that cannot steer a terminal."""
-    return "".join(letter if letter.isprintable() else "?" for letter in str(text)[:300])
+    return "".join(letter if letter.isprintable() else "?" for letter in str(text)[:limit])

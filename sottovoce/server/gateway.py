@@ -15,6 +15,7 @@ from pathlib import Path
 import httpx
 from flwr.proto.fleet_pb2 import DeactivateNodeRequest, PullMessagesResponse, PushMessagesRequest
 from flwr.proto.message_pb2 import ObjectTree
+from flwr.supercore.constant import OBJECT_PUSH_SESSION_TTL_SECONDS
 from flwr.supercore.protobuf.constants import PROTOBUF_MEDIA_TYPE
 from google.protobuf.message import DecodeError
 from starlette.applications import Starlette
@@ -46,7 +47,7 @@ _CALLS = frozenset(
     }
 )
 _SMALL_BODY = (16_384, 10)  # bytes and seconds
-_LARGE_BODY = (sites.MAX_MESSAGE_BYTES, 600)
+_LARGE_BODY = (sites.MAX_MESSAGE_BYTES, OBJECT_PUSH_SESSION_TTL_SECONDS)  # after that, Flower has given up
 _HOLD_SECONDS, _GLANCE_SECONDS = 20, 0.03  # a SuperNode gives up on a call after 30 s
 _ENROLMENTS_A_MINUTE = 10
 

@@ -130,11 +130,12 @@ def serve(path: str, port: str) -> None:
         "ssl-ca-certfile": folder.authority,
         "ssl-certfile": certificate,
         "ssl-keyfile": certificate,
-        "database": folder.run / "superlink.sqlite",
+        "database": "sqlite:///superlink.sqlite",  # relative, since Flower puts a path in a URL unescaped
         "isolation": "process",
         "superexec-auth-secret-file": link.secret,
     }
     switches = ["--enable-supernode-auth", "--disable-runtime-dependency-installation"]
     os.environ["FLWR_HOME"] = str(folder.run)
+    os.chdir(folder.run)
     sys.argv = ["flower-superlink", *switches, *(f"--{name}={value}" for name, value in options.items())]
     flower_superlink()

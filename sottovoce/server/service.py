@@ -9,7 +9,7 @@ from sottovoce.pki.certificates import AUTHORITY_KEY
 from sottovoce.protocol.addresses import address
 from sottovoce.protocol.checkup import Check, log_check, permission_check, route_checks
 from sottovoce.server.folder import DATABASE, CoordinatorFolder
-from sottovoce.supervision import Child, running
+from sottovoce.supervision import Child, running, service_fault
 
 
 def listener(host: str, port: int) -> socket.socket:
@@ -53,7 +53,8 @@ def coordinator_checks(folder: CoordinatorFolder) -> Iterator[Check]:
     yield Check(
         "certificate", valid, good if valid else "It has expired or is damaged. Run sottovoce server renew."
     )
-    up = running(folder.run) is not None
-    yield Check("service", up, "It is running." if up else "It is not running. Run sottovoce server start.")
-    if up:
+    service = running(folder.run)
+    fault = service_fault(service) if service else "It is not running. Run sottovoce server start."
+    yield Check("service", not fault, fault or "It is running.")
+    if service:
         yield from (check for check in route_checks(folder.route()) if check.name != "clock")

@@ -9,12 +9,13 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
+from sottovoce.protocol.sites import printable
 from sottovoce.server.folder import CoordinatorFolder
 from sottovoce.server.presence import Presence
 from sottovoce.server.roster import Member, Roster
-from sottovoce.server.study_queue import Job, StudyQueue
+from sottovoce.server.study_queue import Job, State, StudyQueue
 from sottovoce.study.schema import Study
-from sottovoce.supervision import running
+from sottovoce.supervision import running, service_fault
 
 _STATUS_VERSION = 1
 _SILENT_SECONDS = 45  # a site that is up calls at least every 25 s
@@ -23,16 +24,17 @@ _SILENT_SECONDS = 45  # a site that is up calls at least every 25 s
 def status_of(folder: CoordinatorFolder) -> dict[str, Any]:
     """Return JSON data. An epsilon is ``None`` where there is no guarantee."""
     service = running(folder.run)
+    sites = [_site(member, Presence(folder.run), service is not None) for member in Roster(folder).members()]
+    states = {site["name"]: site["state"] for site in sites}
     return {
         "version": _STATUS_VERSION,
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "address": folder.route().address,
         "certificate_until": folder.expiry().date().isoformat(),
         "service": service,
-        "sites": [
-            _site(member, Presence(folder.run), service is not None) for member in Roster(folder).members()
-        ],
-        "studies": [_study(job) for job in StudyQueue(folder).jobs()],
+        "trouble": service_fault(service),
+        "sites": sites,
+        "studies": [_study(job, states) for job in StudyQueue(folder).jobs()],
     }
 
 
@@ -41,7 +43,7 @@ def status_text(status: dict[str, Any]) -> str:
     service = status["service"]
     lines = [
         f"{status['address']}: "
-        + (f"running; status page at {service['page']}" if service else "not running"),
+        + (status["trouble"] or (f"running; status page at {service['page']}" if service else "not running")),
         f"Certificate valid until {status['certificate_until']}.",
         "Sites:" if status["sites"] else "No site yet. Run sottovoce server invite NAME.",
         *(f"  {site['name']:<32} {site['state']}" for site in status["sites"]),
@@ -52,14 +54,14 @@ def status_text(status: dict[str, Any]) -> str:
             f"  {study['name']} ({study['hash']}): {study['state']}, {study['rounds_done']:,} of "
             f"{study['rounds']:,} rounds; {_budget(study)}"
         )
-        lines += [f"    {study['message']}"] if study["message"] else []
+        lines += [f"    {_message(study)}"] if study["message"] else []
         lines += [f"    {s['name']:<30} in {s['rounds']:,} rounds; {s['standing']}" for s in study["sites"]]
-    return "\n".join(lines)
+    return "\n".join(printable(line, limit=5000) for line in lines)
 
 
 def status_page(status: dict[str, Any]) -> str:
     """Return a page that reloads itself and runs no script."""
-    return _template().render(budget=_budget, **status)
+    return _template().render(budget=_budget, message=_message, **status)
 
 
 @cache
@@ -78,7 +80,9 @@ def _site(member: Member, presence: Presence, up: bool) -> dict[str, Any]:
     }
 
 
-def _study(job: Job) -> dict[str, Any]:
+def _study(job: Job, states: dict[str, str]) -> dict[str, Any]:
+    """A study that waits asks nobody, so what a site last said to it may no longer hold."""
+    waits = job.state not in (State.RUNNING, State.FINISHED)
     study, progress = Study.model_validate(json.loads(job.offer.settings)), job.progress
     private = math.isfinite(study.privacy.epsilon) and study.seed is None
     return {
@@ -94,10 +98,18 @@ def _study(job: Job) -> dict[str, Any]:
         "epsilon": study.privacy.epsilon if private else None,
         "epsilon_spent": progress.get("epsilon_spent", 0.0) if private else None,
         "sites": [
-            {"name": name, "standing": standing, "rounds": progress.get("used", {}).get(name, 0)}
+            {
+                "name": name,
+                "standing": f"{states.get(name)} now" if waits else standing,
+                "rounds": progress.get("used", {}).get(name, 0),
+            }
             for name, standing in sorted(progress.get("standings", {}).items())
         ],
     }
+
+
+def _message(study: dict[str, Any]) -> str:
+    return f"{'When it paused: ' * (study['state'] == State.PAUSED)}{study['message']}"
 
 
 def _budget(study: dict[str, Any]) -> str:

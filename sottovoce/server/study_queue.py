@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sottovoce.errors import SottovoceError
-from sottovoce.protocol.sites import HASH_DIGITS, Offer
+from sottovoce.protocol.sites import HASH_DIGITS, Offer, printable
 from sottovoce.server.folder import CoordinatorFolder
 
 
@@ -69,7 +69,7 @@ class StudyQueue:
             rows = database.execute("SELECT * FROM studies ORDER BY rowid").fetchall()
         return [
             Job(
-                name=name,
+                name=printable(name),
                 offer=Offer(**json.loads(offer)),
                 rules=Rules(**json.loads(rules)),
                 submissions=submissions,

@@ -22,7 +22,7 @@ class SettingError(Exception):
 
 def unknown(place: Place, kind: str, known: Iterable[str], name: str | None = None) -> SettingError:
     """Describe a name that is not known, with the nearest one that is."""
-    name, choices = name or str(place[-1]), list(known)
+    name, choices = (name or str(place[-1]))[:60], list(known)
     if nearest := get_close_matches(name, choices, n=1):
         return SettingError(place, f"there is no {kind} named {name}. Did you mean {nearest[0]}?")
     cure = f"Choose from {', '.join(choices)}." if choices else "Remove it."

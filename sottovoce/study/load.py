@@ -77,6 +77,8 @@ def with_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
         raise SettingError(("version",), "this study was written for a newer Sottovoce. Upgrade to read it.")
     if data.keys() >= Study().model_dump().keys() and "preset" not in data:
         return data
+    if not str(data.get("name", "")).isprintable():
+        raise SettingError(("name",), "name must be one line of plain text.")
     name = str(data.pop("preset", "default")).lower()
     if name not in known:
         raise unknown(("preset",), "preset", known, name)

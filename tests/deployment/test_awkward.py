@@ -1,0 +1,136 @@
+"""Odd names, hosts and failures at a coordinator stay harmless, and are noticed."""
+
+import base64
+import json
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+
+from sottovoce import supervision
+from sottovoce.pki.certificates import Authority
+from sottovoce.pki.invitations import Invitation, read_invitation
+from sottovoce.protocol.route import Route, RouteError
+from sottovoce.protocol.sites import Offer
+from sottovoce.server.folder import create_coordinator
+from sottovoce.server.roster import Roster
+from sottovoce.server.status import status_of, status_page, status_text
+from sottovoce.server.study_queue import Rules, State, StudyQueue
+from sottovoce.study.schema import Study
+from tests.cli.conftest import sottovoce
+
+AUTHORITY = Authority.create("test").certificate
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return create_coordinator(tmp_path / "why? My%20Study", ["127.0.0.1"], supervision.free_port())
+
+
+def submitted(folder, name):
+    study, queue = Study(name=name), StudyQueue(folder)
+    offer = Offer(study=study.digest(), settings=json.dumps(study.model_dump()), public_weights="")
+    queue.submit(name, offer, Rules(quorum=1, deadline_seconds=1, wait_seconds=1))
+    return queue, queue.jobs()[0]
+
+
+def test_a_studys_name_forges_no_line(folder, tmp_path):
+    submitted(folder, "a\n  b (0): finished\x1b[2J")
+    assert "\x1b" not in (text := status_text(status_of(folder))) and "\n  b (0)" not in text
+    (tmp_path / "study.yaml").write_text('name: "a\\nb"')
+    assert "line 1: name must be one line" in sottovoce("plan", tmp_path / "study.yaml").err
+
+
+def test_a_paused_study_shows_how_a_site_stands_now(folder):
+    Roster(folder).invite("north", hours=1)
+    Roster(folder).revoke("north")
+    queue, job = submitted(folder, "a")
+    standings = json.dumps({"standings": {"north": "it is offline"}})
+    queue.update(job, state=State.PAUSED, message="Too few sites.", progress=standings)
+    page = status_page(status_of(folder))
+    assert "revoked now" in page and "it is offline" not in page and "When it paused: Too few" in page
+
+
+def test_the_superlink_keeps_its_database_in_a_folder_with_any_name(folder):
+    folder.run.mkdir()
+    link = supervision.Child(
+        "SuperLink", "sottovoce.server.link:serve", [folder.path, supervision.free_port()]
+    ).start()
+    try:
+        while not (folder.run / "superlink.sqlite").exists():
+            assert link.poll() is None and [path.name for path in folder.path.parent.iterdir()] == [
+                folder.path.name
+            ]
+            time.sleep(0.2)
+    finally:
+        supervision.stop([link])
+
+
+def test_status_and_doctor_notice_a_process_that_keeps_ending(folder):
+    code = (
+        "import sys, pathlib; from sottovoce.supervision import *\n"
+        "with claimed(run := pathlib.Path(sys.argv[1])):\n"
+        "    supervise(run, [[Child('SuperLink', 'sys:exit')]], lambda *a, **k: None, page='')"
+    )
+    service = subprocess.Popen([sys.executable, "-c", code, folder.run])
+    try:
+        deadline = time.monotonic() + 120
+        while "SuperLink keeps ending" not in sottovoce("server", "status", "--server", folder.path).out:
+            assert time.monotonic() < deadline
+            time.sleep(0.2)
+        assert "FAIL  service" in sottovoce("doctor", "--server", folder.path).out
+    finally:
+        supervision.stop([service])
+
+
+def test_a_proxy_gets_an_ipv6_host_in_brackets_and_a_password_as_typed():
+    asked = []
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+
+        def refuse():
+            with proxy.accept()[0] as caller:
+                asked.append(caller.recv(4096))
+
+        threading.Thread(target=refuse, daemon=True).start()
+        through = f"me:p#s/s@127.0.0.1:{proxy.getsockname()[1]}"
+        with pytest.raises(RouteError):
+            Route(host="::1", port=8443, authority=AUTHORITY.decode(), proxy=through).fetch("/")
+    assert asked[0].startswith(b"CONNECT [::1]:8443 ") and base64.b64encode(b"me:p#s/s") in asked[0]
+
+
+def test_a_host_may_have_brackets_and_must_be_one_that_can_be_called(tmp_path):
+    assert "for [::1]:8443" in sottovoce("server", "init", "--host", "[::1]", "--server", tmp_path / "a").out
+    for host in ("0.0.0.0", "::"):
+        assert (
+            "nobody can call" in sottovoce("server", "init", "--host", host, "--server", tmp_path / "b").err
+        )
+
+
+@pytest.mark.parametrize("after", ["", "R", "Re", "Reg", "Regards,\nIT"])
+def test_an_invitation_may_be_saved_with_its_mail(tmp_path, after):
+    made = Invitation(kind="site", host="127.0.0.1", port=1, authority=AUTHORITY, secret="s")
+    (tmp_path / "mail.txt").write_text(
+        f"Hello. Here is your Sottovoce invitation:\n\n{made.text()}\n\n{after}"
+    )
+    assert read_invitation(str(tmp_path / "mail.txt"), "site") == made
+
+
+def test_a_home_that_cannot_be_written_names_the_variable(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.delenv("SOTTOVOCE_STATE", raising=False)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "file"))
+    assert (
+        "SOTTOVOCE_STATE"
+        in sottovoce("site", "init", "--cohort", "a", "--size", 9, "--site", tmp_path / "s").err
+    )
+
+
+def test_help_has_no_backslash_and_no_error_echoes_a_long_value(tmp_path):
+    assert "[default" in (shown := sottovoce("simulate", "--help").out) and "\\" not in shown
+    (tmp_path / "study.yaml").write_text(f"model: {{weights: {'x/' * 1500}}}")
+    for arguments in (["--epsilon", "9" * 10**5 + "x"], [tmp_path / "study.yaml"]):
+        done = sottovoce("plan", *arguments)
+        assert done.status == 1 and len(done.err) < 1100
