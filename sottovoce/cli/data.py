@@ -14,6 +14,12 @@ _Corpus = Annotated[Path, typer.Argument(help="A corpus folder, as downloaded, o
 def check(
     path: _Corpus,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    study: Annotated[
+        str | None, typer.Option(help="Read the tasks and attributes of this study file or preset.")
+    ] = None,
+    labels: Annotated[
+        Path | None, typer.Option(help="A table of labels, joined on participant and session.")
+    ] = None,
     sites: Annotated[
         Path | None, typer.Option(help="A table of participant and site. Default: sites.csv in the folder.")
     ] = None,
@@ -24,10 +30,18 @@ def check(
     """Read a corpus and say what it holds, what was skipped and what looks wrong."""
     from sottovoce.cli.console import ConsoleProgress
     from sottovoce.corpora.read import read_corpora
-    from sottovoce.corpora.survey import summary, survey
+    from sottovoce.corpora.summary import summary
+    from sottovoce.corpora.survey import survey
+    from sottovoce.tasks import DataSpec
 
+    spec = DataSpec(labels=labels)
+    if study:
+        from sottovoce.study.load import load_study  # which a light install lacks
+
+        spec = load_study(study).data_spec(labels)
+    cohorts = read_corpora([path], spec=spec, sites=sites, time_corrections=time_corrections)
     with ConsoleProgress() as progress:
-        found = survey(read_corpora([path], sites=sites, time_corrections=time_corrections), progress)
+        found = survey(cohorts, progress)
         for warning in found["warnings"]:
             progress.warn(warning)
     typer.echo(json.dumps(found, indent=2) if as_json else summary(found))
@@ -58,8 +72,9 @@ def transcribe(
     from sottovoce.cli.console import ConsoleProgress
     from sottovoce.corpora import transcripts
     from sottovoce.corpora.read import read_corpus
+    from sottovoce.tasks import DataSpec
 
-    cohort, out = read_corpus(path), transcripts.transcripts_path(path)
+    cohort, out = read_corpus(path, spec=DataSpec(tasks=())), transcripts.transcripts_path(path)
     with ConsoleProgress() as progress:
         added = transcripts.transcribe(cohort, out, transcripts.load_whisper(model, language), progress)
     typer.echo(f"Added {added:,} transcripts to {out}")

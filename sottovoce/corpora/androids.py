@@ -12,14 +12,16 @@ from pathlib import Path
 
 from sottovoce.audio.sources import AudioFile
 from sottovoce.corpora.cohort import Cohort, Participant, ReadOptions, Recording, Skipped
-from sottovoce.corpora.labels import counted
-from sottovoce.corpora.tables import Row, column_key, read_rows
+from sottovoce.corpora.joins import Answer, joined
+from sottovoce.corpora.labels import counted, targets_of
+from sottovoce.corpora.tables import Row, column_key, read_rows, row_of
 from sottovoce.corpora.tree import Tree
 from sottovoce.errors import SottovoceError
 
 NAME = "Androids"
 _STEM = re.compile(
-    r"(?P<number>\d{1,3})_(?P<group>[PC])(?P<sex>[MF])(?P<age>\d\d)_[\dx](_(?P<turn>\d+))?", re.I
+    r"(?P<number>\d{1,3})_(?P<group>[PC])(?P<sex>[MF])(?P<age>\d\d)_(?P<education>[\dx])(_(?P<turn>\d+))?",
+    re.I,
 )
 _TEST_FOLD = 1  # the one interview fold with as many patients as controls
 _LATEST_SECONDS = 86_400
@@ -44,14 +46,15 @@ def read(tree: Tree, options: ReadOptions) -> Cohort:
     folds, repeated = _folds(tree)
     people, skipped = [], []
     for key, speaker in speakers.items():
-        audio = [(AudioFile(speaker.reading), _masked(tree, speaker.reading))] if speaker.reading else []
+        reading = [(AudioFile(speaker.reading), _masked(tree, speaker.reading))] if speaker.reading else []
+        audio = {"reading": reading}
         try:
-            audio += _interview(tree, speaker, times.get(key))
+            audio["interview"] = _interview(tree, speaker, times.get(key))
         except SottovoceError as error:
             skipped.append(
                 Skipped(_masked(tree, speaker.interview or tree.root), _STEM.sub(r"\g<number>_*", str(error)))
             )
-        if audio:
+        if any(audio.values()):
             people.append(_participant(key, speaker.name, audio, folds.get(key)))
     skipped += [
         Skipped(
@@ -64,7 +67,7 @@ def read(tree: Tree, options: ReadOptions) -> Cohort:
         "in no official fold (fold-lists.csv)": sum(person.fold is None for person in people),
         "in two splits of one task; the first fold is used": repeated,
     }
-    return Cohort(
+    cohort = Cohort(
         name=NAME,
         layout="androids",
         participants=tuple(sorted(people, key=lambda person: person.id)),
@@ -72,7 +75,12 @@ def read(tree: Tree, options: ReadOptions) -> Cohort:
         warnings=tuple(
             f"{counted(n, 'person is', 'people are')} {fault}." for fault, n in faults.items() if n
         ),
+        columns=("depression", "education"),
     )
+    answers = {
+        _id(key): [Answer(row_of(f"speaker {key[:-1]}_*", _known(one.name)))] for key, one in speakers.items()
+    }
+    return joined(cohort, answers, targets_of(options.spec))
 
 
 def _key(name: re.Match[str]) -> str:
@@ -127,13 +135,22 @@ def _interview(tree: Tree, speaker: _Speaker, times: Row | None) -> list[tuple[A
     return [(AudioFile(speaker.interview, (turn,)), f"{name}, turn {n}") for n, turn in enumerate(turns, 1)]
 
 
+def _id(key: str) -> str:
+    return "androids-" + hashlib.sha256(key.encode()).hexdigest()[:10]
+
+
+def _known(name: re.Match[str]) -> dict[str, str | float | None]:
+    return {"depression": int(name["group"].upper() == "P"), "education": name["education"].strip("xX")}
+
+
 def _participant(
-    key: str, name: re.Match[str], audio: list[tuple[AudioFile, str]], fold: int | None
+    key: str, name: re.Match[str], audio: dict[str, list[tuple[AudioFile, str]]], fold: int | None
 ) -> Participant:
-    label = int(name["group"].upper() == "P")
     return Participant(
-        id="androids-" + hashlib.sha256(key.encode()).hexdigest()[:10],
-        recordings=tuple(Recording(source=source, name=shown, depression=label) for source, shown in audio),
+        id=_id(key),
+        recordings=tuple(
+            Recording(source=source, name=shown, task=task) for task in audio for source, shown in audio[task]
+        ),
         sex="female" if name["sex"].upper() == "F" else "male",
         age=float(name["age"]),
         fold=fold,

@@ -3,42 +3,26 @@
 import hashlib
 import re
 from bisect import bisect
-from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
 
 from sottovoce.audio.frontend import SAMPLE_RATE, Framer, FrontEnd, fixed_blocks
 from sottovoce.audio.sources import AudioFile, Source
-from sottovoce.corpora.cohort import Cohort, Participant, ReadOptions, Recording, Sex, Skipped
-from sottovoce.corpora.labels import age_of, counted, depressed, settled, sex_of
-from sottovoce.corpora.tables import Row, Table, read_table
+from sottovoce.corpora.cohort import Cohort, Participant, ReadOptions, Recording, Skipped
+from sottovoce.corpora.ids import person_key
+from sottovoce.corpora.labels import counted, labelled
+from sottovoce.corpora.phenotype import Answers, Phenotype, visit_key, with_phenotype_columns
+from sottovoce.corpora.recorded_tasks import skipped_tasks
+from sottovoce.corpora.tables import column_key
 from sottovoce.corpora.tree import Tree
 from sottovoce.errors import SottovoceError
+from sottovoce.tasks import DataSpec
 
 NAME = "Bridge2AI-Voice"
 BRIDGE2AI_SITE_SIZES = (198, 167, 156, 152, 160)  # as the MP-IB paper reports them
-# PHQ-9 without its last item, on thoughts of death, is PHQ-8.
-PHQ8_ITEMS = (
-    "no_interest",
-    "feeling_depressed",
-    "trouble_sleeping",
-    "no_energy",
-    "no_appetite",
-    "feeling_bad_self",
-    "trouble_concentrate",
-    "move_speak_slow",
-)
-PHQ_ANSWERS = ("Not at all", "Several days", "More than half the days", "Nearly every day")
-
-_POINTS = {
-    written: points
-    for points, answer in enumerate(PHQ_ANSWERS)
-    for written in (answer.lower(), f"{points}", f"{points}.0", f"{points},0")
-}
-_DECLINED = "prefer not to answer"
-_ANY_VISIT = "*"
 _AUDIO = re.compile(r"sub-([^_]+)_ses-([^_]+)_task-(.+)", re.I)
 _SPECTROGRAMS = [f"{tool}spectrogram{plural}.parquet" for tool in ("torchaudio_", "") for plural in ("", "s")]
 # Tasks made of words. The rest are breaths, coughs, vowels, glides and syllable drills.
@@ -57,95 +41,6 @@ _SPEECH_TASKS = (
     "story-recall",
     "word-color-stroop",
 )
-
-
-def person_key(written: str) -> str:
-    """Return a participant's id as tables, parquet rows and folder names all give it."""
-    return written.casefold().removeprefix("sub-")
-
-
-def visit_key(written: str) -> str:
-    """Return a session's id as tables, parquet rows and folder names all give it."""
-    return written.casefold().removeprefix("ses-")
-
-
-@dataclass(frozen=True)
-class Answers:
-    """One label, by participant and visit. ``None`` marks rows that contradict each other."""
-
-    values: dict[tuple[str, str], float | None]
-    conflicts: tuple[Skipped, ...] = ()
-
-    def key_for(self, person: str, visit: str, *, only_visit: bool) -> tuple[str, str] | None:
-        """Find a visit's answer. One that names no visit counts only where there can be no doubt."""
-        visits = (visit, _ANY_VISIT, "") if only_visit else (visit, _ANY_VISIT)
-        return next(((person, named) for named in visits if (person, named) in self.values), None)
-
-
-class Phenotype:
-    """What a release's tables say. Release 2.x has one wide table; later ones have a table a form."""
-
-    def __init__(self, tree: Tree) -> None:
-        self._tree = tree
-        wide = tree.table("phenotype")
-        self._wide = read_table(wide, ["participant_id"]) if wide else None
-        self.agitation = _answers(
-            self._table("custom_affect_scale", ("agitated",)), "custom_affect_scale_session_id", _agitation
-        )
-        self.depression = _answers(self._table("phq9", PHQ8_ITEMS), "phq_9_session_id", _depression)
-        self._demographics: dict[str, list[Row]] = defaultdict(list)
-        for table in filter(None, (self._table("demographics", ()), self._table("participant", ()))):
-            for row in table.rows:
-                self._demographics[person_key(row.text("participant_id") or "")].append(row)
-
-    def sex(self, person: str) -> Sex | None:
-        """Return sex at birth from the better-filled column that has it; unknown where rows disagree."""
-        for column in ("sex_at_birth", "sex_assigned_at_birth"):
-            if sexes := {sex for row in self._demographics[person] if (sex := sex_of(row, column))}:
-                return sexes.pop() if len(sexes) == 1 else None
-        return None
-
-    def age(self, person: str) -> float | None:
-        """Return the age at the first visit."""
-        return min(
-            (age for row in self._demographics[person] if (age := age_of(row)) is not None), default=None
-        )
-
-    def _table(self, name: str, columns: tuple[str, ...]) -> Table | None:
-        if path := self._tree.table(name):
-            return read_table(path, ["participant_id", *columns])
-        return self._wide if self._wide and all(map(self._wide.has, columns)) else None
-
-
-def _answers(table: Table | None, visit_column: str, value_of: Callable[[Row], float | None]) -> Answers:
-    if table is None:
-        return Answers({})
-    has_visits = table.has(visit_column) or table.has("session_id")
-    given: dict[tuple[str, str], list[tuple[Row, float]]] = defaultdict(list)
-    for row in table.rows:
-        if (value := value_of(row)) is not None:
-            visit = visit_key(row.text(visit_column, "session_id") or "") if has_visits else _ANY_VISIT
-            given[person_key(row.text("participant_id") or ""), visit].append((row, value))
-    agreed = {key: settled(rows, "visit's label") for key, rows in given.items()}
-    return Answers(
-        {key: None if isinstance(value, Skipped) else value for key, value in agreed.items()},
-        tuple(value for value in agreed.values() if isinstance(value, Skipped)),
-    )
-
-
-def _agitation(row: Row) -> float | None:
-    rating = None if row.answer("agitated") == _DECLINED else row.number("agitated", 0, 10)
-    return None if rating is None else rating * 4 / 10
-
-
-def _depression(row: Row) -> float | None:
-    answers = {item: answer for item in PHQ8_ITEMS if (answer := row.answer(item)) not in (None, _DECLINED)}
-    for item, answer in answers.items():
-        if answer not in _POINTS:
-            raise row.error(
-                f"{item} is {row.text(item)!r}. Write 0 to 3, or one of: {', '.join(PHQ_ANSWERS)}."
-            )
-    return depressed(sum(_POINTS[str(answer)] for answer in answers.values())) if len(answers) == 8 else None
 
 
 @dataclass(frozen=True)
@@ -175,27 +70,42 @@ class _Take:
 def matches(tree: Tree) -> bool:
     """Say whether a folder holds Bridge2AI-Voice."""
     has_tables = bool(tree.named("phenotype.tsv", "phq9.tsv", "custom_affect_scale.tsv"))
-    tasks = (_task_key(name[3]) for name, _ in tree.audio(_AUDIO))
-    return has_tables or bool(tree.named(*_SPECTROGRAMS)) or any(t.startswith(_SPEECH_TASKS) for t in tasks)
+    tasks = {_task_key(name[3]) for name, _ in tree.audio(_AUDIO)}
+    is_raw = any(task.startswith(_SPEECH_TASKS) or (tree.root / "phenotype").is_dir() for task in tasks)
+    return has_tables or is_raw or bool(tree.named(*_SPECTROGRAMS))
 
 
 def read(tree: Tree, options: ReadOptions) -> Cohort:
-    """Read the speech tasks, each with the labels given at the same visit."""
-    takes, skipped = _speech_takes(_all_takes(tree))
-    phenotype = Phenotype(tree)
+    """Read the speech tasks, or all if the study chooses among them, with the labels of the same visit."""
+    spec, phenotype = options.spec, Phenotype(tree)
+    takes, skipped = _usable_takes(_all_takes(tree), speech_only=not spec.recorded_tasks)
     people: dict[str, list[_Take]] = defaultdict(list)
     for take in sorted(takes, key=lambda take: (take.person, take.visit, take.task)):
         people[take.person].append(take)
+    derived = {"agitation": phenotype.agitation, "depression": phenotype.depression, "phq8": phenotype.phq8}
+    used = {key: derived[key] for task in spec.tasks if (key := column_key(task.column)) in derived}
     cohort = Cohort(
         name=NAME,
         layout="bridge2ai-voice",
-        participants=tuple(_participant(person, recorded, phenotype) for person, recorded in people.items()),
-        skipped=(*skipped, *phenotype.agitation.conflicts, *phenotype.depression.conflicts),
-        warnings=(
-            *_label_warnings("agitation", phenotype.agitation, people),
-            *_label_warnings("PHQ-8", phenotype.depression, people),
+        participants=tuple(
+            Participant(
+                id=person,
+                recordings=tuple(_recordings(recorded, used, spec)),
+                sex=phenotype.sex(person),
+                age=phenotype.age(person),
+            )
+            for person, recorded in people.items()
         ),
+        skipped=(*skipped, *(conflict for answers in used.values() for conflict in answers.conflicts)),
+        warnings=tuple(
+            warning
+            for key, answers in used.items()
+            for warning in _label_warnings(key if key == "agitation" else "PHQ-8", answers, people)
+        ),
+        columns=tuple(derived),
     )
+    others = [task for task in spec.tasks if column_key(task.column) not in derived]
+    cohort = with_phenotype_columns(cohort, tree, [*others, *spec.attributes])
     return cohort if options.sites else with_simulated_sites(cohort)
 
 
@@ -240,22 +150,17 @@ def _task_key(task: str) -> str:
     return re.sub(r"[\W_]+", "-", task.lower()).strip("-")
 
 
-def _speech_takes(takes: list[_Take]) -> tuple[list[_Take], list[Skipped]]:
+def _usable_takes(takes: list[_Take], *, speech_only: bool) -> tuple[list[_Take], list[Skipped]]:
     kept: dict[tuple[str, str, str], _Take] = {}
-    other_tasks: Counter[str] = Counter()
-    skipped = []
+    other_tasks, skipped = [], []
     for take in takes:
-        if not take.task.startswith(_SPEECH_TASKS):
-            other_tasks[take.task] += 1
+        if speech_only and not take.task.startswith(_SPEECH_TASKS):
+            other_tasks.append(take.task)
         elif not take.person:
             skipped.append(Skipped(take.name, "it has no participant id. Download the release again."))
         elif (first := kept.setdefault((take.person, take.visit, take.task), take)) is not take:
             skipped.append(Skipped(take.name, f"it repeats the person, visit and task of {first.name}."))
-    skipped += [
-        Skipped(f"task {task or '(blank)'} ({counted(count, 'recording')})", "it is not a speech task.")
-        for task, count in sorted(other_tasks.items())
-    ]
-    return list(kept.values()), skipped
+    return list(kept.values()), skipped + skipped_tasks(other_tasks, "it is not a speech task.")
 
 
 def _answer_keys(answers: Answers, takes: list[_Take]) -> list[tuple[str, str] | None]:
@@ -263,24 +168,14 @@ def _answer_keys(answers: Answers, takes: list[_Take]) -> list[tuple[str, str] |
     return [answers.key_for(take.person, take.visit, only_visit=only_visit) for take in takes]
 
 
-def _participant(person: str, takes: list[_Take], phenotype: Phenotype) -> Participant:
-    agitations, depressions = (
-        [answers.values[key] if key else None for key in _answer_keys(answers, takes)]
-        for answers in (phenotype.agitation, phenotype.depression)
-    )
-    recordings = (
-        Recording(
-            source=take.source,
-            name=take.name,
-            session=take.visit or None,
-            agitation=agitation,
-            depression=None if depression is None else int(depression),
-        )
-        for take, agitation, depression in zip(takes, agitations, depressions, strict=True)
-    )
-    return Participant(
-        id=person, recordings=tuple(recordings), sex=phenotype.sex(person), age=phenotype.age(person)
-    )
+def _recordings(takes: list[_Take], derived: dict[str, Answers], spec: DataSpec) -> Iterator[Recording]:
+    values = {
+        column: [answers.values[key] if key else None for key in _answer_keys(answers, takes)]
+        for column, answers in derived.items()
+    }
+    for index, take in enumerate(takes):
+        recording = Recording(source=take.source, name=take.name, session=take.visit or None, task=take.task)
+        yield labelled(recording, spec, **{column: known[index] for column, known in values.items()})
 
 
 def _label_warnings(label: str, answers: Answers, people: dict[str, list[_Take]]) -> list[str]:

@@ -1,12 +1,12 @@
 """What every reader returns: people, their recordings and their labels, with no audio loaded."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from sottovoce.audio.sources import Source
-from sottovoce.tasks import BUILT_IN
+from sottovoce.tasks import BUILT_IN, DataSpec
 
 Sex = Literal["female", "male"]
 
@@ -21,20 +21,19 @@ class Recording:
     agitation: float | None = None  # 0 to 4
     depression: int | None = None  # 0 or 1
     transcript: str | None = None
-    labels: tuple[tuple[str, float], ...] = ()  # those of a study's other tasks, by name
+    task: str | None = None  # what the person was asked to do, such as read a passage
+    labels: tuple[tuple[str, float], ...] = ()  # of a study's other tasks; see ``label``
 
     def label(self, task: str) -> float | None:
-        """Return its label for any task. A class is its index."""
+        """Return the label of the task with this name: 0 or 1, a score, or the index of a class."""
         return getattr(self, task) if task in BUILT_IN else dict(self.labels).get(task)
 
     def with_labels(self, labels: Mapping[str, float | None]) -> "Recording":
-        """Return it with these labels in place of its own. ``None`` blanks one."""
-        built_in: dict[str, Any] = {task: value for task, value in labels.items() if task in BUILT_IN}
-        others = {
-            task: value for task, value in {**dict(self.labels), **labels}.items() if task not in BUILT_IN
-        }
-        kept = sorted((task, value) for task, value in others.items() if value is not None)
-        return replace(self, labels=tuple(kept), **built_in)
+        """Return the recording with these tasks' labels replaced. ``None`` blanks one."""
+        merged: dict[str, Any] = {**dict(self.labels), **labels}
+        fields = {task: merged.pop(task) for task in BUILT_IN if task in merged}
+        others = sorted((task, label) for task, label in merged.items() if label is not None)
+        return replace(self, labels=tuple(others), **fields)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,11 +47,15 @@ class Participant:
     site: str | None = None
     split: Literal["train", "test"] | None = None  # only where the corpus has an official split
     fold: int | None = None  # 1 to 5, only where the corpus has official folds
-    attributes: tuple[tuple[str, int], ...] = ()  # those that a study declares, by name
+    attributes: tuple[tuple[str, int], ...] = ()  # by name; use ``attribute``
 
     def attribute(self, name: str) -> int | None:
-        """Return the index of their class."""
+        """Return the index of the person's class of an attribute that the study declares."""
         return dict(self.attributes).get(name)
+
+    def labels(self, task: str) -> list[float]:
+        """Return the labels of those recordings that have one for this task."""
+        return [label for recording in self.recordings if (label := recording.label(task)) is not None]
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,16 @@ class Skipped:
 
     item: str
     reason: str
+
+
+@dataclass(frozen=True)
+class UnusedColumn:
+    """A column of a user's table that nothing reads."""
+
+    name: str
+    table: str
+    nearest: str | None  # an absent column that it may be meant for
+    line: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +88,10 @@ class Cohort:
     local_notes: tuple[str, ...] = ()  # these do name ids and files, and like ``skipped`` go in no report
     synthetic: bool = False
     simulated_sites: bool = False  # the reader partitioned people into sites, for want of real ones
+    spec: DataSpec = field(default_factory=DataSpec)  # what the corpus was read for
+    columns: tuple[str, ...] = ()  # those from which a task or an attribute could be read
+    unused_columns: tuple[UnusedColumn, ...] = ()
+    suspect_ids: tuple[tuple[str, ...], ...] = ()  # groups that a spreadsheet may have damaged; in no report
 
     @property
     def recordings(self) -> list[Recording]:
@@ -90,5 +107,6 @@ class Cohort:
 class ReadOptions:
     """What a layout is told beside the folder. ``read_corpus`` describes each."""
 
+    spec: DataSpec
     sites: Path | None
     time_corrections: bool

@@ -6,13 +6,18 @@ from pathlib import Path
 
 from sottovoce.audio.sources import AudioFile
 from sottovoce.corpora.cohort import Cohort, Participant, ReadOptions, Recording, Skipped
-from sottovoce.corpora.labels import age_of, counted, sex_of
-from sottovoce.corpora.tables import read_table
+from sottovoce.corpora.joins import Answer, joined
+from sottovoce.corpora.labels import age_of, counted, labelled, sex_of, targets_of
+from sottovoce.corpora.tables import column_key, read_table
 from sottovoce.corpora.tree import Tree
 from sottovoce.errors import SottovoceError
 
 NAME = "CREMA-D"
-_CLIP = re.compile(r"(?P<actor>\d{4})_(?P<sentence>[A-Z]{3})_(ANG|DIS|FEA|HAP|NEU|SAD)_[A-Z]{1,2}", re.I)
+_CLIP = re.compile(
+    r"(?P<actor>\d{4})_(?P<sentence>[A-Z]{3})_(?P<emotion>ANG|DIS|FEA|HAP|NEU|SAD)_(?P<intensity>[A-Z]{1,2})",
+    re.I,
+)
+_NAME_PARTS = ("emotion", "intensity", "sentence")
 _FIRST_ROW_WITH_VIDEO = 200_000
 _LARGEST_POINTER_BYTES = 200
 _SENTENCES = {
@@ -38,26 +43,25 @@ def matches(tree: Tree) -> bool:
 
 def read(tree: Tree, options: ReadOptions) -> Cohort:
     """Read the clips, the votes and the actors' demographics."""
-    votes, clips, table = _votes(tree), _clips(tree), tree.table("VideoDemographics")
-    actors = {row.text("ActorID"): row for row in read_table(table, ["ActorID"]).rows} if table else {}
+    spec, clips, path = options.spec, _clips(tree), tree.table("VideoDemographics")
+    rated = any(column_key(task.column) == "agitation" for task in spec.tasks)
+    votes = _votes(tree) if rated else {}
+    table = read_table(path, ["ActorID"]) if path else None
+    actors = {row.text("ActorID") or "": row for row in table.rows} if table else {}
     people: dict[str, list[Recording]] = defaultdict(list)
     for stem, (match, path) in sorted(clips.items()):
-        people[match["actor"]].append(
-            Recording(
-                source=AudioFile(path),
-                name=tree.name_of(path),
-                agitation=votes.get(stem),
-                transcript=_SENTENCES.get(match["sentence"].upper()),
-            )
+        known = {part: match[part].upper() for part in _NAME_PARTS}
+        recording = Recording(
+            source=AudioFile(path), name=tree.name_of(path), transcript=_SENTENCES.get(known["sentence"])
         )
+        people[match["actor"]].append(labelled(recording, spec, agitation=votes.get(stem), **known))
     participants = (
         Participant(id=actor, recordings=tuple(recordings), sex=sex_of(row, "Sex"), age=age_of(row))
         if (row := actors.get(actor))
         else Participant(id=actor, recordings=tuple(recordings))
         for actor, recordings in people.items()
     )
-    unrated = len(clips.keys() - votes.keys())
-    return Cohort(
+    cohort = Cohort(
         name=NAME,
         layout="crema-d",
         participants=tuple(participants),
@@ -65,10 +69,12 @@ def read(tree: Tree, options: ReadOptions) -> Cohort:
             Skipped(stem, "it has votes but no audio. Download the corpus again.")
             for stem in sorted(votes.keys() - clips.keys())
         ),
-        warnings=(f"{counted(unrated, 'clip has', 'clips have')} no votes, and so no label.",)
-        if unrated
-        else (),
+        columns=("agitation", *_NAME_PARTS, *(table.header if table else ())),
     )
+    if rated and (unrated := len(clips.keys() - votes.keys())):
+        cohort = cohort.warned(f"{counted(unrated, 'clip has', 'clips have')} no votes, and so no label.")
+    answers = {actor: [Answer(row)] for actor, row in actors.items()}
+    return joined(cohort, answers, targets_of(spec))
 
 
 def _clips(tree: Tree) -> dict[str, tuple[re.Match[str], Path]]:
@@ -94,7 +100,7 @@ def _votes(tree: Tree) -> dict[str, float]:
             raise row.error(
                 "the first column should be the row id, such as 100001. Restore the original file."
             )
-        if int(row.cells[0]) < _FIRST_ROW_WITH_VIDEO and (raters := row.number("numResponses", 0, 1e6)):
+        if float(row.cells[0]) < _FIRST_ROW_WITH_VIDEO and (raters := row.number("numResponses", 0, 1e6)):
             angry = row.number("A", 0, raters)
             if angry is not None:
                 votes[(row.text("fileName") or "").upper()] = 4 * angry / raters

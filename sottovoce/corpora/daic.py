@@ -10,8 +10,9 @@ from typing import Literal
 from sottovoce.audio.decode import stated_seconds
 from sottovoce.audio.sources import AudioFile
 from sottovoce.corpora.cohort import Cohort, Participant, ReadOptions, Recording, Sex, Skipped
-from sottovoce.corpora.labels import PHQ8_HIGHEST, counted, depressed, settled, sex_of
-from sottovoce.corpora.tables import TABLE_SUFFIXES, Row, Table, read_table
+from sottovoce.corpora.joins import Answer, joined
+from sottovoce.corpora.labels import PHQ8_HIGHEST, counted, depressed, settled, sex_of, targets_of
+from sottovoce.corpora.tables import TABLE_SUFFIXES, Row, Table, read_table, row_of
 from sottovoce.corpora.tree import Tree
 from sottovoce.errors import SottovoceError
 
@@ -26,8 +27,8 @@ _WOZ_FILES = {f"{split}_split_Depression_AVEC2017": split for split in ("train",
     "full_test_split": "test"
 }
 _EXTENDED_FILES = {f"{split}_split": split for split in ("train", "dev", "test")}
-_NOT_INTERVIEW = re.compile(r"[<\[]\s*sync(h|ing|hing)?\s*[>\]]|scrubbed_entry", re.I)
-_NOT_WORDS = re.compile(r"<[^>]*>|\[[^\]]*\]|\bxxx+\b", re.I)
+_NOT_INTERVIEW = re.compile(r"[<\[]\s*sync(h|ing|hing)?\b|scrubbed_entry", re.I)
+_NOT_WORDS = re.compile(r"<[^<>]*>|\[[^\[\]]*\]|\bxxx+\b", re.I)
 _LATEST_SECONDS = 1e9
 _SLACK_SECONDS = 0.5  # a last turn may run a little past the audio
 _SHORTEST_PIECE_SECONDS = 0.1
@@ -56,7 +57,8 @@ class _Labels:
 
     splits: set[str] = field(default_factory=set)
     sex: Sex | None = None
-    from_scores: list[tuple[Row, int]] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
+    totals: list[tuple[Row, float]] = field(default_factory=list)  # of PHQ-8
     stated: list[tuple[Row, int]] = field(default_factory=list)
 
     @property
@@ -67,7 +69,7 @@ class _Labels:
     @property
     def depression(self) -> int | Skipped | None:
         """Derive the label from the score. The stated label has known errors, and serves only without one."""
-        answers = self.from_scores or self.stated
+        answers = [(row, depressed(total)) for row, total in self.totals] or self.stated
         return settled(answers, "person's label") if answers else None
 
     def faults(self) -> Faults:
@@ -108,14 +110,18 @@ def read(tree: Tree, options: ReadOptions) -> Cohort:
             f"{tree.root}: has DAIC split files but no <id>_AUDIO.wav. Unpack the session archives there."
         )
     extended = any(map(tree.table, _EXTENDED_FILES)) or max(audio) >= _FIRST_EXTENDED_SESSION
-    labels = _read_labels(tree, extended=extended)
+    labels, columns = _read_labels(tree, extended=extended)
     people, skipped, notes, counts = [], [], [], Counter[str]()
+    answers = {}
     for session, path in sorted(audio.items()):
         known, name = labels.get(session, _Labels()), tree.name_of(path)
         label, faults = known.depression, known.faults()
         if isinstance(label, Skipped):
             skipped.append(label)
             label = None
+        derived = [row_of(name, {"depression": label})]
+        derived += [row_of(row.place, {"phq8": total}) for row, total in known.totals if label is not None]
+        answers[str(session)] = [Answer(row) for row in (*derived, *known.rows)]
         try:
             groups = _turn_groups(tree, session, path, options, faults)
         except SottovoceError as error:
@@ -125,7 +131,6 @@ def read(tree: Tree, options: ReadOptions) -> Cohort:
                 Recording(
                     source=AudioFile(path, group.spans),
                     name=f"{name}, from {group.spans[0][0]:.1f} s",
-                    depression=label,
                     transcript=group.text or None,
                 )
                 for group in groups
@@ -139,14 +144,16 @@ def read(tree: Tree, options: ReadOptions) -> Cohort:
         Skipped(f"{session}_P", f"it is in a split file, but has no {session}_AUDIO.wav. Unpack its archive.")
         for session in sorted(labels.keys() - audio.keys())
     ]
-    return Cohort(
+    cohort = Cohort(
         name="E-DAIC" if extended else "DAIC-WOZ",
         layout="e-daic" if extended else "daic-woz",
         participants=tuple(people),
         skipped=tuple(skipped),
         warnings=tuple(_WARNINGS[kind].format(counted(n, "interview")) for kind, n in counts.items()),
         local_notes=tuple(notes),
+        columns=("depression", "phq8", *columns),
     )
+    return joined(cohort, answers, targets_of(options.spec))
 
 
 def _turn_groups(tree: Tree, session: int, audio: Path, options: ReadOptions, faults: Faults) -> list[_Turn]:
@@ -184,13 +191,17 @@ def _transcript(tree: Tree, session: int) -> Table:
     return table
 
 
-def _read_labels(tree: Tree, *, extended: bool) -> dict[int, _Labels]:
-    """Read whichever split files are there. E-DAIC moves people between splits, so its own files decide."""
+def _read_labels(tree: Tree, *, extended: bool) -> tuple[dict[int, _Labels], list[str]]:
+    """Return the labels and the files' columns. E-DAIC moves people between splits, so its files decide."""
     people: dict[int, _Labels] = defaultdict(_Labels)
+    columns: list[str] = []
     splits = _EXTENDED_FILES if extended and any(map(tree.table, _EXTENDED_FILES)) else _WOZ_FILES
     for stem in (*_WOZ_FILES, *_EXTENDED_FILES, "Detailed_PHQ8_Labels"):
-        path = tree.table(stem)
-        for row in read_table(path, ["Participant_ID"]).rows if path else ():
+        if not (path := tree.table(stem)):
+            continue
+        table = read_table(path, ["Participant_ID"])
+        columns += table.header
+        for row in table.rows:
             session = row.number("Participant_ID", 0, 999)
             if session is None:
                 raise row.error("Participant_ID is blank. Fill it in, or remove the row.")
@@ -199,7 +210,7 @@ def _read_labels(tree: Tree, *, extended: bool) -> dict[int, _Labels]:
             coded = _SEX_CODES.get(row.answer("Gender")) if stem in _WOZ_FILES else None
             labels.sex = labels.sex or sex_of(row, "Gender") or coded
             _add_label(labels, row)
-    return dict(people)
+    return dict(people), columns
 
 
 def _add_label(labels: _Labels, row: Row) -> None:
@@ -208,8 +219,9 @@ def _add_label(labels: _Labels, row: Row) -> None:
     if total is None:
         items = [points for item in PHQ8_ITEMS if (points := row.number(f"PHQ8_{item}", 0, 3)) is not None]
         total = sum(items) if len(items) == len(PHQ8_ITEMS) else None
-    if (label := depressed(total)) is not None:
-        labels.from_scores.append((row, label))
+    if total is not None:
+        labels.totals.append((row, total))
+    labels.rows.append(row)
     stated = (row.yes_no(column) for column in ("PHQ8_Binary", "PHQ_Binary"))
     labels.stated += [(row, value) for value in stated if value is not None]
 

@@ -1,20 +1,68 @@
-"""Labels and demographics that several layouts write the same way."""
+"""Labels, attributes and demographics, from the cells that hold them."""
 
 import re
 from collections.abc import Sequence
 from typing import TypeVar
 
-from sottovoce.corpora.cohort import Sex, Skipped
-from sottovoce.corpora.tables import Row
+from sottovoce.corpora.cohort import Recording, Sex, Skipped
+from sottovoce.corpora.tables import Row, printable, row_of, same_text
+from sottovoce.tasks import BUILT_IN, DEPRESSION, Attribute, Binary, DataSpec, Score, Task
 
 T = TypeVar("T")
 
 PHQ8_HIGHEST = 24
+DECLINED = "prefer not to answer"
 _PHQ8_CUT_OFF = 10
+_TOP_CODED = re.compile(r"(\d{2,3}) ?(\+|(and|or) (above|over|older))")
 _SEXES: dict[str, Sex] = {
     **dict.fromkeys(("f", "female", "woman"), "female"),
     **dict.fromkeys(("m", "male", "man"), "male"),
 }
+
+
+def targets_of(spec: DataSpec) -> list[Task | Attribute]:
+    """Return everything that a study reads from a column."""
+    return [*spec.tasks, *spec.attributes]
+
+
+def is_built_in(target: Task | Attribute) -> bool:
+    """Say whether it is agitation or depression as every study has them, unless it declares others."""
+    usual = BUILT_IN.get(target.name)
+    return usual is not None and type(target) is type(usual) and target.column == usual.column
+
+
+def is_depression(target: Task | Attribute) -> bool:
+    """Say whether it is the label that a PHQ-8 total can stand in for."""
+    return isinstance(target, Binary) and target.column == DEPRESSION.column
+
+
+def columns_of(target: Task | Attribute) -> tuple[str, ...]:
+    """Return the columns from which a task or an attribute is read."""
+    return (target.column, "phq8") if is_depression(target) else (target.column,)
+
+
+def value_of(row: Row, target: Task | Attribute) -> float | None:
+    """Return 0 or 1, a score on the task's range, or the index of a class; ``None`` for a blank."""
+    column, answer = target.column, row.answer(target.column)
+    if isinstance(target, Binary):
+        from_score = depressed(row.number("phq8", 0, PHQ8_HIGHEST)) if is_depression(target) else None
+        return from_score if answer in (None, DECLINED) else row.yes_no(column)
+    if isinstance(target, Score):
+        if top_coded := _TOP_CODED.fullmatch(answer or ""):
+            row = row_of(row.place, {column: top_coded[1]})
+        return None if answer == DECLINED else row.number(column, *target.range)
+    try:  # before the words for a blank, so that "none" can be a class
+        return target.parse(same_text(text)) if (text := row.text(column)) else None
+    except ValueError as error:
+        if answer in (None, DECLINED):
+            return None
+        raise row.error(printable(f"{column} {error}", 500)) from error
+
+
+def labelled(recording: Recording, spec: DataSpec, **known: str | float | None) -> Recording:
+    """Give a recording the study's labels, from what its layout knows under these column names."""
+    row = row_of(recording.name, known)
+    return recording.with_labels({task.name: value_of(row, task) for task in spec.tasks})
 
 
 def depressed(phq8: float | None) -> int | None:
@@ -29,7 +77,7 @@ def sex_of(row: Row, *columns: str) -> Sex | None:
 
 def age_of(row: Row, column: str = "age") -> float | None:
     """Return an age in years. A top-coded one such as "90 and above" gives its bound."""
-    if top_coded := re.fullmatch(r"(\d{2,3}) ?(\+|(and|or) (above|over|older))", row.answer(column) or ""):
+    if top_coded := _TOP_CODED.fullmatch(row.answer(column) or ""):
         return float(top_coded[1])
     return row.number(column, 0, 125)
 

@@ -1,187 +1,266 @@
 """The manifest: a table of recordings that describes any corpus."""
 
-import re
+import os
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from difflib import get_close_matches
 from pathlib import Path
 
+from sottovoce.audio.decode import decode, stated_seconds
+from sottovoce.audio.frontend import SAMPLE_RATE
 from sottovoce.audio.sources import AudioFile
 from sottovoce.corpora.cohort import Cohort, Participant, Recording, Skipped
-from sottovoce.corpora.labels import PHQ8_HIGHEST, age_of, counted, depressed, sex_of
-from sottovoce.corpora.tables import Row, Table, column_key, read_table, same_text
-from sottovoce.errors import SottovoceError
+from sottovoce.corpora.columns import column_warnings, unused_columns
+from sottovoce.corpora.ids import suspect_ids
+from sottovoce.corpora.joins import Answer, joined
+from sottovoce.corpora.labels import (
+    PHQ8_HIGHEST,
+    age_of,
+    columns_of,
+    counted,
+    depressed,
+    is_depression,
+    sex_of,
+    targets_of,
+    value_of,
+)
+from sottovoce.corpora.tables import Row, Table, read_table, same_text, shown
+from sottovoce.errors import SottovoceError, UnusableAudioError
+from sottovoce.progress import SILENT, Progress
+from sottovoce.tasks import DEPRESSION, DataSpec
 
-_OPTIONAL = ("site", "session", "start", "end", "agitation", "depression", "phq8", "sex", "age", "transcript")
+_AUDIO_COLUMNS = ("path", "start", "end", "channel")
+_OTHER_COLUMNS = ("participant", "site", "session", "task", "sex", "age", "transcript")
+_REDCAP_ID, _REDCAP_EVENT = "record_id", ("redcap_event_name", "Event Name")
 _LATEST_SECONDS = 1_000_000
+_SLACK_SECONDS = 30  # an end is far past a file's end beyond twice its length and this
 
 
 @dataclass(frozen=True)
 class _Entry:
     row: Row
     person: str
-    source: AudioFile
     recording: Recording
 
 
-def manifest_items(path: Path) -> list[tuple[str, AudioFile]]:
-    """Return each row's path as written, and its audio. Only the ``path`` column is needed."""
-    return [(_written_path(row), _source(row, path.parent)) for row in _read(path, ["path"]).rows]
+def manifest_items(path: Path, progress: Progress = SILENT) -> list[tuple[str, AudioFile]]:
+    """Return each recording's path as written, and its audio. Only the ``path`` column is needed."""
+    table, files = read_table(path, ["path"]), _Files(path.parent)
+    for warning in column_warnings(unused_columns(table, _AUDIO_COLUMNS)):
+        progress.warn(warning)
+    return [(row.name("path") or "", files.source(row)) for row in _recording_rows(table)]
 
 
-def read_manifest(path: Path) -> Cohort:
-    """Read a manifest with ``path`` and ``participant`` columns."""
-    table = _read(path, ["path", "participant"])
-    entries, skipped = _without_repeats([_entry(row, path.parent) for row in table.rows])
-    people: dict[str, list[_Entry]] = defaultdict(list)
+def read_manifest(path: Path, spec: DataSpec) -> Cohort:
+    """Read a manifest. A row with no path describes a person or a visit, as in a REDCap export."""
+    table, files = read_table(path, ["path", ("participant", _REDCAP_ID)]), _Files(path.parent)
+    id_column = "participant" if table.has("participant") else _REDCAP_ID
+    listed = [_entry(row, _person(row, id_column), files, spec) for row in _recording_rows(table)]
+    entries, skipped = _without_repeats(listed, spec)
+    recorded: dict[str, list[_Entry]] = defaultdict(list)
     for entry in entries:
-        people[entry.person].append(entry)
-    return Cohort(
+        recorded[entry.person].append(entry)
+    rows: dict[str, list[Row]] = defaultdict(list)
+    for row in table.rows:
+        rows[_person(row, id_column)].append(row)
+    if not any(map(table.has, (_REDCAP_ID, *_REDCAP_EVENT))):
+        reason = "path is blank, so the row only describes the person or the visit."
+        skipped += [Skipped(row.place, reason) for row in table.rows if not row.text("path")]
+    skipped += [
+        Skipped(f"participant {shown(id_)}", "no row has a path.") for id_ in rows if id_ not in recorded
+    ]
+    moved = {person: sorted(sites) for person in recorded if len(sites := _sites(rows[person])) > 1}
+    declared = [column for target in targets_of(spec) for column in columns_of(target)]
+    read = [*_AUDIO_COLUMNS, *declared, *_OTHER_COLUMNS, *filter(table.has, (id_column, *_REDCAP_EVENT))]
+    cohort = Cohort(
         name="manifest",
         layout="manifest",
-        participants=tuple(_participant(person, listed) for person, listed in people.items()),
+        participants=tuple(_participant(found, rows[person], spec) for person, found in recorded.items()),
         skipped=tuple(skipped),
-        warnings=(*_column_warnings(table), *_people_warnings(people), *_label_warnings(table)),
+        warnings=tuple(_warnings(table, spec, len(moved))),
         local_notes=tuple(
-            f"Participant {person} is listed at {' and '.join(sorted(sites))}, and is kept at {min(sites)}."
-            for person, listed in people.items()
-            if len(sites := _sites(listed)) > 1
+            f"Participant {shown(person)} is listed at {' and '.join(map(shown, sites))}, "
+            "and is kept at the first."
+            for person, sites in moved.items()
         ),
+        suspect_ids=suspect_ids(recorded),
+        columns=table.header,
+        unused_columns=tuple(unused_columns(table, read)),
     )
+    visits = {id_: [Answer(r, _session(r)) for r in rows[id_] if not r.text("path")] for id_ in recorded}
+    everything = {id_: list(map(Answer, rows[id_])) for id_ in recorded}
+    return joined(joined(cohort, visits, spec.tasks), everything, spec.attributes)
 
 
-def _read(path: Path, required: list[str]) -> Table:
-    table = read_table(path, required)
+def _recording_rows(table: Table) -> list[Row]:
     if not table.rows:
-        raise SottovoceError(f"{path}: has a header but no rows. Add a row for each recording.")
-    return table
+        raise SottovoceError(f"{table.path}: has a header but no rows. Add a row for each recording.")
+    for row in table.rows:
+        if not row.text("path") and (row.text("start", "end") or not row.text("participant", _REDCAP_ID)):
+            raise row.error("path is blank. Fill it in, or remove the row.")
+    if rows := [row for row in table.rows if row.text("path")]:
+        return rows
+    raise table.rows[0].error("path is blank, as on every row. Fill it in.")
 
 
-def _written_path(row: Row) -> str:
-    written = row.text("path")
-    if written is None:
-        raise row.error("path is blank. Fill it in, or remove the row.")
-    return written
+class _Files:
+    """Finds a manifest's files as Windows and macOS would: in any letter case and Unicode form."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder.absolute()
+        self._listings: dict[Path, dict[str, list[Path]]] = {}
+        self._seconds: dict[Path, float | None] = {}
+
+    def source(self, row: Row) -> AudioFile:
+        path = self._found(row, self._folder / (row.name("path") or "").replace("\\", "/"))
+        start, end = row.seconds("start", _LATEST_SECONDS), row.seconds("end", _LATEST_SECONDS)
+        if end is not None and end <= (start or 0):
+            raise row.error(
+                f"end ({end:g}) is not after start ({start or 0:g}). "
+                "Give both in seconds from the file's start."
+            )
+        self._refuse_far_past_the_end(row, path, "end" if end else "start", end or start or 0)
+        return AudioFile(path, ((start or 0.0, end),) if start or end else ())
+
+    def _found(self, row: Row, written: Path) -> Path:
+        if os.path.lexists(written):
+            return written
+        path = Path(written.anchor)
+        for part in written.parts[1:]:
+            alike = (
+                [path / part] if os.path.lexists(path / part) else self._listing(path).get(_file_key(part))
+            )
+            if not alike:
+                return written
+            if len(alike) > 1:
+                names = " or ".join(ascii(other.name) for other in alike[:2])
+                raise row.fault("path", f"That could be {names}. Write the name as it is on the disk.")
+            [path] = alike
+        return path
+
+    def _listing(self, folder: Path) -> dict[str, list[Path]]:
+        if folder not in self._listings:
+            self._listings[folder] = defaultdict(list)
+            with suppress(OSError):
+                for path in sorted(folder.iterdir()):
+                    self._listings[folder][_file_key(path.name)].append(path)
+        return self._listings[folder]
+
+    def _refuse_far_past_the_end(self, row: Row, path: Path, column: str, time: float) -> None:
+        def far_past() -> bool:
+            return (seconds := self._seconds[path]) is not None and time > 2 * seconds + _SLACK_SECONDS
+
+        if time <= _SLACK_SECONDS:
+            return
+        try:
+            if path not in self._seconds:
+                self._seconds[path] = stated_seconds(path) or 0.0
+            if far_past():  # a header may state too little, or nothing
+                self._seconds[path] = sum(map(len, decode(path))) / SAMPLE_RATE
+        except UnusableAudioError:
+            self._seconds[path] = None  # it is skipped, with the reason, when it is read
+        if far_past():
+            raise row.fault(
+                column,
+                f"That is far past the end of {shown(row.text('path'))}, which lasts "
+                f"{self._seconds[path]:,.1f} s. Give start and end in seconds, not milliseconds or samples.",
+            )
 
 
-def _source(row: Row, folder: Path) -> AudioFile:
-    written = _written_path(row)
-    path = folder / written.replace("\\", "/")
-    start, end = row.number("start", 0, _LATEST_SECONDS), row.number("end", 0, _LATEST_SECONDS)
-    if end is not None and end <= (start or 0):
+def _file_key(name: str) -> str:
+    return same_text(name).casefold()
+
+
+def _person(row: Row, column: str) -> str:
+    if (person := row.name(column)) is None:
         raise row.error(
-            f"end ({end:g}) is not after start ({start or 0:g}). Give both in seconds from the file's start."
+            f"{column} is blank. Privacy is promised to each person, so say whose recording it is."
         )
-    return AudioFile(path.absolute(), ((start or 0.0, end),) if start or end else ())
+    return same_text(person)
 
 
-def _entry(row: Row, folder: Path) -> _Entry:
-    source, person = _source(row, folder), row.text("participant")
-    if person is None:
-        raise row.error(
-            "participant is blank. Privacy is promised to each person, so say whose recording it is."
-        )
-    stated, from_score = row.yes_no("depression"), depressed(row.number("phq8", 0, PHQ8_HIGHEST))
+def _session(row: Row) -> str | None:
+    return row.name("session", *_REDCAP_EVENT)
+
+
+def _entry(row: Row, person: str, files: _Files, spec: DataSpec) -> _Entry:
+    source, written = files.source(row), row.name("path") or ""
     recording = Recording(
         source=source,
-        name=_written_path(row) + (f" (line {row.line})" if source.spans else ""),
-        session=row.text("session"),
-        agitation=row.number("agitation", 0, 4),
-        depression=from_score if stated is None else stated,
+        name=(written if len(written) <= 300 else shown(written))
+        + (f" (line {row.line})" if source.spans else ""),
+        session=_session(row),
+        task=row.name("task"),
         transcript=row.text("transcript"),
     )
-    return _Entry(row, same_text(person), source, recording)
+    return _Entry(row, person, recording.with_labels({task.name: value_of(row, task) for task in spec.tasks}))
 
 
-def _without_repeats(entries: list[_Entry]) -> tuple[list[_Entry], list[Skipped]]:
+def _without_repeats(entries: list[_Entry], spec: DataSpec) -> tuple[list[_Entry], list[Skipped]]:
     """Drop rows that repeat an earlier one, and refuse those that contradict it."""
-    kept: dict[AudioFile, _Entry] = {}
+    kept: dict[object, _Entry] = {}
     skipped = []
     for entry in entries:
-        first = kept.setdefault(entry.source, entry)
+        first = kept.setdefault(entry.recording.source, entry)
         if first is entry:
             continue
         if first.person != entry.person:
-            raise _conflict(first, entry, "the same audio belongs to two participants")
-        if _labels(first) != _labels(entry):
-            raise _conflict(first, entry, "the same audio has two different labels")
+            raise _conflict(first.row, entry.row, "the same audio belongs to two participants")
+        if any(first.recording.label(task.name) != entry.recording.label(task.name) for task in spec.tasks):
+            raise _conflict(first.row, entry.row, "the same audio has two different labels")
         skipped.append(Skipped(entry.row.place, f"it repeats line {first.row.line}. Remove one of the two."))
     return list(kept.values()), skipped
 
 
-def _labels(entry: _Entry) -> tuple[float | None, int | None]:
-    return entry.recording.agitation, entry.recording.depression
+def _conflict(first: Row, second: Row, fault: str) -> SottovoceError:
+    return SottovoceError(f"{first.place} and line {second.line}: {fault}. Correct one of the rows.")
 
 
-def _conflict(first: _Entry, second: _Entry, fault: str) -> SottovoceError:
-    return SottovoceError(f"{first.row.place} and line {second.row.line}: {fault}. Correct one of the rows.")
-
-
-def _participant(person: str, entries: list[_Entry]) -> Participant:
-    sexed = [(sex, entry) for entry in entries if (sex := sex_of(entry.row, "sex"))]
-    for sex, entry in sexed:
+def _participant(entries: list[_Entry], rows: list[Row], spec: DataSpec) -> Participant:
+    sexed = [(sex, row) for row in rows if (sex := sex_of(row, "sex"))]
+    for sex, row in sexed:
         if sex != sexed[0][0]:
-            raise _conflict(
-                sexed[0][1], entry, "one participant has two sexes, so two people may share an id"
-            )
+            raise _conflict(sexed[0][1], row, "one participant has two sexes, so two people may share an id")
     visits: dict[str, _Entry] = {}
-    for entry in entries:
-        if entry.recording.session and entry.recording.depression is not None:
-            first = visits.setdefault(entry.recording.session, entry)
+    for entry in entries if _reads_depression(spec) else ():
+        if (session := entry.row.text("session")) and entry.recording.depression is not None:
+            first = visits.setdefault(session, entry)
             if first.recording.depression != entry.recording.depression:
-                raise _conflict(first, entry, "one participant has two depression labels in one session")
-    ages = [age for entry in entries if (age := age_of(entry.row)) is not None]
+                raise _conflict(
+                    first.row, entry.row, "one participant has two depression labels in one session"
+                )
     return Participant(
-        id=person,
+        id=entries[0].person,
         recordings=tuple(entry.recording for entry in entries),
         sex=sexed[0][0] if sexed else None,
-        age=min(ages, default=None),
-        site=min(_sites(entries), default=None),
+        age=min((age for row in rows if (age := age_of(row)) is not None), default=None),
+        site=min(_sites(rows), default=None),
     )
 
 
-def _sites(entries: list[_Entry]) -> set[str]:
-    return {same_text(site) for entry in entries if (site := entry.row.text("site"))}
+def _reads_depression(spec: DataSpec) -> bool:
+    return any(map(is_depression, spec.tasks))
 
 
-def _column_warnings(table: Table) -> list[str]:
-    """Point out a header that is nearly one of ours, whose values would be ignored unnoticed."""
-    others = [key for name in table.header if (key := column_key(name)) not in _OPTIONAL]
-    return [
-        f"The manifest has no {column} column, but one with a similar name, which is ignored. "
-        f"Rename it to {column} if that is what it holds."
-        for column in _OPTIONAL
-        if not table.has(column)
-        and (get_close_matches(column, others, cutoff=0.8) or (column == "sex" and "gender" in others))
-    ]
+def _sites(rows: list[Row]) -> set[str]:
+    return {same_text(site) for row in rows if (site := row.name("site"))}
 
 
-def _people_warnings(people: dict[str, list[_Entry]]) -> list[str]:
-    warnings = []
-    if moved := sum(len(_sites(entries)) > 1 for entries in people.values()):
-        warnings.append(
+def _warnings(table: Table, spec: DataSpec, moved: int) -> Iterator[str]:
+    if moved:
+        yield (
             f"{counted(moved, 'person is', 'people are')} listed at more than one site. All of a person's "
             "recordings are kept at one of them, since privacy is promised to the whole person."
         )
-    if alike := len(people) - len({re.sub(r"(?<!\d)0+(?=\d)|\.0$|\s", "", id_.casefold()) for id_ in people}):
-        warnings.append(
-            f"{counted(alike, 'participant id differs', 'participant ids differ')} from another only by "
-            "case, spaces or zeros. They count as different people; if they are not, the privacy guarantee "
-            "does not hold for them. Spell each person's id one way."
+    if _reads_depression(spec) and table.has("depression") and table.has("phq8"):
+        pairs = (
+            (value_of(row, DEPRESSION), depressed(row.number("phq8", 0, PHQ8_HIGHEST))) for row in table.rows
         )
-    return warnings
-
-
-def _label_warnings(table: Table) -> list[str]:
-    warnings = []
-    pairs = [(row.yes_no("depression"), depressed(row.number("phq8", 0, PHQ8_HIGHEST))) for row in table.rows]
-    if differing := sum(pair in ((0, 1), (1, 0)) for pair in pairs):
-        warnings.append(
-            f"On {counted(differing, 'row')}, depression disagrees with phq8; depression is used."
-        )
+        if differing := sum(pair in ((0, 1), (1, 0)) for pair in pairs):
+            yield f"On {counted(differing, 'row')}, depression disagrees with phq8; depression is used."
     if unread := sum(bool(row.answer("sex")) and not sex_of(row, "sex") for row in table.rows):
-        warnings.append(
+        yield (
             f"On {counted(unread, 'row')}, sex is not female, male, F or M, and counts as unknown. "
             "Numeric codes are not read, because corpora disagree on them."
         )
-    return warnings

@@ -1,11 +1,11 @@
 """Tell a corpus's layout and read it.
 
 A layout is a module with ``NAME``, ``matches(tree) -> bool`` and ``read(tree, options) -> Cohort``, listed
-in ``LAYOUTS``.
+in ``LAYOUTS``. It gives recordings the study's labels with ``labels.labelled`` or ``joins.joined``.
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -13,45 +13,87 @@ from types import ModuleType
 from sottovoce.audio.decode import AUDIO_SUFFIXES
 from sottovoce.corpora import androids, bridge2ai, cremad, daic, transcripts
 from sottovoce.corpora.cohort import Cohort, ReadOptions
+from sottovoce.corpora.columns import column_warnings, require_columns
+from sottovoce.corpora.ids import id_warnings
+from sottovoce.corpora.joins import with_label_table
 from sottovoce.corpora.manifest import read_manifest
+from sottovoce.corpora.recorded_tasks import require_recorded_tasks, with_chosen_tasks
 from sottovoce.corpora.sites import kept_apart, with_mapped_sites
 from sottovoce.corpora.tables import TABLE_SUFFIXES
 from sottovoce.corpora.tree import SYNTHETIC_MARKER, Tree
 from sottovoce.errors import SottovoceError
+from sottovoce.tasks import DataSpec
 
 LAYOUTS = (bridge2ai, androids, daic, cremad)
+_DEFAULT = DataSpec()
 _ARCHIVES = (".zip", ".gz", ".tgz", ".tar", ".7z", ".rar")
 
 
-def read_corpus(path: Path, *, sites: Path | None = None, time_corrections: bool = True) -> Cohort:
-    """Read a manifest, or a folder in any known layout. No audio is decoded.
+def read_corpus(
+    path: Path,
+    *,
+    spec: DataSpec = _DEFAULT,
+    needed: Collection[str] | None = None,
+    sites: Path | None = None,
+    time_corrections: bool = True,
+) -> Cohort:
+    """Read a manifest, or a folder in any known layout. No audio is loaded.
 
     Args:
+        spec: The tasks and attributes to read, any table of labels, and the recorded tasks to use.
+        needed: For one site of many, the names of the tasks and attributes whose columns it must have. It
+            may then lack the others, and some of the recorded tasks. By default it must have everything.
         sites: A table of participant and site. The default is a ``sites.csv`` at the top of the folder.
         time_corrections: Whether the known offsets are added to DAIC-WOZ transcripts.
     """
-    return _read(path, _open(path), ReadOptions(sites, time_corrections))
+    return _read_all([(path, _open(path))], ReadOptions(spec, sites, time_corrections), needed)[0]
 
 
 def read_corpora(
-    paths: Iterable[Path], *, sites: Path | None = None, time_corrections: bool = True
+    paths: Iterable[Path],
+    *,
+    spec: DataSpec = _DEFAULT,
+    sites: Path | None = None,
+    time_corrections: bool = True,
 ) -> list[Cohort]:
     """Read corpora that are to train together, under distinct names. Refuses any that share people.
 
-    A folder that holds several corpora, each in a folder of its own, stands for all of them.
+    A folder that holds several corpora, each in a folder of its own, stands for all of them. A column or a
+    recorded task that ``spec`` names need only be in one.
     """
     found = [corpus for path in paths for corpus in _each_corpus(path)]
     if sites and len(found) > 1:
         raise SottovoceError(
             f"{sites}: a site mapping is for one corpus. Put it in that corpus's folder as sites.csv."
         )
-    options = ReadOptions(sites, time_corrections)
-    cohorts = kept_apart([(path, _read(path, corpus, options)) for path, corpus in found])
+    cohorts = _read_all(found, ReadOptions(spec, sites, time_corrections), None) if found else []
     names = Counter(cohort.name for cohort in cohorts)
     return [
         replace(cohort, name=f"{cohort.name} {number}") if names[cohort.name] > 1 else cohort
         for number, cohort in enumerate(cohorts, 1)
     ]
+
+
+def _read_all(
+    found: list[tuple[Path, Path | Tree]], options: ReadOptions, needed: Collection[str] | None
+) -> list[Cohort]:
+    cohorts = kept_apart([(path, _read(path, corpus, options)) for path, corpus in found])
+    place = " and ".join(str(corpus if isinstance(corpus, Path) else path) for path, corpus in found)
+    if options.spec.labels:
+        cohorts = with_label_table(cohorts, options.spec.labels)
+    require_columns(cohorts, place, needed)
+    if needed is None:
+        require_recorded_tasks(cohorts, place)
+    return [
+        _with_warnings(with_chosen_tasks(cohort, path))
+        for cohort, (path, _) in zip(cohorts, found, strict=True)
+    ]
+
+
+def _with_warnings(cohort: Cohort) -> Cohort:
+    warnings, notes = id_warnings(cohort.suspect_ids)
+    cohort = cohort.warned(*column_warnings(cohort.unused_columns), *warnings)
+    return replace(cohort, local_notes=(*notes, *cohort.local_notes))
 
 
 def _open(path: Path) -> Path | Tree:
@@ -93,7 +135,7 @@ def _each_corpus(path: Path) -> list[tuple[Path, Path | Tree]]:
 
 def _read(path: Path, corpus: Path | Tree, options: ReadOptions) -> Cohort:
     if isinstance(corpus, Path):
-        cohort, synthetic = read_manifest(corpus), corpus.with_name(SYNTHETIC_MARKER).is_file()
+        cohort, synthetic = read_manifest(corpus, options.spec), corpus.with_name(SYNTHETIC_MARKER).is_file()
     else:
         options = replace(options, sites=options.sites or _table_in(path, "sites"))
         cohort = _only_layout(path, corpus).read(corpus, options)
@@ -103,7 +145,7 @@ def _read(path: Path, corpus: Path | Tree, options: ReadOptions) -> Cohort:
         raise SottovoceError(f"{path}: looks like {cohort.name}, but has no usable recording.{example}")
     if options.sites:
         cohort = with_mapped_sites(cohort, options.sites)
-    return replace(transcripts.with_transcripts(cohort, path), synthetic=synthetic)
+    return replace(transcripts.with_transcripts(cohort, path), synthetic=synthetic, spec=options.spec)
 
 
 def _only_layout(path: Path, tree: Tree) -> ModuleType:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sottovoce.audio.sources import AudioFile
 from sottovoce.corpora.cohort import Cohort, Participant, Skipped
+from sottovoce.corpora.ids import lenient_id, person_key
 from sottovoce.corpora.labels import counted
 from sottovoce.corpora.tables import Row, read_table, same_text
 from sottovoce.errors import SottovoceError, UnusableAudioError
@@ -18,11 +19,13 @@ def with_mapped_sites(cohort: Cohort, mapping: Path) -> Cohort:
     sites = _read_mapping(mapping)
     placed, skipped = [], []
     for person in cohort.participants:
-        if site := sites.get(_key(person.id)):
+        if site := sites.get(person_key(person.id)):
             placed.append(replace(person, site=site))
         else:
             skipped.append(
-                Skipped(f"participant {person.id}", f"{mapping.name} gives no site. Add a row for them.")
+                Skipped(
+                    f"participant {person.id[:100]}", f"{mapping.name} gives no site. Add a row for them."
+                )
             )
     if not placed:
         raise SottovoceError(
@@ -33,18 +36,12 @@ def with_mapped_sites(cohort: Cohort, mapping: Path) -> Cohort:
     return replace(cohort, participants=tuple(placed), skipped=(*cohort.skipped, *skipped))
 
 
-def _key(person: str) -> str:
-    return same_text(person).casefold().removeprefix("sub-")
-
-
 def _read_mapping(path: Path) -> dict[str, str]:
-    table = read_table(path, ["site"])
-    if not table.has("participant") and not table.has("participant_id"):
-        raise SottovoceError(f"{path}: has no column 'participant'. Add it to the header row.")
+    table = read_table(path, ["site", ("participant", "participant_id")])
     rows: dict[str, Row] = {}
     for row in table.rows:
-        if (person := row.text("participant", "participant_id")) and row.text("site"):
-            first = rows.setdefault(_key(person), row)
+        if (person := row.name("participant", "participant_id")) and row.name("site"):
+            first = rows.setdefault(person_key(person), row)
             if first.text("site") != row.text("site"):
                 raise SottovoceError(
                     f"{first.place} and line {row.line}: one person is at two sites, "
@@ -92,8 +89,10 @@ def _shared_audio(first: Cohort, second: Cohort) -> str | None:
 
 
 def _same_ids(first: Cohort, second: Cohort) -> list[tuple[Participant, Participant]]:
-    people = {person.id: person for person in first.participants}
-    return [(people[person.id], person) for person in second.participants if person.id in people]
+    people = {lenient_id(person.id): person for person in first.participants}
+    return [
+        (people[key], person) for person in second.participants if (key := lenient_id(person.id)) in people
+    ]
 
 
 def _digests(person: Participant) -> set[str]:

@@ -8,8 +8,9 @@ from sottovoce.audio.cache import CacheEntry, FeatureCache
 from sottovoce.audio.frontend import FrontEnd
 from sottovoce.audio.windows import window_starts
 from sottovoce.corpora.cohort import Cohort, Participant, Skipped
+from sottovoce.corpora.confounds import label_warnings
 from sottovoce.corpora.labels import counted
-from sottovoce.corpora.survey import site_warnings
+from sottovoce.corpora.tables import printable, shown
 from sottovoce.errors import SottovoceError
 from sottovoce.progress import Progress
 
@@ -71,13 +72,16 @@ def with_speech(
 
 
 def pass_on_warnings(cohorts: Sequence[Cohort], progress: Progress) -> None:
-    """Say what the corpora's readers noticed, and whether the site alone predicts a label."""
+    """Say what the corpora's readers noticed, and which labels can teach nothing or are confounded."""
     for cohort in cohorts:
-        for note in cohort.local_notes:
+        for note in cohort.local_notes[:_MOST_NAMED]:
             progress.note(note)
+        if unused := [shown(column.name) for column in cohort.unused_columns]:
+            more = ", and more" if len(unused) > 20 else ""
+            progress.note(f"Columns that nothing uses: {', '.join(unused[:20])}{more}.")
         for warning in cohort.warnings:
             progress.warn(warning)
-    for warning in site_warnings(cohorts):
+    for warning in label_warnings(cohorts):
         progress.warn(warning)
 
 
@@ -95,7 +99,7 @@ def _name_skipped(skipped: Sequence[Skipped], progress: Progress) -> None:
     """These lines name files, so they are shown here and go in no report."""
     named = sorted(skipped, key=lambda skip: skip.reason == NO_SPEECH)[:_MOST_NAMED]  # faults come first
     for skip in named:
-        progress.note(f"Skipped {skip.item}: {skip.reason}")
+        progress.note(printable(f"Skipped {skip.item}: {skip.reason}", 1000))
     if skipped:
         rest = f" The first {_MOST_NAMED} are named above." if len(named) < len(skipped) else ""
         progress.note(f"{counted(len(skipped), 'item was', 'items were')} skipped.{rest}")

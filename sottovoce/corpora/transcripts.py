@@ -55,7 +55,8 @@ def _checksum(digest: str, text: str) -> str:
 def save(path: Path, texts: Mapping[str, str]) -> None:
     """Write transcripts, for their owner's eyes alone."""
     table = io.StringIO()
-    rows = [(digest, text, _checksum(digest, text)) for digest, text in texts.items()]
+    # The space keeps a spreadsheet from taking "- Hello" for a formula, and reading removes it.
+    rows = [(key, re.sub("^(?=[=+@-])", " ", text), _checksum(key, text)) for key, text in texts.items()]
     csv.writer(table, lineterminator="\n").writerows([(_DIGEST, "transcript", "checksum"), *rows])
     try:
         with atomic_writer(path, private=True) as file:

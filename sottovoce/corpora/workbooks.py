@@ -1,16 +1,27 @@
-"""Excel sheets as rows of text."""
+"""Excel sheets as rows of text, at a cost that follows the number of cells that are filled in.
+
+openpyxl's public readers pad every row to its last styled cell, so its sheet parser is used directly.
+That also shows what a reader of values alone would hide: an id's leading zeros, a formula with no
+result, and merged cells.
+"""
 
 import datetime
+import io
 import re
+import shutil
 import warnings
 import zipfile
+from bisect import bisect_right
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from sottovoce.errors import SottovoceError
 
-Sheet = list[tuple[int, list[str]]]
+MOST_XML_TAGS = 10_000_000  # a cell takes about four
+NO_RESULT = "\0formula"  # stands for a formula whose result the file does not hold
+
+Cells = dict[int, dict[int, str]]  # text by row and column, both from 1
 
 
 def is_workbook(path: Path) -> bool:
@@ -25,21 +36,31 @@ def is_workbook(path: Path) -> bool:
     return start == b"PK\x03\x04"
 
 
-def sheets(path: Path, max_bytes: int) -> Iterator[tuple[str, Sheet]]:
-    """Yield each sheet's name and numbered rows, visible sheets first."""
-    import openpyxl
+def sheets(path: Path, max_bytes: int, max_cells: int) -> Iterator[tuple[str, list[tuple[int, list[str]]]]]:
+    """Yield each sheet's name and numbered rows, visible sheets first. Empty columns are left out.
 
+    Args:
+        max_bytes: The most that the workbook may unpack to.
+        max_cells: The most for a sheet's filled rows times its filled columns.
+    """
     try:
-        with zipfile.ZipFile(path) as archive:
-            unpacked = sum(member.file_size for member in archive.infolist())
-        if unpacked > max_bytes:
-            raise SottovoceError(
-                f"{path}: unpacks to more than the limit of {max_bytes / 1e6:g} MB. Save it as CSV."
-            )
-        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
-            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            ordered = sorted(book.worksheets, key=lambda sheet: sheet.sheet_state != "visible")
-            found = [(sheet.title, _rows(sheet)) for sheet in ordered]
+        import openpyxl
+    except ImportError as error:
+        raise SottovoceError(f"{path}: this light install reads no workbooks. Save it as CSV.") from error
+    try:
+        unpacked = _unpacked(path, max_bytes)
+        # A program that cannot calculate stores 0 for each formula, and asks for this.
+        uncalculated = bool(re.search(rb'fullCalcOnLoad="(1|true)"', unpacked.getbuffer()))
+        with warnings.catch_warnings(action="ignore"):
+            book = openpyxl.load_workbook(unpacked, read_only=True, data_only=True, keep_links=False)
+        for sheet in sorted(book.worksheets, key=lambda sheet: sheet.sheet_state != "visible"):
+            with warnings.catch_warnings(action="ignore"):
+                cells, merged = _filled_cells(sheet, uncalculated)
+            columns = sorted({column for row in cells.values() for column in row})
+            if len(cells) * len(columns) > max_cells:
+                raise _too_large(path, f"{max_cells:,} cells in a sheet")
+            _fill_down(cells, merged)
+            yield sheet.title, [(n, [row.get(column, "") for column in columns]) for n, row in cells.items()]
     except SottovoceError:
         raise
     except Exception as error:  # openpyxl lets out whatever its ZIP and XML parsers raise
@@ -47,12 +68,61 @@ def sheets(path: Path, max_bytes: int) -> Iterator[tuple[str, Sheet]]:
             f"{path}: is not a readable Excel workbook. "
             "Unpack it if it is an archive, or save it as .xlsx or CSV."
         ) from error
-    yield from found
 
 
-def _rows(sheet: Any) -> Sheet:
-    sheet.reset_dimensions()  # some writers state them wrongly
-    return [(line, [_text(cell) for cell in row]) for line, row in enumerate(sheet.iter_rows(), 1) if row]
+def _too_large(path: Path, limit: str) -> SottovoceError:
+    return SottovoceError(
+        f"{path}: is over the limit of {limit}. Remove what is not needed, and save as CSV."
+    )
+
+
+def _unpacked(path: Path, max_bytes: int) -> io.BytesIO:
+    """Copy the archive without compression, a block at a time, so that no part outgrows its stated size."""
+    copy = io.BytesIO()
+    with zipfile.ZipFile(path) as archive, zipfile.ZipFile(copy, "w") as plain:
+        if sum(member.file_size for member in archive.infolist()) > max_bytes:
+            raise _too_large(path, f"{max_bytes / 1e6:g} MB, unpacked")
+        for member in archive.infolist():
+            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise zipfile.BadZipFile("a workbook uses no other compression")
+            with archive.open(member) as source, plain.open(member.filename, "w") as target:
+                shutil.copyfileobj(source, target)
+    if copy.getvalue().count(b"<") > MOST_XML_TAGS:
+        raise _too_large(path, f"{MOST_XML_TAGS:,} XML tags (about {MOST_XML_TAGS // 4:,} cells)")
+    return copy
+
+
+def _filled_cells(sheet: Any, uncalculated: bool) -> tuple[Cells, list[Any]]:
+    from openpyxl.cell.read_only import ReadOnlyCell
+    from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
+
+    class Parser(WorkSheetParser):
+        def parse_cell(self, element: Any) -> tuple[int, str]:
+            cell = ReadOnlyCell(sheet, **super().parse_cell(element))
+            blank = cell.value is None and element.get("t") != "str"  # a result may be empty text
+            if element.find(FORMULA_TAG) is not None and (blank or (uncalculated and not cell.value)):
+                return cell.column, NO_RESULT
+            return cell.column, _text(cell)
+
+    book = sheet.parent
+    with sheet._get_source() as source:
+        parser = Parser(
+            source, sheet._shared_strings, True, book.epoch, book._date_formats, book._timedelta_formats
+        )
+        rows = ((line, {column: text for column, text in row if text}) for line, row in parser.parse())
+        cells = {line: row for line, row in rows if row}
+    return cells, list(parser.merged_cells.mergeCell) if parser.merged_cells else []
+
+
+def _fill_down(cells: Cells, merged: list[Any]) -> None:
+    """Give a merged cell's text to each of its rows that holds anything else."""
+    lines, done = sorted(cells), dict[int, int]()
+    for area in sorted(merged, key=lambda area: area.min_row):
+        text = cells.get(area.min_row, {}).get(area.min_col)
+        if text and area.min_row > done.get(area.min_col, 0):  # Excel allows no overlap
+            done[area.min_col] = area.max_row
+            for line in lines[bisect_right(lines, area.min_row) : bisect_right(lines, area.max_row)]:
+                cells[line].setdefault(area.min_col, text)
 
 
 def _text(cell: Any) -> str:
@@ -66,4 +136,10 @@ def _text(cell: Any) -> str:
         return str(int(value)).zfill(len(padded[0]) if padded else 0)
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return value.date().isoformat()
-    return str(value)
+    if isinstance(value, datetime.timedelta):
+        minutes, seconds = divmod(value.total_seconds(), 60)
+        value = f"{minutes // 60:02.0f}:{minutes % 60:02.0f}:{seconds:06.3f}".removesuffix(".000")
+    elif not isinstance(value, datetime.time):
+        return str(value)
+    # Excel takes a typed 1:30 for hours and minutes. Left as it was typed, it is refused as ambiguous.
+    return str(value) if "s" in cell.number_format.lower() else ":".join(str(value).split(":")[:2])

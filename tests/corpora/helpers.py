@@ -7,6 +7,9 @@ from pathlib import Path
 
 import openpyxl
 
+from sottovoce.corpora.read import read_corpus
+from sottovoce.tasks import DataSpec
+
 FORMS = [
     "plain",
     "bom",
@@ -53,6 +56,16 @@ def _workbook(path: Path, rows) -> Path:
         )
     book.save(path)
     return path
+
+
+def read(folder: Path, text: str, **spec):
+    """Read a manifest with this text, as a study with this spec would."""
+    (folder / "m.csv").write_text(text)
+    return read_corpus(folder / "m.csv", spec=DataSpec(**spec))
+
+
+def labels(cohort, task: str) -> dict:
+    return {person.id: [r.label(task) for r in person.recordings] for person in cohort.participants}
 
 
 def people(cohort) -> dict:

@@ -17,8 +17,9 @@ from sottovoce.audio.features import extract, extract_many
 from sottovoce.audio.frontend import FrontEnd
 from sottovoce.audio.sources import AudioFile
 from sottovoce.corpora import spectrograms
-from sottovoce.corpora.bridge2ai import BRIDGE2AI_SITE_SIZES, PHQ8_ITEMS, PHQ_ANSWERS, with_simulated_sites
+from sottovoce.corpora.bridge2ai import BRIDGE2AI_SITE_SIZES, with_simulated_sites
 from sottovoce.corpora.cohort import Cohort, Participant
+from sottovoce.corpora.phenotype import PHQ8_ITEMS, PHQ_ANSWERS
 from sottovoce.corpora.read import read_corpus
 from sottovoce.corpora.spectrograms import SpectrogramRow
 from sottovoce.corpora.synthetic.bridge2ai import released_spectrogram, write_spectrograms

@@ -7,8 +7,9 @@ from typer.testing import CliRunner
 
 from sottovoce.cli.data import check
 from sottovoce.corpora.cohort import Cohort, Participant, Recording
+from sottovoce.corpora.confounds import label_warnings
 from sottovoce.corpora.read import read_corpus
-from sottovoce.corpora.survey import site_warnings, survey
+from sottovoce.corpora.survey import survey
 from sottovoce.errors import SottovoceError
 from tests.audio.helpers import tone, write
 from tests.corpora.helpers import save
@@ -71,4 +72,10 @@ def test_a_label_that_the_site_predicts_is_pointed_out(depressed, size, warned):
         for site, count in enumerate(depressed)
         for n in range(size)
     )
-    assert bool(site_warnings([Cohort(name="", layout="", participants=tuple(people))])) == warned
+    assert (
+        any(
+            "site alone" in text
+            for text in label_warnings([Cohort(name="", layout="", participants=tuple(people))])
+        )
+        == warned
+    )

@@ -12,7 +12,7 @@ from sottovoce.corpora.read import read_corpus
 from sottovoce.errors import SottovoceError
 from sottovoce.files import read_text
 from tests.audio.helpers import quick
-from tests.corpora.helpers import FORMS, people, reasons, save
+from tests.corpora.helpers import FORMS, people, read, reasons, save
 
 ROWS = [
     ["path", "participant", "site", "session", "start", "end", "agitation", "depression", "phq8",
@@ -22,11 +22,6 @@ ROWS = [
     ["/data/3.wav", "NA", "Oslo", None, 3, None, 0, "yes", None, "M", None, "two\nlines", None],
     ["4.wav", "1e3", None, None, None, None, "NA", None, 9, None, "90+", None, None],
 ]  # fmt: skip
-
-
-def read(tmp_path, text):
-    (tmp_path / "m.csv").write_text(text)
-    return read_corpus(tmp_path / "m.csv")
 
 
 @pytest.mark.parametrize("form", FORMS)

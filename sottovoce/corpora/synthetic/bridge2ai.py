@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats, FrontEnd, power_spectrogram
 from sottovoce.audio.workers import parallel_map
-from sottovoce.corpora.bridge2ai import BRIDGE2AI_SITE_SIZES, PHQ8_ITEMS, PHQ_ANSWERS
+from sottovoce.corpora.bridge2ai import BRIDGE2AI_SITE_SIZES
+from sottovoce.corpora.phenotype import PHQ8_ITEMS, PHQ_ANSWERS
 from sottovoce.corpora.synthetic.folders import mark_synthetic, write_file, write_table
 from sottovoce.corpora.synthetic.people import microphone, phq8_items, scaled, severity
 from sottovoce.corpora.synthetic.voices import State, Voice, random_voice, room_noise, speak

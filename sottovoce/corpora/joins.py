@@ -1,0 +1,178 @@
+"""Labels and attributes from rows that describe a person or a visit, joined on participant and session.
+
+What a person is given depends on their own rows alone, as user-level DP requires.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from sottovoce.corpora.cohort import Cohort, Participant, Recording, Skipped
+from sottovoce.corpora.columns import unused_columns
+from sottovoce.corpora.ids import lenient_id, person_key
+from sottovoce.corpora.labels import age_of, columns_of, counted, settled, sex_of, targets_of, value_of
+from sottovoce.corpora.tables import Row, plain, read_table, shown
+from sottovoce.errors import SottovoceError
+from sottovoce.tasks import Attribute, Task
+
+_PARTICIPANT_COLUMNS = ("participant", "participant_id", "record_id")
+_SESSION_COLUMNS = ("session", "session_id", "redcap_event_name", "Event Name")
+_WARNINGS = {
+    "other visit": "For {people}, {name} was given only at a visit with no recording, such as enrolment, and "
+    "labels all their recordings. If it changes between visits, check that the sessions are named alike.",
+    "conflict": "For {people}, rows disagree on {name}, so it is left missing. sottovoce check names them.",
+    "overruled": "For {people}, {name} differs from a row about the person, which is not used.",
+}
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A row about one person, and the session that it names, if any."""
+
+    row: Row
+    session: str | None = None
+
+
+def joined(
+    cohort: Cohort, answers: Mapping[str, Sequence[Answer]], targets: Iterable[Task | Attribute]
+) -> Cohort:
+    """Fill in the labels and attributes that the cohort lacks, from each participant id's answers."""
+    people, skipped, faults = list(cohort.participants), [], Counter[tuple[str, str]]()
+    for target in targets:
+        for index, person in enumerate(people):
+            read = ((answer, value_of(answer.row, target)) for answer in answers.get(person.id, ()))
+            if given := [(answer, value) for answer, value in read if value is not None]:
+                join = _Join(given)
+                people[index] = (
+                    join.attribute(person, target)
+                    if isinstance(target, Attribute)
+                    else join.labels(person, target)
+                )
+                skipped += join.conflicts
+                faults.update((fault, target.name) for fault in sorted(join.faults))
+    warnings = (
+        _WARNINGS[fault].format(people=counted(count, "person", "people"), name=name)
+        for (fault, name), count in faults.items()
+    )
+    skipped = list(dict.fromkeys([*cohort.skipped, *skipped])) if skipped else list(cohort.skipped)
+    return replace(cohort, participants=tuple(people), skipped=tuple(skipped)).warned(*warnings)
+
+
+class _Join:
+    """One person's values in one column."""
+
+    def __init__(self, given: list[tuple[Answer, float]]) -> None:
+        self._all = [(answer.row, value) for answer, value in given]
+        self._by_session: dict[str, list[tuple[Row, float]]] = defaultdict(list)
+        for answer, value in given:
+            self._by_session[_session_key(answer.session)].append((answer.row, value))
+        self.conflicts: list[Skipped] = []
+        self.faults: set[str] = set()
+
+    def attribute(self, person: Participant, attribute: Attribute) -> Participant:
+        value = self._agreed(self._all, f"person's {attribute.name}")
+        known = person.attribute(attribute.name)
+        if value is None or known is not None:
+            self.faults |= {"overruled"} if value not in (None, known) else set()
+            return person
+        return replace(person, attributes=(*person.attributes, (attribute.name, int(value))))
+
+    def labels(self, person: Participant, task: Task) -> Participant:
+        at_a_recorded_visit = any(
+            _session_key(r.session) in self._by_session or r.label(task.name) is not None
+            for r in person.recordings
+        )
+        labels = [self._label(recording, task, at_a_recorded_visit) for recording in person.recordings]
+        recordings = (r.with_labels({task.name: y}) for r, y in zip(person.recordings, labels, strict=True))
+        return replace(person, recordings=tuple(recordings))
+
+    def _label(self, recording: Recording, task: Task, at_a_recorded_visit: bool) -> float | None:
+        session, label = _session_key(recording.session), recording.label(task.name)
+        rows = self._by_session.get(session) or self._by_session.get("")
+        if label is not None:
+            if differing := [row for row, value in rows or () if value != label]:
+                if session and session in self._by_session:
+                    raise differing[0].error(
+                        f"{task.name} differs from that of {shown(recording.name)}, which was recorded in "
+                        "the same session. Correct one of the two."
+                    )
+                self.faults.add("overruled")
+            return label
+        if rows:
+            return self._agreed(rows, f"visit's {task.name}")
+        if at_a_recorded_visit:
+            return None
+        label = self._agreed(self._all, f"person's {task.name}")
+        if session and label is not None:
+            self.faults.add("other visit")
+        return label
+
+    def _agreed(self, rows: list[tuple[Row, float]], what: str) -> float | None:
+        if isinstance(value := settled(rows, what), Skipped):
+            self.conflicts.append(value)
+            self.faults.add("conflict")
+            return None
+        return value
+
+
+def _session_key(session: str | None) -> str:
+    """Make ``Visit 1``, ``ses-visit01`` and REDCap's ``visit_1_arm_1`` one session."""
+    name = re.sub(r"^ses-|[.,]0$|_arm_\d+$| \(arm \d+:.*\)$", "", plain(session or ""))
+    return " ".join(part.lstrip("0") or "0" for part in re.findall(r"\d+|[^\W\d_]+", name))
+
+
+def with_label_table(cohorts: Sequence[Cohort], path: Path) -> list[Cohort]:
+    """Join the study's table of labels to each corpus. It may also give sex and age."""
+    table = read_table(path, [_PARTICIPANT_COLUMNS])
+    rows: dict[str, list[Answer]] = defaultdict(list)
+    for row in table.rows:
+        if (person := row.name(*_PARTICIPANT_COLUMNS)) is None:
+            raise row.error("participant is blank. Fill it in, or remove the row.")
+        rows[person_key(person)].append(Answer(row, row.name(*_SESSION_COLUMNS)))
+    ids = {person_key(person.id) for cohort in cohorts for person in cohort.participants}
+    if not ids & rows.keys():
+        raise SottovoceError(
+            f"{path}: names nobody in the corpus. Check that the ids have kept their leading zeros."
+        )
+    spare = {lenient_id(key): answers[0].row for key, answers in rows.items() if key not in ids}
+    spec = cohorts[0].spec
+    targets = targets_of(spec)
+    read = [column for target in targets for column in columns_of(target)]
+    read += ["sex", "age", *filter(table.has, (*_PARTICIPANT_COLUMNS, *_SESSION_COLUMNS))]
+    read += [] if any(map(table.has, _SESSION_COLUMNS)) else ["session"]
+    results: list[Cohort] = []
+    for cohort in cohorts:
+        answers = {p.id: rows[key] for p in cohort.participants if (key := person_key(p.id)) in rows}
+        absent = [person.id for person in cohort.participants if person.id not in answers]
+        cohort = replace(
+            joined(cohort, answers, targets),
+            columns=(*cohort.columns, *table.header),
+            unused_columns=(*cohort.unused_columns, *(() if results else unused_columns(table, read))),
+        )
+        people = tuple(
+            _with_demographics(person, answers.get(person.id, [])) for person in cohort.participants
+        )
+        notes = [
+            f"Participant {shown(person)} is not in {path.name}, but a similar id is on line {alike.line}."
+            for person in absent
+            if (alike := spare.get(lenient_id(person_key(person))))
+        ]
+        if absent and (answers or notes):
+            cohort = cohort.warned(
+                f"{counted(len(absent), 'person has', 'people have')} no row in the table of labels. "
+                "Check that the ids have kept their leading zeros."
+            )
+        results.append(replace(cohort, participants=people, local_notes=(*cohort.local_notes, *notes)))
+    return results
+
+
+def _with_demographics(person: Participant, answers: Sequence[Answer]) -> Participant:
+    sexes = {sex for answer in answers if (sex := sex_of(answer.row, "sex"))}
+    ages = [age for answer in answers if (age := age_of(answer.row)) is not None]
+    return replace(
+        person,
+        sex=person.sex or (sexes.pop() if len(sexes) == 1 else None),
+        age=min(ages, default=None) if person.age is None else person.age,
+    )
