@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -33,13 +33,17 @@ def load_study(source: AnyPath | Mapping[str, Any] = "default") -> "Study":
 
 @dataclass(frozen=True)
 class Run:
-    """A finished simulation: ``report.json`` as a dict, and the files that the command would write."""
+    """A finished simulation: ``report.json`` as a dict, and the files that the command would write.
+
+    ``predictions`` has a dict for each row of ``predictions.csv``. They name people.
+    """
 
     report: dict[str, Any]
-    _files: dict[str, bytes]
+    _files: dict[str, bytes] = field(repr=False)
+    predictions: list[dict[str, Any]] = field(default_factory=list, repr=False)
 
     def save(self, folder: AnyPath, *, overwrite: bool = False) -> Path:
-        """Write the model, the report and the study, and return their folder."""
+        """Write what the command would, and return their folder."""
         from sottovoce.evaluation.run_folder import choose_folder, write_run
 
         return write_run(choose_folder(Path(folder), overwrite=overwrite), self._files, overwrite=overwrite)
@@ -62,7 +66,7 @@ def simulate(
     chosen = choose_engine(engine, device, ())
     with example.corpora(paths, study, SILENT, time_corrections=True) as cohorts:
         outcome = simulation.simulate(study, cohorts, engine=chosen, resume=resume)
-    return Run(outcome.report, outcome.files(study))
+    return Run(outcome.report, outcome.files(study), [row._asdict() for row in outcome.predictions])
 
 
 @dataclass(frozen=True, eq=False)

@@ -28,8 +28,9 @@ from sottovoce.privacy.randomness import Randomness
 from sottovoce.privacy.step import BATCHES_AT_ONCE, Mechanism, clipped_sum
 from sottovoce.privacy.threads import thread_pool
 from sottovoce.study.schema import Study
+from sottovoce.tasks import AGITATION
 
-TASK = "agitation"
+TASK = AGITATION.name
 OPACUS_MODES = ("hooks", "functorch", "ew", "no_op")  # ghost clipping cannot join a person's rows
 
 Step = Callable[[Tensor, Tensor, int], Tensor]

@@ -24,6 +24,7 @@ from sottovoce.errors import SottovoceError
 from sottovoce.progress import SILENT
 from sottovoce.simulations.network_namespace import ray_process, require_network_namespace
 from sottovoce.study.schema import Study
+from sottovoce.tasks import BUILT_IN
 
 SITES = 7
 _VOICES, _LEVELS = 4, (0, 3)
@@ -75,7 +76,7 @@ class Federation:
                 rows.append(
                     (path, f"synthetic-{person}", level, person % 2, "fm"[person % 2], 20 + person % 60)
                 )
-        columns = ("path", "participant", "agitation", "depression", "sex", "age")
+        columns = ("path", "participant", *BUILT_IN, "sex", "age")
         write_table(self.folder / "manifest.csv", [columns, *rows])
         # With a seed and no noise, two programs can be checked against each other. Noise takes no time here.
         study = {"sites": SITES, "holdout": 0, "seed": 0, "privacy": {"epsilon": "inf"}}

@@ -80,5 +80,5 @@ def _check(ours: list[Inference | None], theirs: list[Inference]) -> None:
     # Every embedding is near the mean one, so only what is left without it tells two models apart.
     centred = [side - side.mean(axis=0) for side in embeddings]
     check_same("The INT8 encoder", centred[0], centred[1], tolerance=_EMBEDDING_TOLERANCE)
-    scores = [[heard.agitation for heard in side] for side in sides]
+    scores = [[getattr(heard, TASK) for heard in side] for side in sides]
     check_same("The paper's pipeline", scores[0], scores[1], tolerance=_SCORE_TOLERANCE)

@@ -26,7 +26,7 @@ def compare(
     folds: Annotated[int | None, typer.Option(help="Folds of people. Default: 5.")] = None,
     split: Annotated[str | None, typer.Option(help="people, official or visits. Default: people.")] = None,
     task: Annotated[
-        str | None, typer.Option(help="agitation or depression. Default: the first that has labels.")
+        str | None, typer.Option(help="One of the study's tasks. Default: the first that has labels.")
     ] = None,
     out: Annotated[
         Path | None, typer.Option(help="The folder to write, or to go on in. Default: compare-FILE.")

@@ -24,6 +24,10 @@ def evaluate(
             help="The people who trained the model. Attackers learn from them, and test membership."
         ),
     ] = None,
+    labels: Annotated[
+        Path | None,
+        typer.Option(help="A table of labels, joined on participant and, if it has one, session."),
+    ] = None,
     official_split: Annotated[
         bool, typer.Option("--official-split", help="Test on the corpus's test split; the rest trained.")
     ] = False,
@@ -46,7 +50,7 @@ def evaluate(
     time_corrections: TimeCorrections = True,
 ) -> None:
     """Measure any model on any corpus: how well it works, and what it leaks."""
-    from sottovoce.evaluation.run_folder import choose_folder, write_run
+    from sottovoce.evaluation.run_folder import EXPORTS, choose_folder, write_run, written
     from sottovoce.runtime.bundle import load_bundle
 
     low, high = _SNR_LIMITS_DB
@@ -54,27 +58,35 @@ def evaluate(
         raise SottovoceError(f"--snr: must be from {low} to {high} dB.")
     bundle, folder = load_bundle(model), choose_folder(out, overwrite=overwrite, default="evaluation")
 
-    from sottovoce.cli.simulate import print_figures
     from sottovoce.corpora.read import read_corpora
     from sottovoce.evaluation import evaluate as job
     from sottovoce.evaluation.conditions import Conditions
-    from sottovoce.evaluation.report import report_html, report_json
+    from sottovoce.evaluation.report import export_files, report_html, report_json
+    from sottovoce.evaluation.summary import printed
 
     harder = Conditions(snrs_db=snr or _SNRS_DB, noises=_noises(noise or [])) if conditions else None
-    tested = read_corpora(corpus, time_corrections=time_corrections)
-    known = read_corpora(trained_on, time_corrections=time_corrections) if trained_on else []
+    spec = job.data_spec(bundle, labels)
+    tested = read_corpora(corpus, spec=spec, needed=(), time_corrections=time_corrections)
+    known = (
+        read_corpora(trained_on, spec=spec, needed=(), time_corrections=time_corrections)
+        if trained_on
+        else []
+    )
     if official_split:
         tested, others = job.official_split(tested)
         known += others
     with ConsoleProgress() as progress:
-        report = job.evaluate(bundle, tested, trained_on=known, conditions=harder, progress=progress)
+        report, predictions = job.evaluate(
+            bundle, tested, trained_on=known, conditions=harder, progress=progress
+        )
     files = {"report.json": report_json(report), "report.html": report_html(report, "")}
-    folder = write_run(folder, files, overwrite=overwrite, replacing=())
+    files |= export_files(report, predictions)
+    folder = write_run(folder, files, overwrite=overwrite, replacing=EXPORTS)
     if as_json:
         typer.echo(files["report.json"].decode(), nl=False)
     else:
-        print_figures(report)
-    typer.echo(f"Wrote {', '.join(files)} to {folder}", err=as_json)
+        typer.echo("\n".join(printed(report)))
+    typer.echo(written(files, folder), err=as_json)
 
 
 def _noises(paths: list[Path]) -> tuple["AudioFile", ...]:

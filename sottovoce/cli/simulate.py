@@ -51,7 +51,7 @@ def simulate(
     ] = True,
 ) -> None:
     """Train a federation on this machine; write the model and a report."""
-    from sottovoce.evaluation.run_folder import EXAMPLE, choose_folder, write_run
+    from sottovoce.evaluation.run_folder import EXAMPLE, choose_folder, write_run, written
     from sottovoce.runtime.bundle import MODEL
     from sottovoce.study.load import load_study
 
@@ -82,47 +82,19 @@ def simulate(
     _summarise(outcome.report)
     if EXAMPLE in files:
         typer.echo(example.replay(folder / MODEL, folder / EXAMPLE))
-    typer.echo(f"Wrote {', '.join(files)} to {folder}")
+    typer.echo(written(files, folder))
 
 
 def _summarise(report: dict[str, Any]) -> None:
+    from sottovoce.evaluation.summary import printed
+
     data = report["data"]
     kind = "synthetic data" if data["synthetic"] else ", ".join(data["corpora"])
     typer.echo(
         f"Trained on {kind}. Sites: {len(data['sites'])}; people: {sum(s['size'] for s in data['sites'])}."
     )
     typer.echo(report["privacy"]["summary"])
-    print_figures(report)
+    for line in printed(report):
+        typer.echo(line)
     if report["private_results"]:
         typer.echo("The privately evaluated figures are in the report.")
-
-
-def print_figures(report: dict[str, Any]) -> None:
-    """Print each task's main figures, and what the attackers found."""
-    from sottovoce.evaluation.formatting import METRICS, number
-    from sottovoce.evaluation.heldout import HEADLINE
-
-    for task, result in report["results"].items():
-        typer.echo(f"{task.capitalize()} (people held out: {result['people']})")
-        for name, figures in result["figures"].items():
-            cells = [
-                f"{key} {'-' if figures[key] is None else number(figures[key]):<6}" for key in HEADLINE[task]
-            ]
-            typer.echo(f"  {name:<12} {'  '.join(cells)}".rstrip())
-    if not (leakage := report.get("leakage")):
-        return
-    typer.echo(
-        "Leakage" + (f": not measurable, {leakage['not_measurable']}" if "attacks" not in leakage else "")
-    )
-    for name, attack in leakage.get("attacks", {}).items():
-        if "not_measurable" in attack:
-            typer.echo(f"  {name:<12} not measurable: {attack['not_measurable']}")
-            continue
-        cells = [
-            f"{when} {seen['views']['code']['figure']['value']:.2f} {seen['verdict']}"
-            for when, seen in attack["observations"].items()
-        ]
-        typer.echo(
-            f"  {name:<12} {'; '.join(cells)} ({METRICS[attack['metric']]}, chance {attack['chance']:.2f})"
-        )
-    typer.echo("These figures are exact, so they are not a private release.")

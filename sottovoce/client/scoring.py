@@ -9,7 +9,7 @@ from sottovoce.audio.cache import FeatureCache
 from sottovoce.corpora.speech import Speaker
 from sottovoce.evaluation.calibration import calibration_arrays, with_calibration
 from sottovoce.evaluation.histograms import histogram_shape, person_histogram
-from sottovoce.evaluation.metrics import Numbers, cases_of, figures
+from sottovoce.evaluation.metrics import Numbers, cases_of, figures, scores_of
 from sottovoce.methods.build import build_learner
 from sottovoce.models.inputs import study_input
 from sottovoce.models.shipping import device_scorer
@@ -66,20 +66,20 @@ def summed_histograms(tasks: Sequence[Task], purpose: Purpose, scored: Scored) -
     return dict(totals)
 
 
-def exact_results(tasks: Sequence[str], scored: Scored) -> dict[str, Any]:
+def exact_results(tasks: Sequence[Task], scored: Scored) -> dict[str, Any]:
     """Return the figures for the site's own report."""
     results = {}
     for task in tasks:
         rows = [
-            (speaker.participant.id, label, by_task[task])
+            (speaker.participant.id, label, scores_of(task, found))
             for speaker, scores in scored
-            for label, by_task in zip(_labels(speaker, task), scores, strict=True)
-            if label is not None and np.isfinite([label, by_task.get(task, np.nan)]).all()
+            for label, found in zip(_labels(speaker, task.name), scores, strict=True)
+            if label is not None and np.isfinite([label, *(found.get(n, np.nan) for n in task.outputs)]).all()
         ]
         if rows:
             people, labels, values = zip(*rows, strict=True)
             cases = cases_of(task, people, labels)
-            results[task] = {
+            results[task.name] = {
                 "people": cases.people,
                 "figures": figures(task, cases.truth, cases.pooled(values)),
             }

@@ -192,7 +192,7 @@ class Site:
                 self._fault("A participant's scoring failed")
         try:
             if held_out:
-                report = {"study": self._study.name, "results": exact_results(self.card.tasks, scored)}
+                report = {"study": self._study.name, "results": exact_results(tasks, scored)}
                 self.folder.keep_report(self._digest, report)
         except Exception:  # it depends on the data, so it must not decide whether there is a reply
             self._fault("The site's own report failed")

@@ -5,7 +5,7 @@ differ from a study only in their bottleneck.
 """
 
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,13 +19,13 @@ from sottovoce.compare.prosody import prosody
 from sottovoce.evaluation.baselines import baseline_scores, linear_heads
 from sottovoce.evaluation.dataset import Dataset, Outputs
 from sottovoce.evaluation.metadata import Rows
+from sottovoce.evaluation.metrics import shares_of
 from sottovoce.methods.build import build_learner
 from sottovoce.models.backbones.base import WIDTH
 from sottovoce.models.export import torch_encoder
 from sottovoce.models.heads import normed
 from sottovoce.models.quantize import rounded_state, straight_through
 from sottovoce.study.schema import Study
-from sottovoce.tasks import TASK_RANGES
 
 _BETA = 4.0
 _STATE_ENTRIES, _TRAIT_ENTRIES, _COMMITMENT = 32, 512, 0.25
@@ -44,16 +44,16 @@ class Network(nn.Module):
 
     steps, batch = 600, 256
 
-    def __init__(self, values: int) -> None:
+    def __init__(self, values: int, outputs: int) -> None:
         super().__init__()
-        self.head = nn.Linear(values, 1)
+        self.head = nn.Linear(values, outputs)
 
 
 class Bottleneck(Network):
     """A state of any number of values, at any width."""
 
-    def __init__(self, values: int, bits: int) -> None:
-        super().__init__(values)
+    def __init__(self, values: int, bits: int, outputs: int) -> None:
+        super().__init__(values, outputs)
         self.encoder, self._bits = nn.Linear(WIDTH, values), bits
 
     def forward(self, inputs: Tensor, speakers: Tensor | None) -> Coded:
@@ -64,8 +64,8 @@ class Bottleneck(Network):
 class GradientReversal(Network):
     """A speaker classifier on the code, whose gradient reaches the encoder with its sign turned."""
 
-    def __init__(self, speakers: int) -> None:
-        super().__init__(32)
+    def __init__(self, speakers: int, outputs: int) -> None:
+        super().__init__(32, outputs)
         self.encoder, self.adversary = _perceptron(WIDTH, 32), _perceptron(32, speakers)
 
     def forward(self, inputs: Tensor, speakers: Tensor | None) -> Coded:
@@ -82,8 +82,8 @@ class GradientReversal(Network):
 class BetaVae(Network):
     """128 latent values that rebuild the input. The first half are the state."""
 
-    def __init__(self) -> None:
-        super().__init__(64)
+    def __init__(self, outputs: int) -> None:
+        super().__init__(64, outputs)
         self.encoder, self.decoder = _perceptron(WIDTH, 256), _perceptron(128, WIDTH)
 
     def forward(self, inputs: Tensor, speakers: Tensor | None) -> Coded:
@@ -98,8 +98,8 @@ class BetaVae(Network):
 class VectorQuantized(Network):
     """A codebook of 32 for the state and one of 512 for the trait, which together rebuild the input."""
 
-    def __init__(self) -> None:
-        super().__init__(32)
+    def __init__(self, outputs: int) -> None:
+        super().__init__(32, outputs)
         self.encoder, self.decoder = _perceptron(WIDTH, 64), _perceptron(64, WIDTH)
         self.books = nn.ParameterList(
             torch.randn(entries, 32) for entries in (_STATE_ENTRIES, _TRAIT_ENTRIES)
@@ -122,8 +122,8 @@ class ShallowCnn(Network):
 
     steps, batch = 400, 32
 
-    def __init__(self) -> None:
-        super().__init__(128)
+    def __init__(self, outputs: int) -> None:
+        super().__init__(128, outputs)
         widths = [(1, 32), (32, 64), (64, 128)]
         self.encoder = nn.Sequential(
             *(layer for a, b in widths for layer in (nn.Conv2d(a, b, 3, 2, 1), nn.GroupNorm(8, b), nn.ReLU()))
@@ -150,11 +150,13 @@ class Baselines:
 
     def __init__(self, dataset: Dataset, task: str) -> None:
         self._dataset, self._metadata, self._task = dataset, dataset.metadata, task
+        self._declared = dataset.metadata.tasks[task]
+        self._shares = shares_of(self._declared, dataset.metadata.labels[task])
 
     @cached_property
     def embeddings(self) -> list[np.ndarray]:
         """The public encoder's output for every recording."""
-        encode = torch_encoder(build_learner(Study(), [self._task]).model)
+        encode = torch_encoder(build_learner(Study(), []).model)
         return self._dataset.embeddings(encode, self._dataset.everyone)
 
     def outputs(self, entry: Entry, training: Rows) -> Outputs:
@@ -163,15 +165,17 @@ class Baselines:
         match entry.baseline:
             case "loudness":
                 levels = self._dataset.loudness_db
-                line = baseline_scores(self._metadata.take(rows).cases(self._task), levels[rows], levels)
+                line = baseline_scores(self._metadata, self._task, levels, rows)
                 return self._one_a_recording(levels[:, None], line["loudness"])
             case "raw-features" | "linear-head":
                 points = self._dataset.raw if entry.baseline == "raw-features" else self.embeddings
                 return linear_heads(self._metadata, points, rows, [self._task])
             case "prosody-forest":
                 forest = RandomForestRegressor(100, max_features=1 / 3, random_state=0)
-                forest.fit(self._prosody[rows], self._metadata.labels(self._task)[rows])
-                return self._one_a_recording(self._prosody, forest.predict(self._prosody))
+                forest.fit(self._prosody[rows], self._shares[rows])
+                return self._one_a_recording(
+                    self._prosody, self._declared.from_share(forest.predict(self._prosody))
+                )
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             return self._network_outputs(entry, rows)
@@ -184,14 +188,14 @@ class Baselines:
         return Outputs.averaged(list(codes[:, None]), {self._task: list(scores[:, None])})
 
     def _network_outputs(self, entry: Entry, rows: Rows) -> Outputs:
-        makers: dict[str, Callable[[], Network]] = {
+        makers: dict[str, Callable[[int], Network]] = {
             "shallow-cnn": ShallowCnn,
             "beta-vae": BetaVae,
-            "gradient-reversal": lambda: GradientReversal(self._metadata.people(rows)),
+            "gradient-reversal": partial(GradientReversal, self._metadata.people(rows)),
             "vq": VectorQuantized,
-            "bottleneck": lambda: Bottleneck(entry.values, entry.bits),
+            "bottleneck": partial(Bottleneck, entry.values, entry.bits),
         }
-        network = makers[entry.baseline]()
+        network = makers[entry.baseline](len(self._declared.outputs))
         inputs: _Inputs = self._dataset.windows if entry.baseline == "shallow-cnn" else self._scaled(rows)
         self._fit(network, inputs, rows)
         with torch.no_grad():
@@ -199,7 +203,7 @@ class Baselines:
                 torch.cat([network(torch.from_numpy(some), None).code for some in inputs(row)])
                 for row in self._dataset.everyone
             ]
-            scores = [network.head(code)[:, 0].sigmoid().numpy() * TASK_RANGES[self._task] for code in codes]
+            scores = [self._declared.scores(network.head(code).squeeze(1).numpy()) for code in codes]
         return Outputs.averaged([code.numpy() for code in codes], {self._task: scores})
 
     def _scaled(self, rows: Rows) -> _Inputs:
@@ -216,18 +220,16 @@ class Baselines:
             torch.from_numpy(np.concatenate(each)),
             np.repeat(rows, [len(part) for part in each]),
         )
-        shares = torch.from_numpy(self._metadata.labels(self._task)[source] / TASK_RANGES[self._task]).float()
+        shares = torch.from_numpy(self._shares[source]).float()
         speakers = torch.from_numpy(np.unique(self._metadata.person[source], return_inverse=True)[1])
         steps = min(network.steps, _MOST_PASSES * -(-len(source) // network.batch))
         optimizer = torch.optim.AdamW(network.parameters(), foreach=True)
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, _LEARNING_RATE, total_steps=steps)
+        loss = functional.cross_entropy if shares.dim() > 1 else functional.binary_cross_entropy_with_logits
         for drawn in torch.randint(len(source), (steps, network.batch)):
             code, extra_loss = network(windows[drawn].float(), speakers[drawn])
             optimizer.zero_grad()
-            (
-                functional.binary_cross_entropy_with_logits(network.head(code)[:, 0], shares[drawn])
-                + extra_loss
-            ).backward()
+            (loss(network.head(code).squeeze(1), shares[drawn]) + extra_loss).backward()
             optimizer.step()
             schedule.step()
         network.eval()

@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from sottovoce.compare.columns import COLUMNS
+from sottovoce.compare.columns import column_titles
 from sottovoce.errors import SottovoceError
 from sottovoce.stored import require_version
 from sottovoce.study.document import Place, read_document
@@ -69,7 +69,7 @@ class Settings(Section):
     set: dict[str, Any] = Field(default_factory=dict)
     sweep: dict[str, Any] = Field(default_factory=dict)
     variants: tuple[Entry, ...] = ()
-    task: Literal["first", "agitation", "depression"] = "first"
+    task: str = "first"
     split: Literal["people", "official", "visits"] = "people"
     folds: Whole = Field(default=5, ge=2, le=20)
     transformer: bool = True
@@ -125,7 +125,7 @@ def load_comparison(
         found = partial(with_weights_found, folder=document.path.parent)
         base = _changed(study, [*_changes(settings.set, ("set",)), *flagged], found)
         variants = _variants(settings, base, lambda study: resolve(found(study)))
-        return Comparison(_with_known_columns(settings), base, variants)
+        return Comparison(_with_known_names(settings, base), base, variants)
     except SettingError as error:
         flag = error.place[0] if len(error.place) == 1 and error.place[0] in given else None
         raise SottovoceError(
@@ -141,12 +141,15 @@ def _find(source: str) -> Path:
     return known[source.lower()]
 
 
-def _with_known_columns(settings: Settings) -> Settings:
+def _with_known_names(settings: Settings, study: Study) -> Settings:
+    known, task = column_titles(study.attributes), _as_key(settings.task)
+    if task not in ("first", *study.task_names):
+        raise unknown(("task",), "task in the study", study.task_names, task)
     columns = [_as_key(column) for column in settings.columns]
     for index, column in enumerate(columns):
-        if column not in COLUMNS:
-            raise unknown(("columns", index), "column", COLUMNS, column)
-    return settings.model_copy(update={"columns": tuple(dict.fromkeys(columns))})
+        if column not in known:
+            raise unknown(("columns", index), "column", known, column)
+    return settings.model_copy(update={"task": task, "columns": tuple(dict.fromkeys(columns))})
 
 
 def _variants(settings: Settings, base: Study, resolve: Callable[[Study], Study]) -> list[Variant]:
@@ -164,6 +167,11 @@ def _variants(settings: Settings, base: Study, resolve: Callable[[Study], Study]
         )
         for point in sweep:
             study = _changed(_without(base, entry, off), [*point, *changes], resolve)
+            if study.data_spec() != base.data_spec():
+                place = ("variants", index, "set") if changes else ("sweep",)
+                raise SettingError(
+                    place, "every row must read the same tasks and attributes. Declare them under set."
+                )
             swept = [f"{key.rpartition('.')[2]} {value}" for key, value, _ in point]
             variants.append(Variant(", ".join([entry.name] * bool(settings.variants) + swept), entry, study))
     names = [variant.name for variant in variants]

@@ -30,7 +30,7 @@ from sottovoce.progress import Progress
 from sottovoce.simulations.partition import Enrolled, enrol, pooled
 from sottovoce.simulations.training import train
 from sottovoce.study.schema import Study
-from sottovoce.tasks import TASKS
+from sottovoce.tasks import DataSpec
 
 _EXPORTED_BITS = 4
 
@@ -44,10 +44,13 @@ class Runner:
         self, study: Study, cohorts: Sequence[Cohort], settings: Settings, task: str, progress: Progress
     ) -> None:
         self._settings, self._task, self._progress, self._cache = settings, task, progress, FeatureCache()
-        self._sites, _ = enrol(cohorts, study, build_learner(study, TASKS), self._cache, progress)
+        self._sites, _ = enrol(cohorts, study, build_learner(study, study.task_names), self._cache, progress)
         by_site = {site.card.name: site.training for site in self._sites}
         self._listed = list(each_recording(by_site))
-        self._dataset = Dataset(by_site, study.front_end.frames, study_input(study), self._cache, progress)
+        self._spec = study.data_spec()
+        self._dataset = Dataset(
+            by_site, self._spec, study.front_end.frames, study_input(study), self._cache, progress
+        )
         self._baselines = Baselines(self._dataset, task)
 
     def identity(self, variant: Variant, fold: Fold) -> str:
@@ -60,7 +63,7 @@ class Runner:
     def run(self, variant: Variant, fold: Fold) -> dict[str, Estimate]:
         """Return each figure that can be measured on this fold."""
         metadata, split = self._dataset.metadata, self._split(fold)
-        labels = metadata.labels(self._task)
+        labels = metadata.labels[self._task]
         if len(np.unique(labels[split.known][np.isfinite(labels[split.known])])) < 2:
             raise SottovoceError(
                 f"One fold leaves the training people with a single {self._task} label, so nothing can be "
@@ -71,7 +74,8 @@ class Runner:
         target = self._target(variant, fold, split)
         figures: dict[str, Estimate] = {}
         if (bootstrap := Bootstrap(self._task, metadata.take(split.unseen))).cases.rows:
-            figures |= bootstrap.resampled(target.outputs.scores[self._task][split.unseen])
+            scores, threshold = target.outputs.scores[self._task], target.outputs.thresholds.get(self._task)
+            figures |= bootstrap.resampled(scores[split.unseen], threshold)
         if self._settings.split != "visits":  # there the attackers would know every speaker already
             leakage = attack(target, useful=True, beside={}, transformer=self._settings.transformer)
             figures |= leakage_columns(leakage)
@@ -80,11 +84,24 @@ class Runner:
     @cached_property
     def _data_digest(self) -> str:
         sizes = [(site.card.name, len(site.training)) for site in self._sites]
+        spec = self._spec
         facts = [
-            (entry.key, p.id, p.sex, p.age, r.session, r.agitation, r.depression, r.transcript)
+            (
+                entry.key,
+                p.id,
+                p.sex,
+                p.age,
+                r.session,
+                *(r.label(t.name) for t in spec.tasks),
+                r.transcript,
+                *p.attributes,
+            )
             for p, r, entry in self._listed
         ]
-        return hashlib.sha256(ascii((sizes, facts)).encode()).hexdigest()
+        declared = (
+            "" if spec == DataSpec() else ascii(spec)
+        )  # the default leaves older runs' names as they are
+        return hashlib.sha256((ascii((sizes, facts)) + declared).encode()).hexdigest()
 
     def _split(self, fold: Fold) -> Split:
         tested = np.array([(person.id, recording.source) in fold for person, recording, _ in self._listed])

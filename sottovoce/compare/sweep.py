@@ -4,7 +4,10 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from sottovoce import __version__
 from sottovoce.compare.file import Comparison, Variant
@@ -12,18 +15,21 @@ from sottovoce.compare.runs import Fold, Runner
 from sottovoce.compare.store import RunStore
 from sottovoce.compare.table import table_of
 from sottovoce.corpora.cohort import Cohort, Participant
+from sottovoce.corpora.confounds import confound_warnings
 from sottovoce.corpora.speech import pass_on_warnings
 from sottovoce.errors import SottovoceError
 from sottovoce.evaluation.estimates import Estimate
 from sottovoce.evaluation.metadata import visits_of
+from sottovoce.evaluation.metrics import class_of
 from sottovoce.methods.build import build_learner
-from sottovoce.methods.task import labelled_tasks
 from sottovoce.privacy.accounting import Release, epsilon_of
 from sottovoce.progress import Progress, Recorder
 from sottovoce.simulations.partition import Silo, partition, refuse_unfit, shuffled
 from sottovoce.strategies.plan import releases_of
 from sottovoce.study.schema import Study
-from sottovoce.tasks import TASKS
+from sottovoce.tasks import Task
+
+_SHARED = ("sites", "seed", "tasks", "attributes", "recorded_tasks")  # what a baseline takes from the study
 
 
 def folds_of(comparison: Comparison, silos: Sequence[Silo]) -> list[Fold]:
@@ -37,14 +43,21 @@ def folds_of(comparison: Comparison, silos: Sequence[Silo]) -> list[Fold]:
         raise SottovoceError(
             f"There are more folds ({count}) than people ({len(people)}). Give fewer --folds, or more people."
         )
+    stratum = partial(_stratum, comparison.base.task_list)
     ordered = [
-        p for silo in silos for p in sorted(shuffled(silo.training, "fold", comparison.base), key=_stratum)
+        p for silo in silos for p in sorted(shuffled(silo.training, "fold", comparison.base), key=stratum)
     ]
     return [_whole(ordered[fold::count]) for fold in range(count)]
 
 
-def _stratum(person: Participant) -> tuple[bool, str]:
-    return any(recording.depression for recording in person.recordings), person.sex or ""
+def _stratum(tasks: Sequence[Task], person: Participant) -> tuple[tuple[int, ...], str]:
+    """Their sex, and their class in each task that is a person's, or in which they have only one."""
+    classes = []
+    for task in tasks:
+        found = set(class_of(task, np.array(person.labels(task.name))).tolist())
+        if task.per == "person" or (task.kind == "classes" and len(found) == 1):
+            classes.append(max(found, default=0))
+    return tuple(classes), person.sex or ""
 
 
 def _whole(people: Iterable[Participant]) -> Fold:
@@ -120,7 +133,9 @@ class Sweep:
         for variant in comparison.variants:
             if variant.study:
                 refuse_unfit(
-                    partition(cohorts, variant.study), variant.study, build_learner(variant.study, TASKS)
+                    partition(cohorts, variant.study),
+                    variant.study,
+                    build_learner(variant.study, variant.study.task_names),
                 )
         self._task = _task_of(comparison, cohorts)
         self.folds = folds_of(comparison, partition(cohorts, comparison.base))
@@ -136,7 +151,7 @@ class Sweep:
             "written_by": __version__,
             "comparison": comparison.settings.name,
             "note": comparison.settings.note,
-            "task": self._task,
+            "task": self._task.name,
             "split": comparison.settings.split,
             "folds": len(self.folds),
             "transformer": comparison.settings.transformer,
@@ -146,7 +161,8 @@ class Sweep:
                 "synthetic": any(cohort.synthetic for cohort in self._cohorts),
             },
             "cost": self.cost,
-            **table_of(comparison, figures),
+            **table_of(comparison, self._task.kind, figures),
+            "confounds": confound_warnings(self._cohorts),
             "warnings": self._log.warnings,
         }
 
@@ -163,21 +179,26 @@ class Sweep:
 
     def _runner(self, variant: Variant) -> Runner:
         base = self._comparison.base
-        study = variant.study or Study(sites=base.sites, seed=base.seed, holdout=0)
+        study = variant.study or Study(holdout=0, **{name: getattr(base, name) for name in _SHARED})
         if (key := (study.front_end, study.sites, study.seed)) not in self._runners:
             self._runners = dict(list(self._runners.items())[-1:])  # each holds a whole corpus's embeddings
             self._runners[key] = Runner(
-                study, self._cohorts, self._comparison.settings, self._task, self._log
+                study, self._cohorts, self._comparison.settings, self._task.name, self._log
             )
         return self._runners[key]
 
 
-def _task_of(comparison: Comparison, cohorts: Sequence[Cohort]) -> str:
-    labelled = labelled_tasks([person for cohort in cohorts for person in cohort.participants], TASKS)
-    wanted = comparison.settings.task
-    if not labelled or wanted not in ("first", *labelled):
-        cure = (
-            f"Give --task {labelled[0]}." if labelled else "Add a column named agitation, depression or phq8."
+def _task_of(comparison: Comparison, cohorts: Sequence[Cohort]) -> Task:
+    people, tasks = (
+        [person for cohort in cohorts for person in cohort.participants],
+        comparison.base.task_list,
+    )
+    labelled = {task.name: task for task in tasks if any(person.labels(task.name) for person in people)}
+    wanted, first = comparison.settings.task, next(iter(labelled), None)
+    if first is None:
+        raise SottovoceError(
+            f"No recording has a label. Add a column named {' or '.join(t.column for t in tasks)}."
         )
-        raise SottovoceError(f"No recording has a{'' if wanted == 'first' else f' {wanted}'} label. {cure}")
-    return labelled[0] if wanted == "first" else wanted
+    if wanted not in ("first", *labelled):
+        raise SottovoceError(f"No recording has a {wanted} label. Give --task {first}.")
+    return labelled.get(wanted, labelled[first])

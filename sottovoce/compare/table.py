@@ -1,17 +1,18 @@
 """From each run's figures to one table, its frontier and its files."""
 
-import csv
-import io
 import warnings
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
-from sottovoce.compare.columns import COLUMNS, LEAKAGE, direction, in_each_fold
+from sottovoce.compare.columns import column_titles, direction, in_each_fold, shown_columns
 from sottovoce.compare.file import Comparison, Variant
 from sottovoce.evaluation import formatting, plots
 from sottovoce.evaluation.estimates import Estimate
+from sottovoce.evaluation.exports import spreadsheet
+from sottovoce.evaluation.formatting import FIGURES
 from sottovoce.evaluation.heldout import beats_chance
 from sottovoce.evaluation.report import render, report_json
 from sottovoce.study.load import study_yaml
@@ -20,20 +21,27 @@ FRONTIER = "frontier.svg"
 _Folds = Sequence[Mapping[str, Estimate]]
 
 
-def table_of(comparison: Comparison, figures: Sequence[_Folds]) -> dict[str, Any]:
+def table_of(comparison: Comparison, kind: str, figures: Sequence[_Folds]) -> dict[str, Any]:
     """Return a row for each variant, with every figure and its paired difference from the first row's."""
-    apart = [{name: in_each_fold(name, folds) for name in COLUMNS} for folds in figures]
+    titles = column_titles(comparison.base.attributes)
+    apart = [{name: in_each_fold(name, folds) for name in titles} for folds in figures]
     means = [{name: over_folds(folds) for name, folds in row.items()} for row in apart]
     rows = [
         _row(variant, row, means[0], folds)
         for variant, row, folds in zip(comparison.variants, means, apart, strict=True)
     ]
-    shown = comparison.settings.columns
-    useful = next((name for name in shown if name not in LEAKAGE and _any_value(rows, name)), "auc")
-    leak = next((name for name in shown if name in LEAKAGE and _any_value(rows, name)), "speaker_eer")
+    shown = shown_columns(comparison.settings.columns, kind)
+    useful = next((name for name in shown if name in FIGURES and _any_value(rows, name)), "auc")
+    leak = next((name for name in shown if name not in FIGURES and _any_value(rows, name)), "speaker_eer")
     for row in rows:
         row["on_frontier"] = _on_frontier(row, rows, (leak, useful))
-    return {"columns": list(shown), "frontier": {"x": leak, "y": useful}, "variants": rows}
+    return {
+        "columns": list(comparison.settings.columns),
+        "shown": shown,
+        "titles": titles,
+        "frontier": {"x": leak, "y": useful},
+        "variants": rows,
+    }
 
 
 def over_folds(folds: Sequence[Estimate]) -> Estimate:
@@ -57,18 +65,23 @@ def files_of(report: dict[str, Any]) -> dict[str, bytes]:
         if row["on_frontier"] is not None
     ]
     safer = "higher" if direction(x) > 0 else "lower"
-    frontier = points and plots.frontier(points, f"{COLUMNS[x]} ({safer} is more private)", COLUMNS[y])
+    frontier = points and plots.frontier(
+        points, f"{report['titles'][x]} ({safer} is more private)", report["titles"][y]
+    )
     return {
         "report.json": report_json(report),
-        "report.html": render("comparison.html", titles=COLUMNS, plot=frontier, **report),
+        "report.html": render("comparison.html", plot=frontier, **report),
         "table.csv": _csv(report),
-    } | ({FRONTIER: frontier} if frontier else {})
+    } | ({FRONTIER: frontier.files("svg")["svg"]} if frontier else {})
 
 
 def markdown(report: Mapping[str, Any]) -> str:
     """Return the table, for a terminal or a paper."""
-    columns = report["columns"]
-    lines = [["Variant", "Epsilon a run", *(COLUMNS[name] for name in columns)], ["---"] * (2 + len(columns))]
+    columns = report["shown"]
+    lines = [
+        ["Variant", "Epsilon a run", *(report["titles"][name] for name in columns)],
+        ["---"] * (2 + len(columns)),
+    ]
     for row in report["variants"]:
         name = row["name"].replace("|", r"\|") + ("" if row["beats_chance"] else " (leakage inconclusive)")
         cells = [formatting.with_span(row["figures"][name], 3) for name in columns]
@@ -121,24 +134,15 @@ def _on_frontier(
 
 
 def _csv(report: Mapping[str, Any]) -> bytes:
-    file, ends = io.StringIO(), {"value": "", "low": "_low", "high": "_high"}
-    names = [
-        *report["columns"],
-        *(n for n in COLUMNS if n not in report["columns"] and _any_value(report["variants"], n)),
-    ]
-    table = csv.writer(file)
-    table.writerow(
+    ends = {"value": "", "low": "_low", "high": "_high"}
+    measured = [name for name in report["titles"] if _any_value(report["variants"], name)]
+    names = list(dict.fromkeys([*report["columns"], *measured]))
+    data = "synthetic" if report["data"]["synthetic"] else ", ".join(report["data"]["corpora"])
+    lines: list[list[object]] = [
         ["variant", "data", "epsilon", *(name + suffix for name in names for suffix in ends.values())]
-    )
-    data = "synthetic" if report["data"]["synthetic"] else _as_text(", ".join(report["data"]["corpora"]))
+    ]
     for row in report["variants"]:
         figures = [row["figures"][name][end] for name in names for end in ends]
-        cells = ["" if value is None else f"{value:.4f}" for value in figures]
-        table.writerow([_as_text(row["name"]), data, row["epsilon"] or "no DP", *cells])
-    return file.getvalue().encode("utf-8-sig", errors="replace")  # the mark lets Excel read accents
-
-
-def _as_text(name: str) -> str:
-    """Keep a spreadsheet from running a name as a formula, also where it splits lines at semicolons."""
-    parts = " ".join(name.split()).split(";")
-    return ";".join(f"'{part}" if part.lstrip(' "').startswith(tuple("=+-@")) else part for part in parts)
+        cells = [None if value is None else Decimal(f"{value:.4f}") for value in figures]
+        lines.append([row["name"], data, row["epsilon"] or "no DP", *cells])
+    return spreadsheet(lines, "utf-8-sig")  # the mark lets Excel read accents

@@ -27,8 +27,19 @@ def label_warnings(cohorts: Sequence[Cohort]) -> list[str]:
     ]
 
 
+def confound_warnings(cohorts: Sequence[Cohort]) -> list[str]:
+    """Return only the warnings that a site or an attribute predicts a label."""
+    spec = cohorts[0].spec
+    labelled = [(task, _labelled(cohorts, task)) for task in spec.tasks]
+    return [warning for task, people in labelled if people for warning in _confounds(people, task, spec)]
+
+
+def _labelled(cohorts: Sequence[Cohort], task: Task) -> list[tuple[str, Participant, list[float]]]:
+    return [(c.name, p, labels) for c in cohorts for p in c.participants if (labels := p.labels(task.name))]
+
+
 def _task_warnings(cohorts: Sequence[Cohort], task: Task) -> Iterator[str]:
-    people = [(c.name, p, labels) for c in cohorts for p in c.participants if (labels := p.labels(task.name))]
+    people = _labelled(cohorts, task)
     seen = {label for *_, labels in people for label in labels}
     if not people:
         if not is_built_in(task):

@@ -53,6 +53,7 @@ def read_corpora(
     paths: Iterable[Path],
     *,
     spec: DataSpec = _DEFAULT,
+    needed: Collection[str] | None = None,
     sites: Path | None = None,
     time_corrections: bool = True,
 ) -> list[Cohort]:
@@ -66,7 +67,7 @@ def read_corpora(
         raise SottovoceError(
             f"{sites}: a site mapping is for one corpus. Put it in that corpus's folder as sites.csv."
         )
-    cohorts = _read_all(found, ReadOptions(spec, sites, time_corrections), None) if found else []
+    cohorts = _read_all(found, ReadOptions(spec, sites, time_corrections), needed) if found else []
     names = Counter(cohort.name for cohort in cohorts)
     return [
         replace(cohort, name=f"{cohort.name} {number}") if names[cohort.name] > 1 else cohort

@@ -1,7 +1,7 @@
 """The same recordings with noise added, or through a telephone."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, ClassVar
@@ -13,11 +13,11 @@ from scipy.signal import butter, sosfilt
 from sottovoce.audio.features import Features, extract_many
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats
 from sottovoce.audio.sources import Source
-from sottovoce.evaluation.dataset import Dataset
+from sottovoce.evaluation.dataset import Dataset, Outputs
 from sottovoce.evaluation.estimates import as_json
-from sottovoce.evaluation.heldout import HEADLINE, Bootstrap
+from sottovoce.evaluation.heldout import Bootstrap
 from sottovoce.evaluation.metadata import Metadata, Rows, sampled
-from sottovoce.evaluation.metrics import Numbers
+from sottovoce.evaluation.metrics import HEADLINE, PRIMARY, Numbers, scores_of
 from sottovoce.progress import Progress
 from sottovoce.runtime.scorer import Scorer
 
@@ -94,27 +94,35 @@ def under_conditions(
     if not usable:
         return {"not_measurable": "no recording has both a waveform and a label for this model"}
     rows = sampled(usable, _MOST_RECORDINGS)
-    metadata, clean = dataset.metadata.take(rows), dict(dataset.outputs(scorer, rows).scores)
+    metadata, clean = dataset.metadata.take(rows), dataset.outputs(scorer, rows)
     kind = "Recorded" if conditions.noises else "Synthetic pink"
     names = {snr: f"{kind} noise, SNR {snr:g} dB" for snr in conditions.snrs_db} | {None: "Telephone band"}
-    results = [{"name": "Clean", **_compared(metadata, clean, clean)}]
+    results = [{"name": "Clean", **_compared(metadata, clean.scores, clean)}]
     for snr, name in names.items():
         sources = [Degraded(dataset.recordings[row].source, snr, conditions.noises) for row in rows]
         each = [
             scorer.score(found.frames, found.voiced).scores if isinstance(found, Features) else {}
             for found in extract_many(sources, scorer.front_end, progress)
         ]
-        scores = {task: np.array([by_task.get(task, np.nan) for by_task in each]) for task in clean}
+        tasks = scorer.settings.task_list
+        silent = {name: np.nan for task in tasks for name in task.outputs}
+        scores = {task.name: np.array([scores_of(task, found or silent) for found in each]) for task in tasks}
         results.append({"name": name, **_compared(metadata, scores, clean)})
     return {"recordings": len(rows), "each": results}
 
 
-def _compared(metadata: Metadata, scores: dict[str, Numbers], clean: dict[str, Numbers]) -> dict[str, Any]:
+def _compared(metadata: Metadata, scores: Mapping[str, Numbers], clean: Outputs) -> dict[str, Any]:
     """Measure the recordings in which the VAD still finds speech, against the same ones clean."""
-    scored, tasks = np.flatnonzero(np.isfinite(list(scores.values())).all(axis=0)), {}
+    scored, tasks = np.flatnonzero(np.isfinite(np.column_stack(list(scores.values()))).all(axis=1)), {}
     for task in scores:
         if (bootstrap := Bootstrap(task, metadata.take(scored))).cases.rows:
-            now, before = bootstrap.estimates(scores[task][scored]), bootstrap.estimates(clean[task][scored])
-            figures = as_json({key: now[key] for key in HEADLINE[task]})
-            tasks[task] = {"figures": figures, "auc_change": now["auc"].against(before["auc"])}
+            kind, threshold = bootstrap.task.kind, clean.thresholds.get(task)
+            now, before = (
+                bootstrap.estimates(each[task][scored], threshold) for each in (scores, clean.scores)
+            )
+            tasks[task] = {
+                "figures": as_json({key: now[key] for key in HEADLINE[kind]}),
+                "auc_change": now["auc"].against(before["auc"]),
+                "change": now[PRIMARY[kind]].against(before[PRIMARY[kind]]),
+            }
     return {"coverage": len(scored) / len(metadata.person), "tasks": tasks}

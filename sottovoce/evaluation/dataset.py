@@ -1,7 +1,7 @@
 """What a model gives for each of many recordings. An encoder that models share runs only once."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -12,10 +12,11 @@ from sottovoce.audio.frontend import Floats, FrontEnd
 from sottovoce.audio.windows import cut, levelled, window_starts
 from sottovoce.corpora.speech import Speaker
 from sottovoce.evaluation.metadata import BySite, Rows, Split, each_recording, metadata_of
-from sottovoce.evaluation.metrics import Numbers
+from sottovoce.evaluation.metrics import Numbers, scores_of
 from sottovoce.models.inputs.base import Input
 from sottovoce.progress import SILENT, Progress
 from sottovoce.runtime.scorer import Scorer
+from sottovoce.tasks import DataSpec
 
 _WINDOWS_AT_ONCE = 64
 _ENCODERS_KEPT = 10
@@ -29,9 +30,10 @@ class Outputs:
     """All that a model shows of some recordings: an item of each sequence for each."""
 
     codes: Sequence[np.ndarray]  # (windows, values)
-    window_scores: Mapping[str, Sequence[np.ndarray]]  # by task
+    window_scores: Mapping[str, Sequence[np.ndarray]]  # by task: (windows,), or (windows, classes)
     scores: Mapping[str, Numbers]
-    votes: Mapping[str, Numbers]  # (recordings, members)
+    votes: Sequence[Mapping[str, np.ndarray]] = ()  # as ``Scorer.votes`` gives them
+    thresholds: Mapping[str, float] = field(default_factory=dict)  # those that the model stores
 
     @classmethod
     def averaged(
@@ -39,10 +41,10 @@ class Outputs:
     ) -> "Outputs":
         """Return the outputs of one model that scores a recording by the mean of its windows."""
         scores = {
-            task: np.array([w.mean() for w in windows], np.float64) for task, windows in window_scores.items()
+            task: np.array([w.mean(axis=0) for w in windows], np.float64)
+            for task, windows in window_scores.items()
         }
-        votes = {task: means[:, None] for task, means in scores.items()}
-        return cls(codes=codes, window_scores=window_scores, scores=scores, votes=votes)
+        return cls(codes=codes, window_scores=window_scores, scores=scores)
 
     def shown(self) -> list[np.ndarray]:
         """Return what an eavesdropper on a device sees: each window's code, then its scores."""
@@ -57,12 +59,14 @@ class Dataset:
     def __init__(
         self,
         sites: BySite,
+        spec: DataSpec,
         front_end: FrontEnd,
         model_input: Input,
         cache: FeatureCache,
         progress: Progress = SILENT,
     ) -> None:
-        self.metadata = metadata_of(sites)
+        self.metadata = metadata_of(sites, spec)
+        self.ids = [person.id for person, _, _ in each_recording(sites)]
         self.recordings = [recording for _, recording, _ in each_recording(sites)]
         self.everyone: Rows = np.arange(len(self.recordings))
         self.front_end = front_end
@@ -115,22 +119,20 @@ class Dataset:
     def outputs(self, scorer: Scorer, rows: Rows) -> Outputs:
         """Return what ``scorer.score`` gives for each of these recordings."""
         by_member = [
-            [v.heads.read(embedded) for embedded in self.embeddings(v.encode, rows)] for v in scorer.members
+            [m.heads.read(windows) for windows in self.embeddings(m.encode, rows)] for m in scorer.members
         ]
         each = [
-            {name: np.array([one.scores[name] for one in readings]) for name in readings[0].scores}
+            {name: np.array([reading.scores[name] for reading in readings]) for name in readings[0].scores}
             for readings in zip(*by_member, strict=True)
         ]
-        names, votes = (
-            [name for task in scorer.settings.task_list for name in task.outputs],
-            list(map(scorer.votes, each)),
-        )
-        verdicts = list(map(scorer.verdict, votes))
+        votes, tasks = [scorer.votes(scores) for scores in each], scorer.settings.task_list
+        verdicts = [scorer.verdict(cast) for cast in votes]
         return Outputs(
             codes=[reading.codes for reading in by_member[0]],
-            window_scores={name: [one[name].mean(axis=0) for one in each] for name in names},
-            scores={name: np.array([one[name] for one in verdicts]) for name in names},
-            votes={name: np.array([one[name] for one in votes], np.float64) for name in names},
+            window_scores={t.name: [t.calibrated(scores_of(t, s).mean(axis=0)) for s in each] for t in tasks},
+            scores={t.name: np.array([scores_of(t, verdict) for verdict in verdicts]) for t in tasks},
+            votes=votes,
+            thresholds={task.name: task.threshold for task in tasks},
         )
 
     def _known_for(self, encode: _Encode) -> dict[int, Floats]:

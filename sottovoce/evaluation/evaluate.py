@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,22 +12,25 @@ import numpy as np
 from sottovoce import __version__
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.corpora.cohort import Cohort
+from sottovoce.corpora.confounds import confound_warnings
 from sottovoce.corpora.labels import counted
 from sottovoce.corpora.speech import Speaker, pass_on_warnings, with_speech
 from sottovoce.errors import SottovoceError
-from sottovoce.evaluation.baselines import baseline_scores
+from sottovoce.evaluation.baselines import attribute_scores, baseline_scores
 from sottovoce.evaluation.conditions import Conditions, under_conditions
 from sottovoce.evaluation.dataset import Dataset, Outputs
 from sottovoce.evaluation.estimates import FEWEST_PEOPLE, as_json
+from sottovoce.evaluation.exports import Prediction
 from sottovoce.evaluation.heldout import task_results
 from sottovoce.evaluation.leakage.attacks import Target, attack, comparison_views
 from sottovoce.evaluation.leakage.views import GRID_CELLS, View, pca_grid
-from sottovoce.evaluation.metadata import Rows, Split
-from sottovoce.evaluation.metrics import Numbers
+from sottovoce.evaluation.metadata import Rows, Split, uncalibrated
+from sottovoce.evaluation.metrics import Numbers, class_names, shares_of
 from sottovoce.models.inputs.mel import Mel
 from sottovoce.progress import SILENT, Progress, Recorder
 from sottovoce.runtime.bundle import Bundle
 from sottovoce.runtime.scorer import Scorer
+from sottovoce.tasks import BUILT_IN, Attribute, DataSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +70,12 @@ class Evaluation:
         """Return the report's ``results``, ``leakage`` and ``maps``."""
         dataset, found = self.dataset, {task: self._results(task, references) for task in self.outputs.scores}
         results = {task: result for task, result in found.items() if result}
+        for task in filter(self._is_pooled_by_label, results):
+            progress.warn(
+                f"{task} is measured a person at a time, but some people's labels differ within one visit. "
+                "Averaging the recordings that share a label flatters the model. If each recording has its "
+                "own label, give the task per: recording."
+            )
         embeddings = dataset.embeddings(self.scorer.members[0].encode, dataset.everyone)
         views = comparison_views(dataset, embeddings) if self.has_enough_people else {}
         target = Target(
@@ -85,34 +95,75 @@ class Evaluation:
             else None,
         }
 
+    def predictions(self) -> list[Prediction]:
+        """Return the model's scores for the tested recordings, with their labels. These name people."""
+        dataset, metadata = self.dataset, self.dataset.metadata
+        columns: list[tuple[str, Numbers, Numbers]] = []
+        for name, scores in self.outputs.scores.items():
+            if (task := metadata.tasks[name]).kind == "classes":
+                columns += zip(task.outputs, shares_of(task, metadata.labels[name]).T, scores.T, strict=True)
+            else:
+                columns.append((name, metadata.labels[name], scores))
+        return [
+            Prediction(
+                participant=dataset.ids[row],
+                path=dataset.recordings[row].name,
+                site=str(metadata.site[row]),
+                task=name,
+                label=_plain(labels[row]),
+                score=float(scores[row]),
+            )
+            for name, labels, scores in columns
+            for row in self.tested.tolist()
+        ]
+
+    def _is_pooled_by_label(self, task: str) -> bool:
+        dataset, metadata = self.dataset, self.dataset.metadata
+        rows = metadata.labelled(self.tested, [task])
+        visits = [(metadata.person[row], dataset.recordings[row].session) for row in rows]
+        differ = len(set(visits)) < len(set(zip(visits, metadata.labels[task][rows], strict=True)))
+        return differ and metadata.tasks[task].per == "person"
+
     def _results(self, task: str, references: References) -> dict[str, Any] | None:
-        metadata, loudness, tested = self.dataset.metadata, self.dataset.loudness_db, self.tested
-        if np.isnan(metadata.labels(task)[tested]).all():
+        metadata, tested = self.dataset.metadata, self.tested
+        if not len(metadata.labelled(tested, [task])):
             return None
-        fitted = self.split.known if self.split else tested
-        if np.isnan(metadata.labels(task)[fitted]).all():
-            fitted = tested
+        fitted = (
+            self.split.known if self.split and len(metadata.labelled(self.split.known, [task])) else tested
+        )
         scores = {"model": self.outputs.scores[task], "with_text": references.with_text.get(task)}
-        scores |= baseline_scores(metadata.take(fitted).cases(task), loudness[fitted], loudness)
+        scores |= baseline_scores(metadata, task, self.dataset.loudness_db, fitted)
         for name, outputs in (("public_start", references.start), ("pooled_no_dp", references.pooled)):
             scores[name] = outputs.scores.get(task) if outputs else None
+
+        def of_tested(each: Mapping[str, Numbers | None]) -> dict[str, Numbers]:
+            return {name: values[tested] for name, values in each.items() if values is not None}
+
         return task_results(
             task,
             metadata.take(tested),
-            {name: values[tested] for name, values in scores.items() if values is not None},
-            {
-                site: outputs.scores[task][tested]
-                for site, outputs in references.alone.items()
-                if task in outputs.scores
-            },
+            of_tested(scores),
+            sites_alone=of_tested({site: found.scores.get(task) for site, found in references.alone.items()}),
+            attributes_alone=of_tested(attribute_scores(metadata, task, fitted)),
+            threshold=self.outputs.thresholds.get(task),
         )
 
-    def _projections(self, unprotected: View, task: str) -> dict[str, Any]:
-        views = {"unprotected": unprotected, "code": View(self.outputs.shown())}
-        metadata = self.dataset.metadata
-        return {"task": task, "side": GRID_CELLS} | {
-            name: pca_grid(v, metadata, self.tested, task) for name, v in views.items()
-        }
+    def _projections(self, unprotected: View, name: str) -> dict[str, Any]:
+        metadata, views = (
+            self.dataset.metadata,
+            {"unprotected": unprotected, "code": View(self.outputs.shown())},
+        )
+        task, labels, shading = metadata.tasks[name], metadata.labels[name], name
+        if task.kind == "classes":  # classes have no order, so the commonest is set against the rest
+            shares = shares_of(task, labels)
+            index = int(np.nansum(shares[self.tested], axis=0).argmax())
+            labels, shading = shares[:, index], f"share of {class_names(task)[index]}"
+        about = {"task": name, "shading": shading, "range": list(task.bounds), "side": GRID_CELLS}
+        return about | {key: pca_grid(view, metadata, self.tested, labels) for key, view in views.items()}
+
+
+def _plain(label: float) -> float | None:
+    return None if np.isnan(label) else int(label) if label == int(label) else float(label)
 
 
 _BySite = dict[str, list[Speaker]]
@@ -125,8 +176,8 @@ def evaluate(
     trained_on: Sequence[Cohort] = (),
     conditions: Conditions | None = None,
     progress: Progress = SILENT,
-) -> dict[str, Any]:
-    """Return a report on everyone in ``cohorts``.
+) -> tuple[dict[str, Any], list[Prediction]]:
+    """Return a report on everyone in ``cohorts``, and the predictions behind it.
 
     Attackers and baselines learn from the people whom the model was ``trained_on``, where those are given.
     """
@@ -134,22 +185,23 @@ def evaluate(
     pass_on_warnings(cohorts, log)
     tested, skipped = _speakers_by_site(cohorts, bundle, cache, log)
     known, _ = _speakers_by_site(trained_on, bundle, cache, log)
-    _check_apart(tested, known, log)
+    apart = _are_apart(tested, known, log)
     sites = {name: [*tested.get(name, ()), *known.get(name, ())] for name in tested | known}
-    dataset = Dataset(sites, scorer.front_end, Mel(scorer.front_end), cache, log)
+    dataset = Dataset(sites, cohorts[0].spec, scorer.front_end, Mel(scorer.front_end), cache, log)
     split = dataset.split(speaker for group in tested.values() for speaker in group) if known else None
     evaluation = Evaluation(dataset, scorer, split)
     found = evaluation.report(References(), log)
     if not found["results"]:
         log.warn(
-            f"The corpus has no label for {' or '.join(scorer.settings.tasks)}, which the model scores, "
+            f"The corpus has no label for {' or '.join(evaluation.outputs.scores)}, which the model scores, "
             "so only leakage is measured."
         )
-    return {
+    report = {
         "written_by": __version__,
         "study": str(bundle.about.get("study", "unnamed")),
         "evaluation": {
             "knows_training_people": bool(known),
+            "held_out": bool(known) and apart,
             "trained_on_synthetic": bool(bundle.about.get("synthetic")),
         },
         "data": {
@@ -164,8 +216,24 @@ def evaluate(
         "privacy": bundle.privacy,
         "model": bundle.about.get("model"),
         "bundle": {"sha256": bundle.digest},
+        "confounds": confound_warnings(cohorts),
         "warnings": log.warnings,
     }
+    return report, evaluation.predictions()
+
+
+def data_spec(bundle: Bundle, labels: Path | None) -> DataSpec:
+    """Return what to read from a corpus in order to evaluate a bundle on it."""
+    tasks = {task.name: uncalibrated(task) for task in bundle.scorer.settings.task_list}
+    if tasks.keys() <= BUILT_IN.keys():  # the attacker who is told the labels gets both
+        tasks = BUILT_IN | tasks
+    attributes = [
+        Attribute(**a | {"classes": tuple(a["classes"])}) for a in bundle.about.get("attributes", ())
+    ]
+    recorded = tuple(bundle.about.get("recorded_tasks") or ()) or None
+    return DataSpec(
+        tasks=tuple(tasks.values()), attributes=tuple(attributes), labels=labels, recorded_tasks=recorded
+    )
 
 
 def official_split(cohorts: Sequence[Cohort]) -> tuple[list[Cohort], list[Cohort]]:
@@ -194,7 +262,8 @@ def _speakers_by_site(
     return dict(sites), skipped
 
 
-def _check_apart(tested: _BySite, known: _BySite, progress: Progress) -> None:
+def _are_apart(tested: _BySite, known: _BySite, progress: Progress) -> bool:
+    """Refuse a shared recording. A shared id may be another person's, so it only gets a warning."""
     unseen, trained = (
         [speaker for group in sites.values() for speaker in group] for sites in (tested, known)
     )
@@ -209,3 +278,4 @@ def _check_apart(tested: _BySite, known: _BySite, progress: Progress) -> None:
             f"--corpus and --trained-on share {counted(shared, 'participant id')}. If those are the same "
             "people, these figures are not for unseen people."
         )
+    return not shared

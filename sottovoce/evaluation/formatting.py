@@ -18,6 +18,7 @@ FIGURES = {
     "macro_f1": "Macro-F1",
     "f1": "F1",
     "accuracy": "Accuracy",
+    "balanced_accuracy": "Balanced accuracy",
     "sensitivity": "Sensitivity",
     "specificity": "Specificity",
     "ppv": "PPV",
@@ -28,24 +29,36 @@ MEANINGS = {
     "auc": "How often a positive case outscores a negative one; 0.5 is chance",
     "spearman": "How well scores rank the labels; 0 is chance",
     "rmse": "The typical error, on the label's scale",
-    "macro_f1": "The mean F1 of the two classes",
+    "macro_f1": "The mean F1 of the classes",
+    "balanced_accuracy": "The mean over the classes of the share that is recognised (UAR)",
     "sensitivity": "The share of positive cases that are called positive",
     "specificity": "The share of negative cases that are called negative",
     "ppv": "The share of positive calls that are right",
     "calibration_error": "The mean gap between score and label, over ten bands of scores",
-    "brier": "The mean squared error of the probability",
-}
-GROUPINGS = {"site": "Site", "sex": "Sex", "age": "Age", "visit": "Visit"}
-ATTACKS = {
-    "sex": "Sex",
-    "age": "Age band",
-    "speaker": "Who is speaking",
-    "membership": "Who trained the model",
+    "brier": "The mean squared error of the probabilities",
 }
 METRICS = {"balanced_accuracy": "balanced accuracy", "eer": "equal error rate", "auc": "AUC"}
 OBSERVATIONS = {"window": "One window", "clip": "One clip", "long": "Many clips"}
 VIEWS = {"code": "This model", "unprotected": "Unprotected", "raw": "Raw features", "label": "Label alone"}
 NOT_MEASURABLE = "not measurable"
+
+
+_ATTACKS = {"age": "Age band", "speaker": "Who is speaking", "membership": "Who trained the model"}
+
+
+def title(name: str) -> str:
+    """Start a task's or an attribute's name with a capital, and leave the rest as it was declared."""
+    return name[:1].upper() + name[1:]
+
+
+def attack_title(name: str) -> str:
+    """Say what an attack is after."""
+    return _ATTACKS.get(name, title(name))
+
+
+def chance(value: float) -> str:
+    """Write what guessing gives, with enough digits that it never reads as zero."""
+    return f"{value:.2f}" if value >= 0.1 else f"{value:.2g}"
 
 
 def number(value: float | None, digits: int = 3, sign: str = "") -> str:

@@ -1,144 +1,226 @@
 """One task's results on held-out people, beside the baselines. They hold no id and no file name."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from sottovoce.evaluation import metrics
 from sottovoce.evaluation.estimates import FEWEST_PEOPLE, Estimate, as_json, resamplings
 from sottovoce.evaluation.metadata import AGE_BANDS, Metadata, Rows
-from sottovoce.evaluation.metrics import Numbers, is_positive, score_bands, weighted_figures, within_scale
-from sottovoce.tasks import TASK_RANGES
+from sottovoce.evaluation.metrics import HEADLINE, Flags, Numbers, class_names
+from sottovoce.tasks import Score, Task
 
-HEADLINE = {"agitation": ("auc", "spearman", "rmse"), "depression": ("auc", "macro_f1", "brier")}
-_GROUPINGS = {"site": "site", "sex": "sex", "age": "age", "visit": "visits in a known order"}
-_OF_NO_CLASS = {
-    "agitation": {"spearman", "rmse", "calibration_error"},
-    "depression": {"brier", "rmse", "calibration_error"},
+_OF_NO_CLASS = {  # by kind of task, the figures that do not rest on having people in each class
+    "binary": {"brier", "rmse", "calibration_error"},
+    "score": {"spearman", "rmse", "calibration_error"},
+    "classes": {"brier", "calibration_error"},
 }
 _CELLS_AT_ONCE = 500_000
 _ROC_POINTS = 51
+_LABEL_BANDS = 5
+
+_Estimates = dict[str, Estimate]
 
 
 class Bootstrap:
     """Measures any scores for some recordings on the same cases and the same resamplings of people."""
 
     def __init__(self, task: str, metadata: Metadata) -> None:
-        self.task, self.cases = task, metadata.cases(task)
+        self.task, self.cases = metadata.tasks[task], metadata.cases(task)
         first = [rows[0] for rows in self.cases.rows]
         self._person = np.unique(metadata.person[first], return_inverse=True)[1]
-        self._positive = is_positive(task, self.cases.truth)
+        self._class = metrics.class_of(self.task, self.cases.truth)
 
     @property
     def rarer_class(self) -> int:
-        """How many people have a case in the class that fewer have."""
-        return min(self._people(self._positive), self._people(~self._positive))
+        """How many people have a case in the smaller of the two largest classes."""
+        return sorted([0, 0, *(self._people(self._class == index) for index in np.unique(self._class))])[-2]
 
-    def estimates(self, scores: Numbers) -> dict[str, Estimate]:
+    def estimates(self, scores: Numbers, threshold: float | None = None) -> _Estimates:
         """Return every figure. One that rests on a class of a few people has no interval."""
-        found = self.resampled(scores)
+        found = self.resampled(scores, threshold)
         if self.rarer_class < FEWEST_PEOPLE:
-            for name in found.keys() - _OF_NO_CLASS[self.task]:
+            for name in found.keys() - _OF_NO_CLASS[self.task.kind]:
                 found[name].values[1:] = np.nan
         return found
 
-    def resampled(self, scores: Numbers) -> dict[str, Estimate]:
+    def resampled(self, scores: Numbers, threshold: float | None = None) -> _Estimates:
         """Return every figure under each resampling. With too few people in all, there are none."""
-        pooled, weights = self._pooled(scores), resamplings(self.cases.people)
-        if self.cases.people < FEWEST_PEOPLE:
-            weights[1:] = np.nan
-        parts = [
-            weighted_figures(self.task, self.cases.truth, pooled, some[:, self._person])
-            for some in np.array_split(
-                weights, min(len(weights), 1 + len(weights) * len(pooled) // _CELLS_AT_ONCE)
-            )
-        ]
-        return {name: Estimate(np.concatenate([part[name] for part in parts])) for name in parts[0]}
+        known = self.task, self.cases.truth, self._pooled(scores)
+        return self._each_resampling(partial(metrics.weighted_figures, *known, threshold=threshold))
 
-    def roc(self, scores: Numbers) -> list[float]:
-        """Return the sensitivity at each of some evenly spaced false-alarm rates. No score is shown."""
-        level = np.unique(-self._pooled(scores).round(9), return_inverse=True)[1]
+    def roc(self, scores: Numbers, index: int = 1) -> list[float]:
+        """Return a class's sensitivity at each of some evenly spaced false-alarm rates. No score is shown."""
+        pooled, positive = self._pooled(scores), self._class == index
+        level = np.unique(-(pooled[:, index] if pooled.ndim > 1 else pooled).round(9), return_inverse=True)[1]
         alarms, hits = (
-            np.append(0, np.bincount(level, side).cumsum() / side.sum())
-            for side in (~self._positive, self._positive)
+            np.append(0, np.bincount(level, side).cumsum() / side.sum()) for side in (~positive, positive)
         )
         return np.interp(np.linspace(0, 1, _ROC_POINTS), alarms, hits).round(4).tolist()
 
     def calibration(self, scores: Numbers) -> list[dict[str, float]]:
         """Return the mean score and mean label in each band of scores that enough people reach."""
-        pooled = self._pooled(scores)
-        bands = score_bands(self.task, pooled)
+        labels, pooled = metrics.calibration_pairs(self.task, self.cases.truth, self._pooled(scores))
         return [
             {
-                "score": float(pooled[in_band].mean()),
-                "label": float(self.cases.truth[in_band].mean()),
-                "people": count,
+                "score": float(pooled[band].mean()),
+                "label": float(labels[band].mean()),
+                "people": self._people(band),
             }
-            for in_band in (bands == band for band in np.unique(bands))
-            if (count := self._people(in_band)) >= FEWEST_PEOPLE
+            for band in self._large(metrics.score_bands(self.task, pooled))
         ]
 
-    def _pooled(self, scores: Numbers) -> Numbers:
-        return within_scale(self.task, self.cases.pooled(scores))
+    def by_label(self, scores: Numbers) -> list[dict[str, float]]:
+        """Return the mean label, and the scores' mean and deviation, in each fifth of the scale."""
+        truth, pooled = self.cases.truth, self._pooled(scores)
+        bands = metrics.score_bands(self.task, truth) * _LABEL_BANDS // metrics.CALIBRATION_BANDS
+        return [
+            {"label": float(truth[band].mean()), "score": float(pooled[band].mean())}
+            | {"deviation": float(pooled[band].std()), "people": self._people(band)}
+            for band in self._large(bands)
+        ]
 
-    def _people(self, chosen: np.ndarray) -> int:
+    def by_class(self, scores: Numbers) -> list[dict[str, Any]]:
+        """Return each class that has a case: its figures against the rest, and what it is taken for."""
+        pooled, cells = self._pooled(scores), []
+        for index in np.unique(self._class).tolist():
+            cell: dict[str, Any] = {"name": class_names(self.task)[index]}
+            members = self._class == index
+            if min(self._people(members), self._people(~members)) < FEWEST_PEOPLE:
+                cell["not_measurable"] = f"it or the other classes have fewer than {FEWEST_PEOPLE} people"
+            else:
+                found = self._each_resampling(
+                    partial(metrics.one_class_figures, index, self.cases.truth, pooled)
+                )
+                calls = np.bincount(pooled[members].round(9).argmax(axis=1), minlength=pooled.shape[1])
+                cell["people"], cell["confusion"] = (
+                    self._people(members),
+                    (calls / calls.sum()).round(4).tolist(),
+                )
+                cell["figures"] = _shown(found, ("auc", "sensitivity", "specificity", "ppv", "f1"))
+            cells.append(cell)
+        return cells
+
+    def _each_resampling(self, measure: Callable[[Numbers], dict[str, Numbers]]) -> _Estimates:
+        weights = resamplings(self.cases.people)
+        if self.cases.people < FEWEST_PEOPLE:
+            weights[1:] = np.nan
+        batches = min(len(weights), 1 + len(weights) * len(self._person) // _CELLS_AT_ONCE)
+        parts = [measure(some[:, self._person]) for some in np.array_split(weights, batches)]
+        return {name: Estimate(np.concatenate([part[name] for part in parts])) for name in parts[0]}
+
+    def _large(self, bands: Rows) -> list[Flags]:
+        return [bands == band for band in np.unique(bands) if self._people(bands == band) >= FEWEST_PEOPLE]
+
+    def _pooled(self, scores: Numbers) -> Numbers:
+        return metrics.within_scale(self.task, self.cases.pooled(scores))
+
+    def _people(self, chosen: Flags) -> int:
         return len(np.unique(self._person[chosen]))
 
 
 def task_results(
-    task: str, metadata: Metadata, predictors: Mapping[str, Numbers], alone: Mapping[str, Numbers]
+    name: str,
+    metadata: Metadata,
+    predictors: Mapping[str, Numbers],
+    *,
+    sites_alone: Mapping[str, Numbers] = {},
+    attributes_alone: Mapping[str, Numbers] = {},
+    threshold: float | None = None,
 ) -> dict[str, Any]:
-    """Return JSON data from each predictor's score for each recording. One of them is ``model``.
+    """Return JSON data on one task.
 
-    ``alone`` has the scores of a model that each site made by itself.
+    Args:
+        predictors: Each one's score, or class probabilities, for each recording. One of them is ``model``.
+        sites_alone: The same, of a model that each site made by itself.
+        attributes_alone: The same, from each attribute with no audio.
+        threshold: The model's stored one. Other predictors are cut at the task's cutoff, or 0.5.
     """
-    bootstrap = Bootstrap(task, metadata)
-    each = {name: bootstrap.estimates(scores) for name, scores in predictors.items()}
+    bootstrap, scores = Bootstrap(name, metadata), predictors["model"]
+    task, keys = bootstrap.task, HEADLINE[bootstrap.task.kind]
+    each = {
+        key: bootstrap.estimates(v, threshold if key == "model" else None) for key, v in predictors.items()
+    }
     model, drawable = each["model"], bootstrap.rarer_class >= FEWEST_PEOPLE
-    by_site = {site: bootstrap.estimates(scores) for site, scores in alone.items()}
-    return {
+
+    def gain(other: _Estimates) -> dict[str, Any]:
+        return {key: model[key].against(other[key]) for key in keys}
+
+    def beside(others: Mapping[str, Numbers]) -> list[dict[str, Any]]:
+        found = {other: bootstrap.estimates(values) for other, values in others.items()}
+        return [
+            {
+                "name": other,
+                "figures": _shown(e, keys),
+                "difference": gain(e),
+                "beats_chance": beats_chance(e),
+            }
+            for other, e in found.items()
+        ]
+
+    about = description(task, threshold)
+    groupings = {"site": metadata.site, **metadata.attributes, "visit": metadata.visit}
+    result: dict[str, Any] = {
+        "task": about,
         "people": bootstrap.cases.people,
         "recordings": sum(len(rows) for rows in bootstrap.cases.rows),
-        "figures": {name: {key: e.value for key, e in found.items()} for name, found in each.items()},
-        "intervals": {name: {key: e.interval for key, e in found.items()} for name, found in each.items()},
-        "differences": {name: _gain(task, model, found) for name, found in each.items() if name != "model"},
+        "figures": {other: {key: e.value for key, e in found.items()} for other, found in each.items()},
+        "intervals": {other: {key: e.interval for key, e in found.items()} for other, found in each.items()},
+        "differences": {other: gain(found) for other, found in each.items() if other != "model"},
         "beats_chance": beats_chance(model),
-        "not_measurable": _reasons(bootstrap, model),
-        "sites_alone": [
-            {"name": site, "figures": _headline(task, found), "difference": _gain(task, model, found)}
-            for site, found in by_site.items()
-        ],
-        "groups": {name: _groups(task, metadata, predictors["model"], name) for name in _GROUPINGS},
-        "roc": {name: bootstrap.roc(s) for name, s in predictors.items() if drawable and name != "constant"},
-        "calibration": bootstrap.calibration(predictors["model"]),
+        "not_measurable": _reasons(bootstrap, model, about["threshold"]),
+        "sites_alone": beside(sites_alone),
+        "attributes_alone": beside(attributes_alone),
+        "groups": {
+            by: _groups(name, metadata, scores, threshold, by, groups) for by, groups in groupings.items()
+        },
+        "calibration": bootstrap.calibration(scores),
+    }
+    if task.kind == "classes":
+        cells = bootstrap.by_class(scores)
+        curves = {
+            c["name"]: bootstrap.roc(scores, class_names(task).index(c["name"]))
+            for c in cells
+            if "figures" in c
+        }
+        return result | {"roc": curves, "by_class": cells}
+    result["roc"] = {
+        other: bootstrap.roc(s) for other, s in predictors.items() if drawable and other != "constant"
+    }
+    return result | {"by_label": bootstrap.by_label(scores)} if task.kind == "score" else result
+
+
+def description(task: Task, threshold: float | None) -> dict[str, Any]:
+    """Return what a reader of a task's figures must know of it."""
+    return {
+        "kind": task.kind,
+        "unit": task.per,
+        "range": list(task.bounds),
+        "classes": list(class_names(task)) or None,
+        "positive_from": task.positive_from if isinstance(task, Score) else None,
+        "threshold": None if task.kind == "classes" else task.threshold if threshold is None else threshold,
     }
 
 
 def beats_chance(found: Mapping[str, Estimate]) -> bool:
     """Say whether scores are shown to rank the labels at all."""
-    return found["auc"].exceeds(0.5) or found["spearman"].exceeds(0)
+    return found["auc"].exceeds(0.5) or ("spearman" in found and found["spearman"].exceeds(0))
 
 
-def _headline(task: str, found: Mapping[str, Estimate]) -> dict[str, Any]:
-    return {key: found[key].as_json() for key in HEADLINE[task]}
+def _shown(found: _Estimates, keys: tuple[str, ...]) -> dict[str, Any]:
+    return as_json({key: found[key] for key in keys if key in found})
 
 
-def _gain(task: str, model: Mapping[str, Estimate], other: Mapping[str, Estimate]) -> dict[str, Any]:
-    return {key: model[key].against(other[key]) for key in HEADLINE[task]}
-
-
-def _reasons(bootstrap: Bootstrap, model: Mapping[str, Estimate]) -> dict[str, str]:
+def _reasons(bootstrap: Bootstrap, model: _Estimates, threshold: float | None) -> dict[str, str]:
     """Say why each of the model's missing figures is missing."""
-    middle = TASK_RANGES[bootstrap.task] / 2
     varied = np.ptp(bootstrap.cases.truth) > 0
     particular = {"spearman": f"the {'scores' if varied else 'labels'} are all alike"}
-    if bootstrap.rarer_class:
-        particular["ppv"] = f"no score is above {middle:g}"
-    reasons = {
-        key: particular.get(key, "the labels are all in one class")
-        for key, estimate in model.items()
-        if estimate.value is None
-    }
+    if bootstrap.rarer_class and threshold is not None:
+        particular["ppv"] = f"no score is above {threshold:.3g}"
+    missing = [key for key, estimate in model.items() if estimate.value is None]
+    reasons = {key: particular.get(key, "the labels are all in one class") for key in missing}
     if bootstrap.cases.people < FEWEST_PEOPLE:
         reasons["intervals"] = f"fewer than {FEWEST_PEOPLE} people were tested"
     elif bootstrap.rarer_class < FEWEST_PEOPLE:
@@ -146,11 +228,14 @@ def _reasons(bootstrap: Bootstrap, model: Mapping[str, Estimate]) -> dict[str, s
     return reasons
 
 
-def _groups(task: str, metadata: Metadata, scores: Numbers, grouping: str) -> dict[str, Any]:
-    groups, labelled = getattr(metadata, grouping), np.flatnonzero(np.isfinite(metadata.labels(task)))
-    names = sorted(set(groups[labelled].tolist()) - {""}, key=AGE_BANDS.index if grouping == "age" else None)
+def _groups(
+    task: str, metadata: Metadata, scores: Numbers, threshold: float | None, by: str, groups: np.ndarray
+) -> dict[str, Any]:
+    labelled = np.flatnonzero(np.isfinite(metadata.labels[task]))
+    names = sorted(set(groups[labelled].tolist()) - {""}, key=AGE_BANDS.index if by == "age" else None)
     if not names:
-        return {"not_measurable": f"the corpus gives no {_GROUPINGS[grouping]} for the people tested"}
+        missing = "visits in a known order" if by == "visit" else by
+        return {"not_measurable": f"the corpus gives no {missing} for the people tested"}
     rows = {name: labelled[groups[labelled] == name] for name in names}
     faults = {name: _fault(task, metadata, members) for name, members in rows.items()}
     shown = [name for name in names if not faults[name]]
@@ -159,12 +244,17 @@ def _groups(task: str, metadata: Metadata, scores: Numbers, grouping: str) -> di
     if shown and len(left_out) and _fault(task, metadata, left_out):
         covering = min(shown, key=lambda name: len(rows[name]))
         faults[covering] = "showing it would give away the figures of a smaller group"
+
+    def cell(members: Rows) -> dict[str, Any]:
+        bootstrap = Bootstrap(task, metadata.take(members))
+        keys = (*HEADLINE[bootstrap.task.kind], "sensitivity", "specificity")
+        return {
+            "people": bootstrap.cases.people,
+            "figures": _shown(bootstrap.estimates(scores[members], threshold), keys),
+        }
+
     return {
-        "cells": [
-            {"name": name}
-            | ({"not_measurable": fault} if fault else _cell(task, metadata, scores, rows[name]))
-            for name, fault in faults.items()
-        ]
+        "cells": [{"name": n} | ({"not_measurable": f} if f else cell(rows[n])) for n, f in faults.items()]
     }
 
 
@@ -177,10 +267,3 @@ def _fault(task: str, metadata: Metadata, rows: Rows) -> str | None:
     ):  # they would be one person's, or tell everyone's label
         return "one class has fewer than 2 people in it"
     return None
-
-
-def _cell(task: str, metadata: Metadata, scores: Numbers, rows: Rows) -> dict[str, Any]:
-    bootstrap = Bootstrap(task, metadata.take(rows))
-    found = bootstrap.estimates(scores[rows])
-    shown = (*HEADLINE[task], "sensitivity", "specificity")
-    return {"people": bootstrap.cases.people, "figures": as_json({key: found[key] for key in shown})}

@@ -1,8 +1,8 @@
 """What is known about each recording, as columns. People are numbers here, so no id can reach a report."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ from sottovoce.audio.cache import CacheEntry
 from sottovoce.corpora.cohort import Participant, Recording
 from sottovoce.corpora.speech import Speaker
 from sottovoce.evaluation.metrics import Cases, Numbers, cases_of
+from sottovoce.tasks import Attribute, DataSpec, Task
 
 AGE_BANDS = ("30 or under", "31 to 45", "46 or over")  # InfoShield's
 _AGE_EDGES = (31, 46)
@@ -27,32 +28,34 @@ BySite = Mapping[str, Sequence[Speaker]]
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Metadata:
-    """One row a recording. An unknown word is empty, and an unknown label is NaN."""
+    """One row a recording. An unknown group is empty, and an unknown number is NaN."""
 
+    tasks: Mapping[str, Task]  # as declared: a calibration belongs to one model
     person: Rows
     site: Strings
-    sex: Strings
-    age: Strings
     visit: Strings  # "first" or "later", for people who came more than once
-    agitation: Numbers
-    depression: Numbers
+    years: Numbers
+    attributes: Mapping[str, Strings]  # sex, the age band, and those that were declared
+    labels: Mapping[str, Numbers]  # by task; a class is its index
 
     def take(self, rows: Rows) -> "Metadata":
         """Return the metadata of these rows."""
-        return Metadata(**{column.name: getattr(self, column.name)[rows] for column in fields(self)})
+        return replace(
+            self,
+            **{name: getattr(self, name)[rows] for name in ("person", "site", "visit", "years")},
+            attributes={name: column[rows] for name, column in self.attributes.items()},
+            labels={name: column[rows] for name, column in self.labels.items()},
+        )
 
-    def labels(self, task: str) -> Numbers:
-        """Return each recording's label for a task."""
-        return self.agitation if task == "agitation" else self.depression
-
-    def labelled(self, rows: Rows, tasks: Sequence[str]) -> Rows:
+    def labelled(self, rows: Rows, tasks: Iterable[str]) -> Rows:
         """Return those of these recordings that have a label for any of the tasks."""
-        return rows[np.isfinite([self.labels(task)[rows] for task in tasks]).sum(axis=0) > 0]
+        known = (np.isfinite(self.labels[task][rows]) for task in tasks)
+        return rows[sum(known, np.zeros(len(rows))) > 0]
 
     def cases(self, task: str) -> Cases:
-        """Return what is judged for a task."""
-        labels = [None if np.isnan(label) else label for label in self.labels(task).tolist()]
-        return cases_of(task, self.person.tolist(), labels)
+        """Return what is measured for a task."""
+        labels = [None if np.isnan(label) else label for label in self.labels[task].tolist()]
+        return cases_of(self.tasks[task], self.person.tolist(), labels)
 
     def people(self, rows: Rows) -> int:
         """Count the people who made these recordings."""
@@ -72,20 +75,37 @@ def each_recording(sites: BySite) -> Iterator[tuple[Participant, Recording, Cach
                 yield speaker.participant, recording, entry
 
 
-def metadata_of(sites: BySite) -> Metadata:
-    """Return the metadata of these people."""
-    people = [(site, speaker.participant) for site, speakers in sites.items() for speaker in speakers]
-    counts = [len(person.recordings) for _, person in people]
-    recordings = [recording for _, person in people for recording in person.recordings]
+def metadata_of(sites: BySite, spec: DataSpec) -> Metadata:
+    """Return these people's labels for the tasks of ``spec``, and their attributes."""
+    people = [speaker.participant for speakers in sites.values() for speaker in speakers]
+    person = np.repeat(np.arange(len(people)), [len(p.recordings) for p in people])
+    labels = {task.name: [r.label(task.name) for p in people for r in p.recordings] for task in spec.tasks}
+    groups: dict[str, Sequence[str | None]] = {
+        "sex": [p.sex for p in people],
+        "age": [_age_band(p.age) for p in people],
+    }
+    groups |= {attribute.name: [_group(p, attribute) for p in people] for attribute in spec.attributes}
     return Metadata(
-        person=np.repeat(np.arange(len(people)), counts),
-        site=np.repeat([site for site, _ in people], counts),
-        sex=np.repeat([person.sex or "" for _, person in people], counts),
-        age=np.repeat([_age_band(person.age) for _, person in people], counts),
-        visit=np.array([visit for _, person in people for visit in visits_of(person)]),
-        agitation=np.array([recording.agitation for recording in recordings], np.float64),
-        depression=np.array([recording.depression for recording in recordings], np.float64),
+        tasks={task.name: uncalibrated(task) for task in spec.tasks},
+        person=person,
+        site=np.array([site for site, speakers in sites.items() for _ in speakers])[person],
+        visit=np.array([visit for p in people for visit in visits_of(p)]),
+        years=np.array([p.age for p in people], np.float64)[person],
+        attributes={
+            name: np.array([group or "" for group in column])[person] for name, column in groups.items()
+        },
+        labels={name: np.array(column, np.float64) for name, column in labels.items()},
     )
+
+
+def uncalibrated(task: Task) -> Task:
+    """Return the task as a study declares it."""
+    return replace(task, calibration=None)
+
+
+def _group(person: Participant, attribute: Attribute) -> str:
+    index = person.attribute(attribute.name)
+    return "" if index is None else attribute.classes[index]
 
 
 def visits_of(person: Participant) -> list[str]:

@@ -4,16 +4,23 @@ Every figure takes a weight for each case, so that a thousand resamplings of the
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sottovoce.tasks import TASK_RANGES
+from sottovoce.tasks import Classes, Task
 
-AGITATED_FROM = 2.0  # on the 0-4 scale
 CALIBRATION_BANDS = 10
+# By kind of task: the figures of a summary, and the one by which two predictors are compared.
+HEADLINE = {
+    "binary": ("auc", "sensitivity", "specificity", "macro_f1", "brier"),
+    "score": ("auc", "spearman", "rmse"),
+    "classes": ("auc", "balanced_accuracy", "macro_f1"),
+}
+PRIMARY = {"binary": "auc", "score": "spearman", "classes": "auc"}
 
 Figures = dict[str, float | None]  # None where a figure cannot be measured
 Numbers = NDArray[np.float64]
@@ -22,64 +29,129 @@ Flags = NDArray[np.bool_]
 
 @dataclass(frozen=True, eq=False)
 class Cases:
-    """One task's labelled recordings, and how they are grouped into the cases that are judged."""
+    """One task's labelled recordings, grouped into the cases that are measured."""
 
-    task: str
+    task: Task
     rows: list[list[int]]  # the recordings of each case
-    truth: Numbers
+    truth: Numbers  # a class is its index
     people: int
 
     def pooled(self, scores: Sequence[float] | Numbers) -> Numbers:
-        """Turn a score for each recording into the mean for each case."""
+        """Turn a score, or a row of class probabilities, for each recording into the mean for each case."""
         values = np.asarray(scores, dtype=np.float64)
-        return np.array([values[rows].mean() for rows in self.rows])
+        return np.array([values[rows].mean(axis=0) for rows in self.rows])
 
 
-def cases_of(task: str, people: Sequence[object], labels: Sequence[float | None]) -> Cases:
-    """Agitation is judged a recording at a time; depression a person at a time, while their label holds."""
+def cases_of(task: Task, people: Sequence[object], labels: Sequence[float | None]) -> Cases:
+    """Make a case of each labelled recording or, as the task says, of each person while their label holds."""
     groups: dict[object, list[int]] = defaultdict(list)
     for row, (person, label) in enumerate(zip(people, labels, strict=True)):
         if label is not None:
-            groups[row if task == "agitation" else (person, label)].append(row)
+            groups[(person, label) if task.per == "person" else row].append(row)
     rows = list(groups.values())
     truth = np.array([labels[group[0]] for group in rows], dtype=np.float64)
     return Cases(task, rows, truth, len({people[group[0]] for group in rows}))
 
 
-def is_positive(task: str, truth: Numbers) -> Flags:
-    """Say which cases count as agitated, or as depressed."""
-    return truth >= AGITATED_FROM if task == "agitation" else truth > 0
+def class_names(task: Task) -> tuple[str, ...]:
+    """Return a task's declared classes, if it has any."""
+    return task.classes if isinstance(task, Classes) else ()
 
 
-def figures(task: str, truth: Numbers, scores: Numbers) -> Figures:
-    """Return a task's figures for one score a case."""
-    found = weighted_figures(task, truth, scores, np.ones((1, len(truth))))
+def scores_of(task: Task, by_output: Mapping[str, Any]) -> Any:
+    """Pick a task's scores out of a scorer's. Those of classes are stacked along a last axis."""
+    if task.kind == "classes":
+        return np.stack([by_output[name] for name in task.outputs], axis=-1)
+    return by_output[task.name]
+
+
+def class_of(task: Task, truth: Numbers) -> NDArray[np.int64]:
+    """Return each case's class: its declared one, or else 1 for a positive case and 0 for a negative."""
+    return (truth if task.kind == "classes" else task.is_positive(truth)).astype(np.int64)
+
+
+def shares_of(task: Task, labels: Numbers) -> Numbers:
+    """Return labels from 0 to 1, or for a task of classes a one-hot row each. Unknown ones stay NaN."""
+    if task.kind == "classes":
+        return np.where(np.isnan(labels)[:, None], np.nan, labels[:, None] == np.arange(len(task.outputs)))
+    return task.share(labels)
+
+
+def within_scale(task: Task, scores: Numbers) -> Numbers:
+    """Clip scores to the task's scale, but for a trace of their slope, so that their ranking is kept."""
+    inside = scores.clip(*task.bounds)
+    return inside + (scores - inside) * 1e-4
+
+
+def figures(task: Task, truth: Numbers, scores: Numbers, threshold: float | None = None) -> Figures:
+    """Return what ``weighted_figures`` does, with each case counted once."""
+    found = weighted_figures(task, truth, scores, np.ones((1, len(truth))), threshold)
     return {name: float(value) if np.isfinite(value) else None for name, (value,) in found.items()}
 
 
 @np.errstate(divide="ignore", invalid="ignore")
-def weighted_figures(task: str, truth: Numbers, scores: Numbers, weights: Numbers) -> dict[str, Numbers]:
-    """Return each figure for each row of ``weights``, which says how often each case counts.
+def weighted_figures(
+    task: Task, truth: Numbers, scores: Numbers, weights: Numbers, threshold: float | None = None
+) -> dict[str, Numbers]:
+    """Return each of a task's figures for each row of weights, and NaN where one cannot be measured.
 
-    A figure is NaN where it cannot be measured. A score above the middle of the scale is a positive call.
+    Args:
+        truth: (cases,) labels on the task's scale, or class indices.
+        scores: (cases,) on that scale, or (cases, classes) probabilities.
+        weights: (resamplings, cases), how often each case counts.
+        threshold: A score above it is a positive call. The default is the task's.
     """
     scores = scores.round(9)  # keeps a constant constant, however many recordings it was averaged over
-    positive, total, ranks = is_positive(task, truth), weights.sum(axis=1), _mid_ranks(scores, weights)
+    total, (label, score) = weights.sum(axis=1), calibration_pairs(task, truth, scores)
+    bands = np.eye(CALIBRATION_BANDS)[score_bands(task, score)]
+    calibration = {
+        "calibration_error": np.abs(weights @ (bands * (score - label)[:, None])).sum(axis=1) / total
+    }
+    if task.kind == "classes":
+        brier = weights @ ((scores - shares_of(task, truth)) ** 2).sum(axis=1) / total
+        accuracy = weights @ label / total
+        return (
+            _macro_figures(truth, scores, weights) | {"accuracy": accuracy} | calibration | {"brier": brier}
+        )
+    positive, ranks = class_of(task, truth) > 0, _mid_ranks(scores, weights)
     squared_error = weights @ (scores - truth) ** 2 / total
-    bands = np.eye(CALIBRATION_BANDS)[score_bands(task, scores)]
     found = {
         "auc": _auc(positive, ranks, weights),
         "spearman": _correlation(ranks, _mid_ranks(truth, weights), weights),
         "rmse": np.sqrt(squared_error),
-        **_decisions(positive, scores > TASK_RANGES[task] / 2, weights),
-        "calibration_error": np.abs(weights @ (bands * (scores - truth)[:, None])).sum(axis=1) / total,
+        **_decisions(positive, scores > (task.threshold if threshold is None else threshold), weights),
+        **calibration,
     }
-    return found | {"brier": squared_error} if task == "depression" else found
+    return found | {"brier": squared_error} if task.kind == "binary" else found
 
 
-def score_bands(task: str, scores: Numbers) -> NDArray[np.int64]:
+@np.errstate(divide="ignore", invalid="ignore")
+def one_class_figures(index: int, truth: Numbers, scores: Numbers, weights: Numbers) -> dict[str, Numbers]:
+    """Return the figures of one class against the rest, where the likeliest class is the call."""
+    auc = _auc(truth == index, _mid_ranks(scores[:, index].round(9), weights), weights)
+    return {"auc": auc} | _decisions(truth == index, scores.round(9).argmax(axis=1) == index, weights)
+
+
+def calibration_pairs(task: Task, truth: Numbers, scores: Numbers) -> tuple[Numbers, Numbers]:
+    """Return labels and the scores that should match them. Of classes, only the likeliest is checked."""
+    if task.kind == "classes":
+        return (scores.argmax(axis=1) == truth).astype(np.float64), scores.max(axis=1)
+    return truth, scores
+
+
+def score_bands(task: Task, scores: Numbers) -> NDArray[np.int64]:
     """Return which of the scale's equal bands each score falls in."""
-    return (scores / TASK_RANGES[task] * CALIBRATION_BANDS).astype(np.int64).clip(0, CALIBRATION_BANDS - 1)
+    return (task.share(scores) * CALIBRATION_BANDS).astype(np.int64).clip(0, CALIBRATION_BANDS - 1)
+
+
+def _macro_figures(truth: Numbers, scores: Numbers, weights: Numbers) -> dict[str, Numbers]:
+    """Average over the classes that have a case. With only one, there is nothing to tell apart."""
+    each = [one_class_figures(int(index), truth, scores, weights) for index in np.unique(truth)]
+    present = np.isfinite([figures["auc"] for figures in each])
+    return {
+        name: np.where(present, [figures[key] for figures in each], 0).sum(axis=0) / present.sum(axis=0)
+        for name, key in (("auc", "auc"), ("balanced_accuracy", "sensitivity"), ("macro_f1", "f1"))
+    }
 
 
 def _mid_ranks(values: Numbers, weights: Numbers) -> Numbers:
@@ -96,8 +168,8 @@ def _auc(positive: Flags, ranks: Numbers, weights: Numbers) -> Numbers:
 
 
 def _correlation(first: Numbers, second: Numbers, weights: Numbers) -> Numbers:
-    middle = weights.sum(axis=1, keepdims=True) / 2  # the mean of any mid-ranks
-    first, second = first - middle, second - middle
+    mean = weights.sum(axis=1, keepdims=True) / 2  # the mean of any mid-ranks
+    first, second = first - mean, second - mean
     spreads = (weights * first**2).sum(axis=1) * (weights * second**2).sum(axis=1)
     return (weights * first * second).sum(axis=1) / np.sqrt(spreads)
 
@@ -115,9 +187,3 @@ def _decisions(positive: Flags, called: Flags, weights: Numbers) -> dict[str, Nu
         "specificity": passes / (passes + alarms),
         "ppv": both * hits / (hits + alarms),
     }
-
-
-def within_scale(task: str, scores: Numbers) -> Numbers:
-    """Clip scores to the task's scale, but for a trace of their slope, so that their ranking is kept."""
-    inside = scores.clip(0, TASK_RANGES[task])
-    return inside + (scores - inside) * 1e-4

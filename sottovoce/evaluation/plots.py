@@ -1,122 +1,251 @@
-"""The report's plots, as SVG. Matplotlib is loaded only when there is something to draw."""
+"""The report's plots, as SVG and PNG. Matplotlib is loaded only when there is something to draw."""
 
 import base64
 import io
-from collections.abc import Callable, Mapping, Sequence
-from functools import wraps
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 import numpy as np
 
-from sottovoce.evaluation.formatting import FIGURES, PREDICTORS
-from sottovoce.tasks import TASK_RANGES
+from sottovoce.evaluation.formatting import FIGURES, OBSERVATIONS, PREDICTORS, attack_title, figure_of, title
+from sottovoce.evaluation.metrics import PRIMARY
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_P = ParamSpec("_P")
 _Data = Mapping[str, Any]
-_BLUE, _GREY = "#1f5fa8", "#8b95a3"
+_BLUE, _GREY, _FAINT, _ORANGE = "#1f5fa8", "#8b95a3", "#d5dae1", "#c26a1b"
 _LINES = {
     "model": (_BLUE, "-"),
     "with_text": ("#7a4fb0", "-"),
     "public_start": (_GREY, "--"),
     "pooled_no_dp": ("#1b8a6b", "-."),
-    "loudness": ("#c26a1b", ":"),
+    "loudness": (_ORANGE, ":"),
 }
-_STYLE = {
+_VERDICTS = {"leaks": _ORANGE, "inconclusive": _GREY, "none found": "#1b8a6b"}
+_STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "sottovoce",
     "text.parse_math": False,
     "font.size": 9,
     "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
+    "axes.titlesize": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,
     "legend.fontsize": 8,
 }
+_STAMPS = {"svg": ("Date", "Creator", "Type", "Format"), "png": ("Software",)}  # left out of each file
+_PNG_DPI = 200
+_MOST_CELLS_WRITTEN = 12  # classes; a larger confusion matrix is only shaded
 
 
-def _plot(
-    width: float, height: float
-) -> Callable[[Callable[Concatenate["Axes", _P], None]], Callable[_P, bytes]]:
-    """Turn a function that draws on axes into one that returns an SVG file of this many inches."""
+@dataclass(frozen=True)
+class Plot:
+    """A drawing on one pair of axes, of this size in inches."""
 
-    def decorate(draw: Callable[Concatenate["Axes", _P], None]) -> Callable[_P, bytes]:
-        @wraps(draw)
-        def svg(*data: _P.args, **options: _P.kwargs) -> bytes:
-            from matplotlib import rc_context
-            from matplotlib.figure import Figure
+    draw: Callable[["Axes"], None]
+    caption: str
+    size: tuple[float, float] = (3.3, 2.9)
 
-            with rc_context(_STYLE), io.BytesIO() as file:  # type: ignore[arg-type]
-                figure = Figure((width, height), layout="constrained")
-                draw(figure.subplots(), *data, **options)
+    def files(self, *kinds: str, heading: str = "") -> dict[str, bytes]:
+        """Return it as ``svg`` or ``png`` files, by kind."""
+        from matplotlib import rc_context
+        from matplotlib.figure import Figure
+
+        files = {}
+        with rc_context(_STYLE), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")  # a name in a script that the font lacks
+            figure = Figure(self.size, layout="constrained")
+            self.draw(figure.subplots())
+            if heading:
+                figure.suptitle(heading, size=9)
+            for kind in kinds:
                 figure.savefig(
-                    file, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Type", "Format"))
+                    file := io.BytesIO(), format=kind, dpi=_PNG_DPI, metadata=dict.fromkeys(_STAMPS[kind])
                 )
-                return file.getvalue()
+                figure.set_layout_engine(None)  # laying out takes longer than drawing, so it is done once
+                files[kind] = file.getvalue()
+        return files
 
-        return svg
-
-    return decorate
-
-
-def embedded(svg: bytes) -> str:
-    """Return a plot as an address that holds the plot itself."""
-    return f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
+    def address(self) -> str:
+        """Return an address that holds the plot itself, for a page."""
+        return f"data:image/svg+xml;base64,{base64.b64encode(self.files('svg')['svg']).decode()}"
 
 
-@_plot(3.3, 2.9)
-def roc(axes: "Axes", curves: Mapping[str, Sequence[float]]) -> None:
-    """Draw each predictor's sensitivity against its false alarms."""
-    axes.plot([0, 1], [0, 1], color="#d5dae1", linewidth=1)
-    for name, curve in curves.items():
-        colour, line = _LINES[name]
-        rates, is_model = np.linspace(0, 1, len(curve)), name == "model"
+def figure_files(report: _Data) -> Iterator[tuple[str, bytes]]:
+    """Yield the name and content of each file in ``figures/``."""
+    mark = " (synthetic data)" if report["data"]["synthetic"] else ""
+    found = [(task, task_plots(report, task)) for task in report["results"]]
+    if attacks := {
+        n: a for n, a in (report.get("leakage") or {}).get("attacks", {}).items() if "observations" in a
+    }:
+        found.append(
+            ("leakage", {"attacks": Plot(partial(_leakage, attacks), "", (5.6, 1.2 + 0.6 * len(attacks)))})
+        )
+    for subject, plots in found:
+        for name, plot in plots.items():
+            for kind, file in plot.files("svg", "png", heading=_short(title(subject)) + mark).items():
+                yield f"figures/{quote(subject, safe='')}-{name}.{kind}", file
+
+
+def task_plots(report: _Data, task: str) -> dict[str, Plot]:
+    """Return, by name, each of a task's plots that there are enough people for."""
+    result, plots = report["results"][task], {}
+    about, key = result["task"], PRIMARY[result["task"]["kind"]]
+    if result["roc"]:
+        captions = {
+            "binary": "ROC curves. The dot is the model at its threshold, and the diagonal is chance.",
+            "score": "ROC curves for the positive cases. The diagonal is chance.",
+            "classes": "The model's ROC curve for each class against the rest. The diagonal is chance.",
+        }
+        plots["roc"] = Plot(partial(_roc, result), captions[about["kind"]])
+    if len(result["calibration"]) > 1:
+        plots["calibration"] = Plot(
+            partial(_calibration, result), "Calibration. On the diagonal, a score means what it says."
+        )
+    if len(result.get("by_label", ())) > 1:
+        caption = (
+            "The mean score in each band of labels, with one standard deviation. The diagonal is perfect."
+        )
+        plots["by-label"] = Plot(partial(_by_label, result), caption)
+    if rows := [cell for cell in result.get("by_class", ()) if "confusion" in cell]:
+        side = float(np.clip(1.2 + 0.3 * len(about["classes"]), 3.3, 9))
+        caption = "Confusion matrix: the share of each class that is taken for each."
+        plots["confusion"] = Plot(partial(_confusion, about["classes"], rows), caption, (side, side * 0.88))
+    others = {name: figure_of(result, p, key) for p, name in PREDICTORS.items() if p in result["figures"]}
+    others |= {f"{_short(site['name'])} alone, no DP": site["figures"][key] for site in result["sites_alone"]}
+    others |= {f"{_short(title(a['name']))}, no audio": a["figures"][key] for a in result["attributes_alone"]}
+    if others := {name: figure for name, figure in others.items() if figure["value"] is not None}:
+        size = (4.6, 0.9 + 0.22 * len(others))
+        plots["baselines"] = Plot(partial(_baselines, others, key), "", size)
+    points = (report.get("curves") or {}).get(task) or [{}]
+    for name in points[0]:
+        if name != "round" and any(point[name] is not None for point in points):
+            caption = f"Held-out {FIGURES[name]} of the coordinator's weights."
+            plots[f"training-{name}"] = Plot(partial(_curve, points, name), caption, (3.3, 2.2))
+    return plots
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= 24 else f"{name[:23]}…"
+
+
+def _roc(result: _Data, axes: "Axes") -> None:
+    axes.plot([0, 1], [0, 1], color=_FAINT, linewidth=1)
+    kind, curves = result["task"]["kind"], []
+    for name, curve in result["roc"].items():
+        points = [0, *np.linspace(0, 1, len(curve))], [0, *curve]
+        if kind == "classes":
+            curves += axes.plot(*points, lw=1.3)
+        else:
+            (colour, line), is_model = _LINES[name], name == "model"
+            curves += axes.plot(*points, line, color=colour, lw=1.2 + is_model, zorder=2 + is_model)
+    if kind == "binary":
+        figures = result["figures"]["model"]
         axes.plot(
-            [0, *rates],
-            [0, *curve],
-            line,
-            color=colour,
-            label=PREDICTORS[name],
-            lw=1.2 + is_model,
-            zorder=2 + is_model,
+            1 - figures["specificity"], figures["sensitivity"], "o", color=_BLUE, mec="white", ms=8, zorder=4
         )
     axes.set(xlabel="False alarms (1 - specificity)", ylabel="Sensitivity")
-    axes.legend(loc="lower right")
+    if len(curves) <= 10:  # after that the colours repeat
+        names = [_short(name) if kind == "classes" else PREDICTORS[name] for name in result["roc"]]
+        axes.legend(curves, names, loc="lower right")
 
 
-@_plot(3.3, 2.9)
-def calibration(axes: "Axes", task: str, bands: Sequence[_Data]) -> None:
-    """Draw the mean label against the mean score."""
-    top = TASK_RANGES[task]
-    axes.plot([0, top], [0, top], color="#d5dae1", linewidth=1)
+def _calibration(result: _Data, axes: "Axes") -> None:
+    ends, bands = result["task"]["range"], result["calibration"]
+    axes.plot(ends, ends, color=_FAINT, linewidth=1)
     axes.plot([band["score"] for band in bands], [band["label"] for band in bands], "o-", color=_BLUE)
-    axes.set(xlabel="Mean score", ylabel="Mean label")
+    if result["task"]["kind"] == "classes":
+        axes.set(xlabel="Probability of the likeliest class", ylabel="Share that is right")
+    else:
+        axes.set(xlabel="Mean score", ylabel="Mean label")
 
 
-@_plot(3.3, 2.2)
-def curve(axes: "Axes", points: Sequence[_Data], key: str) -> None:
-    """Draw one held-out figure against the rounds done."""
+def _by_label(result: _Data, axes: "Axes") -> None:
+    ends = result["task"]["range"]
+    label, score, deviation = (
+        [band[k] for band in result["by_label"]] for k in ("label", "score", "deviation")
+    )
+    axes.plot(ends, ends, color=_FAINT, linewidth=1)
+    axes.errorbar(label, score, deviation, fmt="o-", color=_BLUE, elinewidth=0.8)
+    axes.set(xlabel="Label", ylabel="Score")
+
+
+def _confusion(classes: Sequence[str], rows: Sequence[_Data], axes: "Axes") -> None:
+    shares = np.array([row["confusion"] for row in rows])
+    axes.pcolormesh(shares, cmap="Blues", vmin=0, vmax=1)
+    for (y, x), share in np.ndenumerate(shares) if len(classes) <= _MOST_CELLS_WRITTEN else ():
+        colour = "white" if share > 0.55 else "black"
+        axes.text(x + 0.5, y + 0.5, f"{share:.2f}", ha="center", va="center", size=7, color=colour)
+    names = [_short(name) for name in classes]
+    slant = {"rotation": 45, "ha": "right"} if len(classes) * max(map(len, names)) > 30 else {}
+    axes.set_xticks(np.arange(len(classes)) + 0.5, names, **slant)  # type: ignore[arg-type]
+    axes.set_yticks(np.arange(len(rows)) + 0.5, [_short(row["name"]) for row in rows])
+    axes.set(xlabel="Predicted", ylabel="Label", ylim=(len(rows), 0))
+
+
+def _interval(axes: "Axes", row: int, figure: _Data, colour: str) -> None:
+    if figure["low"] is not None:
+        axes.hlines(row, figure["low"], figure["high"], colour, linewidth=1.2)
+    axes.plot(figure["value"], row, "o", color=colour, ms=4)
+
+
+def _baselines(figures: Mapping[str, _Data], key: str, axes: "Axes") -> None:
+    axes.axvline(0.5 if key == "auc" else 0, color=_FAINT, linewidth=1)
+    for row, (name, figure) in enumerate(figures.items()):
+        _interval(axes, row, figure, _BLUE if name == PREDICTORS["model"] else _GREY)
+    axes.set_yticks(range(len(figures)), list(figures))
+    axes.set(xlabel=f"{FIGURES[key]}, with its 95% interval", ylim=(len(figures) - 0.5, -0.5))
+
+
+def _leakage(attacks: Mapping[str, _Data], axes: "Axes") -> None:
+    rows = [(name, attack, when) for name, attack in attacks.items() for when in attack["observations"]]
+    axes.axvline(0, color=_FAINT, linewidth=1)
+    names = []
+    for row, (name, attack, when) in enumerate(rows):
+        seen, reach = attack["observations"][when], (attack["metric"] != "eer") - attack["chance"]
+        figure = {
+            end: None if value is None else (value - attack["chance"]) / reach
+            for end, value in seen["views"]["code"]["figure"].items()
+        }
+        _interval(axes, row, figure, _VERDICTS[seen["verdict"]])
+        names.append(f"{_short(attack_title(name))}, {OBSERVATIONS[when].lower()}: {seen['verdict']}")
+    axes.set_yticks(range(len(rows)), names, size=8)
+    axes.set(xlabel="From chance (0) to a perfect attack (1)", ylim=(len(rows) - 0.5, -0.5))
+    axes.set_xlim(right=1.03)
+
+
+def _curve(points: Sequence[_Data], key: str, axes: "Axes") -> None:
     values = np.array([point[key] for point in points], np.float64)
     axes.plot([point["round"] for point in points], values, "o-", color=_BLUE, markersize=3)
     axes.set(xlabel="Rounds done", ylabel=FIGURES[key])
     axes.locator_params(axis="x", integer=True)
 
 
-@_plot(5.2, 3.6)
-def frontier(axes: "Axes", points: Sequence[_Data], x_label: str, y_label: str) -> None:
-    """Draw numbered variants with their intervals, and join those that nothing beats on both axes."""
-    best = sorted((point["x"]["value"], point["y"]["value"]) for point in points if point["on_frontier"])
-    axes.plot(*zip(*best, strict=True), color=_GREY, linestyle="--", linewidth=1)
-    for point in points:
-        x, y, colour = point["x"], point["y"], _BLUE if point["private"] else "#c26a1b"
-        if x["low"] is not None:
-            axes.hlines(y["value"], x["low"], x["high"], colour, alpha=0.25)
-        if y["low"] is not None:
-            axes.vlines(x["value"], y["low"], y["high"], colour, alpha=0.25)
-        axes.plot(x["value"], y["value"], "o" if point["private"] else "s", color=colour, ms=12, mec="white")
-        axes.text(
-            x["value"], y["value"], point["number"], color="white", ha="center", va="center_baseline", size=7
-        )
-    axes.set(xlabel=x_label, ylabel=y_label)
+def frontier(points: Sequence[_Data], x_label: str, y_label: str) -> Plot:
+    """Return numbered variants with their intervals, joining those that nothing beats on both axes."""
+
+    def draw(axes: "Axes") -> None:
+        best = sorted((point["x"]["value"], point["y"]["value"]) for point in points if point["on_frontier"])
+        axes.plot(*zip(*best, strict=True), color=_GREY, linestyle="--", linewidth=1)
+        for point in points:
+            x, y, colour = point["x"], point["y"], _BLUE if point["private"] else _ORANGE
+            if x["low"] is not None:
+                axes.hlines(y["value"], x["low"], x["high"], colour, alpha=0.25)
+            if y["low"] is not None:
+                axes.vlines(x["value"], y["low"], y["high"], colour, alpha=0.25)
+            place = x["value"], y["value"]
+            axes.plot(*place, "o" if point["private"] else "s", color=colour, ms=12, mec="white")
+            axes.text(*place, point["number"], color="white", ha="center", va="center_baseline", size=7)
+        axes.set(xlabel=x_label, ylabel=y_label)
+
+    caption = (
+        "Numbers are the rows above. Blue circles have DP and orange squares do not. "
+        "The dashed line joins the rows that no other beats on both axes."
+    )
+    return Plot(draw, caption, (5.2, 3.6))

@@ -1,8 +1,9 @@
-"""``report.html`` and ``report.json``, from the same data."""
+"""``report.html``, ``report.json`` and the other files of a run, all from the same data."""
 
 import json
 import platform
 import re
+from collections.abc import Sequence
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
@@ -12,8 +13,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from sottovoce import __version__
 from sottovoce.evaluation import formatting, plots
 from sottovoce.evaluation.estimates import FEWEST_PEOPLE
-from sottovoce.evaluation.heldout import HEADLINE
-from sottovoce.evaluation.summary import summary_of
+from sottovoce.evaluation.exports import Prediction, metrics_jsonl, predictions_csv
+from sottovoce.evaluation.metrics import HEADLINE, PRIMARY
+from sottovoce.evaluation.run_folder import METRICS, PREDICTIONS
+from sottovoce.evaluation.summary import confound_lines, is_held_out, summary_of
 from sottovoce.runtime.bundle import MODEL
 from sottovoce.study.load import study_yaml
 from sottovoce.study.schema import Study
@@ -31,8 +34,15 @@ def report_json(report: dict[str, Any]) -> bytes:
 
 def report_html(report: dict[str, Any], study_yaml: str) -> bytes:
     """Return one page that needs no network and runs no script."""
-    whole: dict[str, Any] = dict.fromkeys(_OPTIONAL) | {"private_results": {}} | report
-    return render("report.html", study_yaml=study_yaml, summary=summary_of(whole), **whole)
+    whole: dict[str, Any] = dict.fromkeys(_OPTIONAL) | {"private_results": {}, "confounds": []} | report
+    drawn = {task: plots.task_plots(whole, task) for task in whole["results"]}
+    facts = {
+        "summary": summary_of(whole),
+        "confounded": confound_lines(whole),
+        "held_out": is_held_out(whole),
+        "plots": drawn,
+    }
+    return render("report.html", study_yaml=study_yaml, **facts, **whole)
 
 
 def render(template: str, **data: Any) -> bytes:
@@ -40,7 +50,12 @@ def render(template: str, **data: Any) -> bytes:
     pages = Environment(
         loader=PackageLoader("sottovoce.evaluation"), autoescape=True, undefined=StrictUndefined
     )
-    pages.globals |= {"formatting": formatting, "plots": plots, "headline": HEADLINE, "fewest": FEWEST_PEOPLE}
+    pages.globals |= {
+        "formatting": formatting,
+        "headline": HEADLINE,
+        "primary": PRIMARY,
+        "fewest": FEWEST_PEOPLE,
+    }
     page = pages.get_template(template).render(data, versions=library_versions())
     return re.sub(r"\n\s*\n", "\n", page).encode(errors="replace")
 
@@ -53,6 +68,14 @@ def study_files(study: Study, report: dict[str, Any], bundle: bytes | None) -> d
         "report.json": report_json(report),
         "report.html": report_html(report, mark + study_yaml(study.portable())),
     }
+
+
+def export_files(report: dict[str, Any], predictions: Sequence[Prediction]) -> dict[str, bytes]:
+    """Return what is written beside a report where people were tested, by name."""
+    if not predictions:
+        return {}
+    tables = {PREDICTIONS: predictions_csv(predictions), METRICS: metrics_jsonl(report)}
+    return tables | dict(plots.figure_files(report))
 
 
 _LIBRARIES = ("torch", "flwr", "opacus", "ai-edge-litert", "numpy", "scipy", "scikit-learn")

@@ -10,7 +10,10 @@ from sottovoce.files import write_atomically
 from sottovoce.runtime.bundle import MODEL
 
 EXAMPLE = "synthetic-example.wav"
-_OURS = (MODEL, "report.html", "report.json", "study.yaml", EXAMPLE)
+PREDICTIONS, METRICS = "predictions.csv", "metrics.jsonl"
+_PLOTS = ("roc", "calibration", "by-label", "confusion", "baselines", "training-*", "attacks")
+EXPORTS = (PREDICTIONS, METRICS, *(f"figures/*-{plot}.{kind}" for plot in _PLOTS for kind in ("svg", "png")))
+_OURS = (MODEL, "report.html", "report.json", "study.yaml", EXAMPLE, *EXPORTS)
 
 
 def choose_folder(out: Path | None, *, overwrite: bool, default: str = "run") -> Path:
@@ -31,20 +34,30 @@ def choose_folder(out: Path | None, *, overwrite: bool, default: str = "run") ->
 def write_run(
     folder: Path, files: Mapping[str, bytes], *, overwrite: bool, replacing: Collection[str] = _OURS
 ) -> Path:
-    """Write each file whole, and return the folder: a neighbour, if another run took this one meanwhile."""
+    """Write each file whole, and return the folder: a neighbour, if another run took this one meanwhile.
+
+    Older files that match a pattern in ``replacing`` are removed, so that none passes for this run's.
+    """
     if not overwrite:
         folder = _free_name(folder)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
         for name, data in files.items():
-            write_atomically(folder / name, data)
-        for name in set(replacing) - set(files):  # an older model must not pass for this report's
-            (folder / name).unlink(missing_ok=True)
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(folder / name, data, private=name == PREDICTIONS)
+        for path in [path for pattern in replacing for path in folder.glob(pattern)]:
+            if path.relative_to(folder).as_posix() not in files:
+                path.unlink()
     except OSError as error:
         raise SottovoceError(
             f"{folder}: cannot be written ({error.strerror}). Free some space, or choose another --out."
         ) from error
     return folder
+
+
+def written(files: Collection[str], folder: Path) -> str:
+    """Say what was written, with a subfolder named once."""
+    names = dict.fromkeys("".join(name.partition("/")[:2]) for name in files)
+    return f"Wrote {', '.join(names)} to {folder}"
 
 
 def _is_taken(folder: Path) -> bool:

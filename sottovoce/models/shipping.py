@@ -5,6 +5,7 @@ Any threshold comes from public or synthetic speech, never from patients.
 
 import io
 from collections.abc import Sequence
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -48,6 +49,9 @@ def exported(
         )
         for model in models
     ]
+    if study.attributes or study.recorded_tasks:  # so that an evaluation can read a corpus as the study did
+        attributes = [asdict(attribute) for attribute in study.data_spec().attributes]
+        about = about | {"attributes": attributes, "recorded_tasks": study.recorded_tasks}
     return bundle_bytes(
         stored, front_end, head_settings(models[0], study.voting), privacy=privacy, about=about
     )

@@ -1,7 +1,7 @@
 """The public speech for pretraining, augmented, with what each teacher makes of it."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +22,7 @@ from sottovoce.models.downloads import fetching, optional_module
 from sottovoce.models.speakers import Network
 from sottovoce.pretraining.augment import SPEEDS, augmented
 from sottovoce.progress import Progress
+from sottovoce.tasks import BUILT_IN, DEPRESSION
 
 # Synthetic speech adds words that a small acted corpus lacks.
 # Piper voices, by speaker: the sex of the voice and its file on the model hub.
@@ -69,12 +70,11 @@ _LOW_MOOD = ("sad", "sadness")
 
 @dataclass(frozen=True, kw_only=True)
 class Clip:
-    """One public recording. A label that is not known is NaN."""
+    """One public recording."""
 
     samples: Floats
     speaker: Participant
-    agitation: float = np.nan  # from 0 to 1
-    depression: float = np.nan
+    shares: Mapping[str, float] = field(default_factory=dict)  # its known labels by task, from 0 to 1
     emotion: str | None = None
 
 
@@ -170,11 +170,8 @@ def _samples(source: Source, name: str, progress: Progress) -> Floats | None:
 
 
 def _clip(samples: Floats, person: Participant, recording: Recording, emotion: str | None) -> Clip:
-    low_mood = np.nan if emotion is None else float(emotion in _LOW_MOOD)
-    return Clip(
-        samples=samples,
-        speaker=person,
-        agitation=np.nan if recording.agitation is None else recording.agitation / 4,
-        depression=low_mood if recording.depression is None else recording.depression,
-        emotion=emotion,
-    )
+    shares = {} if emotion is None else {DEPRESSION.name: float(emotion in _LOW_MOOD)}
+    for name, task in BUILT_IN.items():
+        if (label := recording.label(name)) is not None:
+            shares[name] = task.share(label)
+    return Clip(samples=samples, speaker=person, shares=shares, emotion=emotion)

@@ -13,7 +13,7 @@ from sottovoce.pretraining.crops import Crops
 from sottovoce.pretraining.distil import windows_at
 from sottovoce.progress import Progress
 from sottovoce.study.schema import Stage
-from sottovoce.tasks import TASKS
+from sottovoce.tasks import BUILT_IN
 
 # The encoder and the adapter stay as they are, so that the sites' adapter starts as no change at all.
 _STAGE = Stage(
@@ -67,7 +67,9 @@ def _pool(name: str, crops: Rows, data: Crops, voices: Tensor) -> PersonWindows:
     rows = {f"facts/{objective}": np.empty((len(crops), 0), np.float32) for objective in _STAGE.active}
     rows["facts/mine"] = np.array([fitting_sentences(clip.speaker) for clip in clips], np.float32)
     rows["facts/ussd"] = voices[crops].numpy()
-    rows |= {task: np.array([getattr(clip, task) for clip in clips], np.float32) for task in TASKS}
+    rows |= {
+        task: np.array([clip.shares.get(task, np.nan) for clip in clips], np.float32) for task in BUILT_IN
+    }
     windows = np.arange(2 * len(crops))
     # Every crop has its own room and microphone, so each counts as a visit.
     visits = {"visit": np.arange(len(crops))}

@@ -26,7 +26,7 @@ from sottovoce.pretraining.disentangle import disentangle, voice_rows
 from sottovoce.pretraining.distil import Axes, WhisperTeacher, distil, embeddings_of
 from sottovoce.progress import Progress
 from sottovoce.study.schema import ModelSettings, Study
-from sottovoce.tasks import TASKS
+from sottovoce.tasks import BUILT_IN, DEPRESSION
 
 _CLINICAL_LAYOUTS = ("bridge2ai-voice", "androids", "daic-woz", "e-daic")
 _REFERENCE_EMBEDDINGS = 256
@@ -99,7 +99,7 @@ def train_public_weights(
     )
     public.tensors["objectives.stability.prototypes"] = _prototypes(embeddings, data, rng)
     public.tensors["embeddings"] = embeddings[:_REFERENCE_EMBEDDINGS]
-    learner = build_learner(Study(methods={"task": {"depression": 1}}), TASKS, public=public)
+    learner = build_learner(Study(methods={"task": {DEPRESSION.name: 1}}), tuple(BUILT_IN), public=public)
     disentangle(learner, data, voices, steps=max(steps // 16, 2), rng=rng, progress=progress)
     public.tensors.update(
         {name: t for name, t in learner.state_dict().items() if not name.startswith("model.heads")}

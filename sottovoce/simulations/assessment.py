@@ -14,8 +14,9 @@ from sottovoce.audio.cache import FeatureCache
 from sottovoce.evaluation.baselines import linear_heads
 from sottovoce.evaluation.dataset import Dataset, Outputs
 from sottovoce.evaluation.evaluate import Evaluation, References
-from sottovoce.evaluation.metadata import Split, sampled
-from sottovoce.evaluation.metrics import Numbers, figures
+from sottovoce.evaluation.exports import Prediction
+from sottovoce.evaluation.metadata import Split, sampled, uncalibrated
+from sottovoce.evaluation.metrics import Numbers, figures, scores_of
 from sottovoce.methods.build import build_learner
 from sottovoce.models.export import head_tensors, torch_encoder
 from sottovoce.models.inputs import study_input
@@ -33,6 +34,7 @@ from sottovoce.study.schema import Study
 
 _POINTS = 10
 _MOST_RECORDINGS = 2000
+_CURVES = {"binary": ("auc", "rmse"), "score": ("auc", "spearman", "rmse"), "classes": ("auc", "brier")}
 
 
 class Snapshots:
@@ -50,15 +52,16 @@ class Snapshots:
             self._weights[done] = {name: weight.copy() for name, weight in weights.items()}
 
     def scorers(self, final: Scorer, model: VoiceModel) -> Iterator[tuple[int, Scorer]]:
-        """Yield the model at its start and at each round kept, quantized as ``final`` is."""
+        """Yield the model at its start and at each round kept: quantized like ``final``, uncalibrated."""
         study, model_input = self._study, study_input(self._study)
         public = cache(partial(public_embeddings, study, model))
+        settings = replace(final.settings, task_list=tuple(map(uncalibrated, final.settings.task_list)))
         for done, weights in sorted(self._weights.items()):
             learner = build_learner(study, final.settings.tasks)
             learner.load_state_dict({name: torch.tensor(w) for name, w in weights.items()}, strict=False)
             encode = final.members[0].encode if study.has_frozen_encoder else torch_encoder(learner.model)
-            member = EnsembleMember(encode, Heads(head_tensors(learner.model, public), final.settings))
-            yield done, Scorer([member], final.front_end, final.settings, model_input.level)
+            member = EnsembleMember(encode, Heads(head_tensors(learner.model, public), settings))
+            yield done, Scorer([member], final.front_end, settings, model_input.level)
 
     def curves(self, evaluation: Evaluation, model: VoiceModel) -> dict[str, list[dict[str, Any]]]:
         """Return, for each task, the held-out figures after each of those rounds."""
@@ -69,10 +72,10 @@ class Snapshots:
         ]
         for task in evaluation.scorer.settings.tasks:
             if (cases := dataset.metadata.take(rows).cases(task)).rows:
-                each = [
-                    (done, figures(task, cases.truth, cases.pooled(scores[task]))) for done, scores in scored
+                each = [(done, figures(cases.task, cases.truth, cases.pooled(s[task]))) for done, s in scored]
+                curves[task] = [
+                    {"round": done} | {key: f[key] for key in _CURVES[cases.task.kind]} for done, f in each
                 ]
-                curves[task] = [{"round": done, "auc": f["auc"], "rmse": f["rmse"]} for done, f in each]
         return curves
 
 
@@ -88,14 +91,14 @@ class Assessor:
     cache: FeatureCache
     progress: Progress
 
-    def assess(self, snapshots: Snapshots, *, retrain: bool) -> dict[str, Any]:
-        """Return the report's figures. They are exact, and nothing here may reach the bundle."""
+    def assess(self, snapshots: Snapshots, *, retrain: bool) -> tuple[dict[str, Any], list[Prediction]]:
+        """Return the report's figures and the predictions. They are exact: none may reach the bundle."""
         dataset = self.dataset
         split = dataset.split(speaker for site in self.enrolled for speaker in site.held_out)
         evaluation = Evaluation(dataset, self.scorer, split)
         references, model = References(with_text=self._with_text(evaluation)), self.trained.speech[0]
         if not evaluation.has_enough_people:
-            return evaluation.report(references, self.progress)
+            return evaluation.report(references, self.progress), evaluation.predictions()
         start = dataset.outputs(next(snapshots.scorers(self.scorer, model))[1], dataset.everyone)
         references, kind = replace(references, start=start), None
         if retrain or self.study.has_frozen_encoder:
@@ -110,7 +113,7 @@ class Assessor:
         return evaluation.report(references, self.progress) | {
             "curves": snapshots.curves(evaluation, model),
             "comparisons": {"kind": kind, "public_weights": self.study.model.weights != "none"},
-        }
+        }, evaluation.predictions()
 
     def _linear_heads(self, split: Split) -> list[Outputs | None]:
         """Return the outputs of a pooled model, then of each site's own if there are several."""
@@ -149,10 +152,12 @@ class Assessor:
             if transcript := evaluation.dataset.recordings[row].transcript:
                 features = torch.from_numpy(text_features(voting.text_model, [transcript]))[None]
                 texts = [model(features) for model in self.trained.text]
+                votes = evaluation.outputs.votes[row]
                 everyone = {
-                    name: np.append(votes[row], [float(text[name]) for text in texts])
-                    for name, votes in evaluation.outputs.votes.items()
+                    name: np.append(cast, [float(text[name]) for text in texts])
+                    for name, cast in votes.items()
                 }
-                for name, score in self.scorer.verdict(everyone).items():
-                    scores[name][row] = score
+                verdict = self.scorer.verdict(everyone)
+                for task in self.scorer.settings.task_list:
+                    scores[task.name][row] = scores_of(task, verdict)
         return scores

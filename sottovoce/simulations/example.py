@@ -33,7 +33,7 @@ def corpora(
     Those are the seven-site federation, or a small cohort if the study asks for a number of sites.
     """
     if paths:
-        yield read_corpora(paths, time_corrections=time_corrections)
+        yield read_corpora(paths, spec=study.data_spec(), time_corrections=time_corrections)
         return
     progress.note("No corpus was given, so this run uses synthetic data.")
     with TemporaryDirectory(prefix="sottovoce-") as scratch:

@@ -12,9 +12,11 @@ import torch
 from sottovoce import __version__
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.corpora.cohort import Cohort
+from sottovoce.corpora.confounds import confound_warnings
 from sottovoce.corpora.speech import pass_on_warnings
 from sottovoce.evaluation.dataset import Dataset
-from sottovoce.evaluation.report import study_files
+from sottovoce.evaluation.exports import Prediction
+from sottovoce.evaluation.report import export_files, study_files
 from sottovoce.methods.build import build_learner, untrained_blocks
 from sottovoce.methods.learner import Learner
 from sottovoce.models.inputs import study_input
@@ -38,10 +40,11 @@ class Outcome:
 
     report: dict[str, Any]
     bundle: bytes | None
+    predictions: Sequence[Prediction] = ()  # of the held-out people, whom they name
 
     def files(self, study: Study) -> dict[str, bytes]:
         """Return the files of a run's folder, by name."""
-        return study_files(study, self.report, self.bundle)
+        return study_files(study, self.report, self.bundle) | export_files(self.report, self.predictions)
 
 
 @contextmanager
@@ -80,10 +83,11 @@ def simulation(
             study, trained.speech, privacy=privacy, about=about | {"private_results": trained.private_results}
         )
         speakers = {site.card.name: [*site.training, *site.held_out] for site in enrolled}
-        dataset = Dataset(speakers, scorer.front_end, study_input(study), cache, log)
+        dataset = Dataset(speakers, study.data_spec(), scorer.front_end, study_input(study), cache, log)
         figures: dict[str, Any] = {"results": {}}
+        predictions: list[Prediction] = []
         if evaluated:
-            figures = Assessor(
+            figures, predictions = Assessor(
                 study=study,
                 trained=trained,
                 scorer=scorer,
@@ -103,9 +107,10 @@ def simulation(
             "privacy": privacy,
             "model": model,
             "bundle": bundle and {"bytes": len(bundle), "correlation_with_torch": agreement},
+            "confounds": confound_warnings(cohorts),
             "warnings": log.warnings,
         }
-        yield Outcome(report, bundle)
+        yield Outcome(report, bundle, predictions)
 
 
 def simulate(study: Study, cohorts: Sequence[Cohort], **options: Any) -> Outcome:

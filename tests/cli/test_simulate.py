@@ -30,7 +30,10 @@ def simulate(tmp_path, small_manifest, brief_study):
 
 def test_a_run_writes_a_model_a_study_and_a_report_with_baselines(run):
     assert sorted(path.name for path in run.iterdir()) == [
+        "figures",
+        "metrics.jsonl",
         "model.sottovoce",
+        "predictions.csv",
         "report.html",
         "report.json",
         "study.yaml",

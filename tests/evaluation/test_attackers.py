@@ -49,11 +49,36 @@ def test_every_attack_finds_its_planted_leak():
 
 def test_nothing_is_found_in_random_codes(on_random_codes):
     found = on_random_codes
-    assert [verdicts(found, name) for name in ("sex", "age", "speaker")] == [{"none found"}] * 3
+    for name in ("sex", "age", "speaker"):
+        assert found["attacks"][name]["observations"]["clip"]["verdict"] == "none found"
+        assert "leaks" not in verdicts(found, name)
     for name, attack in found["attacks"].items():
         assert own(found, name)["figure"]["value"] == pytest.approx(attack["chance"], abs=0.1)
     assert own(found, "speaker")["top1"]["value"] < 2.5 * found["attacks"]["speaker"]["chance_top1"]
     assert own(found, "speaker")["information_bits"] < 0.15
+
+
+def test_an_interval_too_wide_to_tell_is_inconclusive():
+    rows = metadata(people=32)
+    found = attacked(rows, windows(rows, sex=0.35), raw=windows(rows, sex=8))
+    seen = found["attacks"]["sex"]["observations"]["long"]
+    assert seen["views"]["code"]["figure"]["value"] > 0.65 and not seen["views"]["code"]["found"]
+    assert (seen["verdict"], seen["reason"]) == (
+        "inconclusive",
+        "the interval is too wide to rule out a leak",
+    )
+
+
+@pytest.mark.parametrize("shift", [0, 4])
+def test_a_declared_attribute_is_attacked_like_sex(shift):
+    smokes = np.random.default_rng(0).permutation(np.arange(96) % 3)
+    rows = metadata(people=96, age=[""], smoker=np.array(["no", "yes", ""])[smokes].repeat(8))
+    codes, raw = (list(np.array(windows(rows)) + by * smokes[rows.person, None, None]) for by in (shift, 9))
+    attack = attacked(rows, codes, raw=raw)["attacks"]["smoker"]
+    assert (attack["classes"], attack["observations"]["clip"]["verdict"] == "leaks") == (
+        ["no", "yes"],
+        shift > 0,
+    )
 
 
 def test_a_failed_membership_attack_is_never_called_a_pass(on_random_codes):
@@ -91,7 +116,7 @@ def test_a_faint_leak_grows_with_the_observation():
 
 
 def test_trees_and_the_transformer_find_what_a_line_cannot():
-    rng, male = np.random.default_rng(0), ROWS.sex == "male"
+    rng, male = np.random.default_rng(0), ROWS.attributes["sex"] == "male"
     signs = rng.choice([-1, 1], (len(male), 1))
     codes = np.hstack([signs, signs * np.where(male, 1, -1)[:, None]])[:, None] + rng.normal(
         0, 0.2, (len(male), 2, 2)
@@ -136,7 +161,9 @@ def test_top_k_agrees_with_scikit_learn_and_ties_count_as_guesses():
 
 def test_the_membership_auc_agrees_with_scikit_learn():
     model = outputs(ROWS, windows(ROWS), np.where(ROWS.person < 24, 0.7, 1))
-    errors = ((np.array(model.window_scores["agitation"]) - ROWS.agitation[:, None]) ** 2).mean(axis=1)
+    errors = ((np.array(model.window_scores["agitation"]) - ROWS.labels["agitation"][:, None]) ** 2).mean(
+        axis=1
+    )
     found = MembershipAttack(ROWS, halves(ROWS), ["agitation"]).run(None, model)["clip"]["figure"].value
     assert found == pytest.approx(reference.roc_auc_score(ROWS.person < 24, -errors), abs=1e-4)
 
@@ -206,8 +233,8 @@ def test_the_attackers_are_no_weaker_than_scikit_learns_plain_ones(strength):
     points, found = np.mean(codes, axis=1), attacked(rows, codes, split=split)
     known, unseen = points[split.known], points[split.unseen]
     for plain in (LogisticRegression(), HistGradientBoostingClassifier(max_depth=3, random_state=0)):
-        guesses = plain.fit(known, rows.sex[split.known]).predict(unseen)
-        reached = reference.balanced_accuracy_score(rows.sex[split.unseen], guesses)
+        guesses = plain.fit(known, rows.attributes["sex"][split.known]).predict(unseen)
+        reached = reference.balanced_accuracy_score(rows.attributes["sex"][split.unseen], guesses)
         assert own(found, "sex")["figure"]["value"] > reached - 0.03
     placed = (
         LinearDiscriminantAnalysis()

@@ -223,6 +223,11 @@ sweep: {stages.objectives.opl: [0.5, 2]}
             "variants:\n- {name: a}\n- {name: b, without: [usd]}",
             "line 3: there is no objective in the study named usd",
         ),
+        (
+            "sweep: {seed: [1]}\ntask: depresion",
+            "line 2: there is no task in the study named depresion. Did you",
+        ),
+        ("variants: [{name: a, set: {tasks.ill.kind: binary}}]", "every row must read the same tasks"),
         ("variants: [{name: a, baseline: forest}]", "baseline must be"),
         ("variants: [{name: a, baseline: vq, bits: 2}]", "only with baseline: bottleneck"),
         ("variants: [{name: a, set: {stages.objectives.calm: 1}}]", "there is no objective named calm"),

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import zipfile
 from dataclasses import replace
 
@@ -17,11 +18,13 @@ from sottovoce.evaluation.conditions import Degraded, telephone
 from sottovoce.evaluation.dataset import Dataset
 from sottovoce.evaluation.histograms import private_figures
 from sottovoce.evaluation.report import report_html, report_json, study_files
+from sottovoce.evaluation.summary import printed
 from sottovoce.models.inputs.mel import Mel
 from sottovoce.progress import SILENT
 from sottovoce.runtime.bundle import load_bundle
 from sottovoce.simulations.simulate import simulate
 from sottovoce.study.schema import Study
+from sottovoce.tasks import DEPRESSION, DataSpec
 from tests.audio.helpers import write
 from tests.browser import browser_page
 from tests.cli.conftest import rewritten, sottovoce
@@ -125,7 +128,7 @@ def test_the_page_works_offline_on_a_phone_and_keeps_names_as_text(run):
 
 
 def test_no_id_or_file_name_is_in_a_report(run):
-    for name in ("report.html", "report.json"):
+    for name in ("report.html", "report.json", "metrics.jsonl"):
         text = (run / name).read_text()
         assert not [word for word in ("synthetic-0", ".wav", ".csv") if word in text]
 
@@ -147,7 +150,7 @@ def test_the_same_audio_under_two_people_is_warned_of(small_cohort):
 def test_the_figures_come_from_what_a_device_computes(run, small_cohort):
     scorer, cache = load_bundle(run / "model.sottovoce").scorer, FeatureCache()
     speakers, _ = find_speech(small_cohort.participants[:2], scorer.front_end, cache, SILENT)
-    dataset = Dataset({"a": speakers}, scorer.front_end, Mel(scorer.front_end), cache)
+    dataset = Dataset({"a": speakers}, DataSpec(), scorer.front_end, Mel(scorer.front_end), cache)
     found = dataset.outputs(scorer, dataset.everyone)
     for row, entry in enumerate(dataset.entries):
         expected = scorer.score(entry.load().frames, entry.load().voiced)
@@ -194,9 +197,9 @@ def test_holdout_0_measures_nothing(small_cohort):
 
 
 @pytest.mark.parametrize("people", [200, 0, None])
-def test_a_real_deployments_report_has_only_private_figures(DEPRESSION, run, people):
+def test_a_real_deployments_report_has_only_private_figures(run, people):
     simulated = report_of(run)
-    counts = np.array([np.linspace(2, 0, (2, 10)[1]), np.linspace(0, 2, (2, 10)[1])]) * (people or 0) / 20
+    counts = np.array([np.linspace(2, 0, 10), np.linspace(0, 2, 10)]) * (people or 0) / 20
     site = {"name": HOSTILE, "delta": 1e-5, "guarantee": True, "epsilon": 2.999, "releases": [{"steps": 40}]}
     report = {key: simulated[key] for key in ("written_by", "study", "model")} | {
         "simulation": False,
@@ -243,7 +246,9 @@ def test_evaluate_measures_a_bundle_in_noise_and_by_telephone(evaluate, run, sma
     attacks = report["leakage"]["attacks"]
     assert (attacks["sex"]["people"], attacks["speaker"]["people"]) == (12, 12)
     assert "--trained-on" in attacks["membership"]["not_measurable"]
-    assert "If these people did, the figures flatter it" in (tmp_path / "e" / "report.html").read_text()
+    page = (tmp_path / "e" / "report.html").read_text()
+    assert "If these people did, the figures flatter it" in page
+    assert not re.search("held.out|no part in training", page + "\n".join(printed(report)), re.IGNORECASE)
 
 
 def test_evaluate_learns_from_the_training_people_and_refuses_an_overlap(evaluate, manifest, tmp_path):
@@ -256,7 +261,9 @@ def test_evaluate_learns_from_the_training_people_and_refuses_an_overlap(evaluat
         1,
         True,
     )
-    report = evaluate(unseen, "--trained-on", known, "--no-conditions").report
+    done = evaluate(unseen, "--trained-on", known, "--no-conditions")
+    report = done.report
+    assert "people held out: 12" in done.out
     assert (report["data"]["people"], report["leakage"]["attacks"]["membership"]["people"]) == (12, 24)
     assert (list(report["results"]), report["conditions"]) == (["agitation"], None)
     assert "Not measurable: the corpus gives no sex" in (tmp_path / "e" / "report.html").read_text()
@@ -285,9 +292,13 @@ def test_evaluate_leaves_the_rest_of_a_folder_alone(evaluate, manifest, tmp_path
     (tmp_path / "e").mkdir()
     (tmp_path / "e" / "model.sottovoce").write_text("mine")
     one = only(manifest, tmp_path / "m.csv", lambda row: number_of(row) == 1)
+    (figures := tmp_path / "e" / "figures").mkdir()
+    for name in ("mine.png", "an_older_task-roc.png"):
+        (figures / name).write_text("")
     assert "--overwrite" in evaluate(one).err
     assert evaluate(one, "--overwrite", "--no-conditions").status == 0
     assert (tmp_path / "e" / "model.sottovoce").read_text() == "mine"
+    assert (figures / "mine.png").exists() and not (figures / "an_older_task-roc.png").exists()
 
 
 @pytest.mark.parametrize(

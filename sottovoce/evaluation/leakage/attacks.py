@@ -2,26 +2,30 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from sottovoce.evaluation.dataset import Dataset, Outputs
-from sottovoce.evaluation.estimates import NotMeasurableError, require_people
+from sottovoce.evaluation.estimates import Estimate, NotMeasurableError, require_people
 from sottovoce.evaluation.leakage.attributes import AttributeAttack
 from sottovoce.evaluation.leakage.membership import MembershipAttack
 from sottovoce.evaluation.leakage.plda import voice_similarity
 from sottovoce.evaluation.leakage.speakers import SpeakerAttack, code_entropy_bits
 from sottovoce.evaluation.leakage.views import OBSERVATIONS, View, crossed
 from sottovoce.evaluation.metadata import Metadata, Split
+from sottovoce.evaluation.metrics import shares_of
 from sottovoce.progress import SILENT, Progress
-from sottovoce.tasks import TASKS
 
 _FEW_PEOPLE, _PARTS_OF_FEW = 40, 4  # among few, an attacker needs more than half of them to learn from
 _USELESS = "the model is not shown to beat chance, and a useless code looks private"
 _NO_PROOF = "an outside attack that fails proves nothing about membership; the guarantee comes from DP"
 
+_MARGIN = 0.2  # of the way from chance to a perfect attack: an accuracy of 0.6 for sex, or an EER of 0.4
+
+_Facts = dict[str, Any]
 Findings = dict[str, dict[str, Any]]  # by observation
 
 
@@ -56,9 +60,8 @@ def attack(
     except NotMeasurableError as reason:
         return {"not_measurable": str(reason)}
     run = _Attacks(target, {"code": View(target.outputs.shown()), **beside}, transformer)
-    jobs: dict[str, Callable[[], tuple[dict[str, Any], dict[str, Findings]]]] = {
-        "sex": lambda: run.attribute("sex"),
-        "age": lambda: run.attribute("age"),
+    jobs: dict[str, Callable[[], tuple[_Facts, dict[str, Findings]]]] = {
+        **{name: partial(run.attribute, name) for name in metadata.attributes},
         "speaker": run.speaker,
         "membership": run.membership,
     }
@@ -67,7 +70,7 @@ def attack(
         for name, job in progress.track(jobs.items(), "Training attackers", len(jobs)):
             try:
                 facts, findings = job()
-                attacks[name] = facts | {"observations": _verdicts(name, findings, useful)}
+                attacks[name] = facts | {"observations": _verdicts(name, facts, findings, useful)}
             except NotMeasurableError as reason:
                 attacks[name] = {"not_measurable": str(reason)}
         similarity = run.similarity() if "observations" in attacks["speaker"] else None
@@ -83,7 +86,9 @@ def attack(
 
 def comparison_views(dataset: Dataset, embeddings: Sequence[np.ndarray]) -> dict[str, View]:
     """Return what to set a code beside: the model without its bottleneck, the features, the true labels."""
-    labels = np.nan_to_num(np.column_stack([dataset.metadata.labels(task) for task in TASKS]), nan=-1)
+    metadata = dataset.metadata
+    columns = [shares_of(task, metadata.labels[name]) for name, task in metadata.tasks.items()]
+    labels = np.nan_to_num(np.column_stack([np.zeros(len(metadata.person)), *columns]), nan=-1)
     return {
         "unprotected": View([dataset.thinned(windows) for windows in embeddings]),
         "raw": View(dataset.raw),
@@ -100,7 +105,7 @@ class _Attacks:
             transformer,
         )
 
-    def attribute(self, name: str) -> tuple[dict[str, Any], dict[str, Findings]]:
+    def attribute(self, name: str) -> tuple[_Facts, dict[str, Findings]]:
         few = len(np.unique(self._metadata.person)) < _FEW_PEOPLE
         job = AttributeAttack(self._metadata, name, self._splits(_PARTS_OF_FEW if few else 2))
         return job.facts, {
@@ -108,11 +113,11 @@ class _Attacks:
             for seen, view in self._views.items()
         }
 
-    def speaker(self) -> tuple[dict[str, Any], dict[str, Findings]]:
+    def speaker(self) -> tuple[_Facts, dict[str, Findings]]:
         job = SpeakerAttack(self._metadata, self._splits(2))
         return job.facts, {seen: job.run(view) for seen, view in self._views.items()}
 
-    def membership(self) -> tuple[dict[str, Any], dict[str, Findings]]:
+    def membership(self) -> tuple[_Facts, dict[str, Findings]]:
         target = self._target
         if not target.split:
             raise NotMeasurableError("it is not known who trained the model; give --trained-on")
@@ -134,12 +139,16 @@ class _Attacks:
         return [split] if split else crossed(self._metadata, np.arange(len(self._metadata.person)), parts)
 
 
-def _verdicts(name: str, findings: dict[str, Findings], useful: bool) -> Findings:
+def _verdicts(name: str, facts: _Facts, findings: dict[str, Findings], useful: bool) -> Findings:
     views = {when: {seen: by_length[when] for seen, by_length in findings.items()} for when in OBSERVATIONS}
-    return {when: _verdict(name, by_view, useful) | {"views": by_view} for when, by_view in views.items()}
+    return {
+        when: _verdict(name, facts, by_view, useful) | {"views": by_view} for when, by_view in views.items()
+    }
 
 
-def _verdict(name: str, views: dict[str, dict[str, Any]], useful: bool) -> dict[str, str | None]:
+def _verdict(
+    name: str, facts: _Facts, views: dict[str, dict[str, Any]], useful: bool
+) -> dict[str, str | None]:
     """A leak that was found stands whatever else holds. Finding none counts only under a fair test."""
     found = {seen for seen, finding in views.items() if finding["found"]}
     if name == "membership" and "raw" in found:
@@ -152,6 +161,13 @@ def _verdict(name: str, views: dict[str, dict[str, Any]], useful: bool) -> dict[
         reason = _USELESS
     elif "raw" not in found:
         reason = "the attackers fail on raw features too"
+    elif _could_hide_a_leak(views["code"]["figure"], facts):
+        reason = "the interval is too wide to rule out a leak"
     else:
         return {"verdict": "none found", "reason": None}
     return {"verdict": "inconclusive", "reason": reason}
+
+
+def _could_hide_a_leak(figure: Estimate, facts: _Facts) -> bool:
+    reach = (0 if facts["metric"] == "eer" else 1) - facts["chance"]
+    return not figure.interval or max((end - facts["chance"]) / reach for end in figure.interval) > _MARGIN

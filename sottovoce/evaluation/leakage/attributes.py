@@ -1,4 +1,4 @@
-"""Guessing a speaker's sex or age band."""
+"""Guessing a speaker's sex, age band, or any attribute that a study declares."""
 
 import warnings
 from collections import defaultdict
@@ -42,7 +42,7 @@ class AttributeAttack:
     """
 
     def __init__(self, metadata: Metadata, attribute: str, splits: Sequence[Split]) -> None:
-        groups = getattr(metadata, attribute)
+        groups = metadata.attributes[attribute]
         unseen = np.concatenate([split.unseen for split in splits])
         if not (groups[unseen] != "").any():
             raise NotMeasurableError(f"the corpus gives no {attribute} for the people tested")

@@ -12,8 +12,7 @@ from sottovoce.evaluation.estimates import Estimate, permutation_test, require_p
 from sottovoce.evaluation.leakage.attributes import fit_quietly, logistic
 from sottovoce.evaluation.leakage.views import OBSERVATIONS, View, bags_to_test, first_rows
 from sottovoce.evaluation.metadata import Metadata, Rows, Split
-from sottovoce.evaluation.metrics import Numbers
-from sottovoce.tasks import TASK_RANGES
+from sottovoce.evaluation.metrics import Numbers, shares_of
 
 _PARTS = 3
 
@@ -53,16 +52,13 @@ class MembershipAttack:
 
     def _errors(self, outputs: Outputs) -> View:
         """Each window's squared error, added over the tasks that its recording has a label for."""
-        each = [
-            [
-                np.nan_to_num((scores - label) / TASK_RANGES[task])[:, None] ** 2
-                for scores, label in zip(
-                    outputs.window_scores[task], self._metadata.labels(task), strict=True
-                )
-            ]
-            for task in self._tasks
-            if task in outputs.window_scores
-        ]
+        each = []
+        for name in (name for name in self._tasks if name in outputs.window_scores):
+            task = self._metadata.tasks[name]
+            truth = shares_of(task, self._metadata.labels[name])
+            pairs = zip(outputs.window_scores[name], truth, strict=True)
+            errors = (np.nan_to_num(task.share(scores) - label) for scores, label in pairs)
+            each.append([(error**2).reshape(len(error), -1).sum(axis=1, keepdims=True) for error in errors])
         return View([np.sum(errors, axis=0) for errors in zip(*each, strict=True)])
 
     def _learnt(self, points: Numbers, rows: Rows) -> Numbers:

@@ -92,7 +92,8 @@ class SpeakerAttack:
             yield _Trials(
                 person=asked.person,
                 same=asked.person[:, None] == held.person,
-                alike=(asked.sex[:, None] == held.sex) & (asked.site[:, None] == held.site),
+                alike=(asked.attributes["sex"][:, None] == held.attributes["sex"])
+                & (asked.site[:, None] == held.site),
                 likeness=_likeness(view.points(observation, probed), models, learnt, count),
             )
 

@@ -21,7 +21,10 @@ def crossed(metadata: Metadata, rows: Rows, parts: int) -> list[Split]:
     """Partition people, evenly by sex and age, and let each part be unseen in turn."""
     people = metadata.by_person(rows)
     shuffled = [people[index] for index in np.random.default_rng(0).permutation(len(people))]
-    ordered = sorted(shuffled, key=lambda clips: (metadata.sex[clips[0]], metadata.age[clips[0]]))
+    ordered = sorted(
+        shuffled,
+        key=lambda clips: (metadata.attributes["sex"][clips[0]], metadata.attributes["age"][clips[0]]),
+    )
     each = [np.sort(np.concatenate(ordered[part::parts])) for part in range(min(parts, len(ordered)))]
     return [Split(np.setdiff1d(rows, unseen), unseen) for unseen in each]
 
@@ -90,7 +93,7 @@ GRID_CELLS = 11  # along each side
 _REACH = 2.5  # deviations of the first principal component, to each side
 
 
-def pca_grid(view: View, metadata: Metadata, rows: Rows, task: str) -> list[dict[str, Any]]:
+def pca_grid(view: View, metadata: Metadata, rows: Rows, labels: Numbers) -> list[dict[str, Any]]:
     """Return the cells, over two principal components, that enough different people fall in.
 
     Both axes have one scale, so a code with one live value is a line. Each person counts once in a cell.
@@ -102,13 +105,13 @@ def pca_grid(view: View, metadata: Metadata, rows: Rows, task: str) -> list[dict
     places = (
         ((placed / placed[:, 0].std() / _REACH + 1) / 2 * GRID_CELLS).astype(np.int64).clip(0, GRID_CELLS - 1)
     )
-    female = np.where(metadata.sex == "", np.nan, metadata.sex == "female")
+    female = np.where(metadata.attributes["sex"] == "", np.nan, metadata.attributes["sex"] == "female")
     cells = []
     for x, y in np.unique(places, axis=0).tolist():
         in_cell = rows[(places == (x, y)).all(axis=1)]
         if (people := metadata.people(in_cell)) >= FEWEST_PEOPLE:
             shades = {
-                "label": _mean(metadata.labels(task), metadata, in_cell),
+                "label": _mean(labels, metadata, in_cell),
                 "female": _mean(female, metadata, in_cell),
             }
             cells.append({"x": x, "y": y, "people": people, **shades})
