@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 from sottovoce.client.folder import SiteFolder
@@ -12,11 +13,13 @@ from sottovoce.client.status import finite
 from sottovoce.corpora.cohort import Cohort
 from sottovoce.methods.build import build_learners
 from sottovoce.methods.task import labelled_tasks
-from sottovoce.privacy.budget import Filter, Group, Tally, epsilon_spent, is_exposed
-from sottovoce.privacy.statement import worst_epsilon
+from sottovoce.privacy.budget import Filter, Group, Tally, epsilon_spent, is_exposed, trusted_tally
+from sottovoce.privacy.masks import MOST_SITES
+from sottovoce.privacy.statement import assumption, worst_epsilon
 from sottovoce.protocol.messages import SiteCard
 from sottovoce.simulations.partition import partition
-from sottovoce.strategies.plan import charges_of, releases_of, study_tasks
+from sottovoce.strategies import aggregation_for
+from sottovoce.strategies.plan import charges_of, for_sites, study_tasks
 from sottovoce.study.schema import Study
 
 _VERSION = 1
@@ -63,17 +66,30 @@ def forecast(
     sampled = any(stage.sample_rate < 1 for stage in study.stages)
     if policies and sampled:
         assumptions.append("This study samples people, so its ledger is taken to be --accountant renyi.")
+    if study.privacy.shares_noise:  # its operator would pin the others
+        policies = [policy.model_copy(update={"peers": ("assumed",)}) for policy in policies]
     accounts += [_Account(p, Filter.renyi(p.cap) if sampled else Filter(), {}, False) for p in policies]
+    if study.privacy.shares_noise:
+        study = for_sites(study, _roster_size(study, accounts))
     charges, privacy = charges_of(study), study.privacy
     stages = _stages(study, [account.policy.card(study) for account in accounts])
     sites = [_site(study, account) for account in accounts]
     attended = privacy.max_sites_per_participant  # a site that plans alone still has partners
     worst = worst_epsilon([charges] * attended, privacy.delta, attended)
+    shared = {}
+    if privacy.shares_noise:
+        trusted = worst_epsilon([charges] * attended, privacy.delta, attended, trusted=True)
+        shared = {
+            "trusted_epsilon": None if is_exposed(charges) else trusted,
+            "assumption": assumption(privacy.colluders),
+            "largest_roster": privacy.largest_roster,
+        }
     return {
         "version": _VERSION,
         "study": study.name,
         "digest": study.digest(),
         "epsilon": None if is_exposed(charges) else worst,
+        **shared,
         "delta": privacy.delta,
         "max_sites_per_participant": privacy.max_sites_per_participant,
         "stages": stages,
@@ -83,6 +99,12 @@ def forecast(
     }
 
 
+def _roster_size(study: Study, accounts: Sequence[_Account]) -> int:
+    """A site that plans alone has its pinned peers for partners, unless the study says how many."""
+    peers = max((len(account.policy.peers) for account in accounts if account.real), default=0)
+    return max(len(accounts), study.privacy.largest_roster or min(peers + 1, MOST_SITES))
+
+
 def _stages(study: Study, cards: Sequence[SiteCard]) -> list[dict[str, Any]]:
     """Noise to signal is the norm of the noise in a stage's mean gradient, in clip norms.
 
@@ -90,8 +112,10 @@ def _stages(study: Study, cards: Sequence[SiteCard]) -> list[dict[str, Any]]:
     """
     stage_runs, stages = study.stage_runs(), []
     learners = build_learners(study, study_tasks(study, cards))
-    for stage_run, release in zip(stage_runs, releases_of(study), strict=False):
+    for part, stage_run in enumerate(stage_runs):
         learner = learners[stage_run.member]
+        aggregation = aggregation_for(study, part, partial(learner.shapes, stage_run.stage))
+        release = aggregation.release
         weights, trained = (
             learner.weights([stage_run.stage]),
             [learner.scales(stage_run.stage, c.tasks) for c in cards],
@@ -99,15 +123,16 @@ def _stages(study: Study, cards: Sequence[SiteCard]) -> list[dict[str, Any]]:
         variance = 0.0
         for name, weight in weights.items():
             if sizes := [card.size for card, scales in zip(cards, trained, strict=True) if name in scales]:
-                variance += weight.numel() * len(sizes) / sum(sizes) ** 2
-        noise = release.noise_multiplier / (release.sample_rate * math.sqrt(release.steps))
+                variance += (
+                    weight.numel() * (aggregation.noise_in_sum(len(sizes), len(cards)) / sum(sizes)) ** 2
+                )
         stages.append(
             {
                 "name": stage_run.stage.name
                 + (f", member {stage_run.member + 1}" if len(learners) > 1 else ""),
                 **asdict(release),
                 "weights": sum(weight.numel() for weight in weights.values()),
-                "noise_to_signal": noise * math.sqrt(variance),
+                "noise_to_signal": math.sqrt(variance / release.steps) / release.sample_rate,
             }
         )
     return stages
@@ -124,6 +149,13 @@ def _site(study: Study, account: _Account) -> dict[str, Any]:
         uncredited = meter.order is None and any(charge.sample_rate < 1 for charge in charges)
         cure = ". A gaussian ledger gives no credit for sampling: set sample_rate to 1" if uncredited else ""
         refusals.append(reason + cure)
+    trusted = {
+        f"trusted_{name}": finite(
+            epsilon_spent(trusted_tally(tally, policy.colluders), Group.TRAINING, policy.delta)
+        )
+        for name, tally in {"spent": account.tally, "epsilon": charges, "after": after}.items()
+        if study.privacy.shares_noise
+    }
     return {
         "name": policy.cohort,
         "size": policy.declared_size,
@@ -135,6 +167,7 @@ def _site(study: Study, account: _Account) -> dict[str, Any]:
         "after": finite(epsilon_spent(after, Group.TRAINING, policy.delta)),
         "share_after": finite(max(meter.share(after, group, policy.cap) for group in Group)),
         "room_after": finite(meter.room(after, Group.TRAINING, policy.cap)),
+        **trusted,
         "refusals": refusals,
     }
 

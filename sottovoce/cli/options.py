@@ -3,7 +3,7 @@
 import json
 from collections import deque
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from typer.core import TyperCommand
@@ -15,6 +15,13 @@ Corpora = Annotated[
 Sites = Annotated[int | None, typer.Option(help="Partition one corpus into this many simulated sites.")]
 Plugins = Annotated[
     list[Path] | None, typer.Option(help="A Python file of your own objectives, which is run first.")
+]
+Aggregation = Annotated[
+    Literal["local", "secure"] | None,
+    typer.Option(
+        case_sensitive=False,
+        help="local: each site adds the full noise. secure: the sites share it under masks. Default: local.",
+    ),
 ]
 TimeCorrections = Annotated[bool, typer.Option(help="Add the known offsets to DAIC-WOZ transcripts.")]
 

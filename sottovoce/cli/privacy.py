@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from sottovoce.cli.console import ConsoleProgress
+from sottovoce.cli.options import Aggregation
 from sottovoce.cli.site import room_text, spent_text
 
 if TYPE_CHECKING:
@@ -32,11 +33,12 @@ def plan(
     ] = None,
     sites: Annotated[int | None, typer.Option(help="Partition one corpus into this many sites.")] = None,
     epsilon: Annotated[float | None, typer.Option(help="Try another budget than the study's.")] = None,
+    aggregation: Aggregation = None,
     plugin: _Plugins = None,
     as_json: _Json = False,
 ) -> None:
     """Show a study's noise, its cost and whether it can learn, without spending anything."""
-    settings = _loaded(study, {"epsilon": epsilon, "sites": sites}, plugin)
+    settings = _loaded(study, {"epsilon": epsilon, "aggregation": aggregation, "sites": sites}, plugin)
 
     from sottovoce.client.folder import SiteFolder
     from sottovoce.corpora.read import read_corpora
@@ -76,7 +78,7 @@ def audit(study: _Study = None, plugin: _Plugins = None, as_json: _Json = False)
     raise typer.Exit(1 if failed else 0)
 
 
-def _loaded(study: str | None, flags: dict[str, float | None], plugins: list[Path] | None) -> "Study":
+def _loaded(study: str | None, flags: dict[str, object], plugins: list[Path] | None) -> "Study":
     from sottovoce.study.load import load_study
 
     load_study(study, flags)  # so that a typing mistake need not wait for torch to load
@@ -89,10 +91,16 @@ def _loaded(study: str | None, flags: dict[str, float | None], plugins: list[Pat
 
 
 def _described(found: dict[str, Any]) -> str:
-    sites = found["max_sites_per_participant"]
+    sites, shared = found["max_sites_per_participant"], "assumption" in found
+    both = f"trusted epsilon {spent_text(found['trusted_epsilon'])} and no-trust " if shared else ""
     lines = [
-        f"Study {found['study']}: epsilon {spent_text(found['epsilon'])} at delta {found['delta']:g}"
+        f"Study {found['study']}: {both}epsilon {spent_text(found['epsilon'])} at delta {found['delta']:g}"
         + (f" for someone at {sites} sites." if sites > 1 else " for each participant."),
+        *(
+            [f"Up to {found['largest_roster']} sites share the noise. {found['assumption']}"]
+            if shared
+            else []
+        ),
         "",
         f"{'Stage':<24}{'rounds':>8}{'sampled':>9}{'noise':>9}{'weights':>10}{'noise/signal':>14}",
     ]
@@ -106,5 +114,11 @@ def _described(found: dict[str, Any]) -> str:
         spent, cost, after = (spent_text(site[key]) for key in ("spent", "epsilon", "after"))
         room = "refused" if site["refusals"] else room_text(site["room_after"])
         lines.append(f"{site['name']:<24}{site['size']:>8,}{spent:>11}{cost:>12}{after:>11}{room:>12}")
-    lines += ["", "Room is the epsilon of the largest study that would still fit. Nothing was spent."]
+        if shared:
+            spent, cost, after = (spent_text(site[f"trusted_{key}"]) for key in ("spent", "epsilon", "after"))
+            lines.append(f"{'  trusted':<32}{spent:>11}{cost:>12}{after:>11}")
+    lines += [
+        "",
+        "Room is the epsilon of the largest study with local noise that would still fit. Nothing was spent.",
+    ]
     return "\n".join(lines + found["assumptions"])

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from sottovoce.cli.console import ConsoleProgress
-from sottovoce.cli.options import Corpora, Plugins, Sites, TimeCorrections
+from sottovoce.cli.options import Aggregation, Corpora, Plugins, Sites, TimeCorrections
 
 
 def simulate(
@@ -18,6 +18,7 @@ def simulate(
     epsilon: Annotated[
         float | None, typer.Option(help="The privacy budget of each site; inf turns DP off. Default: 3.")
     ] = None,
+    aggregation: Aggregation = None,
     holdout: Annotated[
         float | None,
         typer.Option(help="The share of people kept for evaluation. Default: the official split, else 0.2."),
@@ -55,7 +56,7 @@ def simulate(
     from sottovoce.runtime.bundle import MODEL
     from sottovoce.study.load import load_study
 
-    flags = {"sites": sites, "epsilon": epsilon, "holdout": holdout, "seed": seed}
+    flags = {"sites": sites, "epsilon": epsilon, "aggregation": aggregation, "holdout": holdout, "seed": seed}
     load_study(study, flags)  # so that a typing mistake need not wait for torch to load
     folder = choose_folder(out, overwrite=overwrite)
 

@@ -35,10 +35,11 @@ def client_app(site_of: Callable[[Context], "Site"], *, mods: Sequence[Mod] = ()
     @app.query()
     def declare(message: Message, context: Context) -> Message:
         def content() -> RecordDict:
-            card = site_of(context).declare()
-            return RecordDict(
-                {CONSTANTS: ConfigRecord({"name": card.name, "size": card.size, "tasks": list(card.tasks)})}
-            )
+            card = (site := site_of(context)).declare()
+            declared = ConfigRecord({"name": card.name, "size": card.size, "tasks": list(card.tasks)})
+            if keys := site.keys():
+                declared["key"], declared["peers"] = keys.key, list(keys.peers)
+            return RecordDict({CONSTANTS: declared})
 
         return _reply(message, content)
 
@@ -50,6 +51,7 @@ def client_app(site_of: Callable[[Context], "Site"], *, mods: Sequence[Mod] = ()
                 stage_run=_constant(message, "leg", int),
                 round=_constant(message, "round", int),
                 weights=_weights(message),
+                roster=_roster(message),
             )
             return _record(site_of(context).answer(request))
 
@@ -94,6 +96,13 @@ def _constant(message: Message, name: str, kind: type[Constant]) -> Constant:
     if isinstance(value, bool) or not isinstance(value, kind):
         raise RefusedError(Refusal.MALFORMED, f"The request is malformed: it has no usable {name}.")
     return value
+
+
+def _roster(message: Message) -> tuple[str, ...]:
+    keys = message.content.config_records[CONSTANTS].get("roster", [])
+    if not (isinstance(keys, list) and all(isinstance(key, str) for key in keys)):
+        raise RefusedError(Refusal.MALFORMED, "The request is malformed: it has no usable roster.")
+    return tuple(map(str, keys))
 
 
 def _weights(message: Message) -> Arrays:

@@ -102,13 +102,13 @@ class Gradients:
         weights = self._learners[stage_run.member].weights(self.study.stages_of(stage_run.member))
         return {name: tuple(weight.shape) for name, weight in weights.items()}
 
+    def trains(self, stage_run: StageRun, tasks: Sequence[str] | None) -> Shapes:
+        """Return the tensors that a site with these tasks trains, in the order of its sum."""
+        return self._learners[stage_run.member].shapes(stage_run.stage, tasks)
+
     def sent(self, stage_run: StageRun) -> Shapes:
-        """Return the names and shapes of the gradients that this site sends, in the order of the sum."""
-        shapes = self.received(stage_run)
-        return {
-            name: shapes[name]
-            for name in self._learners[stage_run.member].scales(stage_run.stage, self.card.tasks)
-        }
+        """Return those of this site."""
+        return self.trains(stage_run, self.card.tasks)
 
     def clipped_sum(
         self, stage_run: StageRun, round_number: int, weights: Arrays, chosen: Sequence[int], key: bytes

@@ -1,6 +1,7 @@
 """What a site allows. It is the site's own file, and nothing in a request or a study can change it."""
 
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from difflib import get_close_matches
@@ -12,15 +13,18 @@ from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, field
 
 from sottovoce.errors import SottovoceError
 from sottovoce.privacy.budget import Cap
+from sottovoce.privacy.masks import MOST_SITES, key_fault
 from sottovoce.protocol.messages import SiteCard
 from sottovoce.stored import require_version
 from sottovoce.study.document import Document, read_document
 from sottovoce.study.faults import SettingError, unknown, validated
-from sottovoce.study.schema import MAX_EPSILON, MIN_EPSILON, Study
+from sottovoce.study.schema import MAX_EPSILON, MIN_EPSILON, PrivacySettings, Study
 from sottovoce.study.section import Number, Section, Whole, added
 from sottovoce.tasks import TASKS, DataSpec
 
-POLICY_VERSION = 1
+POLICY_VERSION = 2  # a policy stays at 1, which refuses shared noise, until a peer is pinned
+_SHARING = ("peers", "colluders", "trusted_lifetime_epsilon")
+_MOST_PEERS = 1000
 _COMMENTS = {
     "cohort": "The name on the ledger, and the one that the coordinator sees.",
     "declared_size": "Roughly how many people train. It is public, so give a round number.",
@@ -31,6 +35,9 @@ _COMMENTS = {
     "minimum_cohort": "With fewer training participants than this, the site takes no part.",
     "max_sites_per_participant": "How many sites of the federation one of your participants may attend.",
     "test_data": "Only if nobody real is in this cohort: it allows studies with no noise or with a seed.",
+    "trusted_lifetime_epsilon": "The cap on the trusted epsilon. lifetime_epsilon caps the no-trust one.",
+    "colluders": "A study that shares the noise must allow for at least this many colluding sites.",
+    "peers": "The sites that this one may share the noise with. Take each key from its operator directly.",
 }
 
 
@@ -48,7 +55,7 @@ Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
 class Policy(Section):
     """A site's rules for one cohort; ``docs/site.md`` explains each."""
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 1
     cohort: str = Field(min_length=1)
     declared_size: Whole = Field(ge=1, le=10**7)
     tasks: Names = TASKS
@@ -59,6 +66,9 @@ class Policy(Section):
     minimum_cohort: Whole = Field(default=10, ge=1)
     max_sites_per_participant: Whole = Field(default=1, ge=1, le=20)
     test_data: bool = False
+    trusted_lifetime_epsilon: Number | None = added(None, ge=MIN_EPSILON, le=MAX_EPSILON)
+    colluders: Whole = added(1, ge=1, le=MOST_SITES - 2)
+    peers: Names = added((), max_length=_MOST_PEERS)  # each is NAME=KEY
 
     @field_validator("cohort", mode="before")
     @classmethod
@@ -86,12 +96,34 @@ class Policy(Section):
                 raise unknown(("tasks",), "task", TASKS, task)
         if "any" in self.objectives and len(self.objectives) > 1:
             raise SettingError(("objectives",), "objectives has both any and names. Keep one or the other.")
+        for key in _SHARING:
+            if self.version < POLICY_VERSION and key in self.model_fields_set:
+                raise SettingError(
+                    (key,), f"{key} is for shared noise, which needs version: {POLICY_VERSION}."
+                )
+        if key_fault(self.pinned):
+            index = next(n for n in range(len(self.peers)) if key_fault(self.pinned[: n + 1]))
+            fault = f"peers cannot be used: {key_fault(self.pinned[: index + 1])}."
+            raise SettingError(
+                ("peers", index), f"{fault} Give each site's line from sottovoce site key, once."
+            )
         return self
+
+    @property
+    def pinned(self) -> tuple[str, ...]:
+        """The public keys of the peers."""
+        return tuple(peer.rpartition("=")[2].strip() for peer in self.peers)
 
     @property
     def cap(self) -> Cap:
         """The limit that the ledger holds each charge to."""
-        return Cap(epsilon=self.lifetime_epsilon, delta=self.delta, test_data=self.test_data)
+        return Cap(
+            epsilon=self.lifetime_epsilon,
+            delta=self.delta,
+            test_data=self.test_data,
+            trusted_epsilon=self.trusted_lifetime_epsilon,
+            colluders=self.colluders,
+        )
 
     def card(self, study: Study) -> SiteCard:
         """Return what the site tells a coordinator."""
@@ -130,6 +162,18 @@ class Policy(Section):
             found.append(
                 f"its max_sites_per_participant is under the site's {self.max_sites_per_participant}"
             )
+        return found + (self._objections_to_sharing(privacy) if privacy.shares_noise else [])
+
+    def _objections_to_sharing(self, privacy: PrivacySettings) -> list[str]:
+        found = []
+        if not self.peers:
+            found.append("it shares the noise among sites, and no peer is pinned with sottovoce site pin")
+        if privacy.colluders < self.colluders:
+            found.append(
+                f"it allows for {privacy.colluders} colluding, and the site asks for {self.colluders}"
+            )
+        if privacy.largest_roster is None:
+            found.append("it shares the noise, and states no largest_roster")
         return found
 
 
@@ -157,12 +201,27 @@ def checked_policy(settings: dict[str, Any]) -> Policy:
 
 def policy_yaml(policy: Policy) -> str:
     """Write out every rule with its meaning, so that the file holds whatever the defaults become."""
-    parts = []
-    for key, value in policy.model_dump().items():
-        flow = None if isinstance(value, tuple) else False
-        line = yaml.safe_dump({key: value}, default_flow_style=flow, allow_unicode=True, width=1000)
-        parts.append(f"\n# {_COMMENTS[key]}\n{line}" if key in _COMMENTS else line)
-    return "".join(parts)
+    return "".join(_commented(key, value) for key, value in policy.model_dump().items())
+
+
+def edited(text: str, changes: Mapping[str, object]) -> str:
+    """Return a policy's text with these rules set, and every other line and comment as it was."""
+    root, missing = yaml.compose(text, yaml.SafeLoader), dict(changes)
+    for name, node in reversed(root.value if root else []):
+        if (key := "_".join(name.value.lower().replace("-", " ").split())) in missing:
+            # A list with a dash before each item ends only where the next rule starts, after its comment.
+            last = node.value[-1] if isinstance(node, yaml.SequenceNode) and not node.flow_style else node
+            text = text[: name.start_mark.index] + _rule(key, missing.pop(key)) + text[last.end_mark.index :]
+    return text.rstrip() + "\n" + "".join(_commented(key, value) for key, value in missing.items())
+
+
+def _commented(key: str, value: object) -> str:
+    return (f"\n# {_COMMENTS[key]}\n" if key in _COMMENTS else "") + f"{_rule(key, value)}\n"
+
+
+def _rule(key: str, value: object) -> str:
+    flow = None if isinstance(value, tuple) and key != "peers" else False
+    return yaml.safe_dump({key: value}, default_flow_style=flow, allow_unicode=True, width=1000).rstrip()
 
 
 def _document(path: Path) -> Document:

@@ -17,6 +17,7 @@ from sottovoce.client.gradients import Gradients, People
 from sottovoce.client.policy import Policy
 from sottovoce.client.scoring import Scoring, exact_results, summed_histograms
 from sottovoce.privacy.ledger import OverBudgetError, ReplyLostError
+from sottovoce.privacy.masks import Masks, context_of, public_key, roster_fault
 from sottovoce.privacy.randomness import Randomness, SeededRandomness
 from sottovoce.protocol.messages import (
     Arrays,
@@ -27,6 +28,7 @@ from sottovoce.protocol.messages import (
     RoundRequest,
     Shapes,
     SiteCard,
+    SiteKeys,
     array_fault,
     packed,
     unflattened,
@@ -34,6 +36,7 @@ from sottovoce.protocol.messages import (
 )
 from sottovoce.protocol.sites import printable
 from sottovoce.strategies import aggregation_for
+from sottovoce.strategies.aggregation import Aggregation
 from sottovoce.strategies.plan import charges_of, histogram_mechanism, histogram_parts, mechanism_for
 from sottovoce.study.schema import Study
 
@@ -84,20 +87,26 @@ class Site:
         refuse_outside_policy(self.folder.policy(), self._study)
         return self.card
 
+    def keys(self) -> SiteKeys | None:
+        """Return the site's public key and those that it has pinned, if the study masks its sums."""
+        if not self._study.privacy.shares_noise:
+            return None
+        return SiteKeys(key=public_key(self.folder.ledger.mask_key()), peers=self.folder.policy().pinned)
+
     def answer(self, request: RoundRequest) -> Arrays:
-        """Return one noised mean gradient, or raise ``RefusedError`` before any data is touched."""
+        """Return one round's noised reply, or raise ``RefusedError`` before any data is touched."""
         self._check_study(request.study)
-        stage_run = (
-            self._stage_runs[request.stage_run] if request.stage_run in range(len(self._stage_runs)) else None
-        )
-        if not (
-            stage_run and request.round in range(stage_run.stage.rounds) and self._gradients.sent(stage_run)
-        ):
-            raise RefusedError(Refusal.MALFORMED, "The study has no such round for this site.")
+        part, no_round = request.stage_run, "The study has no such round for this site."
+        if part not in range(len(self._stage_runs)):
+            raise RefusedError(Refusal.MALFORMED, no_round)
+        stage_run = self._stage_runs[part]
+        aggregation = aggregation_for(self._study, part, partial(self._gradients.trains, stage_run))
+        if not (request.round in range(stage_run.stage.rounds) and (shapes := aggregation.sent(self.card))):
+            raise RefusedError(Refusal.MALFORMED, no_round)
         _check_weights(request.weights, self._gradients.received(stage_run))
-        return self._release(
-            request.stage_run, request.round, request.weights, lambda rng: self._step(request, rng)
-        )
+        masks = self._masks(request, shapes) if self._study.privacy.shares_noise else None
+        asked = masks.context.hex() if masks else self._asked(request.weights)
+        return self._release(part, request.round, asked, partial(self._step, request, aggregation, masks))
 
     def evaluate(self, request: EvaluationRequest) -> Arrays:
         """Return a noised histogram for each of the site's tasks, charged to the people who are in it."""
@@ -108,7 +117,9 @@ class Site:
                 Refusal.MALFORMED, f"The study has no private {request.purpose} for this site."
             )
         _check_weights(request.weights, scoring.received(request.purpose))
-        return self._release(part, 0, request.weights, partial(self._histograms, scoring, request))
+        return self._release(
+            part, 0, self._asked(request.weights), partial(self._histograms, scoring, request)
+        )
 
     def _check_study(self, digest: str) -> None:
         if digest != self._digest:
@@ -116,16 +127,33 @@ class Site:
                 Refusal.OTHER_STUDY, f"The request is not for the study {printable(self._study.name)}."
             )
 
-    def _release(
-        self, part: int, number: int, weights: Arrays, compute: Callable[[Randomness], Arrays]
-    ) -> Arrays:
+    def _masks(self, request: RoundRequest, shapes: Shapes) -> Masks:
+        private, largest = self.folder.ledger.mask_key(), self._study.privacy.largest_roster or 0
+        if fault := roster_fault(request.roster, public_key(private), self.folder.policy().pinned, largest):
+            raise RefusedError(Refusal.BAD_ROSTER, f"The round's roster cannot be used: {fault}.")
+        context = context_of(
+            study=self._digest,
+            stage_run=request.stage_run,
+            round_number=request.round,
+            roster=request.roster,
+            tasks=self._tasks,
+            shapes=shapes,
+            weights=request.weights,
+        )
+        return Masks(private=private, roster=request.roster, context=context)
+
+    def _asked(self, weights: Arrays) -> str:
+        """A stored reply is found by this hash, so its text is spelt out as the first release had it."""
+        card = f"SiteCard(name={self.card.name!r}, size={self.card.size}, tasks={self.card.tasks})"
+        return _hashed(f"{self._tasks} {card}", weights)
+
+    def _release(self, part: int, number: int, asked: str, compute: Callable[[Randomness], Arrays]) -> Arrays:
+        """Compute each round once, ever. ``asked`` is a hash of the rest of the request."""
         policy, (charge, planned) = self.folder.policy(), self._plan[part]
         if objections := policy.objections(self._study, self.card):
             raise RefusedError(Refusal.OUTSIDE_POLICY, f"The policy now forbids it: {'; '.join(objections)}.")
         round_ = _hashed(f"{self._digest} {part} {number}", {})
-        # A stored reply is found by this text, so it is spelt out as the first release had it.
-        card = f"SiteCard(name={self.card.name!r}, size={self.card.size}, tasks={self.card.tasks})"
-        request = round_ + _hashed(f"{self._tasks} {card}", weights)
+        request = round_ + asked
         try:
             receipt = self.folder.ledger.charge(request, charge, planned=planned, cap=policy.cap, once=round_)
         except OverBudgetError as error:
@@ -161,13 +189,14 @@ class Site:
         seed = self._study.seed
         return Randomness() if seed is None else SeededRandomness(seed, f"{self.card.name} {part} {number}")
 
-    def _step(self, request: RoundRequest, randomness: Randomness) -> Arrays:
+    def _step(
+        self, request: RoundRequest, aggregation: Aggregation, masks: Masks | None, randomness: Randomness
+    ) -> Arrays:
         stage_run, key = self._stage_runs[request.stage_run], randomness.take(32)
-        aggregation = aggregation_for(self._study, request.stage_run)
         mechanism = mechanism_for(stage_run.stage, aggregation.release, self.card)
         chosen = mechanism.sample(self._gradients.people, randomness).tolist()
-        total, shapes = self._clipped_sum(request, chosen, key), self._gradients.sent(stage_run)
-        return aggregation.reply(total, self.card, shapes, randomness)
+        total = self._clipped_sum(request, chosen, key) if self._gradients.sent(stage_run) else torch.zeros(0)
+        return aggregation.reply(total, self.card, randomness, masks)
 
     def _clipped_sum(self, request: RoundRequest, chosen: list[int], key: bytes) -> torch.Tensor:
         """Someone whose gradient raises an error adds zero, since a refusal would show that they are here."""

@@ -115,9 +115,9 @@ class Runner:
                 metadata=dataset.metadata, outputs=outputs, split=split, embeddings=self._baselines.embeddings
             )
         sites = training_sites(study, self._sites, fold)
-        trained, _ = train(
-            study, [pooled(study, sites)] if variant.entry.pooled else sites, self._cache, self._progress
-        )
+        if variant.entry.pooled:
+            study, sites = study.with_privacy(aggregation="local"), [pooled(study, sites)]
+        trained, _ = train(study, sites, self._cache, self._progress)
         scorer = device_scorer(study, trained.speech)
         outputs = dataset.outputs(scorer, dataset.everyone)
         embeddings = dataset.embeddings(scorer.members[0].encode, dataset.everyone)

@@ -22,10 +22,11 @@ from sottovoce.evaluation.estimates import Estimate
 from sottovoce.evaluation.metadata import visits_of
 from sottovoce.evaluation.metrics import class_of
 from sottovoce.methods.build import build_learner
-from sottovoce.privacy.accounting import Release, epsilon_of
+from sottovoce.privacy.budget import Charge, Group, epsilon_spent, trusted_tally
+from sottovoce.privacy.statement import assumption
 from sottovoce.progress import Progress, Recorder
 from sottovoce.simulations.partition import Silo, partition, refuse_unfit, shuffled
-from sottovoce.strategies.plan import releases_of
+from sottovoce.strategies.plan import charges_of, for_sites
 from sottovoce.study.schema import Study
 from sottovoce.tasks import Task
 
@@ -86,40 +87,55 @@ def _later_visits(people: Sequence[Participant]) -> Fold:
     return later
 
 
-def cost_of(variants: Sequence[Variant], runs_each: int) -> dict[str, Any]:
+def cost_of(variants: Sequence[Variant], runs_each: int, cohorts: Sequence[Cohort] = ()) -> dict[str, Any]:
     """Return the cost to someone who trains in ``runs_each`` runs of every variant.
 
     ``epsilon`` is for the variants with DP alone. Any other variant makes the whole cost unbounded.
     """
-    studies = [variant.study for variant in variants if variant.study and variant.is_private]
-    steps: Counter[Release] = Counter()
+    studies = [_as_run(v.study, v.entry.pooled, cohorts) for v in variants if v.study and v.is_private]
+    alone: Counter[Charge] = Counter()
+    trusted: Counter[Charge] = Counter()
     for study in studies:
-        for release in releases_of(study):
-            repeats = runs_each * study.privacy.max_sites_per_participant
-            steps[replace(release, steps=1)] += release.steps * repeats
+        sites = study.privacy.max_sites_per_participant
+        runs = {replace(c, study="", name=""): steps * runs_each for c, steps in charges_of(study).items()}
+        alone.update({charge: steps * sites for charge, steps in runs.items()})
+        trusted.update(trusted_tally(runs, sites=sites))
     delta = min((study.privacy.delta for study in studies), default=None)
-    epsilon = epsilon_of([replace(kind, steps=n) for kind, n in steps.items()], delta) if delta else None
-    cost = {
-        "epsilon": epsilon,
+    cost: dict[str, Any] = {
+        "epsilon": epsilon_spent(alone, Group.TRAINING, delta) if delta else None,
         "delta": delta,
         "private_runs": len(studies) * runs_each,
         "runs_without_dp": (len(variants) - len(studies)) * runs_each,
     }
+    if delta and (colluders := [charge.colluders for charge in alone if charge.colluders]):
+        cost["trusted_epsilon"] = epsilon_spent(trusted, Group.TRAINING, delta)
+        cost["assumption"] = assumption(min(colluders))
     return cost | {"summary": _summary(cost)}
 
 
+def _as_run(study: Study, pooled: bool, cohorts: Sequence[Cohort]) -> Study:
+    if pooled or not study.privacy.shares_noise:
+        return study.with_privacy(aggregation="local")
+    return for_sites(study, len(partition(cohorts, study)))
+
+
 def _summary(cost: dict[str, Any]) -> str:
-    parts = []
+    parts, assumed = [], f" {cost['assumption']}" if "assumption" in cost else ""
     if cost["private_runs"]:
+        epsilon = f"epsilon {math.ceil(cost['epsilon'] * 10) / 10:g}"
+        if assumed:
+            epsilon = (
+                f"trusted epsilon {math.ceil(cost['trusted_epsilon'] * 10) / 10:g} and no-trust {epsilon}"
+            )
         parts.append(
-            f"the runs with DP would cost epsilon {math.ceil(cost['epsilon'] * 10) / 10:g} together, "
+            f"the runs with DP would cost {epsilon} together, "
             f"at delta {cost['delta']:g} (one person is in {cost['private_runs']} of them)"
         )
     if cost["runs_without_dp"]:
         parts.append("the runs without DP would make the cost unbounded")
     return (
-        f"On real patients, {', and '.join(parts)}. The exact figures of the table have no guarantee at all. "
-        "Compare on public or synthetic data."
+        f"On real patients, {', and '.join(parts)}.{assumed} "
+        "The exact figures of the table have no guarantee at all. Compare on public or synthetic data."
     )
 
 
@@ -141,7 +157,7 @@ class Sweep:
         self.folds = folds_of(comparison, partition(cohorts, comparison.base))
         people = [(p.id, r.source) for cohort in cohorts for p in cohort.participants for r in p.recordings]
         trained_in = max(sum(recording not in fold for fold in self.folds) for recording in people)
-        self.cost = cost_of(comparison.variants, trained_in)
+        self.cost = cost_of(comparison.variants, trained_in, cohorts)
 
     def run(self, store: RunStore, plugins: str = "") -> dict[str, Any]:
         """Return the report. Runs that ``store`` holds, made with the same ``plugins``, are not repeated."""

@@ -14,7 +14,7 @@ from sottovoce.methods.objective import Objective, Person
 from sottovoce.models.quantize import rounded_weight
 from sottovoce.models.voice import VoiceModel
 from sottovoce.privacy.step import PersonLoss, Tensors, Trunk
-from sottovoce.protocol.messages import Arrays
+from sottovoce.protocol.messages import Arrays, Shapes
 from sottovoce.runtime.codes import STATE_VALUES
 from sottovoce.study.schema import Stage
 from sottovoce.tasks import TASKS
@@ -63,6 +63,10 @@ class Learner(nn.Module):
             for name in self._parameters_by_name
             if (scale := wanted.get(block_of(name))) and not (others and _task_of(name) in others)
         }
+
+    def shapes(self, stage: Stage, tasks: Sequence[str] | None = None) -> Shapes:
+        """Return the shapes of those parameters, in the same order."""
+        return {name: tuple(self._parameters_by_name[name].shape) for name in self.scales(stage, tasks)}
 
     def weights(self, stages: Sequence[Stage]) -> Tensors:
         """Return every parameter that any of these stages trains. These are all that ever travel."""

@@ -9,7 +9,7 @@ participant.
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cache
 
@@ -30,7 +30,11 @@ class Group(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class Charge:
-    """One release, of one part of one study."""
+    """One release, of one part of one study.
+
+    ``noise_multiplier`` is the least noise that the site itself adds. Where the sites share the noise, their
+    sum has ``trusted_noise_multiplier`` as long as at most ``colluders`` other sites give theirs away.
+    """
 
     study: str  # its digest
     name: str
@@ -39,6 +43,8 @@ class Charge:
     noise_multiplier: float
     sample_rate: float
     seeded: bool
+    colluders: int | None = None
+    trusted_noise_multiplier: float | None = None
 
     @property
     def private(self) -> bool:
@@ -51,11 +57,25 @@ Tally = Mapping[Charge, int]  # how many times each was charged
 
 @dataclass(frozen=True, kw_only=True)
 class Cap:
-    """The most that a cohort may ever spend. Test data may also be released with no guarantee."""
+    """The most that a cohort may ever spend. Test data may also be released with no guarantee.
+
+    ``epsilon`` caps the total that needs no trust. ``trusted_epsilon`` caps the total that holds against the
+    coordinator and up to ``colluders`` other sites.
+    """
 
     epsilon: float
     delta: float
     test_data: bool = False
+    trusted_epsilon: float | None = None
+    colluders: int = 1
+
+    def totals(self, tally: Tally) -> dict[str, tuple[Tally, "Cap"]]:
+        """Return, under the name of each cap, the charges as it counts them and the cap by itself."""
+        totals = {"lifetime epsilon": (tally, self)}
+        if self.trusted_epsilon is not None:
+            trusted = replace(self, epsilon=self.trusted_epsilon)
+            totals["trusted lifetime epsilon"] = (trusted_tally(tally, self.colluders), trusted)
+        return totals
 
 
 @dataclass(frozen=True)
@@ -85,7 +105,10 @@ class Filter:
         return 0.0 if not cost else cost / capacity if capacity > 0 else math.inf
 
     def room(self, tally: Tally, group: Group, cap: Cap) -> float:
-        """Return the epsilon of the largest study without sampling that a group can still afford."""
+        """Return the epsilon of the largest study with local noise and no sampling that still fits."""
+        return min(self._room(charges, group, limit) for charges, limit in cap.totals(tally).values())
+
+    def _room(self, tally: Tally, group: Group, cap: Cap) -> float:
         left = self._capacity(cap) - self._cost(tally, group)
         if left <= 0 or (is_exposed(tally) and not cap.test_data):
             return 0.0
@@ -98,11 +121,10 @@ class Filter:
         if is_exposed(after) and not cap.test_data:
             return "a release with no noise, or with seeded noise, uses up a cohort's whole budget"
         for group in sorted({charge.group for charge in more}):
-            if self.share(after, group, cap) > 1:
-                people = group.replace("_", "-")
-                return (
-                    f"it would take the {people} participants past their lifetime epsilon of {cap.epsilon:g}"
-                )
+            for name, (charges, limit) in cap.totals(after).items():
+                if self.share(charges, group, limit) > 1:
+                    people = group.replace("_", "-")
+                    return f"it would take the {people} participants past their {name} of {limit.epsilon:g}"
         return None
 
     def _cost(self, tally: Tally, group: Group) -> float:
@@ -124,6 +146,28 @@ class Filter:
 def is_exposed(tally: Tally) -> bool:
     """Say whether anything was released with no guarantee."""
     return not all(charge.private for charge in tally)
+
+
+def shares_noise(tally: Tally) -> bool:
+    """Say whether any release relied on other sites' noise."""
+    return any(charge.colluders for charge in tally)
+
+
+def trusted_tally(tally: Tally, colluders: int = 1, sites: int = 1) -> Counter[Charge]:
+    """Return the charges as they count against a coordinator with so many colluding sites.
+
+    A charge that allowed for fewer colluders counts with the site's noise alone. Someone at several such
+    ``sites`` is in each local release once for each, but moves one shared sum that many times as far.
+    """
+    counted: Counter[Charge] = Counter()
+    for charge, steps in tally.items():
+        if not (charge.trusted_noise_multiplier and (charge.colluders or 0) >= colluders):
+            counted[charge] += steps * sites
+        elif sites:
+            rate = 1 - (1 - charge.sample_rate) ** sites if sites > 1 else charge.sample_rate
+            noise = charge.trusted_noise_multiplier / sites
+            counted[replace(charge, noise_multiplier=noise, sample_rate=rate)] += steps
+    return +counted
 
 
 def releases_in(tally: Tally, group: Group) -> tuple[Release, ...]:

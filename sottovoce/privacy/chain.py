@@ -10,7 +10,7 @@ from typing import NamedTuple
 from sottovoce.privacy.budget import Charge, Group
 from sottovoce.privacy.events import link
 
-LEDGER_VERSION = 1
+LOCAL_VERSION, LEDGER_VERSION = 1, 2  # a ledger stays at the first until a charge shares its noise
 
 
 class BrokenChainError(Exception):
@@ -59,7 +59,10 @@ class Book:
 
     def following(self, event: Event, time: str, request: str = "") -> Entry:
         """Return the entry that would record this event next."""
-        text = json.dumps({"kind": _KINDS[type(event)], **asdict(event)}, allow_nan=False)
+        fields = asdict(event)
+        if isinstance(event, Charge):  # one with local noise reads as in version 1
+            fields = {name: value for name, value in fields.items() if value is not None}
+        text = json.dumps({"kind": _KINDS[type(event)], **fields}, allow_nan=False)
         number = self.entries + 1
         return Entry(number, time, request, text, link(self.head, number, time, request, text))
 

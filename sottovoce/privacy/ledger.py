@@ -19,10 +19,13 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
 from sottovoce.errors import SottovoceError
 from sottovoce.privacy.budget import Cap, Charge, Filter, Group
 from sottovoce.privacy.chain import (
     LEDGER_VERSION,
+    LOCAL_VERSION,
     Book,
     BrokenChainError,
     Entry,
@@ -42,7 +45,7 @@ _TABLES = (
     "CREATE TABLE entries (number INTEGER PRIMARY KEY, time TEXT, request TEXT, event TEXT, hash TEXT)",
     "CREATE TABLE replies (number INTEGER PRIMARY KEY, request TEXT, study TEXT, digest TEXT, reply BLOB)",
     "CREATE TABLE secret (key BLOB)",
-    f"PRAGMA user_version = {LEDGER_VERSION}",
+    f"PRAGMA user_version = {LOCAL_VERSION}",
 )
 
 
@@ -132,6 +135,8 @@ class Ledger:
                     )
                 if reason := self.meter.refusal(book.tally, {charge: 1}, cap):
                     raise OverBudgetError(reason)
+                if charge.colluders:
+                    database.execute(f"PRAGMA user_version = {LEDGER_VERSION}")
                 self._append(database, charge, request)
             return Receipt(
                 number=book.entries,
@@ -172,6 +177,10 @@ class Ledger:
         """Return a participant's group. It never changes, and depends on nobody else."""
         draw = int.from_bytes(self._keyed("group", participant)[:6]) / 2**48
         return Group.HELD_OUT if draw < self.opening.holdout else Group.TRAINING
+
+    def mask_key(self) -> X25519PrivateKey:
+        """Return this ledger's key for secure aggregation. It comes from the secret that no other has."""
+        return X25519PrivateKey.from_private_bytes(self._keyed("x25519", ""))
 
     def _keyed(self, purpose: str, participant: str) -> bytes:
         return hmac.digest(self._key, f"{purpose} {participant}".encode(errors="surrogatepass"), "sha256")

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from sottovoce.privacy.accounting import ACCOUNTANT, Release, epsilon_of
-from sottovoce.privacy.budget import Group, Tally, releases_in
+from sottovoce.privacy.budget import Charge, Group, Tally, releases_in, trusted_tally
 
 _SEVERAL_SITES = (
     "Someone who is at more sites than the study declares, or under two ids at one, is protected less."
@@ -16,6 +16,11 @@ _NEVER_COVERED = (
     "What a score or state code reveals about whoever is speaking. That is measured, never proved.",
     "Whether a site takes part at all, which it may decide by looking at its data.",
     "The feature cache, which is as sensitive as the recordings, and the time that a site takes to reply.",
+)
+_SHARED_NOISE = (
+    "Nothing proves that the other sites add their share of the noise, or keep their keys safe. Each that "
+    "does not counts as colluding. The no-trust epsilon holds whatever they do.",
+    "Under its masks, one site can shift the model without being noticed.",
 )
 
 
@@ -61,16 +66,32 @@ def statement(
 ) -> dict[str, Any]:
     """Return the statement as JSON data, from the most that each site has spent. It has no private value.
 
-    Epsilon is ``None`` where there is no guarantee.
+    ``epsilon`` needs no trust, and is ``None`` where there is no guarantee. Where the sites share the noise,
+    ``trusted_epsilon`` and its ``assumption`` stand beside it.
     """
     worst = worst_epsilon(list(spent.values()), delta, sites_per_participant)
     guaranteed = math.isfinite(worst) and not seeded
     where = "one site" if sites_per_participant == 1 else f"up to {sites_per_participant} sites"
+    colluders = min((c.colluders for tally in spent.values() for c in tally if c.colluders), default=None)
+    figures = f"epsilon {_rounded_up(worst)}, delta {delta:g}, {setting.scope}."
+    shared: dict[str, Any] = {}
+    if colluders:
+        trusted = worst_epsilon(list(spent.values()), delta, sites_per_participant, trusted=True)
+        figures = (
+            f"trusted epsilon {_rounded_up(trusted)} and no-trust {figures} {assumption(colluders)} "
+            "The no-trust epsilon needs only the participant's own site to be honest."
+        )
+        shared = {
+            "trusted_epsilon": trusted if guaranteed else None,
+            "assumption": assumption(colluders),
+            "colluders": colluders,
+            "trusted": "For the no-trust epsilon, only the participant's own site. "
+            f"{assumption(colluders)} The coordinator need not be trusted for either.",
+            "not_covered": [*setting.not_covered, *_SHARED_NOISE],
+        }
     return {
         "guarantee": guaranteed,
-        "summary": _summary(
-            worst, delta, seeded, where if sites_per_participant > 1 else None, setting.scope
-        ),
+        "summary": _summary(worst, seeded, where if sites_per_participant > 1 else None, figures),
         "epsilon": worst if guaranteed else None,
         "delta": delta,
         "ledger": setting.ledger,
@@ -83,14 +104,20 @@ def statement(
         "not_covered": list(setting.not_covered),
         "sites": [
             {"name": name, "delta": delta, "guarantee": guaranteed}
-            | _spend(tally, Group.TRAINING, delta)
-            | {"held_out": _spend(tally, Group.HELD_OUT, delta)}
+            | spend_of(tally, Group.TRAINING, delta, colluders)
+            | {"held_out": spend_of(tally, Group.HELD_OUT, delta, colluders)}
             for name, tally in spent.items()
         ],
-    }
+    } | shared
 
 
-def worst_epsilon(sites: Sequence[Tally], delta: float, attended: int) -> float:
+def assumption(colluders: int) -> str:
+    """Return the sentence that must stand beside any trusted epsilon."""
+    sites = "1 other site colludes" if colluders == 1 else f"{colluders} other sites collude"
+    return f"The trusted epsilon assumes that at most {sites} with the coordinator."
+
+
+def worst_epsilon(sites: Sequence[Tally], delta: float, attended: int, *, trusted: bool = False) -> float:
     """Return a bound for someone at this many of the sites, who at each is either trained on or held out.
 
     Sites compose in parallel for everyone else, and in sequence for this person.
@@ -98,20 +125,36 @@ def worst_epsilon(sites: Sequence[Tally], delta: float, attended: int) -> float:
     attended = min(attended, len(sites))
     return max(
         epsilon_of(
-            _heaviest(sites, Group.TRAINING, trained) + _heaviest(sites, Group.HELD_OUT, attended - trained),
+            _heaviest(sites, Group.TRAINING, trained, trusted)
+            + _heaviest(sites, Group.HELD_OUT, attended - trained, trusted),
             delta,
         )
         for trained in range(attended + 1)
     )
 
 
-def _heaviest(sites: Sequence[Tally], group: Group, count: int) -> tuple[Release, ...]:
-    """For each kind of release, the steps of the ``count`` sites that made the most of it."""
-    kinds = dict.fromkeys(charge for tally in sites for charge in tally)
-    steps = {
-        kind: sum(sorted((tally.get(kind, 0) for tally in sites), reverse=True)[:count]) for kind in kinds
-    }
-    return releases_in(+Counter(steps), group)
+def _heaviest(sites: Sequence[Tally], group: Group, count: int, trusted: bool) -> tuple[Release, ...]:
+    """For each kind of release, the steps of the ``count`` sites that made the most of it.
+
+    Shared sums cost the most if those sites were all in the same rounds.
+    """
+    steps: Counter[Charge] = Counter()
+    for kind in dict.fromkeys(charge for tally in sites for charge in tally):
+        made = sorted((tally.get(kind, 0) for tally in sites), reverse=True)
+        if trusted and kind.colluders:
+            steps += trusted_tally({kind: made[0]}, sites=count)
+        else:
+            steps += Counter({kind: sum(made[:count])})
+    return releases_in(steps, group)
+
+
+def spend_of(tally: Tally, group: Group, delta: float, colluders: int | None) -> dict[str, Any]:
+    """Return a group's ``epsilon`` and ``releases``. With ``colluders``, the trusted ones follow."""
+    spend = _spend(tally, group, delta)
+    if colluders:
+        trusted = _spend(trusted_tally(tally, colluders), group, delta)
+        spend |= {f"trusted_{name}": value for name, value in trusted.items()}
+    return spend
 
 
 def _spend(tally: Tally, group: Group, delta: float) -> dict[str, Any]:
@@ -123,13 +166,14 @@ def _spend(tally: Tally, group: Group, delta: float) -> dict[str, Any]:
     }
 
 
-def _summary(epsilon: float, delta: float, seeded: bool, where: str | None, scope: str) -> str:
+def _rounded_up(epsilon: float) -> str:
+    return f"{math.ceil(epsilon * 100) / 100 if math.isfinite(epsilon) else epsilon:g}"
+
+
+def _summary(epsilon: float, seeded: bool, where: str | None, figures: str) -> str:
     if math.isinf(epsilon):
         return "Trained without noise: no DP guarantee."
     if seeded:
         return "Trained with a seed, so the noise can be reproduced and removed: no DP guarantee."
     who = f"each training participant, at {where}," if where else "each training participant"
-    return (
-        f"Differential privacy for {who} at epsilon {math.ceil(epsilon * 100) / 100:g}, "
-        f"delta {delta:g}, {scope}."
-    )
+    return f"Differential privacy for {who} at {figures}"

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from sottovoce.errors import SottovoceError
 
-Arrays = dict[str, NDArray[np.float32]]
+Arrays = dict[str, NDArray[Any]]  # float32, but for a masked reply, which is uint64
 Shapes = dict[str, tuple[int, ...]]
 
 CONSTANTS = "constants"  # the one record of a Flower message
@@ -28,6 +29,14 @@ class SiteCard:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SiteKeys:
+    """What a site also declares for secure aggregation: its public key, and those that it has pinned."""
+
+    key: str
+    peers: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class RoundRequest:
     """Asks for one noised gradient. It names no noise level: the site works that out from its own study."""
 
@@ -35,6 +44,7 @@ class RoundRequest:
     stage_run: int
     round: int
     weights: Arrays
+    roster: tuple[str, ...] = ()  # for secure aggregation, the public key of each site in the round
 
 
 class Purpose(StrEnum):
@@ -63,6 +73,7 @@ class Refusal(IntEnum):
     OUTSIDE_POLICY = 105
     NOT_APPROVED = 106
     ROUND_SPENT = 107
+    BAD_ROSTER = 108
 
 
 class RefusedError(SottovoceError):
@@ -103,12 +114,12 @@ def unpacked(block: object) -> Arrays:
     return dict(sorted(safetensors.numpy.load(block).items()))
 
 
-def array_fault(arrays: Arrays, shapes: Shapes) -> str | None:
-    """Say why these are not exactly the expected finite float32 arrays, or return ``None``."""
+def array_fault(arrays: Arrays, shapes: Shapes, kind: type[np.number] = np.float32) -> str | None:
+    """Say why these are not exactly the expected finite arrays, or return ``None``."""
     if arrays.keys() != shapes.keys():
         return "it holds other tensors than expected"
     for name, array in arrays.items():
-        if not isinstance(array, np.ndarray) or array.shape != shapes[name] or array.dtype != np.float32:
+        if not isinstance(array, np.ndarray) or array.shape != shapes[name] or array.dtype != kind:
             return f"{name} has the wrong shape or type"
         if not np.isfinite(array).all():
             return f"{name} is not finite"

@@ -1,7 +1,7 @@
 """The ServerApp: it runs a study's rounds on whatever grid it is given."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -24,9 +24,10 @@ from sottovoce.protocol.messages import (
 )
 from sottovoce.server.checkpoints import NOT_KEPT, Checkpoint, CheckpointFile
 from sottovoce.server.histograms import Histograms
-from sottovoce.server.participation import Participation
+from sottovoce.server.participation import Participation, ReplyChecks
 from sottovoce.server.transport import Transport
 from sottovoce.strategies import aggregation_for
+from sottovoce.strategies.aggregation import Aggregation, Average, UnusableSumError
 from sottovoce.strategies.optimizer import ServerOptimizer
 from sottovoce.strategies.plan import histogram_parts
 from sottovoce.study.schema import StageRun, Study
@@ -71,6 +72,7 @@ class _Run:
         self._study, self._sites, self._checkpoints, self._progress = study, sites, checkpoints, progress
         self._at = sites.convene(study, checkpoints.load(study))
         checkpoints.save(self._at)  # whoever is asked from here on may spend, and must be in the statement
+        self._roster_is_open = bool(self._at.roster)
 
     def train(self) -> Trained:
         at, learners = self._at, build_learners(self._study, self._at.tasks)
@@ -96,7 +98,7 @@ class _Run:
         at, cure = self._at, "so no model was made. To train again, give the study another name."
         if len(at.heard) < len(self._study.stage_runs()):
             raise SottovoceError(
-                f"The sites had spent every round of a stage before, and nothing was learnt in it, {cure}"
+                f"Every round of a stage was lost or spent before, and nothing was learnt in it, {cure}"
             )
         learnt = {task for card in at.cards if card.name in at.used for task in card.tasks}
         if idle := [task for task in at.tasks if task not in learnt]:
@@ -117,13 +119,10 @@ class _Run:
         return release
 
     def _train_stage(self, stage_run: StageRun, learner: Learner) -> Arrays:
-        stage, at, aggregation = stage_run.stage, self._at, aggregation_for(self._study, self._at.stage_run)
+        stage, at = stage_run.stage, self._at
+        aggregation = aggregation_for(self._study, at.stage_run, partial(learner.shapes, stage))
         weights = learner.arrays(self._study.stages_of(stage_run.member))
-        checks = {
-            card.name: partial(aggregation.fault, card=card, shapes=shapes)
-            for card in at.cards
-            if (shapes := {name: weights[name].shape for name in learner.scales(stage, card.tasks)})
-        }
+        checks = {c.name: partial(aggregation.fault, card=c) for c in at.cards if aggregation.sent(c)}
         optimizer = ServerOptimizer(weights, stage, learner.scales(stage))
         if at.round:
             optimizer.restore(at.round, at.optimizer)
@@ -133,11 +132,39 @@ class _Run:
             request = RoundRequest(
                 study=at.study, stage_run=at.stage_run, round=number, weights=optimizer.weights
             )
-            replies = self._sites.gradients(request, checks)
-            optimizer.step(aggregation.average({c: replies[c.name] for c in at.cards if c.name in replies}))
+            replies, averages = self._round(aggregation, request, checks)
+            optimizer.step(averages)
             at.round, at.optimizer = number + 1, optimizer.state()
             at.used |= {site: at.used.get(site, 0) + 1 for site in replies}
             at.heard = sorted({*at.heard, at.stage_run}) if replies else at.heard
             self._checkpoints.save(at)
             self._sites.reached(at)
         return optimizer.result()
+
+    def _round(
+        self, aggregation: Aggregation, request: RoundRequest, checks: ReplyChecks
+    ) -> tuple[list[str], dict[str, Average]]:
+        """Return the sites that are in a round, and their averages. A round that is lost has neither."""
+        if self._study.privacy.shares_noise:
+            roster = self._roster()
+            request, checks = replace(request, roster=tuple(roster.values())), {s: checks[s] for s in roster}
+        replies = self._sites.gradients(request, checks)
+        if not replies:
+            self._at.roster = {}
+        try:
+            by_card = {card: replies[card.name] for card in self._at.cards if card.name in replies}
+            return list(replies), aggregation.average(by_card)
+        except UnusableSumError as error:
+            self._progress.warn(
+                f"Round {request.round + 1} of {aggregation.stage.name} is discarded: {error}."
+            )
+            return [], {}
+
+    def _roster(self) -> dict[str, str]:
+        """A site answers one roster a round, so it is stored first, and a run that goes on repeats it."""
+        at = self._at
+        if not self._roster_is_open and (roster := self._sites.roster(self._study, at.cards)) != at.roster:
+            at.roster = roster
+            self._checkpoints.save(at)
+        self._roster_is_open = False
+        return at.roster

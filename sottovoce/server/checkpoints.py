@@ -29,6 +29,7 @@ class Checkpoint:
     round: int = 0
     used: dict[str, int] = field(default_factory=dict)  # how many of each site's replies are in the model
     heard: list[int] = field(default_factory=list)  # the stage runs that some reply has gone into
+    roster: dict[str, str] = field(default_factory=dict)  # the sites' keys in a masked round that may be open
     finished: dict[str, np.ndarray] = field(default_factory=dict)  # the weights of earlier stage runs
     optimizer: dict[str, np.ndarray] = field(default_factory=dict)
     histograms: dict[str, np.ndarray] = field(default_factory=dict)  # so that none is released twice
@@ -53,6 +54,7 @@ class CheckpointFile:
         if self.path:
             facts = {name: getattr(at, name) for name in ("study", "tasks", "round", "used", "heard")}
             facts |= {"leg": at.stage_run, "cards": [asdict(card) for card in at.cards]}
+            facts |= {"roster": at.roster} if at.roster else {}
             arrays = {
                 f"{part}:{name}": value for part in _ARRAYS for name, value in getattr(at, part).items()
             }

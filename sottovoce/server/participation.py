@@ -1,6 +1,7 @@
 """Who takes part in a run, and whose replies count in a round."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from sottovoce.errors import SottovoceError
@@ -11,6 +12,7 @@ from sottovoce.server.progress import StudyProgress
 from sottovoce.server.roster import Roster
 from sottovoce.server.transport import Absence, NetworkTransport, Transport
 from sottovoce.strategies.plan import study_tasks
+from sottovoce.strategies.secure import agreed_roster
 from sottovoce.study.schema import Study
 
 ReplyChecks = Mapping[str, Callable[[Arrays], str | None]]  # for each site to ask, why a reply is not honest
@@ -23,18 +25,29 @@ class Participation:
         self._transport = transport
         self._progress = progress
         self._complaints: set[str] = set()
+        self._lost: Counter[str] = Counter()  # how many masked rounds in a row each site has cost
 
     def convene(self, study: Study, earlier: Checkpoint | None) -> Checkpoint:
         """Call the roll for a study, and return where the run starts."""
         cards = self._transport.roll_call(study.task_names, self._progress.warn)
         if earlier and earlier.cards != cards:
             raise SottovoceError("The checkpoint was made with other sites or people. Start the run afresh.")
+        if earlier:
+            earlier.roster = {}  # these sites have new ledgers, and so new keys
         return earlier or Checkpoint(study=study.digest(), tasks=study_tasks(study, cards), cards=cards)
 
+    def roster(self, study: Study, cards: Sequence[SiteCard]) -> dict[str, str]:
+        """Return the public key of each site that is to be in the next masked round."""
+        roster, left_out = self._agreed(study, [card for card in cards if not self._lost[card.name]])
+        self._complain(left_out)
+        return roster
+
     def gradients(self, request: RoundRequest, checks: ReplyChecks) -> dict[str, Arrays]:
-        """Return the replies to a round that could be honest."""
+        """Return the replies to a round that could be honest. Of a masked round that is all, or none."""
         believed, faults = self._ask(request, checks)
         self._complain(faults)
+        if believed and faults and request.roster:
+            return self._lose(request, faults)
         if not believed:
             raise SottovoceError(
                 f"No site gave a usable reply in round {request.round + 1}, so no model was made. "
@@ -48,6 +61,21 @@ class Participation:
 
     def reached(self, checkpoint: Checkpoint) -> None:
         """Hear that a round is done and checkpointed."""
+
+    def _agreed(self, study: Study, cards: Sequence[SiteCard]) -> tuple[dict[str, str], dict[str, str]]:
+        declared, sizes = (
+            {c.name: self._transport.keys[c.name] for c in cards},
+            {c.name: c.size for c in cards},
+        )
+        return agreed_roster(declared, sizes, study.privacy.largest_roster or 0)
+
+    def _lose(self, request: RoundRequest, faults: Mapping[str, Absence]) -> dict[str, Arrays]:
+        """A late reply could still complete this sum, so the round is never asked of another roster."""
+        self._lost.update(faults.keys())
+        self._progress.warn(
+            f"Round {request.round + 1} is lost, since a masked sum needs every reply. {_reasons(faults)}"
+        )
+        return {}
 
     def _ask(
         self, request: RoundRequest, checks: ReplyChecks

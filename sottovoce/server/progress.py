@@ -5,14 +5,13 @@ import logging
 import math
 import time
 from collections.abc import Mapping
-from dataclasses import replace
 
-from sottovoce.privacy.accounting import epsilon_of
+from sottovoce.privacy.budget import Group, Tally, epsilon_spent, trusted_tally
 from sottovoce.progress import Progress
 from sottovoce.protocol.messages import RoundRequest
 from sottovoce.server.checkpoints import Checkpoint
 from sottovoce.server.study_queue import Job, State, StudyQueue
-from sottovoce.strategies.plan import releases_of
+from sottovoce.strategies.plan import charges_of
 from sottovoce.study.schema import Study
 
 SERVER_LOG = logging.getLogger("sottovoce.server")
@@ -90,19 +89,22 @@ class StudyProgress(Progress):
         self._show(checkpoint)
 
     def _show(self, checkpoint: Checkpoint) -> None:
-        releases, runs = releases_of(self._study), len(self._study.stage_runs())
-        made = [
-            *releases[: checkpoint.stage_run],
-            replace(releases[checkpoint.stage_run], steps=checkpoint.round),
-        ]
-        done, total = (sum(release.steps for release in some) for some in (made, releases[:runs]))
-        made += releases[runs:] if done == total else ()  # any calibration follows at once
-        # Sampled rounds take seconds to account for, so they are shown at the study's whole cost.
-        exact = all(release.sample_rate == 1 for release in releases)
-        spent = epsilon_of(made, self._study.privacy.delta) if exact else self._study.privacy.epsilon
+        study, planned = self._study, charges_of(self._study)
+        rounds = checkpoint.rounds_done(study)
+        done, total = sum(rounds), sum(stage_run.stage.rounds for stage_run in study.stage_runs())
+        # Any calibration follows the last round at once. Sampled rounds take seconds to account for, so they
+        # are shown at the study's whole cost.
+        whole = done == total or any(charge.sample_rate < 1 for charge in planned)
+        made = planned if whole else dict(zip(planned, rounds, strict=False))
         self._progress = {
             "rounds_done": done,
-            "epsilon_spent": spent if math.isfinite(spent) and self._study.seed is None else None,
+            "epsilon_spent": self._epsilon(made),
             "used": dict(checkpoint.used),
         }
+        if study.privacy.shares_noise:
+            self._progress["trusted_epsilon_spent"] = self._epsilon(trusted_tally(made))
         self.say(f"{done:,} of {total:,} rounds done.")
+
+    def _epsilon(self, made: Tally) -> float | None:
+        spent = epsilon_spent(made, Group.TRAINING, self._study.privacy.delta)
+        return spent if math.isfinite(spent) and self._study.seed is None else None

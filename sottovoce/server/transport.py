@@ -17,9 +17,11 @@ from sottovoce.protocol.messages import (
     Refusal,
     RoundRequest,
     SiteCard,
+    SiteKeys,
     packed,
     unpacked,
 )
+from sottovoce.protocol.sites import is_hash
 from sottovoce.study.schema import Study
 
 _LARGEST_SITE = 10**7
@@ -39,6 +41,7 @@ class Transport:
         self._grid = grid
         self._deadline_seconds = deadline_seconds
         self._nodes: Mapping[str, int] = {}
+        self.keys: dict[str, SiteKeys] = {}  # as each site last declared them
 
     def roll_call(self, tasks: Sequence[str], warn: Callable[[str], None]) -> list[SiteCard]:
         """Ask every site what it declares. One that declines is left out, with a warning."""
@@ -54,7 +57,7 @@ class Transport:
                 raise SottovoceError(
                     f"Node {node} did not declare a name of its own, a size and known tasks."
                 )
-            nodes[card.name] = node
+            nodes[card.name], self.keys[card.name] = node, _keys(replies[node])
             cards.append(card)
         if not cards:
             raise SottovoceError("No site takes part, so no model was made. Each site's own log says why.")
@@ -69,6 +72,8 @@ class Transport:
         constants[PACKED] = packed(request.weights)
         if isinstance(request, RoundRequest):
             constants["leg"], constants["round"], kind = request.stage_run, request.round, MessageType.TRAIN
+            if request.roster:
+                constants["roster"] = list(request.roster)
         elif request.purpose is not Purpose.EVALUATION:
             constants["purpose"] = request.purpose.value
         replies = self._to_sites(sites, RecordDict({CONSTANTS: constants}), kind)
@@ -114,7 +119,7 @@ class NetworkTransport(Transport):
             if isinstance(reply, Absence):
                 cards[site] = reply
             elif card := _card(reply, study.task_names):
-                cards[site] = replace(card, name=site)
+                cards[site], self.keys[site] = replace(card, name=site), _keys(reply)
             else:
                 cards[site] = Absence("it did not declare a size and known tasks")
         return cards
@@ -134,6 +139,15 @@ def _card(reply: Message, allowed: Sequence[str]) -> SiteCard | None:
         known = tuple(task for task in allowed if task in tasks)
         return SiteCard(name=name, size=size, tasks=known) if len(known) == len(tasks) else None
     return None
+
+
+def _keys(reply: Message) -> SiteKeys:
+    """A site that declares no usable key is one that no peer has pinned."""
+    declared = reply.content.config_records[CONSTANTS]
+    key, peers = declared.get("key"), declared.get("peers")
+    if is_hash(key) and isinstance(peers, list):
+        return SiteKeys(key=str(key), peers=tuple(str(peer) for peer in peers if is_hash(peer)))
+    return SiteKeys(key="", peers=())
 
 
 def _absence(reply: Message | None) -> Absence | None:

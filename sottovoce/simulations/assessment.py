@@ -126,8 +126,7 @@ class Assessor:
 
     def _retrained(self) -> list[Outputs | None]:
         """Do what ``_linear_heads`` does, by running the study itself again without noise."""
-        open_to_all = self.study.privacy.model_copy(update={"epsilon": math.inf, "private_evaluation": False})
-        study = self.study.model_copy(update={"privacy": open_to_all})
+        study = self.study.with_privacy(epsilon=math.inf, private_evaluation=False, aggregation="local")
 
         def outputs(site: Enrolled) -> Outputs:
             self.progress.note(f"Training {site.card.name} without DP, for comparison only.")

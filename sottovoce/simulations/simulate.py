@@ -27,10 +27,10 @@ from sottovoce.progress import SILENT, Progress, Recorder
 from sottovoce.runtime.scorer import Scorer
 from sottovoce.server.results import model_facts
 from sottovoce.simulations.engine import LOCAL, Engine
-from sottovoce.simulations.partition import Enrolled, enrol, idle_warnings
+from sottovoce.simulations.partition import Enrolled, enrol, idle_warnings, partition
 from sottovoce.simulations.resuming import kept_until_done
 from sottovoce.simulations.training import train
-from sottovoce.strategies.plan import study_tasks
+from sottovoce.strategies.plan import for_sites, study_tasks
 from sottovoce.study.schema import Study
 
 
@@ -65,7 +65,10 @@ def simulation(
     log, cache = Recorder(progress), FeatureCache()
     learner = build_learner(study, study.task_names)
     _announce(study, cohorts, learner, log)
+    if study.privacy.shares_noise:
+        for_sites(study, len(partition(cohorts, study)))  # too few are refused before any audio is read
     enrolled, skipped = enrol(cohorts, study, learner, cache, log)
+    study = for_sites(study, len(enrolled))
     for warning in idle_warnings(enrolled, study, learner):
         log.warn(warning)
     evaluated = any(site.held_out for site in enrolled)

@@ -12,6 +12,7 @@ from typing import Any
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.client.folder import SiteFolder, create_site_folder
 from sottovoce.client.gradients import People
+from sottovoce.client.peers import key_line, pin
 from sottovoce.client.policy import Policy
 from sottovoce.client.site import Site
 from sottovoce.privacy.budget import Filter
@@ -25,7 +26,7 @@ from sottovoce.simulations.local_engine import OnRound, federate
 from sottovoce.simulations.partition import Enrolled
 from sottovoce.simulations.ray_engine.job import Job, Recipe
 from sottovoce.simulations.resuming import already_spent
-from sottovoce.strategies.plan import study_tasks
+from sottovoce.strategies.plan import for_sites, study_tasks
 from sottovoce.study.schema import Study
 
 MakeSite = Callable[[Study, Sequence[str], SiteCard, People], Site]
@@ -58,6 +59,13 @@ def throwaway_folder(scratch: Path, study: Study, card: SiteCard) -> SiteFolder:
     return create_site_folder(parent / "site", policy, holdout=0.0, meter=Filter(), marks=parent / "marks")
 
 
+def pin_each_other(folders: Sequence[SiteFolder]) -> None:
+    """Do what the operators of these sites would do before a study with secure aggregation."""
+    lines = [key_line(folder) for folder in folders]
+    for folder in folders:
+        pin(folder, lines)
+
+
 def train(
     study: Study,
     enrolled: Sequence[Enrolled],
@@ -69,6 +77,7 @@ def train(
     checkpoints: CheckpointFile = NOT_KEPT,
 ) -> tuple[Trained, dict[str, Any]]:
     """Return the models, and the privacy statement that the sites' ledgers bear out."""
+    study = for_sites(study, len(enrolled))
     tasks, earlier = (
         study_tasks(study, [site.card for site in enrolled]),
         already_spent(study, checkpoints.load(study)),
@@ -77,6 +86,8 @@ def train(
     # The machines of a Ray cluster share the cache's folder, and may share no other.
     with TemporaryDirectory(prefix="sottovoce-ledgers-", dir=cache.root if engine.ray else None) as scratch:
         folders = [throwaway_folder(Path(scratch), study, site.card) for site in enrolled]
+        if study.privacy.shares_noise:
+            pin_each_other(folders)
         if engine.ray:
             from sottovoce.simulations.ray_engine.run import federate_on_ray  # not every system can import it
 

@@ -15,6 +15,7 @@ _PRESETS = Path(__file__).parent / "presets"
 _PINNED = "weights_sha256"
 _FLAGS: dict[str, Place] = {
     "epsilon": ("privacy", "epsilon"),
+    "aggregation": ("privacy", "aggregation"),
     "sites": ("sites",),
     "holdout": ("holdout",),
     "seed": ("seed",),

@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from sottovoce.audio.frontend import FrontEnd
+from sottovoce.privacy.masks import FEWEST_SITES, MOST_SITES
 from sottovoce.study.faults import SettingError
 from sottovoce.study.section import Number, Section, Weight, Whole, added, as_typed
 from sottovoce.study.tasks import AttributeSettings, TaskSettings, Text, attributes_of
@@ -89,6 +90,9 @@ class PrivacySettings(Section):
     max_sites_per_participant: Whole = Field(default=1, ge=1, le=20)
     private_evaluation: bool = False  # held-out people release noised histograms, at the same epsilon
     calibration: Number = added(0.0, ge=0, le=0.5)  # the share of the budget that calibrates the scores
+    aggregation: Literal["local", "secure"] = added("local")  # secure: the sites share the noise
+    colluders: Whole = added(1, ge=1, le=MOST_SITES - 2)  # sites that may side with the coordinator
+    largest_roster: Whole | None = added(None, ge=FEWEST_SITES, le=MOST_SITES)  # the most sites in a round
 
     @field_validator("epsilon")
     @classmethod
@@ -96,6 +100,11 @@ class PrivacySettings(Section):
         if not (MIN_EPSILON <= epsilon <= MAX_EPSILON or epsilon == math.inf):
             raise ValueError(f"must be from {MIN_EPSILON} to {MAX_EPSILON}, or inf to train without privacy")
         return epsilon
+
+    @property
+    def shares_noise(self) -> bool:
+        """Whether ``epsilon`` is the trusted one, which holds while at most ``colluders`` sites collude."""
+        return self.aggregation == "secure"
 
 
 class Stage(Section):
@@ -245,6 +254,10 @@ class Study(Section):
         if re.fullmatch("public|none|[0-9a-f]{64}", self.model.weights):  # a file's path is absolute
             return self
         return self.with_weights(hashlib.sha256(Path(self.model.weights).read_bytes()).hexdigest())
+
+    def with_privacy(self, **changes: Any) -> "Study":
+        """Return the study with other privacy settings, which are not checked."""
+        return self.model_copy(update={"privacy": self.privacy.model_copy(update=changes)})
 
     def with_weights(self, weights: str) -> "Study":
         """Return the study with another ``model.weights``."""

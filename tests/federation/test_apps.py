@@ -243,6 +243,9 @@ def test_shape_and_type_survive_the_round_trip(value):
         def declare(self):
             return self.card
 
+        def keys(self):
+            return None
+
         def answer(self, request):
             return request.weights
 

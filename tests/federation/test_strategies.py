@@ -12,11 +12,12 @@ from sottovoce.protocol.messages import SiteCard
 from sottovoce.strategies.aggregation import Average
 from sottovoce.strategies.local_noise import LocalNoise
 from sottovoce.strategies.optimizer import ServerOptimizer
-from sottovoce.study.schema import Stage
+from sottovoce.study.schema import PrivacySettings, Stage
 
 
-def local(noise=0.0, rate=1.0):
-    return LocalNoise(Stage(clip_norm=0.5), Release(noise_multiplier=noise, sample_rate=rate, steps=1))
+def local(noise=0.0, rate=1.0, values=2):
+    release = Release(noise_multiplier=noise, sample_rate=rate, steps=1)
+    return LocalNoise(Stage(clip_norm=0.5), release, PrivacySettings(), lambda tasks: {"w": (values,)})
 
 
 def card(size, name="a"):
@@ -41,14 +42,14 @@ def array(*values):
     ],
 )
 def test_a_reply_that_cannot_be_honest_is_named(reply, fault):
-    assert fault in local(noise=1).fault(reply, card(10), {"w": (2,)})
+    assert fault in local(noise=1).fault(reply, card(10))
 
 
 @pytest.mark.parametrize(("size", "noise", "rate"), [(1, 30.0, 1.0), (150, 0.0, 1.0), (10, 1.0, 0.1)])
 def test_the_largest_honest_reply_is_believed(size, noise, rate):
-    aggregation, site = local(noise, rate), (card(size), {"w": (400,)})
+    aggregation, site = local(noise, rate, 400), card(size)
     everyone_agrees = torch.full((400,), size * 0.5 / 20, dtype=torch.float64)
-    assert aggregation.fault(aggregation.reply(everyone_agrees, *site, Randomness()), *site) is None
+    assert aggregation.fault(aggregation.reply(everyone_agrees, site, Randomness(), None), site) is None
 
 
 def test_sites_are_weighted_by_declared_size():

@@ -1,0 +1,71 @@
+"""The keys of the sites that this one shares noise with.
+
+Operators exchange them without the coordinator, which could otherwise invent sites and know their noise.
+"""
+
+import math
+import re
+from collections.abc import Sequence
+
+import yaml
+
+from sottovoce.client.folder import POLICY, SiteFolder
+from sottovoce.client.policy import POLICY_VERSION, Policy, checked_policy, edited
+from sottovoce.errors import SottovoceError
+from sottovoce.files import read_text, write_atomically
+from sottovoce.privacy.masks import key_fault, public_key
+from sottovoce.protocol.sites import printable
+from sottovoce.study.faults import SettingError
+
+_MAX_BYTES = 1_000_000
+_LINE = re.compile(r"([\w.-]{1,100})=([0-9a-f]{64})")
+
+
+def key_line(folder: SiteFolder) -> str:
+    """Return ``NAME=KEY``, one word that the other operators pin."""
+    name = re.sub(r"[^\w.]+", "-", folder.ledger.opening.cohort.lower())[:100].strip("-") or "site"
+    return f"{name}={public_key(folder.ledger.mask_key())}"
+
+
+def pin(folder: SiteFolder, lines: Sequence[str]) -> list[str]:
+    """Add peers to the policy, and return the names of those that are new. This site's line is skipped.
+
+    The first pin also writes down the trusted cap, so that raising ``lifetime_epsilon`` leaves it as it was.
+    """
+    policy, new = folder.policy(), {}
+    known = {public_key(folder.ledger.mask_key()), *policy.pinned}
+    for line in lines:
+        if not (found := _LINE.fullmatch(line.strip().strip("\"'`,").lower())):
+            raise SottovoceError(
+                f"{printable(line)}: is not NAME=KEY with 64 hex digits, so nothing was pinned. "
+                "Give the whole line that sottovoce site key prints at the other site."
+            )
+        if found[2] in known:
+            continue
+        if fault := key_fault([*known, found[2]]):
+            raise SottovoceError(
+                f"{found[1]}: cannot be pinned, since {fault}. Ask its operator for it again."
+            )
+        known.add(found[2])
+        new[found[0]] = found[1]
+    if new:
+        changes: dict[str, object] = {"version": POLICY_VERSION}
+        if policy.trusted_lifetime_epsilon is None and math.isfinite(policy.lifetime_epsilon):
+            changes["trusted_lifetime_epsilon"] = policy.lifetime_epsilon
+        _change(folder, policy, changes | {"colluders": policy.colluders, "peers": (*policy.peers, *new)})
+    return list(new.values())
+
+
+def _change(folder: SiteFolder, policy: Policy, changes: dict[str, object]) -> None:
+    path = folder.path / POLICY
+    try:
+        checked_policy(policy.model_dump() | changes)
+        text = edited(read_text(path, max_bytes=_MAX_BYTES).replace("\xa0", " ").expandtabs(2), changes)
+        yaml.compose(text, yaml.SafeLoader)
+    except SettingError as error:
+        raise SottovoceError(f"{path}: {error}") from None
+    except yaml.YAMLError:
+        raise SottovoceError(
+            f"{path}: nothing was pinned, since its layout cannot be added to. Start each rule on a new line."
+        ) from None
+    write_atomically(path, text.encode(), private=True)
