@@ -128,7 +128,8 @@ class FeatureCache:
             digest = source.digest()
         except UnusableAudioError as error:
             return error
-        return self._entry(_family(digest), f"{_VERSION} {settings} {digest}")
+        gate = front_end.stored().get("gate", "")
+        return self._entry(_family(digest), f"{_VERSION} {settings} {digest} {gate}".rstrip())
 
     def _entry(self, family: str, identity: str) -> CacheEntry:
         key = (family + hashlib.sha256(identity.encode()).hexdigest())[:40]

@@ -72,7 +72,7 @@ def _from_waveform(source: Source, front_end: FrontEnd) -> tuple[Floats, NDArray
     frames, chunks, count = [], [], 0
     for block in fixed_blocks(source.samples(), vad.BLOCK_SAMPLES):
         frames.append(mel_decibels(np.maximum(framer.add(block), floor), front_end))
-        chunks.append(vad.voiced_chunks(block))
+        chunks.append(vad.voiced_chunks(block, front_end.gate))
         count += len(block)
     frames.append(mel_decibels(np.maximum(framer.finish(), floor), front_end))
     return np.concatenate(frames), np.concatenate(chunks), count / SAMPLE_RATE
@@ -80,5 +80,6 @@ def _from_waveform(source: Source, front_end: FrontEnd) -> tuple[Floats, NDArray
 
 def _from_power(source: Source, front_end: FrontEnd) -> tuple[Floats, NDArray[np.bool_], float]:
     power, step = source.power(), vad.BLOCK_FRAMES
-    chunks = [vad.voiced_chunks_of_power(power[at : at + step]) for at in range(0, len(power), step)]
+    blocks = (power[at : at + step] for at in range(0, len(power), step))
+    chunks = [vad.voiced_chunks_of_power(block, front_end.gate) for block in blocks]
     return mel_decibels(power, front_end), np.concatenate(chunks), (len(power) - 1) * front_end.hop_seconds

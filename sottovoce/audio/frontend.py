@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cache
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
+Gate = Literal["speech", "voice", "none"]  # what the VAD passes: speech, held vowels too, or everything
 
 SAMPLE_RATE = 16_000
 # Far under anything a microphone records, so that the floor that matters is the one set by a window's peak.
@@ -26,6 +28,15 @@ class FrontEnd:
     mels: int = 64
     floor_db: float = 80.0
     window_frames: int = 96
+    gate: Gate = "speech"
+
+    def __post_init__(self) -> None:
+        if self.gate not in get_args(Gate):
+            raise ValueError(f"gate must be one of {get_args(Gate)}")
+
+    def stored(self) -> dict[str, Any]:
+        """Return the settings for a file. The default gate is left out, so that version 0.1 reads it."""
+        return {name: value for name, value in asdict(self).items() if (name, value) != ("gate", "speech")}
 
     @property
     def hop_seconds(self) -> float:

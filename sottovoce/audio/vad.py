@@ -1,4 +1,7 @@
-"""Voice activity detection (VAD): Silero, made blind to microphone gain, for audio and for spectrograms."""
+"""Voice activity detection (VAD), blind to microphone gain, for audio and for spectrograms.
+
+Silero finds speech. It drops held vowels, which a pitch tracker finds instead.
+"""
 
 import os
 import sys
@@ -8,9 +11,10 @@ from typing import Any
 
 import numpy as np
 import soxr
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from sottovoce.audio.frontend import SAMPLE_RATE, Floats
+from sottovoce.audio.frontend import SAMPLE_RATE, Floats, Gate
 
 CHUNK_SAMPLES = 512
 BLOCK_SAMPLES = 160 * CHUNK_SAMPLES  # 5.12 s
@@ -21,24 +25,76 @@ _DOUBT = 0.15  # unless no chunk of it reached even these odds
 _SLOWER, _SLOWER_THRESHOLD = 0.65, 0.7
 _LOCK = threading.Lock()  # the one detector has state
 
+_HELD_CHUNKS = 15  # 0.48 s
+_VOICE_HERTZ = 65, 420  # a baby's cry and a cock's crow lie higher
+_PERIODIC = 0.33
+_MACHINE_WAVER, _MOST_WAVER = 0.0011, 0.05  # the pitch's median departure from its median, as a share of it
+_TONE_PURITY = 0.995
+_QUIETEST = 1e-3  # of the block's loudest chunk, in power
 
-def voiced_chunks(block: Floats) -> NDArray[np.bool_]:
-    """Say whether each 32 ms chunk of a block is speech. A last partial chunk is filled with zeros.
+
+def voiced_chunks(block: Floats, gate: Gate = "speech") -> NDArray[np.bool_]:
+    """Say whether each 32 ms chunk of a block passes. A last partial chunk is filled with zeros.
 
     A recording is cut into blocks of ``BLOCK_SAMPLES``. Each is scaled to the same peak and judged
     afresh, so neither gain nor what came before changes a decision.
     """
+    if gate == "none":
+        return np.ones(-(-len(block) // CHUNK_SAMPLES), bool)
     odds = _speech_odds(block)
     voiced = odds > _THRESHOLD
     if voiced.sum() < _FEW_CHUNKS and odds.max(initial=0) > _DOUBT:
         voiced |= _shouted(block, len(voiced))
-    return voiced
+    return voiced | held_vowel(block) if gate == "voice" else voiced
 
 
 def voiced_frames(chunks: NDArray[np.bool_], count: int, hop_samples: int) -> NDArray[np.bool_]:
     """Give each of ``count`` frames the decision on the chunk that holds its centre."""
     centres = np.arange(count) * hop_samples // CHUNK_SAMPLES
     return chunks[np.minimum(centres, len(chunks) - 1)]
+
+
+def held_vowel(block: Floats) -> NDArray[np.bool_]:
+    """Say whether each chunk lies in half a second of steady pitch that is a voice's and not a machine's.
+
+    Mains hum and tones are periodic too, but their pitch wavers far less than anyone can hold a note.
+    """
+    strength, pitch, purity, level = _pitch_track(block)
+    usual = _running_median(pitch)
+    waver = _running_median(np.abs(pitch / usual - 1))
+    mains = [np.abs(usual / hertz / np.maximum(np.round(usual / hertz), 1) - 1) < 0.012 for hertz in (50, 60)]
+    rigid = waver * _running_median(strength) ** 2 < _MACHINE_WAVER  # noise makes any pitch seem to waver
+    machine = rigid & (mains[0] | mains[1] | (purity > 0.9)) | (purity > _TONE_PURITY)
+    voice = (_VOICE_HERTZ[0] < usual) & (usual < _VOICE_HERTZ[1]) & (waver < _MOST_WAVER) & ~machine
+    audible = level > level.max() * _QUIETEST
+    return (_running_median(voice & audible & (strength > _PERIODIC)) > 0.5) & audible
+
+
+def _pitch_track(block: Floats) -> tuple[NDArray[np.float64], ...]:
+    """Return each chunk's periodicity (about 0 to 1), pitch in hertz, share of power in one peak, and power.
+
+    It is Boersma's autocorrelation method, on magnitudes so that a strong formant is not taken for the pitch.
+    """
+    margin, taper = CHUNK_SAMPLES // 2, np.hanning(2 * CHUNK_SAMPLES)
+    size, lags = 2 * len(taper), np.arange(SAMPLE_RATE // 1200, SAMPLE_RATE // 47)
+    hertz = np.fft.rfftfreq(size, 1 / SAMPLE_RATE)
+    padded = np.pad(block / (np.abs(block).max() or 1), (margin, margin + -len(block) % CHUNK_SAMPLES))
+    frames = sliding_window_view(padded, len(taper))[::CHUNK_SAMPLES]
+    magnitude = np.abs(np.fft.rfft(frames * taper, size)) * ((hertz > 40) & (hertz < 3500)) + 1e-15
+    correlation = np.fft.irfft(magnitude)[:, : lags[-1] + 2]
+    correlation /= np.fft.irfft(np.abs(np.fft.rfft(taper, size)) ** 2)[: lags[-1] + 2]
+    before, here, after = (correlation[:, lags + step] / correlation[:, :1] for step in (-1, 0, 1))
+    # Every multiple of the period is a peak too, so a longer lag must do a little better.
+    best = np.where((here > before) & (here >= after), here - 0.04 * np.log2(lags), -9).argmax(axis=1)
+    before, here, after = (values[np.arange(len(best)), best] for values in (before, here, after))
+    vertex = np.clip((before - after) / np.minimum(2 * (before - 2 * here + after), -1e-9), -0.5, 0.5)
+    power = magnitude**2
+    in_peak = np.sum(power, axis=1, where=np.abs(hertz - hertz[power.argmax(axis=1), None]) < 50)
+    return here, SAMPLE_RATE / (lags[best] + vertex), in_peak / power.sum(axis=1), power.sum(axis=1)
+
+
+def _running_median(values: np.ndarray) -> NDArray[np.float64]:
+    return np.median(sliding_window_view(np.pad(values, _HELD_CHUNKS // 2, "reflect"), _HELD_CHUNKS), axis=1)
 
 
 def _shouted(block: Floats, count: int) -> NDArray[np.bool_]:
@@ -94,8 +150,8 @@ _WINDOW = np.hanning(FFT_SAMPLES + 1)[:-1].astype(np.float32)
 BLOCK_FRAMES = BLOCK_SAMPLES // HOP_SAMPLES
 
 
-def voiced_chunks_of_power(power: Floats) -> NDArray[np.bool_]:
-    """Say whether each 32 ms chunk is speech, for up to ``BLOCK_FRAMES`` frames of power.
+def voiced_chunks_of_power(power: Floats, gate: Gate = "speech") -> NDArray[np.bool_]:
+    """Say whether each 32 ms chunk passes, for up to ``BLOCK_FRAMES`` frames of power.
 
     Silero needs samples, so the frames are given plausible phases and turned into a rough sound, which
     exists only in memory. Audio and spectrograms then share one idea of what speech is.
@@ -108,7 +164,7 @@ def voiced_chunks_of_power(power: Floats) -> NDArray[np.bool_]:
     for step, start in enumerate(range(0, FFT_SAMPLES, _HALF_HOP)):
         part = frames[:, start : start + _HALF_HOP]
         samples[step : step + len(frames), : part.shape[1]] += part
-    return voiced_chunks(samples.reshape(-1)[FFT_SAMPLES // 2 :][: len(power) * HOP_SAMPLES])
+    return voiced_chunks(samples.reshape(-1)[FFT_SAMPLES // 2 :][: len(power) * HOP_SAMPLES], gate)
 
 
 def _phases(magnitude: Floats) -> Floats:

@@ -48,7 +48,7 @@ def _cost(scorer: Scorer, ticks: Iterable[Floats]) -> dict[str, float]:
     rows, speech = [], 0
     for samples in ticks:
         wall, began = time.perf_counter(), time.process_time()
-        chunks = voiced_chunks(samples)
+        chunks = voiced_chunks(samples, scorer.front_end.gate)
         gated = time.process_time()
         speech += enough_speech(chunks) and infer(scorer, samples, chunks) is not None
         rows.append((gated - began, time.process_time() - gated, time.perf_counter() - wall))

@@ -88,8 +88,10 @@ class Monitor:
     def tick(self, time: float, samples: Floats | None) -> Tick:
         """Score one tick's samples. With ``None``, only time passes."""
         result = None
-        if self.fitted and samples is not None and enough_speech(chunks := voiced_chunks(samples)):
-            result = infer(self.fitted.model.scorer, samples, chunks, self._earlier)
+        if self.fitted and samples is not None:
+            scorer = self.fitted.model.scorer
+            if enough_speech(chunks := voiced_chunks(samples, scorer.front_end.gate)):
+                result = infer(scorer, samples, chunks, self._earlier)
         return self.judge(time, result)
 
     def judge(self, time: float, result: Inference | None) -> Tick:

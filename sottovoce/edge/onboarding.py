@@ -51,11 +51,13 @@ def take_of(blocks: Iterable[Floats], models: Sequence[Bundle]) -> Take:
     scorers = {model.encoder_digest: model.scorer for model in models}
     seconds = speech = 0.0
     for samples in islice(fixed_blocks(blocks, TICK_SAMPLES), _MOST_TICKS):
-        chunks = voiced_chunks(samples)
+        chunks = {
+            gate: voiced_chunks(samples, gate) for gate in {one.front_end.gate for one in scorers.values()}
+        }
         seconds += len(samples) / SAMPLE_RATE
-        speech += speech_seconds(chunks)
+        speech += speech_seconds(chunks[models[0].scorer.front_end.gate])
         for encoder, scorer in scorers.items():
-            if one := infer(scorer, samples, chunks):
+            if one := infer(scorer, samples, chunks[scorer.front_end.gate]):
                 results[encoder].append(one.embeddings)
     if seconds < _LEAST_SECONDS:
         raise UnusableAudioError(f"it is too short, at {seconds:.1f} s. Record about 20 s of calm talk.")

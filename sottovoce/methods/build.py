@@ -127,7 +127,8 @@ def _check_start(study: Study) -> None:
         raise SettingError(("model", "backbone"), str(error)) from error
     if study.model.weights == "none":
         return
-    heard = replace(public_weights(study.model.weights).front_end, window_frames=front_end.window_frames)
+    heard = public_weights(study.model.weights).front_end
+    heard = replace(heard, window_frames=front_end.window_frames, gate=front_end.frames.gate)
     cure = "Set model.weights to none and train the encoder, as the papers' presets do."
     if study.model.backbone != "compact":
         raise SettingError(("model", "backbone"), f"only the compact backbone has public weights. {cure}")

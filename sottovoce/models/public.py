@@ -1,7 +1,7 @@
 """Public weights: what ``sottovoce pretrain`` writes and a study starts from."""
 
 import hashlib
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -64,6 +64,6 @@ def _read(path: Path, _modified: int) -> PublicWeights:
 
 def write_public_weights(weights: PublicWeights, path: Path) -> None:
     """Store the tensors as FP16."""
-    about = {"front_end": asdict(weights.front_end), "provenance": weights.provenance}
+    about = {"front_end": weights.front_end.stored(), "provenance": weights.provenance}
     arrays = {name: tensor.detach().half().numpy() for name, tensor in weights.tensors.items()}
     _FORMAT.write_arrays(path, about, arrays, private=False)

@@ -68,7 +68,7 @@ def bundle_bytes(
         # The first release runs the built-in tasks, though without their calibration, and refuses the rest.
         "version": 1 if set(settings.tasks) <= BUILT_IN.keys() else BUNDLE_VERSION,
         "written_by": __version__,
-        "front_end": asdict(front_end),
+        "front_end": front_end.stored(),
         "heads": {"tasks": settings.tasks, **heads},
         "tasks": [task_facts(task) for task in settings.task_list],
         "voters": len(stored),

@@ -36,6 +36,18 @@ def tone(hertz: float, seconds: float = 1.0, rate: int = RATE) -> np.ndarray:
     return (0.4 * np.sin(2 * np.pi * hertz * np.arange(round(seconds * rate)) / rate)).astype(np.float32)
 
 
+def vowel(pitch: float, seconds: float = 3.0) -> np.ndarray:
+    """A synthetic held "ah", with a little vibrato and jitter."""
+    rng, time = np.random.default_rng(0), np.arange(round(seconds * RATE)) / RATE
+    jitter = rng.normal(0, 0.005, len(time) // 160 + 1).repeat(160)[: len(time)]
+    phase = 2 * np.pi * np.cumsum(pitch * (1 + 0.008 * np.sin(2 * np.pi * 5 * time) + jitter)) / RATE
+    sound = np.zeros(len(time))
+    for k in range(1, int(7000 / pitch)):
+        tract = np.prod([1 / (1 - (k * pitch / f) ** 2 + 90j * k * pitch / f**2) for f in (730, 1090, 2440)])
+        sound += np.real(tract * np.exp(1j * k * phase)) / k
+    return (0.3 * sound / np.abs(sound).max() + rng.normal(0, 1e-3, len(time))).astype(np.float32)
+
+
 def share_at(samples: np.ndarray, hertz: float) -> float:
     """The share of a signal's energy that lies near one frequency."""
     power = np.abs(np.fft.rfft(samples)) ** 2

@@ -117,10 +117,10 @@ _DECISIONS = {}
 
 @pytest.fixture(autouse=True)
 def gate_hears_each_sound_once(monkeypatch):
-    def remembered(samples):
+    def remembered(samples, gate):
         key = hash(samples.tobytes())
         if key not in _DECISIONS:
-            _DECISIONS[key] = voiced_chunks(samples)
+            _DECISIONS[key] = voiced_chunks(samples, gate)
         return _DECISIONS[key]
 
     monkeypatch.setattr(monitor, "voiced_chunks", remembered)

@@ -1,0 +1,84 @@
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+
+from sottovoce.audio import vad
+from sottovoce.audio.cache import FeatureCache
+from sottovoce.audio.decode import audio_files
+from sottovoce.audio.features import extract
+from sottovoce.audio.frontend import FrontEnd, power_spectrogram
+from sottovoce.audio.sources import AudioFile, Source
+from sottovoce.audio.windows import window_starts
+from tests.audio.helpers import RATE, shared, speech, tone, vowel, write
+
+SPEECH, VOICE, NONE = (FrontEnd(gate=gate) for gate in ("speech", "voice", "none"))
+
+
+@dataclass(frozen=True, eq=False)
+class Spectrogram(Source):
+    waveform: np.ndarray
+    has_waveform = False
+
+    def digest(self):
+        raise NotImplementedError
+
+    def power(self):
+        return power_spectrogram(self.waveform, SPEECH)
+
+
+def hum(hertz, harmonics, snr_db):
+    rng, phase = np.random.default_rng(0), 2 * np.pi * hertz * np.arange(3 * RATE) / RATE
+    sound = sum(np.sin(k * phase + rng.uniform(0, 7)) / k for k in harmonics)
+    return (0.05 * (sound / sound.std() + rng.normal(0, 10 ** (-snr_db / 20), len(phase)))).astype("f")
+
+
+@pytest.mark.parametrize("pitch", [85, 100, 120, 200, 330])
+def test_a_held_vowel_passes_at_any_pitch_and_gain_and_as_a_spectrogram(pitch):
+    held = vad.held_vowel(vowel(pitch))
+    assert held.mean() > 0.9
+    np.testing.assert_array_equal(vad.held_vowel(vowel(pitch) * np.float32(1e-4)), held)
+    assert extract(Spectrogram(vowel(pitch)), VOICE).voiced.mean() > 0.9
+
+
+@pytest.mark.parametrize("hertz", [50, 60, 49.9])
+@pytest.mark.parametrize("harmonics", [[1], range(1, 40), range(1, 40, 2), range(2, 40, 2)], ids=str)
+@pytest.mark.parametrize("snr_db", [60, 15])
+def test_mains_hum_is_no_voice(hertz, harmonics, snr_db):
+    assert not vad.voiced_chunks(hum(hertz, harmonics, snr_db), "voice").any()
+
+
+@pytest.mark.parametrize(
+    "sound", [np.zeros(RATE), np.ones(1), tone(220), tone(1000), np.random.default_rng(0).normal(size=RATE)]
+)
+def test_silence_tones_and_hiss_pass_only_without_a_vad(sound):
+    assert not vad.voiced_chunks(sound.astype("f"), "voice").any()
+    assert vad.voiced_chunks(sound.astype("f"), "none").tolist() == [True] * -(-len(sound) // 512)
+
+
+def test_voice_passes_all_that_speech_does():
+    spoken = vad.voiced_chunks(speech())
+    assert spoken.any() and vad.voiced_chunks(speech(), "voice")[spoken].all()
+
+
+@pytest.mark.parametrize(("folder", "step"), [("voiced", 8), ("parkinsons", 4)])
+def test_real_vowels_pass(folder, step):
+    found = [extract(AudioFile(path), VOICE) for path in audio_files(shared(folder))[1::step]]
+    assert np.mean([len(window_starts(features.voiced, VOICE)) > 0 for features in found]) >= 0.95
+
+
+def test_each_gate_has_its_own_cache_entry(tmp_path):
+    source = AudioFile(
+        write(tmp_path / "a.wav", np.concatenate([hum(50, [1, 2], 30), np.zeros(9), vowel(140)]))
+    )
+    entries = [FeatureCache().fill([source], front_end)[0] for front_end in (SPEECH, VOICE, NONE)]
+    speech_only, voice, everything = (entry.load().speech_seconds for entry in entries)
+    assert speech_only < voice == pytest.approx(3, abs=0.3)
+    assert everything == pytest.approx(6, abs=0.01)
+
+
+def test_only_a_gate_that_is_not_the_default_is_stored():
+    assert "gate" not in SPEECH.stored()
+    assert FrontEnd(**VOICE.stored()) == VOICE
+    with pytest.raises(ValueError, match="gate"):
+        replace(SPEECH, gate="vowels")
