@@ -68,3 +68,9 @@ def read_text(path: Path, *, max_bytes: int) -> str:
         if "\0" not in (text := data.decode(found["encoding"] or "utf-8")):
             return text.replace("\r\n", "\n").replace("\r", "\n")
     raise SottovoceError(f"{path}: is not a text file. Check the path, or save the file as UTF-8.")
+
+
+def csv_text(text: str) -> str:
+    """Return users' text as a CSV cell that a spreadsheet will not run as a formula. Not for numbers."""
+    is_formula = text.startswith(("\t", "\r", "\n")) or text.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{text}" if is_formula else text

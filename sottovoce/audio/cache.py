@@ -10,6 +10,7 @@ import math
 import os
 import re
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ import safetensors.numpy
 from sottovoce.audio.features import Features, extract_many, refuse_unsuited
 from sottovoce.audio.frontend import FrontEnd
 from sottovoce.audio.sources import Source
+from sottovoce.audio.workers import parallel_map
 from sottovoce.errors import SottovoceError, UnusableAudioError
 from sottovoce.files import PARTIAL_SUFFIX, atomic_writer
 from sottovoce.progress import SILENT, Progress
@@ -72,11 +74,16 @@ class FeatureCache:
         refuse_unsuited(listed, front_end)
         results: list[CacheEntry | UnusableAudioError] = []
         missing: dict[CacheEntry, Source] = {}
+        released: dict[CacheEntry, Source] = {}
         for source in progress.track(listed, "Looking in the cache", len(listed)):
             results.append(entry := self._entry_for(source, front_end))
             if isinstance(entry, CacheEntry) and not _is_intact(entry.path):
                 missing.setdefault(entry, source)
+            elif isinstance(entry, CacheEntry) and source.has_waveform and _is_format_1(entry.path):
+                released.setdefault(entry, source)
+        missing |= self._migrate(released, progress)
         failures: dict[CacheEntry, UnusableAudioError] = {}
+        mended: Counter[str] = Counter()
         order = sorted(missing, key=lambda entry: missing[entry].reading_order())
         computed = extract_many([missing[entry] for entry in order], front_end, progress) if order else []
         for features, entry in zip(computed, order, strict=True):
@@ -84,6 +91,9 @@ class FeatureCache:
                 failures[entry] = features
             else:
                 entry.store(features)
+                mended.update(features.warnings)
+        for text, count in mended.items():  # without names, some of which give away a diagnosis
+            progress.note(f"Of {count} of the recordings, which `sottovoce check` names: {text}")
         return [failures.get(entry, entry) if isinstance(entry, CacheEntry) else entry for entry in results]
 
     def derived(self, entry: CacheEntry, name: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
@@ -121,6 +131,25 @@ class FeatureCache:
             with suppress(OSError):  # it holds something that is not ours
                 folder.rmdir()
         return len(files), sum(size for _, size in files)
+
+    def _migrate(self, released: dict[CacheEntry, Source], progress: Progress) -> dict[CacheEntry, Source]:
+        """Carry over entries of version 0.1, and return those of recordings that it misread."""
+        verdicts = progress.track(
+            parallel_map(_needs_mending, [*released.values()]), "Updating the cache", len(released)
+        )
+        stale = {}
+        for misread, (entry, source) in zip(verdicts, released.items(), strict=True):
+            if misread:
+                stale[entry] = source
+            else:
+                computed = entry.path.stat().st_mtime_ns
+                entry.store(entry.load())
+                os.utime(entry.path, ns=(computed, computed))  # its age stays that of its features
+        families = tuple(entry.key[:_FAMILY] for entry in stale)
+        for path, _ in self._files() if stale else ():  # with whatever was derived from them
+            if path.name.startswith(families) and _is_format_1(path):
+                path.unlink(missing_ok=True)
+        return stale
 
     def _entry_for(self, source: Source, front_end: FrontEnd) -> CacheEntry | UnusableAudioError:
         settings = (front_end.fft_samples, front_end.hann_samples, front_end.hop_samples, front_end.mels)
@@ -208,3 +237,19 @@ def _is_intact(path: Path) -> bool:
         return bool(_read(path, verify=True))
     except _DAMAGE:
         return False
+
+
+def _is_format_1(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(8) == _FORMAT_1
+    return False
+
+
+def _needs_mending(source: Source) -> bool:
+    notes: set[str] = set()
+    try:
+        for _ in source.samples_noting(notes):
+            pass
+    except UnusableAudioError:
+        return True
+    return bool(notes)

@@ -10,6 +10,7 @@ from threadpoolctl import ThreadpoolController
 
 from sottovoce.audio import vad
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats, Framer, FrontEnd, fixed_blocks, mel_decibels
+from sottovoce.audio.quality import QualityMeter
 from sottovoce.audio.sources import Source
 from sottovoce.audio.workers import parallel_map
 from sottovoce.errors import SottovoceError, UnusableAudioError
@@ -24,27 +25,39 @@ class Features:
     voiced: NDArray[np.bool_]  # (T,)
     seconds: float
     speech_seconds: float
+    warnings: tuple[str, ...] = ()  # about the recording, a sentence each; the cache does not keep them
 
 
-def extract(source: Source, front_end: FrontEnd) -> Features:
+def extract(source: Source, front_end: FrontEnd, *, quality: bool = False) -> Features:
     """Return a source's features, holding only a few seconds of its audio at a time.
 
     A recording with no speech has nothing voiced. One that cannot be read raises ``UnusableAudioError``.
+    Its warnings tell of damage and, with ``quality``, of clipping, telephone bandwidth and noise.
     """
     refuse_unsuited([source], front_end)
+    meter, notes, faults = QualityMeter(source), set[str](), []
     with _thread_pools().limit(limits=1, user_api="blas"):  # on such small products, more threads only spin
-        frames, chunks, seconds = (_from_waveform if source.has_waveform else _from_power)(source, front_end)
+        if source.has_waveform:
+            blocks = meter.blocks() if quality else source.samples_noting(notes)
+            frames, chunks, seconds = _from_waveform(blocks, source.power_floor(), front_end)
+        else:
+            [power] = meter.blocks() if quality else [source.power()]
+            frames, chunks, seconds = _from_power(power, front_end)
     voiced = vad.voiced_frames(chunks, len(frames), front_end.hop_samples)
-    return Features(frames, voiced, seconds, min(seconds, int(voiced.sum()) * front_end.hop_seconds))
+    if quality:
+        measured = meter.quality()
+        notes, faults = set(measured.notes), list(measured.faults.values()) * bool(voiced.any())
+    speech_seconds = min(seconds, int(voiced.sum()) * front_end.hop_seconds)
+    return Features(frames, voiced, seconds, speech_seconds, (*sorted(notes), *faults))
 
 
 def extract_many(
-    sources: Iterable[Source], front_end: FrontEnd, progress: Progress = SILENT
+    sources: Iterable[Source], front_end: FrontEnd, progress: Progress = SILENT, *, quality: bool = False
 ) -> Iterator[Features | UnusableAudioError]:
     """Yield each source's features, or why it has none, in order. Much work is spread over all cores."""
     listed = list(sources)
     refuse_unsuited(listed, front_end)
-    results = parallel_map(partial(_extract_or_reason, front_end=front_end), listed)
+    results = parallel_map(partial(_extract_or_reason, front_end=front_end, quality=quality), listed)
     return progress.track(results, "Reading audio", len(listed))
 
 
@@ -60,26 +73,28 @@ def _thread_pools() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-def _extract_or_reason(source: Source, front_end: FrontEnd) -> Features | UnusableAudioError:
+def _extract_or_reason(source: Source, front_end: FrontEnd, quality: bool) -> Features | UnusableAudioError:
     try:
-        return extract(source, front_end)
+        return extract(source, front_end, quality=quality)
     except UnusableAudioError as error:
         return UnusableAudioError(str(error))  # without the traceback, which holds the audio
 
 
-def _from_waveform(source: Source, front_end: FrontEnd) -> tuple[Floats, NDArray[np.bool_], float]:
-    framer, floor = Framer(front_end), np.float32(source.power_floor())
+def _from_waveform(
+    blocks: Iterable[Floats], floor: float, front_end: FrontEnd
+) -> tuple[Floats, NDArray[np.bool_], float]:
+    framer, least = Framer(front_end), np.float32(floor)
     frames, chunks, count = [], [], 0
-    for block in fixed_blocks(source.samples(), vad.BLOCK_SAMPLES):
-        frames.append(mel_decibels(np.maximum(framer.add(block), floor), front_end))
+    for block in fixed_blocks(blocks, vad.BLOCK_SAMPLES):
+        frames.append(mel_decibels(np.maximum(framer.add(block), least), front_end))
         chunks.append(vad.voiced_chunks(block, front_end.gate))
         count += len(block)
-    frames.append(mel_decibels(np.maximum(framer.finish(), floor), front_end))
+    frames.append(mel_decibels(np.maximum(framer.finish(), least), front_end))
     return np.concatenate(frames), np.concatenate(chunks), count / SAMPLE_RATE
 
 
-def _from_power(source: Source, front_end: FrontEnd) -> tuple[Floats, NDArray[np.bool_], float]:
-    power, step = source.power(), vad.BLOCK_FRAMES
+def _from_power(power: Floats, front_end: FrontEnd) -> tuple[Floats, NDArray[np.bool_], float]:
+    step = vad.BLOCK_FRAMES
     blocks = (power[at : at + step] for at in range(0, len(power), step))
     chunks = [vad.voiced_chunks_of_power(block, front_end.gate) for block in blocks]
     return mel_decibels(power, front_end), np.concatenate(chunks), (len(power) - 1) * front_end.hop_seconds

@@ -15,6 +15,7 @@ Gate = Literal["speech", "voice", "none"]  # what the VAD passes: speech, held v
 SAMPLE_RATE = 16_000
 # Far under anything a microphone records, so that the floor that matters is the one set by a window's peak.
 _SMALLEST_POWER = 1e-24
+_LEAST_DC = 0.08  # of the signal's RMS; public and synthetic corpora, and 8-bit files, reach about 0.05
 _LOG_TO_DECIBELS = 10 / math.log(10)  # the natural logarithm is the quickest
 
 
@@ -89,6 +90,20 @@ def mel_decibels(power: Floats, front_end: FrontEnd) -> Floats:
 def log_mel(samples: Floats, front_end: FrontEnd) -> Floats:
     """Return (frames, mels) of decibels. The floor and the level come later, a window at a time."""
     return mel_decibels(power_spectrogram(samples, front_end), front_end)
+
+
+def dc_offset(block: Floats) -> float:
+    """Return the constant to take from a few seconds of samples, which is 0 for an ordinary recording.
+
+    A high-pass filter would do too, but would move every score a little.
+    """
+    mean = float(block.mean(dtype=np.float64))
+    return mean if abs(mean) > _LEAST_DC * block.std() else 0.0
+
+
+def without_dc(tick: Floats) -> Floats:
+    """Return a few seconds of a stream with any DC offset removed, as the decoder removes it from a file."""
+    return tick - np.float32(offset) if (offset := dc_offset(tick)) else tick
 
 
 def fixed_blocks(blocks: Iterable[Floats], size: int) -> Iterator[Floats]:

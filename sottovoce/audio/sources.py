@@ -9,6 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import ClassVar
 
+from sottovoce.audio.channels import Channel
 from sottovoce.audio.decode import Spans, decode, open_recording
 from sottovoce.audio.frontend import Floats, FrontEnd
 from sottovoce.errors import UnusableAudioError
@@ -36,6 +37,10 @@ class Source(ABC):
         """Yield 16 kHz mono blocks. Only a source that ``has_waveform`` can."""
         raise UnusableAudioError("it is a spectrogram with no waveform. Use the corpus's raw audio.")
 
+    def samples_noting(self, notes: set[str]) -> Iterator[Floats]:
+        """Do as ``samples`` does, and add a sentence to ``notes`` for each fault that was met."""
+        return self.samples()
+
     def power(self) -> Floats:
         """Return (frames, 201) of power, 20 ms apart. Only a source with no waveform can."""
         raise UnusableAudioError("it is a waveform with no stored spectrogram. Read its samples.")
@@ -55,17 +60,23 @@ class AudioFile(Source):
 
     path: Path
     spans: Spans = ()
+    channel: Channel = None  # counted from 1, or "mix"; by default, wherever the voice is
 
     has_waveform: ClassVar[bool] = True
 
     def digest(self) -> str:
-        """Return a hash of the file's bytes, a hyphen, and a hash of the spans."""
+        """Return a hash of the file's bytes, a hyphen, and a hash of the spans and the channel."""
         spans = [(float(start), None if end is None else float(end)) for start, end in self.spans]
-        return f"{file_digest(self.path)}-{hashlib.sha256(str(spans).encode()).hexdigest()[:32]}"
+        part = f"{spans}{self.channel or ''}"
+        return f"{file_digest(self.path)}-{hashlib.sha256(part.encode()).hexdigest()[:32]}"
 
     def samples(self) -> Iterator[Floats]:
         """Yield 16 kHz mono blocks."""
-        return decode(self.path, self.spans)
+        return decode(self.path, self.spans, self.channel)
+
+    def samples_noting(self, notes: set[str]) -> Iterator[Floats]:
+        """Yield 16 kHz mono blocks, and note what the decoder mended or passed over."""
+        return decode(self.path, self.spans, self.channel, notes=notes)
 
 
 def file_digest(path: Path) -> str:

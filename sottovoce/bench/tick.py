@@ -47,7 +47,10 @@ def measure_tick(*, turns: int = 25) -> Measured:
 
     _check([ours(clip) for clip in clips], [run_heads(scorer, encoder(front_end(c))[None]) for c in clips])
     sides = {"ours": _over(ours, clips), "paper_pipeline": _over(theirs, clips)}
-    apart = {"gate": voiced_chunks, "default_model": lambda samples: infer(default, samples, voiced)}
+    apart: dict[str, Callable[[Floats], object]] = {
+        "gate": voiced_chunks,
+        "default_model": lambda samples: infer(default, samples, voiced),
+    }
     with threadpool_limits(1):
         seconds = side_by_side(sides, turns=turns)
         whole = side_by_side({name: _over(side, ticks) for name, side in apart.items()}, turns=3)

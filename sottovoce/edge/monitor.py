@@ -4,7 +4,7 @@ import bisect
 from collections import deque
 from dataclasses import dataclass
 
-from sottovoce.audio.frontend import Floats
+from sottovoce.audio.frontend import Floats, without_dc
 from sottovoce.audio.vad import voiced_chunks
 from sottovoce.edge.choice import Fitted
 from sottovoce.edge.inference import Inference, enough_speech, infer, joined
@@ -89,7 +89,7 @@ class Monitor:
         """Score one tick's samples. With ``None``, only time passes."""
         result = None
         if self.fitted and samples is not None:
-            scorer = self.fitted.model.scorer
+            scorer, samples = self.fitted.model.scorer, without_dc(samples)
             if enough_speech(chunks := voiced_chunks(samples, scorer.front_end.gate)):
                 result = infer(scorer, samples, chunks, self._earlier)
         return self.judge(time, result)

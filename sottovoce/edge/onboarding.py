@@ -11,7 +11,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors import numpy as safetensors
 
-from sottovoce.audio.frontend import SAMPLE_RATE, Floats, fixed_blocks
+from sottovoce.audio.frontend import SAMPLE_RATE, Floats, fixed_blocks, without_dc
 from sottovoce.audio.vad import voiced_chunks
 from sottovoce.edge.folder import Folder
 from sottovoce.edge.inference import TICK_SAMPLES, infer, run_heads, speech_seconds
@@ -50,7 +50,7 @@ def take_of(blocks: Iterable[Floats], models: Sequence[Bundle]) -> Take:
     results: dict[str, list[Floats]] = {model.encoder_digest: [] for model in models}
     scorers = {model.encoder_digest: model.scorer for model in models}
     seconds = speech = 0.0
-    for samples in islice(fixed_blocks(blocks, TICK_SAMPLES), _MOST_TICKS):
+    for samples in map(without_dc, islice(fixed_blocks(blocks, TICK_SAMPLES), _MOST_TICKS)):
         chunks = {
             gate: voiced_chunks(samples, gate) for gate in {one.front_end.gate for one in scorers.values()}
         }

@@ -8,7 +8,7 @@ import hashlib
 import io
 import json
 import zipfile
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +66,9 @@ def bundle_bytes(
     manifest = {
         "format": _FORMAT,
         # The first release runs the built-in tasks, though without their calibration, and refuses the rest.
-        "version": 1 if set(settings.tasks) <= BUILT_IN.keys() else BUNDLE_VERSION,
+        "version": 1
+        if set(settings.tasks) <= BUILT_IN.keys() and front_end.gate == "speech"
+        else BUNDLE_VERSION,
         "written_by": __version__,
         "front_end": front_end.stored(),
         "heads": {"tasks": settings.tasks, **heads},

@@ -1,5 +1,6 @@
 """Sounds, and settings, that the data tests share."""
 
+import shutil
 import subprocess
 import sys
 from functools import cache
@@ -10,6 +11,7 @@ import pytest
 import soundfile
 from hypothesis import HealthCheck, settings
 
+from sottovoce.audio.decode import decode
 from sottovoce.corpora.synthetic.voices import State, random_voice, speak
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -17,6 +19,12 @@ RATE = 16_000
 quick = settings(
     max_examples=25, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
+needs_ffmpeg = pytest.mark.skipif(not shutil.which("ffmpeg"), reason="needs ffmpeg to write the files")
+
+
+def ffmpeg(source, *options) -> bytes:
+    command = ["ffmpeg", "-nostdin", "-v", "error", "-i", source, *options]
+    return subprocess.run(command, capture_output=True, check=True).stdout
 
 
 def shared(name: str) -> Path:
@@ -62,6 +70,17 @@ def write(path: Path, samples: np.ndarray, rate: int = RATE, subtype: str | None
 
 def heard(source) -> np.ndarray:
     return np.concatenate(list(source.samples()))
+
+
+def noted(path, spans=(), channel=None) -> tuple[np.ndarray, set[str]]:
+    """A file's samples, and the decoder's notes."""
+    notes: set[str] = set()
+    return np.concatenate(list(decode(path, spans, channel, notes=notes))), notes
+
+
+def likeness(one: np.ndarray, other: np.ndarray) -> float:
+    length = min(len(one), len(other))
+    return abs(np.corrcoef(one[:length], other[:length])[0, 1])
 
 
 def python(script: Path, *arguments: object, **options) -> subprocess.Popen:

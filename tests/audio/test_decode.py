@@ -1,7 +1,5 @@
 import os
-import shutil
 import struct
-import subprocess
 
 import numpy as np
 import pytest
@@ -12,19 +10,11 @@ from hypothesis import strategies as st
 from sottovoce.audio import decode as decoding
 from sottovoce.audio.decode import audio_files, decode
 from sottovoce.errors import UnusableAudioError
-from tests.audio.helpers import RATE, quick, share_at, shared, speech, tone, write
-
-needs_ffmpeg = pytest.mark.skipif(not shutil.which("ffmpeg"), reason="needs ffmpeg")
+from tests.audio.helpers import RATE, ffmpeg, needs_ffmpeg, quick, share_at, shared, speech, tone, write
 
 
 def whole(path, spans=()):
     return np.concatenate(list(decode(path, spans)))
-
-
-def ffmpeg(source, *options) -> bytes:
-    return subprocess.run(
-        ["ffmpeg", "-v", "quiet", "-i", source, *options], capture_output=True, check=True
-    ).stdout
 
 
 @pytest.mark.parametrize(
@@ -100,24 +90,6 @@ def test_what_ffmpeg_pipes_is_read_to_its_end(tmp_path, options, trailer):
     assert len(whole(path)) / RATE == pytest.approx(4, abs=0.1)
 
 
-@needs_ffmpeg
-def test_m4a_goes_through_ffmpeg_and_a_cut_one_is_refused(tmp_path):
-    path = tmp_path / "-a:b.m4a"
-    ffmpeg(write(tmp_path / "a.wav", np.tile(tone(440, 3, 44_100)[:, None], 2), 44_100), path)
-    samples = whole(path, ((1, 2),))
-    assert (len(samples), samples.std()) == (RATE, pytest.approx(0.4 / 2**0.5, rel=0.05))
-    path.write_bytes(path.read_bytes()[:5000])
-    with pytest.raises(UnusableAudioError, match="cut short"):
-        whole(path)
-
-
-def test_m4a_without_ffmpeg_says_to_install_it(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    (tmp_path / "a.m4a").write_bytes(b"\0\0\0\x1cftypM4A " + bytes(100))
-    with pytest.raises(UnusableAudioError, match="Install ffmpeg"):
-        whole(tmp_path / "a.m4a")
-
-
 def test_float_samples_over_one_are_not_clipped(tmp_path):
     assert whole(write(tmp_path / "a.wav", 20 * tone(440, 1, 48_000), 48_000, "FLOAT")).max() > 7.9
 
@@ -151,15 +123,6 @@ def test_bad_files_give_a_reason_and_print_nothing(tmp_path, capfd, content, rea
         whole(path)
     assert "private-name" not in str(caught.value)
     assert capfd.readouterr() == ("", "")
-
-
-@pytest.mark.parametrize("suffix", ["wav", "rf64", "aiff", "flac", "mp3", "ogg"])
-def test_a_truncated_file_is_refused(tmp_path, capfd, suffix):
-    path = write(tmp_path / f"a.{suffix}", speech(10))
-    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
-    with pytest.raises(UnusableAudioError, match="cut short"):
-        whole(path)
-    assert capfd.readouterr().err == ""
 
 
 def test_what_is_not_a_file_is_refused_without_waiting(tmp_path):

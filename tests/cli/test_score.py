@@ -100,3 +100,40 @@ def test_it_scores_with_no_training_library(run, clip):
     )
     assert (done.returncode, len(done.stdout.splitlines())) == (0, 2), done.stderr
     assert len(done.stderr.splitlines()) == 1  # the warning that the model is synthetic, and no chatter
+
+
+@pytest.mark.parametrize("name", ["=1+1.wav", "@a.wav", "+a.wav", " =a.wav"])
+def test_a_file_name_is_no_formula(score, clip, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).write_bytes(clip.read_bytes())
+    assert [row["path"] for row in score(name, "=missing.wav").rows] == [f"'{name}", "'=missing.wav"]
+    assert {row["path"] for row in score(name, "--windows").rows} == {f"'{name}"}
+
+
+def test_a_named_channel_scores_as_that_voice_alone(score, clip, tmp_path):
+    voice, rate = soundfile.read(clip)
+    first, second = np.r_[voice, 0 * voice], np.r_[0 * voice, voice]
+    soundfile.write(both := tmp_path / "both.wav", np.c_[first, second], rate)
+    soundfile.write(alone := tmp_path / "alone.wav", first, rate)
+    assert "different voices" in score(both).err
+    one, other = score(both, alone, "--channel", "left").rows
+    assert one["agitation"] == other["agitation"] != ""
+    assert score(both, "--channel", "0").status == 2
+
+
+def test_a_dc_offset_changes_no_score(score, clip, tmp_path):
+    samples, rate = soundfile.read(clip)
+    soundfile.write(tmp_path / "a.wav", (samples - samples.mean()) / 30, rate, "FLOAT")
+    soundfile.write(tmp_path / "b.wav", samples / 30 - 0.05, rate, "FLOAT")
+    first, second = (row["agitation"] for row in score(tmp_path).rows)
+    assert first == second
+
+
+def test_it_warns_of_a_poor_recording_and_names_what_it_passed_over(score, clip, tmp_path):
+    samples, rate = soundfile.read(clip)
+    soundfile.write(tmp_path / "a.wav", np.clip(20 * samples / samples.max(), -1, 1), rate)
+    (tmp_path / "b.ds2").touch()
+    done = score(tmp_path)
+    assert f"Warning: {tmp_path / 'a.wav'}: it is clipped" in done.err
+    assert "Passed over" in done.err and "b.ds2" in done.err
+    assert done.rows[0]["agitation"]
