@@ -87,8 +87,8 @@ def attack(
 def comparison_views(dataset: Dataset, embeddings: Sequence[np.ndarray]) -> dict[str, View]:
     """Return what to set a code beside: the model without its bottleneck, the features, the true labels."""
     metadata = dataset.metadata
-    columns = [shares_of(task, metadata.labels[name]) for name, task in metadata.tasks.items()]
-    labels = np.nan_to_num(np.column_stack([np.zeros(len(metadata.person)), *columns]), nan=-1)
+    columns = [shares_of(t, metadata.labels[name]) * np.ptp(t.bounds) for name, t in metadata.tasks.items()]
+    labels = np.nan_to_num(np.column_stack(columns), nan=-1)  # each scale starts at 0
     return {
         "unprotected": View([dataset.thinned(windows) for windows in embeddings]),
         "raw": View(dataset.raw),
