@@ -2,6 +2,7 @@
 
     python benchmarks/reading.py parquet | hour | federation | cache
     python benchmarks/reading.py gate FOLDER [--clips N]
+    python benchmarks/reading.py vowels FOLDER
 
 Memory is the peak resident size of a fresh process, and needs Linux.
 """
@@ -136,6 +137,14 @@ def cache(folder: Path) -> None:
     print(f"{len(loaded)} entries mapped")
 
 
+def vowels(recordings: Path) -> None:
+    """Count the recordings from which each gate of the VAD gives the model a window."""
+    for front_end in (FrontEnd(gate="speech"), FrontEnd(gate="voice")):
+        voiced = [extract(AudioFile(path), front_end).voiced for path in audio_files(recordings)]
+        passed = sum(len(window_starts(frames, front_end)) > 0 for frames in voiced)
+        print(f"{front_end.gate}: {passed} of {len(voiced)}; {np.concatenate(voiced).mean():.1%} of frames")
+
+
 def gate(folder: Path, recordings: Path, clips: int) -> None:
     """Compare real recordings with their own spectrograms, stored as Bridge2AI-Voice stores them."""
     from sottovoce.corpora.spectrograms import SpectrogramRow
@@ -171,15 +180,17 @@ def main() -> None:
     """Run one measurement in a scratch folder."""
     jobs = {job.__name__: job for job in (parquet, hour, federation, cache)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("job", choices=[*jobs, "gate"])
-    parser.add_argument("recordings", nargs="?", type=Path, help="for gate: a folder of audio")
+    parser.add_argument("job", choices=[*jobs, "gate", "vowels"])
+    parser.add_argument("recordings", nargs="?", type=Path, help="for gate and vowels: a folder of audio")
     parser.add_argument("--clips", type=int, default=200, help="for gate: how many, evenly spaced")
     options = parser.parse_args()
-    if options.job == "gate" and not options.recordings:
-        parser.error("gate needs a folder of recordings")
+    if options.job not in jobs and not options.recordings:
+        parser.error(f"{options.job} needs a folder of recordings")
     with tempfile.TemporaryDirectory() as folder:
         if options.job == "gate":
             gate(Path(folder), options.recordings, options.clips)
+        elif options.job == "vowels":
+            vowels(options.recordings)
         else:
             jobs[options.job](Path(folder))
 

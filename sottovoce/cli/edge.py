@@ -155,7 +155,11 @@ def _source(name: str | None, microphone: str | None) -> "Source":
 
     if name is None:
         return Microphone(microphone)
-    return PipeSource(sys.stdin.fileno()) if name == "-" else FileSource(Path(name))
+    return (
+        PipeSource(sys.stdin.fileno())
+        if name == "-"
+        else FileSource(Path(name), lambda text: print(f"Warning: {text}", file=sys.stderr))
+    )
 
 
 @edge_app.command()

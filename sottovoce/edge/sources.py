@@ -4,7 +4,7 @@ import os
 import select
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -69,11 +69,11 @@ class _Stream(Source):
 class FileSource(_Stream):
     """A recording in any format that ``score`` reads, of any length."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
         from sottovoce.audio.decode import decode  # a loop at the microphone does without its memory
 
-        self._path = path
-        self._decoded = decode(path, any_length=True)
+        self._path, self._warn, self._notes = path, warn, set[str]()
+        self._decoded = decode(path, any_length=True, notes=self._notes)
         self._blocks = fixed_blocks(self._audible(), TICK_SAMPLES)
         self._first = [next(self._blocks, None)]  # a bad file is refused before the store is touched
 
@@ -95,6 +95,8 @@ class FileSource(_Stream):
         except UnusableAudioError as error:
             if str(error) != SILENT_AUDIO:  # to the loop, silence is an ordinary input
                 raise SottovoceError(f"{self._path}: {error}") from error
+        for note in sorted(self._notes):
+            self._warn(f"{self._path}: {note}")
 
 
 class PipeSource(_Stream):

@@ -118,7 +118,7 @@ _DECISIONS = {}
 @pytest.fixture(autouse=True)
 def gate_hears_each_sound_once(monkeypatch):
     def remembered(samples, gate):
-        key = hash(samples.tobytes())
+        key = hash(samples.tobytes()), gate
         if key not in _DECISIONS:
             _DECISIONS[key] = voiced_chunks(samples, gate)
         return _DECISIONS[key]

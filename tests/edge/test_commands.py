@@ -98,11 +98,11 @@ def test_a_bad_input_is_named_before_anything_is_stored(replay, state, tmp_path)
     assert not Folder(state).status.exists()
 
 
-def test_a_file_that_is_cut_short_ends_with_an_error_and_keeps_what_was_heard(replay, state, tmp_path):
+def test_a_file_that_is_cut_short_ends_with_a_warning_and_keeps_what_was_heard(replay, state, tmp_path):
     soundfile.write(path := tmp_path / "a.flac", np.concatenate(calm(6)), 16_000)
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 4])
     done = replay(path)
-    assert (done.status, "cut short" in done.err) == (1, True)
+    assert (done.status, "cut short" in done.err) == (0, True)
     assert len(json.loads((state / "history/000001.jsonl").read_text())["scores"]) == len(lines(done)) > 0
 
 

@@ -1,9 +1,13 @@
 import gc
+import json
 import tracemalloc
+import zipfile
+from dataclasses import replace
 from itertools import cycle, islice
 
 import numpy as np
 import pytest
+from safetensors.numpy import load
 
 from sottovoce.audio.decode import audio_files, decode
 from sottovoce.audio.features import extract
@@ -13,7 +17,8 @@ from sottovoce.edge import monitor, wearer
 from sottovoce.edge.folder import Folder
 from sottovoce.edge.link.model_store import ModelStore
 from sottovoce.protocol.devices import Condition
-from sottovoce.runtime.bundle import load_bundle
+from sottovoce.runtime.bundle import StoredMember, bundle_bytes, load_bundle
+from tests.audio.helpers import vowel
 from tests.cli.conftest import sottovoce
 from tests.conftest import SHARED_DATA
 from tests.edge.conftest import NOON, Device, angry, calm, store_models, voice, wav
@@ -57,6 +62,29 @@ def test_a_tick_scores_as_the_same_audio_does_in_a_file(state, models, recording
     assert tick.agitation == pytest.approx(
         scorer.score(features.frames, features.voiced).scores["agitation"], abs=1e-3
     )
+
+
+def test_a_dc_offset_in_a_stream_changes_no_score(state, models):
+    quiet = (voice(0) - voice(0).mean()) / 30
+    clean, offset = Device(state, models["first"]).hears([quiet, quiet - np.float32(0.05)])
+    assert clean.speech and offset.agitation == clean.agitation
+
+
+def test_a_bundle_keeps_its_gate_and_the_loop_follows_it(state, models, tmp_path):
+    with zipfile.ZipFile(models["first"]) as archive:
+        assert "gate" not in json.loads(archive.read("manifest.json"))["front_end"]
+        member = StoredMember(archive.read("encoder-0.tflite"), load(archive.read("heads-0.safetensors")))
+    scorer = load_bundle(models["first"]).scorer
+    front_end = replace(scorer.front_end, gate="voice")
+    packed = bundle_bytes([member], front_end, scorer.settings, privacy={"guarantee": True}, about={})
+    (tmp_path / "voice").write_bytes(packed)
+    first = Device(state, models["first"])
+    first.hears([None])
+    loop = first.loop._monitor
+    held = vowel(120, 5)
+    assert not loop.tick(0, held).speech
+    loop.use(replace(loop.fitted, model=load_bundle(tmp_path / "voice")))
+    assert loop.tick(5, held).speech
 
 
 def test_fusion_reaches_into_earlier_ticks_but_not_across_silence(state, models):
