@@ -55,10 +55,11 @@ def read_text(path: Path, *, max_bytes: int) -> str:
 
     try:
         with path.open("rb") as file:
-            data = file.read(max_bytes + 1)
+            size = os.fstat(file.fileno()).st_size or max_bytes  # a pipe states none
+            data = file.read(size + 1 if size <= max_bytes else 0)
     except OSError as error:
         raise SottovoceError(f"{path}: cannot be read ({error.strerror}). Check the path.") from error
-    if len(data) > max_bytes:
+    if max(size, len(data)) > max_bytes:
         raise SottovoceError(
             f"{path}: larger than the limit of {max_bytes / 1e6:g} MB for this kind of file. "
             "Check that it is the right file."

@@ -34,14 +34,15 @@ def check(
     from sottovoce.corpora.survey import survey
     from sottovoce.tasks import DataSpec
 
-    spec = DataSpec(labels=labels)
+    spec, front_end = DataSpec(labels=labels), None
     if study:
         from sottovoce.study.load import load_study  # which a light install lacks
 
-        spec = load_study(study).data_spec(labels)
+        settings = load_study(study)
+        spec, front_end = settings.data_spec(labels), settings.front_end.frames
     cohorts = read_corpora([path], spec=spec, sites=sites, time_corrections=time_corrections)
     with ConsoleProgress() as progress:
-        found = survey(cohorts, progress)
+        found = survey(cohorts, progress, front_end)
         for warning in found["warnings"]:
             progress.warn(warning)
     typer.echo(json.dumps(found, indent=2) if as_json else summary(found))

@@ -102,7 +102,8 @@ def _items(name: str) -> list[tuple[str, "AudioFile"]]:
 
     path = Path(name)
     if not path.is_dir():
-        return manifest_items(path) if path.suffix.lower() in TABLE_SUFFIXES else [(name, AudioFile(path))]
+        is_table = path.suffix.lower() in TABLE_SUFFIXES
+        return manifest_items(path, ConsoleProgress(bars=False)) if is_table else [(name, AudioFile(path))]
     files, passed_over = scan(path)
     if passed_over:
         ConsoleProgress(bars=False).note(passed_over)

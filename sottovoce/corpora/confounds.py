@@ -1,7 +1,8 @@
 """Labels that can teach nothing, and labels that something other than the voice predicts."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from operator import methodcaller
 
 import numpy as np
 
@@ -14,13 +15,20 @@ _EXPLAINS = 0.15  # the share of a label's variance between people above which a
 _LEAST_F_RATIO = 4.0  # and how far that must stand above chance
 _LEAST_BETWEEN_PEOPLE = 0.1  # of a label's whole variance; under this, knowing the person says little
 
+Traits = Mapping[str, Callable[[Participant], Hashable]]  # by name, what gives a person's group or None
 
-def label_warnings(cohorts: Sequence[Cohort]) -> list[str]:
-    """Warn of each task's faults. The warnings name nobody, but come from true counts."""
+
+def label_warnings(cohorts: Sequence[Cohort], traits: Traits | None = None) -> list[str]:
+    """Warn of each task's faults. The warnings name nobody, but come from true counts.
+
+    Args:
+        traits: More to test as confounds, beside the site, age, sex and the study's attributes.
+    """
     if sum(len(cohort.participants) for cohort in cohorts) == 1:
         return ["There is only one person, so a model can learn nothing that holds for anyone else."]
     spec, people = cohorts[0].spec, [person for cohort in cohorts for person in cohort.participants]
-    return [warning for task in spec.tasks for warning in _task_warnings(cohorts, task)] + [
+    traits = {**_traits(spec), **(traits or {})}
+    return [warning for task in spec.tasks for warning in _task_warnings(cohorts, task, traits)] + [
         f"Fewer than two classes of {attribute.name} occur, so it can be neither hidden nor attacked."
         for attribute in spec.attributes
         if len({person.attribute(attribute.name) for person in people} - {None}) < 2
@@ -31,14 +39,21 @@ def confound_warnings(cohorts: Sequence[Cohort]) -> list[str]:
     """Return only the warnings that a site or an attribute predicts a label."""
     spec = cohorts[0].spec
     labelled = [(task, _labelled(cohorts, task)) for task in spec.tasks]
-    return [warning for task, people in labelled if people for warning in _confounds(people, task, spec)]
+    return [
+        warning for task, people in labelled if people for warning in _confounds(people, task, _traits(spec))
+    ]
+
+
+def _traits(spec: DataSpec) -> Traits:
+    declared = {attribute.name: methodcaller("attribute", attribute.name) for attribute in spec.attributes}
+    return {"sex": lambda person: person.sex, **declared}
 
 
 def _labelled(cohorts: Sequence[Cohort], task: Task) -> list[tuple[str, Participant, list[float]]]:
     return [(c.name, p, labels) for c in cohorts for p in c.participants if (labels := p.labels(task.name))]
 
 
-def _task_warnings(cohorts: Sequence[Cohort], task: Task) -> Iterator[str]:
+def _task_warnings(cohorts: Sequence[Cohort], task: Task, traits: Traits) -> Iterator[str]:
     people = _labelled(cohorts, task)
     seen = {label for *_, labels in people for label in labels}
     if not people:
@@ -51,11 +66,11 @@ def _task_warnings(cohorts: Sequence[Cohort], task: Task) -> Iterator[str]:
     else:
         if isinstance(task, Classes) and (empty := [c for n, c in enumerate(task.classes) if n not in seen]):
             yield f"No recording has {task.name} {' or '.join(map(shown, empty))}, so that cannot be learnt."
-        yield from _confounds(people, task, cohorts[0].spec)
+        yield from _confounds(people, task, traits)
 
 
 def _confounds(
-    people: list[tuple[str, Participant, list[float]]], task: Task, spec: DataSpec
+    people: list[tuple[str, Participant, list[float]]], task: Task, traits: Traits
 ) -> Iterator[str]:
     targets = [
         np.eye(len(task.classes))[np.array(labels, int)] if isinstance(task, Classes) else np.c_[labels]
@@ -72,10 +87,9 @@ def _confounds(
         return
     shares = {
         "age": _explained_by_age(means, np.array([p.age for _, p, _ in people], float)),
-        "sex": _explained_by_group(means, [p.sex for _, p, _ in people]),
         **{
-            a.name: _explained_by_group(means, [p.attribute(a.name) for _, p, _ in people])
-            for a in spec.attributes
+            name: _explained_by_group(means, [trait(p) for _, p, _ in people])
+            for name, trait in traits.items()
         },
     }
     for name, share in shares.items():

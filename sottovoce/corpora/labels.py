@@ -1,11 +1,12 @@
 """Labels, attributes and demographics, from the cells that hold them."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import TypeVar
 
 from sottovoce.corpora.cohort import Recording, Sex, Skipped
-from sottovoce.corpora.tables import Row, printable, row_of, same_text
+from sottovoce.corpora.tables import Row, printable, row_of
 from sottovoce.tasks import BUILT_IN, DEPRESSION, Attribute, Binary, DataSpec, Score, Task
 
 T = TypeVar("T")
@@ -51,12 +52,16 @@ def value_of(row: Row, target: Task | Attribute) -> float | None:
         if top_coded := _TOP_CODED.fullmatch(answer or ""):
             row = row_of(row.place, {column: top_coded[1]})
         return None if answer == DECLINED else row.number(column, *target.range)
-    try:  # before the words for a blank, so that "none" can be a class
-        return target.parse(same_text(text)) if (text := row.text(column)) else None
-    except ValueError as error:
-        if answer in (None, DECLINED):
-            return None
-        raise row.error(printable(f"{column} {error}", 500)) from error
+    if (text := row.text(column)) is None:
+        return None
+    for form in ("NFD", "NFC"):  # a study, like a table, may have been typed on a Mac
+        try:
+            return target.parse(unicodedata.normalize(form, text))
+        except ValueError as error:
+            fault = error
+    if answer in (None, DECLINED):  # only now, so that "none" can be a class
+        return None
+    raise row.error(printable(f"{column} {fault}", 500))
 
 
 def labelled(recording: Recording, spec: DataSpec, **known: str | float | None) -> Recording:

@@ -1,5 +1,6 @@
 """The manifest: a table of recordings that describes any corpus."""
 
+import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,8 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from sottovoce.audio.decode import decode, stated_seconds
-from sottovoce.audio.frontend import SAMPLE_RATE
+from sottovoce.audio.channels import parse_channel
+from sottovoce.audio.decode import open_recording, stated_seconds
 from sottovoce.audio.sources import AudioFile
 from sottovoce.corpora.cohort import Cohort, Participant, Recording, Skipped
 from sottovoce.corpora.columns import column_warnings, unused_columns
@@ -33,6 +34,7 @@ from sottovoce.tasks import DEPRESSION, DataSpec
 _AUDIO_COLUMNS = ("path", "start", "end", "channel")
 _OTHER_COLUMNS = ("participant", "site", "session", "task", "sex", "age", "transcript")
 _REDCAP_ID, _REDCAP_EVENT = "record_id", ("redcap_event_name", "Event Name")
+_DEEPEST_SEARCH = 100
 _LATEST_SECONDS = 1_000_000
 _SLACK_SECONDS = 30  # an end is far past a file's end beyond twice its length and this
 
@@ -110,7 +112,7 @@ class _Files:
     def __init__(self, folder: Path) -> None:
         self._folder = folder.absolute()
         self._listings: dict[Path, dict[str, list[Path]]] = {}
-        self._seconds: dict[Path, float | None] = {}
+        self._seconds: dict[Path, float] = {}
 
     def source(self, row: Row) -> AudioFile:
         path = self._found(row, self._folder / (row.name("path") or "").replace("\\", "/"))
@@ -121,23 +123,23 @@ class _Files:
                 "Give both in seconds from the file's start."
             )
         self._refuse_far_past_the_end(row, path, "end" if end else "start", end or start or 0)
-        return AudioFile(path, ((start or 0.0, end),) if start or end else ())
+        try:
+            channel = parse_channel(row.answer("channel") or "")
+        except SottovoceError as error:
+            raise row.error(f"{error} If the column means something else, rename it.") from error
+        return AudioFile(path, ((start or 0.0, end),) if start or end else (), channel)
 
     def _found(self, row: Row, written: Path) -> Path:
-        if os.path.lexists(written):
+        if os.path.lexists(written) or not 1 < len(written.parts) < _DEEPEST_SEARCH:
             return written
-        path = Path(written.anchor)
-        for part in written.parts[1:]:
-            alike = (
-                [path / part] if os.path.lexists(path / part) else self._listing(path).get(_file_key(part))
-            )
-            if not alike:
-                return written
-            if len(alike) > 1:
-                names = " or ".join(ascii(other.name) for other in alike[:2])
-                raise row.fault("path", f"That could be {names}. Write the name as it is on the disk.")
-            [path] = alike
-        return path
+        folder = self._found(row, written.parent)
+        if os.path.lexists(folder / written.name):
+            return folder / written.name
+        alike = self._listing(folder).get(_file_key(written.name), [written])
+        if len(alike) > 1:
+            names = " or ".join(ascii(other.name) for other in alike[:2])
+            raise row.fault("path", f"That could be {names}. Write the name as it is on the disk.")
+        return alike[0]
 
     def _listing(self, folder: Path) -> dict[str, list[Path]]:
         if folder not in self._listings:
@@ -148,19 +150,19 @@ class _Files:
         return self._listings[folder]
 
     def _refuse_far_past_the_end(self, row: Row, path: Path, column: str, time: float) -> None:
-        def far_past() -> bool:
-            return (seconds := self._seconds[path]) is not None and time > 2 * seconds + _SLACK_SECONDS
+        from sottovoce.audio.media import open_track
 
-        if time <= _SLACK_SECONDS:
+        least = (time - _SLACK_SECONDS) / 2  # the length that the file must have
+        if least <= self._seconds.get(path, 0):
             return
         try:
-            if path not in self._seconds:
-                self._seconds[path] = stated_seconds(path) or 0.0
-            if far_past():  # a header may state too little, or nothing
-                self._seconds[path] = sum(map(len, decode(path))) / SAMPLE_RATE
+            open_recording(path).close()
+            with open_track(path, 0, set()) as track:
+                stated = track.stated_seconds or 0  # which is quick, but may be too little
+            self._seconds[path] = stated if stated >= least else stated_seconds(path)
         except UnusableAudioError:
-            self._seconds[path] = None  # it is skipped, with the reason, when it is read
-        if far_past():
+            self._seconds[path] = math.inf  # it is skipped, with the reason, when it is read
+        if self._seconds[path] < least:
             raise row.fault(
                 column,
                 f"That is far past the end of {shown(row.text('path'))}, which lasts "
@@ -189,7 +191,7 @@ def _entry(row: Row, person: str, files: _Files, spec: DataSpec) -> _Entry:
     recording = Recording(
         source=source,
         name=(written if len(written) <= 300 else shown(written))
-        + (f" (line {row.line})" if source.spans else ""),
+        + (f" (line {row.line})" if source.spans or source.channel else ""),
         session=_session(row),
         task=row.name("task"),
         transcript=row.text("transcript"),

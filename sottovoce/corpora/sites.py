@@ -81,7 +81,11 @@ def _shared_by_design(first: Cohort, second: Cohort) -> str | None:
 
 def _shared_audio(first: Cohort, second: Cohort) -> str | None:
     ours, theirs = (
-        {(r.source.path.resolve(), r.source.spans) for r in c.recordings if isinstance(r.source, AudioFile)}
+        {
+            (r.source.path.resolve(), r.source.spans, r.source.channel)
+            for r in c.recordings
+            if isinstance(r.source, AudioFile)
+        }
         for c in (first, second)
     )
     copied = any(_digests(one) & _digests(other) for one, other in _same_ids(first, second))

@@ -15,6 +15,7 @@ from sottovoce.errors import SottovoceError
 from sottovoce.progress import Progress
 
 _MOST_NAMED = 500
+_MANY_DROPPED = 0.25  # of a corpus's recordings
 NO_SPEECH = "the VAD heard no speech in it."
 
 
@@ -58,6 +59,12 @@ def with_speech(
     for cohort in cohorts:
         speakers, unusable = find_speech(cohort.participants, front_end, cache, progress)
         skipped += unusable
+        dropped = sum(skip.reason == NO_SPEECH for skip in unusable)
+        if front_end.gate == "speech" and dropped > _MANY_DROPPED * len(cohort.recordings):
+            progress.warn(
+                f"The VAD heard no speech in {counted(dropped, 'recording')} of the {cohort.name} corpus. "
+                "If they are held vowels, set front_end: {gate: voice}."
+            )
         if not speakers:
             _name_skipped(skipped, progress)
             raise SottovoceError(

@@ -48,6 +48,7 @@ def _corpus(found: dict[str, Any]) -> list[str]:
     if found["sites"]:
         lines.append("  Sites" + (" (simulated)" if found["simulated_sites"] else ""))
         lines += _some([_site(site) for site in found["sites"]], "    ", 5 * _MOST_SHOWN)
+    lines += _quality(found)
     if found["notes"]:
         lines += ["  Notes", *_some(found["notes"], "    ")]
     return lines + _skipped(found["skipped"])
@@ -67,6 +68,26 @@ def _task(task: dict[str, Any]) -> str:
         return f"{positive:,} of {task['people']:,} labelled people ({positive / task['people']:.0%})"
     counts = ", ".join(f"{found['recordings']:,} {name}" for name, found in task["classes"].items())
     return f"{counts} (recordings), for {counted(task['people'], 'person', 'people')}"
+
+
+def _quality(found: dict[str, Any]) -> list[str]:
+    """Tabulate the share of recordings with each fault, by site and by label."""
+    faults = [key for key in found["quality"] if key != "recordings"]
+    if not any(found["quality"][fault] for fault in faults):
+        return [f"  {'Quality':<12}no clipping, telephone bandwidth or very low SNR"]
+    groups = {"all": found["quality"]}
+    if len(found["quality_by_site"]) > 1:
+        groups |= {f"site {site}": counts for site, counts in found["quality_by_site"].items()}
+    for task, labels in found["quality_by_label"].items():
+        groups |= {f"{task} {label}": counts for label, counts in labels.items()}
+    width = min(max(map(len, groups)), 40)
+    rows = [
+        f"{name[:width]:<{width}}{counts['recordings']:>12,}"
+        + "".join(f"{counts[fault] / counts['recordings']:>12.1%}" for fault in faults)
+        for name, counts in groups.items()
+    ]
+    head = "".join(f"{key:>12}" for key in found["quality"])
+    return [f"  {'Quality':<{width + 2}}{head}", *_some(rows, "    ", 10 * _MOST_SHOWN)]
 
 
 def _unused(column: dict[str, Any]) -> str:

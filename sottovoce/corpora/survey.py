@@ -2,55 +2,94 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from sottovoce.audio.frontend import SAMPLE_RATE
-from sottovoce.audio.sources import Source
-from sottovoce.audio.vad import HOP_SAMPLES
+from sottovoce.audio import vad
+from sottovoce.audio.features import extract
+from sottovoce.audio.frontend import SAMPLE_RATE, FrontEnd
+from sottovoce.audio.quality import QualityMeter
+from sottovoce.audio.sources import AudioFile, Source
+from sottovoce.audio.windows import window_starts
 from sottovoce.audio.workers import parallel_map
 from sottovoce.corpora.cohort import Cohort, Participant, Recording, Skipped
 from sottovoce.corpora.confounds import label_warnings
 from sottovoce.corpora.labels import counted
 from sottovoce.errors import SottovoceError, UnusableAudioError
 from sottovoce.progress import SILENT, Progress
-from sottovoce.tasks import Attribute, Binary, Classes, DataSpec, Task
+from sottovoce.tasks import Attribute, Binary, Classes, DataSpec, Score, Task
+
+_FAULTS = {"clipped": "clipping", "telephone": "telephone bandwidth", "noisy": "very low SNR"}
+_MISHAPS = {
+    "mended": "The decoder mended or passed over something in {}; the notes say what.",
+    "short": "The file ends over a second before the end that is given for {}.",
+    "vowel": "The VAD's gate leaves out {}, probably held vowels. "
+    "To use them, set front_end: {{gate: voice}}.",
+}
 
 
 @dataclass(frozen=True)
 class _Measure:
     seconds: float
     digest: bytes  # of what was decoded, so that a copy in another container or with other tags is seen
+    faults: frozenset[str]  # keys of _FAULTS and _MISHAPS
+    notes: tuple[str, ...]
 
 
-def survey(cohorts: Sequence[Cohort], progress: Progress = SILENT) -> dict[str, Any]:
-    """Decode everything, and describe it as plain data. Several corpora give totals and ``corpora``."""
-    measures = _measure_all(cohorts, progress)
+_Heard = tuple[Participant, Recording, _Measure]
+
+
+def survey(
+    cohorts: Sequence[Cohort], progress: Progress = SILENT, front_end: FrontEnd | None = None
+) -> dict[str, Any]:
+    """Decode everything, and describe it as plain data. Several corpora give totals and ``corpora``.
+
+    Args:
+        front_end: The study's, whose VAD may leave out held vowels.
+    """
+    measures = _measure_all(cohorts, progress, front_end or FrontEnd())
     usable = [_usable(cohort, measures) for cohort in cohorts]
     described = [_describe([cohort], measures) for cohort in usable]
     return described[0] if len(usable) == 1 else _describe(usable, measures) | {"corpora": described}
 
 
-def _measure_all(cohorts: Sequence[Cohort], progress: Progress) -> dict[Source, _Measure | str]:
+def _measure_all(
+    cohorts: Sequence[Cohort], progress: Progress, front_end: FrontEnd
+) -> dict[Source, _Measure | str]:
     listed = (r.source for cohort in cohorts for r in cohort.recordings)
     sources = sorted(dict.fromkeys(listed), key=lambda source: source.reading_order())
-    measures = progress.track(parallel_map(_measure, sources), "Opening recordings", len(sources))
+    measures = progress.track(
+        parallel_map(partial(_measure, front_end=front_end), sources), "Opening recordings", len(sources)
+    )
     return {source: measure for measure, source in zip(measures, sources, strict=True)}
 
 
-def _measure(source: Source) -> _Measure | str:
-    digest, count = hashlib.sha256(), 0
+def _measure(source: Source, front_end: FrontEnd) -> _Measure | str:
+    digest, count, meter, held = hashlib.sha256(), 0, QualityMeter(source), False
     try:
-        for block in source.samples() if source.has_waveform else [source.power()]:
+        for block in meter.blocks():
+            if not count and source.has_waveform and front_end.gate == "speech":
+                held = bool(vad.held_vowel(block).mean() > 0.5)  # far cheaper than the VAD itself
             digest.update(block.tobytes())
-            count += len(block) if source.has_waveform else (len(block) - 1) * HOP_SAMPLES
+            count += len(block) if source.has_waveform else (len(block) - 1) * vad.HOP_SAMPLES
+        dropped = held and not len(window_starts(extract(source, front_end).voiced, front_end))
     except UnusableAudioError as error:
         return str(error)
-    return _Measure(count / SAMPLE_RATE, digest.digest())
+    quality, seconds = meter.quality(), count / SAMPLE_RATE
+    asked = sum((end or start) - start for start, end in source.spans) if isinstance(source, AudioFile) else 0
+    mishaps = {
+        "mended": " ".join(quality.notes),
+        "short": f"it lasts {seconds:.1f} s, not the {asked:.1f} s that its times give."
+        * (asked > seconds + 1),
+        "vowel": "the VAD's gate leaves it out." * dropped,
+    }
+    found = {kind: note for kind, note in mishaps.items() if note} | quality.faults
+    return _Measure(seconds, digest.digest(), frozenset(found), tuple(found.values()))
 
 
 def _usable(cohort: Cohort, measures: dict[Source, _Measure | str]) -> Cohort:
@@ -77,6 +116,7 @@ def _describe(cohorts: Sequence[Cohort], measures: dict[Source, _Measure | str])
         for r in person.recordings
         if isinstance(m := measures[r.source], _Measure)
     ]
+    site_of = {id(p): p.site or cohort.name for cohort in cohorts for p in cohort.participants}
     copies, copy_notes = _duplicates(heard)
     several, spec = len(cohorts) > 1, cohorts[0].spec
     return {
@@ -90,6 +130,16 @@ def _describe(cohorts: Sequence[Cohort], measures: dict[Source, _Measure | str])
         "splits": dict(sorted(Counter(person.split for person in people if person.split).items())),
         "sites": [site for cohort in cohorts for site in _sites(cohort, named=several)],
         "simulated_sites": any(cohort.simulated_sites for cohort in cohorts),
+        "quality": _quality([measure for *_, measure in heard]),
+        "quality_by_site": _quality_by((site_of[id(person)], measure) for person, _, measure in heard),
+        "quality_by_label": {
+            task.name: _quality_by(
+                (_label_name(task, label), measure)
+                for _, r, measure in heard
+                if (label := r.label(task.name)) is not None
+            )
+            for task in spec.tasks
+        },
         "recorded_tasks": dict(sorted(Counter(r.task for _, r, _ in heard if r.task).items())),
         "unused_columns": [asdict(column) for cohort in cohorts for column in cohort.unused_columns],
         "suspect_ids": [list(group) for cohort in cohorts for group in cohort.suspect_ids],
@@ -101,9 +151,16 @@ def _describe(cohorts: Sequence[Cohort], measures: dict[Source, _Measure | str])
                 for text in cohort.warnings
             ),
             *copies,
-            *label_warnings(cohorts),
+            *_sound_warnings(heard),
+            *label_warnings(
+                cohorts, {name: partial(_mostly, fault, measures) for fault, name in _FAULTS.items()}
+            ),
         ],
-        "notes": [*(note for cohort in cohorts for note in cohort.local_notes), *copy_notes],
+        "notes": [
+            *(note for cohort in cohorts for note in cohort.local_notes),
+            *copy_notes,
+            *(f"{r.name}: {note}" for _, r, measure in heard for note in measure.notes),
+        ],
     }
 
 
@@ -163,7 +220,7 @@ def _sites(cohort: Cohort, *, named: bool) -> list[dict[str, Any]]:
     return [{"name": site or "(no site)", **_balance(people, spec)} for site, people in sorted(sites.items())]
 
 
-def _duplicates(heard: list[tuple[Participant, Recording, _Measure]]) -> tuple[list[str], list[str]]:
+def _duplicates(heard: list[_Heard]) -> tuple[list[str], list[str]]:
     """Return warnings of identical audio, and notes that name it."""
     by_sound: dict[bytes, list[tuple[Participant, Recording]]] = defaultdict(list)
     for person, recording, measure in heard:
@@ -179,3 +236,36 @@ def _duplicates(heard: list[tuple[Participant, Recording, _Measure]]) -> tuple[l
             "give them one id."
         )
     return warnings, ["Same audio: " + " and ".join(r.name for _, r in group) + "." for group in groups]
+
+
+def _quality(measures: list[_Measure]) -> dict[str, int]:
+    counts = Counter(fault for measure in measures for fault in measure.faults)
+    return {"recordings": len(measures), **{fault: counts[fault] for fault in _FAULTS}}
+
+
+def _quality_by(grouped: Iterable[tuple[str, _Measure]]) -> dict[str, dict[str, int]]:
+    groups: dict[str, list[_Measure]] = defaultdict(list)
+    for name, measure in grouped:
+        groups[name].append(measure)
+    return {name: _quality(groups[name]) for name in sorted(groups)}
+
+
+def _label_name(task: Task, label: float) -> str:
+    if isinstance(task, Score):
+        return f"{'from' if label >= task.positive_from else 'below'} {task.positive_from:g}"
+    return task.classes[int(label)] if isinstance(task, Classes) else f"{label:g}"
+
+
+def _mostly(fault: str, measures: dict[Source, _Measure | str], person: Participant) -> bool:
+    found = [measures[recording.source] for recording in person.recordings]
+    return fmean(isinstance(measure, _Measure) and fault in measure.faults for measure in found) > 0.5
+
+
+def _sound_warnings(heard: list[_Heard]) -> list[str]:
+    counts = Counter(fault for *_, measure in heard for fault in measure.faults)
+    texts = {fault: f"There is {name} in {{}}, which can move a score." for fault, name in _FAULTS.items()}
+    return [
+        text.format(counted(counts[kind], "recording"))
+        for kind, text in (texts | _MISHAPS).items()
+        if counts[kind]
+    ]

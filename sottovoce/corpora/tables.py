@@ -128,8 +128,10 @@ class Row:
 
     def answer(self, *columns: str) -> str | None:
         """Return the first real answer in these columns, in lower case. "NA" and its like are blank."""
-        answers = (plain(self.text(column) or "").removesuffix(".") for column in columns)
-        return next((answer for answer in answers if answer not in _MISSING), None)
+        for column in columns:
+            if (text := self.text(column)) and (answer := plain(text).removesuffix(".")) not in _MISSING:
+                return answer
+        return None
 
     def number(self, column: str, low: float, high: float) -> float | None:
         """Return a number within limits, written with a decimal point or comma."""

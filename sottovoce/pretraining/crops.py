@@ -157,7 +157,8 @@ def make_crops(
 def _emotions(manifest: Path) -> dict[Source, str]:
     if not manifest.is_file():
         return {}
-    rows = zip(manifest_items(manifest), read_table(manifest, ["path"]).rows, strict=True)
+    listed = (row for row in read_table(manifest, ["path"]).rows if row.text("path"))
+    rows = zip(manifest_items(manifest), listed, strict=True)
     return {source: emotion.lower() for (_, source), row in rows if (emotion := row.text("emotion"))}
 
 

@@ -110,6 +110,6 @@ def test_no_id_or_message_shows_a_diagnosis(tmp_path):
     cohort = read_corpus(tmp_path)
     found = survey([cohort])
     names = [(person.id, recording.name) for person in cohort.participants for recording in person.recordings]
-    assert (len(found["skipped"]), len(found["notes"])) == (4, 1)
+    assert (len(found["skipped"]), sum("Same audio" in note for note in found["notes"])) == (4, 1)
     assert any("two splits" in warning for warning in found["warnings"])
     assert not re.search(r"\d_[PC]|[PC][MF]\d\d|\b(PT|HC)\b", json.dumps([found, names]))

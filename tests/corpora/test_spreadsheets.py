@@ -11,6 +11,7 @@ import pytest
 from sottovoce.corpora.manifest import manifest_items
 from sottovoce.corpora.read import read_corpus
 from sottovoce.corpora.speech import pass_on_warnings
+from sottovoce.corpora.survey import survey
 from sottovoce.errors import SottovoceError
 from sottovoce.progress import SILENT, Progress, Recorder
 from tests.audio.helpers import tone, write
@@ -57,7 +58,12 @@ def test_a_time_far_past_the_end_is_an_error_and_a_wrong_header_is_not(tmp_path)
             read(tmp_path, f"path,participant,{columns}\na.wav,1,{times}")
     with pytest.raises(SottovoceError, match="far past"):
         manifest_items(tmp_path / "m.csv")
-    assert len(read(tmp_path, "path,participant,end\na.wav,1,30\ngone.wav,1,3000").recordings) == 2
+    header = (tmp_path / "a.wav").read_bytes()[:44]
+    write(tmp_path / "unclosed.wav", tone(440, 40))
+    (tmp_path / "unclosed.wav").write_bytes(header + (tmp_path / "unclosed.wav").read_bytes()[44:])
+    cohort = read(tmp_path, "path,participant,end\na.wav,1,30\nunclosed.wav,1,40\ngone.wav,1,3000")
+    assert len(cohort.recordings) == 3
+    assert "a.wav (line 2): it lasts 1.0 s, not the 30.0 s that its times give." in survey([cohort])["notes"]
 
 
 @pytest.mark.parametrize(

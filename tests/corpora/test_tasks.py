@@ -301,3 +301,11 @@ def test_check_reads_as_a_study_would(tmp_path):
     text = CliRunner().invoke(app, command).stdout
     for expected in ("1 of 2 labelled people", "1 none, 0 mild, 1 sévère", "'vhi_total' in m.csv"):
         assert expected in text
+
+
+def test_a_class_matches_in_either_unicode_form(tmp_path):
+    for declared, written in (("s\u00e9v", "se\u0301v"), ("se\u0301v", "s\u00e9v")):
+        task = Classes(name="grade", column="grade", classes=("mild", declared))
+        assert labels(read(tmp_path, f"path,participant,grade\na,1,{written}", tasks=(task,)), "grade") == {
+            "1": [1]
+        }
