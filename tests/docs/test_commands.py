@@ -16,10 +16,10 @@ from sottovoce.progress import SILENT
 from sottovoce.supervision import free_port, stop
 from tests.cli.conftest import sottovoce
 from tests.cli.test_studies import text_model  # noqa: F401
-from tests.docs.pages import PAGES, blocks, commands
+from tests.docs.pages import PAGES, ROOT, blocks, commands
 from tests.edge.conftest import voice, wav
-from tests.released.test_released import FIRST
 
+FIRST = ROOT / "tests/released/0.1"
 # These download a model or take minutes, so their own tests run them in small.
 SLOW = ("transcribe", "audit", "bench")
 SERVICES = ("server start", "site start", "hub serve")
