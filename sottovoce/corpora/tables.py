@@ -174,7 +174,7 @@ class Row:
         text = self.answer(column)
         if text is None or text in _YES_NO:
             return _YES_NO.get(text or "")
-        if not re.fullmatch(r"[01]([.,]0*)?", text):
+        if not re.fullmatch(r"[01]([.,]0*)?(e\+?0+)?", text):
             raise self.fault(column, "Write 0 or 1 (or no or yes), or leave it blank.")
         return int(text[0])
 

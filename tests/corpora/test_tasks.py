@@ -26,7 +26,7 @@ SPEC = DataSpec(tasks=(DISORDER, VHI, GRADE), attributes=(SMOKER,))
 ROWS = [
     ["path", "participant", "disorder", "vhi_total", "Grade", "smoker", "depression"],
     ["a.wav", "p1", "yes", 12.5, "SÉVÈRE", None, "not read"],
-    ["b.wav", "p1", 1, None, "none", "Casual  smoker", None],
+    ["b.wav", "p1", "1E+00", None, "none", "Casual  smoker", None],
     ["c.wav", "p2", 0, 120, "NA", "no", None],
     ["d.wav", "p3", None, "NA", None, "Prefer not to answer", None],
 ]
