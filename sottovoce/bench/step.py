@@ -20,8 +20,9 @@ from torch.func import functional_call, grad, vmap
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from sottovoce.bench.measuring import Measured, check_same, side_by_side
+from sottovoce.methods.batches import batches
 from sottovoce.methods.build import build_learner, resolve_study
-from sottovoce.methods.window_samples import PersonWindows, batches
+from sottovoce.methods.window_samples import PersonWindows
 from sottovoce.models.voice import VoiceModel
 from sottovoce.privacy.layers import LayerGradients
 from sottovoce.privacy.randomness import Randomness
@@ -161,7 +162,7 @@ class _Setting:
         study = resolve_study(Study.model_validate({"model": model, "stages": [stage]}))
         self._stage, self.learner = study.stages[0], build_learner(study, [TASK])
         pools = [_pool(number, study) for number in range(people)]
-        self._batches = list(batches(pools, self.learner, self._stage, b""))
+        self._batches = list(batches(pools, self.learner, self._stage, b"", lanes=None))
         self.windows, self.labels = (
             torch.cat([b[name] for b in self._batches]) for name in ("windows", TASK)
         )

@@ -26,9 +26,10 @@ from sottovoce.audio.cache import FeatureCache
 from sottovoce.bench.study import SITES
 from sottovoce.corpora.read import read_corpus
 from sottovoce.corpora.speech import find_speech
+from sottovoce.methods.batches import batches
 from sottovoce.methods.build import build_learner, resolve_study
 from sottovoce.methods.learner import Learner
-from sottovoce.methods.window_samples import PersonWindows, batches, speech_windows
+from sottovoce.methods.window_samples import PersonWindows, speech_windows
 from sottovoce.models.export import head_tensors
 from sottovoce.models.inputs import study_input
 from sottovoce.privacy.randomness import SeededRandomness
@@ -90,7 +91,7 @@ def train(folder: Path, cached: str, message: Message, context: Context) -> Mess
     )
     gradients_of = vmap(grad(learner.person_loss(stage, number / stage.rounds)), in_dims=(None, 0))
     key = SeededRandomness(study.seed or 0, f"{name} 0 {number}").take(32)
-    gradients = [gradients_of(weights, batch) for batch in batches(pools, learner, stage, key)]
+    gradients = [gradients_of(weights, batch) for batch in batches(pools, learner, stage, key, lanes=None)]
     for block, weight in trained.items():
         weight.grad_sample = torch.cat([some[block] for some in gradients]) * scales[block]  # type: ignore[attr-defined]
     private.pre_step()

@@ -1,8 +1,9 @@
 """A site's clipped gradient sums for one study. Nothing here is noised, so nothing here may leave."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,17 +11,21 @@ from torch import Tensor
 
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.audio.frontend import FrontEnd
+from sottovoce.client.lanes import safe_lanes
 from sottovoce.corpora.speech import Speaker, find_speech
 from sottovoce.errors import SottovoceError
+from sottovoce.methods.batches import batches
 from sottovoce.methods.build import build_learners
 from sottovoce.methods.disk_cache import DiskCache
 from sottovoce.methods.learner import Learner, block_of
-from sottovoce.methods.window_samples import PersonWindows, batches, speech_windows, text_windows
+from sottovoce.methods.window_samples import PersonWindows, speech_windows, text_windows
 from sottovoce.models.inputs import study_input
 from sottovoce.privacy.step import Tensors, clipped_sum
 from sottovoce.progress import SILENT
 from sottovoce.protocol.messages import Arrays, Shapes, SiteCard
-from sottovoce.study.schema import StageRun, Study
+from sottovoce.study.schema import Stage, StageRun, Study
+
+_LANES: dict[object, list[int]] = {}  # what this process has tried
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +98,11 @@ class Gradients:
         model = study.voting.text_model
         self._text = [text_windows(s.participant, last, model, cache) for s in speakers] if model else []
         self._cache, self._disk_cache, self._device = cache, DiskCache(cache.root), device
-        self._shared_batches = shared_batches
+        self._lanes: list[int] | None = None
+        if not shared_batches:
+            if (key := (study.digest(), tuple(tasks), card, device, torch.get_num_threads())) not in _LANES:
+                _LANES[key] = safe_lanes(study, first, card.size, partial(self._summed, first, 0.5))
+            self._lanes = _LANES[key]
         for learner in self._learners:
             learner.to(device)
 
@@ -121,13 +130,30 @@ class Gradients:
         pools = [pool for index in chosen if (pool := everyone[index])]
         if not stage.train.get("encoder"):
             self._encode(pools, stage_run.member, learner, tensors)
+        lanes = (
+            None
+            if self._lanes is None
+            else 1
+            if stage_run.text
+            else self._lanes[self.study.stages.index(stage)]
+        )
+        data = batches(pools, learner, stage, key, lanes=lanes)
+        return self._summed(learner, round_number / stage.rounds, stage, tensors, data)
+
+    def _summed(
+        self,
+        learner: Learner,
+        progress: float,
+        stage: Stage,
+        weights: Tensors,
+        data: Iterable[Tensors],
+    ) -> Tensor:
         scales = learner.scales(stage, self.card.tasks)
-        data = batches(pools, learner, stage, key, shared=self._shared_batches)
         # Inside torch.device, whatever tensor an objective makes for itself is made there too.
         with nullcontext() if self._device == "cpu" else torch.device(self._device):
             return clipped_sum(
-                learner.person_loss(stage, round_number / stage.rounds),
-                {name: tensors[name] for name in scales},
+                learner.person_loss(stage, progress),
+                {name: weights[name] for name in scales},
                 ({name: rows.to(self._device) for name, rows in batch.items()} for batch in data),
                 clip_norm=stage.clip_norm,
                 scales=scales,

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from sottovoce.tasks import Attribute
+
 _GAIN = 16.0  # the critic's Lipschitz constant; at 1 it could not express a likelihood ratio of even a nat
 
 
@@ -19,6 +21,11 @@ def sentence_coordinates(embeddings: Tensor, width: int) -> Tensor:
     )  # the same signs on any machine
     coordinates = functional.pad(left * sizes, (0, width - len(sizes)))
     return 2 * coordinates / coordinates.norm(dim=1).mean()
+
+
+def class_coordinates(attributes: Sequence[Attribute], width: int) -> Tensor:
+    """Give each class an axis, from the last backwards, as long as a sentence's. It needs no text model."""
+    return 2 * torch.eye(width).flip(0)[torch.arange(sum(len(one.classes) for one in attributes)) % width]
 
 
 class Critic(nn.Module):

@@ -9,9 +9,14 @@ from pydantic import Field
 from torch import Tensor
 
 from sottovoce.corpora.cohort import Participant
-from sottovoce.methods.critic import Critic, sentence_coordinates
+from sottovoce.methods.critic import Critic, class_coordinates, sentence_coordinates
 from sottovoce.methods.objective import Objective, ParticipantAudio, Person, Settings, Setup
-from sottovoce.methods.sentences import ATTRIBUTE_SENTENCES, TOPIC_SENTENCES, fitting_sentences
+from sottovoce.methods.sentences import (
+    ATTRIBUTE_SENTENCES,
+    TOPIC_SENTENCES,
+    fitting_classes,
+    fitting_sentences,
+)
 from sottovoce.models.text import DEFAULT_TEXT_MODEL, embed_sentences
 from sottovoce.runtime.codes import STATE_VALUES
 from sottovoce.study.section import Number, Whole
@@ -42,6 +47,7 @@ class Mine(Objective):
     uses_encoder = False
     settings_type = MineSettings
     _bank: Tensor
+    _classes: Tensor  # stands for a sentence about each class of each declared attribute
 
     def __init__(self, settings: MineSettings, setup: Setup) -> None:
         super().__init__(settings, setup)
@@ -52,14 +58,18 @@ class Mine(Objective):
             self._embeddings = embed_sentences(settings.text_model, sentences)
         bank = sentence_coordinates(torch.from_numpy(self._embeddings), STATE_VALUES)
         self.register_buffer("_bank", bank, persistent=False)
+        self._attributes = setup.attributes
+        self.register_buffer("_classes", class_coordinates(setup.attributes, STATE_VALUES), persistent=False)
         self.critic = Critic(STATE_VALUES, settings.critic, time_aware=settings.time_aware)
 
     def describe(self, heard: ParticipantAudio) -> np.ndarray:
         """Mark the sentences that may be each recording's. If nothing is known all are, which adds zero."""
         person = heard.participant
         if self.settings.source == "attributes":
-            return np.tile(fitting_sentences(person), (len(person.recordings), 1))
-        return np.array([self._nearest(recording.transcript) for recording in person.recordings])
+            rows = [fitting_sentences(person)] * len(person.recordings)
+        else:
+            rows = [self._nearest(recording.transcript) for recording in person.recordings]
+        return np.array([np.append(row, fitting_classes(person, self._attributes)) for row in rows])
 
     def loss(self, person: Person) -> Tensor:
         """The estimate, floored at zero, with the critic held still."""
@@ -78,7 +88,9 @@ class Mine(Objective):
 
     def idle(self, people: Sequence[Participant]) -> str | None:
         """It needs to know something that the state should hide."""
-        if self.settings.source == "attributes" and all(fitting_sentences(p).all() for p in people):
+        if self.settings.source == "attributes" and all(
+            fitting_sentences(p).all() and not p.attributes for p in people
+        ):
             return "nobody has a sex or an age"
         return None
 
@@ -94,10 +106,13 @@ class Mine(Objective):
 
     def _estimate(self, person: Person, *, frozen: bool) -> Tensor:
         states = person.model.state(person.steps)
-        fitting = person.facts[: len(states)] > 0
-        return self.critic.estimate(
-            states if frozen else states.detach(), self._bank, fitting, frozen=frozen
-        ).mean()
+        sizes = [len(attribute.classes) for attribute in self._attributes]
+        marks = (person.facts[: len(states)] > 0).split([len(self._bank), *sizes], dim=-1)
+        first, *declared = (
+            self.critic.estimate(states if frozen else states.detach(), bank, fitting, frozen=frozen).mean()
+            for bank, fitting in zip([self._bank, *self._classes.split(sizes)], marks, strict=True)
+        )
+        return sum(declared, first)
 
 
 def has_transcripts(people: Sequence[Participant]) -> bool:

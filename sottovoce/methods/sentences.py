@@ -1,8 +1,11 @@
 """The public sentences that TimeAwareMINE's critic chooses among."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from sottovoce.corpora.cohort import Participant
+from sottovoce.tasks import Attribute
 
 _SEXES = {"female": "a woman", "male": "a man"}
 _AGES = ("aged thirty or under", "aged from thirty-one to forty-five", "aged forty-six or over")
@@ -43,3 +46,11 @@ def fitting_sentences(participant: Participant) -> np.ndarray:
     sexes = [participant.sex in (sex, None) for sex in _SEXES]
     band = None if participant.age is None else int(participant.age >= 31) + int(participant.age >= 46)
     return np.outer(sexes, [band in (index, None) for index in range(len(_AGES))]).ravel()
+
+
+def fitting_classes(participant: Participant, attributes: Sequence[Attribute]) -> np.ndarray:
+    """Do the same for each class of a study's own attributes."""
+    known = [(participant.attribute(one.name), one.classes) for one in attributes]
+    return np.array(
+        [theirs in (index, None) for theirs, classes in known for index in range(len(classes))], bool
+    )

@@ -1,6 +1,6 @@
 """One person's windows, and the sample of them that a round trains on."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
@@ -20,9 +20,6 @@ from sottovoce.methods.objective import ParticipantAudio
 from sottovoce.models.backbones.base import Backbone
 from sottovoce.models.inputs.base import Input
 from sottovoce.models.text import text_features
-from sottovoce.privacy.randomness import generator_for
-from sottovoce.privacy.step import Tensors
-from sottovoce.runtime.heads import FUSION_SPANS
 from sottovoce.study.schema import Stage
 from sottovoce.tasks import Task
 
@@ -30,8 +27,6 @@ Rows = NDArray[np.int64]
 
 _DETAILED = 8  # windows a person whose input and unpooled steps are kept
 _ENCODED_AT_ONCE = 128
-_PEOPLE_AT_ONCE = 32
-_GRADIENT_VALUES_AT_ONCE = 8_000_000
 
 
 @dataclass(kw_only=True)
@@ -82,36 +77,6 @@ class PersonWindows:
 @cache
 def _detailed(count: int) -> Rows:
     return np.linspace(0, count - 1, min(count, _DETAILED)).round().astype(np.int64)
-
-
-def batches(
-    pools: Sequence[PersonWindows], learner: Learner, stage: Stage, key: bytes, *, shared: bool = False
-) -> Iterator[Tensors]:
-    """Yield one round's data, a row a person, in batches that fit in memory.
-
-    What a person draws comes from ``key`` and their own id, so it does not depend on who else is there.
-    Torch's rounding does depend on a batch's size, and crafted weights can blow a last bit up to the whole
-    clip norm. So each person has a batch alone, unless the weights are trusted and batches may be ``shared``.
-    """
-    run = max(FUSION_SPANS) if learner.model.fusion else 2
-    sizes = learner.noise_sizes(stage)
-    trained = sum(weight.numel() for weight in learner.weights([stage]).values())
-    people: list[dict[str, np.ndarray]] = []
-    for pool in pools:
-        rng = generator_for(key, pool.id)
-        noise = {f"noise/{name}": rng.standard_normal(size, np.float32) for name, size in sizes.items()}
-        people.append(pool.sample(stage, run, rng) | noise)
-        cells = people[0]["windows"].size if stage.train.get("encoder") else 1
-        fitting = learner.model.encoder.cells_at_once // cells, _GRADIENT_VALUES_AT_ONCE // trained
-        if not shared or len(people) >= min(_PEOPLE_AT_ONCE, *fitting):
-            yield _stacked(people)
-            people = []
-    if people:
-        yield _stacked(people)
-
-
-def _stacked(people: list[dict[str, np.ndarray]]) -> Tensors:
-    return {name: torch.from_numpy(np.stack([person[name] for person in people])) for name in people[0]}
 
 
 # Bounds a person's memory and time however long they spoke. Windows are kept in runs, evenly spread.

@@ -6,9 +6,10 @@ from torch import Tensor
 from torch.func import vmap
 
 from sottovoce.audio.frontend import Floats
+from sottovoce.methods.batches import batches
 from sottovoce.methods.learner import Learner, block_of
 from sottovoce.methods.sentences import fitting_sentences
-from sottovoce.methods.window_samples import PersonWindows, Rows, batches
+from sottovoce.methods.window_samples import PersonWindows, Rows
 from sottovoce.pretraining.crops import Crops
 from sottovoce.pretraining.distil import windows_at
 from sottovoce.progress import Progress
@@ -49,7 +50,7 @@ def disentangle(
     ]
     for step in progress.track(range(steps), "Training the heads", steps):
         chosen = [pools[index] for index in rng.permutation(len(pools))[:_VOICES_A_STEP]]
-        batch = next(batches(chosen, learner, _STAGE, rng.bytes(16)))
+        batch = next(batches(chosen, learner, _STAGE, rng.bytes(16), lanes=None))
         loss = vmap(learner.person_loss(_STAGE, step / steps), in_dims=(None, 0))(weights, batch).mean()
         optimizer.zero_grad()
         (loss + _RIDGE * torch.cat(state).square().sum()).backward()

@@ -7,7 +7,7 @@ and refuses a loss that draws random numbers; ``grad`` refuses one that changes 
 A trained encoder runs outside both, on the terms that ``layers`` states.
 
 Not covered: how long a step takes, and the low bits of floating-point sums. Nor, where people share a
-batch, that its size changes the rounding of each one's gradient; a real site gives each a batch alone.
+batch, that its shape changes the rounding of each one's gradient; ``methods.batches`` sees to that.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -28,6 +28,7 @@ from sottovoce.privacy.threads import thread_pool
 Tensors = dict[str, Tensor]
 PersonLoss = Callable[[Tensors, Tensors], Tensor]  # (trainable weights, one person's data) to a scalar
 
+PRESENT = "is present"  # in a batch with padding, which rows are people
 BATCHES_AT_ONCE = 2  # with a trunk
 _VALUES_AT_ONCE = 300_000  # are clipped together, so that they stay in the processor's cache
 
@@ -97,6 +98,7 @@ def clipped_sum(
     def summed(batch: Tensors) -> Tensor:
         gradients, part = gradients_of(weights, batch), torch.zeros_like(scale)
         rows = torch.cat([gradients[name].reshape(len(gradients[name]), -1) for name in weights], dim=1)
+        rows = rows[batch[PRESENT]] if PRESENT in batch else rows
         exact = scale.new_empty(min(len(rows), max(1, _VALUES_AT_ONCE // len(scale))), len(scale))
         for some in rows.split(len(exact)):
             _add_clipped(part, exact[: len(some)].copy_(some).mul_(scale), clip_norm)

@@ -9,9 +9,10 @@ from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from sottovoce.methods.batches import batches
 from sottovoce.methods.learner import Learner
 from sottovoce.methods.objective import OBJECTIVES, Setup
-from sottovoce.methods.window_samples import PersonWindows, batches
+from sottovoce.methods.window_samples import PersonWindows
 from sottovoce.models.public import public_weights
 from sottovoce.models.voice import Unchanged, VoiceModel
 from sottovoce.privacy.step import clipped_sum
@@ -86,7 +87,7 @@ def train(learner, pools, objectives, train, **settings):
         weights = {name: torch.tensor(optimizer.weights[name]) for name in scales}
         loss, data = (
             learner.person_loss(stage, number / stage.rounds),
-            batches(pools, learner, stage, bytes([number % 256])),
+            batches(pools, learner, stage, bytes([number % 256]), lanes=None),
         )
         total = clipped_sum(loss, weights, data, clip_norm=stage.clip_norm, scales=scales) / len(pools)
         parts = zip(weights.items(), total.split([w.numel() for w in weights.values()]), strict=True)

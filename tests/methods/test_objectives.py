@@ -11,9 +11,9 @@ from sottovoce.corpora.cohort import Participant
 from sottovoce.corpora.speech import find_speech
 from sottovoce.errors import SottovoceError
 from sottovoce.methods import Objective, ParticipantAudio
+from sottovoce.methods.batches import batches
 from sottovoce.methods.build import build_learner, resolve_study, untrained_blocks
 from sottovoce.methods.sentences import ATTRIBUTE_SENTENCES, fitting_sentences
-from sottovoce.methods.window_samples import batches
 from sottovoce.progress import SILENT
 from sottovoce.protocol.messages import SiteCard
 from sottovoce.study.load import load_study

@@ -1,0 +1,85 @@
+"""Whether this machine's kernels give a person the same gradient, bit for bit, whatever other lanes hold.
+
+It is tried on synthetic people, so neither the answer nor the time that it takes says anything of a cohort.
+"""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sottovoce.audio.cache import FeatureCache
+from sottovoce.client import SITE_LOG
+from sottovoce.corpora.read import read_corpus
+from sottovoce.corpora.speech import find_speech
+from sottovoce.corpora.synthetic.cohort import write_small_cohort
+from sottovoce.methods.batches import Sample, drawn, lane_count, stacked
+from sottovoce.methods.learner import Learner
+from sottovoce.methods.window_samples import speech_windows
+from sottovoce.models.inputs import study_input
+from sottovoce.privacy.step import PRESENT, Tensors
+from sottovoce.progress import SILENT
+from sottovoce.study.schema import Stage, Study
+
+Summed = Callable[[Stage, Tensors, Sequence[Tensors]], Tensor]  # weights and batches, to a clipped sum
+
+_GAINS = (1, 100)  # the second makes the weights as a hostile coordinator might
+_NUDGE = 0.05
+
+
+def safe_lanes(study: Study, learner: Learner, declared_size: int, summed: Summed) -> list[int]:
+    """Return the lanes for each of the study's stages: 1 wherever more could not be shown to be safe."""
+    front_end, lanes = study.front_end.frames, [1] * len(study.stages)
+    try:
+        with TemporaryDirectory(prefix="sottovoce-") as scratch:
+            cache = FeatureCache(Path(scratch) / "cache")
+            cohort = read_corpus(write_small_cohort(Path(scratch) / "synthetic", people=2))
+            people = [
+                speech_windows(speaker, learner, study_input(study), front_end, cache)
+                for speaker in find_speech(cohort.participants, front_end, cache, SILENT)[0]
+            ]
+            for person in people:
+                person.encode(learner.model.encoder)
+            for index, stage in enumerate(study.stages):
+                person, other = (_labelled(drawn(one, learner, stage, b""), learner) for one in people)
+                count = lane_count(learner, stage, person, declared_size)
+                if count > 1 and _unaffected(stage, learner, summed, [person] * count, other):
+                    lanes[index] = count
+    except Exception:  # such as a plug-in that cannot describe a synthetic person
+        SITE_LOG.debug("The lanes could not be tried", exc_info=True)
+    return lanes
+
+
+def _labelled(sample: Sample, learner: Learner) -> Sample:
+    return sample | {task: (sample["recording"] % 2).astype(np.float32) for task in learner.model.tasks}
+
+
+def _unaffected(stage: Stage, learner: Learner, summed: Summed, rows: list[Sample], other: Sample) -> bool:
+    """Keep every second lane, then the rest, while the others hold padding, another person or NaN."""
+    broken = {name: v * np.float32("nan") if v.dtype.kind == "f" else v for name, v in other.items()}
+    rng, start = np.random.default_rng(0), learner.arrays([stage])
+    for gain in _GAINS:
+        weights = {
+            name: torch.tensor(
+                (w + rng.normal(0, _NUDGE, w.shape)) * gain ** (w.ndim > 1), dtype=torch.float32
+            )
+            for name, w in start.items()
+        }
+        for kept in (torch.arange(len(rows)) % 2 == parity for parity in (0, 1)):
+            first, *rest = (
+                summed(
+                    stage,
+                    weights,
+                    [
+                        stacked([r if k else beside for r, k in zip(rows, kept, strict=True)])
+                        | {PRESENT: kept}
+                    ],
+                )
+                for beside in (None, other, broken)
+            )
+            if not all(torch.equal(first, total) for total in rest):
+                return False
+    return True

@@ -1,0 +1,82 @@
+"""One round's data as batches, a row a person.
+
+Torch's rounding depends on a batch's shape, and crafted weights can blow a last bit up to the whole clip
+norm. So at a real site a batch has a fixed number of lanes (rows), and a person's lane comes from their own
+id. Adding someone then changes only what other lanes hold, which ``client.lanes`` shows to be harmless.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+
+from sottovoce.methods.learner import Learner
+from sottovoce.methods.window_samples import PersonWindows
+from sottovoce.privacy.randomness import generator_for
+from sottovoce.privacy.step import PRESENT, Tensors
+from sottovoce.runtime.heads import FUSION_SPANS
+from sottovoce.study.schema import Stage
+
+Sample = dict[str, np.ndarray]
+
+_PEOPLE_AT_ONCE = 32
+_GRADIENT_VALUES_AT_ONCE = 8_000_000
+
+
+def batches(
+    people: Sequence[PersonWindows], learner: Learner, stage: Stage, key: bytes, *, lanes: int | None = 1
+) -> Iterator[Tensors]:
+    """Yield batches that fit in memory.
+
+    Args:
+        key: The round's secret. What a person draws comes from it and their id, whoever else is there.
+        lanes: The rows of every batch. ``None`` packs people densely, and is only for trusted weights.
+    """
+    if lanes is None:
+        samples = (drawn(person, learner, stage, key) for person in people)
+        for first in samples:
+            yield stacked([first, *itertools.islice(samples, batch_limit(learner, stage, first) - 1)])
+        return
+    queues = defaultdict(list)
+    for person in people:
+        queues[lane_of(person.id, key, lanes)].append(person)
+    for row in itertools.zip_longest(*(queues[lane] for lane in range(lanes))):
+        yield stacked([person and drawn(person, learner, stage, key) for person in row])
+
+
+def lane_of(person: str, key: bytes, lanes: int) -> int:
+    """Return a person's row in this round."""
+    return int(generator_for(key + b"lane", person).integers(lanes))
+
+
+def lane_count(learner: Learner, stage: Stage, sample: Sample, declared_size: int) -> int:
+    """Return the quickest number of lanes, from public facts: more mean fewer batches but more padding."""
+    wanted = 2 ** round(math.log2(1.3 * math.sqrt(max(1, declared_size * stage.sample_rate))))
+    return min(wanted, batch_limit(learner, stage, sample))
+
+
+def batch_limit(learner: Learner, stage: Stage, sample: Sample) -> int:
+    """Return how many people fit in memory at once. Only the shape of ``sample`` counts."""
+    trained = sum(weight.numel() for weight in learner.weights([stage]).values())
+    cells = sample["windows"].size if stage.train.get("encoder") else 1
+    fitting = learner.model.encoder.cells_at_once // cells, _GRADIENT_VALUES_AT_ONCE // trained
+    return max(1, min(_PEOPLE_AT_ONCE, *fitting))
+
+
+def drawn(person: PersonWindows, learner: Learner, stage: Stage, key: bytes) -> Sample:
+    """Return one person's windows and random numbers for a round."""
+    rng, sizes = generator_for(key, person.id), learner.noise_sizes(stage)
+    noise = {f"noise/{name}": rng.standard_normal(size, np.float32) for name, size in sizes.items()}
+    return person.sample(stage, max(FUSION_SPANS) if learner.model.fusion else 2, rng) | noise
+
+
+def stacked(rows: Sequence[Sample | None]) -> Tensors:
+    """Return a batch. An empty row is padded with zeros, and marked so that the step discards it."""
+    first = next(filter(None, rows))
+    if all(rows):
+        return {name: torch.from_numpy(np.stack([row[name] for row in rows if row])) for name in first}
+    padding = {name: np.zeros_like(values) for name, values in first.items()}
+    return stacked([row or padding for row in rows]) | {PRESENT: torch.tensor(list(map(bool, rows)))}
