@@ -53,6 +53,7 @@ def simulate(
     study: "Study",
     corpus: AnyPath | Sequence[AnyPath] = (),
     *,
+    labels: AnyPath | None = None,
     engine: Literal["local", "ray"] = "local",
     device: Literal["cpu", "cuda", "auto"] = "cpu",
     resume: bool = False,
@@ -64,7 +65,7 @@ def simulate(
 
     paths = [Path(corpus)] if isinstance(corpus, str | os.PathLike) else [Path(path) for path in corpus]
     chosen = choose_engine(engine, device, ())
-    with example.corpora(paths, study, SILENT, time_corrections=True) as cohorts:
+    with example.corpora(paths, study, SILENT, labels=Path(labels) if labels else None) as cohorts:
         outcome = simulation.simulate(study, cohorts, engine=chosen, resume=resume)
     return Run(outcome.report, outcome.files(study), [row._asdict() for row in outcome.predictions])
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from sottovoce.cli.console import ConsoleProgress
-from sottovoce.cli.options import Corpora, Plugins, Sites, TimeCorrections
+from sottovoce.cli.options import Corpora, Labels, Plugins, Sites, TimeCorrections
 
 
 def compare(
@@ -18,6 +18,7 @@ def compare(
         ),
     ],
     corpus: Corpora = None,
+    labels: Labels = None,
     study: Annotated[str | None, typer.Option(help="The study that the variants change.")] = None,
     sites: Sites = None,
     epsilon: Annotated[
@@ -58,7 +59,9 @@ def compare(
     comparison = load_comparison(file, flags, resolve_study)
     with (
         ConsoleProgress() as progress,
-        demo.corpora(corpus, comparison.base, progress, time_corrections=time_corrections) as cohorts,
+        demo.corpora(
+            corpus, comparison.base, progress, labels=labels, time_corrections=time_corrections
+        ) as cohorts,
     ):
         sweep = Sweep(comparison, cohorts, progress)
         if dry_run:

@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from sottovoce.cli.options import Labels
+
 cache_app = typer.Typer(help="Inspect or empty the feature cache.", no_args_is_help=True)
 
 _Corpus = Annotated[Path, typer.Argument(help="A corpus folder, as downloaded, or a manifest.")]
@@ -17,9 +19,7 @@ def check(
     study: Annotated[
         str | None, typer.Option(help="Read the tasks and attributes of this study file or preset.")
     ] = None,
-    labels: Annotated[
-        Path | None, typer.Option(help="A table of labels, joined on participant and session.")
-    ] = None,
+    labels: Labels = None,
     sites: Annotated[
         Path | None, typer.Option(help="A table of participant and site. Default: sites.csv in the folder.")
     ] = None,

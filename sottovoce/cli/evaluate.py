@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sottovoce.cli.console import ConsoleProgress
-from sottovoce.cli.options import TimeCorrections
+from sottovoce.cli.options import Labels, TimeCorrections
 from sottovoce.errors import SottovoceError, UnusableAudioError
 
 if TYPE_CHECKING:
@@ -24,10 +24,7 @@ def evaluate(
             help="The people who trained the model. Attackers learn from them, and test membership."
         ),
     ] = None,
-    labels: Annotated[
-        Path | None,
-        typer.Option(help="A table of labels, joined on participant and, if it has one, session."),
-    ] = None,
+    labels: Labels = None,
     official_split: Annotated[
         bool, typer.Option("--official-split", help="Test on the corpus's test split; the rest trained.")
     ] = False,

@@ -23,6 +23,9 @@ Aggregation = Annotated[
         help="local: each site adds the full noise. secure: the sites share it under masks. Default: local.",
     ),
 ]
+Labels = Annotated[
+    Path | None, typer.Option(help="A table of labels, joined on participant and any session.")
+]
 TimeCorrections = Annotated[bool, typer.Option(help="Add the known offsets to DAIC-WOZ transcripts.")]
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from sottovoce.cli.console import ConsoleProgress
-from sottovoce.cli.options import Aggregation, Corpora, Plugins, Sites, TimeCorrections
+from sottovoce.cli.options import Aggregation, Corpora, Labels, Plugins, Sites, TimeCorrections
 
 
 def simulate(
@@ -14,6 +14,7 @@ def simulate(
         str | None, typer.Argument(help="A YAML study file, or a preset: default, infoshield, ussd or mp-ib.")
     ] = None,
     corpus: Corpora = None,
+    labels: Labels = None,
     sites: Sites = None,
     epsilon: Annotated[
         float | None, typer.Option(help="The privacy budget of each site; inf turns DP off. Default: 3.")
@@ -55,6 +56,7 @@ def simulate(
     from sottovoce.evaluation.run_folder import EXAMPLE, choose_folder, write_run, written
     from sottovoce.runtime.bundle import MODEL
     from sottovoce.study.load import load_study
+    from sottovoce.tasks import AGITATION
 
     flags = {"sites": sites, "epsilon": epsilon, "aggregation": aggregation, "holdout": holdout, "seed": seed}
     load_study(study, flags)  # so that a typing mistake need not wait for torch to load
@@ -71,13 +73,15 @@ def simulate(
     chosen = choose_engine(engine, device, tuple(plugin or ()))
     with (
         ConsoleProgress() as progress,
-        example.corpora(corpus, settings, progress, time_corrections=time_corrections) as cohorts,
+        example.corpora(
+            corpus, settings, progress, labels=labels, time_corrections=time_corrections
+        ) as cohorts,
         simulation(
             settings, cohorts, progress, retrain_baselines=retrain_baselines, engine=chosen, resume=resume
         ) as outcome,
     ):
         files = outcome.files(settings)
-        if outcome.bundle and not corpus:
+        if outcome.bundle and not corpus and AGITATION.name in settings.task_names:
             files[EXAMPLE] = example.example_recording()
         folder = write_run(folder, files, overwrite=overwrite)
     _summarise(outcome.report)

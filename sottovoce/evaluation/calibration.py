@@ -58,7 +58,7 @@ def fit_calibration(task: Task, counts: Numbers, noise: float, target: str) -> C
     if isinstance(task, Score):  # the chance of a positive label is not in the counts, so the cutoff stands
         return Calibration(slope=slope, offset=offset, threshold=float(task.share(task.positive_from)))
     return Calibration(
-        slope=slope, offset=offset, threshold=float(sigmoid(slope * _cut(no, yes, target) + offset))
+        slope=slope, offset=offset, threshold=float(sigmoid(slope * cut_for(no, yes, _GRID, target) + offset))
     )
 
 
@@ -116,12 +116,12 @@ def _denoised(counts: Numbers, noise: float) -> Numbers:
     return smooth * (ratios @ spread.T)
 
 
-def _cut(no: Numbers, yes: Numbers, target: str) -> float:
-    """Return the logit that meets the target."""
+def cut_for(no: Numbers, yes: Numbers, logits: Numbers, target: str) -> float:
+    """Return the logit that meets a target, given the negatives and positives at some rising logits."""
     specificity, missed = no.cumsum() / no.sum(), yes.cumsum() / yes.sum()
     match target.split():
         case ["sensitivity", wanted]:
-            return float(np.interp(1 - float(wanted), missed, _GRID))
+            return float(np.interp(1 - float(wanted), missed, logits))
         case ["specificity", wanted]:
-            return float(np.interp(float(wanted), specificity, _GRID))
-    return float(np.interp(1, specificity + missed, _GRID))
+            return float(np.interp(float(wanted), specificity, logits))
+    return float(np.interp(1, specificity + missed, logits))

@@ -21,7 +21,7 @@ from sottovoce.evaluation.conditions import Conditions, under_conditions
 from sottovoce.evaluation.dataset import Dataset, Outputs
 from sottovoce.evaluation.estimates import FEWEST_PEOPLE, as_json
 from sottovoce.evaluation.exports import Prediction
-from sottovoce.evaluation.heldout import task_results
+from sottovoce.evaluation.heldout import joining_results, task_results
 from sottovoce.evaluation.leakage.attacks import Target, attack, comparison_views
 from sottovoce.evaluation.leakage.views import GRID_CELLS, View, pca_grid
 from sottovoce.evaluation.metadata import Rows, Split, uncalibrated
@@ -40,6 +40,7 @@ class References:
     start: Outputs | None = None  # before any round
     pooled: Outputs | None = None  # all sites' people together, without DP
     alone: Mapping[str, Outputs] = field(default_factory=dict)  # by site, without DP
+    adapted: Mapping[str, Outputs] = field(default_factory=dict)  # the model, fitted again at each site
     with_text: Mapping[str, Numbers] = field(default_factory=dict)  # by task
 
 
@@ -139,7 +140,7 @@ class Evaluation:
         def of_tested(each: Mapping[str, Numbers | None]) -> dict[str, Numbers]:
             return {name: values[tested] for name, values in each.items() if values is not None}
 
-        return task_results(
+        results = task_results(
             task,
             metadata.take(tested),
             of_tested(scores),
@@ -147,6 +148,15 @@ class Evaluation:
             attributes_alone=of_tested(attribute_scores(metadata, task, fitted)),
             threshold=self.outputs.thresholds.get(task),
         )
+        sites = {
+            site: {"alone": references.alone[site], "federated": self.outputs, "adapted": adapted}
+            for site, adapted in references.adapted.items()
+            if site in references.alone and task in references.alone[site].scores
+        }
+        scored = {
+            site: {way: one.scores[task][tested] for way, one in ways.items()} for site, ways in sites.items()
+        }
+        return results | {"joining": joining_results(task, metadata.take(tested), scored)}
 
     def _projections(self, unprotected: View, name: str) -> dict[str, Any]:
         metadata, views = (

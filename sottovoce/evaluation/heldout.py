@@ -9,7 +9,7 @@ import numpy as np
 from sottovoce.evaluation import metrics
 from sottovoce.evaluation.estimates import FEWEST_PEOPLE, Estimate, as_json, resamplings
 from sottovoce.evaluation.metadata import AGE_BANDS, Metadata, Rows
-from sottovoce.evaluation.metrics import HEADLINE, Flags, Numbers, class_names
+from sottovoce.evaluation.metrics import HEADLINE, PRIMARY, Flags, Numbers, class_names
 from sottovoce.tasks import Score, Task
 
 _OF_NO_CLASS = {  # by kind of task, the figures that do not rest on having people in each class
@@ -190,6 +190,23 @@ def task_results(
         other: bootstrap.roc(s) for other, s in predictors.items() if drawable and other != "constant"
     }
     return result | {"by_label": bootstrap.by_label(scores)} if task.kind == "score" else result
+
+
+def joining_results(
+    name: str, metadata: Metadata, sites: Mapping[str, Mapping[str, Numbers]]
+) -> list[dict[str, Any]]:
+    """Return, on each site's own tested people, the main figure ``alone``, ``federated`` and ``adapted``."""
+    found = []
+    for site, ways in sites.items():
+        if len(rows := metadata.labelled(np.flatnonzero(metadata.site == site), [name])):
+            bootstrap = Bootstrap(name, metadata.take(rows))
+            key = PRIMARY[bootstrap.task.kind]
+            each = {way: bootstrap.estimates(scores[rows])[key] for way, scores in ways.items()}
+            gain = each["adapted"].against(each["alone"])
+            found.append(
+                {"name": site, "people": bootstrap.cases.people, **as_json(each), "difference": gain}
+            )
+    return [site for site in found if site["people"] >= FEWEST_PEOPLE]
 
 
 def description(task: Task, threshold: float | None) -> dict[str, Any]:

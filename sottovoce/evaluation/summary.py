@@ -168,6 +168,13 @@ def _gains(task: str, result: _Data) -> list[str]:
     if verdicts := Counter(_compared(site["difference"][key]) for site in result["sites_alone"]):
         tally = listed([f"{verdict} {count} of {verdicts.total()}" for verdict, count in verdicts.items()])
         line += f" Beside the sites training alone without DP, it is {tally}."
+    gains = [
+        site["difference"] for site in result.get("joining", ()) if site["difference"]["low"] is not None
+    ]
+    if verdicts := Counter(map(_compared, gains)):
+        tally = listed([f"{verdict} alone at {count} of {len(gains)}" for verdict, count in verdicts.items()])
+        mean = number(sum(gain["value"] for gain in gains) / len(gains), 2, "+")
+        line += f" Adapted at each site, it is {tally} ({mean} {FIGURES[key]} on average)."
     return [line]
 
 

@@ -55,26 +55,34 @@ class Heads:
             name: values.astype(np.float32) if values.dtype == np.float16 else values
             for name, values in tensors.items()
         }
-        self._settings = settings
+        self.stored, self._settings = tensors, settings
         stored = tensors["state.weight"]
         levels = codes.unpack_nibbles(stored) if stored.dtype == np.uint8 else stored
         self._state_weight = levels.astype(np.float32) * tensors["state.scale"][:, None]
 
     def read(self, embeddings: Floats) -> Reading:
         """Score the consecutive windows of one recording."""
-        bits, state = self._settings.state_bits, self._state(embeddings)
-        if self._settings.fusion:
-            state = self._fused(state)
-        code = codes.quantized_state(state, bits)
-        if self._settings.dynamic_precision:
-            unsure = self.uncertainty(embeddings) > self._tensors["precision.threshold"]
-            code[unsure] = codes.quantized_state(state[unsure], _WIDER_BITS)
+        state, code = self._state_and_code(embeddings)
         scores = {
             name: column
             for task in self._settings.task_list
-            for name, column in zip(task.outputs, task.scores(self._logits(task.name, code)).T, strict=True)
+            for name, column in zip(task.outputs, task.scores(self.logits(task.name, code)).T, strict=True)
         }
-        return Reading(codes.state_levels(state, min(bits, 4)), scores)
+        return Reading(codes.state_levels(state, min(self._settings.state_bits, 4)), scores)
+
+    def code(self, embeddings: Floats) -> Floats:
+        """Return (windows, 32): the state code as the task heads see it."""
+        return self._state_and_code(embeddings)[1]
+
+    def _state_and_code(self, embeddings: Floats) -> tuple[Floats, Floats]:
+        state = self._state(embeddings)
+        if self._settings.fusion:
+            state = self._fused(state)
+        code = codes.quantized_state(state, self._settings.state_bits)
+        if self._settings.dynamic_precision:
+            unsure = self.uncertainty(embeddings) > self._tensors["precision.threshold"]
+            code[unsure] = codes.quantized_state(state[unsure], _WIDER_BITS)
+        return state, code
 
     def traits(self, embeddings: Floats) -> NDArray[np.float16]:
         """Return each window's 64 trait values. They are a biometric; the optional noise is not DP."""
@@ -86,7 +94,7 @@ class Heads:
 
     def exact_traits(self, embeddings: Floats) -> Floats:
         """Return each window's own trait values with no noise, for use where they never leave the machine."""
-        return _normed(self._linear("trait", self._adapted(embeddings)))
+        return _normed(self._linear("trait", self.adapted(embeddings)))
 
     def uncertainty(self, embeddings: Floats) -> Floats:
         """Return how much each window's state varies under the stored dropout masks."""
@@ -95,11 +103,12 @@ class Heads:
     def _linear(self, name: str, inputs: Floats) -> Floats:
         return inputs @ self._tensors[f"{name}.weight"].T + self._tensors[f"{name}.bias"]
 
-    def _adapted(self, embeddings: Floats) -> Floats:
+    def adapted(self, embeddings: Floats) -> Floats:
+        """Return the encoder's outputs after the adapter."""
         return embeddings + embeddings @ self._tensors["adapter.down"].T @ self._tensors["adapter.up"].T
 
     def _state(self, embeddings: Floats) -> Floats:
-        state = self._adapted(embeddings) @ self._state_weight.T + self._tensors["state.bias"]
+        state = self.adapted(embeddings) @ self._state_weight.T + self._tensors["state.bias"]
         return _normed(state) if self._settings.state_norm else state
 
     def _fused(self, state: Floats) -> Floats:
@@ -114,7 +123,8 @@ class Heads:
         change = self._linear("fusion.out", mixed.reshape(len(state), -1))
         return scales.mean(axis=1) + change * self._tensors["state.live"]
 
-    def _logits(self, task: str, code: Floats) -> Floats:
+    def logits(self, task: str, code: Floats) -> Floats:
+        """Return (windows, outputs) for a task."""
         logit = self._linear(f"heads.{task}.direct", code)
         if f"heads.{task}.hidden.weight" in self._tensors:
             hidden = np.maximum(self._linear(f"heads.{task}.hidden", code), 0)

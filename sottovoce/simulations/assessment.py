@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from sottovoce.audio.cache import FeatureCache
+from sottovoce.evaluation.adaptation import adapted_scorer
 from sottovoce.evaluation.baselines import linear_heads
 from sottovoce.evaluation.dataset import Dataset, Outputs
 from sottovoce.evaluation.evaluate import Evaluation, References
@@ -109,7 +110,7 @@ class Assessor:
                 for site, outputs in zip(self.enrolled, alone, strict=False)
                 if outputs
             }
-            references = replace(references, pooled=together, alone=by_site)
+            references = replace(references, pooled=together, alone=by_site, adapted=self._adapted(split))
         return evaluation.report(references, self.progress) | {
             "curves": snapshots.curves(evaluation, model),
             "comparisons": {"kind": kind, "public_weights": self.study.model.weights != "none"},
@@ -123,6 +124,17 @@ class Assessor:
         return [
             linear_heads(dataset.metadata, embeddings, rows, self.scorer.settings.tasks) for rows in groups
         ]
+
+    def _adapted(self, split: Split) -> dict[str, Outputs]:
+        """Return what ``sottovoce adapt`` would make at each site."""
+        dataset, at = self.dataset, self.dataset.metadata.site
+        scorers = {
+            site.card.name: adapted_scorer(
+                self.scorer, dataset, split.known[at[split.known] == site.card.name]
+            )[0]
+            for site in self._apart()
+        }
+        return {site: dataset.outputs(scorer, dataset.everyone) for site, scorer in scorers.items()}
 
     def _retrained(self) -> list[Outputs | None]:
         """Do what ``_linear_heads`` does, by running the study itself again without noise."""

@@ -26,20 +26,26 @@ _HALF_SECONDS = 8
 
 @contextmanager
 def corpora(
-    paths: Sequence[Path] | None, study: Study, progress: Progress, *, time_corrections: bool = True
+    paths: Sequence[Path] | None,
+    study: Study,
+    progress: Progress,
+    *,
+    labels: Path | None = None,
+    time_corrections: bool = True,
 ) -> Iterator[list[Cohort]]:
     """Read the user's corpora or, given none, write synthetic ones that last as long as the ``with`` block.
 
     Those are the seven-site federation, or a small cohort if the study asks for a number of sites.
     """
     if paths:
-        yield read_corpora(paths, spec=study.data_spec(), time_corrections=time_corrections)
+        yield read_corpora(paths, spec=study.data_spec(labels), time_corrections=time_corrections)
         return
     progress.note("No corpus was given, so this run uses synthetic data.")
     with TemporaryDirectory(prefix="sottovoce-") as scratch:
         folder = Path(scratch) / "synthetic"
         yield read_corpora(
-            [write_small_cohort(folder)] if study.sites else write_federation(folder, progress)
+            [write_small_cohort(folder)] if study.sites else write_federation(folder, progress),
+            spec=study.data_spec(labels),
         )
 
 

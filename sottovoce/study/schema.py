@@ -36,6 +36,7 @@ class FrontEndSettings(Section):
     floor_db: Number = Field(default=80.0, ge=20, le=120)
     window_frames: Whole = Field(default=96, ge=16, le=1024)
     wav2vec2_model: str = "facebook/wav2vec2-base-960h"
+    gate: Literal["speech", "voice", "none"] = added("speech")
 
     @model_validator(mode="after")
     def _frames_fit(self) -> Self:

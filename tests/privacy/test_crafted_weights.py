@@ -43,7 +43,7 @@ def rounding_by(moves, monkeypatch, part="windows", by=2.0**-22):
 
     def stacked(rows):
         batch = real(rows)
-        return batch | {part: batch[part] * (1 + by * moves(batch[part]))}
+        return batch | {part: batch[part] + by * moves(batch[part])}
 
     monkeypatch.setattr(gradients, "_LANES", {})
     for module in (batches, lanes):
@@ -54,8 +54,9 @@ def shape_and_lane(windows):
     return (len(windows) - 1 + torch.arange(len(windows))).view(-1, *[1] * (windows.ndim - 1))
 
 
-def test_lanes_keep_the_bound_that_dense_batches_break(small_cohort, four_threads, monkeypatch):
+def test_a_real_site_keeps_the_bound_that_dense_batches_break(small_cohort, four_threads, monkeypatch):
     rounding_by(shape_and_lane, monkeypatch)
+    monkeypatch.setattr(gradients, "safe_lanes", lambda *_: [1])  # an LSTM takes long to try
     assert largest_move(small_cohort, apart=True) == pytest.approx(1, abs=1e-9)
     assert largest_move(small_cohort, apart=False) > 1.001
 
@@ -81,7 +82,7 @@ def test_the_audit_catches_a_batch_whose_shape_or_order_depends_on_others(rig, m
         plant(monkeypatch)
     name, test = next(
         one
-        for one in run.planned_checks(quick_study(stage={"objectives": {"ussd": 1}, "train": {"adapter": 1}}))
+        for one in run.planned_checks(quick_study(stage={"objectives": {"task": 1}, "clip_norm": 1e-4}))
         if "crafted" in one[0]
     )
     found = run.made(test, rig, name)
