@@ -1,0 +1,72 @@
+"""Tasks and attributes, as a study declares them and as a site's policy allows them."""
+
+import pytest
+
+from sottovoce.client.policy import Policy
+from sottovoce.errors import SottovoceError
+from sottovoce.methods.build import build_learner, resolve_study
+from sottovoce.study.load import load_study, study_yaml
+
+STUDY = """\
+tasks:
+  disorder: {kind: Binary, column: dx, target: Sensitivity 0.8}
+  vhi: {kind: score, range: [0, 120]}
+  emotion: {kind: classes, classes: [ANG, NEU, SAD]}
+attributes:
+  smoker: {classes: [no, casual smoker, yes]}
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text):
+        (path := tmp_path / "s.yaml").write_text(text)
+        return load_study(str(path), {}, resolve_study)
+
+    return load
+
+
+def test_a_study_declares_its_tasks_and_a_resolved_one_keeps_them(load):
+    spec = (study := load(STUDY)).data_spec()
+    assert [name for task in spec.tasks for name in task.outputs] == [
+        *("disorder", "vhi", "emotion.ANG", "emotion.NEU", "emotion.SAD")
+    ]
+    assert (spec.tasks[0].column, spec.attributes[0].classes) == ("dx", ("no", "casual smoker", "yes"))
+    assert load(study_yaml(study)).digest() == study.digest() != load("name: default").digest()
+
+
+def test_each_output_has_its_own_value_of_the_narrow_code_and_a_site_trains_only_its_own(load):
+    study = load(STUDY)
+    learner = build_learner(study, ["vhi", "emotion"])
+    assert learner.model.state.live.nonzero().flatten().tolist() == [1, 2, 3, 4]
+    trained = " ".join(learner.scales(study.stages[-1], ["emotion"]))
+    assert "rows.emotion" in trained and "vhi" not in trained
+
+
+@pytest.mark.parametrize(
+    ("task", "said"),
+    [
+        ("a: {}", "needs a kind: binary, score, classes"),
+        ("a: {kind: score}", "needs its range"),
+        ("a: {kind: score, range: [4, 0]}", "from low to high"),
+        ("a: {kind: score, range: [0, 4], cutoff: 9}", "cutoff within its range"),
+        ("a: {kind: binary, classes: [x, y]}", "has no classes"),
+        ("a: {kind: classes, classes: [x, X]}", "must all differ"),
+        ("a: {kind: binary, class_weights: [1, 2, 3]}", "needs 2 class_weights"),
+        ("a: {kind: binary, target: recall 0.8}", "such as sensitivity 0.8"),
+        ("a: {kind: binary, colum: b}", "Did you mean column?"),
+        ("depression: {kind: score, range: [0, 24]}", "is always a probability"),
+        ("path: {kind: binary}", "cannot be a name"),
+        ("type: {kind: binary}", "with column: type"),
+    ],
+)
+def test_a_faulty_task_is_named_with_its_line(load, task, said):
+    with pytest.raises(SottovoceError, match="s.yaml, line 2") as refusal:
+        load(f"tasks:\n  {task}")
+    assert said in str(refusal.value)
+
+
+def test_a_policy_allows_columns_so_a_tasks_name_cannot_smuggle_another(load):
+    policy = Policy(cohort="a", declared_size=10, tasks=("depression", "vhi"))
+    assert policy.card(load("tasks: {depression: {column: hiv}}")).tasks == ()
+    assert policy.card(load(STUDY)).tasks == ("vhi",) and not policy.data_spec(load(STUDY)).attributes
