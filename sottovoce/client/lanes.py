@@ -44,9 +44,9 @@ def safe_lanes(study: Study, learner: Learner, declared_size: int, summed: Summe
             for person in people:
                 person.encode(learner.model.encoder)
             for index, stage in enumerate(study.stages):
-                person, other = (_labelled(drawn(one, learner, stage, b""), learner) for one in people)
-                count = lane_count(learner, stage, person, declared_size)
-                if count > 1 and _unaffected(stage, learner, summed, [person] * count, other):
+                first, other = (_labelled(drawn(one, learner, stage, b""), learner) for one in people)
+                count = lane_count(learner, stage, first, declared_size)
+                if count > 1 and _unaffected(stage, learner, summed, [first] * count, other):
                     lanes[index] = count
     except Exception:  # such as a plug-in that cannot describe a synthetic person
         SITE_LOG.debug("The lanes could not be tried", exc_info=True)

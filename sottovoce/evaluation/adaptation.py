@@ -138,7 +138,7 @@ class _Data:
             )
             errors *= weights[:, None]
             slope = np.append((errors * self._logits).sum(), points.T @ errors)
-            return weights @ losses + _MILD * flat @ flat / 2, slope + _MILD * flat
+            return float(weights @ losses + _MILD * flat @ flat / 2), slope + _MILD * flat
 
         with threadpool_limits(1):
             start = np.zeros(1 + points.shape[1] * outputs)

@@ -44,7 +44,7 @@ def batches(
     for person in people:
         queues[lane_of(person.id, key, lanes)].append(person)
     for row in itertools.zip_longest(*(queues[lane] for lane in range(lanes))):
-        yield stacked([person and drawn(person, learner, stage, key) for person in row])
+        yield stacked([drawn(one, learner, stage, key) if one else None for one in row])
 
 
 def lane_of(person: str, key: bytes, lanes: int) -> int:
@@ -75,8 +75,6 @@ def drawn(person: PersonWindows, learner: Learner, stage: Stage, key: bytes) -> 
 
 def stacked(rows: Sequence[Sample | None]) -> Tensors:
     """Return a batch. An empty row is padded with zeros, and marked so that the step discards it."""
-    first = next(filter(None, rows))
-    if all(rows):
-        return {name: torch.from_numpy(np.stack([row[name] for row in rows if row])) for name in first}
-    padding = {name: np.zeros_like(values) for name, values in first.items()}
-    return stacked([row or padding for row in rows]) | {PRESENT: torch.tensor(list(map(bool, rows)))}
+    padding = {name: np.zeros_like(values) for name, values in next(filter(None, rows)).items()}
+    batch = {name: torch.from_numpy(np.stack([(row or padding)[name] for row in rows])) for name in padding}
+    return batch if all(rows) else batch | {PRESENT: torch.tensor(list(map(bool, rows)))}

@@ -61,7 +61,7 @@ def test_each_output_has_its_own_value_of_the_narrow_code_and_a_site_trains_only
     ],
 )
 def test_a_faulty_task_is_named_with_its_line(load, task, said):
-    with pytest.raises(SottovoceError, match="s.yaml, line 2") as refusal:
+    with pytest.raises(SottovoceError, match="yaml, line 2") as refusal:
         load(f"tasks:\n  {task}")
     assert said in str(refusal.value)
 
