@@ -39,7 +39,6 @@ from sottovoce.strategies.aggregation import Average
 from sottovoce.strategies.optimizer import ServerOptimizer
 from sottovoce.study.load import load_study
 from sottovoce.study.schema import Study
-from sottovoce.tasks import TASKS
 from sottovoce.tuning import tune_for_training
 
 
@@ -47,7 +46,7 @@ from sottovoce.tuning import tune_for_training
 def _model(folder: Path) -> tuple[Study, Learner]:
     tune_for_training()
     study = load_study(str(folder / "study.yaml"), {}, resolve_study)
-    return study, build_learner(study, TASKS)
+    return study, build_learner(study, study.task_names)
 
 
 @cache
