@@ -13,7 +13,7 @@ $(READY): pyproject.toml constraints.txt
 	touch $@
 
 demo: $(READY)
-	$(BIN)/sottovoce simulate
+	$(BIN)/sottovoce simulate --aggregation secure
 
 demo-sites: $(READY)
 	$(BIN)/python -m sottovoce.demos.sites

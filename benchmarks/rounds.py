@@ -2,6 +2,7 @@
 
 python benchmarks/rounds.py            # both kinds of site, on one coordinator, with the same ClientApp
 python benchmarks/rounds.py --memory   # every process, over 200 rounds
+python benchmarks/rounds.py --secure --sites 7   # secure aggregation beside local noise, on the same sites
 """
 
 import argparse
@@ -9,10 +10,14 @@ import json
 import logging
 import re
 import statistics
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from typer.testing import CliRunner
+
+from sottovoce.cli.main import app
 from sottovoce.corpora.synthetic.cohort import write_small_cohort
 from sottovoce.demos.deployment import COORDINATOR, LocalDeployment
 from sottovoce.demos.stock import shipped_app, start_stock_node
@@ -43,18 +48,23 @@ class _RoundEnds(logging.Handler):
             self.times.append(record.created)
 
 
+class _QuickDeployment(LocalDeployment):
+    """Its services are processes. Its short commands run here, since each would take seconds to import."""
+
+    def run(self, *arguments: object) -> str:
+        result = CliRunner().invoke(
+            app, list(map(str, arguments)), env=self.environment, catch_exceptions=False
+        )
+        if result.exit_code:
+            raise SystemExit(result.output)
+        return result.stdout
+
+
 def compare(root: Path, sites: int, rounds: int) -> dict[str, float]:
     """Return the median seconds of a round of the default study with each kind of site."""
     corpus = write_small_cohort(root / "corpus", _PEOPLE)
     with LocalDeployment(root) as deployment:
-        folder, port = CoordinatorFolder(root / COORDINATOR), free_port()
-        folder.run.mkdir()
-        children = link_and_gateway(
-            folder, link_port=port, host=deployment.host, port=deployment.port, status_port=free_port()
-        )
-        deployment.services |= {child.name: child.start() for child in children}
-        deployment.wait_for_gateway()
-        runner = Runner(Link(folder, port), app=shipped_app(_SAME_CLIENT_APP))
+        runner = replace(_runner(deployment), app=shipped_app(_SAME_CLIENT_APP))
         names, seconds = _joined(deployment, sites), {}
         for kind in ("sottovoce", "stock"):
             for site in names:
@@ -63,9 +73,28 @@ def compare(root: Path, sites: int, rounds: int) -> dict[str, float]:
                     deployment.services[site] = start_stock_node(deployment, site, **own)
                 else:
                     deployment.start_site(site, corpus)
-            seconds[kind] = _round_seconds(runner, _approved(deployment, names, kind, rounds))
+            seconds[kind] = statistics.median(
+                _round_seconds(runner, _approved(deployment, names, kind, rounds))
+            )
             stop([deployment.services.pop(site) for site in names])
     return seconds
+
+
+def secure_over_local(root: Path, sites: int, rounds: int) -> dict[str, float]:
+    """Return the median seconds of a round with each aggregation. They take turns, so load falls on both."""
+    corpus, turns = write_small_cohort(root / "corpus", _PEOPLE), ["local", "secure", "secure", "local"]
+    with _QuickDeployment(root) as deployment:
+        runner, names = _runner(deployment), _joined(deployment, sites)
+        deployment.pin_each_other(names)
+        for site in names:
+            deployment.start_site(site, corpus)
+        seconds: dict[str, list[float]] = {kind: [] for kind in turns}
+        for turn, kind in enumerate(turns):
+            hash_ = _approved(
+                deployment, names, f"turn-{turn}", rounds, "--aggregation", kind, "--epsilon", 1
+            )
+            seconds[kind] += _round_seconds(runner, hash_)
+    return {kind: statistics.median(times) for kind, times in seconds.items()}
 
 
 def memory(root: Path, sites: int, rounds: int) -> dict[str, tuple[float, float]]:
@@ -93,6 +122,18 @@ def memory(root: Path, sites: int, rounds: int) -> dict[str, tuple[float, float]
     return {name: (early[name, process], late[name, process]) for name, process in early}
 
 
+def _runner(deployment: LocalDeployment) -> Runner:
+    """Start the SuperLink and the gateway. Rounds are run, and timed, in this process."""
+    folder, port = CoordinatorFolder(deployment.root / COORDINATOR), free_port()
+    folder.run.mkdir()
+    children = link_and_gateway(
+        folder, link_port=port, host=deployment.host, port=deployment.port, status_port=free_port()
+    )
+    deployment.services |= {child.name: child.start() for child in children}
+    deployment.wait_for_gateway()
+    return Runner(Link(folder, port))
+
+
 def _joined(deployment: LocalDeployment, sites: int) -> list[str]:
     names = [f"site-{number + 1}" for number in range(sites)]
     for site in names:
@@ -100,15 +141,15 @@ def _joined(deployment: LocalDeployment, sites: int) -> list[str]:
     return names
 
 
-def _approved(deployment: LocalDeployment, sites: list[str], name: str, rounds: int) -> str:
+def _approved(deployment: LocalDeployment, sites: list[str], name: str, rounds: int, *options: object) -> str:
     (study := deployment.root / f"{name}.yaml").write_text(f"name: {name}\nstages: [{{rounds: {rounds}}}]\n")
-    hash_ = deployment.submit(study, "--quorum", len(sites), "--wait", 600)
+    hash_ = deployment.submit(study, "--quorum", len(sites), "--wait", 600, *options)
     for site in sites:
         deployment.at(site, "approve", hash_)
     return hash_
 
 
-def _round_seconds(runner: Runner, hash_: str) -> float:
+def _round_seconds(runner: Runner, hash_: str) -> list[float]:
     """The first round is left out, since there a site also encodes its people."""
     queue, ends = StudyQueue(runner.link.folder), _RoundEnds()
     SERVER_LOG.setLevel(logging.INFO)
@@ -118,7 +159,7 @@ def _round_seconds(runner: Runner, hash_: str) -> float:
     SERVER_LOG.removeHandler(ends)
     if (job := next(job for job in queue.jobs() if job.hash == hash_)).state != State.FINISHED:
         raise SystemExit(job.message)
-    return statistics.median(later - earlier for earlier, later in pairwise(ends.times[1:]))
+    return [later - earlier for earlier, later in pairwise(ends.times[1:])]
 
 
 def _megabytes(process: int) -> float:
@@ -129,6 +170,7 @@ def main() -> None:
     """Print the figures as JSON."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--memory", action="store_true")
+    parser.add_argument("--secure", action="store_true")
     parser.add_argument("--sites", type=int, default=3)
     parser.add_argument("--rounds", type=int, help="default: 5, or 200 with --memory")
     asked = parser.parse_args()
@@ -136,6 +178,9 @@ def main() -> None:
         if asked.memory:
             sizes = memory(Path(root), asked.sites, asked.rounds or 200)
             print(json.dumps({name: [round(size, 1) for size in both] for name, both in sizes.items()}))
+        elif asked.secure:
+            seconds = secure_over_local(Path(root), asked.sites, asked.rounds or 5)
+            print(json.dumps(seconds | {"ratio": seconds["secure"] / seconds["local"]}))
         else:
             seconds = compare(Path(root), asked.sites, asked.rounds or 5)
             print(json.dumps(seconds | {"ratio": seconds["sottovoce"] / seconds["stock"]}))

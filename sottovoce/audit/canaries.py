@@ -24,6 +24,7 @@ from sottovoce.audit.rig import (
     repeated,
     varied,
 )
+from sottovoce.corpora.speech import Speaker
 from sottovoce.methods.objective import OBJECTIVES, Objective, ParticipantAudio, Person, Settings, Setup
 from sottovoce.privacy.accounting import gaussian_noise
 from sottovoce.study.schema import ModelSettings, Stage, Study, Voting
@@ -31,8 +32,8 @@ from sottovoce.study.schema import ModelSettings, Stage, Study, Voting
 _CANARIES, _GUESSES, _CLIPS, _ROUNDS = 1000, 100, 8, 4
 _SAMPLED_CANARIES, _SAMPLED_ROUNDS = 100, 16
 _OVERSIZE = 1e3
-_NAME = "audit_canary"
-_LARGEST_DELTA = 1e-5  # a larger one would excuse almost any number of right guesses
+CANARY = "audit_canary"
+LARGEST_DELTA = 1e-5  # a larger one would excuse almost any number of right guesses
 
 
 class _Canary(Objective):
@@ -51,10 +52,19 @@ class _Canary(Objective):
 
 def canary_check(study: Study, epsilon: float, rig: Rig, name: str) -> Check:
     """Attack a run at this epsilon. It fails if the attacker does better than the epsilon allows."""
-    delta = min(study.privacy.delta, _LARGEST_DELTA)
-    joined = np.random.default_rng().random(_CANARIES) < 0.5
+    delta, joined = min(study.privacy.delta, LARGEST_DELTA), coin_flips()
     attacked = varied(study, privacy={"epsilon": epsilon, "delta": delta})
     scores = _replies(attacked, rig, np.flatnonzero(joined), rounds=_ROUNDS, rate=1.0).sum(axis=0)
+    return judged_attack(name, scores, joined, epsilon, delta)
+
+
+def coin_flips() -> np.ndarray:
+    """Return whether each canary joins."""
+    return np.random.default_rng().random(_CANARIES) < 0.5
+
+
+def judged_attack(name: str, scores: np.ndarray, joined: np.ndarray, epsilon: float, delta: float) -> Check:
+    """Guess from each canary's score whether it joined, and compare the success with a claim."""
     ranked, half = joined[np.argsort(scores)], _GUESSES // 2
     right = int(ranked[-half:].sum() + (~ranked[:half]).sum())
     found, allowed = _separation(scores, joined), 1 / gaussian_noise(epsilon, delta)
@@ -66,7 +76,7 @@ def canary_check(study: Study, epsilon: float, rig: Rig, name: str) -> Check:
         name,
         bool(passed),
         f"{right} of {_GUESSES} guesses about {_CANARIES:,} canary participants were right, so epsilon is at "
-        f"least {epsilon_lower_bound(right, delta):.2f} with 95% confidence; {epsilon:g} is claimed. "
+        f"least {epsilon_lower_bound(right, delta):.2f} with 95% confidence; {epsilon:.3g} is claimed. "
         f"The two groups stand {found:.2f} +- {1 / scale:.2f} deviations apart, "
         f"and the claim allows {allowed:.2f}.",
     )
@@ -109,31 +119,41 @@ def _separation(scores: np.ndarray, joined: np.ndarray) -> float:
     return float((inside.mean() - outside.mean()) / max(math.sqrt(variance), 1e-6))
 
 
-def _replies(study: Study, rig: Rig, joined: np.ndarray, *, rounds: int, rate: float) -> np.ndarray:
-    """Return (rounds, canaries) in clip norms. The encoder plays no part, so the smallest is used."""
+def canaries(rig: Rig, joined: np.ndarray) -> list[Speaker]:
+    """Return the canaries with these numbers."""
+    return [repeated(rig.ordinary[0], str(index), _CLIPS) for index in joined]
+
+
+def canary_study(study: Study, *, rounds: int, rate: float) -> Study:
+    """Return a study that trains the canaries' weights. The encoder plays no part, so it is the smallest."""
     stage = Stage(
         rounds=rounds, sample_rate=rate, windows_per_person=_CLIPS, clip_norm=study.stages[0].clip_norm
     )
-    study = varied(
+    return varied(
         study,
         privacy={"private_evaluation": False},
         front_end=study.front_end.model_copy(update={"input": "mel"}),
         model=ModelSettings(weights="none"),
-        stages=(stage.model_copy(update={"train": {_NAME: 1.0}, "objectives": {_NAME: 1.0}}),),
+        stages=(stage.model_copy(update={"train": {CANARY: 1.0}, "objectives": {CANARY: 1.0}}),),
         voting=Voting(),
     )
-    with _canary_objective():
-        probe = rig.probe(study, [repeated(rig.ordinary[0], str(index), _CLIPS) for index in joined])
+
+
+def _replies(study: Study, rig: Rig, joined: np.ndarray, *, rounds: int, rate: float) -> np.ndarray:
+    """Return (rounds, canaries) in clip norms."""
+    study = canary_study(study, rounds=rounds, rate=rate)
+    with canary_objective():
+        probe = rig.probe(study, canaries(rig, joined))
         weights = nudged_weights(study)
-        replies = [probe.train(weights, number)[f"objectives.{_NAME}.marks"] for number in range(rounds)]
-    return np.array(replies, np.float64) * rate * DECLARED_SIZE / stage.clip_norm
+        replies = [probe.train(weights, number)[f"objectives.{CANARY}.marks"] for number in range(rounds)]
+    return np.array(replies, np.float64) * rate * DECLARED_SIZE / study.stages[0].clip_norm
 
 
 @contextmanager
-def _canary_objective() -> Iterator[None]:
+def canary_objective() -> Iterator[None]:
     """No study may name it, so it is known only for the length of a check."""
-    OBJECTIVES[_NAME] = _Canary
+    OBJECTIVES[CANARY] = _Canary
     try:
         yield
     finally:
-        del OBJECTIVES[_NAME]
+        del OBJECTIVES[CANARY]

@@ -100,6 +100,7 @@ class Rig:
     extremes: dict[str, Speaker]
     cache: FeatureCache
     make: MakeSite
+    scratch: Path
 
     def probe(
         self, study: Study, people: Sequence[Speaker], *, held_out: bool = False, name: str = "a"
@@ -135,6 +136,7 @@ def open_rig(study: Study) -> Iterator[Rig]:
             extremes=_extremes(odd, study.task_names[0], Path(scratch)),
             cache=cache,
             make=make,
+            scratch=Path(scratch),
         )
 
 

@@ -8,8 +8,11 @@ from sottovoce.audit.canaries import canary_check, sampling_check
 from sottovoce.audit.noise import noise_checks
 from sottovoce.audit.replies import content_check, retry_check
 from sottovoce.audit.rig import Check, NoReplyError, Rig, open_rig
+from sottovoce.audit.secure import secure_checks
 from sottovoce.audit.sensitivity import sensitivity_checks
-from sottovoce.privacy.budget import Group, epsilon_spent
+from sottovoce.privacy.budget import Group, epsilon_spent, trusted_tally
+from sottovoce.privacy.masks import MOST_SITES
+from sottovoce.privacy.statement import assumption
 from sottovoce.progress import SILENT, Progress
 from sottovoce.simulations.local_engine import site_log_shown
 from sottovoce.strategies.plan import charges_of
@@ -21,16 +24,21 @@ Test = Callable[[Rig, str], Check]
 
 
 def planned_checks(study: Study) -> list[tuple[str, Test]]:
-    """Return each check's name, and the function that makes it."""
+    """Return each check's name, and the function that makes it.
+
+    Both aggregations clip and sample with the same code, so that is tested on a site with local noise.
+    """
+    given, study = study, study.with_privacy(aggregation="local")
     epsilons = sorted({_TELLING_EPSILON, study.privacy.epsilon} - {math.inf})
     return [
-        ("accounting", partial(_accounting, study)),
+        ("accounting", partial(_accounting, given)),
         *sensitivity_checks(study),
         *noise_checks(study),
         ("reply content", partial(content_check, study)),
         ("retries", partial(retry_check, study)),
         ("sampling", partial(sampling_check, study)),
         *((f"canaries: epsilon {epsilon:g}", partial(canary_check, study, epsilon)) for epsilon in epsilons),
+        *secure_checks(study),
     ]
 
 
@@ -67,12 +75,19 @@ class _Lines(Progress):
 
 def _accounting(study: Study, rig: Rig, name: str) -> Check:
     privacy, charges = study.privacy, charges_of(study)
-    spent = max(epsilon_spent(charges, group, privacy.delta) for group in Group)
+    spent, alone = (
+        max(epsilon_spent(tally, group, privacy.delta) for group in Group)
+        for tally in (trusted_tally(charges), charges)
+    )
     if math.isinf(spent):
         return Check(name, False, "The study has a seed or no noise, so it makes no DP guarantee.")
+    shared = (
+        f" That is the trusted epsilon. {assumption(privacy.colluders)} Among "
+        f"{privacy.largest_roster or MOST_SITES} sites the no-trust epsilon is {alone:.4f}."
+    )
     return Check(
         name,
         spent <= privacy.epsilon,
         f"Its {sum(charges.values()):,} releases add up to epsilon {spent:.4f} at delta {privacy.delta:g}; "
-        f"the study states {privacy.epsilon:g}.",
+        f"the study states {privacy.epsilon:g}.{shared if privacy.shares_noise else ''}",
     )

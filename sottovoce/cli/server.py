@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sottovoce.cli.options import InstalledPlugins, Last, show_events
+from sottovoce.cli.options import Aggregation, InstalledPlugins, Last, show_events
+from sottovoce.cli.site import spent_text
 from sottovoce.errors import SottovoceError
 
 if TYPE_CHECKING:
@@ -135,6 +136,7 @@ def start(
 def submit(
     study: Annotated[str | None, typer.Argument(help="A YAML study file, or a preset.")] = None,
     epsilon: Annotated[float | None, typer.Option(help="What the study costs each site. Default: 3.")] = None,
+    aggregation: Aggregation = None,
     quorum: Annotated[
         int | None,
         typer.Option(min=1, help="The fewest sites in a round. Default: over half of those invited."),
@@ -164,7 +166,7 @@ def submit(
     from sottovoce.study.load import load_study
     from sottovoce.supervision import running
 
-    opened, flags = _opened(folder), {"epsilon": epsilon}
+    opened, flags = _opened(folder), {"epsilon": epsilon, "aggregation": aggregation}
     load_study(study, flags)  # so that a typing mistake need not wait for torch to load
     sites = sum(not member.revoked for member in Roster(opened).members())
     if (quorum := quorum or sites // 2 + 1) > sites:
@@ -176,12 +178,19 @@ def submit(
     from sottovoce.methods.build import resolve_study
     from sottovoce.methods.objective import load_plugins
     from sottovoce.server import submission
+    from sottovoce.server.progress import planned_cost
 
     load_plugins(plugin)
-    settings = load_study(study, flags, resolve_study)
+    settings = submission.for_federation(opened, load_study(study, flags, resolve_study), sites)
     rules = Rules(quorum=quorum, deadline_seconds=deadline, wait_seconds=wait, synthetic=synthetic)
     offer = submission.submit(opened, settings, rules)
     _warn_of(settings, served=running(opened.run) is not None)
+    if cost := planned_cost(settings):
+        typer.echo(
+            f"Up to {settings.privacy.largest_roster} sites share the noise, at trusted epsilon "
+            f"{settings.privacy.epsilon:g} and no-trust epsilon {spent_text(cost['no_trust_epsilon'])}. "
+            f"{cost['assumption']} Their operators must pin each other's keys with sottovoce site pin."
+        )
     typer.echo(f"Submitted {settings.name}, with a quorum of {quorum}. Each site approves it with:")
     typer.echo(f"sottovoce site approve {offer.study[:HASH_DIGITS]}")
     if follow:

@@ -133,18 +133,26 @@ def _described(spent: dict[str, Any]) -> str:
         f"{spent['cohort']}: {spent['entries']:,} entries, verified; {spent['withdrawn']:,} withdrawn.",
         f"Lifetime epsilon {spent['lifetime_epsilon'] or math.inf:g} at delta {spent['delta']:g}, "
         f"by the {spent['accountant']} accountant.",
-        row("Epsilon", "training", "held out"),
     ]
-    for study in spent["studies"]:
-        cells = [spent_text(study[group]["epsilon"]) for group in spent["total"]]
-        lines.append(row(f"  {study['name'][:28]} ({study['digest'][:8]})", *cells))
-    lines.append(row("All studies together", *(spent_text(total["epsilon"]) for total in totals)))
-    if sites > 1:
-        cells = [spent_text(total["epsilon_across_sites"]) for total in totals]
-        lines.append(row(f"At {sites} sites that each spent as much", *cells))
-    lines.append(
-        row("The largest study that still fits", *(room_text(t["largest_next_epsilon"]) for t in totals))
+    shared = "assumption" in spent
+    kinds = (
+        {"No-trust epsilon": "epsilon", "Trusted epsilon": "trusted_epsilon"}
+        if shared
+        else {"Epsilon": "epsilon"}
     )
+    for title, kind in kinds.items():
+        lines.append(row(title, "training", "held out"))
+        for study in spent["studies"]:
+            cells = [spent_text(study[group][kind]) for group in spent["total"]]
+            lines.append(row(f"  {study['name'][:28]} ({study['digest'][:8]})", *cells))
+        lines.append(row("All studies together", *(spent_text(total[kind]) for total in totals)))
+        if sites > 1:
+            cells = [spent_text(total[f"{kind}_across_sites"]) for total in totals]
+            lines.append(row(f"At {sites} sites that each spent as much", *cells))
+    largest = f"The largest {'local-noise ' * shared}study that {'still ' * (not shared)}fits"
+    lines.append(row(largest, *(room_text(total["largest_next_epsilon"]) for total in totals)))
+    if shared:
+        lines.append(f"{spent['assumption']} Its cap is {spent['trusted_lifetime_epsilon'] or math.inf:g}.")
     return "\n".join(lines)
 
 
@@ -166,6 +174,35 @@ def join(
 
 
 @site_app.command()
+def key(folder: Folder = Path("site")) -> None:
+    """Print this site's public key for secure aggregation. Give it to the other operators directly."""
+    from sottovoce.client.folder import SiteFolder
+    from sottovoce.client.peers import key_line
+
+    typer.echo(key_line(SiteFolder(folder)))
+
+
+@site_app.command()
+def pin(
+    keys: Annotated[
+        list[str],
+        typer.Argument(metavar="NAME=KEY...", help="Each other site's key, or a file of them."),
+    ],
+    folder: Folder = Path("site"),
+) -> None:
+    """Allow secure aggregation with these sites. Never take their keys from the coordinator."""
+    from sottovoce.client import peers
+    from sottovoce.client.folder import POLICY, SiteFolder
+
+    new = peers.pin(site := SiteFolder(folder), peers.lines_in(keys))
+    policy = site.policy()
+    typer.echo(f"Pinned {', '.join(new) or 'nobody new'}. Peers in {folder / POLICY}: {len(policy.peers)}.")
+    typer.echo(
+        f"Caps: trusted epsilon {policy.trusted_cap:g} and no-trust epsilon {policy.lifetime_epsilon:g}."
+    )
+
+
+@site_app.command()
 def approve(
     study: Annotated[
         str | None,
@@ -176,6 +213,10 @@ def approve(
         typer.Option(help="A model from outside Sottovoce that the study may fetch; repeat it."),
     ] = None,
     settings: Annotated[bool, typer.Option("--settings", help="Also show every setting.")] = False,
+    corpus: Annotated[
+        Path | None,
+        typer.Option(envvar="SOTTOVOCE_CORPUS", help="Also say how this corpus suits each study."),
+    ] = None,
     plugin: InstalledPlugins = None,
     folder: Folder = Path("site"),
 ) -> None:
@@ -197,7 +238,7 @@ def approve(
     load_plugins(plugin)
     if study is not None:
         approval.approve(site, connection, offers[0], allow_model or ())
-    typer.echo("\n\n".join(described(site, offer, settings=settings) for offer in offers))
+    typer.echo("\n\n".join(described(site, offer, settings=settings, corpus=corpus) for offer in offers))
 
 
 @site_app.command()
@@ -227,15 +268,19 @@ def start(
 ) -> None:
     """Run the SuperNode and the worker until stopped. They answer approved studies only."""
     from sottovoce.client.connection import RUN, read_connection, site_events
-    from sottovoce.client.folder import SiteFolder
+    from sottovoce.client.folder import SiteFolder, too_few
     from sottovoce.corpora.read import read_corpus
     from sottovoce.files import write_atomically
+    from sottovoce.privacy.budget import Group
     from sottovoce.supervision import Child, claimed, free_port, supervise
 
     run, port = SiteFolder(folder).path / RUN, free_port()
     connection, secret = read_connection(folder), run / "worker.secret"
     with claimed(run):
-        read_corpus(corpus)  # a fault is better met now than when a study begins
+        cohort = read_corpus(corpus)  # a fault is better met now than when a study begins
+        site = SiteFolder(folder)
+        if few := too_few(site, len(site.split(cohort.participants)[Group.TRAINING])):
+            typer.echo(f"Warning: {few}", err=True)
         write_atomically(secret, secrets.token_hex(32).encode(), private=True)
         for check in connection.checks():
             if not check.passed:
@@ -270,12 +315,17 @@ def log(last: Last = 20, folder: Folder = Path("site")) -> None:
 
 
 def _status_text(status: dict[str, Any]) -> str:
-    training, held_out = (spent_text(total["epsilon"]) for total in status["total"].values())
-    cap = status["lifetime_epsilon"] or float("inf")
+    def spent(kind: str) -> str:
+        training, held_out = (spent_text(total[f"{kind}epsilon"]) for total in status["total"].values())
+        cap = status[f"{kind}lifetime_epsilon"] or math.inf
+        return f"spent: {training} in training and {held_out} held out, each of {cap:g}."
+
     lines = [
         f"{status['name']}: {'running' if status['service'] else 'not running'}.",
         status["trouble"] or f"The coordinator at {status['coordinator']} answers.",
-        f"Epsilon spent: {training} in training and {held_out} held out, each of {cap:g}.",
+        f"No-trust epsilon {spent('')}\nTrusted epsilon {spent('trusted_')} {status['assumption']}"
+        if "assumption" in status
+        else f"Epsilon {spent('')}",
         "Studies:" if status["studies"] else "No study yet.",
     ]
     lines += [

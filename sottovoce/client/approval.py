@@ -12,7 +12,7 @@ from pathlib import Path
 from sottovoce.client.connection import Connection
 from sottovoce.client.decisions import Decisions, offered_study
 from sottovoce.client.folder import SiteFolder
-from sottovoce.client.prepare import refuse_if_not_allowed
+from sottovoce.client.prepare import refuse_if_not_allowed, shortfalls
 from sottovoce.errors import SottovoceError
 from sottovoce.files import write_atomically
 from sottovoce.methods.build import build_learner, resolve_study
@@ -22,7 +22,8 @@ from sottovoce.methods.ussd import UssdSettings
 from sottovoce.models.inputs import study_input
 from sottovoce.models.public import public_weights
 from sottovoce.models.text import DEFAULT_TEXT_MODEL, text_model
-from sottovoce.privacy.budget import Group, epsilon_spent
+from sottovoce.privacy.budget import Group, epsilon_spent, trusted_tally
+from sottovoce.privacy.statement import assumption
 from sottovoce.protocol.messages import Purpose
 from sottovoce.protocol.sites import HASH_DIGITS, WEIGHTS, Offer, is_hash, printable, sha256
 from sottovoce.strategies.plan import charges_of, histogram_parts
@@ -136,17 +137,20 @@ _OBJECTIVES = {
 _WIDTH, _INDENT = 100, 12
 
 
-def described(folder: SiteFolder, offer: Offer, *, settings: bool = False) -> str:
-    """Say what a study uses, does, sends and costs here, and how to approve it; then any settings."""
+def described(folder: SiteFolder, offer: Offer, *, settings: bool = False, corpus: Path | None = None) -> str:
+    """Say what a study uses, does, sends and costs here, and how to approve it; then any settings.
+
+    With a ``corpus``, also say how it falls short of the study. No audio is read, and nothing is fetched.
+    """
     try:
         study = offered_study(offer)
-        text = "\n".join(_row(*row) for row in _rows(folder, offer, study))
+        text = "\n".join(_row(*row) for row in _rows(folder, offer, study, corpus))
     except SottovoceError as error:  # one faulty offer must not hide the others
         return _row("Refused", str(error))
     return f"{text}\n\n{study_yaml(study)}" if settings else text
 
 
-def _rows(folder: SiteFolder, offer: Offer, study: Study) -> list[tuple[str, str]]:
+def _rows(folder: SiteFolder, offer: Offer, study: Study, corpus: Path | None) -> list[tuple[str, str]]:
     short = offer.study[:HASH_DIGITS]
     standing = Decisions(folder.path).standing(offer)
     rows = [("Study", f"{study.name} ({standing})"), ("Hash", short), ("Data", _data(folder, study))]
@@ -157,6 +161,11 @@ def _rows(folder: SiteFolder, offer: Offer, study: Study) -> list[tuple[str, str
     ]
     rows += [("Fetches", f"{name}, a model from outside Sottovoce") for name in outside_models(study)]
     rows += [("Sends", _sent(study)), ("Cost", _cost(folder, study))]
+    rows += [("Trust", _trust(folder, study))] if study.privacy.shares_noise else []
+    if corpus:
+        rows += [
+            ("Corpus", line) for line in shortfalls(folder, study, corpus) or ["Its tables suit the study."]
+        ]
     try:
         refuse_if_unfit(folder, offer)
         if standing != "approved":
@@ -225,9 +234,21 @@ def _sent(study: Study) -> str:
         f" Then one histogram of {whose[purpose]} for each task, {noise}."
         for purpose in histogram_parts(study)
     ]
+    declared = "The site's name, declared size and tasks."
+    if study.privacy.shares_noise:
+        declared += " Its public key, and those that it has pinned."
+        noise = noise.replace("with noise", "with a share of the noise")
+        noise += ", under masks that cancel only in the sum over all of the round's sites"
+    each = f"In each of {rounds:,} rounds, one sum of everyone's clipped gradients, {noise}."
+    return f"{declared} {each}{''.join(scores)}"
+
+
+def _trust(folder: SiteFolder, study: Study) -> str:
+    peers = ", ".join(peer.rpartition("=")[0] or peer[:8] for peer in folder.policy().peers)
     return (
-        f"The site's name, declared size and tasks. In each of {rounds:,} rounds, one sum of everyone's "
-        f"clipped gradients, {noise}.{''.join(scores)}"
+        f"Up to {study.privacy.largest_roster} sites share the noise. {assumption(study.privacy.colluders)} "
+        "A site that is merely curious, or whose key is stolen, counts as colluding. The no-trust epsilon "
+        f"holds whatever the others do. Pinned here: {peers or 'nobody'}."
     )
 
 
@@ -238,10 +259,22 @@ def _cost(folder: SiteFolder, study: Study) -> str:
     spent = folder.ledger.book().tally
     after = Counter(spent) | Counter(charges_of(study))
     parts = [f"Epsilon {privacy.epsilon:g} at delta {privacy.delta:g}."]
+    totals = {"lifetime total": (Counter(spent), after, policy.lifetime_epsilon)}
+    if privacy.shares_noise:
+        alone = math.ceil(epsilon_spent(charges_of(study), Group.TRAINING, privacy.delta) * 100) / 100
+        parts = [
+            f"Trusted epsilon {privacy.epsilon:g} and no-trust epsilon {alone:g}, at delta {privacy.delta:g}."
+        ]
+        before, later = (trusted_tally(tally, policy.colluders) for tally in (spent, after))
+        totals = {
+            "trusted total": (before, later, policy.trusted_cap),
+            "no-trust total": totals["lifetime total"],
+        }
     for group in Group if privacy.private_evaluation else [Group.TRAINING]:
-        now, then = (epsilon_spent(tally, group, policy.delta) for tally in (spent, after))
-        parts.append(
-            f"The {group.replace('_', '-')} participants' lifetime total goes from {now:.2f} to {then:.2f}, "
-            f"of a cap of {policy.lifetime_epsilon:g}."
-        )
+        for name, (*tallies, cap) in totals.items():
+            now, then = (epsilon_spent(tally, group, policy.delta) for tally in tallies)
+            parts.append(
+                f"The {group.replace('_', '-')} participants' {name} goes from {now:.2f} to {then:.2f}, "
+                f"of a cap of {cap:g}."
+            )
     return " ".join(parts)

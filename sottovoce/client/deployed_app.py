@@ -72,14 +72,14 @@ class _DeployedSite:
 
     def _opened(self, offer: Offer, tasks: Sequence[str]) -> "Site":
         from sottovoce.client.approval import runnable
-        from sottovoce.client.prepare import open_site
-        from sottovoce.corpora.read import read_corpus
+        from sottovoce.client.prepare import open_site, read_for
 
         if not set(self._folder.policy().card(offered_study(offer)).tasks) <= set(tasks):
             raise RefusedError(Refusal.OUTSIDE_POLICY, "Its model began without one of this site's tasks.")
         study = runnable(self._folder.path, offer)
         SITE_LOG.info("Getting ready for the study %r.", study.name)
-        return open_site(self._folder, study, tasks, read_corpus(self._corpus), _Logged())
+        cohort = read_for(self._folder, study, self._corpus, log := _Logged())
+        return open_site(self._folder, study, tasks, cohort, log)
 
 
 class _Logged(Progress):

@@ -67,6 +67,17 @@ class SiteFolder:
         _REPORT.write(self.path / REPORTS / f"{study[:16]}.json", report)
 
 
+def too_few(folder: SiteFolder, people: int) -> str | None:
+    """Return a warning for the operator if so many training participants are under the policy's minimum."""
+    if people >= (minimum := folder.policy().minimum_cohort):
+        return None
+    return (
+        f"There are {people} training participants, under the policy's minimum_cohort of {minimum}. In an "
+        "approved study they train all the same, with the full guarantee, since a refusal would reveal how "
+        "many they are. To stay out, run sottovoce site decline."
+    )
+
+
 def create_site_folder(
     path: Path, policy: Policy, *, holdout: float, meter: Filter, marks: Path | None = None
 ) -> SiteFolder:

@@ -4,13 +4,15 @@ Operators exchange them without the coordinator, which could otherwise invent si
 """
 
 import math
+import os
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 import yaml
 
 from sottovoce.client.folder import POLICY, SiteFolder
-from sottovoce.client.policy import POLICY_VERSION, Policy, checked_policy, edited
+from sottovoce.client.policy import POLICY_VERSION, checked_policy, edited
 from sottovoce.errors import SottovoceError
 from sottovoce.files import read_text, write_atomically
 from sottovoce.privacy.masks import key_fault, public_key
@@ -25,6 +27,12 @@ def key_line(folder: SiteFolder) -> str:
     """Return ``NAME=KEY``, one word that the other operators pin."""
     name = re.sub(r"[^\w.]+", "-", folder.ledger.opening.cohort.lower())[:100].strip("-") or "site"
     return f"{name}={public_key(folder.ledger.mask_key())}"
+
+
+def lines_in(given: Sequence[str]) -> list[str]:
+    """Return the words that were given, and for each that is a file, its words."""
+    texts = (read_text(Path(one), max_bytes=_MAX_BYTES) if os.path.lexists(one) else one for one in given)
+    return [word for text in texts for word in text.split()]
 
 
 def pin(folder: SiteFolder, lines: Sequence[str]) -> list[str]:
@@ -52,14 +60,15 @@ def pin(folder: SiteFolder, lines: Sequence[str]) -> list[str]:
         changes: dict[str, object] = {"version": POLICY_VERSION}
         if policy.trusted_lifetime_epsilon is None and math.isfinite(policy.lifetime_epsilon):
             changes["trusted_lifetime_epsilon"] = policy.lifetime_epsilon
-        _change(folder, policy, changes | {"colluders": policy.colluders, "peers": (*policy.peers, *new)})
+        set_rules(folder, **changes, colluders=policy.colluders, peers=(*policy.peers, *new))
     return list(new.values())
 
 
-def _change(folder: SiteFolder, policy: Policy, changes: dict[str, object]) -> None:
+def set_rules(folder: SiteFolder, **changes: object) -> None:
+    """Change some rules in the policy's file, and keep the operator's comments."""
     path = folder.path / POLICY
     try:
-        checked_policy(policy.model_dump() | changes)
+        checked_policy(folder.policy().model_dump() | changes)
         text = edited(read_text(path, max_bytes=_MAX_BYTES).replace("\xa0", " ").expandtabs(2), changes)
         yaml.compose(text, yaml.SafeLoader)
     except SettingError as error:

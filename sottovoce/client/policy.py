@@ -32,7 +32,7 @@ _COMMENTS = {
     "attributes": "The columns that a study may use as attributes to hide, beside sex and age.",
     "objectives": "The training objectives that may run: a list, or any.",
     "lifetime_epsilon": "The most that any participant may spend, over all studies.",
-    "minimum_cohort": "With fewer training participants than this, the site takes no part.",
+    "minimum_cohort": "With a smaller declared size the site takes no part. With fewer people, it warns.",
     "max_sites_per_participant": "How many sites of the federation one of your participants may attend.",
     "test_data": "Only if nobody real is in this cohort: it allows studies with no noise or with a seed.",
     "trusted_lifetime_epsilon": "The cap on the trusted epsilon. lifetime_epsilon caps the no-trust one.",
@@ -113,6 +113,11 @@ class Policy(Section):
     def pinned(self) -> tuple[str, ...]:
         """The public keys of the peers."""
         return tuple(peer.rpartition("=")[2].strip() for peer in self.peers)
+
+    @property
+    def trusted_cap(self) -> float:
+        """The most that the trusted total can reach. It is never above the no-trust total."""
+        return min(self.trusted_lifetime_epsilon or math.inf, self.lifetime_epsilon)
 
     @property
     def cap(self) -> Cap:

@@ -1,15 +1,22 @@
 """From a site's folder and its corpus to a site that is ready for a study, or a refusal that is free."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
 
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.audio.frontend import FrontEnd
+from sottovoce.audio.sources import Source
 from sottovoce.audio.windows import window_starts
-from sottovoce.client.folder import SiteFolder
+from sottovoce.client.folder import SiteFolder, too_few
 from sottovoce.client.gradients import People
 from sottovoce.client.site import Site, refuse_outside_policy
 from sottovoce.corpora.cohort import Cohort, Participant
+from sottovoce.corpora.labels import misfits_as_blanks
+from sottovoce.corpora.read import read_corpus
 from sottovoce.corpora.speech import Speaker, find_speech
 from sottovoce.errors import SottovoceError
 from sottovoce.methods.build import build_learner
@@ -18,11 +25,39 @@ from sottovoce.methods.mine import has_transcripts
 from sottovoce.models.inputs import study_input
 from sottovoce.models.text import text_model
 from sottovoce.privacy.budget import Group
-from sottovoce.progress import SILENT, Progress
+from sottovoce.progress import SILENT, Progress, Recorder
 from sottovoce.protocol.messages import Refusal, RefusedError
 from sottovoce.protocol.sites import printable
 from sottovoce.strategies.plan import charges_of
 from sottovoce.study.schema import Study
+
+_Given = TypeVar("_Given", Participant, Speaker)
+
+
+def read_for(folder: SiteFolder, study: Study, corpus: Path, progress: Progress) -> Cohort:
+    """Read the columns that the study asks for and the policy allows. No fault in them is ever raised."""
+    spec = folder.policy().data_spec(study)
+    try:
+        with misfits_as_blanks() as misfits:
+            cohort = read_corpus(corpus, spec=spec, needed=())
+    except Exception as error:
+        progress.warn(f"The corpus cannot be read for this study, so the site sends only noise. {error}")
+        return Cohort(name="unread", layout="none", participants=())
+    if misfits:
+        progress.warn(
+            f"{len(set(misfits)):,} of its cells do not fit, and count as blank. The first: {misfits[0]}"
+        )
+    for task in spec.tasks:
+        if all(recording.label(task.name) is None for recording in cohort.recordings):
+            progress.warn(f"The policy offers {task.column}, and no recording has that label.")
+    return cohort
+
+
+def shortfalls(folder: SiteFolder, study: Study, corpus: Path) -> list[str]:
+    """Say, for the operator alone, how a corpus falls short of a study."""
+    log = Recorder(SILENT)
+    people = folder.split(read_for(folder, study, corpus, log).participants)[Group.TRAINING]
+    return log.warnings + ([few] if (few := too_few(folder, len(people))) else [])
 
 
 def open_site(
@@ -34,28 +69,60 @@ def open_site(
 ) -> Site:
     """Check the policy, and only then read the audio of those who have not withdrawn.
 
-    Whether the checks on the data pass is not noised, and the coordinator sees it, as the privacy page says.
+    Nothing in the data can cause a refusal. Whoever lacks what the study needs adds zero, each by themselves:
+    if one person could switch off the whole site, they would move its sum by far more than the clip norm.
+    Only ``progress`` hears of it.
     """
-    policy, cache = folder.policy(), FeatureCache()
     refuse_if_not_allowed(folder, study)
-    groups = folder.split(cohort.participants)
-    learner = build_learner(study, tasks)
-    refuse_if_lacking(study, learner, policy.cohort, groups[Group.TRAINING])
-    speakers = {}
-    for group, people in groups.items():
-        speakers[group], skipped = find_speech(people, study.front_end.frames, cache, progress)
+    cache, groups, learner = FeatureCache(), folder.split(cohort.participants), build_learner(study, tasks)
+    model_input, front_end = study_input(study), study.front_end.frames
+
+    def suits(source: Source) -> bool:
+        return (source.has_waveform or not model_input.needs_waveform) and not source.refusal(front_end)
+
+    def heard(people: Sequence[Participant]) -> list[Speaker]:
+        people = [replace(p, recordings=tuple(r for r in p.recordings if suits(r.source))) for p in people]
+        speakers, skipped = find_speech(people, front_end, cache, progress)
         for skip in skipped:
             progress.note(f"Skipped {skip.item}: {skip.reason}")
-    if len(speakers[Group.TRAINING]) < policy.minimum_cohort:
-        raise RefusedError(
-            Refusal.OUTSIDE_POLICY,
-            f"{policy.cohort} has {len(speakers[Group.TRAINING])} training participants with speech, and its "
-            f"policy asks for at least {policy.minimum_cohort}.",
-        )
-    for name, why in idle_terms(learner, speakers[Group.TRAINING], study.front_end.frames).items():
-        progress.warn(f"The objective {name} has nothing to work on: {why}.")
-    held = People(training=speakers[Group.TRAINING], held_out=speakers[Group.HELD_OUT], cache=cache)
-    return Site(study, tasks, held, folder)
+        return speakers
+
+    def site(training: Sequence[Speaker]) -> Site:
+        return Site(study, tasks, People(training=training, held_out=held_out, cache=cache), folder)
+
+    def tried(some: Sequence[Speaker]) -> Sequence[Speaker]:
+        site(some)
+        return some
+
+    training, held_out = (_each_that_works(heard, groups[group], progress) for group in Group)
+    if few := too_few(folder, len(training)):
+        progress.warn(few)
+    with suppress(Exception):  # these only explain, and a plug-in's may fail on anyone's data
+        for lack in _lacks(study, learner, groups[Group.TRAINING]):
+            progress.warn(f"Some or all participants add nothing, because they have no {lack}")
+        for name, why in idle_terms(learner, training, front_end).items():
+            progress.warn(f"The objective {name} has nothing to work on: {why}.")
+    try:
+        return site(training)
+    except Exception:
+        site([])  # a fault that needs nobody's data may be told
+        return site(_each_that_works(tried, training, progress))
+
+
+def _each_that_works(
+    work: Callable[[Sequence[_Given]], Sequence[Speaker]], people: Sequence[_Given], progress: Progress
+) -> list[Speaker]:
+    """Do the work for everyone at once or, if that fails, for all but those for whom it does."""
+    try:
+        return list(work(people))
+    except Exception as error:
+        if len(people) <= 1:
+            progress.warn(
+                f"A participant cannot be prepared, and adds nothing. {type(error).__name__}: {error}"
+            )
+            return []
+    half = len(people) // 2
+    return _each_that_works(work, people[:half], progress) + _each_that_works(work, people[half:], progress)
 
 
 def refuse_if_not_allowed(folder: SiteFolder, study: Study) -> None:
@@ -66,17 +133,28 @@ def refuse_if_not_allowed(folder: SiteFolder, study: Study) -> None:
     if reason := folder.ledger.meter.refusal(spent, to_come, folder.policy().cap):
         sampled = any(charge.sample_rate < 1 for charge in to_come) and folder.ledger.meter.order is None
         advice = " This cohort's accountant gives no credit for sampling, so ask for a sample_rate of 1."
+        advice = advice if sampled else ""
+        if study.privacy.shares_noise and "their lifetime epsilon" in reason:
+            advice += (
+                " That cap is on the no-trust epsilon. Raise lifetime_epsilon in the policy, or ask for a "
+                "study with more colluders or a smaller epsilon."
+            )
         raise RefusedError(
-            Refusal.OVER_BUDGET,
-            f"The study {printable(study.name)} does not fit: {reason}.{advice if sampled else ''}",
+            Refusal.OVER_BUDGET, f"The study {printable(study.name)} does not fit: {reason}.{advice}"
         )
 
 
 def refuse_if_lacking(study: Study, learner: Learner, site: str, people: Sequence[Participant]) -> None:
-    """Raise, with the cure, if the site has none of some input that the study asks for."""
-    lacks = [_input_lacking(study, people), _text_lacking(study, people)]
-    for lack in filter(None, lacks + [term.lacks(people) for term in learner.terms.values()]):
+    """In a simulation: raise, with the cure, if a site has none of some input that the study asks for."""
+    for lack in _lacks(study, learner, people):
         raise SottovoceError(f"No budget was spent, because {site} has no {lack}")
+    if study.voting.text_model:
+        text_model(study.voting.text_model)
+
+
+def _lacks(study: Study, learner: Learner, people: Sequence[Participant]) -> list[str]:
+    lacks = [_input_lacking(study, people), _text_lacking(study, people)]
+    return list(filter(None, lacks + [term.lacks(people) for term in learner.terms.values()]))
 
 
 def idle_terms(learner: Learner, speakers: Sequence[Speaker], front_end: FrontEnd) -> dict[str, str]:
@@ -100,9 +178,6 @@ def _input_lacking(study: Study, people: Sequence[Participant]) -> str | None:
 
 
 def _text_lacking(study: Study, people: Sequence[Participant]) -> str | None:
-    if not study.voting.text_model:
-        return None
-    if not has_transcripts(people):
+    if study.voting.text_model and not has_transcripts(people):
         return "transcripts, which text members need. Add a transcript column, or remove voting.text_model."
-    text_model(study.voting.text_model)
     return None

@@ -3,15 +3,24 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from sottovoce.client.connection import CONNECTION, RUN, read_connection, site_events
 from sottovoce.client.decisions import Decisions, offered_study
 from sottovoce.client.folder import LEDGER, SiteFolder
+from sottovoce.client.policy import Policy
 from sottovoce.errors import SottovoceError
-from sottovoce.privacy.budget import Charge, Group, Tally, epsilon_spent, releases_in
+from sottovoce.privacy.budget import (
+    Charge,
+    Group,
+    Tally,
+    epsilon_spent,
+    is_exposed,
+    shares_noise,
+    trusted_tally,
+)
+from sottovoce.privacy.statement import assumption, spend_of
 from sottovoce.protocol.checkup import Check, log_check, permission_check
 from sottovoce.protocol.sites import HASH_DIGITS, Offer, printable
 from sottovoce.supervision import running, service_fault
@@ -26,6 +35,15 @@ def spending(folder: SiteFolder) -> dict[str, Any]:
     for charge, steps in book.tally.items():
         studies[charge.study, charge.name][charge] = steps
     sites = policy.max_sites_per_participant
+    colluders = policy.colluders if policy.peers or shares_noise(book.tally) else None
+
+    def trusted(group: Group) -> dict[str, float | None]:
+        return {
+            key: finite(epsilon_spent(trusted_tally(book.tally, policy.colluders, at), group, policy.delta))
+            for key, at in {"trusted_epsilon": 1, "trusted_epsilon_across_sites": sites}.items()
+            if colluders
+        }
+
     return {
         "version": _VERSION,
         "cohort": policy.cohort,
@@ -34,6 +52,7 @@ def spending(folder: SiteFolder) -> dict[str, Any]:
         "withdrawn": len(book.withdrawn),
         "accountant": ledger.meter.name,
         "lifetime_epsilon": finite(policy.lifetime_epsilon),
+        **(_trust(policy) if colluders else {}),
         "delta": policy.delta,
         "max_sites_per_participant": sites,
         "total": {
@@ -41,12 +60,13 @@ def spending(folder: SiteFolder) -> dict[str, Any]:
                 "epsilon": finite(epsilon_spent(book.tally, group, policy.delta)),
                 "epsilon_across_sites": finite(epsilon_spent(book.tally, group, policy.delta, sites)),
                 "largest_next_epsilon": finite(ledger.meter.room(book.tally, group, policy.cap)),
+                **trusted(group),
             }
             for group in Group
         },
         "studies": [
             {"name": printable(name), "digest": digest}
-            | {g.value: _spend(tally, g, policy.delta) for g in Group}
+            | {g.value: _spend(tally, g, policy.delta, colluders) for g in Group}
             for (digest, name), tally in studies.items()
         ],
     }
@@ -57,11 +77,19 @@ def finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def _spend(tally: Tally, group: Group, delta: float) -> dict[str, Any]:
+def _trust(policy: Policy) -> dict[str, Any]:
     return {
-        "epsilon": finite(epsilon_spent(tally, group, delta)),
-        "releases": [asdict(release) for release in releases_in(tally, group)],
+        "trusted_lifetime_epsilon": finite(policy.trusted_cap),
+        "assumption": assumption(policy.colluders),
+        "peers": list(policy.peers),
     }
+
+
+def _spend(tally: Tally, group: Group, delta: float, colluders: int | None) -> dict[str, Any]:
+    """A ledger also holds seeded releases, whose noise protects nobody."""
+    spend = spend_of(tally, group, delta, colluders)
+    exposed = is_exposed({charge: steps for charge, steps in tally.items() if charge.group == group})
+    return {key: None if exposed and key.endswith("epsilon") else value for key, value in spend.items()}
 
 
 _STATUS_VERSION = 1
@@ -83,6 +111,7 @@ def site_status(folder: SiteFolder) -> dict[str, Any]:
         "trouble": trouble or service_fault(service),
         "service": service,
         "lifetime_epsilon": spent["lifetime_epsilon"],
+        **(_trust(folder.policy()) if "assumption" in spent else {}),
         "total": spent["total"],
         "studies": [_study(folder, offer) for offer in offers.values()],
     }

@@ -113,6 +113,17 @@ def cost_of(variants: Sequence[Variant], runs_each: int, cohorts: Sequence[Cohor
     return cost | {"summary": _summary(cost)}
 
 
+def _shared_cost(variant: Variant, cohorts: Sequence[Cohort]) -> dict[str, float]:
+    """A secure study states its trusted epsilon, and a row's ``epsilon`` must need no trust."""
+    if not (variant.study and variant.is_private):
+        return {}
+    study = _as_run(variant.study, variant.entry.pooled, cohorts)
+    if not study.privacy.shares_noise:
+        return {}
+    alone = epsilon_spent(charges_of(study), Group.TRAINING, study.privacy.delta)
+    return {"epsilon": math.ceil(alone * 100) / 100, "trusted_epsilon": study.privacy.epsilon}
+
+
 def _as_run(study: Study, pooled: bool, cohorts: Sequence[Cohort]) -> Study:
     if pooled or not study.privacy.shares_noise:
         return study.with_privacy(aggregation="local")
@@ -163,6 +174,9 @@ class Sweep:
         """Return the report. Runs that ``store`` holds, made with the same ``plugins``, are not repeated."""
         comparison = self._comparison
         figures = [self._each_fold(variant, store, plugins) for variant in comparison.variants]
+        table = table_of(comparison, self._task.kind, figures)
+        for row, variant in zip(table["variants"], comparison.variants, strict=True):
+            row |= _shared_cost(variant, self._cohorts)
         return {
             "written_by": __version__,
             "comparison": comparison.settings.name,
@@ -177,7 +191,7 @@ class Sweep:
                 "synthetic": any(cohort.synthetic for cohort in self._cohorts),
             },
             "cost": self.cost,
-            **table_of(comparison, self._task.kind, figures),
+            **table,
             "confounds": confound_warnings(self._cohorts),
             "warnings": self._log.warnings,
         }

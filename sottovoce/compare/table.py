@@ -85,7 +85,8 @@ def markdown(report: Mapping[str, Any]) -> str:
     for row in report["variants"]:
         name = row["name"].replace("|", r"\|") + ("" if row["beats_chance"] else " (leakage inconclusive)")
         cells = [formatting.with_span(row["figures"][name], 3) for name in columns]
-        lines.append([name, f"{row['epsilon']:g}" if row["private"] else "no DP", *cells])
+        trusted = f" (trusted {row['trusted_epsilon']:g})" if "trusted_epsilon" in row else ""
+        lines.append([name, f"{row['epsilon']:g}{trusted}" if row["private"] else "no DP", *cells])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 

@@ -2,11 +2,14 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 from sottovoce.corpora.cohort import Recording, Sex, Skipped
 from sottovoce.corpora.tables import Row, printable, row_of
+from sottovoce.errors import SottovoceError
 from sottovoce.tasks import BUILT_IN, DEPRESSION, Attribute, Binary, DataSpec, Score, Task
 
 T = TypeVar("T")
@@ -15,6 +18,7 @@ PHQ8_HIGHEST = 24
 DECLINED = "prefer not to answer"
 _PHQ8_CUT_OFF = 10
 _TOP_CODED = re.compile(r"(\d{2,3}) ?(\+|(and|or) (above|over|older))")
+_MISFITS: ContextVar[list[str] | None] = ContextVar("misfits", default=None)
 _SEXES: dict[str, Sex] = {
     **dict.fromkeys(("f", "female", "woman"), "female"),
     **dict.fromkeys(("m", "male", "man"), "male"),
@@ -42,8 +46,32 @@ def columns_of(target: Task | Attribute) -> tuple[str, ...]:
     return (target.column, "phq8") if is_depression(target) else (target.column,)
 
 
+@contextmanager
+def misfits_as_blanks() -> Iterator[list[str]]:
+    """Read a cell that is outside a study's range or classes as blank, and yield the list of such faults.
+
+    At a real site the coordinator chooses those, so one person's cell must not decide anything for the rest.
+    """
+    faults: list[str] = []
+    token = _MISFITS.set(faults)
+    try:
+        yield faults
+    finally:
+        _MISFITS.reset(token)
+
+
 def value_of(row: Row, target: Task | Attribute) -> float | None:
     """Return 0 or 1, a score on the task's range, or the index of a class; ``None`` for a blank."""
+    try:
+        return _value_of(row, target)
+    except SottovoceError as error:
+        if (faults := _MISFITS.get()) is None:
+            raise
+        faults.append(str(error))
+        return None
+
+
+def _value_of(row: Row, target: Task | Attribute) -> float | None:
     column, answer = target.column, row.answer(target.column)
     if isinstance(target, Binary):
         from_score = depressed(row.number("phq8", 0, PHQ8_HIGHEST)) if is_depression(target) else None

@@ -60,6 +60,12 @@ class LocalDeployment:
         self.at(site, "init", "--cohort", site, *options)
         self.at(site, "join", self.run("server", "invite", site).strip(), *joining)
 
+    def pin_each_other(self, sites: Sequence[str]) -> None:
+        """Have the sites exchange their keys for secure aggregation."""
+        lines = [self.at(site, "key").strip() for site in sites]
+        for site in sites:
+            self.at(site, "pin", *lines)
+
     def start_coordinator(self, *options: object) -> None:
         """Start the coordinator, and wait until a site could join."""
         self.start(COORDINATOR, "server", "start", "--listen", self.host, "--status-port", 0, *options)

@@ -12,7 +12,7 @@ from sottovoce.errors import SottovoceError
 
 _SITES = ("north", "south", "west")
 _PEOPLE, _DECLARED = 30, 25
-_STUDY = "name: demo\nprivacy: {private_evaluation: true}\nstages: [{rounds: 10}]\n"
+_STUDY = "name: demo\nprivacy: {aggregation: secure, private_evaluation: true}\nstages: [{rounds: 10}]\n"
 
 
 def main() -> None:
@@ -37,6 +37,9 @@ def _show(deployment: LocalDeployment) -> None:
     for seed, site in enumerate(_SITES):
         deployment.add_site(site, "--size", _DECLARED, "--test-data")
         deployment.start_site(site, write_small_cohort(root / f"{site}-corpus", _PEOPLE, seed))
+    _step("The operators exchange their keys for secure aggregation, without the coordinator")
+    deployment.pin_each_other(_SITES)
+    print(deployment.at(_SITES[0], "key"), end="")
     (root / "study.yaml").write_text(_STUDY)
     hash_ = deployment.submit(root / "study.yaml", "--wait", 300)
     _step("Each site reads the study, and approves its hash")

@@ -14,7 +14,7 @@ _SEVERAL_SITES = (
 )
 _NEVER_COVERED = (
     "What a score or state code reveals about whoever is speaking. That is measured, never proved.",
-    "Whether a site takes part at all, which it may decide by looking at its data.",
+    "Whether a site's operator runs it and approves a study, which they may decide by looking at the data.",
     "The feature cache, which is as sensitive as the recordings, and the time that a site takes to reply.",
 )
 _SHARED_NOISE = (
@@ -55,6 +55,7 @@ DEPLOYMENT = Setting(
         "The coordinator cannot see a site's ledger or check its code. So each site is listed with all that "
         "the study lets it release, even if it missed rounds; its ledger has the exact figure.",
         "Site names, declared sizes and tasks are public.",
+        "A site whose tables are malformed or contradict themselves sends only noise, which may be noticed.",
         _SEVERAL_SITES,
         *_NEVER_COVERED,
     ),

@@ -1,5 +1,6 @@
 """Who takes part in a run, and whose replies count in a round."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -69,9 +70,11 @@ class Participation:
         )
         return agreed_roster(declared, sizes, study.privacy.largest_roster or 0)
 
-    def _lose(self, request: RoundRequest, faults: Mapping[str, Absence]) -> dict[str, Arrays]:
+    def _lose(
+        self, request: RoundRequest, faults: Mapping[str, Absence], *, blame: bool = True
+    ) -> dict[str, Arrays]:
         """A late reply could still complete this sum, so the round is never asked of another roster."""
-        self._lost.update(faults.keys())
+        self._lost.update(faults.keys() if blame else ())
         self._progress.warn(
             f"Round {request.round + 1} is lost, since a masked sum needs every reply. {_reasons(faults)}"
         )
@@ -100,6 +103,7 @@ class Participation:
 _FINAL = (Refusal.OVER_BUDGET, Refusal.OUTSIDE_POLICY)
 _RECONNECT_SECONDS = 60  # after a restart, sites take up to half of this to call again
 _LONGEST_PAUSE_SECONDS = 20
+_MOST_LOST = 2  # masked rounds in a row that one site may cost, before it is left out of this submission
 _RESUME = "Nothing is lost. Submit the study again to go on, with a lower --quorum if need be."
 
 
@@ -121,8 +125,35 @@ class Quorum(Participation):
         self._status.convened(checkpoint)
         return checkpoint
 
+    def roster(self, study: Study, cards: Sequence[SiteCard]) -> dict[str, str]:
+        """Wait for a quorum of sites that have pinned each other. One that is left out is called again."""
+        needed, keys = (
+            min(self._rules.quorum, len(cards), study.privacy.largest_roster or 0),
+            self._sites.keys,
+        )
+        reason = f"it cost {_MOST_LOST} rounds in a row"
+        dropped = {card.name: reason for card in cards if self._lost[card.name] >= _MOST_LOST}
+        cards = [card for card in cards if card.name not in dropped]
+        for _ in self._attempts(self._rules.wait_seconds if len(cards) >= needed else 0):
+            called = [card.name for card in cards if card.name not in keys]
+            answers = self._sites.cards(called, study) if called else {}
+            roster, left_out = self._agreed(study, [card for card in cards if card.name in keys])
+            for site in left_out:
+                del keys[site]
+            left_out |= dropped | {site: why for site, why in answers.items() if isinstance(why, Absence)}
+            self._status.heard(left_out)
+            if len(roster) >= needed:
+                return roster
+            shortfall = (
+                f"The roster has {len(roster)} of the {needed} sites that it needs. {_reasons(left_out)}"
+            )
+            self._status.say(f"{shortfall} Asking again.")
+        raise SottovoceError(f"{shortfall} {_RESUME}")
+
     def gradients(self, request: RoundRequest, checks: ReplyChecks) -> dict[str, Arrays]:
         """Return the usable replies, once they make a quorum with the sites that have spent this round."""
+        if request.roster:
+            return self._whole_roster(request, checks)
         needed, missing = min(self._rules.quorum, len(checks)), dict(checks)
         believed: dict[str, Arrays] = {}
         for _ in self._attempts(self._rules.wait_seconds):
@@ -148,6 +179,36 @@ class Quorum(Participation):
     def reached(self, checkpoint: Checkpoint) -> None:
         """Log and show a finished round."""
         self._status.reached(checkpoint)
+
+    def _whole_roster(self, request: RoundRequest, checks: ReplyChecks) -> dict[str, Arrays]:
+        """Repeat the identical request, which is free, for one more deadline. Then go on without the round.
+
+        While the other sites make no quorum, no later round could run, so this one is kept open.
+        """
+        missing, until = dict(checks), math.inf
+        believed: dict[str, Arrays] = {}
+        for _ in self._attempts(self._rules.wait_seconds):
+            usable, faults = self._ask(request, missing)
+            self._status.check()
+            believed |= usable
+            self._status.heard(dict.fromkeys(usable, "replied") | faults, request)
+            if not faults:
+                self._lost -= Counter(dict.fromkeys(believed, _MOST_LOST))
+                return believed
+            missing, refusals = {site: checks[site] for site in faults}, {f.refusal for f in faults.values()}
+            dropped_out = time.monotonic() > until or not refusals.isdisjoint((*_FINAL, Refusal.BAD_ROSTER))
+            if Refusal.ROUND_SPENT in refusals or (dropped_out and len(believed) >= self._rules.quorum):
+                break
+            until = min(until, time.monotonic() + self._rules.deadline_seconds)
+            shortfall = f"Round {request.round + 1} needs every site of its roster. {_reasons(faults)}"
+            self._status.say(f"{shortfall} Asking again.")
+        else:
+            if len(believed) < self._rules.quorum:
+                raise SottovoceError(f"{shortfall} {_RESUME}")
+        for site in faults:
+            self._sites.keys.pop(site, None)
+        # A round that all have spent, as after a restored backup, is no site's doing.
+        return self._lose(request, faults, blame=bool(believed))
 
     def _opening(self, study: Study) -> Checkpoint:
         cards = self._roll_call(study, self._rules.wait_seconds, None)

@@ -5,8 +5,10 @@ import logging
 import math
 import time
 from collections.abc import Mapping
+from typing import Any
 
 from sottovoce.privacy.budget import Group, Tally, epsilon_spent, trusted_tally
+from sottovoce.privacy.statement import assumption
 from sottovoce.progress import Progress
 from sottovoce.protocol.messages import RoundRequest
 from sottovoce.server.checkpoints import Checkpoint
@@ -19,6 +21,15 @@ SERVER_LOG = logging.getLogger("sottovoce.server")
 
 class SupersededError(Exception):
     """The study was cancelled, or submitted again with new rules."""
+
+
+def planned_cost(study: Study) -> dict[str, Any]:
+    """Return what the status needs beside a trusted epsilon, since the gateway loads no accountant."""
+    privacy = study.privacy
+    if not (privacy.shares_noise and math.isfinite(privacy.epsilon) and study.seed is None):
+        return {}
+    epsilon = epsilon_spent(charges_of(study), Group.TRAINING, privacy.delta)
+    return {"no_trust_epsilon": epsilon, "assumption": assumption(privacy.colluders)}
 
 
 class StudyProgress(Progress):
@@ -102,7 +113,9 @@ class StudyProgress(Progress):
             "used": dict(checkpoint.used),
         }
         if study.privacy.shares_noise:
-            self._progress["trusted_epsilon_spent"] = self._epsilon(trusted_tally(made))
+            self._progress |= planned_cost(study) | {
+                "trusted_epsilon_spent": self._epsilon(trusted_tally(made))
+            }
         self.say(f"{done:,} of {total:,} rounds done.")
 
     def _epsilon(self, made: Tally) -> float | None:

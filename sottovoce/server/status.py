@@ -85,6 +85,12 @@ def _study(job: Job, states: dict[str, str]) -> dict[str, Any]:
     waits = job.state not in (State.RUNNING, State.FINISHED)
     study, progress = Study.model_validate(json.loads(job.offer.settings)), job.progress
     private = math.isfinite(study.privacy.epsilon) and study.seed is None
+    shared = private and study.privacy.shares_noise
+    trusted = {
+        "trusted_epsilon": study.privacy.epsilon,
+        "trusted_epsilon_spent": progress.get("trusted_epsilon_spent", 0.0),
+        "assumption": progress.get("assumption"),
+    }
     return {
         "name": job.name,
         "hash": job.hash,
@@ -95,8 +101,9 @@ def _study(job: Job, states: dict[str, str]) -> dict[str, Any]:
         "quorum": job.rules.quorum,
         "rounds": sum(stage_run.stage.rounds for stage_run in study.stage_runs()),
         "rounds_done": progress.get("rounds_done", 0),
-        "epsilon": study.privacy.epsilon if private else None,
+        "epsilon": progress["no_trust_epsilon"] if shared else study.privacy.epsilon if private else None,
         "epsilon_spent": progress.get("epsilon_spent", 0.0) if private else None,
+        **(trusted if shared else {}),
         "sites": [
             {
                 "name": name,
@@ -115,5 +122,13 @@ def _message(study: dict[str, Any]) -> str:
 def _budget(study: dict[str, Any]) -> str:
     if study["epsilon"] is None:
         return "no DP guarantee"
-    spent = min(math.ceil(study["epsilon_spent"] * 100) / 100, study["epsilon"])
-    return f"finished rounds cost each site at most epsilon {spent:.2f} of {study['epsilon']:g}"
+    cost = "finished rounds cost each site at most"
+    if "trusted_epsilon" not in study:
+        return f"{cost} epsilon {_spent(study['epsilon_spent'], study['epsilon'])}"
+    trusted = _spent(study["trusted_epsilon_spent"], study["trusted_epsilon"])
+    alone = _spent(study["epsilon_spent"], math.ceil(study["epsilon"] * 100) / 100)
+    return f"{cost} trusted epsilon {trusted} and no-trust epsilon {alone}. {study['assumption'].rstrip('.')}"
+
+
+def _spent(spent: float, planned: float) -> str:
+    return f"{min(math.ceil(spent * 100) / 100, planned):.2f} of {planned:g}"

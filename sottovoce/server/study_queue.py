@@ -92,16 +92,22 @@ class StudyQueue:
             (job for state in (State.RUNNING, State.QUEUED) for job in jobs if job.state == state), None
         )
 
-    def submit(self, name: str, offer: Offer, rules: Rules) -> None:
+    def submit(self, name: str, offer: Offer, rules: Rules, progress: dict[str, Any] | None = None) -> None:
         """Queue a study, or give new rules to one that is not finished and let it go on."""
         if (earlier := self.job(offer.study)) and earlier.rules.synthetic:  # earlier rounds are in the model
             rules = replace(rules, synthetic=True)
         with self.folder.database() as database:
             changed = database.execute(
-                "INSERT INTO studies VALUES (?, ?, ?, ?, 1, 'queued', '', '{}') ON CONFLICT DO UPDATE SET "
+                "INSERT INTO studies VALUES (?, ?, ?, ?, 1, 'queued', '', ?) ON CONFLICT DO UPDATE SET "
                 "rules = excluded.rules, submissions = submissions + 1, message = '', "
                 "state = iif(state = 'running', state, 'queued') WHERE state != 'finished'",
-                (offer.study, name, json.dumps(asdict(offer)), json.dumps(asdict(rules))),
+                (
+                    offer.study,
+                    name,
+                    json.dumps(asdict(offer)),
+                    json.dumps(asdict(rules)),
+                    json.dumps(progress or {}),
+                ),
             ).rowcount
         if not changed:
             raise SottovoceError(

@@ -9,10 +9,25 @@ from sottovoce.methods.build import build_learners, resolve_study
 from sottovoce.models.public import public_weights
 from sottovoce.protocol.sites import MAX_MESSAGE_BYTES, Offer, is_hash
 from sottovoce.server.folder import CoordinatorFolder
+from sottovoce.server.progress import planned_cost
 from sottovoce.server.study_queue import Job, Rules, StudyQueue
-from sottovoce.strategies.plan import histogram_parts
+from sottovoce.strategies.plan import for_sites, histogram_parts
 from sottovoce.study.faults import SettingError, validated
 from sottovoce.study.schema import Study
+
+
+def for_federation(folder: CoordinatorFolder, study: Study, invited: int) -> Study:
+    """Give a secure study its largest roster, if it states none: by default, all who are invited.
+
+    One that was submitted before keeps the size that it had, or it would be another study and cost again.
+    """
+    if study.privacy.shares_noise and study.privacy.largest_roster is None:
+        portable = study.portable()
+        for job in StudyQueue(folder).jobs():
+            largest = json.loads(job.offer.settings).get("privacy", {}).get("largest_roster")
+            if largest and portable.with_privacy(largest_roster=largest).digest() == job.offer.study:
+                return for_sites(study, largest)
+    return for_sites(study, study.privacy.largest_roster or invited)
 
 
 def submit(folder: CoordinatorFolder, study: Study, rules: Rules) -> Offer:
@@ -32,7 +47,7 @@ def submit(folder: CoordinatorFolder, study: Study, rules: Rules) -> Offer:
         settings=json.dumps(portable.model_dump()),
         public_weights=public_weights("public").digest,
     )
-    StudyQueue(folder).submit(study.name, offer, rules)
+    StudyQueue(folder).submit(study.name, offer, rules, planned_cost(study))
     return offer
 
 
@@ -61,4 +76,5 @@ def _largest_message(study: Study) -> int:
         sum(weight.nbytes for weight in learner.weights(study.stages_of(member)).values())
         for member, learner in enumerate(learners)
     ]
-    return sum(sizes) if histogram_parts(study) else max(sizes)
+    masked = 2 * max(sizes) if study.privacy.shares_noise else 0  # 8 bytes a value
+    return max(masked, sum(sizes) if histogram_parts(study) else max(sizes))

@@ -12,10 +12,10 @@ from sottovoce.client.site import Site
 _honest = Site._step
 
 
-def _step(self, request, randomness):
+def _step(self, request, *rest):
     order = self.folder.path.with_suffix(".fault")
     kind, number = order.read_text().split() if order.exists() else ("", -1)
-    reply = _honest(self, request, randomness)
+    reply = _honest(self, request, *rest)
     if int(number) != request.round + 1:
         return reply
     order.with_suffix(".reached").touch()

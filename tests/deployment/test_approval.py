@@ -11,6 +11,7 @@ from sottovoce.client import approval
 from sottovoce.client.approval import described
 from sottovoce.client.connection import CONNECTION, read_connection
 from sottovoce.client.decisions import Decisions, chosen
+from sottovoce.client.peers import pin, set_rules
 from sottovoce.client.prepare import open_site
 from sottovoce.errors import SottovoceError
 from sottovoce.models.public import SHIPPED, public_weights
@@ -22,6 +23,7 @@ from sottovoce.protocol.sites import Offer, sha256
 from sottovoce.study.schema import Study
 from sottovoce.tasks import TASKS
 from tests.privacy.helpers import new_folder, quick_study
+from tests.privacy.test_masks import KEYS
 
 STUDY = quick_study()
 
@@ -159,3 +161,38 @@ def test_no_round_is_charged_twice_after_a_crash_or_for_other_weights(site, smal
     assert all(np.array_equal(*both) for both in zip(answer(1).values(), answer(1).values(), strict=True))
     assert answer(1, scale=2) == Refusal.ROUND_SPENT
     assert site.ledger.book().tally.total() == 2
+
+
+def test_a_secure_study_is_described_with_both_epsilons_both_caps_and_the_assumption(site, small_manifest):
+    offer = offer_of(privacy={"aggregation": "secure", "colluders": 2, "largest_roster": 7})
+    with pytest.raises(SottovoceError, match="no peer is pinned"):
+        approve(site, offer)
+    pin(site, [f"north={KEYS[0]}", f"south={KEYS[1]}"])
+    set_rules(site, lifetime_epsilon=25)
+    approve(site, offer)
+    text = " ".join(described(site, offer, corpus=small_manifest).split())
+    for fact in (
+        "a share of the noise",
+        "Trusted epsilon 3 and no-trust epsilon 7.67",
+        "trusted total goes from 0.00 to 3.00, of a cap of 8.",
+        "no-trust total goes from 0.00 to 7.67, of a cap of 25.",
+        "at most 2 other sites collude with the coordinator",
+        "Pinned here: north, south.",
+        "Its tables suit the study.",
+    ):
+        assert fact in text
+
+
+def test_a_secure_study_keeps_its_roster_and_hash_when_it_is_submitted_again(idle):
+    study = idle.write_study("shared", privacy={"aggregation": "secure"})
+    for name in ("a", "b"):
+        idle.run("server", "invite", name)
+    with pytest.raises(SottovoceError, match="needs 3 to 30 sites, and there are 2"):
+        idle.submit(study)
+    idle.run("server", "invite", "c")
+    said = idle.run("server", "submit", study)
+    assert "trusted epsilon 3 and no-trust epsilon" in said and "at most 1 other site colludes" in said
+    idle.run("server", "invite", "d")
+    assert idle.submit(study) == said.split()[-1]
+    shown = idle.study(said.split()[-1])
+    assert 4 < shown["epsilon"] < 4.47 and shown["trusted_epsilon"] == 3 and shown["assumption"] in said

@@ -113,6 +113,31 @@ def test_a_study_runs_only_once_approved_and_ends_in_a_bundle_and_a_private_repo
         rig.submit(rig.root / "private.yaml")
 
 
+def test_secure_aggregation_outlives_a_killed_site_and_a_killed_runner(rig):
+    """North dies in round 2 after its charge, which loses that round. The runner dies in round 3."""
+    rig.pin_each_other(rig.sites)
+    with rig.fault("north", "hold", 2) as reached:
+        hash_ = rig.begin(
+            rig.write_study("secure", 4, privacy={"calibration": 0}), "--aggregation", "secure", "--quorum", 3
+        )
+        reached()
+        rig.kill_child("north", "worker")
+        (rig.root / "south.fault").write_text("hold 3")
+    with rig.fault("south", "hold", 3) as reached:
+        reached()
+        rig.kill_child("coordinator", "runner")
+    assert rig.finished(hash_) == ALL and rig.charged(hash_) == dict.fromkeys(ALL, 4)
+    stated = load_bundle(rig.result(hash_, "model.sottovoce")).privacy
+    assert (stated["trusted_epsilon"], stated["epsilon"]) == pytest.approx((3, 4.463), abs=1e-3)
+    spent = json.loads(rig.at("north", "ledger", "--json"))["studies"][-1]["training"]
+    assert spent.items() <= stated["sites"][0].items() and "trusted_releases" in spent
+    said = rig.run("server", "status")
+    assert (
+        "trusted epsilon 3.00 of 3 and no-trust epsilon 4.47 of 4.47" in said
+        and stated["assumption"][:-1] in said
+    )
+
+
 def test_a_site_killed_after_its_charge_sits_that_round_out_and_pays_for_it_once(rig):
     with rig.fault("north", "hold", 2) as reached:
         hash_ = rig.begin(rig.write_study("killed site"), "--quorum", 3)
@@ -242,7 +267,7 @@ def test_a_site_sends_only_the_allowed_fields(rig):
     for path, headers, body in record:
         assert headers <= HEADERS and not unexpected_in(path, body, blocks)
     assert rig.proxy.targets == {rig.folder.route().address}
-    assert all(array.dtype == "float32" for block in blocks for array in unpacked(block).values())
+    assert all(array.dtype in ("float32", "uint64") for block in blocks for array in unpacked(block).values())
     logged = {facts.get("sha256") for facts in sent(rig, "west")}
     assert len(blocks) >= 2 and {sha256(block) for block in blocks} <= logged
     everything = b"".join(body for _, _, body in record)

@@ -62,7 +62,7 @@ def _in_object(content, blocks):
         case b"ConfigRecord":
             record = dict(ConfigRecord.inflate(content))
             blocks += [record["packed"]] if "packed" in record else []
-            return record.keys() - {"name", "size", "tasks", "packed"}
+            return record.keys() - {"name", "size", "tasks", "key", "peers", "packed"}
         case other:
             return {other.decode()}
 

@@ -94,7 +94,7 @@ def test_another_cohorts_ledger_cannot_stand_in(command):
         ("objectives: any, task", "line 3: objectives has both"),
         ("test_data: maybe", "line 3: test_data must be"),
         ("cohort: twice", "line 3: cohort is already set on line 1"),
-        ("version: 2", "newer Sottovoce"),
+        ("version: 3", "newer Sottovoce"),
     ],
 )
 def test_a_faulty_policy_is_refused_with_its_line_and_never_read_as_a_default(command, line, said):

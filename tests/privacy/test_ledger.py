@@ -93,7 +93,7 @@ DAMAGE = {
     "rehashed": (rewrite_the_whole_chain, "high-water mark"),
     "other key": (lambda own: edit(own, "UPDATE secret SET key = x'00'"), "key was altered"),
     "reply": (lambda own: edit(own, "UPDATE replies SET reply = x'00'"), "stored reply was altered"),
-    "newer": (lambda own: edit(own, "PRAGMA user_version = 2"), "Upgrade"),
+    "newer": (lambda own: edit(own, "PRAGMA user_version = 3"), "Upgrade"),
     "no mark": (lambda own: own.mark.path.unlink(), "mark of .* is missing or damaged"),
     "bad mark": (lambda own: own.mark.path.write_text("[]"), "mark of .* is missing or damaged"),
 }

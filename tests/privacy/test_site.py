@@ -67,11 +67,6 @@ def test_a_study_outside_policy_is_refused_before_any_audio_is_read(
         opened(new_folder(tmp_path, **rules), quick_study(**settings), cohort)
 
 
-def test_a_site_with_too_few_people_does_not_join(tmp_path, cohort):
-    with pytest.raises(RefusedError, match=r"has 4 training participants .* at least 5"):
-        opened(new_folder(tmp_path, minimum_cohort=5), STUDY, cohort)
-
-
 @pytest.mark.parametrize(
     ("old", "new", "code", "logged"),
     [

@@ -145,3 +145,16 @@ def test_todays_site_serves_the_released_coordinator_and_never_gives_a_study_twi
             "fresh": {"north": 2},
         }
         assert_joins(today, release.run("server invite east").stdout, "east")
+
+
+def test_a_released_site_refuses_shared_noise_uncharged(today, release, root):
+    """Today's code refuses too, under the released policy. South has not been upgraded."""
+    today.run("server invite east")
+    hash_ = today.submit("studies/fresh.yaml", "--aggregation secure")
+    ledgers = {path: path.read_bytes() for path in root.glob("*/ledger.sqlite")}
+    with today.coordinator():
+        said = release.refusal(f"site approve {hash_} --site south")
+        assert "cannot be used: there is no setting named aggregation" in said and "compare versions" in said
+        assert "no peer is pinned" in today.refusal(f"site approve {hash_} --site north")
+    assert not list(root.glob(f"*/studies/{hash_}*.json"))
+    assert all(path.read_bytes() == data for path, data in ledgers.items())

@@ -1,0 +1,110 @@
+"""Whether a site's data suits a study is told to its operator, and never to the coordinator."""
+
+import csv
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from flwr.app import MessageType
+
+from sottovoce.audio.sources import AudioFile
+from sottovoce.audit.rig import DECLARED_SIZE, Probe, flat, nudged_weights
+from sottovoce.client import gradients
+from sottovoce.client.prepare import open_site, read_for, shortfalls
+from sottovoce.progress import SILENT, Recorder
+from sottovoce.protocol.messages import CONSTANTS
+from tests.privacy.helpers import new_folder, quick_study
+
+NOISELESS = {"privacy": {"epsilon": math.inf}, "seed": 0}
+EXACT = quick_study(**NOISELESS)
+
+
+@pytest.fixture
+def seen(tmp_path_factory):
+    """Return a site's declaration, its noiseless sum in clip norms, and what its operator was told."""
+
+    def opened(read, study=EXACT, **rules):
+        rules = {"declared_size": DECLARED_SIZE, "test_data": True} | rules
+        folder, log = new_folder(tmp_path_factory.mktemp("site"), **rules), Recorder(SILENT)
+        cohort = read(folder, log) if callable(read) else read
+        probe = Probe(study, open_site(folder, study, study.task_names, cohort, log))
+        total = flat(probe.train(nudged_weights(study), 0)) * DECLARED_SIZE / study.stages[0].clip_norm
+        return dict(probe.send(MessageType.QUERY).content[CONSTANTS]), total, " ".join(log.warnings)
+
+    return opened
+
+
+def of(cohort, *people):
+    return replace(cohort, participants=people)
+
+
+def test_reaching_the_minimum_cohort_moves_the_sum_by_one_person_only(seen, small_cohort):
+    """A site that stayed empty under its minimum would jump by everyone's gradient here."""
+    under, at = (seen(of(small_cohort, *small_cohort.participants[:n]), minimum_cohort=5) for n in (4, 5))
+    assert under[0] == at[0] and 0 < np.linalg.norm(at[1] - under[1]) <= 1.0001 < np.linalg.norm(at[1])
+    assert "There are 4 training participants" in under[2] and not at[2]
+
+
+class Unsuited(AudioFile):
+    def refusal(self, front_end):
+        return "It has another hop."
+
+
+@pytest.mark.parametrize(("fault", "told"), [("source", "It has another hop."), ("error", "patient-0042")])
+def test_someone_who_cannot_be_prepared_adds_zero_and_costs_nobody_else(
+    seen, small_cohort, monkeypatch, fault, told
+):
+    odd, *rest = small_cohort.participants[:3]
+    expected, real = seen(of(small_cohort, *rest)), gradients.speech_windows
+
+    def windows(speaker, *given):
+        if speaker.participant.id == odd.id:
+            raise ValueError("patient-0042")
+        return real(speaker, *given)
+
+    if fault == "source":
+        odd = replace(
+            odd, recordings=tuple(replace(r, source=Unsuited(r.source.path)) for r in odd.recordings)
+        )
+    else:
+        monkeypatch.setattr(gradients, "speech_windows", windows)
+    declared, total, said = seen(of(small_cohort, odd, *rest))
+    assert (declared, total.tolist()) == (expected[0], expected[1].tolist()) and told in said
+
+
+def test_a_range_that_the_coordinator_chose_cannot_ask_whether_anyone_is_outside_it(
+    seen, small_manifest, tmp_path
+):
+    study = quick_study(tasks={"vhi": {"kind": "score", "range": [0, 50]}}, **NOISELESS)
+    rows = list(csv.DictReader(small_manifest.read_text().splitlines()))
+    people = sorted({row["participant"] for row in rows})[:3]
+
+    def with_first(value):
+        scores = dict(zip(people, (value, 10, 40), strict=True))
+        lines = [
+            f"{small_manifest.parent / row['path']},{row['participant']},{scores[row['participant']]}"
+            for row in rows
+            if row["participant"] in scores
+        ]
+        (path := tmp_path / "manifest.csv").write_text("\n".join(["path,participant,vhi", *lines]))
+        return seen(lambda folder, log: read_for(folder, study, path, log), study, tasks=["vhi"])
+
+    outside, blank, inside = with_first(51), with_first(""), with_first(50)
+    assert outside[0] == inside[0] and outside[1].tolist() == blank[1].tolist() != inside[1].tolist()
+    assert "count as blank" in outside[2] and "manifest.csv" in outside[2] and not inside[2]
+
+
+def test_a_site_that_cannot_read_its_corpus_answers_as_an_empty_one(seen, small_cohort, tmp_path):
+    declared, total, said = seen(lambda folder, log: read_for(folder, EXACT, tmp_path / "gone", log))
+    assert declared == seen(of(small_cohort, small_cohort.participants[0]))[0] and not total.any()
+    assert "sends only noise" in said and "gone: does not exist" in said
+
+
+def test_the_operator_can_learn_it_before_approving(tmp_path, small_manifest):
+    assert shortfalls(new_folder(tmp_path), EXACT, small_manifest) == []
+    study = quick_study(tasks={"vhi": {"kind": "score", "range": [0, 50]}})
+    lacking, few = shortfalls(
+        new_folder(tmp_path, "b", tasks=["vhi"], minimum_cohort=13), study, small_manifest
+    )
+    assert "no recording has that label" in lacking and "There are 12" in few

@@ -1,0 +1,123 @@
+"""Exchanging keys, and what a site's commands and files then say."""
+
+import json
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from sottovoce.client.folder import SiteFolder
+from sottovoce.client.prepare import refuse_if_not_allowed
+from sottovoce.protocol.messages import RefusedError
+from sottovoce.strategies.plan import charges_of
+from tests.privacy.helpers import quick_study
+from tests.privacy.test_masks import KEYS
+
+ASSUMPTION = "The trusted epsilon assumes that at most 1 other site colludes with the coordinator."
+POLICY = Path("site/policy.yaml")
+PEERS = [f"peer-{number}={key}" for number, key in enumerate(KEYS[:6])]
+
+
+def secure(sites=3, **privacy):
+    return quick_study(privacy={"aggregation": "secure", "largest_roster": sites} | privacy)
+
+
+@pytest.fixture
+def site(command):
+    assert command("site", "init", "--cohort", "St Mary's", "--size", 150)[0] == 0
+    return SiteFolder(Path("site"))
+
+
+def spend(site, study):
+    for charge, steps in charges_of(study).items():
+        for step in range(steps):
+            site.ledger.charge(f"{charge.study} {step}", charge, planned=steps, cap=site.policy().cap)
+
+
+def version(site):
+    with closing(sqlite3.connect(site.ledger.path)) as database:
+        return database.execute("PRAGMA user_version").fetchone()[0]
+
+
+def test_each_ledger_has_a_lasting_key_of_its_own(site, command):
+    command("site", "init", "--cohort", "other", "--size", 150, "--site", "other")
+    first, again, other = (command("site", "key", "--site", name)[1] for name in ("site", "site", "other"))
+    assert first == again and first.startswith("st-mary-s=") and first[-65:] != other[-65:]
+
+
+def test_pinning_keeps_the_operators_comments_and_the_old_cap_as_the_trusted_one(site, command):
+    POLICY.write_text(f"# Agreed with the ethics board.\n{POLICY.read_text()}")
+    before = POLICY.read_text()
+    Path("keys.txt").write_text(f"{PEERS[0].upper()}\r\n\r\n{command('site', 'key')[1]}", encoding="utf-16")
+    assert (
+        "Pinned peer-0, peer-1. Peers in site/policy.yaml: 2."
+        in command("site", "pin", "keys.txt", PEERS[1])[1]
+    )
+    assert POLICY.read_text().startswith(before.replace("version: 1", "version: 2"))
+    POLICY.write_text(
+        POLICY.read_text().replace("\nlifetime_epsilon: 8.0", "\nlifetime_epsilon: 25") + "# End.\n"
+    )
+    said = command("site", "pin", *PEERS[1:3])[1]
+    assert "Pinned peer-2." in said and "trusted epsilon 8 and no-trust epsilon 25" in said
+    assert site.policy().pinned == KEYS[:3] and POLICY.read_text().endswith("\n# End.\n")
+
+
+@pytest.mark.parametrize(
+    ("given", "said"),
+    [(PEERS[1][:-1], "is not NAME=KEY"), (f"zero={'0' * 64}", "low order"), ("keys.txt", "is not NAME=KEY")],
+)
+def test_one_bad_key_pins_nothing(site, command, given, said):
+    before = POLICY.read_text()
+    status, _, error = command("site", "pin", PEERS[0], given)
+    assert status == 1 and said in error and POLICY.read_text() == before
+
+
+@pytest.mark.parametrize(
+    ("version", "peers", "said"),
+    [(1, PEERS[:2], "needs version: 2"), (2, [PEERS[0], f"again={KEYS[0]}"], "a key is there twice")],
+)
+def test_a_policy_edited_by_hand_is_checked(site, command, version, peers, said):
+    text = POLICY.read_text().replace("version: 1", f"version: {version}")
+    POLICY.write_text(text + "peers:\n" + "".join(f"- {peer}\n" for peer in peers))
+    status, _, error = command("site", "ledger")
+    assert status == 1 and said in error and "policy.yaml, line" in error
+
+
+def test_what_a_policy_refuses_it_refuses_with_the_cure(site, command):
+    with pytest.raises(RefusedError, match="no peer is pinned with sottovoce site pin"):
+        refuse_if_not_allowed(site, secure())
+    command("site", "pin", *PEERS)
+    refuse_if_not_allowed(site, secure(7, colluders=2))
+    with pytest.raises(RefusedError, match=r"on the no-trust epsilon\. Raise lifetime_epsilon"):
+        refuse_if_not_allowed(site, secure(7))
+    POLICY.write_text(POLICY.read_text().replace("colluders: 1", "colluders: 2"))
+    with pytest.raises(RefusedError, match="allows for 1 colluding, and the site asks for 2"):
+        refuse_if_not_allowed(site, secure())
+
+
+def test_the_first_shared_charge_raises_the_ledger_to_version_2_and_rewrites_nothing(site, command):
+    command("site", "pin", *PEERS[:2])
+    spend(site, quick_study())
+    earlier = site.ledger.entries()
+    assert version(site) == 1 and "colluders" not in earlier[-1].event
+    spend(site, secure())
+    assert version(site) == 2 and site.ledger.entries()[: len(earlier)] == earlier
+
+    spent = json.loads(command("site", "ledger", "--json")[1])
+    total, (local, shared) = spent["total"]["training"], (study["training"] for study in spent["studies"])
+    assert (total["trusted_epsilon"], total["epsilon"]) == pytest.approx((4.46, 5.66), abs=0.01)
+    assert local["trusted_releases"] == local["releases"] and shared["trusted_releases"] != shared["releases"]
+    text = " ".join(command("site", "ledger")[1].split())
+    assert "together 4.47" in text.partition("Trusted epsilon")[2] and f"{ASSUMPTION} Its cap is 8." in text
+
+
+def test_plan_gives_both_epsilons_for_a_site_and_its_pinned_peers(site, command):
+    command("site", "pin", *PEERS)
+    Path("study.yaml").write_text("privacy: {calibration: 0}")
+    status, out, error = command("plan", "study.yaml", "--aggregation", "secure", "--site", "site")
+    assert (
+        "trusted epsilon 3.00 and no-trust epsilon 8.56" in out
+        and f"Up to 7 sites share the noise. {ASSUMPTION}" in out
+    )
+    assert status == 1 and "past their lifetime epsilon of 8" in error
