@@ -4,7 +4,6 @@ Kinds, ranges and classes are declared in a study, and never read off private da
 1, a score on its range, or the index of a class.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from difflib import get_close_matches
@@ -16,7 +15,6 @@ from numpy.typing import NDArray
 
 Numbers = NDArray[np.floating]
 
-_YES, _NO = ("1", "1.0", "yes", "y", "true"), ("0", "0.0", "no", "n", "false")
 _NEAREST = 1e-6  # to 0 or 1, so that every logit is finite
 
 
@@ -76,10 +74,6 @@ class Task:
         """Say what its scores are, for a model card or an approval."""
         raise NotImplementedError
 
-    def parse(self, text: str) -> float:
-        """Return a cell's label, or raise ``ValueError`` with words that follow the column's name."""
-        raise NotImplementedError
-
     def is_positive(self, labels: Numbers) -> NDArray[np.bool_]:
         """Say which labels count as positive, for AUC, sensitivity and specificity."""
         return labels > 0
@@ -120,13 +114,6 @@ class Binary(Task):
         """A probability."""
         return "a probability"
 
-    def parse(self, text: str) -> float:
-        """Take 0 and 1, or no and yes."""
-        word = text.strip().casefold().replace(",", ".")
-        if word not in _YES + _NO:
-            raise ValueError(f"must be 0 or 1, not {text[:60]}. For more classes, use kind: classes")
-        return float(word in _YES)
-
 
 @dataclass(frozen=True, kw_only=True)
 class Score(Task):
@@ -155,16 +142,6 @@ class Score(Task):
         """Its range."""
         return "{:g} to {:g}".format(*self.range)
 
-    def parse(self, text: str) -> float:
-        """Take a number within the range."""
-        try:
-            value = float(text)
-        except ValueError:
-            value = math.nan
-        if not self.range[0] <= value <= self.range[1]:
-            raise ValueError(f"must be a number from {self.described()}, not {text[:60]}")
-        return value
-
     def is_positive(self, labels: Numbers) -> NDArray[np.bool_]:
         """Those from the cutoff up."""
         return labels >= self.positive_from
@@ -191,7 +168,7 @@ class Classes(Task):
         return f"a probability for each of {', '.join(self.classes)}"
 
     def parse(self, text: str) -> float:
-        """Take a declared class, in any letter case."""
+        """Return a cell's class, in any letter case, or raise ``ValueError``."""
         return float(class_index(self.classes, text))
 
     def scores(self, logits: Numbers) -> Numbers:
@@ -230,7 +207,7 @@ class Attribute:
     classes: tuple[str, ...]
 
     def parse(self, text: str) -> int:
-        """Return a cell's class, as ``Task.parse`` does."""
+        """Return a cell's class, as ``Classes.parse`` does."""
         return class_index(self.classes, text)
 
 

@@ -1,2 +1,7 @@
-# All four methods on the shipped public weights. Every other setting takes its default.
+# The defaults of the day, where they differ from the schema's. All four methods run on the public weights.
 name: default
+privacy: {calibration: 0.1}
+methods:
+  task: {spread: 0.5}
+stages:
+  - learning_rate: 1
