@@ -195,7 +195,6 @@ BUILT_IN: dict[str, Task] = {
     task.name: task for task in (AGITATION, DEPRESSION)
 }  # of a study that names none
 TASKS = tuple(BUILT_IN)
-TASK_RANGES = {"agitation": 4.0, "depression": 1.0}
 
 
 @dataclass(frozen=True, kw_only=True)

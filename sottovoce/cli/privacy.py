@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from sottovoce.cli.console import ConsoleProgress
-from sottovoce.cli.options import Aggregation
+from sottovoce.cli.options import Aggregation, Labels
 from sottovoce.cli.site import room_text, spent_text
 
 if TYPE_CHECKING:
@@ -31,7 +31,10 @@ def plan(
     corpus: Annotated[
         list[Path] | None, typer.Option(help="Take sites from a corpus, as simulate does.")
     ] = None,
-    sites: Annotated[int | None, typer.Option(help="Partition one corpus into this many sites.")] = None,
+    labels: Labels = None,
+    sites: Annotated[
+        int | None, typer.Option(help="This many sites: of one corpus, or of one --size.")
+    ] = None,
     epsilon: Annotated[float | None, typer.Option(help="Try another budget than the study's.")] = None,
     aggregation: Aggregation = None,
     plugin: _Plugins = None,
@@ -42,11 +45,14 @@ def plan(
 
     from sottovoce.client.folder import SiteFolder
     from sottovoce.corpora.read import read_corpora
-    from sottovoce.planning import forecast
+    from sottovoce.planning.forecast import forecast
 
     folders = [SiteFolder(path) for path in site or ()]
     found = forecast(
-        settings, folders=folders, sizes=size or (), cohorts=read_corpora(corpus) if corpus else ()
+        settings,
+        folders=folders,
+        sizes=size or (),
+        cohorts=read_corpora(corpus, spec=settings.data_spec(labels)) if corpus else (),
     )
     typer.echo(json.dumps(found, indent=2, allow_nan=False) if as_json else _described(found))
     for warning in found["warnings"]:
@@ -91,6 +97,8 @@ def _loaded(study: str | None, flags: dict[str, object], plugins: list[Path] | N
 
 
 def _described(found: dict[str, Any]) -> str:
+    from sottovoce.planning.learning_curve import curve_text
+
     sites, shared = found["max_sites_per_participant"], "assumption" in found
     both = f"trusted epsilon {spent_text(found['trusted_epsilon'])} and no-trust " if shared else ""
     lines = [
@@ -109,6 +117,7 @@ def _described(found: dict[str, Any]) -> str:
             f"{stage['name']:<24}{stage['steps']:>8,}{stage['sample_rate']:>9.0%}"
             f"{stage['noise_multiplier']:>9.2f}{stage['weights']:>10,}{stage['noise_to_signal']:>14.2f}"
         )
+    lines += [f"\n{curve_text(curve)}" for curve in found["learning_curves"]]
     lines += ["", f"{'Site':<24}{'people':>8}{'spent':>11}{'this study':>12}{'after':>11}{'room after':>12}"]
     for site in found["sites"]:
         spent, cost, after = (spent_text(site[key]) for key in ("spent", "epsilon", "after"))

@@ -268,17 +268,21 @@ def start(
 ) -> None:
     """Run the SuperNode and the worker until stopped. They answer approved studies only."""
     from sottovoce.client.connection import RUN, read_connection, site_events
-    from sottovoce.client.folder import SiteFolder, too_few
+    from sottovoce.client.folder import SiteFolder, too_few, unconfirmed_ids
     from sottovoce.corpora.read import read_corpus
     from sottovoce.files import write_atomically
     from sottovoce.privacy.budget import Group
     from sottovoce.supervision import Child, claimed, free_port, supervise
+    from sottovoce.tasks import DataSpec
 
     run, port = SiteFolder(folder).path / RUN, free_port()
     connection, secret = read_connection(folder), run / "worker.secret"
     with claimed(run):
-        cohort = read_corpus(corpus)  # a fault is better met now than when a study begins
         site = SiteFolder(folder)
+        # A fault is better met now than when a study begins.
+        cohort = read_corpus(corpus, spec=DataSpec(labels=site.labels()), needed=())
+        if doubt := unconfirmed_ids(site, cohort):
+            raise SottovoceError(doubt)
         if few := too_few(site, len(site.split(cohort.participants)[Group.TRAINING])):
             typer.echo(f"Warning: {few}", err=True)
         write_atomically(secret, secrets.token_hex(32).encode(), private=True)

@@ -9,6 +9,7 @@ from typing import Any
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.client.policy import Policy, policy_yaml, read_policy
 from sottovoce.corpora.cohort import Cohort, Participant
+from sottovoce.corpora.ids import id_warnings
 from sottovoce.errors import SottovoceError, UnusableAudioError
 from sottovoce.files import atomic_writer
 from sottovoce.privacy.budget import Filter, Group
@@ -52,6 +53,10 @@ class SiteFolder:
             self._policy = (text, policy)
         return self._policy[1]
 
+    def labels(self) -> Path | None:
+        """Return the table of labels that the policy names."""
+        return self.path / Path(table).expanduser() if (table := self.policy().labels) else None
+
     def split(self, people: Iterable[Participant]) -> dict[Group, list[Participant]]:
         """Return each group's people, without those who have withdrawn."""
         withdrawn = self.ledger.book().withdrawn
@@ -65,6 +70,20 @@ class SiteFolder:
         """Store exact results under a study's digest. They stay here."""
         (self.path / REPORTS).mkdir(mode=0o700, exist_ok=True)
         _REPORT.write(self.path / REPORTS / f"{study[:16]}.json", report)
+
+
+def unconfirmed_ids(folder: SiteFolder, cohort: Cohort) -> str | None:
+    """Ask about ids that a spreadsheet may have damaged, unless these very ones are confirmed."""
+    code = folder.ledger.pseudonym(ascii(cohort.suspect_ids))[:12]
+    if not cohort.suspect_ids or folder.policy().confirmed_ids == code:
+        return None
+    return "\n".join(
+        [
+            *id_warnings(cohort.suspect_ids)[1],
+            "One person under two ids is protected less than is claimed. Correct the ids or, if each is "
+            f"another person's, put this line in {folder.path / POLICY}:\nconfirmed_ids: {code}",
+        ]
+    )
 
 
 def too_few(folder: SiteFolder, people: int) -> str | None:

@@ -60,6 +60,8 @@ class Policy(Section):
     declared_size: Whole = Field(ge=1, le=10**7)
     tasks: Names = TASKS
     attributes: Names = added(())
+    labels: str | None = added(None)  # a table of labels; a relative path is from the site's folder
+    confirmed_ids: str | None = added(None)
     objectives: Names = ("any",)
     lifetime_epsilon: float = 8.0
     delta: Number = Field(default=1e-5, ge=1e-10, le=1e-2)

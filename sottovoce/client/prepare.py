@@ -11,7 +11,7 @@ from sottovoce.audio.cache import FeatureCache
 from sottovoce.audio.frontend import FrontEnd
 from sottovoce.audio.sources import Source
 from sottovoce.audio.windows import window_starts
-from sottovoce.client.folder import SiteFolder, too_few
+from sottovoce.client.folder import SiteFolder, too_few, unconfirmed_ids
 from sottovoce.client.gradients import People
 from sottovoce.client.site import Site, refuse_outside_policy
 from sottovoce.corpora.cohort import Cohort, Participant
@@ -36,7 +36,7 @@ _Given = TypeVar("_Given", Participant, Speaker)
 
 def read_for(folder: SiteFolder, study: Study, corpus: Path, progress: Progress) -> Cohort:
     """Read the columns that the study asks for and the policy allows. No fault in them is ever raised."""
-    spec = folder.policy().data_spec(study)
+    spec = folder.policy().data_spec(study, folder.labels())
     try:
         with misfits_as_blanks() as misfits:
             cohort = read_corpus(corpus, spec=spec, needed=())
@@ -47,6 +47,8 @@ def read_for(folder: SiteFolder, study: Study, corpus: Path, progress: Progress)
         progress.warn(
             f"{len(set(misfits)):,} of its cells do not fit, and count as blank. The first: {misfits[0]}"
         )
+    if doubt := unconfirmed_ids(folder, cohort):
+        progress.warn(doubt)
     for task in spec.tasks:
         if all(recording.label(task.name) is None for recording in cohort.recordings):
             progress.warn(f"The policy offers {task.column}, and no recording has that label.")

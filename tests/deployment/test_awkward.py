@@ -11,6 +11,8 @@ import time
 import pytest
 
 from sottovoce import supervision
+from sottovoce.client.folder import unconfirmed_ids
+from sottovoce.corpora.read import read_corpus
 from sottovoce.pki.certificates import Authority
 from sottovoce.pki.invitations import Invitation, read_invitation
 from sottovoce.protocol.route import Route, RouteError
@@ -20,7 +22,8 @@ from sottovoce.server.roster import Roster
 from sottovoce.server.status import status_of, status_page, status_text
 from sottovoce.server.study_queue import Rules, State, StudyQueue
 from sottovoce.study.schema import Study
-from tests.cli.conftest import sottovoce
+from tests.cli.conftest import rewritten, sottovoce
+from tests.privacy.helpers import new_folder
 
 AUTHORITY = Authority.create("test").certificate
 
@@ -134,3 +137,24 @@ def test_help_has_no_backslash_and_no_error_echoes_a_long_value(tmp_path):
     for arguments in (["--epsilon", "9" * 10**5 + "x"], [tmp_path / "study.yaml"]):
         done = sottovoce("plan", *arguments)
         assert done.status == 1 and len(done.err) < 1100
+
+
+def test_a_real_sites_operator_confirms_ids_that_may_be_one_persons(tmp_path, small_manifest):
+    def cohort(*names):
+        renamed = dict(zip(["synthetic-001", "synthetic-002", "synthetic-003"], names, strict=False))
+        path = rewritten(
+            small_manifest,
+            tmp_path / "m.csv",
+            change=lambda row: row | {"participant": renamed.get(row["participant"], row["participant"])},
+        )
+        return read_corpus(path)
+
+    site = new_folder(tmp_path)
+    assert unconfirmed_ids(site, cohort()) is None
+    doubt = unconfirmed_ids(site, cohort("007", "7"))
+    assert "007" in doubt
+    with (site.path / "policy.yaml").open("a") as policy:
+        policy.write(doubt[doubt.index("confirmed_ids") :])
+    assert unconfirmed_ids(site, cohort("007", "7")) is None and unconfirmed_ids(
+        site, cohort("007", "7", "07")
+    )

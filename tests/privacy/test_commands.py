@@ -144,12 +144,26 @@ def test_plan_reads_the_ledger_and_spends_nothing(command):
 
 
 def test_plan_weighs_noise_against_signal(command):
-    Path("heads.yaml").write_text("stages: [{train: {state: 1}, objectives: {task: 1}}]")
+    Path("heads.yaml").write_text(
+        "privacy: {calibration: 0}\nstages: [{train: {state: 1}, objectives: {task: 1}}]"
+    )
     _, out, err = command("plan", "heads.yaml", "--epsilon", 3, "--size", 400, "--size", 600, "--json")
     (stage,) = json.loads(out)["stages"]
     assert stage["noise_to_signal"] == pytest.approx(1.3906 * (2 * stage["weights"]) ** 0.5 / 1000, rel=1e-4)
     assert not err
-    assert "is unlikely to learn" in command("plan", "heads.yaml", "--size", 13)[2]
+    assert "is unlikely to learn" in command("plan", "heads.yaml", "--size", 5)[2]
+    assert "The stage ussd" in command("plan", "ussd", "--size", 50)[2]
+
+
+def test_plan_draws_a_learning_curve_for_as_many_sites_as_are_asked_for(command):
+    found = json.loads(command("plan", "--size", 15, "--sites", 5, "--json")[1])
+    assert [site["size"] for site in found["sites"]] == [15] * 5
+    agitation = found["learning_curves"][0]
+    assert agitation["auc"] == pytest.approx(0.89, abs=0.015)  # as measured on CREMA-D
+    assert not any("agitation" in warning for warning in found["warnings"])
+    rises = {(point["people"], point["epsilon"]): point["auc"] for point in agitation["points"]}
+    assert rises[75, 1] < rises[75, 3] == agitation["auc"] < rises[150, 3] < agitation["ceiling"]
+    assert "one --size" in command("plan", "--size", 15, "--size", 9, "--sites", 5)[2]
 
 
 def test_plan_takes_sites_from_a_corpus_as_simulate_would(command, small_manifest):

@@ -1,11 +1,13 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from sottovoce import api
 from tests.cli.conftest import sottovoce
-from tests.released.test_released import FIRST
+
+FIRST = Path(__file__).parents[1] / "released" / "0.1"
 
 
 def test_a_study_runs_saves_and_scores_as_the_commands_do(small_manifest, tmp_path):

@@ -11,8 +11,10 @@ from sottovoce.client.folder import SiteFolder
 from sottovoce.client.policy import Policy
 from sottovoce.client.status import finite
 from sottovoce.corpora.cohort import Cohort
+from sottovoce.errors import SottovoceError
 from sottovoce.methods.build import build_learners
 from sottovoce.methods.task import labelled_tasks
+from sottovoce.planning.learning_curve import learning_curve, learning_warnings
 from sottovoce.privacy.budget import Filter, Group, Tally, epsilon_spent, is_exposed, trusted_tally
 from sottovoce.privacy.masks import MOST_SITES
 from sottovoce.privacy.statement import assumption, worst_epsilon
@@ -45,6 +47,12 @@ def forecast(
 ) -> dict[str, Any]:
     """Return JSON data for a federation of real sites, sites of given sizes, and partitioned corpora."""
     assumptions, columns = [], {task.name: task.column for task in study.task_list}
+    if study.sites and len(sizes) == 1 and not cohorts:
+        sizes = [*sizes] * study.sites
+    elif study.sites not in (None, len(sizes)) and sizes and not cohorts:
+        raise SottovoceError(
+            f"There are {len(sizes)} sizes for {study.sites} sites. Give one --size, or one a site."
+        )
     if not (folders or sizes or cohorts):
         sizes = [_ASSUMED_SIZE] * (study.sites or _ASSUMED_SITES)
         assumptions.append(f"Sites of {_ASSUMED_SIZE} people are assumed. Give --site, --size or --corpus.")
@@ -72,7 +80,7 @@ def forecast(
     if study.privacy.shares_noise:
         study = for_sites(study, _roster_size(study, accounts))
     charges, privacy = charges_of(study), study.privacy
-    stages = _stages(study, [account.policy.card(study) for account in accounts])
+    stages, curves = _stages(study, [account.policy.card(study) for account in accounts])
     sites = [_site(study, account) for account in accounts]
     attended = privacy.max_sites_per_participant  # a site that plans alone still has partners
     worst = worst_epsilon([charges] * attended, privacy.delta, attended)
@@ -93,9 +101,11 @@ def forecast(
         "delta": privacy.delta,
         "max_sites_per_participant": privacy.max_sites_per_participant,
         "stages": stages,
+        "learning_curves": curves,
         "sites": sites,
         "assumptions": assumptions,
-        "warnings": _learning_warnings(stages) + _budget_warnings(sites),
+        "warnings": (learning_warnings(curves) if curves else _learning_warnings(stages))
+        + _budget_warnings(sites),
     }
 
 
@@ -105,13 +115,16 @@ def _roster_size(study: Study, accounts: Sequence[_Account]) -> int:
     return max(len(accounts), study.privacy.largest_roster or min(peers + 1, MOST_SITES))
 
 
-def _stages(study: Study, cards: Sequence[SiteCard]) -> list[dict[str, Any]]:
-    """Noise to signal is the norm of the noise in a stage's mean gradient, in clip norms.
+def _stages(study: Study, cards: Sequence[SiteCard]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """Return the stages and, if the study fits heads to a frozen encoder, each task's learning curve.
 
-    The signal is at most one clip norm, and reaches that only if everyone's gradient agrees.
+    Noise to signal is the norm of the noise in a stage's mean gradient, in clip norms. The signal is at most
+    one clip norm, and reaches that only if everyone's gradient agrees.
     """
     stage_runs, stages = study.stage_runs(), []
     learners = build_learners(study, study_tasks(study, cards))
+    sizes_of = {task: [c.size for c in cards if task.name in c.tasks] for task in learners[0].model.task_list}
+    precisions = dict.fromkeys(sizes_of, 0.0)  # one over the variance; it adds up over stages and members
     for part, stage_run in enumerate(stage_runs):
         learner = learners[stage_run.member]
         aggregation = aggregation_for(study, part, partial(learner.shapes, stage_run.stage))
@@ -126,6 +139,11 @@ def _stages(study: Study, cards: Sequence[SiteCard]) -> list[dict[str, Any]]:
                 variance += (
                     weight.numel() * (aggregation.noise_in_sum(len(sizes), len(cards)) / sum(sizes)) ** 2
                 )
+        for task, sizes in (
+            sizes_of.items() if "task" in stage_run.stage.active and not stage_run.text else ()
+        ):
+            noise = aggregation.noise_in_sum(len(sizes), len(cards)) / (release.sample_rate * sum(sizes))
+            precisions[task] += release.steps / noise**2 if noise else math.inf
         stages.append(
             {
                 "name": stage_run.stage.name
@@ -135,7 +153,11 @@ def _stages(study: Study, cards: Sequence[SiteCard]) -> list[dict[str, Any]]:
                 "noise_to_signal": math.sqrt(variance / release.steps) / release.sample_rate,
             }
         )
-    return stages
+    return stages, [
+        learning_curve(study, task, sum(sizes_of[task]), precision**-0.5)
+        for task, precision in precisions.items()
+        if precision and study.has_frozen_encoder
+    ]
 
 
 def _site(study: Study, account: _Account) -> dict[str, Any]:
