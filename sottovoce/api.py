@@ -1,4 +1,4 @@
-"""The Python API, which ``docs/reference.md`` describes. Scoring imports no torch."""
+"""The Python API, which ``docs/reference.md`` describes. Only a pretrained encoder scores with torch."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sottovoce.audio.features import extract
-from sottovoce.audio.sources import AudioFile
+from sottovoce.audio.sources import AudioArray, AudioFile
 from sottovoce.errors import SottovoceError
+from sottovoce.models.loading import open_model
 from sottovoce.progress import SILENT
-from sottovoce.runtime.bundle import load_bundle
 
 if TYPE_CHECKING:
     from sottovoce.study.schema import Study
@@ -78,23 +78,32 @@ class Score:
     depression: float | None  # a probability
     starts: NDArray[np.floating]  # each window's, in seconds
     codes: NDArray[np.int8]  # (windows, 32), from -8 to 7
+    scores: Mapping[str, float | None] = field(default_factory=dict)  # every task's, as `score` heads them
 
 
 class Scorer:
     """A ``model.sottovoce``, run as a device runs it. Use each from one thread at a time."""
 
     def __init__(self, model: AnyPath) -> None:
-        bundle = load_bundle(Path(model))
+        bundle = open_model(Path(model))
         self._scorer = bundle.scorer
         self.privacy: dict[str, Any] = bundle.privacy
 
-    def score(self, audio: AnyPath) -> Score:
-        """Score the speech in an audio file."""
+    def score(self, audio: AnyPath | NDArray[np.number], rate: int | None = None) -> Score:
+        """Score the speech in an audio file, or in an array of samples.
+
+        Args:
+            audio: A path, or integers or floats at any scale, as (samples,) or with an axis of channels.
+            rate: An array's samples a second, from 2,000 to 768,000. A file states its own.
+        """
+        path = audio if isinstance(audio, str | os.PathLike) else None
         try:
-            features = extract(AudioFile(Path(audio)), self._scorer.front_end)
+            if path is not None and rate is not None:
+                raise SottovoceError("a file states its own rate. Give a rate only with an array.")
+            source = AudioArray(np.asarray(audio), rate) if path is None else AudioFile(Path(path))
+            features = extract(source, self._scorer.front_end)
+            scored = self._scorer.score(self._scorer.frames(source, features), features.voiced)
         except SottovoceError as error:
-            raise SottovoceError(f"{audio}: {error}") from error
-        scored = self._scorer.score(features.frames, features.voiced)
-        return Score(
-            scored.scores.get("agitation"), scored.scores.get("depression"), scored.starts, scored.codes
-        )
+            raise SottovoceError(f"{'The array' if path is None else path}: {error}") from error
+        scores = {name: scored.scores.get(name) for name in self._scorer.settings.outputs}
+        return Score(scores.get("agitation"), scores.get("depression"), scored.starts, scored.codes, scores)

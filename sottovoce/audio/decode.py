@@ -145,6 +145,22 @@ def decode(
             yield from filter(len, _resampled(blocks, track.rate))
 
 
+def decode_array(samples: Floats, rate: int) -> Iterator[Floats]:
+    """Yield (samples, channels) at any rate as ``decode`` would yield a file that held them."""
+
+    def has_speech(channel: int) -> bool:
+        return _has_speech(decode_array(samples[:, channel - 1, None], rate))
+
+    if len(samples) > LONGEST_SECONDS * rate:
+        raise UnusableAudioError(TOO_LONG)
+    if not np.abs(samples).max(initial=0) < _LARGEST_SAMPLE:
+        raise UnusableAudioError("some of its samples are NaN, infinite or absurdly large.")
+    mix = Mix(0, (1,))
+    if samples.shape[1] > 1:
+        mix = channels.find_voice([channels.levels([samples], rate, samples.shape[1])], has_speech, set())
+    yield from filter(len, _resampled(_without_dc(_audible([mix.of(samples)], rate, ()), rate, set()), rate))
+
+
 def stated_seconds(path: Path) -> float:
     """Return a recording's length. Where its header may be wrong, as any compressed file's may, decode it."""
     with open_recording(path) as file:
@@ -172,13 +188,15 @@ def _find_voice(path: Path, spans: Spans, counts: list[int], longest: float, not
             return channels.levels(_within(track, spans, longest), track.rate, counts[number])
 
     def has_speech(channel: int) -> bool:
-        blocks = fixed_blocks(decode(path, spans, channel, any_length=True), vad.BLOCK_SAMPLES)
-        passed = (
-            int(vad.voiced_chunks(block, "voice").sum()) for block in islice(blocks, _MOST_PROBED_BLOCKS)
-        )
-        return any(total * vad.CHUNK_SAMPLES > SAMPLE_RATE / 2 for total in accumulate(passed))
+        return _has_speech(decode(path, spans, channel, any_length=True))
 
     return channels.find_voice([measured(number) for number in range(len(counts))], has_speech, notes)
+
+
+def _has_speech(samples: Iterable[Floats]) -> bool:
+    blocks = islice(fixed_blocks(samples, vad.BLOCK_SAMPLES), _MOST_PROBED_BLOCKS)
+    passed = (int(vad.voiced_chunks(block, "voice").sum()) for block in blocks)
+    return any(total * vad.CHUNK_SAMPLES > SAMPLE_RATE / 2 for total in accumulate(passed))
 
 
 def _ranges(spans: Spans, rate: int) -> list[tuple[int, int]]:

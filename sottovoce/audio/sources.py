@@ -9,8 +9,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import ClassVar
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from sottovoce.audio.channels import Channel
-from sottovoce.audio.decode import Spans, decode, open_recording
+from sottovoce.audio.decode import Spans, decode, decode_array, open_recording
 from sottovoce.audio.frontend import Floats, FrontEnd
 from sottovoce.errors import UnusableAudioError
 
@@ -77,6 +80,39 @@ class AudioFile(Source):
     def samples_noting(self, notes: set[str]) -> Iterator[Floats]:
         """Yield 16 kHz mono blocks, and note what the decoder mended or passed over."""
         return decode(self.path, self.spans, self.channel, notes=notes)
+
+
+class AudioArray(Source):
+    """Samples in memory, at any scale: one channel, or several along the shorter axis."""
+
+    has_waveform: ClassVar[bool] = True
+
+    def __init__(self, samples: ArrayLike, rate: float | None) -> None:
+        from sottovoce.audio.media import MOST_CHANNELS, RATES
+
+        if not isinstance(rate, int | float | np.number) or rate not in RATES:
+            raise UnusableAudioError(
+                f"its rate must be a whole number of hertz from {RATES[0]:,} to {RATES[-1]:,}, not {rate}."
+            )
+        array = np.asarray(samples)
+        array = array[:, None] if array.ndim == 1 else array
+        if array.dtype.kind not in "iuf" or array.ndim != 2 or not 1 <= min(array.shape) <= MOST_CHANNELS:
+            raise UnusableAudioError(
+                f"it must be real numbers, as (samples,) or (samples, channels), "
+                f"not {array.dtype} {np.shape(samples)}."
+            )
+        self._samples = (array if len(array) >= array.shape[1] else array.T).astype(np.float32, copy=False)
+        self._rate = int(rate)
+
+    def digest(self) -> str:
+        """Return a hash of the samples, their shape and their rate."""
+        return hashlib.sha256(
+            f"{self._rate} {self._samples.shape}".encode() + self._samples.tobytes()
+        ).hexdigest()
+
+    def samples(self) -> Iterator[Floats]:
+        """Yield 16 kHz mono blocks."""
+        return decode_array(self._samples, self._rate)
 
 
 def file_digest(path: Path) -> str:

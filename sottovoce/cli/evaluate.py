@@ -48,12 +48,12 @@ def evaluate(
 ) -> None:
     """Measure any model on any corpus: how well it works, and what it leaks."""
     from sottovoce.evaluation.run_folder import EXPORTS, choose_folder, write_run, written
-    from sottovoce.runtime.bundle import load_bundle
+    from sottovoce.models.loading import open_model
 
     low, high = _SNR_LIMITS_DB
     if not all(low <= level <= high for level in snr or ()):
         raise SottovoceError(f"--snr: must be from {low} to {high} dB.")
-    bundle, folder = load_bundle(model), choose_folder(out, overwrite=overwrite, default="evaluation")
+    bundle, folder = open_model(model), choose_folder(out, overwrite=overwrite, default="evaluation")
 
     from sottovoce.corpora.read import read_corpora
     from sottovoce.evaluation import evaluate as job

@@ -14,6 +14,7 @@ from sottovoce.cli import (
     data,
     doctor,
     edge,
+    embed,
     evaluate,
     hub,
     pretrain,
@@ -37,7 +38,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    *(simulate.simulate, score.score, evaluate.evaluate, compare.compare),
+    *(simulate.simulate, score.score, embed.embed, evaluate.evaluate, compare.compare),
     *(data.check, data.synth, data.transcribe, pretrain.pretrain),
     *(privacy.plan, privacy.audit, bench.bench),
 ):
@@ -76,7 +77,7 @@ def _shortened(line: str) -> str:
 
 def main() -> None:
     """Run the command line."""
-    if sys.argv[1:2] not in (["edge"], ["hub"], ["score"]):  # these train nothing, and should stay small
+    if sys.argv[1:2] not in (["edge"], ["hub"], ["score"], ["embed"]):  # these train nothing: keep them small
         tune_for_training()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale cannot spell must not end a run
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -89,7 +90,7 @@ def main() -> None:
     except ModuleNotFoundError as error:
         sys.exit(
             f"Error: this command needs {error.name}, which is not installed. The light sottovoce-edge "
-            "distribution runs only `edge` and `score`; for the rest, install the full one."
+            "distribution runs only `edge`, `score` and `embed`; for the rest, install the full one."
         )
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""

@@ -2,10 +2,12 @@
 
 import csv
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from statistics import fmean
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
@@ -14,9 +16,15 @@ from sottovoce.errors import SottovoceError, UnusableAudioError
 from sottovoce.files import csv_text
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from sottovoce.audio.frontend import Floats
     from sottovoce.audio.sources import AudioFile
     from sottovoce.runtime.bundle import Bundle
     from sottovoce.runtime.scorer import Scored
+
+_Item = tuple[str, "AudioFile"]  # a recording, and its name as the user gave it
 
 _RELEASED = ("agitation", "depression")  # always columns, whichever tasks a model has
 _NO_SPEECH = (
@@ -25,65 +33,108 @@ _NO_SPEECH = (
 )
 
 
+Model = Annotated[Path, typer.Argument(help="A model.sottovoce file.")]
+Audio = Annotated[list[str], typer.Argument(help="Audio files, folders or a manifest.")]
+ChannelName = Annotated[
+    str,
+    typer.Option(
+        help="The channel that holds the voice: left, right, mix or a number from 1. "
+        "A manifest's own column comes first.",
+        show_default="wherever the voice is",
+    ),
+]
+
+
+class By(StrEnum):
+    """What a row is for."""
+
+    RECORDING = "recording"
+    PARTICIPANT = "participant"
+
+
+class Speech(NamedTuple):
+    """One recording as a model hears it. ``seconds`` is ``None`` if it could not be read."""
+
+    name: str
+    seconds: float | None
+    heard: "tuple[Floats, NDArray[np.bool_]] | None"  # its frames and which are voiced, if it has speech
+
+
 def score(
-    model: Annotated[Path, typer.Argument(help="A model.sottovoce file.")],
-    audio: Annotated[list[str], typer.Argument(help="Audio files, folders or a manifest.")],
+    model: Model,
+    audio: Audio,
     windows: Annotated[
         bool, typer.Option("--windows", help="A row for each window, with its state code.")
     ] = False,
-    channel: Annotated[
-        str,
-        typer.Option(
-            help="The channel that holds the voice: left, right, mix or a number from 1. "
-            "A manifest's own column comes first.",
-            show_default="wherever the voice is",
-        ),
-    ] = "",
+    by: Annotated[
+        By, typer.Option(help="A row for each recording, or for each participant of a manifest.")
+    ] = By.RECORDING,
+    channel: ChannelName = "",
 ) -> None:
     """Score recordings with a trained model, as CSV."""
+    if windows and by is By.PARTICIPANT:
+        raise typer.BadParameter("cannot go with --windows. Leave out one of them.", param_hint="--by")
+    bundle, items = opened(model, audio, channel)
+    scorer, rows = bundle.scorer, csv.writer(sys.stdout, lineterminator="\n")
+    people = [person for name in audio for person in _people(name)] if by is By.PARTICIPANT else None
+    outputs = [name for name in scorer.settings.outputs if name not in _RELEASED]
+    first = ["participant", "recordings"] if people else ["path"]
+    header = [*first, "start" if windows else "speech_seconds", *_RELEASED, *["code"] * windows, *outputs]
+    rows.writerow(map(csv_text, header))
+    with ConsoleProgress(bars=not sys.stdout.isatty()) as progress:
+        each = ((one, one.heard and scorer.score(*one.heard)) for one in speech_in(bundle, items, progress))
+        if people:
+            rows.writerows(_person_rows(zip(people, items, each, strict=True), outputs))
+            return
+        for (name, seconds, _), scored in each:
+            if windows:
+                rows.writerows(_window_rows(csv_text(name), scored, outputs) if scored else [])
+            else:
+                length = "" if seconds is None else f"{seconds:.2f}"
+                rows.writerow([csv_text(name), length, *_cells(scored.scores if scored else {}, outputs)])
+
+
+def opened(model: Path, audio: list[str], channel: str) -> tuple["Bundle", list[_Item]]:
+    """Return the model, and the name and source of each recording that the arguments stand for."""
     from sottovoce.audio.channels import parse_channel
-    from sottovoce.audio.decode import SILENT_AUDIO
-    from sottovoce.audio.features import extract_many
-    from sottovoce.runtime.bundle import load_bundle
+    from sottovoce.models.loading import open_model
 
     try:
         chosen = parse_channel(channel)
     except SottovoceError as error:
         raise typer.BadParameter(str(error), param_hint="--channel") from error
-    bundle = load_bundle(model)
-    items, skipped = [item for name in audio for item in _items(name)], 0
-    sources = [replace(source, channel=source.channel or chosen) for _, source in items]
-    rows = csv.writer(sys.stdout, lineterminator="\n")
-    outputs = [name for name in bundle.scorer.settings.outputs if name not in _RELEASED]
-    header = ["path", "start" if windows else "speech_seconds", *_RELEASED, *["code"] * windows, *outputs]
-    rows.writerow(map(csv_text, header))
-    with ConsoleProgress(bars=not sys.stdout.isatty()) as progress:
-        for warning in model_warnings(bundle):
-            progress.warn(warning)
-        results = extract_many(sources, bundle.scorer.front_end, progress, quality=True)
-        for (name, _), features in zip(items, results, strict=True):
-            cell = csv_text(name)
-            if isinstance(features, UnusableAudioError):
-                silent = str(features) == SILENT_AUDIO  # a true answer: there is no speech in it
-                skipped += not silent
-                progress.note(f"{'No speech in' if silent else 'Skipped'} {name}: {features}")
-                rows.writerows([] if windows else [[cell, "0.00" if silent else "", *_cells({}, outputs)]])
-                continue
-            scored = bundle.scorer.score(features.frames, features.voiced)
-            for warning in features.warnings:
-                progress.warn(f"{name}: {warning}")
-            if not scored.scores:
-                progress.note(f"No speech in {name}: {_NO_SPEECH[bundle.scorer.front_end.gate == 'speech']}")
-            seconds = features.speech_seconds if scored.scores else 0
-            rows.writerows(
-                _window_rows(cell, scored, outputs)
-                if windows
-                else [[cell, f"{seconds:.2f}", *_cells(scored.scores, outputs)]]
-            )
-        if skipped == len(items):
-            raise SottovoceError("No recording could be read. Cure the faults above, and run again.")
-        if skipped:
-            progress.warn(f"Skipped {skipped} of {len(items)} recordings.")
+    bundle, items = open_model(model), [item for name in audio for item in _items(name)]
+    return bundle, [(name, replace(source, channel=source.channel or chosen)) for name, source in items]
+
+
+def speech_in(bundle: "Bundle", items: list[_Item], progress: ConsoleProgress) -> Iterator[Speech]:
+    """Yield each recording in order, and tell of its faults. Raise at the end if none could be read."""
+    from sottovoce.audio.decode import SILENT_AUDIO
+    from sottovoce.audio.features import extract_many
+    from sottovoce.audio.windows import window_starts
+
+    scorer, skipped = bundle.scorer, 0
+    for warning in model_warnings(bundle):
+        progress.warn(warning)
+    results = extract_many([source for _, source in items], scorer.front_end, progress, quality=True)
+    for (name, source), features in zip(items, results, strict=True):
+        if isinstance(features, UnusableAudioError):
+            silent = str(features) == SILENT_AUDIO  # a true answer: there is no speech in it
+            skipped += not silent
+            progress.note(f"{'No speech in' if silent else 'Skipped'} {name}: {features}")
+            yield Speech(name, 0 if silent else None, None)
+            continue
+        for warning in features.warnings:
+            progress.warn(f"{name}: {warning}")
+        if len(window_starts(features.voiced, scorer.front_end)):
+            yield Speech(name, features.speech_seconds, (scorer.frames(source, features), features.voiced))
+        else:
+            progress.note(f"No speech in {name}: {_NO_SPEECH[scorer.front_end.gate == 'speech']}")
+            yield Speech(name, 0, None)
+    if skipped == len(items):
+        raise SottovoceError("No recording could be read. Cure the faults above, and run again.")
+    if skipped:
+        progress.warn(f"Skipped {skipped} of {len(items)} recordings.")
 
 
 def model_warnings(bundle: "Bundle") -> Iterator[str]:
@@ -94,7 +145,7 @@ def model_warnings(bundle: "Bundle") -> Iterator[str]:
         yield "This model has no DP guarantee."
 
 
-def _items(name: str) -> list[tuple[str, "AudioFile"]]:
+def _items(name: str) -> list[_Item]:
     from sottovoce.audio.decode import scan
     from sottovoce.audio.sources import AudioFile
     from sottovoce.corpora.manifest import manifest_items
@@ -126,3 +177,28 @@ def _window_rows(name: str, scored: "Scored", outputs: list[str]) -> Iterator[li
     for index, start in enumerate(scored.starts):
         scores = {task: float(values[index]) for task, values in scored.window_scores.items()}
         yield [name, f"{start:.2f}", *_cells(scores, outputs, hex_code(scored.codes[index]))]
+
+
+def _people(name: str) -> list[str]:
+    from sottovoce.corpora.manifest import manifest_people
+    from sottovoce.corpora.tables import TABLE_SUFFIXES
+
+    if Path(name).is_dir() or Path(name).suffix.lower() not in TABLE_SUFFIXES:
+        raise SottovoceError(
+            f"{name}: does not say whose recordings it holds. "
+            "For --by participant, give a manifest with path and participant columns."
+        )
+    return manifest_people(Path(name))
+
+
+def _person_rows(
+    each: Iterable[tuple[str, _Item, tuple[Speech, "Scored | None"]]], outputs: list[str]
+) -> Iterator[list[str]]:
+    """A person's score is the mean of their recordings'. One that is listed twice counts once."""
+    people: dict[str, dict[AudioFile, tuple[float, dict[str, float]]]] = {}
+    for person, (_, source), (speech, scored) in each:
+        people.setdefault(person, {}).update({source: (speech.seconds or 0, scored.scores)} if scored else {})
+    for person, recordings in people.items():
+        seconds, scores = sum(one[0] for one in recordings.values()), [one[1] for one in recordings.values()]
+        means = {name: fmean(one[name] for one in scores) for name in (scores[0] if scores else ())}
+        yield [csv_text(person), str(len(scores)), f"{seconds:.2f}", *_cells(means, outputs)]

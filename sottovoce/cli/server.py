@@ -200,6 +200,10 @@ def submit(
 
 
 def _warn_of(settings: "Study", *, served: bool) -> None:
+    from sottovoce.models.earlier import inherited_warnings
+
+    for inherited in inherited_warnings(settings):
+        typer.echo(f"Warning: {inherited} Each site that approves gets a copy of it.", err=True)
     warnings = {
         "with a seed or without noise there is no DP guarantee, and only test cohorts can approve.": (
             settings.seed is not None or math.isinf(settings.privacy.epsilon)

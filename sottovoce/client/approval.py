@@ -15,13 +15,11 @@ from sottovoce.client.folder import SiteFolder
 from sottovoce.client.prepare import refuse_if_not_allowed, shortfalls
 from sottovoce.errors import SottovoceError
 from sottovoce.files import write_atomically
+from sottovoce.methods import outside
 from sottovoce.methods.build import build_learner, resolve_study
-from sottovoce.methods.mine import MineSettings
 from sottovoce.methods.objective import OBJECTIVES
-from sottovoce.methods.ussd import UssdSettings
 from sottovoce.models.inputs import study_input
 from sottovoce.models.public import public_weights
-from sottovoce.models.text import DEFAULT_TEXT_MODEL, text_model
 from sottovoce.privacy.budget import Group, epsilon_spent, trusted_tally
 from sottovoce.privacy.statement import assumption
 from sottovoce.protocol.messages import Purpose
@@ -35,22 +33,12 @@ from sottovoce.tasks import BUILT_IN, Task
 
 def outside_models(study: Study) -> list[str]:
     """Return each model that the study would have a site download, or read from a folder that it names."""
-    named = [study.front_end.wav2vec2_model] if study.front_end.input == "wav2vec2" else []
     try:
-        mine = validated(MineSettings, study.methods.get("mine"))
-        ussd = validated(UssdSettings, study.methods.get("ussd"))
+        return list(outside.outside_models(study))
     except SettingError as error:
         raise SottovoceError(
             f"The study {printable(study.name)} cannot be used: {printable(error)}"
         ) from None
-    if "mine" in study.objective_names and (mine.source, mine.text_model) != (
-        "attributes",
-        DEFAULT_TEXT_MODEL,
-    ):
-        named.append(mine.text_model)
-    if "ussd" in study.objective_names and ussd.speaker_model != "shipped":
-        named.append(ussd.speaker_model)
-    return list(dict.fromkeys(named + ([study.voting.text_model] if study.voting.text_model else [])))
 
 
 def refuse_if_unfit(folder: SiteFolder, offer: Offer) -> None:
@@ -81,13 +69,11 @@ def approve(folder: SiteFolder, connection: Connection, offer: Offer, allowed: C
     if is_hash(study.model.weights):
         _fetch_weights(connection, _weights_file(folder.path, study))
     study = runnable(folder.path, offer)
-    (
-        build_learner(study, study.task_names),
-        study_input(study),
-    )  # any download happens now, since the worker makes none
-    if study.voting.text_model:
-        text_model(study.voting.text_model)
-    Decisions(folder.path).record(offer, approved=True, name=study.name, models=outside_models(study))
+    build_learner(study, study.task_names)  # any download happens now, since the worker makes none
+    study_input(study)
+    digests = outside.verified_digests(study, _approved_digests(folder.path, offer))
+    facts = {"models": list(digests)} | ({"models_sha256": list(digests.values())} if digests else {})
+    Decisions(folder.path).record(offer, approved=True, digests=digests, name=study.name, **facts)
     return study
 
 
@@ -97,8 +83,10 @@ def runnable(site: Path, offer: Offer) -> Study:
     if is_hash(study.model.weights):
         study = study.with_weights(str(_weights_file(site, study)))
     try:
-        study = resolve_study(study)
+        study = resolve_study(validated(Study, study.model_dump()))  # whole, so that it takes on no new model
         if (study.digest(), public_weights("public").digest) == (offer.study, offer.public_weights):
+            if (approved := _approved_digests(site, offer)) or study.outside_models:
+                outside.verified_digests(study, approved)
             return study
         fault = "Its weights or its settings are not the same here as at the coordinator."
     except (SettingError, FileNotFoundError) as error:
@@ -107,6 +95,11 @@ def runnable(site: Path, offer: Offer) -> Study:
         f"The study {printable(study.name)} cannot run. {fault} "
         "Check the version and any --plugin, and approve it again."
     )
+
+
+def _approved_digests(site: Path, offer: Offer) -> dict[str, str]:
+    decision = Decisions(site).on(offer.study)
+    return decision.digests if decision else {}
 
 
 def _weights_file(site: Path, study: Study) -> Path:
@@ -159,7 +152,11 @@ def _rows(folder: SiteFolder, offer: Offer, study: Study, corpus: Path | None) -
         ("" if index else "Methods", f"{name}: {_OBJECTIVES.get(name, 'a plug-in of your own')}")
         for index, name in enumerate(study.objective_names)
     ]
-    rows += [("Fetches", f"{name}, a model from outside Sottovoce") for name in outside_models(study)]
+    digests = _approved_digests(folder.path, offer) | study.outside_models
+    for name in outside_models(study):
+        unnamed = "The study names no hash. Approving holds this site to the weights that it finds then."
+        rows += [("Fetches", f"{name}, a model from outside Sottovoce")]
+        rows += [("", f"SHA-256 {digests[name]}" if name in digests else unnamed)]
     rows += [("Sends", _sent(study)), ("Cost", _cost(folder, study))]
     rows += [("Trust", _trust(folder, study))] if study.privacy.shares_noise else []
     if corpus:
@@ -215,10 +212,12 @@ def _model(study: Study) -> str:
     weights = study.model.weights
     starts = {"public": "the public weights that came with Sottovoce", "none": "random weights"}
     start = (
-        f"the coordinator's weights file (SHA-256 {weights}), fetched once"
+        f"the coordinator's weights file or earlier model (SHA-256 {weights}), fetched once"
         if is_hash(weights)
         else starts[weights]
     )
+    if study.model.pretrained:
+        start = f"layer {study.model.layer} of {study.model.pretrained}, frozen, and {start}"
     blocks = dict.fromkeys(name for stage in study.stages for name, scale in stage.train.items() if scale)
     return f"The {study.model.backbone} backbone, from {start}. It trains: {', '.join(blocks)}."
 

@@ -1,7 +1,8 @@
 """Which studies a site's operator has approved or declined. A decision holds for one coordinator."""
 
 import json
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from sottovoce.client.connection import read_connection, site_events
@@ -21,6 +22,7 @@ class Decision:
     offer: Offer
     approved: bool
     coordinator: str
+    digests: dict[str, str] = field(default_factory=dict)  # of the outside models' weights, when approved
 
 
 @dataclass(frozen=True)
@@ -51,14 +53,22 @@ class Decisions:
         decision = self.on(offer.study)
         return "awaiting approval" if decision is None else "approved" if decision.approved else "declined"
 
-    def record(self, offer: Offer, *, approved: bool, **facts: object) -> None:
+    def record(
+        self, offer: Offer, *, approved: bool, digests: Mapping[str, str] | None = None, **facts: object
+    ) -> None:
         """Log and store a decision. It holds from the next request."""
         decision = Decision(
-            offer=offer, approved=approved, coordinator=read_connection(self.site).coordinator
+            offer=offer,
+            approved=approved,
+            coordinator=read_connection(self.site).coordinator,
+            digests=dict(digests or {}),
         )
         site_events(self.site).add("approved" if approved else "declined", study=offer.study, **facts)
         (self.site / "studies").mkdir(mode=0o700, exist_ok=True)
-        _FORMAT.write(self.site / "studies" / f"{offer.study}.json", asdict(decision))
+        _FORMAT.write(
+            self.site / "studies" / f"{offer.study}.json",
+            {name: value for name, value in asdict(decision).items() if value != {}},
+        )
 
 
 def offered_study(offer: Offer) -> Study:

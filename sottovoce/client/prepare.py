@@ -87,6 +87,7 @@ def open_site(
         speakers, skipped = find_speech(people, front_end, cache, progress)
         for skip in skipped:
             progress.note(f"Skipped {skip.item}: {skip.reason}")
+        model_input.prepare(speakers, cache, progress)
         return speakers
 
     def site(training: Sequence[Speaker]) -> Site:
@@ -174,6 +175,8 @@ def _input_lacking(study: Study, people: Sequence[Participant]) -> str | None:
     front_end, sources = study.front_end, [r.source for person in people for r in person.recordings]
     model_input = study_input(study)
     if model_input.needs_waveform and not all(source.has_waveform for source in sources):
+        if study.model.pretrained:
+            return "waveforms, which a pretrained encoder needs. Use the raw audio, or the compact backbone."
         return f"waveforms, which the input {front_end.input} needs. Set front_end.input to mel."
     reasons = filter(None, (source.refusal(front_end.frames) for source in sources))
     return next((f"recordings that suit this front end. {reason}" for reason in reasons), None)

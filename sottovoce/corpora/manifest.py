@@ -54,6 +54,13 @@ def manifest_items(path: Path, progress: Progress = SILENT) -> list[tuple[str, A
     return [(row.name("path") or "", files.source(row)) for row in _recording_rows(table)]
 
 
+def manifest_people(path: Path) -> list[str]:
+    """Return whose each of ``manifest_items`` is."""
+    table = read_table(path, ["path", ("participant", _REDCAP_ID)])
+    column = "participant" if table.has("participant") else _REDCAP_ID
+    return [_person(row, column) for row in _recording_rows(table)]
+
+
 def read_manifest(path: Path, spec: DataSpec) -> Cohort:
     """Read a manifest. A row with no path describes a person or a visit, as in a REDCap export."""
     table, files = read_table(path, ["path", ("participant", _REDCAP_ID)]), _Files(path.parent)

@@ -101,8 +101,10 @@ def under_conditions(
     for snr, name in names.items():
         sources = [Degraded(dataset.recordings[row].source, snr, conditions.noises) for row in rows]
         each = [
-            scorer.score(found.frames, found.voiced).scores if isinstance(found, Features) else {}
-            for found in extract_many(sources, scorer.front_end, progress)
+            scorer.score(scorer.frames(source, found), found.voiced).scores
+            if isinstance(found, Features)
+            else {}
+            for source, found in zip(sources, extract_many(sources, scorer.front_end, progress), strict=True)
         ]
         tasks = scorer.settings.task_list
         silent = {name: np.nan for task in tasks for name in task.outputs}

@@ -26,7 +26,7 @@ from sottovoce.evaluation.leakage.attacks import Target, attack, comparison_view
 from sottovoce.evaluation.leakage.views import GRID_CELLS, View, pca_grid
 from sottovoce.evaluation.metadata import Rows, Split, uncalibrated
 from sottovoce.evaluation.metrics import Numbers, class_names, shares_of
-from sottovoce.models.inputs.mel import Mel
+from sottovoce.models.loading import bundle_input
 from sottovoce.progress import SILENT, Progress, Recorder
 from sottovoce.runtime.bundle import Bundle
 from sottovoce.runtime.scorer import Scorer
@@ -197,7 +197,7 @@ def evaluate(
     known, _ = _speakers_by_site(trained_on, bundle, cache, log)
     apart = _are_apart(tested, known, log)
     sites = {name: [*tested.get(name, ()), *known.get(name, ())] for name in tested | known}
-    dataset = Dataset(sites, cohorts[0].spec, scorer.front_end, Mel(scorer.front_end), cache, log)
+    dataset = Dataset(sites, cohorts[0].spec, scorer.front_end, bundle_input(bundle), cache, log)
     split = dataset.split(speaker for group in tested.values() for speaker in group) if known else None
     evaluation = Evaluation(dataset, scorer, split)
     found = evaluation.report(References(), log)

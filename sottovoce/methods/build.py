@@ -11,13 +11,19 @@ from torch import nn
 from sottovoce.errors import SottovoceError
 from sottovoce.methods.learner import Learner, block_of
 from sottovoce.methods.objective import OBJECTIVES, Settings, Setup
-from sottovoce.models.backbones.base import Backbone
+from sottovoce.methods.outside import check_named_digests
+from sottovoce.models.backbones.base import WIDTH, Backbone
 from sottovoce.models.backbones.registry import build_backbone
+from sottovoce.models.earlier import earlier_model, shaped_as_earlier, start_from
 from sottovoce.models.inputs import input_columns
-from sottovoce.models.public import PublicWeights, public_weights
+from sottovoce.models.inputs.networks import describe
+from sottovoce.models.inputs.pretrained import STEPS
+from sottovoce.models.public import PublicWeights, study_weights
 from sottovoce.models.voice import MODEL_BLOCKS, Unchanged, VoiceModel
 from sottovoce.study.faults import SettingError, unknown, validated
 from sottovoce.study.schema import ModelSettings, Stage, Study
+
+_PRETRAINED_SECONDS = (0.25, 30)  # of a window; Whisper takes no more
 
 
 def resolve_study(study: Study) -> Study:
@@ -30,7 +36,12 @@ def resolve_study(study: Study) -> Study:
         raise SettingError(
             ("tasks", name), f"{name} cannot name a task. Choose another, with column: {name}."
         )
-    _check_start(study)
+    try:
+        study = _with_pretrained(shaped_as_earlier(study))
+        _check_start(study)
+    except SottovoceError as error:
+        raise SettingError(("model", "weights"), str(error)) from error
+    check_named_digests(study)
     names = dict.fromkeys([*study.objective_names, *study.methods])
     return study.model_copy(update={"methods": {name: _settings(study, name).model_dump() for name in names}})
 
@@ -39,13 +50,14 @@ def build_learner(
     study: Study, tasks: Sequence[str], member: int = 0, public: PublicWeights | None = None
 ) -> Learner:
     """Return one member's learner at its starting point, which is the same for every party."""
-    public = public or public_weights(study.model.weights)
+    public = public or study_weights(study)
     front_end, text = study.front_end, member >= study.voting.seeds
     columns = input_columns(front_end.input, front_end.frames, front_end.wav2vec2_model)
+    pretrained = study.model.backbone == "pretrained"
     setup = Setup(
         model=study.model,
-        frames=front_end.window_frames,
-        columns=columns,
+        frames=STEPS if pretrained else front_end.window_frames,
+        columns=WIDTH if pretrained else columns,
         public=public,
         tasks=study.tasks,
         attributes=study.data_spec().attributes,
@@ -59,9 +71,30 @@ def build_learner(
         names = ["task"] if text else study.objective_names
         learner = Learner(model, {name: OBJECTIVES[name](_settings(study, name), setup) for name in names})
     if not text and study.model.weights != "none":
-        for prefix, part in _parts(learner).items():
-            public.load_into(part, prefix)
+        _start(learner, study, public, member)
     return learner
+
+
+def _start(learner: Learner, study: Study, public: PublicWeights, member: int) -> None:
+    """Load the public weights, then any earlier model's. A public row suits only the public encoder."""
+    model, earlier = learner.model, earlier_model(study)
+    for prefix, part in _parts(learner).items():
+        public.load_into(part, prefix)
+    if earlier:
+        start_from(earlier, model, member)
+    if (earlier or study.model.backbone == "pretrained") and not _is_public(model.encoder, public):
+        for task in set(model.state.rows) & set(model.tasks) - set(earlier.settings.tasks if earlier else ()):
+            for parameter in model.state.rows[task].parameters():
+                nn.init.zeros_(parameter)
+
+
+def _is_public(encoder: Backbone, public: PublicWeights) -> bool:
+    """Say whether an encoder is the public one, but for a bundle's rounding to eight bits."""
+    stored, held = public.under("model.encoder"), encoder.state_dict()
+    return stored.keys() == held.keys() and all(
+        held[name].shape == value.shape and (held[name] - value).abs().max() <= value.abs().max() / 127
+        for name, value in stored.items()
+    )
 
 
 def build_learners(study: Study, tasks: Sequence[str]) -> list[Learner]:
@@ -71,14 +104,15 @@ def build_learners(study: Study, tasks: Sequence[str]) -> list[Learner]:
 
 def untrained_blocks(study: Study, learner: Learner) -> list[str]:
     """Return the blocks that keep their random start: no public weights fit them and no stage trains them."""
-    public, trained = public_weights(study.model.weights), learner.weights(study.stages)
+    public, trained = study_weights(study), learner.weights(study.stages)
     stored = {} if study.model.weights == "none" else public.tensors
     random = [
         block_of(name)
         for name, value in learner.named_parameters()
         if name not in trained and value.std(correction=0) > 0 and not _same(stored.get(name), value)
     ]
-    return list(dict.fromkeys(random))
+    inherited = MODEL_BLOCKS if earlier_model(study) else ()
+    return [block for block in dict.fromkeys(random) if block not in inherited]
 
 
 def _same(stored: torch.Tensor | None, value: torch.Tensor) -> bool:
@@ -118,6 +152,45 @@ def _check_stage(stage: Stage, index: int) -> None:
         )
 
 
+def _with_pretrained(study: Study) -> Study:
+    """Check a study of the pretrained backbone, and spell out its layer and the hash of its weights."""
+    model, front_end = study.model, study.front_end
+    if model.backbone != "pretrained":
+        for name in ("layer", "pretrained"):
+            if getattr(model, name) is not None:
+                raise SettingError(("model", name), f"{name} is only for backbone: pretrained. Remove it.")
+        return study
+    if not model.pretrained or model.weights == "none":
+        raise SottovoceError(
+            "the pretrained backbone needs a hub name or a folder, as in weights: openai/whisper-base."
+        )
+    shortest, longest = _PRETRAINED_SECONDS
+    if not shortest <= front_end.window_frames * front_end.frames.hop_seconds <= longest:
+        raise SettingError(
+            ("front_end", "window_frames"),
+            f"a pretrained encoder takes windows of {shortest} to {longest} s.",
+        )
+    stages = tuple(_frozen(stage, index) for index, stage in enumerate(study.stages))
+    found = describe(model.pretrained)
+    layer = -(-found.depth // 3) if model.layer is None else model.layer
+    if layer > found.depth:
+        raise SettingError(("model", "layer"), f"{found.name} has no layer {layer}. Give 0 to {found.depth}.")
+    named = study.with_outside_models({found.name: study.outside_models.get(found.name, found.sha256)})
+    return named.with_weights(model.weights, layer=layer).model_copy(update={"stages": stages})
+
+
+def _frozen(stage: Stage, index: int) -> Stage:
+    """T-MAE masks the encoder's input, which a pretrained one has heard already. So its weight becomes 0."""
+    if stage.train.get("encoder"):
+        raise SettingError(
+            ("stages", index, "train", "encoder"), "a pretrained encoder is frozen. Remove this."
+        )
+    if stage.active.keys() == {"tmae"}:
+        raise SettingError(("stages", index, "objectives"), "tmae cannot train on a pretrained encoder.")
+    objectives = {name: 0.0 if name == "tmae" else weight for name, weight in stage.objectives.items()}
+    return stage.model_copy(update={"objectives": objectives})
+
+
 def _check_start(study: Study) -> None:
     front_end = study.front_end
     try:
@@ -125,9 +198,11 @@ def _check_start(study: Study) -> None:
             _encoder(study, input_columns(front_end.input, front_end.frames, front_end.wav2vec2_model))
     except SottovoceError as error:
         raise SettingError(("model", "backbone"), str(error)) from error
-    if study.model.weights == "none":
+    if earlier_model(study):
+        build_learner(study, study.task_names)
+    if study.model.weights == "none" or study.model.backbone == "pretrained" or earlier_model(study):
         return
-    heard = public_weights(study.model.weights).front_end
+    heard = study_weights(study).front_end
     heard = replace(heard, window_frames=front_end.window_frames, gate=front_end.frames.gate)
     cure = "Set model.weights to none and train the encoder, as the papers' presets do."
     if study.model.backbone != "compact":

@@ -1,11 +1,19 @@
-"""Optional libraries and public models, with a cure when one is missing."""
+"""Optional libraries and outside models: where a model's files are, their hash, and a cure when one lacks."""
 
+import hashlib
 import importlib
+import json
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import ModuleType
 
+from sottovoce.audio.sources import file_digest
 from sottovoce.errors import SottovoceError
+
+_WEIGHTS, _SHARDS = "model.safetensors", "model.safetensors.index.json"
+_KINDS = ("model*.safetensors", "pytorch_model*.bin")  # the libraries take the first that a folder has
 
 
 def optional_module(name: str, *, extra: str) -> ModuleType:
@@ -24,9 +32,80 @@ def fetching(what: str) -> Iterator[None]:
     """Turn a failed download or load of a public model into advice."""
     try:
         yield
+    except SottovoceError:
+        raise
     except Exception as error:  # each hub client has errors of its own, with no common base
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
         raise SottovoceError(
             f"Cannot load {what}: {reason} Check the name and the connection to huggingface.co, "
-            "or download the model elsewhere and give its folder in place of its name."
+            "or download the model elsewhere and give its folder in place of its name. "
+            "Where a study or a model fixes the name, put that folder in $SOTTOVOCE_MODELS."
         ) from error
+
+
+def local_folder(name: str) -> Path | None:
+    """Return the folder that a name stands for: itself, or its last part under ``$SOTTOVOCE_MODELS``."""
+    shared = os.environ.get("SOTTOVOCE_MODELS")
+    folders = [Path(name), *([Path(shared).expanduser() / Path(name).name] if shared else [])]
+    return next((folder for folder in folders if folder.is_dir()), None)
+
+
+def held_folder(name: str) -> Path | None:
+    """Return where this machine has a model, if it does: a folder, or the hub's cache. Nothing is fetched."""
+    if folder := local_folder(name):
+        return folder
+    with suppress(ValueError):  # it is not a name that the hub could have
+        config = optional_module("huggingface_hub", extra="pretrained").try_to_load_from_cache(
+            name, "config.json"
+        )
+        return Path(config).parent if isinstance(config, str) else None
+    return None
+
+
+def model_file(name: str, file: str) -> Path:
+    """Return a model's file. The hub is asked only for what this machine lacks. Use it in ``fetching``."""
+    if (folder := held_folder(name)) and (folder / file).is_file():
+        return folder / file
+    if local_folder(name) or Path(name).is_absolute():
+        raise FileNotFoundError(f"It has no {file}." if folder else "There is no such folder here.")
+    return Path(optional_module("huggingface_hub", extra="pretrained").hf_hub_download(name, file))
+
+
+def safetensors_files(name: str) -> list[Path]:
+    """Return a model's weights, whole or in shards. A pickle is never taken. Use it in ``fetching``."""
+    if not ((folder := held_folder(name)) and (folder / _SHARDS).is_file()) or (folder / _WEIGHTS).is_file():
+        try:
+            return [model_file(name, _WEIGHTS)]
+        except Exception as error:
+            try:
+                model_file(name, _SHARDS)
+            except Exception:
+                raise OSError(f"Only safetensors weights are read. {error}") from error
+    shards = set(json.loads(model_file(name, _SHARDS).read_bytes())["weight_map"].values())
+    return [model_file(name, Path(shard).name) for shard in sorted(shards)]
+
+
+def weights_in(folder: Path) -> list[Path]:
+    """Return the weights that sentence-transformers would load from a folder and its numbered modules."""
+    parts = [folder, *sorted(folder.glob("[0-9]*_*/"))]
+    return [file for part in parts for file in next(filter(None, (sorted(part.glob(k)) for k in _KINDS)), [])]
+
+
+def weights_digest(files: list[Path]) -> str:
+    """Return one file's SHA-256 or, for several, the SHA-256 of theirs, a line each."""
+    digests = [file_digest(file) for file in files]
+    joined = "".join(f"{digest}\n" for digest in digests)
+    return digests[0] if len(digests) == 1 else hashlib.sha256(joined.encode()).hexdigest()
+
+
+class OtherWeightsError(SottovoceError):
+    """An outside model is not the one that a study, an approval or a bundle names."""
+
+
+def require_digest(name: str, found: str, wanted: str | None) -> None:
+    """Refuse an outside model whose weights do not have the ``wanted`` SHA-256, if one is wanted."""
+    if wanted not in (None, found):
+        raise OtherWeightsError(
+            f"{name} has other weights here: their SHA-256 is {found}, not {wanted}. Put the right ones in "
+            f"its place, or in a folder called {Path(name).name} under $SOTTOVOCE_MODELS."
+        )

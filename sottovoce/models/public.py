@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from sottovoce.audio.frontend import FrontEnd
 from sottovoce.errors import SottovoceError
+from sottovoce.runtime.bundle import is_bundle
 from sottovoce.stored import Format
+from sottovoce.study.schema import Study
 
 # The first release passes over the checksum, so its sites can use these files too.
 _FORMAT = Format(version=1, cure="Or it is not a weights file. Give one that sottovoce pretrain wrote.")
@@ -50,6 +52,15 @@ def public_weights(setting: str) -> PublicWeights:
     """
     path = SHIPPED if setting in ("public", "none") else Path(setting)
     return _read(path, path.stat().st_mtime_ns)
+
+
+def study_weights(study: Study) -> PublicWeights:
+    """Return a study's public weights: the shipped ones, unless it names a file that ``pretrain`` wrote."""
+    setting = study.model.weights
+    shipped = (
+        setting in ("public", "none") or study.model.backbone == "pretrained" or is_bundle(Path(setting))
+    )
+    return public_weights("public" if shipped else setting)
 
 
 @cache

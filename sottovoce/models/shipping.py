@@ -19,9 +19,13 @@ from sottovoce.audio.windows import cut, window_starts
 from sottovoce.corpora.read import read_corpus
 from sottovoce.corpora.speech import find_speech
 from sottovoce.corpora.synthetic.cohort import write_small_cohort
+from sottovoce.models.backbones.pooled import Pooled
+from sottovoce.models.earlier import earlier_model, inherited_facts
 from sottovoce.models.export import head_settings, head_tensors, torch_encoder
 from sottovoce.models.inputs import study_input
-from sottovoce.models.public import public_weights
+from sottovoce.models.inputs.pretrained import Pretrained
+from sottovoce.models.loading import open_outside
+from sottovoce.models.public import study_weights
 from sottovoce.models.tflite.encoder import can_export, encoder_tflite
 from sottovoce.models.voice import VoiceModel
 from sottovoce.progress import SILENT
@@ -38,14 +42,21 @@ def goes_to_a_device(model: VoiceModel) -> bool:
     return can_export(model.encoder)
 
 
+def has_bundle(model: VoiceModel) -> bool:
+    """Say whether this model can be stored. A pretrained encoder is named in its bundle, and needs torch."""
+    return goes_to_a_device(model) or isinstance(model.encoder, Pooled)
+
+
 def exported(
     models: Sequence[VoiceModel], study: Study, *, privacy: dict[str, Any], about: dict[str, Any]
 ) -> bytes:
     """Return the bundle of a study's ensemble."""
-    front_end = study.front_end.frames
+    front_end, heard = study.front_end.frames, study_input(study)
+    outside, about = heard if isinstance(heard, Pretrained) else None, about | inherited_facts(study)
     stored = [
         StoredMember(
-            encoder_tflite(model.encoder, front_end.window_frames, front_end.mels), _heads(study, model)
+            b"" if outside else encoder_tflite(model.encoder, front_end.window_frames, front_end.mels),
+            _heads(study, model),
         )
         for model in models
     ]
@@ -53,7 +64,12 @@ def exported(
         attributes = [asdict(attribute) for attribute in study.data_spec().attributes]
         about = about | {"attributes": attributes, "recorded_tasks": study.recorded_tasks}
     return bundle_bytes(
-        stored, front_end, head_settings(models[0], study.voting), privacy=privacy, about=about
+        stored,
+        front_end,
+        head_settings(models[0], study.voting),
+        privacy=privacy,
+        about=about,
+        outside=outside,
     )
 
 
@@ -64,9 +80,9 @@ def ship(
 
     Without a bundle, the scorer runs the encoders in torch and everything after them as a device would.
     """
-    if goes_to_a_device(models[0]):
+    if has_bundle(models[0]):
         bundle = exported(models, study, privacy=privacy, about=about)
-        return bundle, read_bundle(io.BytesIO(bundle), "The new model").scorer
+        return bundle, read_bundle(io.BytesIO(bundle), "The new model", open_outside).scorer
     settings = head_settings(models[0], study.voting)
     members = [
         EnsembleMember(torch_encoder(model), Heads(_heads(study, model), settings)) for model in models
@@ -81,8 +97,8 @@ def device_scorer(study: Study, models: Sequence[VoiceModel]) -> Scorer:
 
 def public_embeddings(study: Study, model: VoiceModel) -> Floats:
     """Return the public encoder's stored embeddings or, for any other, those of synthetic voices."""
-    if study.has_frozen_encoder:
-        return public_weights(study.model.weights).tensors["embeddings"].numpy()
+    if study.has_frozen_encoder and study.model.backbone == "compact" and not earlier_model(study):
+        return study_weights(study).tensors["embeddings"].numpy()
     front_end, model_input, encode = study.front_end.frames, study_input(study), torch_encoder(model)
     with TemporaryDirectory() as scratch:
         cohort = read_corpus(write_small_cohort(Path(scratch) / "voices", people=_SYNTHETIC_PEOPLE))

@@ -7,23 +7,50 @@ from typing import Any
 import numpy as np
 
 from sottovoce.audio.frontend import Floats
+from sottovoce.errors import SottovoceError
 from sottovoce.models.backbones.base import WIDTH
-from sottovoce.models.downloads import fetching, optional_module
+from sottovoce.models.downloads import (
+    fetching,
+    held_folder,
+    local_folder,
+    optional_module,
+    weights_digest,
+    weights_in,
+)
 
 DEFAULT_TEXT_MODEL = "sentence-transformers/all-mpnet-base-v2"
 
 
-@cache
 def text_model(name: str) -> Any:
-    """Load a sentence-transformers model by its name or from a folder."""
+    """Load a sentence-transformers model by its name or from a folder, and again if its weights change."""
+    return _loaded(name, _held_digest(name))
+
+
+def text_digest(name: str) -> str:
+    """Return the SHA-256 of the weights that ``text_model`` gives."""
+    text_model(name)
+    if (digest := _held_digest(name)) is None:
+        raise SottovoceError(f"{name} has no weights that can be hashed. Save it again, as safetensors.")
+    return digest
+
+
+def _held_digest(name: str) -> str | None:
+    """The library looks for a bare name among its makers' models too."""
+    folder = held_folder(name) or held_folder(f"sentence-transformers/{name}")
+    return weights_digest(files) if folder and (files := weights_in(folder)) else None
+
+
+@lru_cache(maxsize=4)
+def _loaded(name: str, _digest: str | None) -> Any:
     library = optional_module("sentence_transformers", extra="text")
     with fetching(f"the text model {name}"):
-        return library.SentenceTransformer(name, device="cpu")
+        return library.SentenceTransformer(str(local_folder(name) or name), device="cpu")
 
 
 def embed_sentences(name: str, sentences: Sequence[str]) -> Floats:
     """Return a unit vector for each sentence. Each is embedded alone, so none can affect another."""
-    return np.array([_embed(name, sentence) for sentence in sentences], dtype=np.float32)
+    digest = _held_digest(name)
+    return np.array([_embed(name, digest, sentence) for sentence in sentences], dtype=np.float32)
 
 
 def text_features(name: str, sentences: Sequence[str]) -> Floats:
@@ -39,5 +66,5 @@ def fixed_projection(width: int) -> Floats:
 
 
 @lru_cache(maxsize=4096)
-def _embed(name: str, sentence: str) -> Floats:
-    return text_model(name).encode(sentence, normalize_embeddings=True, show_progress_bar=False)
+def _embed(name: str, digest: str | None, sentence: str) -> Floats:
+    return _loaded(name, digest).encode(sentence, normalize_embeddings=True, show_progress_bar=False)

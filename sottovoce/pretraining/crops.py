@@ -16,11 +16,11 @@ from sottovoce.audio.sources import AudioFile, Source
 from sottovoce.corpora.cohort import Cohort, Participant, Recording, Sex
 from sottovoce.corpora.manifest import manifest_items
 from sottovoce.corpora.read import read_corpus
+from sottovoce.corpora.synthetic.augment import SPEEDS, augmented
 from sottovoce.corpora.tables import read_table
 from sottovoce.errors import SottovoceError, UnusableAudioError
 from sottovoce.models.downloads import fetching, optional_module
 from sottovoce.models.speakers import Network
-from sottovoce.pretraining.augment import SPEEDS, augmented
 from sottovoce.progress import Progress
 from sottovoce.tasks import BUILT_IN, DEPRESSION
 

@@ -7,16 +7,21 @@ model that they cannot run and then return nonsense without an error.
 import hashlib
 import io
 import json
+import re
 import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 from safetensors import numpy as safetensors
 
 from sottovoce import __version__
 from sottovoce.audio.frontend import Floats, FrontEnd, log_mel
+from sottovoce.audio.sources import Source
 from sottovoce.audio.windows import cut, levelled
 from sottovoce.errors import SottovoceError
 from sottovoce.runtime.card import model_card, publishable
@@ -29,6 +34,8 @@ from sottovoce.tasks import BUILT_IN, task_facts, task_from
 BUNDLE_VERSION = 2
 MODEL = "model.sottovoce"  # the name under which a study writes its bundle
 _FORMAT = "sottovoce-bundle"
+_PROJECTION = "projection.safetensors"
+_FIRST_FRONT_END = {"fft_samples", "hann_samples", "hop_samples", "mels", "floor_db", "window_frames"}
 _MAX_UNPACKED_BYTES = 64_000_000
 _TOLERANCE = 0.01
 _CURE = "Copy it again from the run that made it."
@@ -38,8 +45,51 @@ _CURE = "Copy it again from the run that made it."
 class StoredMember:
     """One model as it is stored."""
 
-    encoder: bytes
+    encoder: bytes  # empty where the encoder is an outside one
     tensors: dict[str, np.ndarray]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class OutsideEncoder:
+    """A frozen pretrained encoder, whose weights a bundle names but does not hold."""
+
+    name: str  # on the hub, or a folder
+    sha256: str
+    layer: int
+    projection: dict[str, np.ndarray]
+
+
+class OutsideInput(Protocol):
+    """An outside encoder that is ready to run. That takes torch, so ``models`` supplies it."""
+
+    stored: OutsideEncoder
+
+    def uncached(self, source: Source, voiced: NDArray[np.bool_]) -> np.ndarray:
+        """Return the rows from which a recording's windows are cut."""
+
+    def level(self, windows: np.ndarray) -> np.ndarray:
+        """Turn those windows into (windows, steps, 128)."""
+
+    def encoded(self, samples: Floats) -> Floats:
+        """Turn (windows, samples) into (windows, steps, 128)."""
+
+
+OpenOutside = Callable[[OutsideEncoder, FrontEnd], OutsideInput]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Packed:
+    """What a bundle holds. None of it has been run."""
+
+    members: list[StoredMember]
+    outside: OutsideEncoder | None
+    front_end: FrontEnd
+    settings: HeadSettings
+    known: dict[str, np.ndarray]
+    privacy: dict[str, Any]
+    about: dict[str, Any]
+    digest: str
+    encoder_digest: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +101,7 @@ class Bundle:
     about: dict[str, Any]
     digest: str  # the file's SHA-256
     encoder_digest: str  # the same for two models whose encoders give the same output
+    outside: OutsideInput | None = None
 
 
 def bundle_bytes(
@@ -60,15 +111,13 @@ def bundle_bytes(
     *,
     privacy: dict[str, Any],
     about: dict[str, Any],
+    outside: OutsideInput | None = None,
 ) -> bytes:
     """Pack trained models. ``privacy`` and ``about`` travel with them, so they hold public facts only."""
     heads = {name: value for name, value in vars(settings).items() if name != "task_list"}
-    manifest = {
+    manifest: dict[str, Any] = {
         "format": _FORMAT,
-        # The first release runs the built-in tasks, though without their calibration, and refuses the rest.
-        "version": 1
-        if set(settings.tasks) <= BUILT_IN.keys() and front_end.gate == "speech"
-        else BUNDLE_VERSION,
+        "version": BUNDLE_VERSION,
         "written_by": __version__,
         "front_end": front_end.stored(),
         "heads": {"tasks": settings.tasks, **heads},
@@ -77,44 +126,134 @@ def bundle_bytes(
         "privacy": privacy,
         "about": publishable(privacy, about),
     }
-    files = {
-        "manifest.json": json.dumps(manifest, indent=1, allow_nan=False).encode(),
-        "MODEL_CARD.md": model_card(privacy, about, settings).encode(errors="replace"),
-    }
+    files = {"MODEL_CARD.md": model_card(privacy, about, settings).encode(errors="replace")}
+    if outside:
+        manifest["pretrained"] = {name: getattr(outside.stored, name) for name in ("name", "sha256", "layer")}
+        files[_PROJECTION] = safetensors.save(outside.stored.projection)
+    elif _suits_first_release(manifest, settings):
+        manifest["version"] = 1
     known = {"samples": _test_sound()}
     for index, model in enumerate(stored):
-        files[f"encoder-{index}.tflite"] = model.encoder
+        files |= {} if outside else {f"encoder-{index}.tflite": model.encoder}
         files[f"heads-{index}.safetensors"] = safetensors.save(model.tensors)
-        member = EnsembleMember(LiteEncoder(model.encoder), Heads(model.tensors, settings))
-        embedding = _embedding_of(known["samples"], member, front_end)
+        member = _member(model, settings)
+        embedding = _embedding_of(known["samples"], member, front_end, outside)
         known |= {f"embedding-{index}": embedding, f"answer-{index}": _answer(embedding, member)}
     files["known.safetensors"] = safetensors.save(known)
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for name, data in files.items():
+        listed = json.dumps(manifest, indent=1, allow_nan=False).encode()
+        for name, data in ({"manifest.json": listed} | files).items():
             archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
     return buffer.getvalue()
 
 
-def load_bundle(path: Path) -> Bundle:
-    """Open a bundle, and check that this machine gives its known output for its known input."""
+def _suits_first_release(manifest: dict[str, Any], settings: HeadSettings) -> bool:
+    """It knows six front-end settings, and two tasks by their names. It passes over their calibration."""
+    return manifest["front_end"].keys() <= _FIRST_FRONT_END and all(
+        (usual := BUILT_IN.get(task.name)) and (usual.kind, usual.bounds) == (task.kind, task.bounds)
+        for task in settings.task_list
+    )
+
+
+def is_bundle(path: Path) -> bool:
+    """Say whether a file begins as a bundle does."""
+    with path.open("rb") as file:
+        return file.read(4) == b"PK\3\4"
+
+
+def load_bundle(path: Path, open_outside: OpenOutside | None = None) -> Bundle:
+    """Open a bundle, and check that this machine gives its known output for its known input.
+
+    Without ``open_outside``, as on a device, one that needs an outside encoder is refused.
+    """
     if path.is_dir():
         raise SottovoceError(
             f"{path}: is a folder. Give the model itself, such as {path / 'model.sottovoce'}."
         )
     try:
         with path.open("rb") as file:
-            return read_bundle(file, str(path))
+            return read_bundle(file, str(path), open_outside)
     except OSError as error:
         raise SottovoceError(f"{path}: cannot be read ({error.strerror}). Check the path.") from error
 
 
-def read_bundle(file: io.BufferedIOBase, name: str) -> Bundle:
+def read_bundle(file: io.BufferedIOBase, name: str, open_outside: OpenOutside | None = None) -> Bundle:
     """Do what ``load_bundle`` does, on an open file."""
+    packed, outside = unpack(file, name), None
+    if packed.outside:
+        if open_outside is None:
+            raise SottovoceError(
+                f"{name}: cannot go to a device, because its encoder is {packed.outside.name}, "
+                "which needs torch. Use it with sottovoce score; for devices, train the compact backbone."
+            )
+        try:
+            outside = open_outside(packed.outside, packed.front_end)
+        except SottovoceError as error:
+            raise SottovoceError(f"{name}: {error}") from error
+    with _damage_named(name):
+        members = [_member(stored, packed.settings) for stored in packed.members]
+        for index, member in enumerate(members):
+            # The heads start from the stored embedding, since a last bit could flip a rounded code.
+            embedding = packed.known[f"embedding-{index}"]
+            if not (
+                _agree(_embedding_of(packed.known["samples"], member, packed.front_end, outside), embedding)
+                and _agree(_answer(embedding, member), packed.known[f"answer-{index}"])
+            ):
+                raise SottovoceError(
+                    f"{name}: does not give its known output for its known input, so its scores would be "
+                    f"wrong. {_CURE} If that fails, upgrade {'torch' if outside else 'ai-edge-litert'}."
+                )
+    hearing = (outside.level, outside.uncached) if outside else ()
+    return Bundle(
+        scorer=Scorer(members, packed.front_end, packed.settings, *hearing),
+        privacy=packed.privacy,
+        about=packed.about,
+        digest=packed.digest,
+        encoder_digest=packed.encoder_digest,
+        outside=outside,
+    )
+
+
+def unpack(file: io.BufferedIOBase, name: str) -> Packed:
+    """Read a bundle as data."""
+    with _damage_named(name), zipfile.ZipFile(file) as archive:
+        file.seek(0)
+        digest, files = hashlib.file_digest(file, "sha256").hexdigest(), _members(archive)
+        manifest = json.loads(files["manifest.json"])
+        if manifest["format"] != _FORMAT or not 1 <= manifest["voters"] <= len(files):
+            raise ValueError("another format")
+        require_version(manifest["version"], BUNDLE_VERSION, name)
+        names, outside = manifest["heads"].pop("tasks"), _outside_of(manifest, files)
+        tasks = map(task_from, manifest["tasks"]) if "tasks" in manifest else map(BUILT_IN.__getitem__, names)
+        members = [
+            StoredMember(
+                b"" if outside else files[f"encoder-{index}.tflite"],
+                safetensors.load(files[f"heads-{index}.safetensors"]),
+            )
+            for index in range(manifest["voters"])
+        ]
+        if not (outside or all(member.encoder for member in members)):
+            raise ValueError("no encoder")
+        encoders = hashlib.sha256(json.dumps(manifest["front_end"], sort_keys=True).encode())
+        encoders.update(files[_PROJECTION] if outside else b"".join(member.encoder for member in members))
+        return Packed(
+            members=members,
+            outside=outside,
+            front_end=FrontEnd(**manifest["front_end"]),
+            settings=HeadSettings(task_list=tuple(tasks), **manifest["heads"]),
+            known=safetensors.load(files["known.safetensors"]),
+            privacy=dict(manifest["privacy"]),
+            about=dict(manifest["about"]),
+            digest=digest,
+            encoder_digest=encoders.hexdigest(),
+        )
+
+
+@contextmanager
+def _damage_named(name: str) -> Iterator[None]:
     try:
-        with zipfile.ZipFile(file) as archive:
-            file.seek(0)
-            return _unpacked(archive, name, hashlib.file_digest(file, "sha256").hexdigest())
+        yield
     except (SottovoceError, ImportError):
         raise
     except Exception as error:  # zip, JSON, safetensors and LiteRT each fail in ways of their own
@@ -124,40 +263,20 @@ def read_bundle(file: io.BufferedIOBase, name: str) -> Bundle:
         ) from error
 
 
-def _unpacked(archive: zipfile.ZipFile, name: str, digest: str) -> Bundle:
-    files = _members(archive)
-    manifest = json.loads(files["manifest.json"])
-    if manifest["format"] != _FORMAT or manifest["voters"] < 1:
-        raise ValueError("another format")
-    require_version(manifest["version"], BUNDLE_VERSION, name)
-    front_end = FrontEnd(**manifest["front_end"])
-    names = manifest["heads"].pop("tasks")
-    tasks = map(task_from, manifest["tasks"]) if "tasks" in manifest else map(BUILT_IN.__getitem__, names)
-    settings = HeadSettings(task_list=tuple(tasks), **manifest["heads"])
-    known, members = safetensors.load(files["known.safetensors"]), []
-    encoders = hashlib.sha256(json.dumps(manifest["front_end"], sort_keys=True).encode())
-    for index in range(manifest["voters"]):
-        heads = Heads(safetensors.load(files[f"heads-{index}.safetensors"]), settings)
-        encoders.update(encoder := files[f"encoder-{index}.tflite"])
-        member = EnsembleMember(LiteEncoder(encoder), heads)
-        # The heads start from the stored embedding, since a last-bit difference could flip a rounded code.
-        embedding = known[f"embedding-{index}"]
-        if not (
-            _agree(_embedding_of(known["samples"], member, front_end), embedding)
-            and _agree(_answer(embedding, member), known[f"answer-{index}"])
-        ):
-            raise SottovoceError(
-                f"{name}: does not give its known output for its known input, so its scores would be wrong. "
-                f"{_CURE} If that does not help, upgrade ai-edge-litert."
-            )
-        members.append(member)
-    return Bundle(
-        scorer=Scorer(members, front_end, settings),
-        privacy=dict(manifest["privacy"]),
-        about=dict(manifest["about"]),
-        digest=digest,
-        encoder_digest=encoders.hexdigest(),
-    )
+def _outside_of(manifest: dict[str, Any], files: dict[str, bytes]) -> OutsideEncoder | None:
+    if "pretrained" not in manifest:
+        return None
+    encoder = OutsideEncoder(**manifest["pretrained"], projection=safetensors.load(files[_PROJECTION]))
+    if not (
+        encoder.name.isprintable() and re.fullmatch("[0-9a-f]{64}", encoder.sha256) and encoder.layer >= 0
+    ):
+        raise ValueError("no such encoder")
+    return encoder
+
+
+def _member(stored: StoredMember, settings: HeadSettings) -> EnsembleMember:
+    encode = LiteEncoder(stored.encoder) if stored.encoder else lambda steps: steps.mean(axis=1)
+    return EnsembleMember(encode, Heads(stored.tensors, settings))
 
 
 def _members(archive: zipfile.ZipFile) -> dict[str, bytes]:
@@ -180,8 +299,13 @@ def _test_sound() -> np.ndarray:
     return (30_000 * buzz + np.random.default_rng(0).normal(0, 100, len(time))).astype(np.int16)
 
 
-def _embedding_of(samples: np.ndarray, member: EnsembleMember, front_end: FrontEnd) -> Floats:
-    frames = log_mel((samples / 32768).astype(np.float32), front_end)
+def _embedding_of(
+    samples: np.ndarray, member: EnsembleMember, front_end: FrontEnd, outside: OutsideInput | None
+) -> Floats:
+    sound = (samples / 32768).astype(np.float32)
+    if outside:
+        return member.encode(outside.encoded(sound[None]))
+    frames = log_mel(sound, front_end)
     return member.encode(levelled(cut(frames, np.zeros(1, np.int64), front_end.window_frames), front_end))
 
 

@@ -69,7 +69,13 @@ def _training(privacy: _Facts, about: _Facts) -> list[str]:
     where = "in a simulation on one machine" if about.get("simulation") else "by a federation"
     data = ", on **synthetic data**, so it says nothing about patients" if about.get("synthetic") else ""
     sites = ", ".join(_plain(site["name"]) for site in privacy.get("sites", ()))
-    return [f"Trained {where}{data}." + (f" Sites: {sites}." if sites else "")]
+    earlier = ", then ".join(_plain(study["study"]) for study in privacy.get("earlier", ()))
+    trained = (
+        f"It goes on from {earlier}. Counting what it started from, it was trained" if earlier else "Trained"
+    )
+    if earlier and (about.get("simulation") or data):
+        trained += " at least in part"
+    return [f"{trained} {where}{data}." + (f" Sites: {sites}." if sites else "")]
 
 
 def _performance(results: _Facts) -> list[str]:

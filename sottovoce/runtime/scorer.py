@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sottovoce.audio.features import Features
 from sottovoce.audio.frontend import Floats, FrontEnd
+from sottovoce.audio.sources import Source
 from sottovoce.audio.windows import cut, levelled, window_starts
 from sottovoce.runtime.heads import Heads, HeadSettings, Reading
 from sottovoce.tasks import Numbers, Task
@@ -35,7 +37,10 @@ class Scored:
 
 
 class Scorer:
-    """Scores recordings exactly as a device would."""
+    """Scores recordings exactly as a device would.
+
+    A model that does not hear log-mels gives ``level``, and ``rows`` to make its input from audio.
+    """
 
     def __init__(
         self,
@@ -43,11 +48,17 @@ class Scorer:
         front_end: FrontEnd,
         settings: HeadSettings,
         level: Callable[[Floats], Floats] | None = None,
+        rows: Callable[[Source, NDArray[np.bool_]], Floats] | None = None,
     ) -> None:
         self.members = tuple(members)
         self.front_end = front_end
         self.settings = settings
         self._level = level or (lambda windows: levelled(windows, front_end))
+        self._rows = rows
+
+    def frames(self, source: Source, features: Features) -> Floats:
+        """Return what ``score`` and ``embed`` take for a recording that has these features."""
+        return self._rows(source, features.voiced) if self._rows else features.frames
 
     def score(self, frames: Floats, voiced: NDArray[np.bool_]) -> Scored:
         """Score the speech in one recording."""

@@ -8,7 +8,8 @@ from sottovoce import __version__
 from sottovoce.evaluation.report import study_files
 from sottovoce.methods.build import build_learner
 from sottovoce.methods.learner import Learner
-from sottovoce.models.public import public_weights
+from sottovoce.models import earlier
+from sottovoce.models.public import study_weights
 from sottovoce.models.shipping import ship
 from sottovoce.privacy.statement import DEPLOYMENT, statement
 from sottovoce.server.app import Trained
@@ -22,9 +23,15 @@ def model_facts(study: Study, learner: Learner) -> dict[str, Any]:
     sources = {kind: name for term in learner.terms.values() for kind, name in term.sources().items()}
     if study.voting.text_model:
         sources["text voters' model"] = study.voting.text_model
-    if study.model.weights != "none":
+    if name := study.model.pretrained:
+        sources["pretrained encoder"] = (
+            f"{name}, layer {study.model.layer}, SHA-256 {study.outside_models[name]}"
+        )
+    if start := earlier.earlier_model(study):
+        sources["earlier model"] = earlier.described(study, start)
+    elif study.model.weights != "none" and not name:
         origin = "shipped" if study.model.weights == "public" else "from a file"
-        sources["public weights"] = f"{origin}, SHA-256 {public_weights(study.model.weights).digest[:16]}"
+        sources["public weights"] = f"{origin}, SHA-256 {study_weights(study).digest[:16]}"
     return {
         "backbone": study.model.backbone,
         "trained_weights": sum(weight.numel() for weight in learner.weights(study.stages).values()),
@@ -42,7 +49,7 @@ def result_files(
 ) -> dict[str, bytes]:
     """Return the bundle, if the model can have one, the report and the study, by file name."""
     checkpoint = trained.checkpoint
-    privacy = _privacy(study, checkpoint)
+    privacy = earlier.with_earlier(study, _privacy(study, checkpoint))
     model = model_facts(study, build_learner(study, checkpoint.tasks))
     about = {
         "study": study.name,
@@ -63,7 +70,7 @@ def result_files(
         "privacy": privacy,
         "model": model,
         "bundle": bundle and {"bytes": len(bundle), "correlation_with_torch": None},
-        "warnings": [*_missed_rounds(study, checkpoint), *warnings],
+        "warnings": [*_missed_rounds(study, checkpoint), *earlier.inherited_warnings(study), *warnings],
     }
     return study_files(study, report, bundle)
 

@@ -6,6 +6,8 @@ from pathlib import Path
 from sottovoce.errors import SottovoceError
 from sottovoce.files import write_atomically
 from sottovoce.methods.build import build_learners, resolve_study
+from sottovoce.methods.outside import pinned
+from sottovoce.models.inputs import with_projection
 from sottovoce.models.public import public_weights
 from sottovoce.protocol.sites import MAX_MESSAGE_BYTES, Offer, is_hash
 from sottovoce.server.folder import CoordinatorFolder
@@ -32,6 +34,9 @@ def for_federation(folder: CoordinatorFolder, study: Study, invited: int) -> Stu
 
 def submit(folder: CoordinatorFolder, study: Study, rules: Rules) -> Offer:
     """Queue a resolved study, with a copy of any weights file, or let one that stopped go on."""
+    study = with_projection(study, folder.weights)
+    if not StudyQueue(folder).job(study.digest()):  # one that the first release queued goes on with no hashes
+        study = pinned(study)
     portable = study.portable()
     custom = Path(study.model.weights).read_bytes() if is_hash(portable.model.weights) else b""
     if (size := max(len(custom), _largest_message(study))) > MAX_MESSAGE_BYTES * 0.99:

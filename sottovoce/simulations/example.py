@@ -17,8 +17,8 @@ from sottovoce.corpora.read import read_corpora
 from sottovoce.corpora.synthetic.cohort import write_small_cohort
 from sottovoce.corpora.synthetic.federation import write_federation
 from sottovoce.corpora.synthetic.voices import State, random_voice, speak
+from sottovoce.models.loading import open_model
 from sottovoce.progress import Progress
-from sottovoce.runtime.bundle import load_bundle
 from sottovoce.study.schema import Study
 
 _HALF_SECONDS = 8
@@ -61,9 +61,9 @@ def example_recording() -> bytes:
 
 def replay(model: Path, recording: Path) -> str:
     """Run the example through the saved bundle, and describe the result."""
-    scorer = load_bundle(model).scorer
+    scorer = open_model(model).scorer
     features = extract(AudioFile(recording), scorer.front_end)
-    scored = scorer.score(features.frames, features.voiced)
+    scored = scorer.score(scorer.frames(AudioFile(recording), features), features.voiced)
     scores, late = scored.window_scores["agitation"], scored.starts >= _HALF_SECONDS
     return (
         f"Replayed a new synthetic voice through the bundle: agitation {scores[~late].mean():.1f} "

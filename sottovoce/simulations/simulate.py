@@ -19,8 +19,9 @@ from sottovoce.evaluation.exports import Prediction
 from sottovoce.evaluation.report import export_files, study_files
 from sottovoce.methods.build import build_learner, untrained_blocks
 from sottovoce.methods.learner import Learner
+from sottovoce.models.earlier import inherited_warnings
 from sottovoce.models.inputs import study_input
-from sottovoce.models.shipping import goes_to_a_device, ship
+from sottovoce.models.shipping import has_bundle, ship
 from sottovoce.models.voice import VoiceModel
 from sottovoce.privacy.threads import thread_pool
 from sottovoce.progress import SILENT, Progress, Recorder
@@ -36,7 +37,7 @@ from sottovoce.study.schema import Study
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a simulation made. A backbone that cannot go to a device has no bundle."""
+    """What a simulation made. Only some backbones have a bundle."""
 
     report: dict[str, Any]
     bundle: bytes | None
@@ -71,6 +72,7 @@ def simulation(
     study = for_sites(study, len(enrolled))
     for warning in idle_warnings(enrolled, study, learner):
         log.warn(warning)
+    study_input(study).prepare([s for site in enrolled for s in (*site.training, *site.held_out)], cache, log)
     evaluated = any(site.held_out for site in enrolled)
     on_round = None
     if evaluated:
@@ -126,10 +128,12 @@ def _announce(study: Study, cohorts: Sequence[Cohort], learner: Learner, progres
     pass_on_warnings(cohorts, progress)
     if study.sites is not None and len(cohorts) > 1:
         progress.warn("The number of sites is ignored: with several corpora, each keeps its own.")
-    if not goes_to_a_device(learner.model):
+    for warning in inherited_warnings(study):
+        progress.warn(warning)
+    if not has_bundle(learner.model):
         progress.warn(
             f"The {study.model.backbone} backbone cannot go to a device. This run makes a report, "
-            "but no model.sottovoce. For a bundle, choose compact or mobilenetv3."
+            "but no model.sottovoce. For a bundle, choose compact, mobilenetv3 or pretrained."
         )
     if blocks := untrained_blocks(study, learner):
         progress.warn(

@@ -15,6 +15,7 @@ from sottovoce.client.gradients import People
 from sottovoce.client.peers import key_line, pin
 from sottovoce.client.policy import Policy
 from sottovoce.client.site import Site
+from sottovoce.models.earlier import with_earlier
 from sottovoce.privacy.budget import Filter
 from sottovoce.privacy.statement import SIMULATION, statement
 from sottovoce.progress import Progress
@@ -102,10 +103,11 @@ def train(
             ]
             trained = federate(study, sites, progress, on_round=on_round, checkpoints=checkpoints)
         spent = {folder.policy().cohort: earlier + Counter(folder.ledger.book().tally) for folder in folders}
-    return trained, statement(
+    privacy = statement(
         SIMULATION,
         spent,
         delta=study.privacy.delta,
         seeded=study.seed is not None,
         sites_per_participant=study.privacy.max_sites_per_participant,
     )
+    return trained, with_earlier(study, privacy)

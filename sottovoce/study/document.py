@@ -97,6 +97,8 @@ class _Reader:
                     f"{self._path}, line {line}: between braces a comma ends a value. Use a decimal point."
                 )
             key = "_".join(key_node.value.lower().replace("-", " ").split())
+            if place == ("outside_models",):  # these keys are models' names and folders
+                key = key_node.value.strip()
             if key in written:
                 raise SottovoceError(
                     f"{self._path}, line {line}: {key} is already set on line {self.lines[(*place, key)]}. "

@@ -1,5 +1,6 @@
 """From a preset or a YAML file, and the command line's flags, to a checked ``Study``."""
 
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, cast
@@ -13,6 +14,7 @@ from sottovoce.study.schema import STUDY_VERSION, Study
 
 _PRESETS = Path(__file__).parent / "presets"
 _PINNED = "weights_sha256"
+_HUB_NAME = re.compile(r"(?!.*\.(sottovoce|safetensors)$)(\w[\w.-]*/)?\w[\w.-]*")
 _FLAGS: dict[str, Place] = {
     "epsilon": ("privacy", "epsilon"),
     "aggregation": ("privacy", "aggregation"),
@@ -57,6 +59,8 @@ def study_yaml(study: Study) -> str:
     data: dict[str, Any] = study.model_dump() | {"stages": [stage.model_dump() for stage in study.stages]}
     if (digest := study.portable().model.weights) != study.model.weights:
         data["model"][_PINNED] = digest
+    elif study.model.pretrained and digest == "public":
+        data["model"]["weights"] = data["model"].pop("pretrained")
     return yaml.safe_dump(data, sort_keys=False, allow_unicode=True)
 
 
@@ -96,14 +100,25 @@ def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_weights_found(study: Study, folder: Path) -> Study:
-    """Take a weights file's path from the study's own folder."""
+    """Take a weights file's path from the study's folder. An outside model moves to ``model.pretrained``."""
     if (weights := study.model.weights.lower()) in ("public", "none"):
-        return study.with_weights(weights)
+        unused = study.model.backbone != "pretrained" and study.model.pretrained
+        return study.with_weights(weights, pretrained=None) if unused else study.with_weights(weights)
     path = (folder / Path(study.model.weights.replace("\\", "/")).expanduser()).absolute()
+    if study.model.backbone == "pretrained" and not path.is_file():
+        written = study.model.weights
+        name = str(path) if path.is_dir() or not _HUB_NAME.fullmatch(written) else written
+        if path.suffix not in (".sottovoce", ".safetensors") and not (path / "model.sottovoce").is_file():
+            digests = {name if key == written else key: sha for key, sha in study.outside_models.items()}
+            return study.with_weights("public", pretrained=name).model_copy(
+                update={"outside_models": digests}
+            )
     if not path.is_file():
         raise SettingError(
             ("model", "weights"),
-            f"{path} does not exist. Give public, none, or a file that sottovoce pretrain wrote.",
+            f"{path} {'is a folder' if path.is_dir() else 'does not exist'}. Give public, none, a file that "
+            "sottovoce pretrain wrote, or an earlier model.sottovoce. A hub name or a model's folder needs "
+            "backbone: pretrained.",
         )
     return study.with_weights(str(path))
 

@@ -25,6 +25,15 @@ _STATE_VALUES = 32
 MIN_EPSILON, MAX_EPSILON = 0.01, 100
 
 
+def _sha256(text: object) -> str:
+    if not re.fullmatch("[0-9a-f]{64}", digest := str(text).strip().lower()):
+        raise ValueError("must be a SHA-256, as 64 hexadecimal digits")
+    return digest
+
+
+Sha256 = Annotated[str, BeforeValidator(_sha256)]
+
+
 class FrontEndSettings(Section):
     """What the model hears."""
 
@@ -53,8 +62,12 @@ class FrontEndSettings(Section):
 class ModelSettings(Section):
     """The shape and precision of the model."""
 
-    backbone: Literal["compact", "mobilenetv3", "transformer", "cnn-lstm", "ecapa-tdnn", "lstm"] = "compact"
-    weights: str = "public"  # or "none", or a file that `sottovoce pretrain` wrote
+    backbone: Literal[
+        "compact", "mobilenetv3", "transformer", "cnn-lstm", "ecapa-tdnn", "lstm", "pretrained"
+    ] = "compact"
+    weights: str = "public"  # or "none", a file that `sottovoce pretrain` wrote, or an earlier bundle
+    pretrained: str | None = added(None, max_length=1000)  # that backbone's hub name or folder
+    layer: Whole | None = added(None, ge=0, le=100)  # its layer; by default, a third of the way up
     adapter_rank: Whole = Field(default=4, ge=1, le=128)
     code: Literal["narrow", "shared"] = "narrow"
     state_width: Literal["int2", "int3", "int4", "int5", "int6", "int7", "int8", "fp16"] = "int4"
@@ -183,6 +196,7 @@ class Study(Section):
     tasks: dict[str, TaskSettings] = added({}, max_length=16)
     attributes: dict[str, AttributeSettings] = added({}, max_length=8)
     recorded_tasks: tuple[Text, ...] | None = added(None, min_length=1, max_length=200)
+    outside_models: dict[str, Sha256] = added({}, max_length=8)  # by name, the hash of each one's weights
     sites: Whole | None = Field(default=None, ge=1)
     holdout: Number | None = Field(default=None, ge=0, le=0.9)
     seed: Whole | None = Field(default=None, ge=0, lt=2**63)
@@ -260,6 +274,10 @@ class Study(Section):
         """Return the study with other privacy settings, which are not checked."""
         return self.model_copy(update={"privacy": self.privacy.model_copy(update=changes)})
 
-    def with_weights(self, weights: str) -> "Study":
-        """Return the study with another ``model.weights``."""
-        return self.model_copy(update={"model": self.model.model_copy(update={"weights": weights})})
+    def with_weights(self, weights: str, **others: Any) -> "Study":
+        """Return the study with another ``model.weights``, and any other settings of the model."""
+        return self.model_copy(update={"model": self.model.model_copy(update={"weights": weights, **others})})
+
+    def with_outside_models(self, digests: dict[str, str]) -> "Study":
+        """Return the study with these hashes as well."""
+        return self.model_copy(update={"outside_models": self.outside_models | digests})

@@ -8,6 +8,7 @@ from sottovoce.models.backbones.base import Backbone
 from sottovoce.models.backbones.compact import Compact
 from sottovoce.models.backbones.ecapa import EcapaTdnn
 from sottovoce.models.backbones.mobilenet import MobileNetV3
+from sottovoce.models.backbones.pooled import Pooled
 from sottovoce.models.backbones.recurrent import POOL, cnn_lstm, wide_lstm
 from sottovoce.models.backbones.stems import WAVEFORM_STRIDE
 from sottovoce.models.backbones.transformer import Transformer
@@ -30,6 +31,7 @@ _CHOICES = {
     "cnn-lstm": _Choice(lambda kind, columns: cnn_lstm(columns, waveform=kind == "raw"), _ALL, POOL),
     "ecapa-tdnn": _Choice(lambda kind, columns: EcapaTdnn(columns, waveform=kind == "raw"), _ALL, 2),
     "lstm": _Choice(lambda kind, columns: wide_lstm(columns, deep=kind == "wav2vec2"), _FRAMES, POOL),
+    "pretrained": _Choice(lambda *_: Pooled(), _MEL),  # the log-mels only say where the speech is
 }
 
 

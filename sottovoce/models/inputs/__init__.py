@@ -1,15 +1,22 @@
-"""What a backbone hears: log-mels, the waveform, wav2vec 2.0 states or ComParE 2016 descriptors."""
+"""What a backbone hears: log-mels, the waveform, wav2vec 2.0 states, ComParE or a pretrained encoder."""
 
+from pathlib import Path
+
+from sottovoce.audio.cache import FeatureCache
 from sottovoce.audio.frontend import FrontEnd
 from sottovoce.errors import SottovoceError
+from sottovoce.models.earlier import earlier_model
 from sottovoce.models.inputs import compare16
 from sottovoce.models.inputs.base import Input
 from sottovoce.models.inputs.mel import Mel
+from sottovoce.models.inputs.networks import Description, describe
+from sottovoce.models.inputs.pretrained import Pretrained
+from sottovoce.models.inputs.projection import projection_file, read_projection
 from sottovoce.models.inputs.raw import Raw
 from sottovoce.models.inputs.wav2vec2 import Wav2Vec2, wav2vec2_columns
 from sottovoce.study.schema import Study
 
-__all__ = ["DEFAULT_WAV2VEC2", "Input", "input_columns", "open_input"]
+__all__ = ["DEFAULT_WAV2VEC2", "Input", "input_columns", "open_input", "study_input", "with_projection"]
 
 DEFAULT_WAV2VEC2 = "facebook/wav2vec2-base-960h"
 
@@ -43,4 +50,25 @@ def input_columns(kind: str, front_end: FrontEnd, wav2vec2_model: str = DEFAULT_
 def study_input(study: Study) -> Input:
     """Return what the study's model hears, ready to use."""
     front_end = study.front_end
-    return open_input(front_end.input, front_end.frames, wav2vec2_model=front_end.wav2vec2_model)
+    if study.model.backbone != "pretrained":
+        return open_input(front_end.input, front_end.frames, wav2vec2_model=front_end.wav2vec2_model)
+    if (earlier := earlier_model(study)) and earlier.outside:
+        projection = earlier.outside.projection
+    else:
+        projection = read_projection(Path(with_projection(study, FeatureCache().root / "axes").model.weights))
+    return Pretrained(front_end.frames, *_network_of(study), projection)
+
+
+def with_projection(study: Study, folder: Path) -> Study:
+    """Give a study of a pretrained encoder a weights file in ``folder``, if it has none: its projection."""
+    if study.model.backbone != "pretrained" or study.model.weights != "public":
+        return study
+    samples = study.front_end.window_frames * study.front_end.hop_samples
+    return study.with_weights(str(projection_file(*_network_of(study), samples, folder.absolute())))
+
+
+def _network_of(study: Study) -> tuple[Description, int]:
+    name, layer = study.model.pretrained, study.model.layer
+    if name is None or layer is None:
+        raise SottovoceError("This study's pretrained encoder is not resolved. Open it with load_study.")
+    return describe(name, study.outside_models.get(name)), layer

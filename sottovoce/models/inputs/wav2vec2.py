@@ -12,7 +12,7 @@ import torch
 
 from sottovoce.audio.frontend import Floats, FrontEnd
 from sottovoce.errors import SottovoceError
-from sottovoce.models.downloads import fetching, optional_module
+from sottovoce.models.downloads import fetching, local_folder, optional_module
 from sottovoce.models.inputs.waveform import WaveformInput, nearest_rows, standardised
 
 _TRAINING_ONLY = {"masked_spec_embed"}
@@ -52,7 +52,9 @@ def wav2vec2_columns(model: str) -> int:
 
 def _config(model: str) -> Any:
     with _loading(model) as transformers:
-        config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(
+            local_folder(model) or model, trust_remote_code=False
+        )
     if config.model_type != "wav2vec2" or config.add_adapter:
         raise SottovoceError(
             f"{model} is not a plain wav2vec2 model. "
@@ -66,7 +68,11 @@ def _load(model: str) -> Any:
     config = _config(model)
     with _loading(model) as transformers, torch.random.fork_rng(devices=[]):
         loaded, report = transformers.Wav2Vec2Model.from_pretrained(
-            model, config=config, use_safetensors=True, dtype=torch.float32, output_loading_info=True
+            local_folder(model) or model,
+            config=config,
+            use_safetensors=True,
+            dtype=torch.float32,
+            output_loading_info=True,
         )
     if missing := sorted(set(report["missing_keys"]) - _TRAINING_ONLY):
         raise SottovoceError(
