@@ -18,8 +18,9 @@ demo: $(READY)
 demo-sites: $(READY)
 	$(BIN)/python -m sottovoce.demos.sites
 
+# KEEP=1 leaves a populated hub running to look at.
 demo-devices: $(READY)
-	$(BIN)/python -m sottovoce.demos.devices
+	$(BIN)/python -m sottovoce.demos.devices $(if $(KEEP),--keep)
 
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile

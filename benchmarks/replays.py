@@ -22,7 +22,8 @@ from sottovoce.edge.choice import Fitted, load_model
 from sottovoce.edge.inference import TICK_SECONDS, Inference
 from sottovoce.edge.monitor import PAPER_THRESHOLD, Monitor, Review, Rules, Tick
 from sottovoce.edge.onboarding import CALM_LIMIT, RECORDINGS
-from sottovoce.edge.wearer import DRIFT_LIMIT, MARGIN, Drift, Wearer
+from sottovoce.edge.wearer import DRIFT_LIMIT, Drift, Wearer
+from sottovoce.protocol.devices import MARGIN
 from sottovoce.runtime.bundle import Bundle
 
 ONBOARDINGS = 2

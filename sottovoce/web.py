@@ -81,3 +81,9 @@ class Throttle:
                 return False
             self._recent.append((now, caller))
             return True
+
+    def refund(self, caller: str) -> None:
+        """Take back the caller's last attempt, which turned out to be a good one."""
+        with self._lock:
+            if attempt := next((one for one in reversed(self._recent) if one[1] == caller), None):
+                self._recent.remove(attempt)

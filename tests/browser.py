@@ -27,22 +27,44 @@ class Seen:
             "document.documentElement.scrollWidth > document.documentElement.clientWidth"
         )
 
+    def violations(self):
+        """What axe-core finds on the page, by every rule that it has, as ids with the elements at fault."""
+        axe = pytest.importorskip("axe_playwright_python.sync_playwright").Axe()
+        found = axe.run(self.page, options={"rules": {"target-size": {"enabled": True}}}).response[
+            "violations"
+        ]
+        return {one["id"]: [node["html"] for node in one["nodes"]] for one in found}
+
 
 @contextmanager
-def browser_page(width=1100, height=800, **context):
-    """Open an empty page in headless Chromium, and record its errors and requests."""
+def chromium(*arguments):
+    """Start a headless browser."""
     api = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+    if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("Chromium is not installed")
     with api.sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=_QUIET, timeout=120_000)
+        browser = playwright.chromium.launch(
+            executable_path=path, args=[*_QUIET, *arguments], timeout=120_000
+        )
         try:
-            seen = Seen(
-                browser.new_context(viewport={"width": width, "height": height}, **context).new_page()
-            )
-            seen.page.on("console", lambda line: line.type == "error" and seen.errors.append(line.text))
-            seen.page.on("pageerror", lambda error: seen.errors.append(str(error)))
-            seen.page.on("request", lambda r: r.url.startswith("data:") or seen.requests.append(r.url))
-            yield seen
+            yield browser
         finally:
             browser.close()
+
+
+@contextmanager
+def new_page(browser, width=1100, height=800, **options):
+    """Open an empty page with cookies of its own, and record its errors and requests."""
+    with browser.new_context(viewport={"width": width, "height": height}, **options) as context:
+        seen = Seen(context.new_page())
+        seen.page.on("console", lambda line: line.type == "error" and seen.errors.append(line.text))
+        seen.page.on("pageerror", lambda error: seen.errors.append(str(error)))
+        seen.page.on("request", lambda r: r.url.startswith("data:") or seen.requests.append(r.url))
+        yield seen
+
+
+@contextmanager
+def browser_page(width=1100, height=800, **options):
+    """Open one page in a browser of its own."""
+    with chromium() as browser, new_page(browser, width, height, **options) as seen:
+        yield seen

@@ -75,6 +75,7 @@ def onboard(
     from sottovoce.edge.folder import Folder
     from sottovoce.edge.microphone import Microphone
     from sottovoce.edge.onboarding import from_files, guided, save_onboarding
+    from sottovoce.edge.status import load_status
     from sottovoce.edge.wearer import Wearer
 
     def record(prompt: str) -> Iterator["Floats"]:
@@ -93,9 +94,10 @@ def onboard(
             takes = guided(record, models, _log, any_score=accept_agitated)
     save_onboarding(folder, takes)
     wearer = Wearer.of(models[0].scorer, [take.embeddings[models[0].encoder_digest] for take in takes])
+    threshold = wearer.baseline + load_status(folder, _log).margin
     typer.echo(
         f"Onboarded from {len(takes)} recordings, with {sum(take.speech_seconds for take in takes):.0f} s of "
-        f"speech. The baseline is {wearer.baseline:.2f}, and the threshold {wearer.threshold:.2f}."
+        f"speech. The baseline is {wearer.baseline:.2f}, and the threshold {threshold:.2f}."
     )
 
 
@@ -131,7 +133,9 @@ def run(
     def show(tick: "Tick") -> None:
         nonlocal raised
         if as_json:
-            print(json.dumps(asdict(tick)), flush=True)
+            print(
+                json.dumps({key: value for key, value in asdict(tick).items() if key != "tasks"}), flush=True
+            )
         elif tick.flag != raised and input is not None:  # a service's log outlives `forget`, so it gets none
             minutes, seconds = divmod(round(tick.time), 60)
             print(f"{minutes}:{seconds:02} Review flag {'raised' if tick.flag else 'cleared'}.", flush=True)
@@ -278,22 +282,67 @@ def enroll(
     consent: Annotated[
         bool, typer.Option("--consent", help="The wearer has agreed that review flags go to the clinic.")
     ] = False,
+    trends: Annotated[
+        bool, typer.Option("--consent-trends", help="They have agreed that hourly and daily scores go there.")
+    ] = False,
     replace: Annotated[
         bool, typer.Option("--replace", help="Enrol again, keeping the wearer's profile and history.")
     ] = False,
 ) -> None:
     """Join a hub, and fetch its current model. The device's key is made here and never leaves."""
     from sottovoce.edge.link import sync
-    from sottovoce.edge.link.joining import join
+    from sottovoce.edge.link.joining import change_consent, join
     from sottovoce.edge.link.model_store import ModelStore
     from sottovoce.pki.invitations import read_invitation
 
     enrolment = join(state, read_invitation(" ".join(invitation), "device"), consent=consent, replace=replace)
-    shared = "health and review flags" if consent else "health alone, since --consent was not given"
-    typer.echo(f"Enrolled as {enrolment.label} at {enrolment.host}. The hub gets {shared}.")
+    for warning in change_consent(state, trends=True) if trends else ():
+        _log(f"Warning: {warning}")
+    typer.echo(f"Enrolled as {enrolment.label} at {enrolment.host}. {_shared(state)}")
     if fault := sync.run(state):
         typer.echo(f"Warning: {fault[1]} The loop will try again.", err=True)
     if releases := ModelStore(state).usable():
         typer.echo(f"Release {releases[0].number} is ready. Next: sottovoce edge onboard")
     elif not fault:
         typer.echo("The hub has no model for this device yet. The running loop will receive the first.")
+
+
+@edge_app.command()
+def consent(
+    state: State = DEFAULT_STATE,
+    flags: Annotated[
+        bool | None, typer.Option("--flags/--no-flags", help="Whether review flags go to the clinic.")
+    ] = None,
+    trends: Annotated[
+        bool | None, typer.Option("--trends/--no-trends", help="Whether hourly and daily scores go there.")
+    ] = None,
+) -> None:
+    """Give or withdraw the wearer's two consents, or with no option say what is shared."""
+    from sottovoce.edge.folder import Folder
+    from sottovoce.edge.link.joining import change_consent
+
+    Folder(state).require()
+    if (flags, trends) != (None, None):
+        for warning in change_consent(state, flags=flags, trends=trends):
+            _log(f"Warning: {warning}")
+    typer.echo(_shared(state))
+    if flags is False:
+        typer.echo("The hub keeps the flags that it already has. `sottovoce edge forget` erases them.")
+    if trends is False:
+        typer.echo("The hub deletes the trends that it has, as soon as it is told.")
+
+
+def _shared(state: Path) -> str:
+    from sottovoce.edge.link.enrolment import describe
+
+    if (hub := describe(state)) is None:
+        return "This device is not enrolled with a hub, so it shares nothing."
+    if hub["consent_error"]:
+        _log(f"Warning: {hub['consent_error']}")
+    flags, trends = "review flags", "hourly and daily scores"
+    return {
+        (False, False): "The hub gets health alone, since there is no consent to more.",
+        (True, False): f"The hub gets health and {flags}.",
+        (False, True): f"The hub gets health and {trends}, but no flags.",
+        (True, True): f"The hub gets health, {flags}, and {trends}.",
+    }[hub["consent"], hub["trends_consent"]]

@@ -1,16 +1,19 @@
 """``make demo-devices``: a hub and three devices as real processes on loopback, with synthetic speech.
 
 Every step is a command that a clinic would type, and the demo fails if a step does not have its effect.
+With ``--keep`` it then adds synthetic wearers and leaves the hub running, until it is interrupted.
 """
 
+import argparse
 import json
 import os
+import secrets
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,12 +25,15 @@ import soundfile
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats
 from sottovoce.corpora.synthetic.cohort import write_small_cohort
 from sottovoce.corpora.synthetic.voices import State, random_voice, speak
+from sottovoce.demos.ward import WARDS, keep_reporting, populate
 from sottovoce.errors import SottovoceError
+from sottovoce.hub import accounts
 from sottovoce.hub.overview import overview
 from sottovoce.hub.store import open_hub
 from sottovoce.supervision import stop
 
 _STEP_SECONDS = 600
+_REPORT_SECONDS = 5
 _MINUTES = 6  # a flag needs five minutes of speech
 
 
@@ -56,8 +62,8 @@ class _Clinic:
     def __init__(self, folder: Path, stack: ExitStack) -> None:
         self.folder = folder
         self.running: dict[str, subprocess.Popen[bytes]] = {}
-        own = {"SOTTOVOCE_CACHE": str(folder / "cache"), "SOTTOVOCE_HUB": "hub", "OMP_NUM_THREADS": "1"}
-        self._where: dict[str, Any] = {"cwd": folder, "env": os.environ | own}
+        settings = {"SOTTOVOCE_CACHE": str(folder / "cache"), "SOTTOVOCE_HUB": "hub", "OMP_NUM_THREADS": "1"}
+        self._where: dict[str, Any] = {"cwd": folder, "env": os.environ | settings}
         stack.callback(lambda: stop(list(self.running.values())))
 
     def run(self, command: str, *, status: int = 0) -> str:
@@ -164,7 +170,7 @@ def _monitor(clinic: _Clinic) -> None:
     if flags != [False, True, True]:
         raise SottovoceError(f"The flags should be down, up and up. They are {flags}.")
     clinic.expect(
-        "Flags rose in room-2 and room-3. The hub has only room-2's, because room-3 gave no consent.",
+        "Test flags rose in room-2 and room-3. The hub has only room-2's, because room-3 gave no consent.",
         lambda: [flag["label"] for flag in clinic.status()["flags"]] == [_AGITATED.label],
     )
 
@@ -184,14 +190,38 @@ def _update(clinic: _Clinic) -> None:
     clinic.run("hub status")
 
 
+def _keep(clinic: _Clinic) -> None:
+    password = secrets.token_urlsafe(12)
+    with open_hub(clinic.folder / "hub") as hub, suppress(KeyboardInterrupt):
+        added = populate(hub, devices=24, days=60, now=time.time())
+        for name in ("admin", "nurse"):
+            accounts.set_password(hub, name, password)
+        accounts.set_access(hub, "admin", admin=True, only=None)
+        accounts.set_access(hub, "nurse", admin=False, only=WARDS[:1])
+        print(
+            f"The hub now also has {len(added)} synthetic wearers, with a made-up past.\n"
+            f"  Open https://127.0.0.1:{hub.address.staff}/ and accept its certificate.\n"
+            f"  Sign in as admin, or as nurse for the {WARDS[0]} ward alone. The password is {password}\n"
+            f"  For commands, add --hub {hub.folder}\n"
+            "Press Ctrl-C to stop.",
+            flush=True,
+        )
+        while clinic.running["hub"].poll() is None:
+            keep_reporting(hub, added[:-1])  # the last one falls silent
+            time.sleep(_REPORT_SECONDS)
+
+
 def main() -> None:
     """Run the demo in a temporary folder."""
+    parser = argparse.ArgumentParser(description="A hub and three devices on this machine.")
+    parser.add_argument("--keep", action="store_true", help="leave a populated hub running, until Ctrl-C")
+    keep = parser.parse_args().keep
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))
     print("A hub and three devices on this machine. All speech is synthetic.")
     try:
         with TemporaryDirectory(prefix="sottovoce-devices-") as scratch, ExitStack() as stack:
             clinic = _Clinic(Path(scratch), stack)
-            for step in (_train, _enrol, _push, _onboard, _monitor, _update):
+            for step in (_train, _enrol, _push, _onboard, _monitor, _update, *[_keep] * keep):
                 print(f"\n== {step.__name__.strip('_').capitalize()} ==", flush=True)
                 step(clinic)
     except (SottovoceError, subprocess.TimeoutExpired, BrokenPipeError) as error:

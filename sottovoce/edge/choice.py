@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sottovoce.edge.folder import Folder
-from sottovoce.edge.inference import TASK
 from sottovoce.edge.link.model_store import ModelStore
 from sottovoce.edge.onboarding import Onboarding, load_onboarding
 from sottovoce.edge.wearer import Wearer
 from sottovoce.errors import SottovoceError
-from sottovoce.protocol.devices import Condition
+from sottovoce.protocol.devices import Condition, require_agitation
 from sottovoce.runtime.bundle import Bundle, load_bundle
 
 Trouble = tuple[Condition, str]
@@ -32,8 +31,7 @@ class Fitted:
 def load_model(path: Path) -> Bundle:
     """Open a bundle that can score agitation."""
     model = load_bundle(path)
-    if TASK not in model.scorer.settings.tasks:
-        raise SottovoceError(f"{path}: has no agitation head. Give a model trained with agitation labels.")
+    require_agitation(model.scorer.settings.task_list, path)
     return model
 
 

@@ -40,6 +40,10 @@ class Clock:
         """Return the Unix time of a moment in this run."""
         return round(self._origin + seconds, 1)
 
+    def happened(self, seconds: float) -> float:
+        """Return when the loop really reached a moment. A replay runs ahead of the world's clock."""
+        return self.at(seconds) if self._live or not self.is_set else round(self.wall(), 1)
+
     def check(self, seconds: float) -> float:
         """Follow the wall clock, given the seconds that have truly passed. Return its jump, or 0."""
         now = self.wall()

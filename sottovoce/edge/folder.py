@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from sottovoce.edge.records import folder_lock, read_record, write_record
+from sottovoce.edge.history import HISTORY
+from sottovoce.edge.records import folder_lock, read_record, write_or_empty
 from sottovoce.errors import SottovoceError
 from sottovoce.files import PARTIAL_SUFFIX
 
@@ -22,7 +23,7 @@ class Folder:
             raise SottovoceError(f"{path}: is a file. Give --state a folder.")
         self.path = path
         self.onboarding = path / "onboarding.safetensors"
-        self.history = path / "history"
+        self.history = path / HISTORY
         self.status = path / "status.json"
         self.report = path / "timeline.html"
         self._pause = path / "pause.json"
@@ -53,12 +54,7 @@ class Folder:
 
         It will not if the card is too full to hold the time.
         """
-        try:
-            write_record(self._pause, {"until": until})
-        except OSError:
-            os.close(os.open(self._pause, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
-            return False
-        return until is not None
+        return write_or_empty(self._pause, {"until": until}) and until is not None
 
     def resume(self) -> None:
         """End a pause."""

@@ -10,17 +10,18 @@ import os
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from sottovoce.errors import SottovoceError
 from sottovoce.protocol.devices import Condition, Flag
 from sottovoce.stored import require_version
 
+HISTORY = "history"  # the folder's name, in the device's
 MINUTES_A_FILE = 24 * 60
 KEEP_DAYS = 90
 _VERSION = 2  # a line of version 1 has no checksum
-_LONGEST_LINE = 4096
+_LONGEST_LINE = 65_536
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,8 @@ class Minute:
     median: float | None
     threshold: float | None
     flag: str | None  # the id of the flag that was up
+    baseline: float | None = None
+    tasks: dict[str, float] = field(default_factory=dict)  # each other task's mean over those ticks
 
 
 class History:
@@ -115,7 +118,7 @@ def flags_in(minutes: Iterable[Minute]) -> list[Flag]:
     flags: list[Flag] = []
     for minute in minutes:
         if flags and flags[-1].cleared_at is None and flags[-1].id != minute.flag:
-            flags[-1] = Flag(flags[-1].id, flags[-1].raised_at, minute.time)
+            flags[-1] = replace(flags[-1], cleared_at=minute.time)
         if minute.flag and not (flags and flags[-1].id == minute.flag):
             flags.append(Flag(minute.flag, minute.time, None))
     return flags

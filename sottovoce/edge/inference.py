@@ -1,6 +1,6 @@
 """From one tick's samples to a score. The VAD runs before this, and nothing here keeps audio."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +33,7 @@ class Inference:
     embeddings: Floats  # (members, windows, 128)
     agitation: float  # 0 to 4
     trait: Floats  # (64,): the first member's mean over the windows
+    tasks: dict[str, float] = field(default_factory=dict)  # every other score, by the scorer's name for it
 
 
 def speech_seconds(chunks: NDArray[np.bool_]) -> float:
@@ -64,9 +65,10 @@ def run_heads(scorer: Scorer, embeddings: Floats, earlier: Floats | None = None)
     """Run the heads on encoder outputs, with fusion and dynamic precision where the model has them."""
     count = embeddings.shape[1]
     readings = scorer.read(joined(earlier, embeddings) if scorer.settings.fusion else embeddings)
-    scores = {name: np.array([one.scores[name][-count:] for one in readings]) for name in readings[0].scores}
-    agitation = scorer.verdict(scorer.votes(scores))[TASK]
-    return Inference(embeddings, agitation, scorer.members[0].heads.exact_traits(embeddings[0]).mean(axis=0))
+    windows = {name: np.array([one.scores[name][-count:] for one in readings]) for name in readings[0].scores}
+    scores = scorer.verdict(scorer.votes(windows))
+    trait = scorer.members[0].heads.exact_traits(embeddings[0]).mean(axis=0)
+    return Inference(embeddings, scores.pop(TASK), trait, scores)
 
 
 def joined(earlier: Floats | None, embeddings: Floats) -> Floats:

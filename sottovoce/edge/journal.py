@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from sottovoce.edge.choice import Trouble
 from sottovoce.edge.clock import Clock, spelled
 from sottovoce.edge.folder import Folder
@@ -43,12 +45,13 @@ class Journal:
         last = max(self._recent[-1].time + 60 if self._recent else 0, self.status.updated or 0)
         self.clock = Clock(last, live=live, wall=wall)
         self._ticks: list[Tick] = []
+        self._baseline: float | None = None  # that of those ticks
         self._guessed: set[float] = set()  # the times given to flags while the clock was not set
         if self.status.replay or not live:  # a replay is no part of the wearer's day, nor of another replay
             self.status, self._recent = replace(self.status, drift=(), median=None, flags=()), []
         self.status = replace(self.status, replay=not live)
 
-    def resumed_review(self) -> Review:
+    def resumed_review(self, *, fixed_threshold: bool) -> Review:
         """Return the flag and its window as they were before a restart.
 
         With no clock there is no telling how long the device was off, so then only the flag is kept.
@@ -56,8 +59,11 @@ class Journal:
         review, start = Review(), self.clock.at(0)
         for minute in self._recent if self.clock.is_set else ():
             if minute.clock == "set" and minute.threshold is not None and minute.time <= start:
+                threshold = minute.threshold
+                if minute.baseline is not None and not fixed_threshold:  # the margin may have changed since
+                    threshold = minute.baseline + self.status.margin
                 for score in minute.scores:
-                    review.add(minute.time - start, score - minute.threshold)
+                    review.add(minute.time - start, score - threshold)
         review.raised = self.status.open_flag is not None
         return review
 
@@ -70,7 +76,10 @@ class Journal:
         def corrected(moment: float | None) -> float | None:
             return moment + jump if moment is not None and moment in self._guessed else moment
 
-        flags = (Flag(f.id, corrected(f.raised_at), corrected(f.cleared_at)) for f in self.status.flags)
+        flags = (
+            replace(flag, raised_at=corrected(flag.raised_at), cleared_at=corrected(flag.cleared_at))
+            for flag in self.status.flags
+        )
         self.status, self._guessed = replace(self.status, flags=tuple(flags)), set()
 
     def note(self, **fields: Any) -> None:
@@ -82,7 +91,8 @@ class Journal:
         if self._ticks and tick.threshold != self._ticks[-1].threshold:
             self.save(tick.time, ending=True)  # a minute's scores share one threshold
         self._ticks.append(tick)
-        self._set_flag(tick.flag, self.clock.at(tick.time + TICK_SECONDS))
+        self._baseline = self.status.baseline
+        self._set_flag(tick.flag, self.clock.happened(tick.time + TICK_SECONDS))
         self.note(median=tick.median)
         if len(self._ticks) >= _TICKS_A_MINUTE:
             self.save(tick.time + TICK_SECONDS, ending=True)
@@ -92,7 +102,7 @@ class Journal:
         if ending and self._ticks:
             self._history.add(self._minute())
             self._ticks = []
-        self.note(updated=self.clock.at(seconds))
+        self.note(updated=self.clock.happened(seconds))
         if not self.writes:
             return
         try:
@@ -115,6 +125,8 @@ class Journal:
 
     def _minute(self) -> Minute:
         first, last, flag = self._ticks[0], self._ticks[-1], self.status.open_flag
+        spoken = [tick.tasks for tick in self._ticks if tick.tasks]
+        names = dict.fromkeys(name for tasks in spoken for name in tasks)
         return Minute(
             time=self.clock.at(first.time),
             clock=self.clock.kind,
@@ -123,6 +135,8 @@ class Journal:
             median=last.median,
             threshold=last.threshold,
             flag=flag.id if flag else None,
+            baseline=self._baseline,
+            tasks={name: round(float(np.mean([t[name] for t in spoken if name in t])), 4) for name in names},
         )
 
     def _set_flag(self, raised: bool, now: float) -> None:
@@ -132,7 +146,7 @@ class Journal:
         if flag:
             self.note(flags=(*flags[:-1], replace(flag, cleared_at=max(now, flag.raised_at or 0))))
         else:
-            self.note(flags=(*flags, Flag(secrets.token_hex(8), now, None))[-MAX_FLAGS:])
+            self.note(flags=(*flags, Flag(secrets.token_hex(8), now, None, self.status.model))[-MAX_FLAGS:])
         if not self.clock.is_set:
             self._guessed.add(now)
 

@@ -45,7 +45,10 @@ class Loop:
         self.on_change: Callable[[], None] = lambda: None  # called when ``health`` has changed
         self._folder, self._source, self._choice = folder, source, choice
         self._journal, self._log = journal, log
-        self._monitor = Monitor(rules, journal.resumed_review(), Drift(journal.status.drift))
+        fixed, self._margin = rules.fixed_threshold is not None, journal.status.margin
+        review = journal.resumed_review(fixed_threshold=fixed)
+        self._monitor = Monitor(rules, review, Drift(journal.status.drift), self._margin)
+        journal.note(fixed_threshold=fixed)
         self._paused = False
         self._fault: Trouble | None = None
         self._said: list[Trouble] = []
@@ -57,6 +60,10 @@ class Loop:
     def health(self) -> Health:
         """Return all that the hub may be told. Any thread may ask."""
         return self._journal.status.health
+
+    def request_margin(self, margin: float) -> None:
+        """Have the next step take the sensitivity that staff have set. Any thread may ask."""
+        self._margin = margin
 
     def step(self) -> Tick | None:
         """Return the next tick, or ``None`` if it is not complete after a short wait."""
@@ -77,6 +84,11 @@ class Loop:
     def _poll(self) -> None:
         self._journal.follow_clock(self._source.seconds)
         self._paused = self._folder.paused(self._journal.clock.wall())
+        if (margin := self._margin) != self._journal.status.margin:
+            self._monitor.set_margin(margin)
+            threshold = self._monitor.threshold
+            self._journal.note(margin=margin, threshold=threshold and round(threshold, 4))
+            self._log(f"The hub set the sensitivity: a margin of {margin:g} over the baseline.")
         if self._choice.outdated():
             self._monitor.use(None)
             self._choice.choose()
@@ -172,7 +184,8 @@ def serve(
         if journal.writes and not named:
             from sottovoce.edge.link.agent import Link
 
-            loop.on_change = stack.enter_context(Link(folder.path, loop.health, log)).poke
+            link = Link(folder.path, loop.health, log, loop.request_margin)
+            loop.on_change = stack.enter_context(link).poke
         stack.enter_context(closing(loop))
         while not (source.ended or stop.is_set() or folder.being_erased):
             if tick := loop.step():

@@ -2,13 +2,14 @@
 
 import bisect
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sottovoce.audio.frontend import Floats, without_dc
 from sottovoce.audio.vad import voiced_chunks
 from sottovoce.edge.choice import Fitted
 from sottovoce.edge.inference import Inference, enough_speech, infer, joined
 from sottovoce.edge.wearer import Drift
+from sottovoce.protocol.devices import MARGIN
 
 WINDOW_SECONDS = 30 * 60
 ENOUGH_TICKS = 60  # five minutes with speech
@@ -42,6 +43,11 @@ class Review:
         if self.excess is not None:
             self.raised = self.excess > (-HYSTERESIS if self.raised else 0)
 
+    def shift(self, rise: float) -> None:
+        """Count the whole window against a threshold that has risen by this much."""
+        self._window = deque((time, excess - rise) for time, excess in self._window)
+        self._ordered = [excess - rise for excess in self._ordered]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
@@ -53,7 +59,7 @@ class Rules:
 
 @dataclass(frozen=True, kw_only=True)
 class Tick:
-    """What the loop makes of five seconds. ``edge run --json`` prints these."""
+    """What the loop makes of five seconds. ``edge run --json`` prints all but ``tasks``."""
 
     time: float  # of its start, in seconds since the loop's
     speech: bool
@@ -61,15 +67,16 @@ class Tick:
     flag: bool
     median: float | None  # of the last 30 minutes, where they hold enough speech
     threshold: float | None
+    tasks: dict[str, float] = field(default_factory=dict)  # the other scores, where there is an agitation
 
 
 class Monitor:
     """Follows one wearer through changes of model."""
 
-    def __init__(self, rules: Rules, review: Review, drift: Drift) -> None:
+    def __init__(self, rules: Rules, review: Review, drift: Drift, margin: float = MARGIN) -> None:
         self.review, self.drift = review, drift
         self.fitted: Fitted | None = None
-        self._rules = rules
+        self._rules, self._margin = rules, margin
         self._earlier: Floats | None = None
 
     @property
@@ -78,7 +85,18 @@ class Monitor:
         if self.fitted is None:
             return None
         fixed = self._rules.fixed_threshold
-        return self.fitted.wearer.threshold if fixed is None else fixed
+        return self.fitted.wearer.baseline + self._margin if fixed is None else fixed
+
+    @property
+    def margin(self) -> float | None:
+        """How far the threshold lies above the baseline, unless it is fixed."""
+        return self._margin if self._rules.fixed_threshold is None else None
+
+    def set_margin(self, margin: float) -> None:
+        """Change the sensitivity. It applies to the last 30 minutes too, so it holds from the next tick."""
+        if self.margin is not None:
+            self.review.shift(margin - self._margin)
+        self._margin = margin
 
     def use(self, fitted: Fitted | None, *, onboarded_anew: bool = False) -> None:
         """Go on with another model, or with none. The flag and its window carry over."""
@@ -107,6 +125,7 @@ class Monitor:
             flag=self.review.raised,
             median=None if excess is None or threshold is None else _rounded(threshold + excess),
             threshold=_rounded(threshold),
+            tasks=result.tasks if result and score is not None else {},
         )
 
     def _wearers_score(self, result: Inference | None) -> float | None:

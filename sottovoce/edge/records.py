@@ -23,6 +23,16 @@ def read_record(path: Path) -> dict[str, Any]:
     return {}
 
 
+def write_or_empty(path: Path, fields: dict[str, Any]) -> bool:
+    """Replace a file whose damage is read in the safe way. On a full card, empty it and return ``False``."""
+    try:
+        write_record(path, fields)
+    except OSError:
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
+        return False
+    return True
+
+
 def write_record(path: Path, fields: dict[str, Any]) -> None:
     """Replace a file, so that a power cut leaves the old one or the new one."""
     _FORMAT.write(path, fields)

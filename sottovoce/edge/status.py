@@ -15,9 +15,10 @@ from sottovoce.edge.link.enrolment import describe
 from sottovoce.edge.onboarding import load_onboarding
 from sottovoce.edge.wearer import Drift
 from sottovoce.errors import SottovoceError
-from sottovoce.protocol.devices import MAX_FLAGS, Condition, Flag, Health
+from sottovoce.protocol.devices import MARGIN, MAX_FLAGS, Condition, Flag, Health, checked_margin
 from sottovoce.stored import DamagedError, Format
 
+_HUB_FAULTS = ("link_error", "update_error", "consent_error")
 _LOW_BYTES = 1_000_000
 _STALE_SECONDS = 300
 _FORMAT = Format(version=2, cure="Its flags were read back from the history.")
@@ -35,6 +36,8 @@ class Status:
     onboarding: str | None = None  # the digest of the one that the baseline and the drift belong to
     baseline: float | None = None
     threshold: float | None = None
+    margin: float = MARGIN  # as the hub last set it
+    fixed_threshold: bool = False
     median: float | None = None
     drift: tuple[float, ...] = ()
     flags: tuple[Flag, ...] = ()
@@ -47,7 +50,8 @@ class Status:
     @property
     def health(self) -> Health:
         """What the link may send."""
-        return Health(self.condition, self.model, self.flags)
+        margin = None if self.fixed_threshold else self.margin
+        return Health(self.condition, self.model, self.flags, self.replay, margin)
 
     def save(self, path: Path) -> None:
         """Replace the stored status."""
@@ -62,6 +66,7 @@ def load_status(folder: Folder, log: Callable[[str], None]) -> Status:
                 fields[name] = None if fields[name] is None else float(fields[name])
             Flag("updated", fields["updated"], None)  # raises for a time that is out of range
             fields["flags"] = tuple(Flag(**flag) for flag in fields["flags"])
+            fields["margin"] = checked_margin(fields.get("margin", MARGIN))
             fields["drift"] = tuple(map(float, fields["drift"]))
             fields["condition"] = Condition(fields["condition"])
             return Status(**fields)
@@ -102,6 +107,7 @@ def overview(folder: Folder) -> dict[str, Any]:
         "model": status.model,
         "baseline": status.baseline if current else None,
         "threshold": status.threshold if current else None,
+        "margin": status.health.margin,
         "median": status.median,
         "drift": status.drift[-1] if current and status.drift else None,
         "drifted": current and Drift(status.drift).lasting,
@@ -129,7 +135,7 @@ def in_words(seen: dict[str, Any]) -> str:
         ("Median", "unknown: too little speech" if seen["median"] is None else f"{seen['median']:.2f}"),
         ("Review flag", f"up since {spelled(raised or 0)}" if seen["flag"] else "none"),
         ("Hub", _hub_in_words(hub) if hub else "not enrolled"),
-        *(("Problem", text) for text in [*seen["problems"], hub.get("link_error"), hub.get("update_error")]),
+        *(("Problem", text) for text in [*seen["problems"], *map(hub.get, _HUB_FAULTS)]),
     ]
     return "\n".join(f"{name + ':':<13}{value}" for name, value in rows if value)
 
@@ -138,4 +144,5 @@ def _hub_in_words(hub: dict[str, Any]) -> str:
     if not hub["hub"]:
         return "unknown"
     contact = f"last reached {spelled(hub['last_contact'])}" if hub["last_contact"] else "not reached yet"
-    return f"{hub['hub']}, as {hub['label']}; {contact}; flags are {'' if hub['consent'] else 'not '}sent"
+    flags, trends = ("sent" if hub[name] else "not sent" for name in ("consent", "trends_consent"))
+    return f"{hub['hub']}, as {hub['label']}; {contact}; flags are {flags}; trends are {trends}"

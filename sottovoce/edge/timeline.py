@@ -12,6 +12,7 @@ from sottovoce.edge.clock import spelled
 from sottovoce.edge.folder import Folder
 from sottovoce.edge.history import History, Minute, flags_in
 from sottovoce.edge.inference import TICK_SECONDS
+from sottovoce.edge.trends import summarised
 from sottovoce.protocol.devices import Condition
 
 T = TypeVar("T")
@@ -40,6 +41,12 @@ class _Day:
     @property
     def clocks(self) -> set[str]:
         return {minute.clock for _, minute in self.minutes}
+
+    @property
+    def tasks(self) -> dict[str, float]:
+        """Each other task's mean over the day's speech so far."""
+        minutes = [minute for _, minute in self.minutes]
+        return next((day.tasks for day in summarised(minutes, 0, minutes[-1].time + 2 * 86_400)), {})
 
     def bands(self) -> Iterator[tuple[str, int, int]]:
         """Yield each stretch of running as its kind, its first minute and its length."""

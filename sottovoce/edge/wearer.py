@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from sottovoce.audio.frontend import Floats
 from sottovoce.edge.inference import Inference, run_heads
+from sottovoce.protocol.devices import MARGIN
 from sottovoce.runtime.scorer import Scorer
 
-MARGIN = 0.4  # the threshold lies this far above the wearer's baseline, on the scale of 0 to 4
 DRIFT_LIMIT = 0.3
 DRIFT_TICKS = 120  # ten minutes of calm speech make one measurement,
 DRIFT_RUN = 12  # and this many in a row over the limit ask for a new onboarding
@@ -34,7 +34,7 @@ class Wearer:
 
     @property
     def threshold(self) -> float:
-        """The score that the 30-minute median must pass."""
+        """The score that the 30-minute median must pass, at the standard sensitivity."""
         return self.baseline + MARGIN
 
     def distance(self, trait: Floats) -> float:

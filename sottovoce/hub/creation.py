@@ -4,13 +4,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from sottovoce.errors import SottovoceError
+from sottovoce.hub import audit
 from sottovoce.hub.repository import Keys, Repository
 from sottovoce.hub.store import Address, Hub, create_database, open_hub
-from sottovoce.pki.certificates import Authority, new_key
+from sottovoce.pki.certificates import Authority, dialled_host
 
 
 def create_hub(folder: Path, host: str, port: int, root_key: Path | None = None) -> None:
     """Make a hub in a new or empty folder, whole or not at all. It uses ``port`` and the next two."""
+    host = dialled_host(host)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise SottovoceError(
             f"{folder}: is not empty. Give --hub a new folder: devices trust one hub's keys."
@@ -20,7 +22,6 @@ def create_hub(folder: Path, host: str, port: int, root_key: Path | None = None)
             f"--root-key: {root_key} is inside the hub. Give another place, or leave it out."
         )
     authority = Authority.create("Sottovoce hub")
-    authority.issue_server(new_key(), [host], days=1)  # refuses what is not a host name
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}.") as scratch:
@@ -39,5 +40,6 @@ def rotate_key(hub: Hub, kind: str, root_key: Path | None = None) -> Path:
     keys = Keys(hub.folder, root_key)
     with hub.changing():
         old = Repository(hub, keys).rotate(kind)
+        audit.record(hub, "rotated a key", detail=kind)
     keys.path(kind, old).unlink(missing_ok=True)
     return keys.folder(kind)

@@ -1,19 +1,24 @@
 """Publishing a model, widening its rollout and withdrawing it."""
 
 import io
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from sottovoce.errors import SottovoceError
+from sottovoce.hub import audit
 from sottovoce.hub.fleet import device_labelled
+from sottovoce.hub.overview import epsilon_in_words
 from sottovoce.hub.repository import Repository
 from sottovoce.hub.store import Hub
-from sottovoce.protocol.devices import MAX_TARGET_BYTES, Offer
+from sottovoce.protocol.devices import MAX_TARGET_BYTES, Offer, require_agitation
 from sottovoce.runtime.bundle import Bundle, load_bundle, read_bundle
 
-NO_DP, SIMULATION = "no-dp", "simulation"
+NO_DP, SIMULATION, TRUSTED_EPSILON = "no-dp", "simulation", "trusted-epsilon"
+MAX_EPSILON = 8.0
+_ROUNDING = 1e-6
 _REASONS = {
     NO_DP: "states no DP guarantee, so it may reveal the people who trained it",
     SIMULATION: "comes from a simulation, or does not say that it came from a deployment",
@@ -27,11 +32,13 @@ def publish(
     percent: int = 100,
     labels: Sequence[str] = (),
     allowed: Collection[str] = (),
+    max_epsilon: float = MAX_EPSILON,
     reinstate: bool = False,
 ) -> tuple[Offer, bool]:
     """Sign a bundle as the next release. Return it, and whether it is new: a repeat changes nothing."""
     bundle, data = _bundle_at(path)
-    caveats = caveats_of(bundle)
+    stated = stated_privacy(bundle)
+    caveats = _caveats(bundle, stated, max_epsilon, allowed, path)
     if refused := [caveat for caveat in caveats if caveat not in allowed]:
         raise SottovoceError(
             f"{path}: {'; and it '.join(_REASONS[caveat] for caveat in refused)}. "
@@ -40,6 +47,10 @@ def publish(
     repository = Repository(hub)
     with hub.changing():
         offers = repository.verified_offers()
+        hub.rows(
+            "INSERT OR REPLACE INTO statements VALUES (?, ?, ?, ?, NULL)",
+            *(bundle.digest, *stated.values()),
+        )
         if same := next((offer for offer in offers if offer.digest == bundle.digest), None):
             if not same.withdrawn:
                 return same, False
@@ -57,14 +68,49 @@ def publish(
             caveats=caveats,
         )
         repository.offer([new, *offers], new=data)
+        audit.record(hub, "published a release", detail=f"{new.number}: {epsilon_in_words(stated)}")
     return new, True
 
 
-def caveats_of(bundle: Bundle) -> tuple[str, ...]:
+def stated_privacy(bundle: Bundle) -> dict[str, Any]:
+    """Return a bundle's ``epsilon``, ``trusted_epsilon`` and ``assumption``, or ``None`` where it has none.
+
+    A figure that rests on trust counts only if the bundle says what must be trusted.
+    """
+    privacy = bundle.privacy if bundle.privacy.get("guarantee") is True else {}
+    epsilon, trusted = (
+        float(value) if type(value) in (int, float) and 0 <= value < math.inf else None
+        for value in (privacy.get("epsilon", ""), privacy.get("trusted_epsilon", ""))
+    )
+    assumption = privacy.get("assumption")
+    if trusted is None or not (isinstance(assumption, str) and assumption.strip()):
+        return {"epsilon": epsilon, "trusted_epsilon": None, "assumption": None}
+    return {
+        "epsilon": epsilon,
+        "trusted_epsilon": trusted,
+        "assumption": "".join(filter(str.isprintable, " ".join(assumption.split()))),
+    }
+
+
+def _caveats(
+    bundle: Bundle, stated: dict[str, Any], limit: float, allowed: Collection[str], path: Path
+) -> tuple[str, ...]:
     """Return why a bundle should not go to patients. Whatever it does not state counts against it."""
+    plain, trusted = (
+        stated[name] is not None and stated[name] <= limit + _ROUNDING
+        for name in ("epsilon", "trusted_epsilon")
+    )
+    on_trust = not plain and trusted and TRUSTED_EPSILON in allowed
+    if not (plain or on_trust or (stated["epsilon"] is None and not trusted)):
+        cure = f"add --allow-{TRUSTED_EPSILON}, or " * trusted
+        raise SottovoceError(
+            f"{path}: is over the limit of epsilon {limit:g}. To send it to devices anyway, {cure}raise "
+            f"--max-epsilon. It has {epsilon_in_words(stated)}"
+        )
     faults = {
-        NO_DP: bundle.privacy.get("guarantee") is not True,
+        NO_DP: not (plain or on_trust),
         SIMULATION: bundle.about.get("simulation") is not False,
+        TRUSTED_EPSILON: on_trust,
     }
     return tuple(caveat for caveat, found in faults.items() if found)
 
@@ -89,6 +135,8 @@ def _change(hub: Hub, number: int, **changes: Any) -> Offer:
             raise SottovoceError(f"Release {number} was withdrawn. To send it again, publish --reinstate.")
         offers[number] = replace(offers[number], **changes)
         repository.offer(list(offers.values()))
+        action = "withdrew a release" if offers[number].withdrawn else "changed a rollout"
+        audit.record(hub, action, detail=str(number))
     return offers[number]
 
 
@@ -102,6 +150,5 @@ def _bundle_at(path: Path) -> tuple[Bundle, bytes]:
         raise SottovoceError(f"{path}: is over the {MAX_TARGET_BYTES // 10**6} MB that a device accepts.")
     data = path.read_bytes()
     bundle = read_bundle(io.BytesIO(data), str(path))  # the very bytes that are signed
-    if "agitation" not in bundle.scorer.settings.tasks:
-        raise SottovoceError(f"{path}: has no agitation head, which devices need. Train it with that task.")
+    require_agitation(bundle.scorer.settings.task_list, path)
     return bundle, data

@@ -12,12 +12,12 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from sottovoce.errors import SottovoceError
-from sottovoce.hub import fleet
+from sottovoce.hub import fleet, reports
 from sottovoce.hub.repository import Repository
 from sottovoce.hub.store import Hub
 from sottovoce.pki.certificates import Authority
 from sottovoce.protocol.device_calls import SERVICE, Call, grpc
-from sottovoce.protocol.devices import Report
+from sottovoce.protocol.devices import MARGIN, Consent, Day, Report, to_bytes
 from sottovoce.web import Throttle
 
 _CERTIFICATE_DAYS = 365
@@ -37,6 +37,8 @@ class Service:
         self._throttle = Throttle(_ENROLMENTS_A_MINUTE, 60)
         self._revision = self._repository.revision()
         self._database_version = None
+        self._margins: dict[str, float | None] = {}  # ``None`` for a device that is no longer enrolled
+        hub.actor = ("device", "")
         self._news = asyncio.Event()
 
     def enrolment_handler(self) -> Any:
@@ -52,7 +54,13 @@ class Service:
             Call.LISTEN: grpc.unary_unary_rpc_method_handler(self._listen),
             Call.FETCH: grpc.unary_stream_rpc_method_handler(self._fetch),
             Call.REPORT: answer(
-                lambda device, body: fleet.record(self._hub, device, Report.from_bytes(body))
+                lambda device, body: to_bytes(reports.record(self._hub, device, Report.from_bytes(body)))
+            ),
+            Call.CONSENT: answer(
+                lambda device, body: reports.record_consent(self._hub, device, Consent.from_bytes(body))
+            ),
+            Call.TRENDS: answer(
+                lambda device, body: reports.record_day(self._hub, device, Day.from_bytes(body))
             ),
             Call.RENEW: answer(self._certificate),
             Call.LEAVE: answer(lambda device, _: fleet.record_departure(self._hub, device)),
@@ -60,10 +68,15 @@ class Service:
         return grpc.method_handlers_generic_handler(SERVICE, {c.value: how for c, how in calls.items()})
 
     def notice_changes(self) -> None:
-        """Wake the listeners if there is a new stamp, or a command has changed the database."""
-        seen = self._repository.revision(), self._hub.row("PRAGMA data_version")[0]
-        if seen != (self._revision, self._database_version):
-            self._revision, self._database_version = seen
+        """Wake the listeners if there is a new stamp, a revocation or a change of sensitivity."""
+        revision, margins = self._repository.revision(), self._margins
+        if (version := self._hub.row("PRAGMA data_version")[0]) != self._database_version:
+            margins = dict(
+                map(tuple, self._hub.rows("SELECT id, iif(standing = 'enrolled', margin, NULL) FROM devices"))
+            )
+        self._database_version = version
+        if (revision, margins) != (self._revision, self._margins):
+            self._revision, self._margins = revision, margins
             self._news.set()
             self._news = asyncio.Event()
 
@@ -87,6 +100,7 @@ class Service:
             certificate = self._certificate(device, request)
             if (root := self._repository.root(pin)) is None:
                 raise SottovoceError("The invitation names another signing root. Ask for a new one.")
+        self._margins = self._margins | {device: MARGIN}  # so that its erasure is a change
         self._log(f"Enrolled device {device}.")  # a label may name a person, so logs have none
         reply = {"device": device, "label": label, "certificate": certificate.decode(), "root": root.decode()}
         return json.dumps(reply).encode()
@@ -97,9 +111,10 @@ class Service:
     async def _listen(self, known: bytes, context: Any) -> bytes:
         while True:
             news = self._news
-            await self._caller(context)
-            if known != self._revision:
-                return self._revision
+            margin = (await self._caller(context))["margin"]
+            # A new sensitivity is news too, and the device then asks for it with a report.
+            if known != (revision := self._revision + (b"" if margin == MARGIN else str(margin).encode())):
+                return revision
             await news.wait()
 
     async def _fetch(self, body: bytes, context: Any) -> AsyncIterator[bytes]:
@@ -122,7 +137,7 @@ class Service:
     def _guarded(self, act: Callable[[str, bytes], bytes | None]) -> Any:
         async def handler(body: bytes, context: Any) -> bytes:
             await self._turn_to_write(context)
-            device = await self._caller(context)
+            device = (await self._caller(context))["id"]
             return await self._answered(context, lambda: act(device, body) or b"")
 
         return grpc.unary_unary_rpc_method_handler(handler)
@@ -135,13 +150,15 @@ class Service:
                 await context.abort(_Status.UNAVAILABLE, "The hub is busy.")
             await asyncio.sleep(_BUSY_LOOK_SECONDS)
 
-    async def _caller(self, context: Any) -> str:
+    async def _caller(self, context: Any) -> Any:
+        """A certificate alone is not enough: the device must still be enrolled."""
         device = b"".join(context.auth_context().get("x509_common_name", ())).decode()
-        if not fleet.is_enrolled(self._hub, device):
+        row = self._hub.row("SELECT id, margin FROM devices WHERE id = ? AND standing = 'enrolled'", device)
+        if row is None:
             await context.abort(
                 _Status.PERMISSION_DENIED, "This device was revoked, or has left. Ask for a new invitation."
             )
-        return device
+        return row
 
     async def _answered(self, context: Any, act: Callable[[], bytes]) -> bytes:
         try:

@@ -1,4 +1,4 @@
-"""Runs the hub: the devices' port, the enrolment port, the staff page and the upkeep."""
+"""Runs the hub: the devices' port, the enrolment port, the staff pages, the alerts and the upkeep."""
 
 import asyncio
 import resource
@@ -16,6 +16,7 @@ from typing import Any, Self
 
 from sottovoce.errors import SottovoceError
 from sottovoce.files import write_atomically
+from sottovoce.hub.alerts import Dispatcher
 from sottovoce.hub.fleet import drop_old_records
 from sottovoce.hub.repository import Repository
 from sottovoce.hub.service import Service
@@ -70,7 +71,8 @@ async def serve_until(
     log: Callable[[str], None],
 ) -> None:
     """Serve until ``stop`` is set."""
-    hub.verify()
+    for warning in hub.verify():
+        log(f"Warning: {warning}")
     _upkeep(hub, log)
     service, wanted, authority, key = Service(hub, log), hub.address, Authority.load(hub.folder), new_key()
     identity = [(key, authority.issue_server(key, [wanted.host], days=_SERVER_DAYS))]
@@ -80,8 +82,10 @@ async def serve_until(
         devices = await _start(stack, service.device_handler(), on.devices, wanted.devices, mutual)
         enrolment = await _start(stack, service.enrolment_handler(), on.devices, wanted.enrolment, one_way)
         listener = stack.enter_context(_listener(on.staff, wanted.staff))
-        staff = await stack.enter_async_context(StaffServer(hub, listener, on.staff_files))
+        staff = await stack.enter_async_context(StaffServer(hub, listener, on.staff_files, log))
         hub.settle_at(replace(wanted, devices=devices, enrolment=enrolment, staff=listener.getsockname()[1]))
+        alerts, fault = Dispatcher(hub, log), None
+        stack.callback(alerts.close)
         ready(hub.address)
         due = time.monotonic() + _UPKEEP_SECONDS
         while not stop.is_set():
@@ -89,6 +93,11 @@ async def serve_until(
                 due = time.monotonic() + _UPKEEP_SECONDS
                 _upkeep(hub, log, staff.renew_certificate)
             service.notice_changes()
+            try:
+                alerts.step()
+            except sqlite3.Error as error:
+                if fault != (fault := str(error)):
+                    log(f"Warning: alerts wait, because the database failed ({error}). Check the free space.")
             with suppress(TimeoutError):
                 await asyncio.wait_for(stop.wait(), _POLL_SECONDS)
 
@@ -143,12 +152,17 @@ _CERTIFICATE_DAYS = 90  # browsers refuse long ones, so the upkeep renews it
 class StaffServer:
     """Uses the clinic's certificate and key if given, or else one from the hub's own authority."""
 
-    def __init__(self, hub: Hub, listener: socket.socket, files: tuple[Path, Path] | None) -> None:
+    def __init__(
+        self, hub: Hub, listener: socket.socket, files: tuple[Path, Path] | None, log: Callable[[str], None]
+    ) -> None:
         self._hub, self._listener, self._files = hub, listener, files
         self._tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         self.renew_certificate()
         self._server = web_server(
-            staff_app(hub), connections=_MOST_CONNECTIONS, log_config=None, timeout_graceful_shutdown=1
+            staff_app(hub.folder, log),
+            connections=_MOST_CONNECTIONS,
+            log_config=None,
+            timeout_graceful_shutdown=1,
         )
         self._server.config.ssl = self._tls
 

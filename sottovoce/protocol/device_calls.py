@@ -20,6 +20,8 @@ class Call(StrEnum):
     ENROL = "Enrol"  # a secret, a certificate request and consent, for a certificate and the signing root
     LISTEN = "Listen"  # the revision that the device knows, for another as soon as there is one
     FETCH = "Fetch"  # a TUF file's name, for its bytes in pieces
-    REPORT = "Report"  # a Report, for nothing
+    REPORT = "Report"  # a Report, for a Reply
+    CONSENT = "Consent"  # a Consent, for nothing
+    TRENDS = "Trends"  # a Day, for nothing
     RENEW = "Renew"  # a certificate request, for a certificate
     LEAVE = "Leave"  # nothing, for nothing; the hub erases the device's flags

@@ -1,13 +1,17 @@
-"""What a hub and its devices tell each other. A report has no field for free text or a score.
+"""What a hub and its devices tell each other. No message has a field for free text, audio or a trait.
 
-The list of releases is a TUF target, so who is offered what is signed as a model is.
+Either party may be older than the other. So a reader passes over fields that it does not know, and an
+added field has a default. ``Condition`` and ``Offer`` cannot grow: the first release refuses anything new
+in them. The list of releases is a TUF target, so who is offered what is signed as a model is.
 """
 
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from datetime import date
 from enum import StrEnum
 from typing import Any, Self
 
@@ -15,6 +19,10 @@ from sottovoce.errors import SottovoceError
 from sottovoce.stored import require_version
 
 MAX_FLAGS = 100  # in one report
+MAX_TASKS = 200  # in one day's trends, counting each class of a task
+# How far above the wearer's baseline the threshold lies, on the scale of 0 to 4, and what staff may set.
+MARGIN, MIN_MARGIN, MAX_MARGIN = 0.4, 0.2, 0.8
+_MAX_TASK_NAME, _MAX_SCORE, _MAX_HOURS = 200, 1e9, 26
 DIGEST = re.compile(r"[0-9a-f]{64}")
 FLAG_ID = re.compile(r"[0-9A-Za-z][0-9A-Za-z._:-]{0,63}")
 _SOFTWARE = re.compile(r"[0-9][0-9A-Za-z.+]{0,31}")
@@ -51,11 +59,13 @@ class Flag:
     id: str  # up to 64 letters, digits and ``._:-``; never used twice on one device
     raised_at: float | None
     cleared_at: float | None
+    model: str | None = None  # the digest of the one that raised it
 
     def __post_init__(self) -> None:
         times = [time for time in (self.raised_at, self.cleared_at) if time is not None]
         if not FLAG_ID.fullmatch(self.id) or not all(0 <= time < _YEAR_3000 for time in times):
             raise ValueError("a flag's id or time is out of range")
+        _digest(self.model)
 
 
 @dataclass(frozen=True)
@@ -65,38 +75,153 @@ class Health:
     condition: Condition
     model: str | None
     flags: tuple[Flag, ...]
+    replay: bool = False  # the input is a recording, so the flags are tests
+    margin: float | None = None  # the one in use; ``None`` under a fixed threshold
+
+
+@dataclass(frozen=True)
+class Consent:
+    """From when, in Unix seconds, the wearer shares flags and trends. ``None`` is no consent."""
+
+    flags_since: float | None = None
+    trends_since: float | None = None
+
+    def __post_init__(self) -> None:
+        if not all(time is None or 0 <= time < _YEAR_3000 for time in (self.flags_since, self.trends_since)):
+            raise ValueError("a consent's time is out of range")
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        """Read a change of consent. Raise ``ValueError`` for anything else."""
+        with _parsed(data) as fields:
+            return cls(fields["flags_since"], fields["trends_since"])
 
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """The loop's health, with the software's version and how updates stand."""
+    """The loop's health, with the software's version and how updates stand. It holds no score."""
 
     health: Health
     software: str
     newest: str | None  # the digest of the newest model that the device holds, run or not
     update_fault: UpdateFault | None
-
-    def to_bytes(self) -> bytes:
-        """Return the report as it travels."""
-        return json.dumps(asdict(self), allow_nan=False).encode()
+    consent: Consent | None = None  # ``None`` from the first release, whose consent is its enrolment's
+    stopped: bool = False  # the loop is ending, and this is its last report
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
         """Read a report, keeping only the fields above. Raise ``ValueError`` for anything else."""
-        try:
-            fields = json.loads(data)
-            health, fault = fields["health"], fields["update_fault"]
+        with _parsed(data) as fields:
+            health, fault, consent = fields["health"], fields["update_fault"], fields.get("consent")
             if len(health["flags"]) > MAX_FLAGS or not _SOFTWARE.fullmatch(fields["software"]):
                 raise ValueError("too many flags, or no version")
-            flags = tuple(Flag(flag["id"], flag["raised_at"], flag["cleared_at"]) for flag in health["flags"])
             return cls(
-                health=Health(Condition(health["condition"]), _digest(health["model"]), flags),
+                health=Health(
+                    Condition(health["condition"]),
+                    _digest(health["model"]),
+                    tuple(
+                        Flag(f["id"], f["raised_at"], f["cleared_at"], f.get("model"))
+                        for f in health["flags"]
+                    ),
+                    replay=health.get("replay") is True,
+                    margin=None if health.get("margin") is None else checked_margin(health["margin"]),
+                ),
                 software=fields["software"],
                 newest=_digest(fields["newest"]),
                 update_fault=None if fault is None else UpdateFault(fault),
+                consent=None if consent is None else Consent(consent["flags_since"], consent["trends_since"]),
+                stopped=fields.get("stopped") is True,
             )
-        except (KeyError, TypeError, RecursionError) as error:
-            raise ValueError("not a report") from error
+
+
+@dataclass(frozen=True)
+class Reply:
+    """The hub's answer to a report. A hub of the first release gives none."""
+
+    margin: float  # what staff have set
+    last_day: str | None  # the latest date that it has trends for
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        """Read an answer. Whatever margin the hub asks for, the one returned is within the bounds."""
+        with _parsed(data) as fields:
+            margin = min(max(_number(fields["margin"]), MIN_MARGIN), MAX_MARGIN)
+            return cls(margin, fields["last_day"] and date.fromisoformat(fields["last_day"]).isoformat())
+
+
+@dataclass(frozen=True)
+class Hour:
+    """The mean agitation of an hour's speech, and the wearer's baseline then, both from 0 to 4."""
+
+    start: float  # Unix seconds
+    agitation: float
+    baseline: float
+    speech_minutes: float
+
+
+@dataclass(frozen=True)
+class Day:
+    """All that the second consent covers: a day's finished hours and, once it is over, its other tasks."""
+
+    date: str  # YYYY-MM-DD, in the device's time zone
+    hours: tuple[Hour, ...]
+    tasks: dict[str, float]  # the mean score of the day's speech, by the scorer's name for it
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        """Read a day. Raise ``ValueError`` for anything else."""
+        with _parsed(data) as fields:
+            hours, tasks = fields["hours"], fields["tasks"]
+            names_fit = all(0 < len(name) <= _MAX_TASK_NAME and name.isprintable() for name in tasks)
+            if len(hours) > _MAX_HOURS or len(tasks) > MAX_TASKS or not names_fit:
+                raise ValueError("too many hours or tasks, or not a task's name")
+            scores = ("agitation", "baseline", "speech_minutes")
+            return cls(
+                date.fromisoformat(fields["date"]).isoformat(),
+                tuple(Hour(_number(h["start"], _YEAR_3000), *(_number(h[s]) for s in scores)) for h in hours),
+                {name: _number(score) for name, score in tasks.items()},
+            )
+
+
+def to_bytes(message: Report | Reply | Consent | Day) -> bytes:
+    """Return a message as it travels."""
+    return json.dumps(asdict(message), allow_nan=False).encode()
+
+
+def require_agitation(tasks: Sequence[Any], source: object) -> None:
+    """Refuse a model that a device cannot raise flags with, given its ``Task`` objects."""
+    bounds = {task.name: task.bounds for task in tasks}
+    if "agitation" not in bounds:
+        raise SottovoceError(
+            f"{source}: has no agitation head, which a device needs to raise flags. It scores "
+            f"{', '.join(bounds) or 'nothing'}. Give a model whose study has the task agitation."
+        )
+    if tuple(bounds["agitation"]) != (0, 4):
+        raise SottovoceError(
+            f"{source}: does not score agitation from 0 to 4, which a device's thresholds are set on. "
+            "Give a model whose study has that task as a score on that range."
+        )
+
+
+def checked_margin(margin: float) -> float:
+    """Return a margin, or raise ``ValueError`` if it is outside the bounds."""
+    if not MIN_MARGIN <= margin <= MAX_MARGIN:
+        raise ValueError("the margin is out of bounds")
+    return float(margin)
+
+
+@contextmanager
+def _parsed(data: bytes) -> Iterator[Any]:
+    try:
+        yield json.loads(data)
+    except (KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError("not this kind of message") from error
+
+
+def _number(value: Any, limit: float = _MAX_SCORE) -> float:
+    if not abs(value) < limit:
+        raise ValueError("a number is out of range")
+    return float(value)
 
 
 def _digest(value: Any) -> str | None:

@@ -18,6 +18,7 @@ from sottovoce.edge.link.model_store import ModelStore
 from sottovoce.edge.loop import Loop
 from sottovoce.edge.sources import Sound, Source
 from sottovoce.runtime.bundle import StoredMember, bundle_bytes, load_bundle, read_bundle
+from sottovoce.tasks import AGITATION, DEPRESSION, Classes, Score
 from tests.cli.conftest import sottovoce
 
 NOON = 1_800_014_400.0  # 2027-01-15 12:00 UTC
@@ -80,15 +81,24 @@ def models(tmp_path_factory):
     tensors["heads.agitation.direct.bias"] = np.zeros(1, np.float32)
     tensors["precision.threshold"] = np.zeros(1, np.float32)
     depression = {name.replace("agitation", "depression"): value for name, value in tensors.items()}
+    vhi = Score(name="vhi", column="vhi", range=(0, 120))
+    emotion = Classes(name="emotion", column="emotion", classes=("ANG", "NEU"))
+    more = {
+        f"heads.{task.name}.direct.{part}": value
+        for task, outputs in ((vhi, 1), (emotion, 2))
+        for part, value in (("weight", np.eye(outputs, 32, dtype="f")), ("bias", np.zeros(outputs, "f")))
+    }
     kinds = {
         "first": packed(),
         "new heads": packed({"heads.agitation.direct.bias": np.full(1, 1.5, np.float32)}),
         "new encoder": packed(front_end=replace(front_end, floor_db=75)),
         "fusion": packed(fusion=True),
         "dynamic precision": packed(dynamic_precision=True),
+        "more tasks": packed(more, task_list=(AGITATION, vhi, emotion)),
+        "percent": packed(task_list=(replace(AGITATION, range=(0, 100)),)),
         "noisy traits": packed(trait_noise=25.3),
         "synthetic": packed({"state.bias": bias + 3}, about={"synthetic": True}),
-        "depression": packed(depression, tasks=("depression",)),
+        "depression": packed(depression, task_list=(DEPRESSION,)),
     }
     folder = tmp_path_factory.mktemp("models")
     for name, data in kinds.items():

@@ -1,9 +1,15 @@
+import hashlib
+import time
+
 import pytest
 
 from sottovoce.edge.link import agent, smoke_test, sync
+from sottovoce.hub import accounts, ward_pages
 from sottovoce.hub.creation import create_hub
 from sottovoce.hub.store import open_hub
+from sottovoce.protocol.devices import Flag
 from tests.hub.rig import Served, failure_in_this_process, sync_in_this_process
+from tests.hub.staff import PASSWORD
 
 
 @pytest.fixture
@@ -32,3 +38,17 @@ def device(served):
     device.update()
     assert device.runs() == 1
     return device
+
+
+@pytest.fixture
+def ward(served, monkeypatch):
+    """An administrator, a nurse of the North ward, and Room 1 there with a flag up. Hashing is quick."""
+    monkeypatch.setattr(accounts, "_hashed", lambda word, salt: hashlib.sha256(salt + word.encode()).digest())
+    monkeypatch.setattr(ward_pages, "REFRESH_SECONDS", 3600)
+    served.publish("first")
+    for name, only in (("admin", None), ("nurse", ["North"])):
+        accounts.set_password(served.hub, name, PASSWORD)
+        accounts.set_access(served.hub, name, admin=only is None, only=only)
+    served.flagged = served.add("Room 1", Flag("one", time.time() - 900, None), ward="North")
+    served.url = f"https://127.0.0.1:{served.address.staff}"
+    return served

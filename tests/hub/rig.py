@@ -18,14 +18,17 @@ from sottovoce.edge.link.joining import join
 from sottovoce.edge.link.model_store import ModelStore
 from sottovoce.edge.link.updates import Updates
 from sottovoce.errors import SottovoceError
-from sottovoce.hub import fleet, releases
+from sottovoce.hub import fleet, releases, reports
 from sottovoce.hub.overview import overview
+from sottovoce.hub.repository import Repository
 from sottovoce.hub.serving import Interfaces, serve_until
 from sottovoce.hub.store import open_hub
-from sottovoce.protocol.devices import Condition, Health
+from sottovoce.protocol.devices import MARGIN, Condition, Consent, Health, Report
 from sottovoce.runtime.bundle import load_bundle
+from tests.cli.conftest import sottovoce
 
 SAMPLE = Path(__file__).parents[1] / "released" / "0.1" / "run" / "model.sottovoce"
+SHARES_FLAGS = Consent(flags_since=1.0)
 _ONE_AT_A_TIME = threading.Lock()
 _A_FEW_AT_A_TIME = threading.Semaphore(2)
 
@@ -34,7 +37,10 @@ def write_bundle(path, *, encoder=0, change=lambda files: None, **manifest):
     """Write the sample model as if a deployment had made it. Each name and ``encoder`` gives another."""
     with zipfile.ZipFile(SAMPLE) as archive:
         files = {name: archive.read(name) for name in archive.namelist()}
-    claims = {"privacy": {"guarantee": True}, "about": {"simulation": False, "study": path.stem}}
+    claims = {
+        "privacy": {"guarantee": True, "epsilon": 3},
+        "about": {"simulation": False, "study": path.stem},
+    }
     files["manifest.json"] = json.dumps(json.loads(files["manifest.json"]) | claims | manifest)
     files["encoder-0.tflite"] += bytes(16 * encoder)
     change(files)
@@ -104,6 +110,34 @@ class Served:
         join(state, fleet.invite(self.hub, label, 1), consent=consent)
         return Device(state)
 
+    def add(self, label, *flags, ward=None, **health):
+        """Admit a device with no folder or certificate, have it report, and return its id."""
+        device = hashlib.sha256(label.encode()).hexdigest()[:32]
+        self.hub.rows(
+            "INSERT INTO devices (id, label, standing, consent, enrolled_at) VALUES (?, ?, 'enrolled', 1, ?)",
+            *(device, label, time.time()),
+        )
+        fleet.set_ward(self.hub, device, ward)
+        self.report(device, *flags, **health)
+        return device
+
+    def report(
+        self, device, *flags, condition=Condition.MONITORING, consent=SHARES_FLAGS, stopped=False, **health
+    ):
+        newest = next((offer.digest for offer in Repository(self.hub).offers()), None)
+        health = Health(condition, **{"model": newest, "flags": flags, "margin": MARGIN} | health)
+        facts = {
+            "software": "1",
+            "newest": newest,
+            "update_fault": None,
+            "consent": consent,
+            "stopped": stopped,
+        }
+        return reports.record(self.hub, device, Report(health=health, **facts))
+
+    def command(self, *arguments):
+        return sottovoce("hub", *arguments, "--hub", self.hub.folder)
+
     def status(self):
         return overview(self.hub, time.time())
 
@@ -125,6 +159,7 @@ class Device:
     def __init__(self, state):
         self.state, self.models = state, ModelStore(state)
         self.condition, self.flags, self.log = Condition.MONITORING, (), []
+        self.margin = MARGIN
 
     @property
     def enrolment(self):
@@ -146,10 +181,11 @@ class Device:
         return release.number
 
     def link(self):
-        return Link(self.state, self._health, self.log.append)
+        return Link(self.state, self.health, self.log.append, lambda margin: setattr(self, "margin", margin))
 
     def described(self, field):
         return describe(self.state)[field]
 
-    def _health(self):
-        return Health(self.condition, next((one.digest for one in self.models.usable()), None), self.flags)
+    def health(self):
+        model = next((one.digest for one in self.models.usable()), None)
+        return Health(self.condition, model, self.flags, margin=self.margin)

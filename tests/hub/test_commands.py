@@ -18,7 +18,7 @@ from sottovoce.edge.link.connection import Connection, HubError
 from sottovoce.edge.link.enrolment import Enrolment, read_enrolment
 from sottovoce.edge.link.joining import join
 from sottovoce.errors import SottovoceError
-from sottovoce.hub import fleet
+from sottovoce.hub import accounts, fleet
 from sottovoce.hub.repository import Repository
 from sottovoce.pki.certificates import Authority, new_key, signing_request
 from sottovoce.pki.invitations import read_invitation
@@ -29,7 +29,7 @@ from tests.hub.rig import SAMPLE, Device, write_bundle
 
 @pytest.fixture
 def hub(unserved):
-    return lambda *arguments: sottovoce("hub", *arguments, "--hub", unserved.hub.folder)
+    return unserved.command
 
 
 @pytest.fixture
@@ -181,6 +181,56 @@ def test_a_model_without_dp_or_from_a_simulation_needs_the_operators_word(hub, t
     assert [f"--allow-{caveat}" for caveat in release["caveats"]] == needed
 
 
+def test_a_model_over_the_stated_epsilon_needs_a_higher_limit(hub, tmp_path):
+    def model(epsilon):
+        return write_bundle(
+            tmp_path / f"{epsilon}.sottovoce", privacy={"guarantee": True, "epsilon": epsilon}
+        )
+
+    assert "epsilon 8." in hub("publish", model(8.0000001)).err
+    refused(
+        hub("publish", model(8.01), "--allow-no-dp", "--allow-trusted-epsilon"), "over the limit of epsilon 8"
+    )
+    refused(hub("publish", model(3.001), "--max-epsilon", 3), "It has epsilon 3.01")
+    refused(hub("publish", model(3), "--max-epsilon", "nan"), "must be above 0")
+    for unstated in (None, "2", True, -1):
+        refused(hub("publish", model(unstated)), "--allow-no-dp")
+    assert "Published release 2" in hub("publish", model(20), "--max-epsilon", 20).out
+
+
+def test_an_epsilon_that_rests_on_trust_needs_a_flag_and_is_never_shown_alone(hub, tmp_path):
+    privacy = {"guarantee": True, "epsilon": 11.5, "trusted_epsilon": 3, "assumption": "One site colludes."}
+    model = write_bundle(tmp_path / "model.sottovoce", privacy=privacy)
+    words = "epsilon 11.5 with no trust, or 3 if this holds: One site colludes."
+    refused(hub("publish", model), f"add --allow-trusted-epsilon, or raise --max-epsilon. It has {words}")
+    refused(hub("publish", model, "--allow-trusted-epsilon", "--max-epsilon", 2), "over the limit")
+    unexplained = write_bundle(tmp_path / "other.sottovoce", privacy=privacy | {"assumption": None})
+    refused(hub("publish", unexplained, "--allow-trusted-epsilon"), "over the limit")
+    assert words in hub("publish", model, "--allow-trusted-epsilon").err
+    assert words in hub("status").out and "[trusted-epsilon]" in hub("status").out
+
+
+def test_a_logins_access_and_its_password_change_apart(unserved, hub, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("a long enough one\nanother long one\n"))
+    assert "Access: North, Süd." in hub("staff", "Élodie", "--ward", "Süd", "--ward", "North").out
+    assert hub("staff", "ÉLODIE").status == 0
+    assert unserved.status()["access"] == {"Élodie": {"admin": False, "wards": ("North", "Süd")}}
+    assert "Access: Süd." in hub("staff", "élodie", "--ward", "SÜD").out
+    assert "password is unchanged" in hub("staff", "élodie", "--admin").err
+    assert accounts.has_password(unserved.hub, "Élodie", "another long one")
+    assert hub("staff", "Élodie", "--admin", "--ward", "North").status == 2
+    refused(hub("staff", "Élodie", "--ward", " "), "cannot be a ward")
+    assert unserved.status()["access"] == {"Élodie": {"admin": True, "wards": None}}
+
+
+def test_a_device_starts_in_the_ward_of_its_invitation_and_can_be_moved(served, hub, enroll):
+    assert enroll(hub("invite", "Süd 1", "--ward", "North").out).status == 0
+    assert served.seen("Süd 1")["ward"] == "North"
+    refused(hub("invite", "SU\u0308D 1"), "already enrolled as")
+    assert "now in South" in hub("move", "SÜD 1", "South").out
+    assert "now in no ward" in hub("move", "Süd 1", "").out
+
+
 def test_wrong_commands_say_what_to_do_and_change_nothing(unserved, hub, tmp_path):
     before = unserved.files()
     (tmp_path / "cut.sottovoce").write_bytes(SAMPLE.read_bytes()[:9999])
@@ -198,6 +248,14 @@ def test_wrong_commands_say_what_to_do_and_change_nothing(unserved, hub, tmp_pat
     refused(sottovoce("hub", "init", "--host", "https://a:1", "--hub", tmp_path / "new"), "not a host name")
     assert hub("rollout", 1, "--percent", 101).status == 2
     assert (unserved.files(), (tmp_path / "new").exists()) == (before, False)
+
+
+def test_a_hubs_host_may_be_in_brackets_and_must_be_one_that_devices_can_dial(tmp_path):
+    at = ("--hub", tmp_path / "hub")
+    for host in ("0.0.0.0", "::", "[::]"):
+        refused(sottovoce("hub", "init", "--host", host, *at), "nobody can call")
+    assert sottovoce("hub", "init", "--host", "[::1]", *at).status == 0
+    assert json.loads(sottovoce("hub", "status", "--json", *at).out)["address"]["host"] == "::1"
 
 
 def test_the_root_key_can_live_elsewhere_and_replaces_a_lost_release_key(tmp_path):
@@ -221,7 +279,7 @@ def test_a_release_that_fails_half_way_leaves_no_trace(unserved):
 
 def test_a_damaged_or_newer_database_is_refused(tmp_path):
     with closing(sqlite3.connect(tmp_path / "hub.sqlite")) as database:
-        database.execute("PRAGMA user_version = 2")
+        database.execute("PRAGMA user_version = 3")
     refused(sottovoce("hub", "status", "--hub", tmp_path), "newer Sottovoce")
     for junk in (b"", b"not a database" * 99):
         (tmp_path / "hub.sqlite").write_bytes(junk)

@@ -1,7 +1,10 @@
 """The hub with the real monitoring loop, as processes."""
 
+import itertools
 import json
 import os
+import re
+import signal
 import subprocess
 import sys
 
@@ -10,10 +13,12 @@ import pytest
 import soundfile
 
 from sottovoce.corpora.synthetic.voices import State, random_voice, speak
-from sottovoce.hub import releases
+from sottovoce.hub import fleet, releases
 from sottovoce.supervision import stop
+from tests.browser import browser_page
 from tests.cli.conftest import sottovoce
 from tests.hub.rig import eventually
+from tests.hub.staff import sign_in
 
 
 def test_the_loop_follows_its_hub_and_outlives_it(served, device, tmp_path):
@@ -41,6 +46,8 @@ def test_the_loop_follows_its_hub_and_outlives_it(served, device, tmp_path):
             served.publish("new encoder", encoder=1)
             eventually(lambda: "Release 3 waits for those recordings." in served.seen()["notes"])
             assert served.seen()["release"] == 2
+            fleet.set_margin(served.hub, device.enrolment.device, 0.6)
+            eventually(lambda: served.seen()["margin_in_use"] == 0.6)
             releases.withdraw(served.hub, 2)
             eventually(lambda: served.seen()["release"] == 1)
             served.stop()
@@ -49,6 +56,30 @@ def test_the_loop_follows_its_hub_and_outlives_it(served, device, tmp_path):
         finally:
             stop([loop])
     assert (loop.returncode, json.loads(ticks)["speech"]) == (0, True)
+    status = json.loads(sottovoce("edge", "status", "--state", device.state, "--json").out)
+    assert (
+        status["threshold"]
+        == json.loads(ticks)["threshold"]
+        == pytest.approx(status["baseline"] + 0.6, abs=2e-4)
+    )
+
+
+@pytest.mark.soak
+def test_the_demo_can_leave_a_populated_hub_running_until_it_is_interrupted(tmp_path):
+    command = [sys.executable, "-m", "sottovoce.demos.devices", "--keep"]
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as demo:
+        try:
+            said = "".join(itertools.takewhile(lambda line: "Ctrl-C" not in line, demo.stdout))
+            url, password = re.search(r"Open (\S+).*password is (\S+)", said, re.DOTALL).groups()
+            with browser_page(ignore_https_errors=True) as seen:
+                sign_in(seen.page, url, "admin", password)
+                assert "All devices (27)" in seen.page.inner_text("#devices")
+            demo.send_signal(signal.SIGINT)
+            assert demo.wait(120) == 0
+        finally:
+            stop([demo])
+    assert list(tmp_path.glob("sottovoce-*")) == []
 
 
 @pytest.mark.soak

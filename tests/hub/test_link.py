@@ -23,13 +23,14 @@ from sottovoce.edge.link.enrolment import describe
 from sottovoce.edge.link.joining import join, leave
 from sottovoce.edge.link.sync import run_in_child
 from sottovoce.edge.link.updates import UpdateError
-from sottovoce.hub import fleet
+from sottovoce.hub import flags, fleet, reports
 from sottovoce.hub.repository import Repository
 from sottovoce.hub.service import Service
 from sottovoce.hub.store import DAY, Hub, open_hub
 from sottovoce.pki.certificates import Authority, signing_request
 from sottovoce.protocol.device_calls import Call
-from sottovoce.protocol.devices import Condition, Flag, Health, Report
+from sottovoce.protocol.devices import Condition, Flag, Health, Report, to_bytes
+from tests.cli.conftest import sottovoce
 from tests.hub.rig import SAMPLE, eventually
 
 FLAG = Flag("f1a9f1a9", 1_800_000_000.0, None)
@@ -37,7 +38,7 @@ FLAG = Flag("f1a9f1a9", 1_800_000_000.0, None)
 
 def report(*flags):
     health = Health(Condition.MONITORING, None, flags)
-    return Report(health=health, software="1.0", newest=None, update_fault=None).to_bytes()
+    return to_bytes(Report(health=health, software="1.0", newest=None, update_fault=None))
 
 
 def on_disk(served):
@@ -104,7 +105,7 @@ def test_a_command_that_holds_the_database_delays_reports_and_nothing_else(serve
 def test_a_report_does_not_wait_for_the_disk_but_the_next_change_does(served, device):
     statements = []
     served.hub.database.set_trace_callback(statements.append)
-    fleet.record(served.hub, device.enrolment.device, Report.from_bytes(report()))
+    reports.record(served.hub, device.enrolment.device, Report.from_bytes(report()))
     assert statements.index("PRAGMA synchronous = 1") < statements.index("COMMIT")
     assert served.hub.row("PRAGMA synchronous")[0] == 2
 
@@ -164,26 +165,33 @@ def test_a_report_holds_these_fields_and_no_others(served, device, sent):
     with device.link():
         body = json.loads(eventually(lambda: sent)[0])
     digest = device.models.usable()[0].digest
-    flags = [{"id": FLAG.id, "raised_at": FLAG.raised_at, "cleared_at": None}]
-    health = {"condition": "monitoring", "model": digest, "flags": flags}
-    assert body == {"health": health, "software": agent.__version__, "newest": digest, "update_fault": None}
+    flag = {"id": FLAG.id, "raised_at": FLAG.raised_at, "cleared_at": None, "model": None}
+    health = {"condition": "monitoring", "model": digest, "flags": [flag], "replay": False, "margin": 0.4}
+    consent = {"flags_since": device.enrolment.enrolled_at, "trends_since": None}
+    updates = {"software": agent.__version__, "newest": digest, "update_fault": None}
+    assert body == {"health": health, "consent": consent, "stopped": False, **updates}
 
 
 @pytest.mark.parametrize("consent", [False, True])
 def test_without_consent_a_flag_changes_neither_what_is_sent_nor_when(served, sent, consent, monkeypatch):
     monkeypatch.setattr(agent, "_PARTING_SECONDS", 60)
-    device = served.device(consent=consent)
+    monkeypatch.setattr(agent.Link, "_await_updates", lambda *_: None)
+    device, looks = served.device(consent=consent), []
+    health = device.health
+    device.health = lambda: looks.append(device.flags) or health()
     with device.link() as link:
         eventually(lambda: sent)
         device.flags = (FLAG,)
         link.poke()
-    assert [FLAG.id.encode() in body for body in sent] == ([False, True] if consent else [False])
+        eventually(lambda: any(looks))
+    # The last report says that the loop has stopped.
+    assert [FLAG.id.encode() in body for body in sent] == ([False, True, True] if consent else [False, False])
     assert len(served.status()["flags"]) == consent
 
 
 def test_consent_given_later_does_not_send_the_flags_that_ended_before_it(served):
     device, now = served.device(consent=False), time.time()
-    fleet.revoke(served.hub, "Room 1")
+    fleet.revoke(served.hub, device.enrolment.device)
     join(device.state, fleet.invite(served.hub, "Room 1", 1), consent=True, replace=True)
     device.flags = (Flag("before", now - 900, now), Flag("since", now, time.time()), Flag("up", now, None))
     with device.link():
@@ -221,10 +229,10 @@ def test_a_repeated_flag_stays_acknowledged_and_only_acknowledged_ones_age_out(s
     other = dataclasses.replace(FLAG, id="other")
     with connect(device.enrolment) as hub:
         hub.ask(Call.REPORT, report(FLAG, other))
-        fleet.acknowledge(served.hub, device.enrolment.device, FLAG.id, "nurse")
+        flags.acknowledge(served.hub, device.enrolment.device, FLAG.id, "nurse")
         hub.ask(Call.REPORT, report(dataclasses.replace(FLAG, cleared_at=1_800_000_600.0), other))
-    flags = {flag["id"]: (flag["acknowledged_by"], flag["cleared_at"]) for flag in served.status()["flags"]}
-    assert flags == {FLAG.id: ("nurse", 1_800_000_600), "other": (None, None)}
+    held = {flag["id"]: (flag["acknowledged_by"], flag["cleared_at"]) for flag in served.status()["flags"]}
+    assert held == {FLAG.id: ("nurse", 1_800_000_600), "other": (None, None)}
     for days, kept in ((89, 2), (91, 1)):
         fleet.drop_old_records(served.hub, time.time() + days * DAY)
         assert len(served.status()["flags"]) == kept
@@ -234,7 +242,7 @@ def test_a_repeated_flag_stays_acknowledged_and_only_acknowledged_ones_age_out(s
 def test_revoking_cuts_a_live_stream_and_every_call(served, device):
     with device.link():
         eventually(lambda: served.seen()["seen_at"])
-        fleet.revoke(served.hub, "Room 1")
+        fleet.revoke(served.hub, device.enrolment.device)
         assert "revoked" in eventually(lambda: device.described("link_error"))
     with connect(device.enrolment) as hub:
         for call in (Call.REPORT, Call.RENEW, Call.LEAVE):
@@ -252,7 +260,7 @@ def test_revoking_cuts_a_download_that_has_begun(served, device, monkeypatch):
     def revoking(self, name, start):
         if name.endswith(".sottovoce") and not start:
             with open_hub(served.hub.folder) as hub:
-                fleet.revoke(hub, "Room 1")
+                fleet.revoke(hub, device.enrolment.device)
         return piece(self, name, start)
 
     monkeypatch.setattr(Service, "_piece", revoking)
@@ -270,7 +278,12 @@ def test_erasure_leaves_no_flag_in_the_hubs_files(served, device, by_device):
         assert leave(device.state) is None
         assert (list(device.state.iterdir()), served.seen()["standing"]) == ([], "left")
     else:
-        fleet.revoke(served.hub, "room 1", erase=True)
+        assert (
+            sottovoce(
+                "hub", "revoke", "room 1", "--erase", "--discard-open-flags", "--hub", served.hub.folder
+            ).status
+            == 0
+        )
         assert b"Room 1" not in on_disk(served)
     assert FLAG.id.encode() not in on_disk(served)
     with connect(enrolment) as hub, pytest.raises(HubError, match="revoked, or has left"):

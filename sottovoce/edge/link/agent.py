@@ -1,7 +1,7 @@
 """Keeps a device in touch with its hub, beside the monitoring loop.
 
-One thread reports health. While it is connected, a second waits for news and syncs,
-so that a slow download never holds up a flag.
+One thread reports health. While it is connected, a second waits for news and syncs, and a third sends
+trends once an hour, so that neither a slow download nor a long history holds up a flag.
 """
 
 import random
@@ -10,14 +10,28 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from datetime import date, datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from sottovoce import __version__
-from sottovoce.edge.link.enrolment import Enrolment, read_contact, read_enrolment
+from sottovoce.edge.history import HISTORY, History
+from sottovoce.edge.link.enrolment import Contact, Enrolment, read_consent, read_contact, read_enrolment
 from sottovoce.edge.link.model_store import ModelStore
+from sottovoce.edge.trends import summarised
 from sottovoce.errors import SottovoceError
-from sottovoce.protocol.devices import MAX_FLAGS, Condition, Flag, Health, Report, UpdateFault
+from sottovoce.protocol.devices import (
+    MARGIN,
+    MAX_FLAGS,
+    Condition,
+    Consent,
+    Flag,
+    Health,
+    Reply,
+    Report,
+    UpdateFault,
+    to_bytes,
+)
 
 if TYPE_CHECKING:
     from sottovoce.edge.link.connection import Connection
@@ -29,17 +43,29 @@ _FIRST_UPDATE_RETRY_SECONDS, _LAST_UPDATE_RETRY_SECONDS = 10.0, 300.0
 _RECHECK_SECONDS = 6 * 3600  # a hub that sends no news may be frozen
 _SAVE_SECONDS = 600  # between writes of the last contact, to spare the card
 _PARTING_SECONDS = 3
+_SETTLE_SECONDS = 120  # by then, an hour's last minute is in the history
+_TRENDS_RETRY_SECONDS = 300
+_OLD_HUB = (
+    "The hub runs an older Sottovoce, which takes no trends, and flags only if --consent was given at "
+    "enrolment. Ask its operator to upgrade."
+)
 
 
 class Link:
     """Use it in a ``with`` block around the loop. It never raises into the loop.
 
-    Until the folder is enrolled it only waits, and imports nothing heavy. ``health`` and ``log`` are called
-    from its own threads.
+    Until the folder is enrolled it only waits, and imports nothing heavy. The callbacks are called from
+    its threads.
     """
 
-    def __init__(self, state: Path, health: Callable[[], Health], log: Callable[[str], None]) -> None:
-        self._state, self._health, self._log = state, health, log
+    def __init__(
+        self,
+        state: Path,
+        health: Callable[[], Health],
+        log: Callable[[str], None],
+        set_margin: Callable[[float], None] = lambda _: None,
+    ) -> None:
+        self._state, self._health, self._log, self._set_margin = state, health, log, set_margin
         self._stop, self._wake, self._noting = threading.Event(), threading.Event(), threading.Lock()
         self._thread = threading.Thread(target=self._run, name="link", daemon=True)
         self._contact = read_contact(state)
@@ -47,10 +73,12 @@ class Link:
         self._hub: Connection | None = None
         self._device: str | None = None
         self._revision: bytes | None = None  # the hub's, at the last look for updates
-        self._check_at = 0.0
+        self._check_at = self._report_at = 0.0  # on the monotonic clock
+        self._trends_at = 0.0  # in Unix seconds
+        self._trends: threading.Thread | None = None
 
     def __enter__(self) -> Self:
-        self._contact = replace(self._contact, link_error=None, update_error=None)  # so each is logged anew
+        self._contact = Contact(last_contact=self._contact.last_contact)  # so each error is logged anew
         self._thread.start()
         return self
 
@@ -91,17 +119,28 @@ class Link:
         if self._update_fault or enrolment.device != self._device:
             self._device, self._revision = enrolment.device, None  # look for updates at once
         ended: list[Exception] = []
-        sent, due, follower = None, time.monotonic(), None
+        sent, reply, follower = None, None, None
         try:
             with connect(enrolment) as self._hub:
                 while read_enrolment(self._state) == enrolment:
                     self._wake.clear()
-                    last, report = self._stop.is_set(), self._report(enrolment)
+                    last, consent = self._stop.is_set(), read_consent(self._state, enrolment)[0]
+                    # An older hub refuses the whole report for a flag that the enrolment did not cover.
+                    report = self._report(consent, with_flags=enrolment.consent or bool(reply), stopped=last)
                     # Without consent, even the timing of a report must not give a flag away.
-                    if report != sent or time.monotonic() >= due:
-                        self._hub.ask(Call.REPORT, report.to_bytes())
-                        sent, due = report, time.monotonic() + _HEARTBEAT_SECONDS
-                        self._note(link_error=None, last_contact=time.time())
+                    if report != sent or time.monotonic() >= self._report_at:
+                        self._report_at = time.monotonic() + _HEARTBEAT_SECONDS
+                        answer = self._hub.ask(Call.REPORT, to_bytes(report))
+                        sent, reply = report, Reply.from_bytes(answer) if answer else None
+                        self._set_margin(reply.margin if reply else MARGIN)
+                        unheard = not reply and (
+                            consent.trends_since or (consent.flags_since and not enrolment.consent)
+                        )
+                        self._note(
+                            link_error=None,
+                            consent_error=_OLD_HUB if unheard else None,
+                            last_contact=time.time(),
+                        )
                     if last:
                         return
                     if ended:
@@ -111,7 +150,9 @@ class Link:
                             target=self._await_updates, args=(self._hub, ended), daemon=True
                         )
                         follower.start()
-                    self._wake.wait(min(_LOOK_SECONDS, due - time.monotonic()))
+                    if reply and consent.trends_since:
+                        self._start_trends(self._hub, enrolment, consent.trends_since, reply.last_day)
+                    self._wake.wait(min(_LOOK_SECONDS, self._report_at - time.monotonic()))
         finally:
             self._hub = None
             if follower:
@@ -139,21 +180,52 @@ class Link:
                 self._check_at = time.monotonic() + (next(retries) if retries else _RECHECK_SECONDS)
                 self._revision = revision
                 self._note(update_error=text)
+                self._report_at = 0  # the news may be a setting, which comes in the reply
                 self._wake.set()
         except Exception as error:
             ended.append(error)
             self._wake.set()
 
-    def _report(self, enrolment: Enrolment) -> Report:
+    def _start_trends(
+        self, hub: "Connection", enrolment: Enrolment, since: float, last_day: str | None
+    ) -> None:
+        """Once an hour, send the days from the one before the hub's last, whose tasks it may lack."""
+        from sottovoce.protocol.device_calls import Call
+
+        now = time.time()
+        if 0 < self._trends_at - now <= 3600 or (self._trends and self._trends.is_alive()):
+            return
+        until = datetime.fromtimestamp(now - _SETTLE_SECONDS)
+        next_hour = until.replace(minute=0, second=0, microsecond=0).timestamp() + 3600 + _SETTLE_SECONDS
+        first = date.fromisoformat(last_day) - timedelta(days=1) if last_day else date.fromtimestamp(since)
+        self._trends_at = now + _TRENDS_RETRY_SECONDS
+
+        def send() -> None:
+            with suppress(SottovoceError):  # a hub that is down is for the reports to notice
+                minutes = History(self._state / HISTORY).minutes(max((until.date() - first).days, 0) + 3)
+                for day in summarised(minutes, since, until.timestamp()):
+                    if (
+                        day.date >= str(first)
+                        and read_consent(self._state, enrolment)[0].trends_since == since
+                    ):
+                        hub.ask(Call.TRENDS, to_bytes(day))
+                self._trends_at = next_hour
+
+        self._trends = threading.Thread(target=send, daemon=True)
+        self._trends.start()
+
+    def _report(self, consent: Consent, *, with_flags: bool, stopped: bool) -> Report:
         try:
             health = self._health()
         except Exception:  # the hub should hear of a loop that cannot describe itself
             health = Health(Condition.FAULT, None, ())
         return Report(
-            health=replace(health, flags=_consented(health.flags, enrolment)),
+            health=replace(health, flags=_consented(health.flags, consent.flags_since) if with_flags else ()),
             software=__version__,
             newest=next((release.digest for release in ModelStore(self._state).usable()), None),
             update_fault=self._update_fault,
+            consent=consent,
+            stopped=stopped,
         )
 
     def _note(self, **changes: Any) -> None:
@@ -164,6 +236,7 @@ class Link:
             for name, cured in (
                 ("link_error", "The hub answers again."),
                 ("update_error", "Updates work again."),
+                ("consent_error", "The hub takes all that is shared."),
             ):
                 if getattr(new, name) != getattr(old, name):
                     self._log(getattr(new, name) or cured)
@@ -173,11 +246,11 @@ class Link:
                 new.save(self._state)
 
 
-def _consented(flags: tuple[Flag, ...], enrolment: Enrolment) -> tuple[Flag, ...]:
-    """Return the newest flags that this hub may have. One that ended before the enrolment stays here."""
-    if enrolment.consent is not True:
+def _consented(flags: tuple[Flag, ...], since: float | None) -> tuple[Flag, ...]:
+    """Return the newest flags that this hub may have. One that ended before the consent stays here."""
+    if since is None:
         return ()
-    covered = [flag for flag in flags if flag.cleared_at is None or flag.cleared_at >= enrolment.enrolled_at]
+    covered = [flag for flag in flags if flag.cleared_at is None or flag.cleared_at >= since]
     return tuple(sorted(covered, key=lambda flag: -(flag.raised_at or float("inf")))[:MAX_FLAGS])
 
 

@@ -89,6 +89,10 @@ class Connection:
         details = "".join(filter(str.isprintable, (_code(error) and error.details()) or ""))
         if _code(error) in _REFUSALS:
             return HubError(f"The hub at {self._address} refused: {details[:200]}")
+        if _code(error) == _Status.UNIMPLEMENTED:
+            return HubError(
+                f"The hub at {self._address} runs an older Sottovoce. Ask its operator to upgrade."
+            )
         if "CERTIFICATE_VERIFY_FAILED" in details or "verification" in details.lower():
             return HubError(
                 f"The server at {self._address} has no valid certificate from this device's hub. "

@@ -1,4 +1,4 @@
-"""A device's membership of a hub. Reading it loads no gRPC or cryptography."""
+"""A device's membership of a hub, and its wearer's consent. Reading it loads no gRPC or cryptography."""
 
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -7,9 +7,11 @@ from typing import Any
 
 from sottovoce.edge.records import link_folder, read_record, write_record
 from sottovoce.errors import SottovoceError
+from sottovoce.protocol.addresses import address
+from sottovoce.protocol.devices import Consent
 from sottovoce.stored import Format
 
-ENROLMENT, _CONTACT = "enrolment.json", "contact.json"
+ENROLMENT, CONSENT, _CONTACT = "enrolment.json", "consent.json", "contact.json"
 _FORMAT = Format(version=2, cure="Ask for a new invitation, and run `sottovoce edge enroll --replace`.")
 
 
@@ -21,7 +23,7 @@ class Enrolment:
     port: int
     device: str
     label: str
-    consent: bool
+    consent: bool  # to flags, at enrolment; ``read_consent`` has what holds now
     enrolled_at: float  # consent does not reach back before this
     invitation: str  # the SHA-256 of its secret
     authority: str
@@ -43,6 +45,7 @@ class Contact:
     last_contact: float | None = None
     link_error: str | None = None
     update_error: str | None = None
+    consent_error: str | None = None
 
     def save(self, state: Path) -> None:
         """Store it if the card allows."""
@@ -58,6 +61,18 @@ def read_enrolment(state: Path) -> Enrolment | None:
     return None
 
 
+def read_consent(state: Path, enrolment: Enrolment) -> tuple[Consent, str | None]:
+    """Return what the wearer shares now, and what is wrong if that cannot be read. Then it is nothing."""
+    path = link_folder(state) / CONSENT
+    try:
+        fields = read_record(path)
+        if fields and fields["device"] == enrolment.device:
+            return Consent(fields["flags_since"], fields["trends_since"]), None
+    except (SottovoceError, OSError, KeyError, TypeError, ValueError):
+        return Consent(), f"{path}: cannot be read, so nothing is shared. Run `sottovoce edge consent` again."
+    return Consent(enrolment.enrolled_at if enrolment.consent is True else None), None
+
+
 def read_contact(state: Path) -> Contact:
     """Return what was last stored, or nothing if that is lost."""
     try:
@@ -67,12 +82,20 @@ def read_contact(state: Path) -> Contact:
 
 
 def describe(state: Path) -> dict[str, Any] | None:
-    """Return ``hub``, ``label``, ``consent`` and the fields of ``Contact``, or ``None`` if not enrolled."""
+    """Return the hub, the label, both consents and the fields of ``Contact``, or ``None`` if not enrolled."""
     try:
         enrolment = read_enrolment(state)
     except SottovoceError as error:
-        return {"hub": None, "label": None, "consent": False} | asdict(Contact(link_error=str(error)))
+        unknown = {"hub": None, "label": None, "consent": False, "trends_consent": False}
+        return unknown | asdict(Contact(link_error=str(error)))
     if enrolment is None:
         return None
-    facts = {"hub": f"{enrolment.host}:{enrolment.port}", "label": enrolment.label}
-    return facts | {"consent": enrolment.consent} | asdict(read_contact(state))
+    (consent, fault), contact = read_consent(state, enrolment), read_contact(state)
+    return {
+        "hub": address(enrolment.host, enrolment.port),
+        "label": enrolment.label,
+        "consent": consent.flags_since is not None,
+        "trends_consent": consent.trends_since is not None,
+        **asdict(contact),
+        "consent_error": fault or contact.consent_error,
+    }

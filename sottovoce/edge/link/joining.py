@@ -1,4 +1,4 @@
-"""Enrols a device, renews its certificate, and leaves the hub. Its keys are made here and never sent."""
+"""Enrolling, a change of consent, renewal and leaving. A device's keys are made here and never sent."""
 
 import dataclasses
 import hashlib
@@ -9,14 +9,24 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
+from sottovoce.edge.clock import plausible
 from sottovoce.edge.link.connection import Connection, HubError, check_clock, connect
-from sottovoce.edge.link.enrolment import ENROLMENT, Contact, Enrolment, describe, read_enrolment
-from sottovoce.edge.records import link_folder, locked
+from sottovoce.edge.link.enrolment import (
+    CONSENT,
+    ENROLMENT,
+    Contact,
+    Enrolment,
+    describe,
+    read_consent,
+    read_enrolment,
+)
+from sottovoce.edge.records import link_folder, locked, write_or_empty, write_record
 from sottovoce.errors import SottovoceError
 from sottovoce.files import write_atomically
 from sottovoce.pki.certificates import new_key, signing_request, validity
 from sottovoce.pki.invitations import Invitation
 from sottovoce.protocol.device_calls import Call
+from sottovoce.protocol.devices import Consent, to_bytes
 
 _RENEWAL_SECONDS = 30 * 86_400
 
@@ -28,7 +38,7 @@ def join(state: Path, invitation: Invitation, *, consent: bool, replace: bool = 
         if earlier.consent != consent:
             raise SottovoceError(
                 f"{state}: was enrolled {'with' if earlier.consent else 'without'} --consent by this "
-                "invitation. To change that, have the hub revoke and invite it again, and add --replace."
+                "invitation. To change that, run `sottovoce edge consent`."
             )
         return earlier
     if not replace and describe(state):
@@ -65,9 +75,45 @@ def join(state: Path, invitation: Invitation, *, consent: bool, replace: bool = 
         raise HubError("The hub sent another signing root than the invitation names. Tell its operator.")
     with locked(state):
         enrolment.save(state)
-        pending.unlink(missing_ok=True)
+        for outdated in (pending, link_folder(state) / CONSENT):
+            outdated.unlink(missing_ok=True)
     Contact(last_contact=time.time()).save(state)
     return enrolment
+
+
+def change_consent(state: Path, *, flags: bool | None = None, trends: bool | None = None) -> list[str]:
+    """Give or withdraw either consent, and tell the hub. ``None`` leaves one as it is. Return any warnings.
+
+    A withdrawal needs no hub, no clock and no room on the card. Consent never reaches back in time.
+    """
+    if (enrolment := read_enrolment(state)) is None:
+        raise SottovoceError(f"{state}: is not enrolled with a hub, so it shares nothing. Check --state.")
+    if (flags or trends) and not plausible(time.time()):
+        raise SottovoceError(
+            "The clock is not set, so a consent cannot be dated. Set it, and run this again."
+        )
+
+    def since(wanted: bool | None, held: float | None) -> float | None:
+        return held if wanted is None else (held or time.time()) if wanted else None
+
+    old, warnings = read_consent(state, enrolment)[0], []
+    new = Consent(since(flags, old.flags_since), since(trends, old.trends_since))
+    path, fields = link_folder(state) / CONSENT, {"device": enrolment.device, **dataclasses.asdict(new)}
+    if flags is not False and trends is not False:
+        write_record(path, fields)
+    elif not write_or_empty(path, fields):
+        new = Consent()
+        warnings.append(
+            "The card is full, so both consents were withdrawn. Free some space to give one again."
+        )
+    try:
+        with connect(enrolment) as hub:
+            hub.ask(Call.CONSENT, to_bytes(new))
+    except HubError as error:
+        warnings.append(
+            f"The change holds on this device, and the loop will tell the hub when it can. {error}"
+        )
+    return warnings
 
 
 def renew_if_due(state: Path, enrolment: Enrolment, hub: Connection) -> None:

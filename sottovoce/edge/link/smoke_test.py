@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from sottovoce.errors import SottovoceError
+from sottovoce.protocol.devices import require_agitation
 
 _SECONDS = 120
 
@@ -25,7 +26,7 @@ def _try(bundle: Path) -> int:
 
     try:
         with bundle.open("rb") as file:
-            read_bundle(file, "The file")
+            require_agitation(read_bundle(file, "The file").scorer.settings.task_list, "The file")
     except SottovoceError as error:
         print(error)
         return 1
