@@ -251,6 +251,10 @@ def _trust(folder: SiteFolder, study: Study) -> str:
     )
 
 
+def _rounded_up(epsilon: float) -> float:
+    return math.ceil(epsilon * 100) / 100 if math.isfinite(epsilon) else epsilon
+
+
 def _cost(folder: SiteFolder, study: Study) -> str:
     privacy, policy = study.privacy, folder.policy()
     if math.isinf(privacy.epsilon) or study.seed is not None:
@@ -260,7 +264,7 @@ def _cost(folder: SiteFolder, study: Study) -> str:
     parts = [f"Epsilon {privacy.epsilon:g} at delta {privacy.delta:g}."]
     totals = {"lifetime total": (Counter(spent), after, policy.lifetime_epsilon)}
     if privacy.shares_noise:
-        alone = math.ceil(epsilon_spent(charges_of(study), Group.TRAINING, privacy.delta) * 100) / 100
+        alone = _rounded_up(epsilon_spent(charges_of(study), Group.TRAINING, privacy.delta))
         parts = [
             f"Trusted epsilon {privacy.epsilon:g} and no-trust epsilon {alone:g}, at delta {privacy.delta:g}."
         ]
@@ -271,7 +275,7 @@ def _cost(folder: SiteFolder, study: Study) -> str:
         }
     for group in Group if privacy.private_evaluation else [Group.TRAINING]:
         for name, (*tallies, cap) in totals.items():
-            now, then = (epsilon_spent(tally, group, policy.delta) for tally in tallies)
+            now, then = (_rounded_up(epsilon_spent(tally, group, policy.delta)) for tally in tallies)
             parts.append(
                 f"The {group.replace('_', '-')} participants' {name} goes from {now:.2f} to {then:.2f}, "
                 f"of a cap of {cap:g}."
