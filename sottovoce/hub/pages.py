@@ -95,6 +95,12 @@ class Page:
     admin: bool = False
 
 
+def compile_templates() -> None:
+    """Do now what the first visitor to each page would otherwise wait for."""
+    for name in _TEMPLATES.list_templates():
+        _TEMPLATES.get_template(name)
+
+
 def render(template: str, status: int = 200, **facts: Any) -> Response:
     """Render a page."""
     return HTMLResponse(_TEMPLATES.get_template(template).render({"login": None} | facts), status, HEADERS)

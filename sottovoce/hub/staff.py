@@ -22,7 +22,7 @@ from starlette.routing import Route
 from sottovoce.errors import SottovoceError
 from sottovoce.hub import accounts, admin_pages, ward_pages
 from sottovoce.hub.names import InputError, folded
-from sottovoce.hub.pages import NotFoundError, Page, Visit, redirect, render
+from sottovoce.hub.pages import NotFoundError, Page, Visit, compile_templates, redirect, render
 from sottovoce.hub.store import Hub, open_hub
 from sottovoce.web import Throttle
 
@@ -44,6 +44,7 @@ _HTTP_FAULTS = {
 
 def staff_app(folder: Path, log: Callable[[str], None]) -> Starlette:
     """Return the web application of the hub in a folder."""
+    compile_templates()
     sessions = _Sessions()
 
     def route(method: str, path: str, handle: Handler) -> Route:

@@ -71,7 +71,7 @@ def test_the_demo_can_leave_a_populated_hub_running_until_it_is_interrupted(tmp_
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as demo:
         try:
             said = "".join(itertools.takewhile(lambda line: "Ctrl-C" not in line, demo.stdout))
-            url, password = re.search(r"Open (\S+).*password is (\S+)", said, re.DOTALL).groups()
+            url, password = re.search(r"Open (https\S+).*password is (\S+)", said, re.DOTALL).groups()
             with browser_page(ignore_https_errors=True) as seen:
                 sign_in(seen.page, url, "admin", password)
                 assert "All devices (27)" in seen.page.inner_text("#devices")
