@@ -9,6 +9,7 @@ import typer.core
 
 from sottovoce import __version__
 from sottovoce.cli import (
+    adapt,
     bench,
     compare,
     data,
@@ -38,7 +39,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    *(simulate.simulate, score.score, embed.embed, evaluate.evaluate, compare.compare),
+    *(simulate.simulate, score.score, embed.embed, evaluate.evaluate, compare.compare, adapt.adapt),
     *(data.check, data.synth, data.transcribe, pretrain.pretrain),
     *(privacy.plan, privacy.audit, bench.bench),
 ):

@@ -32,7 +32,12 @@ def choose_folder(out: Path | None, *, overwrite: bool, default: str = "run") ->
 
 
 def write_run(
-    folder: Path, files: Mapping[str, bytes], *, overwrite: bool, replacing: Collection[str] = _OURS
+    folder: Path,
+    files: Mapping[str, bytes],
+    *,
+    overwrite: bool,
+    replacing: Collection[str] = _OURS,
+    private: Collection[str] = (PREDICTIONS,),
 ) -> Path:
     """Write each file whole, and return the folder: a neighbour, if another run took this one meanwhile.
 
@@ -43,7 +48,7 @@ def write_run(
     try:
         for name, data in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(folder / name, data, private=name == PREDICTIONS)
+            write_atomically(folder / name, data, private=name in private)
         for path in [path for pattern in replacing for path in folder.glob(pattern)]:
             if path.relative_to(folder).as_posix() not in files:
                 path.unlink()

@@ -1,0 +1,74 @@
+"""``adapt`` learns what one site's labels add, and its model says that it must stay there."""
+
+import stat
+
+import numpy as np
+import pytest
+from sklearn.metrics import roc_auc_score
+
+from sottovoce.api import Scorer
+from sottovoce.corpora.synthetic.cohort import write_small_cohort
+from tests.cli.conftest import rewritten, sottovoce
+
+
+def by_sex(row):
+    """A label of this site's own, of which the federation knows nothing."""
+    return row | {"depression": int(row["sex"] == "female")}
+
+
+@pytest.fixture(scope="module")
+def unseen(tmp_path_factory):
+    return write_small_cohort(tmp_path_factory.mktemp("unseen") / "cohort", people=10, seed=1)
+
+
+@pytest.mark.parametrize("model", ["{}", "{code: shared, head_width: 4, state_width: fp16}"])
+def test_an_adapted_model_learns_the_sites_label_on_other_people(tmp_path, small_manifest, unseen, model):
+    (study := tmp_path / "study.yaml").write_text(
+        f"model: {model}\nstages: [{{rounds: 1, objectives: {{task: 1}}}}]"
+    )
+    flags = "--sites", 1, "--holdout", 0, "--epsilon", "inf", "--seed", 0
+    assert (
+        sottovoce("simulate", study, "--corpus", small_manifest, *flags, "--out", tmp_path / "run").status
+        == 0
+    )
+    site = rewritten(small_manifest, tmp_path / "site.csv", change=by_sex)
+    done = sottovoce("adapt", tmp_path / "run/model.sottovoce", "--corpus", site, "--out", tmp_path / "ours")
+    assert "depression: fitted again" in done.out and "must stay at that site" in done.out, done.err
+    female = np.repeat(np.arange(10) % 2, 4)
+    before, after = (
+        [
+            float(row["depression"])
+            for row in sottovoce("score", tmp_path / name / "model.sottovoce", unseen).rows
+        ]
+        for name in ("run", "ours")
+    )
+    assert roc_auc_score(female, after) > max(0.9, roc_auc_score(female, before) + 0.05)
+    assert np.mean((np.array(after) > 0.5) == female) > 0.75
+
+
+def test_an_adapted_model_is_private_and_a_hub_refuses_it(run, tmp_path, small_manifest):
+    assert (
+        sottovoce(
+            "adapt", run / "model.sottovoce", "--corpus", small_manifest, "--out", tmp_path / "a"
+        ).status
+        == 0
+    )
+    ours, hub = tmp_path / "a/model.sottovoce", ("--hub", tmp_path / "hub")
+    assert Scorer(run / "model.sottovoce").privacy["guarantee"] and not Scorer(ours).privacy["guarantee"]
+    assert stat.S_IMODE(ours.stat().st_mode) == 0o600
+    sottovoce("hub", "init", "--host", "127.0.0.1", "--port", 0, *hub)
+    assert "--allow-no-dp" in sottovoce("hub", "publish", ours, "--allow-simulation", *hub).err
+
+
+def test_it_refuses_labels_that_teach_nothing_and_never_overwrites_its_model(run, tmp_path, small_manifest):
+    same = rewritten(
+        small_manifest, tmp_path / "same.csv", change=lambda row: row | {"agitation": 1, "depression": 0}
+    )
+    assert (
+        "must differ"
+        in sottovoce("adapt", run / "model.sottovoce", "--corpus", same, "--out", tmp_path / "a").err
+    )
+    assert (
+        "would be lost"
+        in sottovoce("adapt", run / "model.sottovoce", "--corpus", same, "--out", run, "--overwrite").err
+    )
