@@ -118,6 +118,8 @@ def _described(found: dict[str, Any]) -> str:
             f"{stage['noise_multiplier']:>9.2f}{stage['weights']:>10,}{stage['noise_to_signal']:>14.2f}"
         )
     lines += [f"\n{curve_text(curve)}" for curve in found["learning_curves"]]
+    if shared and found["learning_curves"]:
+        lines.append(f"Those are trusted epsilons, and no-trust ones are larger. {found['assumption']}")
     lines += ["", f"{'Site':<24}{'people':>8}{'spent':>11}{'this study':>12}{'after':>11}{'room after':>12}"]
     for site in found["sites"]:
         spent, cost, after = (spent_text(site[key]) for key in ("spent", "epsilon", "after"))
@@ -125,7 +127,8 @@ def _described(found: dict[str, Any]) -> str:
         lines.append(f"{site['name']:<24}{site['size']:>8,}{spent:>11}{cost:>12}{after:>11}{room:>12}")
         if shared:
             spent, cost, after = (spent_text(site[f"trusted_{key}"]) for key in ("spent", "epsilon", "after"))
-            lines.append(f"{'  trusted':<32}{spent:>11}{cost:>12}{after:>11}")
+            name = f"  trusted, {site['colluders']} colluding"
+            lines.append(f"{name:<32}{spent:>11}{cost:>12}{after:>11}")
     lines += [
         "",
         "Room is the epsilon of the largest study with local noise that would still fit. Nothing was spent.",

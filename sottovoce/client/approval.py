@@ -13,6 +13,7 @@ from sottovoce.client.connection import Connection
 from sottovoce.client.decisions import Decisions, offered_study
 from sottovoce.client.folder import SiteFolder
 from sottovoce.client.prepare import refuse_if_not_allowed, shortfalls
+from sottovoce.corpora.labels import is_depression
 from sottovoce.errors import SottovoceError
 from sottovoce.files import write_atomically
 from sottovoce.methods import outside
@@ -21,7 +22,7 @@ from sottovoce.methods.objective import OBJECTIVES
 from sottovoce.models.inputs import study_input
 from sottovoce.models.public import public_weights
 from sottovoce.privacy.budget import Group, epsilon_spent, trusted_tally
-from sottovoce.privacy.statement import assumption
+from sottovoce.privacy.statement import assumption, at_several_sites
 from sottovoce.protocol.messages import Purpose
 from sottovoce.protocol.sites import HASH_DIGITS, WEIGHTS, Offer, is_hash, printable, sha256
 from sottovoce.strategies.plan import charges_of, histogram_parts
@@ -181,7 +182,7 @@ def _row(label: str, text: str) -> str:
 def _data(folder: SiteFolder, study: Study) -> str:
     policy, names = folder.policy(), study.objective_names
     mine = study.methods.get("mine", {}).get("source", "attributes") if "mine" in names else None
-    used = ["recordings"]
+    used = [f"recordings of {', '.join(study.recorded_tasks)}" if study.recorded_tasks else "recordings"]
     asked, read = study.data_spec(), policy.data_spec(study)
     used += [f"labels for {' and '.join(map(_label, read.tasks))}"] if read.tasks else []
     used += (
@@ -193,6 +194,7 @@ def _data(folder: SiteFolder, study: Study) -> str:
     used += ["a hash of each id"] if "adversary" in names else []
     used += ["which visit each recording is from"] if "stability" in names else []
     used += ["whatever the plug-in reads"] if set(names) - _OBJECTIVES.keys() else []
+    used += ["phq8, only as 10 or more"] if any(map(is_depression, read.tasks)) else []
     text = f"Of {policy.cohort}'s participants: {'; '.join(used)}. All of it stays on this machine."
     for key in ("tasks", "attributes") if study.tasks or study.attributes else ():
         if unread := [one.column for one in getattr(asked, key) if one not in getattr(read, key)]:
@@ -267,6 +269,7 @@ def _cost(folder: SiteFolder, study: Study) -> str:
         alone = _rounded_up(epsilon_spent(charges_of(study), Group.TRAINING, privacy.delta))
         parts = [
             f"Trusted epsilon {privacy.epsilon:g} and no-trust epsilon {alone:g}, at delta {privacy.delta:g}."
+            + at_several_sites(charges_of(study), privacy.delta, privacy.max_sites_per_participant)
         ]
         before, later = (trusted_tally(tally, policy.colluders) for tally in (spent, after))
         totals = {
@@ -280,4 +283,6 @@ def _cost(folder: SiteFolder, study: Study) -> str:
                 f"The {group.replace('_', '-')} participants' {name} goes from {now:.2f} to {then:.2f}, "
                 f"of a cap of {cap:g}."
             )
+    if privacy.shares_noise and policy.colluders != privacy.colluders:
+        parts.append(f"The totals follow this site's policy. {assumption(policy.colluders)}")
     return " ".join(parts)

@@ -56,10 +56,12 @@ class _DeployedSite:
             raise RefusedError(Refusal.NOT_APPROVED, "Its study is not approved. Run sottovoce site approve.")
         if not decision.approved:
             raise RefusedError(Refusal.OUTSIDE_POLICY, "Its study was declined.")
-        wanted = (decision.offer, self._tasks(offered_study(decision.offer).task_names))
+        study = offered_study(decision.offer)
+        tasks = self._tasks(study.task_names)
+        wanted = (decision.offer, tasks, self._folder.policy().data_spec(study, self._folder.labels()))
         if self._open is None or self._open[0] != wanted:
             self._open = None  # so that two are never in memory
-            self._open = (wanted, self._opened(*wanted))
+            self._open = (wanted, self._opened(decision.offer, tasks))
         return self._open[1]
 
     def _tasks(self, known: Sequence[str]) -> tuple[str, ...]:

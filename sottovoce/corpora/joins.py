@@ -12,7 +12,16 @@ from pathlib import Path
 from sottovoce.corpora.cohort import Cohort, Participant, Recording, Skipped
 from sottovoce.corpora.columns import unused_columns
 from sottovoce.corpora.ids import lenient_id, person_key
-from sottovoce.corpora.labels import age_of, columns_of, counted, settled, sex_of, targets_of, value_of
+from sottovoce.corpora.labels import (
+    age_of,
+    columns_of,
+    counted,
+    misfit,
+    settled,
+    sex_of,
+    targets_of,
+    value_of,
+)
 from sottovoce.corpora.tables import Row, plain, read_table, shown
 from sottovoce.errors import SottovoceError
 from sottovoce.tasks import Attribute, Task
@@ -94,10 +103,9 @@ class _Join:
         if label is not None:
             if differing := [row for row, value in rows or () if value != label]:
                 if session and session in self._by_session:
-                    raise differing[0].error(
-                        f"{task.name} differs from that of {shown(recording.name)}, which was recorded in "
-                        "the same session. Correct one of the two."
-                    )
+                    fault = f"{task.name} differs from that of {shown(recording.name)}, which was recorded in"
+                    misfit(differing[0].error(f"{fault} the same session. Correct one of the two."))
+                    return None
                 self.faults.add("overruled")
             return label
         if rows:
@@ -133,9 +141,8 @@ def with_label_table(cohorts: Sequence[Cohort], path: Path) -> list[Cohort]:
         rows[person_key(person)].append(Answer(row, row.name(*_SESSION_COLUMNS)))
     ids = {person_key(person.id) for cohort in cohorts for person in cohort.participants}
     if not ids & rows.keys():
-        raise SottovoceError(
-            f"{path}: names nobody in the corpus. Check that the ids have kept their leading zeros."
-        )
+        cure = "Check that the ids have kept their leading zeros."
+        misfit(SottovoceError(f"{path}: names nobody in the corpus. {cure}"))
     spare = {lenient_id(key): answers[0].row for key, answers in rows.items() if key not in ids}
     spec = cohorts[0].spec
     targets = targets_of(spec)

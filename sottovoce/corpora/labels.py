@@ -48,9 +48,9 @@ def columns_of(target: Task | Attribute) -> tuple[str, ...]:
 
 @contextmanager
 def misfits_as_blanks() -> Iterator[list[str]]:
-    """Read a cell that is outside a study's range or classes as blank, and yield the list of such faults.
+    """Read a label that contradicts another, or a study's range or classes, as blank. Yields those faults.
 
-    At a real site the coordinator chooses those, so one person's cell must not decide anything for the rest.
+    At a real site the coordinator chooses what is read, so no one's cell may decide anything for the rest.
     """
     faults: list[str] = []
     token = _MISFITS.set(faults)
@@ -60,14 +60,19 @@ def misfits_as_blanks() -> Iterator[list[str]]:
         _MISFITS.reset(token)
 
 
+def misfit(error: SottovoceError) -> None:
+    """Raise a fault in a label, or only note it inside ``misfits_as_blanks``. The caller leaves a blank."""
+    if (faults := _MISFITS.get()) is None:
+        raise error
+    faults.append(str(error))
+
+
 def value_of(row: Row, target: Task | Attribute) -> float | None:
     """Return 0 or 1, a score on the task's range, or the index of a class; ``None`` for a blank."""
     try:
-        return _value_of(row, target)
+        return _value_of(row if _MISFITS.get() is None else row.alone(), target)
     except SottovoceError as error:
-        if (faults := _MISFITS.get()) is None:
-            raise
-        faults.append(str(error))
+        misfit(error)
         return None
 
 

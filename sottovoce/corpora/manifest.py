@@ -5,7 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sottovoce.audio.channels import parse_channel
@@ -22,6 +22,7 @@ from sottovoce.corpora.labels import (
     counted,
     depressed,
     is_depression,
+    misfit,
     sex_of,
     targets_of,
     value_of,
@@ -29,7 +30,7 @@ from sottovoce.corpora.labels import (
 from sottovoce.corpora.tables import Row, Table, read_table, same_text, shown
 from sottovoce.errors import SottovoceError, UnusableAudioError
 from sottovoce.progress import SILENT, Progress
-from sottovoce.tasks import DEPRESSION, DataSpec
+from sottovoce.tasks import DEPRESSION, DataSpec, Task
 
 _AUDIO_COLUMNS = ("path", "start", "end", "channel")
 _OTHER_COLUMNS = ("participant", "site", "session", "task", "sex", "age", "transcript")
@@ -216,10 +217,16 @@ def _without_repeats(entries: list[_Entry], spec: DataSpec) -> tuple[list[_Entry
             continue
         if first.person != entry.person:
             raise _conflict(first.row, entry.row, "the same audio belongs to two participants")
-        if any(first.recording.label(task.name) != entry.recording.label(task.name) for task in spec.tasks):
-            raise _conflict(first.row, entry.row, "the same audio has two different labels")
+        for task in spec.tasks:
+            if first.recording.label(task.name) != entry.recording.label(task.name):
+                misfit(_conflict(first.row, entry.row, "the same audio has two different labels"))
+                first = kept[entry.recording.source] = _without(task, first)
         skipped.append(Skipped(entry.row.place, f"it repeats line {first.row.line}. Remove one of the two."))
     return list(kept.values()), skipped
+
+
+def _without(task: Task, entry: _Entry) -> _Entry:
+    return replace(entry, recording=entry.recording.with_labels({task.name: None}))
 
 
 def _conflict(first: Row, second: Row, fault: str) -> SottovoceError:
@@ -236,9 +243,9 @@ def _participant(entries: list[_Entry], rows: list[Row], spec: DataSpec) -> Part
         if (session := entry.row.text("session")) and entry.recording.depression is not None:
             first = visits.setdefault(session, entry)
             if first.recording.depression != entry.recording.depression:
-                raise _conflict(
-                    first.row, entry.row, "one participant has two depression labels in one session"
-                )
+                fault = "one participant has two depression labels in one session"
+                misfit(_conflict(first.row, entry.row, fault))
+                entries = [_without(DEPRESSION, one) for one in entries]
     return Participant(
         id=entries[0].person,
         recordings=tuple(entry.recording for entry in entries),

@@ -43,7 +43,7 @@ def with_chosen_tasks(cohort: Cohort, path: Path) -> Cohort:
     chosen, tasks = cohort.spec.recorded_tasks, _named_tasks([cohort])
     if not chosen:
         return cohort
-    if not tasks:
+    if not tasks and "task" not in map(column_key, cohort.columns):  # the header decides, and no one's row
         return cohort.warned(f"The {cohort.name} corpus names no recorded tasks, so all of it is used.")
     kept = {task for task in tasks if any(_covers(name, task) for name in chosen)}
     if not kept:

@@ -9,7 +9,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import lru_cache
 from itertools import chain, islice
@@ -90,6 +90,10 @@ class Row:
     def place(self) -> str:
         """The file and line, for messages."""
         return f"{self._sheet.path}, line {self.line}" if self.line else str(self._sheet.path)
+
+    def alone(self) -> "Row":
+        """Return this row without the decimal mark that the other rows show."""
+        return replace(self, _sheet=replace(self._sheet, decimal_mark=None))
 
     def error(self, message: str) -> SottovoceError:
         """Make an error that starts with this row's file and line."""

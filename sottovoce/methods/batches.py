@@ -76,5 +76,8 @@ def drawn(person: PersonWindows, learner: Learner, stage: Stage, key: bytes) -> 
 def stacked(rows: Sequence[Sample | None]) -> Tensors:
     """Return a batch. An empty row is padded with zeros, and marked so that the step discards it."""
     padding = {name: np.zeros_like(values) for name, values in next(filter(None, rows)).items()}
-    batch = {name: torch.from_numpy(np.stack([(row or padding)[name] for row in rows])) for name in padding}
+    batch = {  # in one memory layout, since strides choose the kernel and a neighbour must not
+        name: torch.from_numpy(np.stack([(row or padding)[name] for row in rows])).contiguous()
+        for name in padding
+    }
     return batch if all(rows) else batch | {PRESENT: torch.tensor(list(map(bool, rows)))}

@@ -190,6 +190,7 @@ def _site(study: Study, account: _Account) -> dict[str, Any]:
         "share_after": finite(max(meter.share(after, group, policy.cap) for group in Group)),
         "room_after": finite(meter.room(after, Group.TRAINING, policy.cap)),
         **trusted,
+        **({"colluders": policy.colluders} if trusted else {}),
         "refusals": refusals,
     }
 

@@ -118,6 +118,17 @@ def assumption(colluders: int) -> str:
     return f"The trusted epsilon assumes that at most {sites} with the coordinator."
 
 
+def at_several_sites(charges: Tally, delta: float, attended: int) -> str:
+    """Return the sentence that must follow one site's two epsilons, if a person may attend several."""
+    if attended == 1:
+        return ""
+    trusted, alone = (
+        math.ceil(worst_epsilon([charges] * attended, delta, attended, trusted=trust) * 100) / 100
+        for trust in (True, False)
+    )
+    return f" Someone at {attended} sites has trusted epsilon {trusted:g} and no-trust epsilon {alone:g}."
+
+
 def worst_epsilon(sites: Sequence[Tally], delta: float, attended: int, *, trusted: bool = False) -> float:
     """Return a bound for someone at this many of the sites, who at each is either trained on or held out.
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sottovoce.privacy.budget import Group, Tally, epsilon_spent, trusted_tally
-from sottovoce.privacy.statement import assumption
+from sottovoce.privacy.statement import assumption, at_several_sites
 from sottovoce.progress import Progress
 from sottovoce.protocol.messages import RoundRequest
 from sottovoce.server.checkpoints import Checkpoint
@@ -29,7 +29,8 @@ def planned_cost(study: Study) -> dict[str, Any]:
     if not (privacy.shares_noise and math.isfinite(privacy.epsilon) and study.seed is None):
         return {}
     epsilon = epsilon_spent(charges_of(study), Group.TRAINING, privacy.delta)
-    return {"no_trust_epsilon": epsilon, "assumption": assumption(privacy.colluders)}
+    several = at_several_sites(charges_of(study), privacy.delta, privacy.max_sites_per_participant)
+    return {"no_trust_epsilon": epsilon, "assumption": assumption(privacy.colluders) + several}
 
 
 class StudyProgress(Progress):

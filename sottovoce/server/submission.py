@@ -7,6 +7,7 @@ from sottovoce.errors import SottovoceError
 from sottovoce.files import write_atomically
 from sottovoce.methods.build import build_learners, resolve_study
 from sottovoce.methods.outside import pinned
+from sottovoce.models.earlier import earlier_model
 from sottovoce.models.inputs import with_projection
 from sottovoce.models.public import public_weights
 from sottovoce.protocol.sites import MAX_MESSAGE_BYTES, Offer, is_hash
@@ -34,6 +35,11 @@ def for_federation(folder: CoordinatorFolder, study: Study, invited: int) -> Stu
 
 def submit(folder: CoordinatorFolder, study: Study, rules: Rules) -> Offer:
     """Queue a resolved study, with a copy of any weights file, or let one that stopped go on."""
+    if (earlier := earlier_model(study)) and "adapted_from" in earlier.about:
+        raise SottovoceError(
+            f"{study.model.weights}: was adapted to one site's people without noise, and every site would "
+            "get a copy. Set model.weights to the federated model that it was adapted from."
+        )
     study = with_projection(study, folder.weights)
     if not StudyQueue(folder).job(study.digest()):  # one that the first release queued goes on with no hashes
         study = pinned(study)

@@ -129,7 +129,7 @@ class Stage(Section):
     rounds: Whole = Field(default=40, ge=1, le=100_000)
     sample_rate: Number = Field(default=1.0, ge=0.01, le=1)
     windows_per_person: Whole = Field(default=64, ge=2, le=512)
-    clip_norm: Number = Field(default=0.15, gt=0, le=1e3)
+    clip_norm: Number = Field(default=0.15, ge=1e-6, le=1e3)  # far below, a gradient's norm underflows to 0
     optimizer: Literal["sgd", "adam"] = "sgd"
     learning_rate: Number = Field(default=0.3, ge=0, le=1e3)
     noise_drift: Number = Field(default=0.07, gt=0, le=1e6)

@@ -46,7 +46,7 @@ def test_an_adapted_model_learns_the_sites_label_on_other_people(tmp_path, small
     assert np.mean((np.array(after) > 0.5) == female) > 0.75
 
 
-def test_an_adapted_model_is_private_and_a_hub_refuses_it(run, tmp_path, small_manifest):
+def test_an_adapted_model_is_private_and_is_not_sent_on(run, tmp_path, small_manifest):
     assert (
         sottovoce(
             "adapt", run / "model.sottovoce", "--corpus", small_manifest, "--out", tmp_path / "a"
@@ -58,6 +58,11 @@ def test_an_adapted_model_is_private_and_a_hub_refuses_it(run, tmp_path, small_m
     assert stat.S_IMODE(ours.stat().st_mode) == 0o600
     sottovoce("hub", "init", "--host", "127.0.0.1", "--port", 0, *hub)
     assert "--allow-no-dp" in sottovoce("hub", "publish", ours, "--allow-simulation", *hub).err
+    (study := tmp_path / "next.yaml").write_text(f"model: {{weights: {ours}}}")
+    server = "--server", tmp_path / "server"
+    sottovoce("server", "init", "--host", "127.0.0.1", "--port", 0, *server)
+    sottovoce("server", "invite", "north", *server)
+    assert "every site would get a copy" in sottovoce("server", "submit", study, *server).err
 
 
 def test_it_refuses_labels_that_teach_nothing_and_never_overwrites_its_model(run, tmp_path, small_manifest):

@@ -177,10 +177,14 @@ def test_a_secure_study_is_described_with_both_epsilons_both_caps_and_the_assump
         "trusted total goes from 0.00 to 3.00, of a cap of 8.",
         "no-trust total goes from 0.00 to 7.67, of a cap of 25.",
         "at most 2 other sites collude with the coordinator",
+        "totals follow this site's policy. The trusted epsilon assumes that at most 1 other site colludes",
+        "phq8, only as 10 or more",
         "Pinned here: north, south.",
         "Its tables suit the study.",
     ):
         assert fact in text
+    twice = offer_of(privacy={"aggregation": "secure", "largest_roster": 7, "max_sites_per_participant": 2})
+    assert "Someone at 2 sites has trusted epsilon 6.7" in " ".join(described(site, twice).split())
 
 
 def test_a_secure_study_keeps_its_roster_and_hash_when_it_is_submitted_again(idle):

@@ -1,5 +1,6 @@
 """A coordinator can send weights so large that a last bit decides a whole gradient."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -128,3 +129,10 @@ def test_padding_adds_nothing(small_cohort):
         site = gradients.Gradients(study, TASKS, card, speakers, cache, shared_batches=shared)
         sums.append(site.clipped_sum(study.stage_runs()[0], 0, nudged_weights(study), range(12), b""))
     assert site._lanes == [4] and (sums[0] - sums[1]).norm() < 1e-3 * sums[0].norm()
+
+
+def test_a_batch_has_one_memory_layout_whoever_is_in_it():
+    plain = {"steps": np.ones((2, 3, 4), np.float32)}
+    transposed = {"steps": np.ones((2, 4, 3), np.float32).transpose(0, 2, 1)}
+    layouts = {batches.stacked([transposed, other])["steps"].stride() for other in (plain, transposed, None)}
+    assert layouts == {(24, 12, 4, 1)}

@@ -108,3 +108,36 @@ def test_the_operator_can_learn_it_before_approving(tmp_path, small_manifest):
         new_folder(tmp_path, "b", tasks=["vhi"], minimum_cohort=13), study, small_manifest
     )
     assert "no recording has that label" in lacking and "There are 12" in few
+
+
+WIDE = {"tasks": {"vhi": {"kind": "score", "range": [0, 2000]}}}
+DEPRESSION = {"tasks": {"depression": {"kind": "binary", "per": "person"}}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "header", "others", "added", "table"),
+    [
+        (WIDE | {"recorded_tasks": ["reading"]}, "vhi;task", "1;", ["x.wav;x;1;reading"], None),
+        (WIDE, "vhi", "1", ["x.wav;x;1"], "participant,vhi\nx,1"),
+        (WIDE, "vhi;bmi", "1,250;", ["x.wav;x;;22.5"], None),
+        (WIDE, "vhi;session", "1;1", ["x.wav;x;3;1", ";x;4;1"], None),
+        (WIDE, "vhi", "1", ["x.wav;x;3", "x.wav;x;4"], None),
+        (DEPRESSION, "depression;session", "1;1", ["x.wav;x;0;1", "y.wav;x;1;1"], None),
+    ],
+    ids=["recorded task", "table of labels", "decimal mark", "visit", "repeated audio", "session"],
+)
+def test_one_persons_rows_change_nothing_that_is_read_of_the_others(
+    tmp_path, settings, header, others, added, table
+):
+    study, path = quick_study(**settings), tmp_path / "manifest.csv"
+    rules = {"labels": str(tmp_path / "labels.csv")} if table else {}
+    (tmp_path / "labels.csv").write_text(table or "")
+    folder = new_folder(tmp_path / "site", tasks=["vhi", "depression"], **rules)
+    rows = [f"path;participant;{header}", *(f"{n}.wav;p{n};{others}" for n in range(5))]
+
+    def read(lines):
+        path.write_text("\n".join(lines))
+        return [person for person in read_for(folder, study, path, SILENT).participants if person.id != "x"]
+
+    assert read(rows + added) == read(rows)
+    assert len(read(rows)) == (0 if "recorded_tasks" in settings else 5)

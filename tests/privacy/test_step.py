@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from sottovoce.privacy.randomness import Randomness, SeededRandomness
 from sottovoce.privacy.step import Mechanism, clipped_sum
+from sottovoce.study.schema import Stage
 
 WEIGHTS = {"a": torch.ones(2), "b": torch.ones(())}
 
@@ -73,3 +74,18 @@ def test_only_a_seed_makes_the_noise_repeat():
     assert (
         drawn(SeededRandomness(1, "a")) == drawn(SeededRandomness(1, "a")) != drawn(SeededRandomness(1, "b"))
     )
+
+
+@pytest.mark.parametrize("scale", [1e-300, 1e-170, 1e-150, 1e-3, 1.0])
+def test_the_bound_holds_at_the_least_clip_norm_that_a_study_may_ask_for(scale):
+    with pytest.raises(ValueError, match="clip_norm"):
+        Stage(clip_norm=1e-176)
+    clip_norm, scales = Stage(clip_norm=1e-6).clip_norm, dict.fromkeys(WEIGHTS, scale)
+    total = clipped_sum(
+        lambda w, data: w["b"].sum() * data["row"],
+        WEIGHTS,
+        [{"row": torch.tensor([1e6])}],
+        clip_norm=clip_norm,
+        scales=scales,
+    )
+    assert 0 < total.abs().max() <= clip_norm * (1 + 1e-12)
