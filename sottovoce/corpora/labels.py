@@ -10,7 +10,7 @@ from typing import TypeVar
 from sottovoce.corpora.cohort import Recording, Sex, Skipped
 from sottovoce.corpora.tables import Row, printable, row_of
 from sottovoce.errors import SottovoceError
-from sottovoce.tasks import BUILT_IN, DEPRESSION, Attribute, Binary, DataSpec, Score, Task
+from sottovoce.tasks import BUILT_IN, DEPRESSION, Attribute, Binary, Classes, DataSpec, Score, Task
 
 T = TypeVar("T")
 
@@ -85,6 +85,7 @@ def _value_of(row: Row, target: Task | Attribute) -> float | None:
         if top_coded := _TOP_CODED.fullmatch(answer or ""):
             row = row_of(row.place, {column: top_coded[1]})
         return None if answer == DECLINED else row.number(column, *target.range)
+    assert isinstance(target, Classes | Attribute)
     if (text := row.text(column)) is None:
         return None
     for form in ("NFD", "NFC"):  # a study, like a table, may have been typed on a Mac
