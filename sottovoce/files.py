@@ -1,6 +1,7 @@
 """Atomic writes, and text as people's editors save it."""
 
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,6 +12,7 @@ from sottovoce.errors import SottovoceError
 
 PARTIAL_SUFFIX = ".partial"
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+_FORMULA = re.compile(r'[\t\r\n]|[\s"]*[=+@-]')
 
 
 @contextmanager
@@ -72,6 +74,8 @@ def read_text(path: Path, *, max_bytes: int) -> str:
 
 
 def csv_text(text: str) -> str:
-    """Return users' text as a CSV cell that a spreadsheet will not run as a formula. Not for numbers."""
-    is_formula = text.startswith(("\t", "\r", "\n")) or text.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{text}" if is_formula else text
+    """Return users' text as a CSV cell that a spreadsheet will not run as a formula. Not for numbers.
+
+    In many countries a spreadsheet splits lines at semicolons, so each of those may begin a cell too.
+    """
+    return ";".join(f"'{part}" if _FORMULA.match(part) else part for part in text.split(";"))

@@ -115,7 +115,8 @@ def find_voice(tracks: Sequence[Levels], has_speech: Callable[[int], bool], note
     if _differ(decibels[speaking]):
         raise UnusableAudioError(
             f"its channels hold different voices (channels {', '.join(str(n + 1) for n in live)}). "
-            "Name the participant's with --channel or a manifest's channel column: left, right or a number."
+            "Save the participant's channel alone and give that. A manifest's channel column, or --channel "
+            "in score and embed, can name it instead: left, right or a number."
         )
     track = places[live[0]][0]
     empty = np.flatnonzero(

@@ -100,10 +100,10 @@ def withdraw(
     from sottovoce.audio.cache import FeatureCache
     from sottovoce.client import folder as withdrawal
     from sottovoce.client.folder import SiteFolder
-    from sottovoce.corpora.read import read_corpus
 
     site, cache = SiteFolder(folder), FeatureCache()
-    done = withdrawal.withdraw(site, participant, read_corpus(corpus) if corpus else None, cache)
+    cohort = withdrawal.every_recording(corpus) if corpus else None
+    done = withdrawal.withdraw(site, participant, cohort, cache)
     if not corpus:
         typer.echo(
             "Warning: without --corpus the id was not checked. A misspelt one leaves nobody out.", err=True

@@ -8,14 +8,18 @@ from typing import Any
 
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.client.policy import Policy, policy_yaml, read_policy
-from sottovoce.corpora.cohort import Cohort, Participant
+from sottovoce.corpora import bridge2ai
+from sottovoce.corpora.cohort import Cohort, Participant, ReadOptions
 from sottovoce.corpora.ids import id_warnings
+from sottovoce.corpora.read import read_corpus
+from sottovoce.corpora.tree import Tree
 from sottovoce.errors import SottovoceError, UnusableAudioError
 from sottovoce.files import atomic_writer
 from sottovoce.privacy.budget import Filter, Group
 from sottovoce.privacy.high_water_mark import default_marks
 from sottovoce.privacy.ledger import Ledger, create_ledger
 from sottovoce.stored import Format
+from sottovoce.tasks import DataSpec
 
 POLICY, LEDGER, REPORTS = "policy.yaml", "ledger.sqlite", "reports"
 _REPORT = Format(version=1, cure="Put back a copy.")
@@ -129,6 +133,16 @@ class Withdrawn:
     news: bool  # false if they had withdrawn before
     entries: int  # removed from the cache
     whole_cache: bool
+
+
+def every_recording(corpus: Path) -> Cohort:
+    """Read all that any study may have cached: every recorded task, and no label, which may be faulty."""
+    cohort = read_corpus(corpus, spec=DataSpec(tasks=()), needed=())
+    if cohort.layout != "bridge2ai-voice":
+        return cohort
+    # Given any choice of tasks, this layout lists them all and leaves the choosing to its caller.
+    spec = DataSpec(tasks=(), recorded_tasks=("any",))
+    return bridge2ai.read(Tree(corpus), ReadOptions(spec, sites=None, time_corrections=False))
 
 
 def withdraw(folder: SiteFolder, participant: str, cohort: Cohort | None, cache: FeatureCache) -> Withdrawn:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sottovoce.evaluation.formatting import figure_of
+from sottovoce.files import csv_text
 
 _Data = Mapping[str, Any]
 _COLUMNS = ("section", "task", "predictor", "group", "round", "metric", "value", "low", "high")
@@ -36,10 +37,7 @@ def spreadsheet(rows: Iterable[Sequence[object]], encoding: str = "utf-8") -> by
 
 
 def _as_text(cell: str) -> str:
-    parts = " ".join(cell.replace("\t", "\n").splitlines()).split(";")
-    return ";".join(
-        f"'{part}" if part.lstrip().lstrip('" ').startswith(tuple("=+-@")) else part for part in parts
-    )
+    return csv_text(" ".join(cell.replace("\t", "\n").splitlines()))
 
 
 def metrics_jsonl(report: _Data) -> bytes:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
+from sottovoce.files import csv_text
 from sottovoce.hub import audit, flags
 from sottovoce.hub.repository import Repository
 from sottovoce.hub.store import Hub
@@ -69,14 +70,10 @@ def _csv(columns: tuple[str, ...], rows: Iterable[dict[str, Any]]) -> Iterator[b
     yield f"\ufeff{','.join(columns)}\r\n".encode()
     writer = csv.writer(line := io.StringIO())
     for row in rows:
-        writer.writerow([_inert(row[column]) for column in columns])
+        cells = (row[column] for column in columns)
+        writer.writerow([csv_text(cell) if isinstance(cell, str) else cell for cell in cells])
         yield line.getvalue().encode()
         line.truncate(line.seek(0))
-
-
-def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@")) else value
 
 
 def _fhir(rows: Iterable[dict[str, Any]]) -> Iterator[bytes]:

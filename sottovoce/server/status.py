@@ -14,6 +14,7 @@ from sottovoce.server.folder import CoordinatorFolder
 from sottovoce.server.presence import Presence
 from sottovoce.server.roster import Member, Roster
 from sottovoce.server.study_queue import Job, State, StudyQueue
+from sottovoce.study.faults import SettingError, validated
 from sottovoce.study.schema import Study
 from sottovoce.supervision import running, service_fault
 
@@ -22,7 +23,7 @@ _SILENT_SECONDS = 45  # a site that is up calls at least every 25 s
 
 
 def status_of(folder: CoordinatorFolder) -> dict[str, Any]:
-    """Return JSON data. An epsilon is ``None`` where there is no guarantee."""
+    """Return JSON data. An epsilon is ``None`` where there is no guarantee, or the study is unreadable."""
     service = running(folder.run)
     sites = [_site(member, Presence(folder.run), service is not None) for member in Roster(folder).members()]
     states = {site["name"]: site["state"] for site in sites}
@@ -50,10 +51,7 @@ def status_text(status: dict[str, Any]) -> str:
         "Studies:" if status["studies"] else "No study yet. Run sottovoce server submit STUDY.",
     ]
     for study in status["studies"]:
-        lines.append(
-            f"  {study['name']} ({study['hash']}): {study['state']}, {study['rounds_done']:,} of "
-            f"{study['rounds']:,} rounds; {_budget(study)}"
-        )
+        lines.append(f"  {study['name']} ({study['hash']}): {study['state']}, {_summary(study)}")
         lines += [f"    {_message(study)}"] if study["message"] else []
         lines += [f"    {s['name']:<30} in {s['rounds']:,} rounds; {s['standing']}" for s in study["sites"]]
     return "\n".join(printable(line, limit=5000) for line in lines)
@@ -61,7 +59,7 @@ def status_text(status: dict[str, Any]) -> str:
 
 def status_page(status: dict[str, Any]) -> str:
     """Return a page that reloads itself and runs no script."""
-    return _template().render(budget=_budget, message=_message, **status)
+    return _template().render(summary=_summary, message=_message, **status)
 
 
 @cache
@@ -83,14 +81,7 @@ def _site(member: Member, presence: Presence, up: bool) -> dict[str, Any]:
 def _study(job: Job, states: dict[str, str]) -> dict[str, Any]:
     """A study that waits asks nobody, so what a site last said to it may no longer hold."""
     waits = job.state not in (State.RUNNING, State.FINISHED)
-    study, progress = Study.model_validate(json.loads(job.offer.settings)), job.progress
-    private = math.isfinite(study.privacy.epsilon) and study.seed is None
-    shared = private and study.privacy.shares_noise
-    trusted = {
-        "trusted_epsilon": study.privacy.epsilon,
-        "trusted_epsilon_spent": progress.get("trusted_epsilon_spent", 0.0),
-        "assumption": progress.get("assumption"),
-    }
+    progress = job.progress
     return {
         "name": job.name,
         "hash": job.hash,
@@ -99,11 +90,8 @@ def _study(job: Job, states: dict[str, str]) -> dict[str, Any]:
         "folder": str(job.folder),
         "synthetic": job.rules.synthetic,
         "quorum": job.rules.quorum,
-        "rounds": sum(stage_run.stage.rounds for stage_run in study.stage_runs()),
         "rounds_done": progress.get("rounds_done", 0),
-        "epsilon": progress["no_trust_epsilon"] if shared else study.privacy.epsilon if private else None,
-        "epsilon_spent": progress.get("epsilon_spent", 0.0) if private else None,
-        **(trusted if shared else {}),
+        **_plan(job),
         "sites": [
             {
                 "name": name,
@@ -113,6 +101,34 @@ def _study(job: Job, states: dict[str, str]) -> dict[str, Any]:
             for name, standing in sorted(progress.get("standings", {}).items())
         ],
     }
+
+
+def _plan(job: Job) -> dict[str, Any]:
+    """The rounds and the budget. Neither is known of a study that another version queued with more keys."""
+    try:
+        study, progress = validated(Study, json.loads(job.offer.settings)), job.progress
+    except SettingError as error:
+        fault = f"this version cannot read its settings: {error} Upgrade Sottovoce"
+        return {"rounds": None, "epsilon": None, "epsilon_spent": None, "unreadable": fault}
+    private = math.isfinite(study.privacy.epsilon) and study.seed is None
+    shared = private and study.privacy.shares_noise
+    trusted = {
+        "trusted_epsilon": study.privacy.epsilon,
+        "trusted_epsilon_spent": progress.get("trusted_epsilon_spent", 0.0),
+        "assumption": progress.get("assumption"),
+    }
+    return {
+        "rounds": sum(stage_run.stage.rounds for stage_run in study.stage_runs()),
+        "epsilon": progress["no_trust_epsilon"] if shared else study.privacy.epsilon if private else None,
+        "epsilon_spent": progress.get("epsilon_spent", 0.0) if private else None,
+        **(trusted if shared else {}),
+    }
+
+
+def _summary(study: dict[str, Any]) -> str:
+    if "unreadable" in study:
+        return f"{study['rounds_done']:,} rounds done; {study['unreadable']}"
+    return f"{study['rounds_done']:,} of {study['rounds']:,} rounds; {_budget(study)}"
 
 
 def _message(study: dict[str, Any]) -> str:

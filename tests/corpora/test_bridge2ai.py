@@ -184,6 +184,12 @@ def test_a_bad_row_costs_only_itself(tmp_path):
     assert features.frames.shape == (20, 64)
 
 
+def test_a_spectrogram_past_the_longest_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(spectrograms, "_LONGEST_SECONDS", 0.3)  # a real hour holds 36 million numbers
+    with pytest.raises(UnusableAudioError, match="outside the limits"):
+        extract(SpectrogramRow(stored(tmp_path / "spectrogram.parquet", [SMALL.tolist()]), 0), DEFAULT)
+
+
 def test_a_damaged_row_group_costs_only_its_rows_and_a_cut_file_is_refused(tmp_path):
     path = tmp_path / PARQUET
     write_spectrograms(path, [(str(n), "A", "story-recall", SMALL) for n in range(6)], rows_a_group=2)

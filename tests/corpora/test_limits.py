@@ -1,4 +1,4 @@
-"""Each limit on a table, at its real value, in a process whose memory and CPU time are capped."""
+"""Each limit on a table, a YAML file or a bundle, at its real value, under a cap on memory and CPU time."""
 
 import json
 import subprocess
@@ -19,6 +19,7 @@ import json, resource, sys
 from pathlib import Path
 from sottovoce.corpora.read import read_corpus
 from sottovoce.errors import SottovoceError
+from sottovoce.runtime.bundle import load_bundle
 from sottovoce.study.document import read_document
 
 mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
@@ -27,7 +28,8 @@ resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
 results = {}
 for path in Path(sys.argv[1]).iterdir():
     try:
-        found = read_document(path) if path.suffix == ".yaml" else len(read_corpus(path).recordings)
+        reader = {".yaml": read_document, ".sottovoce": load_bundle}.get(path.suffix)
+        found = reader(path) if reader else len(read_corpus(path).recordings)
         results[path.name] = str(found)
     except SottovoceError as error:
         results[path.name] = f"{error} {error.__cause__!r}"
@@ -41,6 +43,8 @@ EXPECTED = {
     "widest.csv": "1",
     "name.csv": "over the limit of 4,096",
     "digits.csv": "Write a number",
+    "late.csv": "to 1",
+    "preamble.csv": "column",
     "styled.xlsx": "1",
     "far.xlsx": "1",
     "merged.xlsx": "1",
@@ -51,6 +55,9 @@ EXPECTED = {
     "bytes.yaml": "limit of 1 MB",
     "deep.yaml": "nested more than 20 deep",
     "aliases.yaml": "20,000 values",
+    "unpacked.sottovoce": "too large for a model",
+    "understated.sottovoce": "Bad CRC-32",
+    "bzip2.sottovoce": "another compression",
 }
 
 
@@ -86,6 +93,20 @@ def write_workbooks(folder):
     write("understated.xlsx", padded=400, understate=True)
 
 
+def write_bundles(folder):
+    def write(name, megabytes, compression=zipfile.ZIP_DEFLATED, stated=None):
+        with zipfile.ZipFile(folder / name, "w", compression, compresslevel=1) as archive:
+            with archive.open("manifest.json", "w") as file:
+                for _ in range(megabytes):
+                    file.write(b" " * 1_000_000)
+            if stated:
+                archive.getinfo("manifest.json").file_size = stated
+
+    write("unpacked.sottovoce", 65)
+    write("understated.sottovoce", 400, stated=1000)  # more than the cap on memory
+    write("bzip2.sottovoce", 1, zipfile.ZIP_BZIP2)
+
+
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     if sys.platform != "linux":
@@ -101,6 +122,8 @@ def results(tmp_path_factory):
         + "1",
         "name.csv": HEADER + "a" * 5_000_000 + ",1",
         "digits.csv": "path,participant,age\na,1," + "1" * 1_000_000 + "x",
+        "late.csv": "path,participant,start\na,1,1000001",
+        "preamble.csv": "a,note\n" * 30 + HEADER + "a,1",
         "bytes.yaml": "#" * 1_000_001,
         "deep.yaml": "a: " + "[" * 900_000,
         "aliases.yaml": "a0: &a0 [x]\n"
@@ -111,6 +134,7 @@ def results(tmp_path_factory):
     with (folder / "bytes.csv").open("wb") as file:
         file.truncate(10 * tables.LARGEST_TABLE_BYTES)
     write_workbooks(folder)
+    write_bundles(folder)
     done = subprocess.run([sys.executable, "-c", READ, folder], capture_output=True, text=True, check=False)
     (folder / "bytes.csv").unlink()
     assert done.returncode == 0, done.stderr

@@ -47,6 +47,17 @@ def test_a_studys_name_forges_no_line(folder, tmp_path):
     assert "line 1: name must be one line" in sottovoce("plan", tmp_path / "study.yaml").err
 
 
+def test_a_study_with_an_unknown_setting_is_listed_beside_the_others_with_no_claim(folder):
+    queue, job = submitted(folder, "ahead")
+    submitted(folder, "plain")
+    settings = json.dumps(json.loads(job.offer.settings) | {"not_yet_invented": 1})
+    queue.update(job, offer=json.dumps(vars(job.offer) | {"settings": settings}))
+    done = sottovoce("server", "status", "--server", folder.path)
+    assert done.status == 0
+    for shown in (done.out, status_page(status_of(folder))):
+        assert "not_yet_invented" in shown and "0 of 40 rounds" in shown and "no DP" not in shown
+
+
 def test_a_paused_study_shows_how_a_site_stands_now(folder):
     Roster(folder).invite("north", hours=1)
     Roster(folder).revoke("north")

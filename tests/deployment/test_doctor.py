@@ -81,6 +81,11 @@ def test_a_fault_is_named_and_stops_a_join_before_the_invitation_is_sent(idle, g
     assert set(paths) <= {"/v1/hello"} and not (idle.root / "clinic" / "joining.key").exists()
 
 
+def test_an_answer_past_the_limit_is_not_parsed(idle, gateway):
+    gateway({"padding": "x" * 2**22})
+    assert failures(idle)
+
+
 def test_a_sound_gateway_passes(idle, gateway):
     gateway()
     assert not failures(idle)

@@ -63,6 +63,7 @@ def test_a_changed_log_is_noticed(log, change, said):
         (["status", "--server", "nowhere"], "is not a coordinator's folder"),
         (["renew", "--host", "https://a.example:1"], "without a scheme or a port"),
         (["invite", " "], "1 to 64 printable"),
+        (["invite", "x" * 65], "1 to 64 printable"),
         (["revoke", "nobody"], "The sites are: none"),
         (["cancel", ""], "no open study"),
         (["submit"], "Run sottovoce server invite"),

@@ -98,6 +98,13 @@ def test_a_bad_input_is_named_before_anything_is_stored(replay, state, tmp_path)
     assert not Folder(state).status.exists()
 
 
+def test_two_voices_in_stereo_get_a_cure_that_needs_no_flag(replay, edge, models, tmp_path):
+    turns = np.stack([np.r_[voice(), SILENCE], np.r_[SILENCE, voice(4)]], axis=1)
+    soundfile.write(path := tmp_path / "both.wav", turns, 16_000)
+    for done in (replay(path), edge("onboard", "--model", models["first"], path)):
+        assert (done.status, "Save the participant's channel alone" in done.err) == (1, True), done.err
+
+
 def test_a_file_that_is_cut_short_ends_with_a_warning_and_keeps_what_was_heard(replay, state, tmp_path):
     soundfile.write(path := tmp_path / "a.flac", np.concatenate(calm(6)), 16_000)
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 4])
@@ -117,6 +124,10 @@ def test_run_says_what_must_come_first(edge, models, recordings, state):
 def test_a_mistyped_folder_does_not_pass_for_a_done_job(command, tmp_path):
     done = sottovoce("edge", *command, "--state", tmp_path / "nowhere")
     assert (done.status, "no such device folder" in done.err) == (1, True)
+
+
+def test_history_is_kept_for_at_most_ten_years(replay, recordings):
+    assert replay(recordings[0], "--keep-days", 3651).status == 2
 
 
 @pytest.mark.parametrize("threshold", ["nan", "-1", "5"])

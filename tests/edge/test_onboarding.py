@@ -1,4 +1,5 @@
 import io
+import itertools
 import shutil
 import sys
 
@@ -7,7 +8,7 @@ import pytest
 
 from sottovoce.edge.folder import Folder
 from sottovoce.edge.microphone import Microphone
-from sottovoce.edge.onboarding import load_onboarding
+from sottovoce.edge.onboarding import load_onboarding, take_of
 from sottovoce.edge.wearer import Wearer
 from sottovoce.runtime.bundle import load_bundle
 from tests.cli.conftest import sottovoce
@@ -125,3 +126,9 @@ def test_a_damaged_or_newer_onboarding_is_refused(state, models, recordings, dam
 def test_without_a_model_it_says_how_to_get_one(state, recordings):
     shutil.rmtree(state)
     assert "Give --model, or enrol" in sottovoce("edge", "onboard", "--state", state, *recordings).err
+
+
+def test_a_recording_is_read_no_further_than_the_limit(models):
+    ticks = itertools.chain([voice()], itertools.repeat(np.zeros(80_000, np.float32), 99))
+    take_of(ticks, [load_bundle(models["first"])])
+    assert len(list(ticks)) == 40

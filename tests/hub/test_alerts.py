@@ -247,6 +247,7 @@ def test_a_channel_that_cannot_be_tested_is_not_stored_and_its_secret_is_not_rep
         ([mail.url], "not delivered, so nothing was changed"),
         (["s3cret@clinic.example"], "cannot be used"),
         ([hook.url + "x" * 2000], "2,000 characters"),
+        ([mail.url + "".join(f",n{n}@clinic.example" for n in range(50))], "at most 50"),
         ([hook.url, "--link", "hub.clinic.example"], "--link"),
         ([], "no alert channel"),
     ):

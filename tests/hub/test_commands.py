@@ -181,6 +181,14 @@ def test_a_model_without_dp_or_from_a_simulation_needs_the_operators_word(hub, t
     assert [f"--allow-{caveat}" for caveat in release["caveats"]] == needed
 
 
+def test_a_model_file_past_the_limit_is_not_published(hub, tmp_path):
+    small = write_bundle(tmp_path / "small.sottovoce").read_bytes()
+    with (tmp_path / "large.sottovoce").open("wb") as file:
+        file.seek(64_000_000)  # a zip may have anything before it
+        file.write(small)
+    refused(hub("publish", tmp_path / "large.sottovoce"), "over the 64 MB")
+
+
 def test_a_model_over_the_stated_epsilon_needs_a_higher_limit(hub, tmp_path):
     def model(epsilon):
         return write_bundle(

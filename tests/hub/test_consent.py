@@ -169,6 +169,7 @@ def test_a_hub_cannot_move_the_margin_out_of_its_bounds(asked, taken):
         {"tasks": dict.fromkeys(map(str, range(201)), 1)},
         {"tasks": ["mood"]},
         {"hours": [{"start": 1}]},
+        {"hours": [dict.fromkeys(("start", "agitation", "baseline", "speech_minutes"), 1)] * 27},
     ],
 )
 def test_a_malformed_day_cannot_be_read(change):

@@ -225,6 +225,16 @@ def test_a_malformed_report_cannot_be_read(old, new):
         Report.from_bytes(report(FLAG).replace(old, new))
 
 
+def test_a_report_past_a_limit_is_refused(served, device):
+    many = [dataclasses.replace(FLAG, id=f"f{number}") for number in range(101)]
+    with connect(device.enrolment) as hub:
+        for body in (report(*many), report(FLAG).ljust(256_001)):
+            with pytest.raises(HubError):
+                hub.ask(Call.REPORT, body)
+        assert served.status()["flags"] == []
+        hub.ask(Call.REPORT, report(*many[:100]).ljust(256_000))
+
+
 def test_a_repeated_flag_stays_acknowledged_and_only_acknowledged_ones_age_out(served, device):
     other = dataclasses.replace(FLAG, id="other")
     with connect(device.enrolment) as hub:

@@ -107,7 +107,7 @@ def reviewed(unserved):
     device = unserved.add(
         "=Süd, 1", Flag("one", now - 900, now - 300), Flag("open", None, None), ward="+North"
     )
-    flags.acknowledge(unserved.hub, device, "one", "@nurse", "another_voice", '-2+3, "the *TV*"\r\nagain')
+    flags.acknowledge(unserved.hub, device, "one", "@nurse", "another_voice", '-2;+3, "the *TV*"\r\nagain')
     unserved.add("Bench", Flag("ahead", now + 9000, now + 9900), replay=True)
     return unserved
 
@@ -130,7 +130,7 @@ def test_the_csv_has_every_flag_and_no_cell_that_a_spreadsheet_would_run(reviewe
         ("ahead", "", "1", "1"),
     ]
     typed = [rows[0][name] for name in ("label", "ward", "acknowledged_by", "note")]
-    assert typed == ["'=Süd, 1", "'+North", "'@nurse", '\'-2+3, "the *TV*"\nagain']
+    assert typed == ["'=Süd, 1", "'+North", "'@nurse", "'-2;'+3, \"the *TV*\"\nagain"]
     assert all(datetime.fromisoformat(row["raised_at"]).timestamp() <= time.time() for row in rows)
     assert "'=Süd, 1" in {row["label"] for row in rows_of(exported(reviewed, tmp_path, "audit"))}
 
@@ -279,3 +279,31 @@ def test_the_benchmark_of_pages_and_alerts_runs():
     done = subprocess.run(command, capture_output=True, text=True, timeout=1800)
     assert done.returncode == 0, done.stderr
     assert "A flag to the webhook" in done.stdout and "| The audit log |" in done.stdout
+
+
+def test_wards_passwords_corrections_and_reminders_have_limits(reviewed):
+    hub = reviewed.hub
+    with hub.changing():
+        for number in range(accounts.MAX_WARDS - len(accounts.wards(hub))):
+            accounts.ward_named(hub, f"Ward {number}")
+    with pytest.raises(SottovoceError, match="already 200 wards"):
+        accounts.ward_named(hub, "One more")
+    for length, said in ((11, "too short"), (1001, "too long")):
+        with pytest.raises(SottovoceError, match=said):
+            accounts.set_password(hub, "new", "x" * length)
+    device = fleet.device_labelled(hub, "=Süd, 1")
+    for seen in range(1, flags.MAX_CORRECTIONS + 1):
+        flags.acknowledge(hub, device, "one", "nurse", "test", str(seen), seen=seen)
+    with pytest.raises(SottovoceError, match="corrected 100 times"):
+        flags.acknowledge(hub, device, "one", "nurse", "test", "again", seen=101)
+    assert "10080" in reviewed.command("alert", "ward", "--overdue-minutes", 10_081).err
+
+
+def test_stretches_past_the_limit_push_out_the_oldest(unserved, clock, monkeypatch):
+    monkeypatch.setattr(reports, "_SPANS_KEPT", 2)
+    device = unserved.add("Room 1")
+    for hour in (1, 2, 3):
+        clock.now = MONDAY + hour * 3600
+        unserved.report(device)
+    kept = unserved.hub.rows("SELECT began FROM spans ORDER BY began")
+    assert [row["began"] - MONDAY for row in kept] == [7200, 10_800]

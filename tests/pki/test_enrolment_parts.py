@@ -1,5 +1,6 @@
 import sqlite3
 import ssl
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -106,3 +107,11 @@ def test_a_throttle_limits_one_caller_and_all_of_them():
     assert sum(throttle.allows(str(caller)) for caller in range(100)) == 38
     now[0] = 60
     assert throttle.allows("a")
+
+
+def test_an_invitation_is_limited_as_a_file_and_once_unpacked(tmp_path):
+    (tmp_path / "mail.txt").write_text(INVITATION.text() + " " * 200_000)
+    with pytest.raises(SottovoceError, match=r"limit of 0\.2 MB"):
+        read_invitation(str(tmp_path / "mail.txt"), "site")
+    with pytest.raises(SottovoceError, match="mistyped"):
+        read_invitation(replace(INVITATION, terms={"name": "x" * 200_000}).text(), "site")

@@ -5,13 +5,22 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from sottovoce.audio.cache import FeatureCache
+from sottovoce.audio.frontend import FrontEnd
 from sottovoce.client.folder import SiteFolder
-from sottovoce.client.policy import read_policy
+from sottovoce.client.peers import lines_in
+from sottovoce.client.policy import Policy, read_policy
+from sottovoce.corpora.read import read_corpus
+from sottovoce.corpora.synthetic.bridge2ai import write_spectrograms
+from sottovoce.errors import SottovoceError
 from sottovoce.methods.build import resolve_study
 from sottovoce.strategies.plan import charges_of
 from sottovoce.study.load import load_study
+from sottovoce.tasks import DataSpec
+from tests.cli.conftest import rewritten
 
 INIT = ("site", "init", "--cohort", "St Mary", "--size", 150)
 
@@ -123,6 +132,35 @@ def test_withdrawing_a_misspelt_id_is_refused(command, small_manifest):
     assert "is now withdrawn" in command("site", "withdraw", "synthetic-001", "--corpus", small_manifest)[1]
     assert "was not checked" in command("site", "withdraw", "synthetic-001")[2]
     assert json.loads(command("site", "ledger", "--json")[1])["withdrawn"] == 1
+
+
+def test_a_withdrawal_purges_recorded_tasks_beyond_the_usual_ones(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("SOTTOVOCE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("SOTTOVOCE_WORKERS", "1")
+    tasks, rng = ("rainbow-passage", "prolonged-vowel"), np.random.default_rng(0)
+    rows = [(one, "A", task, rng.uniform(-60, 20, (201, 20))) for one in ("aa", "bb") for task in tasks]
+    write_spectrograms(tmp_path / "corpus/features/torchaudio_spectrogram.parquet", rows)
+    cohort = read_corpus(tmp_path / "corpus", spec=DataSpec(tasks=(), recorded_tasks=tasks))
+    entries = FeatureCache().fill([recording.source for recording in cohort.recordings], FrontEnd())
+    command(*INIT)
+    assert "their 2 entries" in command("site", "withdraw", "aa", "--corpus", "corpus")[1]
+    assert [entry.path.exists() for entry in entries] == [False, False, True, True]
+
+
+def test_a_faulty_label_does_not_stand_in_a_withdrawals_way(command, small_manifest, tmp_path):
+    faulty = rewritten(small_manifest, tmp_path / "m.csv", change=lambda row: row | {"agitation": "high"})
+    command(*INIT)
+    assert "is now withdrawn" in command("site", "withdraw", "synthetic-001", "--corpus", faulty)[1]
+
+
+def test_an_argument_a_declared_size_and_peers_have_limits(command):
+    assert "10000000" in command(*INIT[:-1], 10_000_001)[2].replace(",", "")
+    assert "the limit is 4,096" in command("plan", "x" * 4097)[2]
+    Path("peers.txt").write_text("x" * 1_000_001)
+    with pytest.raises(SottovoceError, match="limit of 1 MB"):
+        lines_in(["peers.txt"])
+    with pytest.raises(ValueError, match="at most 1000"):
+        Policy(cohort="a", declared_size=10, peers=[f"site-{n}=key" for n in range(1001)])
 
 
 def test_plan_reads_the_ledger_and_spends_nothing(command):

@@ -2,7 +2,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import soundfile
 
 from sottovoce import api
 from tests.cli.conftest import sottovoce
@@ -43,3 +45,21 @@ def test_scoring_loads_no_training_library():
         [sys.executable, "-c", script], cwd=FIRST, capture_output=True, text=True, check=True
     )
     assert done.stdout.startswith("2.6") and done.stdout.endswith("False\n")
+
+
+def test_an_array_loses_its_dc_offset_as_a_file_does(tmp_path):
+    samples, rate = soundfile.read(FIRST / "synthetic.flac", dtype="float32")
+    soundfile.write(path := tmp_path / "offset.wav", samples + 0.5, rate, "FLOAT")
+    scorer = api.Scorer(FIRST / "run/model.sottovoce")
+    array, file = scorer.score(samples + 0.5, rate), scorer.score(path)
+    assert array.scores == file.scores and np.array_equal(array.codes, file.codes)
+    assert array.agitation == pytest.approx(scorer.score(samples, rate).agitation, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("shape", "rate", "said"),
+    [(9000, 1999, "2,000 to"), (9000, 768_001, "to 768,000"), ((9000, 65), 16_000, "65"), (9, 8000, "short")],
+)
+def test_an_array_past_a_limit_is_refused(shape, rate, said):
+    with pytest.raises(api.SottovoceError, match=said):
+        api.Scorer(FIRST / "run/model.sottovoce").score(np.ones(shape), rate)

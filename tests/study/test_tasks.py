@@ -70,3 +70,38 @@ def test_a_policy_allows_columns_so_a_tasks_name_cannot_smuggle_another(load):
     policy = Policy(cohort="a", declared_size=10, tasks=("depression", "vhi"))
     assert policy.card(load("tasks: {depression: {column: hiv}}")).tasks == ()
     assert policy.card(load(STUDY)).tasks == ("vhi",) and not policy.data_spec(load(STUDY)).attributes
+
+
+@pytest.mark.parametrize(
+    ("form", "item", "limit"),
+    [
+        ("tasks: {%s}", "n{}: {{kind: binary}}", 16),
+        ("tasks: {a: {kind: classes, classes: [%s]}}", "n{}", 32),
+        ("attributes: {%s}", "n{}: {{classes: [a, b]}}", 8),
+        ("attributes: {a: {classes: [%s]}}", "n{}", 12),
+        ("recorded_tasks: [%s]", "n{}", 200),
+        ("stages: [%s]", "{{name: n{}}}", 20),
+        ("outside_models: {%s}", "n{}: " + "a" * 64, 8),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_one_item_past_a_limit_is_refused_with_the_limit(load, form, item, limit):
+    with pytest.raises(SottovoceError, match=rf"s\.yaml, line 1: .*\b{limit}\b"):
+        load(form % ", ".join(map(item.format, range(limit + 1))))
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        (f"name: {'a' * 101}", "100"),
+        (f"tasks: {{{'a' * 41}: {{kind: binary}}}}", "up to 40"),
+        (f"tasks: {{a: {{kind: binary, column: {'a' * 101}}}}}", "100"),
+        ("stages: [{rounds: 100001}]", "100,?000\\b"),
+        ("voting: {seeds: 10}", "9"),
+        ("privacy: {aggregation: secure, largest_roster: 31}", "30"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_name_or_a_number_past_a_limit_is_refused_with_the_limit(load, text, said):
+    with pytest.raises(SottovoceError, match=rf"s\.yaml, line 1: .*{said}"):
+        load(text)
