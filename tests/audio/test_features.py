@@ -77,7 +77,7 @@ def test_the_vad_takes_real_speech_and_leaves_real_noise():
 
 
 def test_a_long_recording_is_never_held_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(vad, "voiced_chunks", lambda block: np.ones(len(block) // 512 + 1, bool))
+    monkeypatch.setattr(vad, "voiced_chunks", lambda block, _: np.ones(len(block) // 512 + 1, bool))
     with soundfile.SoundFile(tmp_path / "long.wav", "w", RATE, 1, "PCM_16") as file:
         for _ in range(60):
             file.write(speech(10))
