@@ -18,6 +18,7 @@ Channel = int | Literal["mix"] | None  # one channel; the first track's mean; or
 
 OPPOSITE_PHASE = "its channels are in opposite phase, so one was turned over before they were mixed."
 ONE_SIDED = "only some of its channels hold the voice, so the rest were left out."
+SEVERAL_VOICES = "its channels hold different voices"
 
 _NAMES: dict[str, Channel] = {"": None, "left": 1, "l": 1, "right": 2, "r": 2, "mix": "mix"}
 _FRAMES_A_SECOND = 10
@@ -114,9 +115,8 @@ def find_voice(tracks: Sequence[Levels], has_speech: Callable[[int], bool], note
         live = speaking or live
     if _differ(decibels[speaking]):
         raise UnusableAudioError(
-            f"its channels hold different voices (channels {', '.join(str(n + 1) for n in live)}). "
-            "Save the participant's channel alone and give that. A manifest's channel column, or --channel "
-            "in score and embed, can name it instead: left, right or a number."
+            f"{SEVERAL_VOICES} (channels {', '.join(str(n + 1) for n in live)}). Save the participant's "
+            "channel alone and give that, or name it in a manifest's channel column: left, right or a number."
         )
     track = places[live[0]][0]
     empty = np.flatnonzero(

@@ -8,6 +8,7 @@ import os
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from pathlib import Path
@@ -21,6 +22,7 @@ R = TypeVar("R")
 _TRIAL_SECONDS = 0.3  # work done here first, to learn what an item costs
 _WORTH_WORKERS_SECONDS = 1.5
 _BATCH_SECONDS = 3  # work handed out at once, which bounds the results that wait in memory
+_IDLE_SECONDS = 10  # then a worker ends, and frees its memory for training
 
 
 def parallel_map(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
@@ -42,12 +44,14 @@ def parallel_map(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
 def _map_in_workers(function: Callable[[T], R], items: Sequence[T], count: int, cost: float) -> Iterator[R]:
     import joblib
 
+    # Work can arrive while an idle worker is ending. joblib starts another and loses nothing, but warns.
+    warnings.filterwarnings("ignore", "A worker stopped while some jobs", UserWarning, "joblib")
     count = min(count or joblib.cpu_count(), len(items))
     size = count * max(4, int(_BATCH_SECONDS / cost))
     options = {"initializer": _follow_parent, "initargs": (os.getpid(), Path.cwd())}
     try:
         with joblib.parallel_config("loky", inner_max_num_threads=1):
-            pool = joblib.Parallel(count, max_nbytes=None, idle_worker_timeout=10, **options)
+            pool = joblib.Parallel(count, max_nbytes=None, idle_worker_timeout=_IDLE_SECONDS, **options)
         for start in range(0, len(items), size):
             yield from pool(map(joblib.delayed(function), items[start : start + size]))
     except BrokenExecutor as error:

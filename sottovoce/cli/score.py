@@ -109,6 +109,7 @@ def opened(model: Path, audio: list[str], channel: str) -> tuple["Bundle", list[
 
 def speech_in(bundle: "Bundle", items: list[_Item], progress: ConsoleProgress) -> Iterator[Speech]:
     """Yield each recording in order, and tell of its faults. Raise at the end if none could be read."""
+    from sottovoce.audio.channels import SEVERAL_VOICES
     from sottovoce.audio.decode import SILENT_AUDIO
     from sottovoce.audio.features import extract_many
     from sottovoce.audio.windows import window_starts
@@ -121,7 +122,8 @@ def speech_in(bundle: "Bundle", items: list[_Item], progress: ConsoleProgress) -
         if isinstance(features, UnusableAudioError):
             silent = str(features) == SILENT_AUDIO  # a true answer: there is no speech in it
             skipped += not silent
-            progress.note(f"{'No speech in' if silent else 'Skipped'} {name}: {features}")
+            flag = " --channel names it too." * str(features).startswith(SEVERAL_VOICES)
+            progress.note(f"{'No speech in' if silent else 'Skipped'} {name}: {features}{flag}")
             yield Speech(name, 0 if silent else None, None)
             continue
         for warning in features.warnings:

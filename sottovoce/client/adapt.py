@@ -54,7 +54,7 @@ def adapt_model(
     members = [
         replace(old, tensors=new.heads.stored) for old, new in zip(stored, scorer.members, strict=True)
     ]
-    privacy = {"guarantee": False, "epsilon": None, "summary": _NO_GUARANTEE, "sites": []}
+    privacy: dict[str, object] = {"guarantee": False, "epsilon": None, "summary": _NO_GUARANTEE, "sites": []}
     about = bundle.about | {
         "adapted_from": bundle.digest,
         "synthetic": bundle.about.get("synthetic") or cohort.synthetic,

@@ -31,8 +31,13 @@ def key_line(folder: SiteFolder) -> str:
 
 def lines_in(given: Sequence[str]) -> list[str]:
     """Return the words that were given, and for each that is a file, its words."""
-    texts = (read_text(Path(one), max_bytes=_MAX_BYTES) if os.path.lexists(one) else one for one in given)
-    return [word for text in texts for word in text.split()]
+    return [word for one in given for word in (_words_of(Path(one)) if os.path.lexists(one) else one.split())]
+
+
+def _words_of(path: Path) -> list[str]:
+    if not (words := read_text(path, max_bytes=_MAX_BYTES).split()):
+        raise SottovoceError(f"{path}: is empty, so nothing was pinned. Put each site's NAME=KEY in it.")
+    return words
 
 
 def pin(folder: SiteFolder, lines: Sequence[str]) -> list[str]:

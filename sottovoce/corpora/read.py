@@ -18,7 +18,7 @@ from sottovoce.corpora.ids import id_warnings
 from sottovoce.corpora.joins import with_label_table
 from sottovoce.corpora.manifest import read_manifest
 from sottovoce.corpora.recorded_tasks import require_recorded_tasks, with_chosen_tasks
-from sottovoce.corpora.sites import kept_apart, with_mapped_sites
+from sottovoce.corpora.sites import kept_apart, site_warnings, with_mapped_sites
 from sottovoce.corpora.tables import TABLE_SUFFIXES
 from sottovoce.corpora.tree import SYNTHETIC_MARKER, Tree
 from sottovoce.errors import SottovoceError
@@ -93,7 +93,7 @@ def _read_all(
 
 def _with_warnings(cohort: Cohort) -> Cohort:
     warnings, notes = id_warnings(cohort.suspect_ids)
-    cohort = cohort.warned(*column_warnings(cohort.unused_columns), *warnings)
+    cohort = cohort.warned(*column_warnings(cohort.unused_columns), *warnings, *site_warnings(cohort))
     return replace(cohort, local_notes=(*notes, *cohort.local_notes))
 
 

@@ -1,5 +1,6 @@
 """One site for each person: at two, each would promise them its own epsilon."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -10,7 +11,7 @@ from sottovoce.audio.sources import AudioFile
 from sottovoce.corpora.cohort import Cohort, Participant, Skipped
 from sottovoce.corpora.ids import lenient_id, person_key
 from sottovoce.corpora.labels import counted
-from sottovoce.corpora.tables import Row, read_table, same_text
+from sottovoce.corpora.tables import Row, read_table, same_text, shown
 from sottovoce.errors import SottovoceError, UnusableAudioError
 
 
@@ -48,6 +49,19 @@ def _read_mapping(path: Path) -> dict[str, str]:
                     "and would spend the privacy budget of both. Keep one of the rows."
                 )
     return {person: same_text(row.text("site") or "") for person, row in rows.items()}
+
+
+def site_warnings(cohort: Cohort) -> list[str]:
+    """Name the sites that may be one, typed in two ways."""
+    spellings: dict[str, list[str]] = defaultdict(list)
+    for site in sorted({person.site for person in cohort.participants if person.site}):
+        spellings[lenient_id(site.rstrip("."))].append(site)
+    return [
+        f"The sites {' and '.join(map(shown, alike[:10]))} are spelled almost alike, and count as separate "
+        "sites. If they are one, spell it one way."
+        for alike in spellings.values()
+        if len(alike) > 1
+    ]
 
 
 _WHY = "A person at two sites would lose more privacy than either site reports."

@@ -45,7 +45,7 @@ def read_document(path: Path) -> Document:
         where = f"{path}, line {mark.line + 1}" if mark else str(path)
         raise SottovoceError(
             f"{where}: is not valid YAML ({problem or 'a stray character'}). "
-            "Write each setting as key: value, and check the indentation and quotes."
+            "Write each setting as key: value, indent with spaces and no tabs, and check the quotes."
         ) from error
     if root is None:
         raise SottovoceError(f"{path}: is empty. Write at least one setting, such as name: my-study.")

@@ -58,7 +58,7 @@ def test_a_channel_without_a_voice_is_left_out(tmp_path, dead, voice):
 def test_a_speaker_a_channel_is_refused_until_one_is_named(tmp_path, gain, bleed):
     left = np.float32(gain) * PATIENT + np.float32(bleed) * INTERVIEWER
     path = saved(tmp_path, left, INTERVIEWER + bleed * PATIENT)
-    with pytest.raises(UnusableAudioError, match=r"different voices.*--channel"):
+    with pytest.raises(UnusableAudioError, match=r"different voices.*channel column"):
         noted(path)
     np.testing.assert_array_equal(noted(path, channel=1)[0], left)
     assert likeness(noted(path, ((4, 8),))[0], OTHER) > 0.99  # here one alone speaks

@@ -14,10 +14,14 @@ from sottovoce.errors import SottovoceError, UnusableAudioError
 from tests.audio.helpers import python, speech, write
 
 JOBS = """
-import os, pathlib, sys, time
+import atexit, os, pathlib, sys, time
 
 def describe(_):
     return os.environ.get("OPENBLAS_NUM_THREADS"), "torch" in sys.modules
+
+def end_slowly(number):
+    atexit.register(lambda: (pathlib.Path("ending").touch(), time.sleep(1)))
+    return number
 
 def work_slowly(name):
     if name == "first":
@@ -86,6 +90,20 @@ def test_a_bad_worker_count_is_refused(monkeypatch):
 def test_a_script_needs_no_main_guard(tmp_path):
     process = script(tmp_path, "print(list(workers.parallel_map(jobs.describe, range(3)))[1:])")
     assert process.communicate(timeout=60) == ("[('1', False), ('1', False)]\n", "")
+
+
+def test_work_that_arrives_while_an_idle_worker_ends_is_done_without_a_warning(tmp_path):
+    process = script(
+        tmp_path,
+        """
+workers._IDLE_SECONDS = 0.2
+print(list(workers._map_in_workers(jobs.end_slowly, [1, 2], 2, 1)))
+while not os.path.exists("ending"):
+    jobs.time.sleep(0.01)
+print(list(workers._map_in_workers(int, "3456", 2, 1)))
+""",
+    )
+    assert process.communicate(timeout=60) == ("[1, 2]\n[3, 4, 5, 6]\n", "")
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])

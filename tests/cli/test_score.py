@@ -116,6 +116,7 @@ def test_a_named_channel_scores_as_that_voice_alone(score, clip, tmp_path):
     soundfile.write(both := tmp_path / "both.wav", np.c_[first, second], rate)
     soundfile.write(alone := tmp_path / "alone.wav", first, rate)
     assert "different voices" in score(both).err
+    assert "--channel" in score(both).err
     one, other = score(both, alone, "--channel", "left").rows
     assert one["agitation"] == other["agitation"] != ""
     assert score(both, "--channel", "0").status == 2

@@ -108,6 +108,7 @@ def test_a_faulty_manifest_gets_one_message_with_the_place(tmp_path, text, messa
     ("text", "warning"),
     [
         ("path,participant,site\na,P1,x\nb,P1,y", "more than one site"),
+        ("path,participant,site\na,P1,North\nb,P2,NORTH.", "'NORTH.' and 'North' are spelled almost alike"),
         ("path,participant\na,P01\nb,p1", "case, spaces or zeros"),
         ("path,participant,agitaton\na,P1,1", "no agitation column"),
         ("path,participant,sex\na,P1,1", "Numeric codes"),

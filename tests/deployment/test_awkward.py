@@ -22,6 +22,7 @@ from sottovoce.server.roster import Roster
 from sottovoce.server.status import status_of, status_page, status_text
 from sottovoce.server.study_queue import Rules, State, StudyQueue
 from sottovoce.study.schema import Study
+from tests.browser import browser_page
 from tests.cli.conftest import rewritten, sottovoce
 from tests.privacy.helpers import new_folder
 
@@ -64,7 +65,9 @@ def test_a_paused_study_shows_how_a_site_stands_now(folder):
     queue, job = submitted(folder, "a")
     standings = json.dumps({"standings": {"north": "it is offline"}})
     queue.update(job, state=State.PAUSED, message="Too few sites.", progress=standings)
-    page = status_page(status_of(folder))
+    with browser_page() as seen:
+        seen.page.set_content(status_page(status_of(folder)).replace('"refresh"', '"held-still"'))
+        page = seen.page.inner_text("body")
     assert "revoked now" in page and "it is offline" not in page and "When it paused: Too few" in page
 
 

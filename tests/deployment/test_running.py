@@ -326,16 +326,24 @@ def test_only_site_traffic_passes_the_gateway(rig):
     assert [port for _, port in listening(rig.processes("coordinator")["SuperLink"])] == [link.port]
 
 
-def test_a_site_cannot_speak_for_another_or_send_it_a_request(rig):
+def test_a_site_cannot_speak_for_another_send_it_a_request_or_push_many_objects(rig):
     online(rig, "north"), online(rig, "south")
     key, nodes = read_connection(rig.root / "north").key, Roster(rig.folder).nodes()
-    for source, reply_to in [(nodes["south"], "a" * 64), (1, ""), (nodes["north"], "")]:
+    cases = [
+        (nodes["south"], "a" * 64, 1),
+        (1, "", 1),
+        (nodes["north"], "", 1),
+        (nodes["north"], "a" * 64, 9),
+    ]
+    for source, reply_to, objects in cases:
         head = message_pb2.Metadata(
             src_node_id=source, dst_node_id=nodes["south"], reply_to_message_id=reply_to
         )
         pushed = fleet_pb2.PushMessagesRequest(
             messages_list=[message_pb2.Message(metadata=head)],
-            message_object_trees=[message_pb2.ObjectTree()],
+            message_object_trees=[
+                message_pb2.ObjectTree(children=[message_pb2.ObjectTree()] * (objects - 1))
+            ],
         )
         pushed.node.node_id = nodes["north"]
         answer = call(rig, "/v1/fleet/push-messages", key, content=pushed.SerializeToString())

@@ -103,6 +103,7 @@ def test_two_voices_in_stereo_get_a_cure_that_needs_no_flag(replay, edge, models
     soundfile.write(path := tmp_path / "both.wav", turns, 16_000)
     for done in (replay(path), edge("onboard", "--model", models["first"], path)):
         assert (done.status, "Save the participant's channel alone" in done.err) == (1, True), done.err
+        assert "--channel" not in done.err
 
 
 def test_a_file_that_is_cut_short_ends_with_a_warning_and_keeps_what_was_heard(replay, state, tmp_path):

@@ -106,6 +106,14 @@ def test_a_stereo_microphone_at_48_khz_gives_the_same_sound(plug):
     assert hardware.callback is None
 
 
+def test_a_loop_that_falls_behind_gets_only_the_last_30_seconds(plug):
+    hardware, microphone = plug()
+    microphone.read(listening=True)
+    for _ in range(4 * 60):
+        hardware.sleep(0.25)
+    assert len([*filter(None, (microphone.read(listening=True) for _ in range(12)))]) == 6
+
+
 def test_recording_with_no_microphone_says_so(plug):
     hardware, microphone = plug()
     hardware.unplug()

@@ -161,6 +161,14 @@ def test_a_malformed_enrolment_is_refused_in_words(served, body):
         caller.ask(Call.ENROL, body)
 
 
+def test_enrolments_from_one_address_are_limited(served):
+    authority = Authority.load(served.hub.folder).certificate
+    with closing(Connection("127.0.0.1", served.address.enrolment, authority)) as caller:
+        for said in ["malformed"] * 600 + ["Too many attempts"]:
+            with pytest.raises(HubError, match=said):
+                caller.ask(Call.ENROL, b"")
+
+
 @pytest.mark.parametrize(
     ("claims", "needed"),
     [

@@ -299,6 +299,16 @@ def test_wards_passwords_corrections_and_reminders_have_limits(reviewed):
     assert "10080" in reviewed.command("alert", "ward", "--overdue-minutes", 10_081).err
 
 
+def test_flags_past_the_limit_push_out_an_acknowledged_one_first(unserved):
+    device = unserved.add("Room 1", Flag("oldest", None, None))
+    unserved.report(device, Flag("seen", None, None))
+    flags.acknowledge(unserved.hub, device, "seen", "nurse", "test")
+    for first in range(0, 999, 100):
+        unserved.report(device, *(Flag(f"f{n}", None, None) for n in range(first, min(first + 100, 999))))
+    kept = {flag["id"] for flag in flags.find(unserved.hub)}
+    assert (len(kept), "oldest" in kept, "seen" in kept) == (1000, True, False)
+
+
 def test_stretches_past_the_limit_push_out_the_oldest(unserved, clock, monkeypatch):
     monkeypatch.setattr(reports, "_SPANS_KEPT", 2)
     device = unserved.add("Room 1")

@@ -5,7 +5,7 @@ import socket
 import sqlite3
 import ssl
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import pytest
 
@@ -71,6 +71,17 @@ def test_a_caller_who_never_finishes_a_request_does_not_keep_a_connection(served
     ):
         line.sendall(b"GET / HTTP/1.1\r\n")
         assert line.recv(1) == b""  # waiting for ever would be a TimeoutError
+
+
+def test_connections_past_the_limit_are_turned_away_until_others_close(served, monkeypatch):
+    monkeypatch.setattr(web, "_PATIENCE_SECONDS", 600)
+    trust = ssl.create_default_context(cafile=served.hub.folder / AUTHORITY_CERTIFICATE)
+    with ExitStack() as held:
+        for _ in range(200):
+            plain = socket.create_connection(("127.0.0.1", served.address.staff), 60)
+            held.enter_context(trust.wrap_socket(plain, server_hostname="127.0.0.1"))
+        assert call(served).status == 503
+    eventually(lambda: call(served).status == 200)
 
 
 def test_a_flag_is_not_passed_off_as_that_of_the_labels_next_wearer(ward):

@@ -10,6 +10,8 @@ from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
 import pytest
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
+from securesystemslib.signer import CryptoSigner
 from tuf.api.metadata import Metadata, MetaFile, TargetFile
 from tuf.ngclient._internal import trusted_metadata_set
 
@@ -33,8 +35,8 @@ def refuses(device, fault, saying, still_runs=1):
 
 
 def stolen(served, kind):
-    keys = Keys(served.hub.folder)
-    return keys.load(kind, next(keys.folder(kind).iterdir()).stem)
+    (path,) = Keys(served.hub.folder).folder(kind).iterdir()
+    return CryptoSigner(load_pem_private_key(path.read_bytes(), password=None))
 
 
 def stored_name(offer):
@@ -135,6 +137,12 @@ def test_endless_data(served, device, monkeypatch, ending):
     monkeypatch.setattr(Service, "_piece", endless)
     refuses(device, UpdateFault.UNTRUSTED, "maximum allowed length")
     assert next(sent) < 1000
+
+
+def test_a_signed_catalogue_past_the_limit_is_not_fetched(served, device):
+    padded = catalogue_bytes(Repository(served.hub).offers()).ljust(1_000_001)
+    forge(served, stolen(served, "release"), stolen(served, "online"), bundles={CATALOGUE: padded})
+    refuses(device, UpdateFault.UNTRUSTED, "over 1,000,000 bytes")
 
 
 def test_extraneous_dependencies(served, device, monkeypatch):

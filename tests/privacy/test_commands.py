@@ -159,6 +159,9 @@ def test_an_argument_a_declared_size_and_peers_have_limits(command):
     Path("peers.txt").write_text("x" * 1_000_001)
     with pytest.raises(SottovoceError, match="limit of 1 MB"):
         lines_in(["peers.txt"])
+    Path("peers.txt").write_text("\n")
+    command(*INIT)
+    assert "peers.txt: is empty" in command("site", "pin", "peers.txt")[2]
     with pytest.raises(ValueError, match="at most 1000"):
         Policy(cohort="a", declared_size=10, peers=[f"site-{n}=key" for n in range(1001)])
 
