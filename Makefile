@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo demo-sites demo-devices test lint soak
+.PHONY: install demo demo-sites demo-devices docs test lint soak
 install: $(READY)
 
 # PyPI's Linux torch is a CUDA build of several GB. To get the CPU one, give pip the PyTorch project's
@@ -21,6 +21,9 @@ demo-sites: $(READY)
 # KEEP=1 leaves a populated hub running to look at.
 demo-devices: $(READY)
 	$(BIN)/python -m sottovoce.demos.devices $(if $(KEEP),--keep)
+
+docs: $(READY)
+	$(BIN)/mkdocs build
 
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile

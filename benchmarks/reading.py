@@ -1,4 +1,4 @@
-"""Measure the reading of audio and corpora. Prints the figures quoted in docs/audio.md.
+"""Measure the reading of audio and corpora. Prints figures for docs/audio.md and docs/performance.md.
 
     python benchmarks/reading.py parquet | hour | federation | cache
     python benchmarks/reading.py gate FOLDER [--clips N]

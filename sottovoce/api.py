@@ -72,7 +72,11 @@ def simulate(
 
 @dataclass(frozen=True, eq=False)
 class Score:
-    """One recording's result. A score is ``None`` without speech, or if the model has no such head."""
+    """One recording's result. A score is ``None`` without speech, or if the model has no such head.
+
+    ``scores`` has every task's, by the name of its column in ``sottovoce score``. ``starts``, in seconds, and
+    ``codes`` have a row for each window.
+    """
 
     agitation: float | None  # 0 to 4
     depression: float | None  # a probability
@@ -82,7 +86,10 @@ class Score:
 
 
 class Scorer:
-    """A ``model.sottovoce``, run as a device runs it. Use each from one thread at a time."""
+    """A ``model.sottovoce``, run as a device runs it. Use each from one thread at a time.
+
+    ``privacy`` is the bundle's privacy statement.
+    """
 
     def __init__(self, model: AnyPath) -> None:
         bundle = open_model(Path(model))

@@ -1,4 +1,24 @@
-"""The whole audit of a study."""
+"""The whole audit of a study.
+
+The tests plant bugs for each check to catch. It passes when:
+
+- Accounting: the study's releases add up to its epsilon, and it has real noise.
+- Sensitivity, for each stage, each objective alone, and the histograms: one more participant (huge values,
+  NaN, 1,000 clips) moves the sum by at most the clip norm over three rounds and leaves the others' part
+  alone, and earlier rounds change no reply.
+- Crafted weights: the same holds, at a real site, for weights up to 1,000 times too large.
+- Noise: in every tensor it has the size that the ledger records. It is Gaussian, and independent across
+  rounds, sites and restarts.
+- Reply content: sound requests are answered, and different cohorts give the same replies but for the noised
+  values.
+- Retries: there are as many distinct replies as charges.
+- Sampling: people take part at the rate that is charged, afresh each round.
+- Canaries, at epsilon 1 and at the study's: an attacker who guesses which of 1,000 participants joined does
+  no better than epsilon allows.
+
+``audit --json`` has ``version`` (1), ``study``, ``passed`` and ``checks``, a list of ``name``, ``passed`` and
+``detail``.
+"""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,17 @@
-"""The checks of secure aggregation. Each plays the coordinator, with two of five sites on its side."""
+"""The checks of secure aggregation. Each plays the coordinator, with two of five sites on its side.
+
+The audit takes masks off with its own, second writing of the protocol. It passes when:
+
+- Masks cancel exactly. Incomplete sums look uniform, as do sums over different weights, rounds or rosters.
+- Without the colluders' shares, every tensor still has the study's noise.
+- Without the masks, each reply has the noise that its ledger records.
+- One person moves the sum by one clip norm, at a site of 3 and at one of 300.
+- A round is computed once, across a crash and an evicted reply.
+- Bad rosters are refused, and not charged.
+- Both epsilons are the Gaussian mechanism's, for someone at 1, 2 or 3 sites.
+- A site stops at whichever cap comes first, and a policy of version 1 refuses.
+- An attacker stays within the trusted epsilon with the colluders' keys, and the no-trust one with all.
+"""
 
 import itertools
 import math

@@ -52,11 +52,21 @@ def synth(
     folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
     seed: Annotated[int, typer.Option(help="The same seed gives the same files.")] = 0,
     scale: Annotated[float, typer.Option(help="The share of the full 1,140 people to write.")] = 1.0,
+    people: Annotated[
+        int | None,
+        typer.Option(min=1, max=10_000, help="Instead, write WAV files and a manifest for this many people."),
+    ] = None,
 ) -> None:
     """Write a synthetic seven-site federation in the layouts of Bridge2AI-Voice, Androids and DAIC-WOZ."""
     from sottovoce.cli.console import ConsoleProgress
+    from sottovoce.corpora.synthetic.cohort import write_small_cohort
     from sottovoce.corpora.synthetic.federation import write_federation
 
+    if people:
+        if scale != 1:
+            raise typer.BadParameter("Give --people or --scale, not both.")
+        typer.echo(f"Wrote a synthetic corpus: {write_small_cohort(folder, people, seed)}")
+        return
     with ConsoleProgress() as progress:
         roots = write_federation(folder, progress, seed, scale)
     typer.echo("\n".join(["Wrote three synthetic corpora:", *map(str, roots)]))

@@ -1,4 +1,8 @@
-"""A site's tie to its coordinator: the way there, and the private key, which never leaves this machine."""
+"""A site's tie to its coordinator: the way there, and the private key, which never leaves this machine.
+
+``connection.json`` has ``version`` (2), ``name``, ``authority``, the private ``key`` and ``sha256``; and
+``host``, ``port`` and ``proxy``, which may be edited.
+"""
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field

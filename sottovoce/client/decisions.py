@@ -1,4 +1,7 @@
-"""Which studies a site's operator has approved or declined. A decision holds for one coordinator."""
+"""Which studies a site's operator has approved or declined. A decision holds for one coordinator.
+
+``studies/DIGEST.json`` has ``version`` (2), ``offer``, ``approved``, ``coordinator`` and ``sha256``.
+"""
 
 import json
 from collections.abc import Mapping

@@ -1,4 +1,7 @@
-"""A site's folder: the policy and the ledger of one cohort, and the site's own reports."""
+"""A site's folder: the policy and the ledger of one cohort, and the site's own reports.
+
+A report is JSON: ``version`` (1), ``study``, and under ``results`` each task's ``people`` and ``figures``.
+"""
 
 import os
 from collections.abc import Iterable

@@ -53,24 +53,43 @@ Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
 
 
 class Policy(Section):
-    """A site's rules for one cohort; ``docs/site.md`` explains each."""
+    """A site's rules for one cohort; their docstrings make the table in ``docs/site.md``."""
 
     version: Literal[1, 2] = 1
+    """The file's format. The last three keys need 2, which ``site pin`` sets."""
     cohort: str = Field(min_length=1)
+    """The name on the ledger, which the coordinator sees."""
     declared_size: Whole = Field(ge=1, le=10**7)
+    """What sums are divided by, and the site's weight in the average. It is public."""
     tasks: Names = TASKS
+    """The columns that may be read as labels, whatever a study calls them. ``depression`` also reads
+    ``phq8``, only as 10 or more."""
     attributes: Names = added(())
-    labels: str | None = added(None)  # a table of labels; a relative path is from the site's folder
+    """The columns, beside sex and age, that may be read as attributes to hide."""
+    labels: str | None = added(None)
+    """A second table of labels. A relative path is from the site's folder."""
     confirmed_ids: str | None = added(None)
+    """The code that ``site start`` prints if a spreadsheet may have damaged ids. It says that you have
+    checked those very ids."""
     objectives: Names = ("any",)
+    """``any``, or a list of the objectives that may run."""
     lifetime_epsilon: float = 8.0
+    """The cap on the epsilon that needs no trust: 0.01 to 100, or ``inf`` for test data."""
     delta: Number = Field(default=1e-5, ge=1e-10, le=1e-2)
+    """The cap's delta. A study with a larger one is refused."""
     minimum_cohort: Whole = Field(default=10, ge=1)
+    """A smaller ``declared_size`` refuses every study. A smaller true number only warns the operator, since a
+    refusal would reveal it."""
     max_sites_per_participant: Whole = Field(default=1, ge=1, le=20)
+    """A study that allows for fewer is refused."""
     test_data: bool = False
+    """Allows studies with no noise or with a seed. After one, setting it back closes the cohort."""
     trusted_lifetime_epsilon: Number | None = added(None, ge=MIN_EPSILON, le=MAX_EPSILON)
+    """The cap on the trusted epsilon; by default, ``lifetime_epsilon``."""
     colluders: Whole = added(1, ge=1, le=MOST_SITES - 2)
-    peers: Names = added((), max_length=_MOST_PEERS)  # each is NAME=KEY
+    """A study that shares the noise and allows for fewer is refused."""
+    peers: Names = added((), max_length=_MOST_PEERS)
+    """``NAME=KEY`` for each site that this one may share the noise with. With none, it never does."""
 
     @field_validator("cohort", mode="before")
     @classmethod

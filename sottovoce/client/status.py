@@ -1,4 +1,23 @@
-"""What a site has spent and where it stands with its coordinator, for its commands and ``doctor``."""
+"""What a site has spent and where it stands with its coordinator, for its commands and ``doctor``.
+
+``site ledger --json`` has ``version`` (1), ``cohort``, ``accountant``, ``lifetime_epsilon``, ``delta``,
+``max_sites_per_participant``, and:
+
+- ``entries``, ``head``, ``withdrawn``: the number of entries, the last one's hash, and the number of
+  withdrawals.
+- ``total``: for ``training`` and ``held_out``, ``epsilon``, ``epsilon_across_sites`` and
+  ``largest_next_epsilon``; ``null`` is unbounded. The first two treat what was spent as one plan, and the
+  last comes from the accountant that enforces the cap.
+- ``studies``: ``name``, ``digest``, and each group's ``epsilon`` and ``releases``.
+- ``trusted_lifetime_epsilon``, ``assumption``, ``peers``: once a peer is pinned. ``total`` then adds
+  ``trusted_epsilon`` and ``trusted_epsilon_across_sites``, and ``studies`` adds ``trusted_epsilon`` and
+  ``trusted_releases``.
+- ``chain``: every entry, in an ``--export`` only.
+
+``site status --json`` has ``version`` (1), ``name``, ``coordinator``, ``trouble`` (``null`` if it answers),
+``service`` (``null`` unless running), and ``studies``: ``name``, ``hash``, ``standing``, ``rounds`` and
+``rounds_charged``. It also has the ledger's ``total``, caps, ``assumption`` and ``peers``.
+"""
 
 import math
 from collections import defaultdict

@@ -32,9 +32,13 @@ class Entry(Section):
     """One row, as it is written."""
 
     name: str = Field(min_length=1, max_length=100)
+    """The row's name. Paired differences are from the first row."""
     set: dict[str, Any] = Field(default_factory=dict)
+    """Study settings for this row, which beat the file's and the flags."""
     without: tuple[str, ...] = ()
+    """Objectives to turn off."""
     pooled: bool = False
+    """Train at one site."""
     baseline: Literal[
         "none",
         "loudness",
@@ -47,8 +51,15 @@ class Entry(Section):
         "vq",
         "bottleneck",
     ] = "none"
+    """A model fitted on the pooled people without DP, in place of a study. ``raw-features`` and
+    ``linear-head`` are linear, on log-mel statistics and on the public encoder. ``prosody-forest`` is 100
+    trees on 23 features of pitch, energy and cepstrum, taken from log-mels. ``shallow-cnn`` is three
+    convolutions, from scratch, for at most 400 steps. The last four are bottlenecks on the frozen public
+    encoder, whose decoders rebuild its output."""
     values: Whole = Field(default=32, ge=2, le=256)
+    """The width of a ``bottleneck``."""
     bits: Literal[2, 3, 4, 5, 6, 7, 8, 16] = 4
+    """Its precision."""
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -63,17 +74,34 @@ class Settings(Section):
     """The whole file."""
 
     version: Literal[1] = 1
+    """The file's format."""
     name: str = Field(default="comparison", min_length=1, max_length=100)
+    """The report's title; by default, the file's name."""
     note: str = ""
+    """A sentence under the title."""
     study: str = "default"
+    """A preset, or a study file beside this one."""
     set: dict[str, Any] = Field(default_factory=dict)
+    """Study settings for every variant, nested or dotted. ``stages.rounds`` changes every stage, and
+    ``stages.2.rounds`` the second. ``stages.objectives`` and ``stages.train`` replace the whole map."""
     sweep: dict[str, Any] = Field(default_factory=dict)
+    """Lists of settings. Every combination runs, and no flag or variant may set them."""
     variants: tuple[Entry, ...] = ()
+    """The rows. All have the same tasks and attributes."""
     task: str = "first"
+    """One of the study's tasks; by default, the first that has labels."""
     split: Literal["people", "official", "visits"] = "people"
+    """``people`` makes folds evenly by site, sex and class. ``official`` takes the corpus's own. ``visits``
+    trains on first visits, tests on the same people's later ones, and attacks nothing."""
     folds: Whole = Field(default=5, ge=2, le=20)
+    """How many folds of people."""
     transformer: bool = True
+    """Whether the Transformer attacker runs."""
     columns: tuple[str, ...] = Field(default=("auc", "spearman", "sex_accuracy", "speaker_eer"), min_length=1)
+    """What the table shows; the first of utility and the first of leakage are the plot's axes. Utility
+    columns are the report's figures. Leakage columns are ``ATTRIBUTE_accuracy``, ``speaker_eer``,
+    ``speaker_top1``, ``speaker_top5``, ``speaker_bits``, ``membership_auc``, ``deid``, ``deid_control`` and
+    ``gvd_db``, for one clip unless you add ``_window`` or ``_long``."""
 
 
 @dataclass(frozen=True)

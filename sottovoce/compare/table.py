@@ -1,4 +1,11 @@
-"""From each run's figures to one table, its frontier and its files."""
+"""From each run's figures to one table, its frontier and its files.
+
+A comparison's ``report.json`` has version 1, ``comparison``, ``cost``, ``columns`` as asked for, those
+``shown``, their ``titles``, ``confounds``, ``frontier`` and ``variants``. A variant has ``name``,
+``private``, ``epsilon``, ``study``, ``on_frontier``, ``differences`` and ``figures``: the mean over folds,
+with each fold's value under ``folds``. Each leak is that of the one attacker who does best over all the
+folds, and a state wider than INT4 is attacked at its full width.
+"""
 
 import warnings
 from collections.abc import Mapping, Sequence

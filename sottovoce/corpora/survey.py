@@ -1,4 +1,22 @@
-"""What a corpus really holds, once every recording has been opened. For the site's eyes only."""
+"""What a corpus really holds, once every recording has been opened. For the site's eyes only.
+
+``check --json`` has:
+
+- ``layout``: ``manifest``, ``bridge2ai-voice``, ``androids``, ``daic-woz``, ``e-daic`` or ``crema-d``. A
+  folder of corpora gives ``several``, totals, and each one under ``corpora``.
+- ``participants``, ``recordings``, ``seconds``: those with usable audio, and its length before the VAD.
+- ``depressed``: people with a positive label at any visit, out of ``depression_labelled``.
+- ``tasks``: by name, ``kind``, labelled ``people`` and ``recordings``, and either ``classes`` with both
+  counts or the ``lowest``, ``mean`` and ``highest`` of people's means.
+- ``attributes``: by name, the people in each of ``classes``, and ``missing``.
+- ``quality``, ``quality_by_site``, ``quality_by_label``: counts of ``recordings``, ``clipped``, ``telephone``
+  and ``noisy``. A score is split at its cutoff.
+- ``skipped``: a list of ``item`` and ``reason``.
+- ``unused_columns``: a list of ``name``, ``table``, ``line`` and the ``nearest`` known column.
+- ``suspect_ids``: groups of ids that a spreadsheet may have damaged.
+- ``agitation``, ``sex``, ``age``, ``splits``, ``sites``, ``transcribed``, ``recorded_tasks``: the balance.
+- ``synthetic``, ``simulated_sites``, ``warnings``, ``notes``: how to read the rest.
+"""
 
 import hashlib
 from collections import Counter, defaultdict

@@ -1,4 +1,13 @@
-"""Results to take into a notebook or a spreadsheet: ``predictions.csv`` and ``metrics.jsonl``."""
+"""Results to take into a notebook or a spreadsheet: ``predictions.csv`` and ``metrics.jsonl``.
+
+- ``predictions.csv`` has ``participant,path,site,task,label,score`` for each tested recording and task. A
+  task of classes has a row for each class, named as ``emotion.ANG``, with a label of 0 or 1. An unknown label
+  is empty. Text that a spreadsheet would run as a formula gets a ``'`` before it.
+- ``metrics.jsonl`` has one figure a line: ``section``, ``task``, ``predictor``, ``group``, ``round``,
+  ``metric``, ``value``, ``low``, ``high`` and ``synthetic``. ``section`` is the figure's key in
+  ``report.json``. Under ``leakage``, ``task`` is the attack, ``predictor`` the view and ``group`` the
+  observation.
+"""
 
 import csv
 import io

@@ -1,4 +1,53 @@
-"""``report.html``, ``report.json`` and the other files of a run, all from the same data."""
+"""``report.html``, ``report.json`` and the other files of a run, all from the same data.
+
+``report.json`` has version 1. A *figure* is ``value``, ``low`` and ``high``. ``null`` is not measurable, and
+a whole part that is missing has ``not_measurable`` with the reason. A deployment's report has ``simulation:
+false``, an empty ``results``, and none of the exact parts.
+
+- ``data``: corpora, counts, ``synthetic``, and each site's declared ``size`` and ``tasks``.
+- ``privacy``: the privacy statement.
+- ``model``: the backbone, objectives, public models and number of trained weights.
+- ``bundle``: ``bytes``, and ``correlation_with_torch`` for the worst task, on up to 150 recordings; or
+  ``null``.
+- ``results.TASK.figures.PREDICTOR``: ``auc``, ``spearman``, ``rmse``, ``macro_f1``, ``f1``, ``accuracy``,
+  ``sensitivity``, ``specificity``, ``ppv``, ``calibration_error`` and, for a binary task, ``brier``. Classes
+  have ``auc``, ``balanced_accuracy``, ``macro_f1``, ``accuracy``, ``calibration_error`` and ``brier``. Text
+  members add the predictor ``with_text``.
+- ``results.TASK.intervals``: the same keys, each ``[low, high]``.
+- ``results.TASK.task``: ``kind``, ``unit``, ``range``, ``classes``, ``positive_from`` and the model's
+  ``threshold``.
+- ``results.TASK.differences.PREDICTOR``: the model less that predictor, as figures with ``p``.
+- ``results.TASK.sites_alone``, ``.attributes_alone``: ``name``, ``figures``, ``difference`` and
+  ``beats_chance``.
+- ``results.TASK.by_class``: ``name``, ``people``, ``figures`` against the rest, and ``confusion``, the share
+  taken for each class.
+- ``results.TASK.by_label``: ``label``, ``score``, ``deviation`` and ``people`` in each fifth of a score's
+  range.
+- ``results.TASK.groups``: for ``site``, ``sex``, ``age``, each attribute and ``visit``, ``cells`` with
+  ``name``, ``people`` and ``figures``.
+- ``results.TASK.roc``, ``.calibration``: sensitivity at 51 evenly spaced false-alarm rates; ``score``,
+  ``label`` and ``people`` by band.
+- ``results.TASK.beats_chance``, ``.not_measurable``: whether AUC or Spearman is clear of chance; the reason
+  for each missing figure.
+- ``private_results.TASK``: ``sites``, ``people`` (noised), ``noise``, ``counts``, and the ``figures`` ``auc``
+  and ``macro_f1``.
+- ``leakage.attacks.ATTACK``: for each attribute, ``speaker`` and ``membership``, its ``metric``, ``chance``,
+  ``people`` and ``observations``. Each of those (``window``, ``clip``, ``long``) has ``verdict``, ``reason``
+  and ``views``. A view has ``figure``, ``attacker``, ``attackers``, ``luck`` and ``found``. Attributes add
+  ``auc``; speaker adds ``top1``, ``top5``, ``eer_same_sex_and_site`` and ``information_bits``.
+- ``leakage.voice_similarity.WHEN``: ``deid``, ``gvd_db``, and the same under ``control``.
+- ``leakage.code_entropy_bits``, ``.inconclusive``: the entropy of the codes; the reason, if the model is
+  useless.
+- ``curves.TASK``: ``round``, ``auc`` and ``rmse`` (for classes ``brier``; a score adds ``spearman``) of the
+  first member's uncalibrated weights, on up to 2,000 held-out recordings.
+- ``maps``: for ``code`` and ``unprotected``, cells with ``x``, ``y``, ``people``, and the mean ``label`` and
+  share ``female``.
+- ``comparisons.kind``: how the rows without DP were made.
+- ``conditions``, ``evaluation``: from ``evaluate``, ``each`` condition's ``coverage`` and figures; whether
+  the training people were given, and whether the people tested are ``held_out``.
+- ``warnings``, ``confounds``, ``versions``: what the run warned of; those warnings that say something else
+  predicts a label; Sottovoce, Python and the libraries.
+"""
 
 import json
 import platform

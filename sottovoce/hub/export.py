@@ -1,4 +1,12 @@
-"""Flags and their outcomes as CSV and as FHIR R4, and the audit log as CSV. Times are in UTC."""
+"""Flags and their outcomes as CSV and as FHIR R4, and the audit log as CSV. Times are in UTC.
+
+- The CSV has a row a flag: ``label``, ``ward``, ``device``, ``flag``, ``raised_at``, ``cleared_at``,
+  ``received_at``, ``test``, ``release``, ``model``, ``outcome``, ``note``, ``acknowledged_at``,
+  ``acknowledged_by``. Text that starts like a formula gets a leading ``'``.
+- FHIR is a collection Bundle. Each wearer is a Patient known only by label, with a Device, and each flag is
+  an Observation whose value is the outcome. A test has the security label ``HTEST``. The codes are
+  Sottovoce's own, and ids are the same in every export.
+"""
 
 import csv
 import io

@@ -1,4 +1,10 @@
-"""The hub's tables, as the steps that build them. A new hub and a released one take the same steps."""
+"""The hub's tables, as the steps that build them. A new hub and a released one take the same steps.
+
+``hub.sqlite`` has ``PRAGMA user_version`` 2. It holds the address, TUF's files and the bundles, devices,
+flags and outcomes, hours monitored, trends, wards, logins (scrypt), hashes of invitations and sessions, alert
+channels and their queue, and the audit log. ``catalogue.json``, a TUF target, has each release's ``number``,
+``digest``, ``encoder``, ``percent``, ``devices``, ``withdrawn`` and ``caveats``.
+"""
 
 import sqlite3
 import zlib

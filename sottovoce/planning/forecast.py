@@ -1,4 +1,18 @@
-"""What a study would cost and whether it could learn, with no audio read and nothing spent."""
+"""What a study would cost and whether it could learn, with no audio read and nothing spent.
+
+``plan --json`` has ``version`` (1), ``study``, ``digest``, ``epsilon``, ``delta``,
+``max_sites_per_participant``, ``assumptions``, ``warnings``, and:
+
+- ``learning_curves``: ``task``, ``reference``, ``start``, ``ceiling``, ``auc``, and ``points`` of ``people``,
+  ``epsilon`` and ``auc``.
+- ``stages``: ``name``, ``noise_multiplier``, ``sample_rate``, ``steps``, ``weights`` and ``noise_to_signal``.
+- ``sites``: ``name``, ``size``, ``ledger`` (``real`` or ``assumed``), ``lifetime_epsilon``, ``spent``,
+  ``epsilon``, ``held_out_epsilon``, ``after``, ``share_after``, ``room_after`` and ``refusals``.
+
+Secure aggregation adds ``trusted_epsilon``, ``assumption`` and ``largest_roster``, and for each site
+``trusted_spent``, ``trusted_epsilon`` and ``trusted_after``, at its policy's ``colluders``. A stage's
+``noise_multiplier`` is then the sum's, and a real site's roster is its pinned peers.
+"""
 
 import math
 from collections import Counter

@@ -2,6 +2,17 @@
 
 An altered or removed line breaks the chain. Lines cut from the end, or a chain written anew, show only
 against a head that was noted elsewhere.
+
+A line of ``events.jsonl`` has ``version`` (1), ``number``, ``time``, ``kind``, ``facts`` and ``hash``: the
+SHA-256 of the previous hash (empty at first), ``number``, ``time``, ``kind`` and ``facts`` as they stand in
+the line, joined by newlines. The kinds:
+
+- Both parties: ``started``, ``stopped``, ``restarted``, ``joined``.
+- The coordinator: ``certificate``, ``invited``, ``revoked``, ``connected``, ``refused`` (at most five an hour
+  for one caller and reason), ``submitted``, ``cancelled``, ``convened``, ``round``, ``left out``,
+  ``warning``, ``paused``, ``finished``, ``published``.
+- A site: ``approved``, ``declined``, and ``sent`` with the declaration, the refusal's code, or the count and
+  SHA-256 of the noised values.
 """
 
 import hashlib

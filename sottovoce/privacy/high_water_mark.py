@@ -1,6 +1,8 @@
 """The high-water mark: how far a cohort's ledger has come, kept apart from it.
 
 An older copy of a ledger is a valid chain, so only a record that was not restored with it can expose it.
+
+It is JSON: ``version`` (1), ``cohort``, ``entries`` and ``head``.
 """
 
 import hashlib

@@ -5,6 +5,24 @@ the budget, commit the charge, move the mark. Only then may the caller compute. 
 sending it. So a crash or a full disk at any point can waste a charge, but never release without one.
 
 Not covered: someone who can rewrite both the ledger and its mark, or who restores both together.
+
+``ledger.sqlite`` has ``PRAGMA user_version`` 1 until the first charge that shares noise, and then 2, which
+Sottovoce 0.1 cannot open. Its tables:
+
+- ``entries``: ``number`` from 1, ``time`` in UTC, ``request`` (half a SHA-256 of the round and half of one of
+  its weights, or a masked round's whole context), ``event`` (JSON) and ``hash``. That is the SHA-256, in hex,
+  of the previous hash (empty at first) and the other four, joined by newlines.
+- ``replies``: ``number``, ``request``, ``study``, ``digest`` (the reply's SHA-256) and ``reply``
+  (safetensors).
+- ``secret``: ``key``, 32 random bytes that are never exported.
+
+An event's ``kind`` is one of:
+
+- ``opening``: ``cohort``, ``holdout``, ``renyi_order`` (``null`` for ``gaussian``) and ``key_digest``.
+- ``charge``: ``study`` (its digest), ``name``, ``group``, ``part``, ``noise_multiplier``, ``sample_rate`` and
+  ``seeded``. With shared noise, ``noise_multiplier`` is the site's least share, beside ``colluders`` and the
+  sum's ``trusted_noise_multiplier``.
+- ``withdrawal``: ``participant``, an HMAC of the id.
 """
 
 import hashlib

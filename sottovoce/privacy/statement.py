@@ -1,4 +1,20 @@
-"""What a run promises and what it does not, for its report and its bundle."""
+"""What a run promises and what it does not, for its report and its bundle.
+
+- ``guarantee``, ``summary``: whether there is a DP guarantee, and one sentence that says so.
+- ``epsilon``, ``delta``: for the worst-placed participant, at ``max_sites_per_participant`` sites. Epsilon is
+  ``null`` with no guarantee.
+- ``unit``, ``neighbours``, ``accountant``, ``trusted``, ``not_covered``: the terms, in words.
+- ``ledger``: ``throwaway`` for a simulation, and ``site`` for a deployment.
+- ``sites``: for each, ``name``, ``guarantee``, ``epsilon``, ``delta`` and ``releases``, a list of
+  ``noise_multiplier``, ``sample_rate`` and ``steps``. ``held_out`` has the ``epsilon`` and ``releases`` of
+  its held-out people.
+- ``trusted_epsilon``, ``assumption``, ``colluders``: only with secure aggregation, when each site also has
+  ``trusted_epsilon`` and ``trusted_releases``. ``epsilon`` stays the figure that needs no trust.
+- ``earlier``, ``this_study``: only if the model started from an earlier one, each study alone. ``epsilon``
+  and ``sites`` then compose them all, for someone at whichever earlier site released the most. An earlier
+  study counts towards a trusted epsilon at its own trusted figure only with its assumption added, and at its
+  no-trust figure if it allowed for several sites a person.
+"""
 
 import math
 from collections import Counter

@@ -1,6 +1,10 @@
 """Where a run stands after each round, so that it can go on from there to the very same weights.
 
 A checkpoint holds only what was made from noised replies.
+
+``checkpoint.safetensors`` has the weights and the optimiser's state. Its ``sottovoce`` metadata is JSON with
+``version`` (2; 1 still opens), ``study``, ``tasks``, ``cards``, ``leg`` (the stage run), ``round``, ``used``,
+``heard``, ``sha256`` and, with secure aggregation, ``roster``.
 """
 
 from dataclasses import asdict, dataclass, field

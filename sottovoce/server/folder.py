@@ -1,4 +1,12 @@
-"""The coordinator's folder: its certificates, its database, its studies and its event log."""
+"""The coordinator's folder: its certificates, its database, its studies and its event log.
+
+- ``authority.key``, ``authority.crt``: what every site trusts.
+- ``gateway.pem``: the gateway's certificate and key.
+- ``coordinator.sqlite``: ``PRAGMA user_version`` 2, with the tables ``settings``, ``sites``, ``invitations``,
+  ``studies`` and ``checksum``, so it must not be edited by hand. Version 1 becomes 2 at its next change.
+- ``studies/``, ``weights/``: checkpoints and results; the weights files that studies start from.
+- ``run/``: the SuperLink's database, and other things that are made anew.
+"""
 
 import json
 import os

@@ -1,4 +1,15 @@
-"""The sites, the studies and their budgets at a glance: as data, as text and as a page."""
+"""The sites, the studies and their budgets at a glance: as data, as text and as a page.
+
+``server status --json`` has ``version`` (1), ``time``, ``address``, ``certificate_until``, ``service``
+(``null`` unless running), ``trouble`` (``null`` unless a process keeps ending), and:
+
+- ``sites``: ``name``, ``state`` (``invited``, ``online``, ``offline`` or ``revoked``) and ``last_seen``.
+- ``studies``: ``name``, ``hash``, ``state`` (``queued``, ``running``, ``paused``, ``cancelled`` or
+  ``finished``), ``message``, ``folder``, ``synthetic``, ``quorum``, ``rounds``, ``rounds_done``, ``epsilon``,
+  ``epsilon_spent`` (the most that the finished rounds cost a site; both are ``null`` with no guarantee), and
+  ``sites``: ``name``, ``standing`` and ``rounds``. Secure aggregation adds ``trusted_epsilon``,
+  ``trusted_epsilon_spent`` and ``assumption``.
+"""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""The settings of a study. They are frozen and checked once; ``docs/study.md`` explains each.
+"""The settings of a study. They are frozen and checked once; their docstrings make ``docs/study.md``.
 
 Approvals, ledgers and checkpoints know a study by its digest, so the defaults here never change, and a new
 setting is declared with ``added``. The defaults of the day are in ``presets/default.yaml``.
@@ -38,14 +38,23 @@ class FrontEndSettings(Section):
     """What the model hears."""
 
     input: Literal["mel", "raw", "wav2vec2", "compare16"] = "mel"
+    """What the encoder hears."""
     fft_samples: Whole = Field(default=400, ge=64, le=4096, multiple_of=2)
+    """The FFT's length, at 16 kHz."""
     hann_samples: Whole = Field(default=400, ge=64, le=4096)
+    """The Hann window's length."""
     hop_samples: Whole = Field(default=320, ge=32, le=4096)
+    """The hop. Bridge2AI-Voice's spectrograms give only the defaults of these three."""
     mels: Whole = Field(default=64, ge=16, le=128)
+    """Mel bands."""
     floor_db: Number = Field(default=80.0, ge=20, le=120)
+    """The floor, under a window's peak."""
     window_frames: Whole = Field(default=96, ge=16, le=1024)
+    """The frames that the encoder scores at once."""
     wav2vec2_model: str = "facebook/wav2vec2-base-960h"
+    """For ``input: wav2vec2``, a Hugging Face name or a folder."""
     gate: Literal["speech", "voice", "none"] = added("speech")
+    """What the VAD passes. ``voice`` adds held vowels."""
 
     @model_validator(mode="after")
     def _frames_fit(self) -> Self:
@@ -65,20 +74,36 @@ class ModelSettings(Section):
     backbone: Literal[
         "compact", "mobilenetv3", "transformer", "cnn-lstm", "ecapa-tdnn", "lstm", "pretrained"
     ] = "compact"
-    weights: str = "public"  # or "none", a file that `sottovoce pretrain` wrote, or an earlier bundle
-    pretrained: str | None = added(None, max_length=1000)  # that backbone's hub name or folder
-    layer: Whole | None = added(None, ge=0, le=100)  # its layer; by default, a third of the way up
+    """The encoder."""
+    weights: str = "public"
+    """``public``, ``none``, a file from ``pretrain`` or an earlier bundle, relative to the study. For the
+    ``pretrained`` backbone, a Hugging Face name or a folder."""
+    pretrained: str | None = added(None, max_length=1000)
+    """Where a resolved study keeps that name, if ``weights`` is a file."""
+    layer: Whole | None = added(None, ge=0, le=100)
+    """The layer of a pretrained encoder; by default, a third of the way up."""
     adapter_rank: Whole = Field(default=4, ge=1, le=128)
+    """The rank of the linear adapter."""
     code: Literal["narrow", "shared"] = "narrow"
+    """``narrow`` has one state value a task or class; ``shared`` gives all 32 to every task."""
     state_width: Literal["int2", "int3", "int4", "int5", "int6", "int7", "int8", "fp16"] = "int4"
+    """The precision of the state's weights and values."""
     state_norm: bool = False
+    """LayerNorm before the rounding. It needs ``code: shared``."""
     state_dropout: Number = Field(default=0.0, ge=0, le=0.9)
+    """Dropout after the rounding. It needs ``code: shared``."""
     head_width: Whole = Field(default=0, ge=0, le=1024)
+    """A hidden layer in each task head."""
     state_quantization: Literal["qat", "ptq"] = "qat"
+    """``qat`` rounds in training, straight-through; ``ptq`` rounds only at export."""
     encoder_quantization: Literal["ptq", "qat"] = "ptq"
+    """Likewise, for a trained encoder's INT8 weights."""
     fusion: bool = False
+    """Attention over the last 1, 3 and 16 windows. Add ``fusion`` to ``train``."""
     dynamic_precision: bool = False
+    """Scores uncertain windows at INT6."""
     trait_noise: Number = Field(default=0.0, ge=0, le=1000)
+    """Gaussian noise on the traits, which no command gives out. It is not DP."""
 
     @model_validator(mode="after")
     def _options_fit(self) -> Self:
@@ -100,13 +125,21 @@ class PrivacySettings(Section):
     """The budget of the whole study, at each site."""
 
     epsilon: Annotated[float, BeforeValidator(as_typed)] = 3.0
+    """Each site's budget for the whole study, from 0.01 to 100. ``inf`` clips and adds no noise."""
     delta: Number = Field(default=1e-5, ge=1e-10, le=1e-2)
+    """The delta of that budget."""
     max_sites_per_participant: Whole = Field(default=1, ge=1, le=20)
-    private_evaluation: bool = False  # held-out people release noised histograms, at the same epsilon
-    calibration: Number = added(0.0, ge=0, le=0.5)  # the share of the budget that calibrates the scores
-    aggregation: Literal["local", "secure"] = added("local")  # secure: the sites share the noise
-    colluders: Whole = added(1, ge=1, le=MOST_SITES - 2)  # sites that may side with the coordinator
-    largest_roster: Whole | None = added(None, ge=FEWEST_SITES, le=MOST_SITES)  # the most sites in a round
+    """How many sites one person may attend. The reported epsilon allows for it."""
+    private_evaluation: bool = False
+    """Held-out people release noised histograms, at the same epsilon."""
+    calibration: Number = added(0.0, ge=0, le=0.5)
+    """The share of the budget that calibrates the scores."""
+    aggregation: Literal["local", "secure"] = added("local")
+    """With ``secure`` the sites share the noise, and ``epsilon`` is the trusted epsilon."""
+    colluders: Whole = added(1, ge=1, le=MOST_SITES - 2)
+    """For ``secure``: how many sites may side with the coordinator."""
+    largest_roster: Whole | None = added(None, ge=FEWEST_SITES, le=MOST_SITES)
+    """For ``secure``: the most sites in a round; by default, all of them."""
 
     @field_validator("epsilon")
     @classmethod
@@ -125,17 +158,30 @@ class Stage(Section):
     """Some rounds that train the same blocks on the same objectives."""
 
     name: str = "adapt"
+    """A label for the stage."""
     share: Number = Field(default=1.0, ge=1e-3, le=1e3)
+    """Its part of the budget beside the other stages, counted in squared signal-to-noise."""
     rounds: Whole = Field(default=40, ge=1, le=100_000)
+    """DP-SGD steps. Each is one noised gradient from each site."""
     sample_rate: Number = Field(default=1.0, ge=0.01, le=1)
+    """Each person's chance of taking part in a round. It saves time, not noise."""
     windows_per_person: Whole = Field(default=64, ge=2, le=512)
+    """Drawn each round, from at most 512 spread over a person's speech."""
     clip_norm: Number = Field(default=0.15, ge=1e-6, le=1e3)  # far below, a gradient's norm underflows to 0
+    """The bound on one person's whole gradient."""
     optimizer: Literal["sgd", "adam"] = "sgd"
+    """The coordinator's optimiser."""
     learning_rate: Number = Field(default=0.3, ge=0, le=1e3)
+    """For gradients measured in clip norms. A study that lists no stages has its preset's."""
     noise_drift: Number = Field(default=0.07, gt=0, le=1e6)
+    """How far noise alone may move a weight over the stage. The learning rate is lowered to hold this, so one
+    study suits small and large federations."""
     momentum: Number = Field(default=0.5, ge=0, lt=1)
+    """The optimiser's momentum."""
     tail: Number = Field(default=0.5, ge=0, le=1)
+    """The stage ends on the mean weights of this last share of its rounds."""
     train: dict[str, Weight] = {"adapter": 0.1, "state": 1.0, "heads": 0.2}
+    """The blocks to train, each with a scale."""
     objectives: dict[str, Weight] = {
         "task": 1.0,
         "tmae": 0.1,
@@ -146,6 +192,7 @@ class Stage(Section):
         "stability": 0.01,
         "smoothness": 0.003,
     }
+    """The objectives' weights. 0 turns one off."""
 
     @field_validator("objectives")
     @classmethod
@@ -164,8 +211,11 @@ class Voting(Section):
     """How windows, and models from several seeds, come to one answer."""
 
     seeds: Whole = Field(default=1, ge=1, le=9)
+    """Models trained apart, as an ensemble. Each is charged, so they split the budget."""
     rule: Literal["mean", "majority"] = "mean"
+    """Over a recording's windows, and then over the models."""
     text_model: str | None = None
+    """A sentence-transformers model. It adds one text member a seed, each charged too."""
 
 
 # A text member is a head on a frozen sentence embedding, so the speech objectives have no part in it.
@@ -186,20 +236,35 @@ class Study(Section):
     """Everything that decides what is trained and what it costs."""
 
     version: Literal[1] = 1
+    """The file's format."""
     name: str = Field(default="default", min_length=1, max_length=100)
+    """The report's title."""
     front_end: FrontEndSettings = FrontEndSettings()
+    """What the model hears."""
     model: ModelSettings = ModelSettings()
+    """The model's shape and precision."""
     privacy: PrivacySettings = PrivacySettings()
+    """The budget."""
     stages: tuple[Stage, ...] = Field(default=(Stage(),), min_length=1, max_length=20)
-    methods: dict[str, dict[str, Any]] = {}  # each objective's own settings, which it checks itself
+    """Run in order."""
+    methods: dict[str, dict[str, Any]] = {}
+    """Each objective's own settings, by its name."""
     voting: Voting = Voting()
+    """Ensembles."""
     tasks: dict[str, TaskSettings] = added({}, max_length=16)
+    """What to predict. With none, agitation and depression."""
     attributes: dict[str, AttributeSettings] = added({}, max_length=8)
+    """What to hide and to attack, beside sex and age."""
     recorded_tasks: tuple[Text, ...] | None = added(None, min_length=1, max_length=200)
-    outside_models: dict[str, Sha256] = added({}, max_length=8)  # by name, the hash of each one's weights
+    """Keep only the recordings of these tasks."""
+    outside_models: dict[str, Sha256] = added({}, max_length=8)
+    """By name, the SHA-256 of each outside model's weights."""
     sites: Whole | None = Field(default=None, ge=1)
+    """For a simulation: partition one corpus into this many sites."""
     holdout: Number | None = Field(default=None, ge=0, le=0.9)
+    """For a simulation: the share of people kept for evaluation."""
     seed: Whole | None = Field(default=None, ge=0, lt=2**63)
+    """Makes a simulation repeatable, which voids the DP guarantee."""
 
     @model_validator(mode="after")
     def _tasks_fit(self) -> Self:

@@ -44,14 +44,24 @@ class TaskSettings(Section):
     """One task. Agitation and depression need no ``kind``."""
 
     kind: str | None = added(None)
+    """``binary``, ``score`` or ``classes``."""
     column: Text | None = added(None)
+    """Where tables hold the label; by default, under the task's name."""
     per: Literal["recording", "person"] | None = added(None)
+    """What is measured and calibrated: each recording, or a person's mean for as long as their label holds.
+    The default is ``person`` for a binary task, else ``recording``."""
     range: tuple[Number, Number] | None = added(None)
+    """A score's lowest and highest label."""
     cutoff: Number | None = added(None)
+    """Scores from here up count as positive; by default, from the middle of the range."""
     classes: ClassNames | None = added(None)
+    """The classes, which labels match in any letter case."""
     weight: Weight = added(1.0)
+    """Multiplies the task's loss."""
     class_weights: tuple[Weight, ...] | None = added(None)
+    """One for each class in order; for other kinds, the negative and then the positive."""
     target: str = added("balanced")
+    """A binary task's operating point: ``balanced``, ``sensitivity 0.8`` or ``specificity 0.9``."""
 
     @field_validator("kind", "target")
     @classmethod
@@ -102,7 +112,9 @@ class AttributeSettings(Section):
     """One attribute."""
 
     column: Text | None = added(None)
+    """Where tables hold it; by default, under the attribute's name."""
     classes: Annotated[ClassNames, Field(max_length=12)]
+    """Its classes."""
 
 
 def attributes_of(settings: Mapping[str, AttributeSettings]) -> tuple[Attribute, ...]:

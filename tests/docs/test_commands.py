@@ -8,6 +8,8 @@ import subprocess
 import sys
 import time
 
+import nbclient
+import nbformat
 import pytest
 
 from sottovoce.corpora.synthetic import androids, daic
@@ -23,7 +25,7 @@ FIRST = ROOT / "tests/released/0.1"
 # These download a model or take minutes, so their own tests run them in small.
 SLOW = ("transcribe", "audit", "bench")
 SERVICES = ("server start", "site start", "hub serve")
-ALONE = ["README", "data", "site", "results", "evaluate", "simulate", "performance", "tasks"]
+ALONE = ["README", "data", "site", "results", "evaluate", "simulate", "performance", "tasks", "audio"]
 
 
 class Reader:
@@ -31,12 +33,13 @@ class Reader:
 
     def __init__(self, folder, manifest):
         self.folder, self.services = folder, []
-        self.names = dict.fromkeys(["CORPUS", "${CORPUS}", "CREMA-D", "train.csv", "/data/corpus"], manifest)
+        self.names = dict.fromkeys(
+            ["CORPUS", "OTHER", "${CORPUS}", "CREMA-D", "train.csv", "/data/corpus"], manifest
+        )
         self.names |= dict.fromkeys(["some.wav", "UNSEEN...", "long.wav"], FIRST / "synthetic.flac")
         self.names |= dict.fromkeys(["fl.example.org", "hub.clinic.example"], "127.0.0.1")
         self.names |= {"P0042": "synthetic-001", "/media/stick/root-key": folder / "root-key"}
-        for name in ("study.yaml", "my-study.yaml"):
-            (folder / name).write_text("stages: [{rounds: 2}]")
+        (folder / "study.yaml").write_text("stages: [{rounds: 2}]")
 
     def types(self, words, *more):
         words = [str(self.names.get(word, word)).replace("/var/lib/sottovoce", ".") for word in words]
@@ -77,7 +80,7 @@ def reader(tmp_path, monkeypatch, small_manifest):
 
 
 def test_no_page_with_commands_is_left_out():
-    together = {"pretraining", "deploy-server", "deploy-site", "hub", "devices"}
+    together = {"tutorial", "pretraining", "deploy-server", "deploy-site", "hub", "devices"}
     assert {page for page in PAGES if commands(page)} <= {*ALONE, *together}
 
 
@@ -87,8 +90,29 @@ def test_a_pages_commands_run(reader, page):
         for name, layout in (("DAIC-WOZ", daic), ("Androids-Corpus", androids)):
             layout.write(reader.folder / name, 0, 0.03, SILENT)
             reader.names[f"/data/{name}"] = name
+    if page == "audio":
+        shutil.copytree(FIRST / "run", "run")
     for words in commands(page):
         reader.types(words)
+
+
+def test_the_tutorial_leads_to_a_report_and_scores(reader):
+    (study,) = blocks("tutorial", "yaml")
+    (reader.folder / "study.yaml").write_text(study + "stages: [{rounds: 2}]")
+    reader.names["40"] = 16  # people
+    *_, scores = [reader.types(words) for words in commands("tutorial")]
+    assert len(re.findall(r"wav,[\d.]+,[\d.]+,", scores)) == 12
+    assert all((reader.folder / "first-run" / name).exists() for name in ("report.html", "predictions.csv"))
+
+
+def test_the_notebook_runs(reader):
+    notebook = nbformat.reads(
+        (ROOT / "docs/tutorial.ipynb").read_text().replace("--people 40", "--people 16"), 4
+    )
+    nbformat.validate(notebook)
+    nbclient.execute(notebook, cwd=reader.folder)
+    assert 0 <= float(notebook.cells[-1].outputs[0].data["text/plain"]) <= 4
+    assert (reader.folder / "first-run/report.html").exists()
 
 
 def test_the_pretraining_page_leads_to_weights_that_start_a_study(reader, text_model, monkeypatch):  # noqa: F811

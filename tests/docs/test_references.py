@@ -1,9 +1,13 @@
-"""Every command, flag, target, file and link that a page names exists, and every flag is on some page."""
+"""Every command, flag, target, file and link that a page names exists, and the manual builds."""
 
 import re
+import shutil
 
 import pytest
 import typer
+from mkdocs.commands.build import build
+from mkdocs.config import load_config
+from mkdocs.exceptions import Abort
 
 from sottovoce.cli.main import app
 from tests.docs.pages import PAGES, ROOT, commands, prose
@@ -28,26 +32,6 @@ def unknown_in(words):
     return sorted(set(re.findall(r"--[a-z-]+", " ".join(words))) - flags_of(command) - {"--help"})
 
 
-def leaves(command, name=""):
-    if not hasattr(command, "commands"):
-        return {name.strip(): command}
-    return {k: v for part, sub in command.commands.items() for k, v in leaves(sub, f"{name} {part}").items()}
-
-
-def undocumented(name, command):
-    """The flags that stand on no page that names their command. Either of --x and --no-x will do."""
-    named = re.compile(rf"(`|sottovoce |^){name}\b", re.MULTILINE)
-    pages = [text for path in PAGES.values() if named.search(text := path.read_text())]
-    shown = set(re.findall(r"--[a-z0-9-]+", " ".join(pages)))
-    options = [[*p.opts, *p.secondary_opts] for p in command.params if not getattr(p, "hidden", False)]
-    return [flags[0] for flags in options if flags[0].startswith("--") and not shown & set(flags)]
-
-
-def test_every_flag_is_on_a_page_about_its_command():
-    assert {n: flags for n, command in leaves(TOP).items() if (flags := undocumented(n, command))} == {}
-    assert "--crops" in undocumented("hub publish", TOP.commands["pretrain"])
-
-
 def test_a_wrong_command_or_flag_is_noticed():
     assert unknown_in(["site", "joyn"]) == ["joyn"] and unknown_in(["score", "[--window]"]) == ["--window"]
 
@@ -67,18 +51,32 @@ def test_targets_and_files_exist(page):
     assert [name for name in files if not (ROOT / name).exists()] == []
 
 
-@every_page
-def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
-        target = PAGES[page].parent / file if file else PAGES[page]
-        assert target.exists(), file
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], anchor
+@pytest.fixture
+def manual(tmp_path):
+    """A copy of the pages, and a function that builds it."""
+    shutil.copytree(ROOT / "docs", tmp_path / "docs")
+    places = {"docs_dir": str(tmp_path / "docs"), "site_dir": str(tmp_path / "site")}
+    return lambda: build(load_config(str(ROOT / "mkdocs.yml"), **places))
 
 
-def test_the_reference_lists_every_command():
-    rows = PAGES["reference"].read_text().splitlines()
-    for name, command in TOP.commands.items():
-        own = " ".join(row for row in rows if row.startswith("|") and re.search(rf"`{name}\b", row))
-        assert own and all(f"`{part}`" in own for part in getattr(command, "commands", ())), name
+def test_the_site_builds_with_its_generated_reference(manual, tmp_path):
+    manual()
+    for page, parts in {
+        "reference": ["sottovoce hub alert", "--overdue-minutes", "A new or empty folder", "Scorer.score(audio, rate=None)"],
+        "study": ["noise_drift", "tasks.NAME", "DP-SGD steps"],
+        "site": ["confirmed_ids"],
+        "formats": ["noise_multiplier"],
+    }.items():
+        html = (tmp_path / f"site/{page}.html").read_text()
+        assert [part for part in parts if part not in html] == []
+
+
+@pytest.mark.parametrize("link", ["nowhere.md", "privacy.md#nowhere"])
+def test_a_broken_link_fails_the_build(manual, tmp_path, link):
+    (tmp_path / "docs/glossary.md").write_text(f"# Glossary\n\n[A link]({link})\n")
+    with pytest.raises(Abort):
+        manual()
+
+
+def test_the_manual_stays_short():
+    assert sum(len(path.read_text().split()) for path in PAGES.values()) <= 24_000

@@ -23,6 +23,8 @@ def write_small_cohort(folder: Path, people: int = 60, seed: int = 0) -> Path:
     """
     if people < 1:
         raise SottovoceError(f"A synthetic cohort of {people} people cannot be made. Ask for at least 1.")
+    if seed < 0:
+        raise SottovoceError(f"The seed is {seed}. Give a whole number from 0.")
     with new_folder(folder) as scratch:
         rows = [row for person in range(people) for row in _write_person(scratch, person, seed)]
         write_table(scratch / "manifest.csv", [_COLUMNS, *rows])
