@@ -33,9 +33,7 @@ class Reader:
 
     def __init__(self, folder, manifest):
         self.folder, self.services = folder, []
-        self.names = dict.fromkeys(
-            ["CORPUS", "OTHER", "${CORPUS}", "CREMA-D", "train.csv", "/data/corpus"], manifest
-        )
+        self.names = dict.fromkeys(["CORPUS", "${CORPUS}", "CREMA-D", "train.csv", "/data/corpus"], manifest)
         self.names |= dict.fromkeys(["some.wav", "UNSEEN...", "long.wav"], FIRST / "synthetic.flac")
         self.names |= dict.fromkeys(["fl.example.org", "hub.clinic.example"], "127.0.0.1")
         self.names |= {"P0042": "synthetic-001", "/media/stick/root-key": folder / "root-key"}
@@ -46,8 +44,7 @@ class Reader:
         name = " ".join(words[:2])
         if words[0] in SLOW:
             return None
-        if words[0] == "compare":
-            more = (*more, "--dry-run")
+        more = (*more, *{"compare": ["--dry-run"], "evaluate": ["--no-conditions"]}.get(words[0], ()))
         if name in ("server init", "hub init"):
             words += ["--port", str(free_port()) if name == "server init" else "0"]
         if name in SERVICES:
@@ -90,7 +87,7 @@ def test_a_pages_commands_run(reader, page):
         for name, layout in (("DAIC-WOZ", daic), ("Androids-Corpus", androids)):
             layout.write(reader.folder / name, 0, 0.03, SILENT)
             reader.names[f"/data/{name}"] = name
-    if page == "audio":
+    if page in ("audio", "evaluate"):
         shutil.copytree(FIRST / "run", "run")
     for words in commands(page):
         reader.types(words)
@@ -106,9 +103,7 @@ def test_the_tutorial_leads_to_a_report_and_scores(reader):
 
 
 def test_the_notebook_runs(reader):
-    notebook = nbformat.reads(
-        (ROOT / "docs/tutorial.ipynb").read_text().replace("--people 40", "--people 16"), 4
-    )
+    notebook = nbformat.reads((ROOT / "docs/tutorial.ipynb").read_text().replace(r"\"40\"", r"\"16\""), 4)
     nbformat.validate(notebook)
     nbclient.execute(notebook, cwd=reader.folder)
     assert 0 <= float(notebook.cells[-1].outputs[0].data["text/plain"]) <= 4

@@ -62,7 +62,12 @@ def manual(tmp_path):
 def test_the_site_builds_with_its_generated_reference(manual, tmp_path):
     manual()
     for page, parts in {
-        "reference": ["sottovoce hub alert", "--overdue-minutes", "A new or empty folder", "Scorer.score(audio, rate=None)"],
+        "reference": [
+            "sottovoce hub alert",
+            "--overdue-minutes",
+            "A new or empty folder",
+            "Scorer.score(audio, rate=None)",
+        ],
         "study": ["noise_drift", "tasks.NAME", "DP-SGD steps"],
         "site": ["confirmed_ids"],
         "formats": ["noise_multiplier"],
