@@ -20,6 +20,7 @@ from tests.cli.conftest import sottovoce
 from tests.cli.test_studies import text_model  # noqa: F401
 from tests.docs.pages import PAGES, ROOT, blocks, commands
 from tests.edge.conftest import voice, wav
+from tests.hub.receivers import Mailbox, Webhook
 
 FIRST = ROOT / "tests/released/0.1"
 # These download a model or take minutes, so their own tests run them in small.
@@ -142,12 +143,17 @@ def test_the_two_roles_pages_lead_to_a_model(reader):
     assert len(list(reader.folder.glob("coordinator/studies/*/model.sottovoce"))) == 1
 
 
-def test_the_hubs_and_the_devices_pages_lead_to_a_timeline(reader, monkeypatch):
+def test_the_hubs_and_the_devices_pages_lead_to_a_timeline(reader, monkeypatch, request):
     shutil.copytree(FIRST / "run", "run")
     shutil.copy(FIRST / "run/model.sottovoce", ".")
     calm = [wav(reader.folder / f"calm{take}.wav", voice(0, take)) for take in (1, 2, 3)]
     reader.names["Test bench"], reader.names["2"] = "Room 12", "1"
-    (reader.folder / "password").write_text("a long enough password\n")
+    (reader.folder / "password").write_text("a long enough password\n" * 2)
+    hook, mail = Webhook(), Mailbox()
+    request.addfinalizer(hook.stop)
+    request.addfinalizer(mail.stop)
+    alerts = [words[3] for words in commands("hub") if words[1] == "alert"]
+    reader.names |= dict(zip(alerts, [hook.url, mail.url], strict=True))
     # There is no microphone here, and the sample model is from a simulation.
     more = {
         ("hub", "publish", "model.sottovoce"): ["--allow-simulation"],
@@ -159,7 +165,7 @@ def test_the_hubs_and_the_devices_pages_lead_to_a_timeline(reader, monkeypatch):
         *setting_up, withdrawal = commands("hub")
         for words in [*setting_up, *commands("devices"), withdrawal]:
             reader.types(words, *more.get(tuple(words[:3]), ()))
-    assert (reader.folder / "device/timeline.html").exists()
+    assert (reader.folder / "device/timeline.html").exists() and hook.messages and mail.messages
 
 
 def test_the_python_example_runs(reader, capsys, small_manifest):
