@@ -60,7 +60,7 @@ def test_training_lowers_the_error_of_the_public_start(simulate, tmp_path):
 
 def test_smoothness_is_called_idle_where_every_recording_is_one_window(simulate, small_manifest, tmp_path):
     short = rewritten(small_manifest, tmp_path / "m.csv", change=lambda row: row | {"end": 1.5})
-    assert "smoothness has nothing to work on" in simulate("--sites", 1, corpus=short).err
+    assert "smoothness has nothing to work on" in simulate("--sites", 1, "--holdout", 0, corpus=short).err
 
 
 def test_every_output_says_synthetic_and_names_no_person_or_file(run, small_cohort):
@@ -76,7 +76,7 @@ def test_every_output_says_synthetic_and_names_no_person_or_file(run, small_coho
 
 
 def test_a_seed_repeats_a_run_from_its_own_study_file_and_voids_the_guarantee(simulate, tmp_path):
-    first = simulate("--seed", 7, "--sites", 2)
+    first = simulate("--seed", 7, "--sites", 2, "--holdout", 0)
     simulate(study=tmp_path / "run" / "study.yaml", out=tmp_path / "again")
     assert (tmp_path / "run" / "model.sottovoce").read_bytes() == (
         tmp_path / "again" / "model.sottovoce"
@@ -96,7 +96,7 @@ def test_without_a_seed_no_two_runs_are_alike(simulate, tmp_path):
 
 
 def test_epsilon_inf_turns_dp_off_and_says_so(simulate, tmp_path):
-    assert "no DP guarantee" in simulate("--epsilon", "inf", "--sites", 1).out
+    assert "no DP guarantee" in simulate("--epsilon", "inf", "--sites", 1, "--holdout", 0).out
     assert report_of(tmp_path / "run")["privacy"]["sites"][0]["epsilon"] is None
 
 
@@ -139,7 +139,7 @@ def test_bad_recordings_are_skipped_named_and_counted(simulate, small_manifest, 
     manifest = rewritten(small_manifest, tmp_path / "m.csv", ["path", "participant", "agitation"])
     bad_rows = "".join(f"{name},someone,1\n" for name in names)
     manifest.write_text(manifest.read_text() + bad_rows)
-    done = simulate("--sites", 1, corpus=manifest)
+    done = simulate("--sites", 1, "--holdout", 0, corpus=manifest)
     assert done.status == 0
     assert all(f"Skipped {name}: " in done.err for name in names)
     assert report_of(tmp_path / "run")["data"]["skipped"] == len(names)
@@ -187,7 +187,7 @@ def test_an_existing_run_is_kept_unless_the_user_says_otherwise(simulate, tmp_pa
     done = simulate()
     assert (done.status, "--overwrite" in done.err) == (1, True)
     assert (tmp_path / "run" / "model.sottovoce").read_text() == "mine"
-    assert simulate("--overwrite", "--sites", 1).status == 0
+    assert simulate("--overwrite", "--sites", 1, "--holdout", 0).status == 0
     assert zipfile.is_zipfile(tmp_path / "run" / "model.sottovoce")
     assert (tmp_path / "run" / "notes.txt").read_text() == "mine"
 

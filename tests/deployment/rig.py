@@ -75,7 +75,9 @@ class Rig(LocalDeployment):
         path.with_suffix(".new").replace(path)
 
     def write_study(self, name, rounds=3, stage=QUICK, **settings):
+        """It has no calibration unless that is asked for, so a site's charges are its rounds."""
         path = self.root / f"{name}.yaml"
+        settings["privacy"] = {"calibration": 0} | settings.get("privacy", {})
         path.write_text(yaml.safe_dump({"name": name, "stages": [stage | {"rounds": rounds}], **settings}))
         return path
 

@@ -59,7 +59,8 @@ def test_the_description_says_what_is_used_done_sent_and_spent(site):
     text = " ".join(
         described(site, offer_of(quick_study(stage={"objectives": {"task": 1, "mine": 1}}))).split()
     )
-    for fact in ("labels for agitation and depression; sex and age.", "task: learn", "each of 3 rounds"):
+    used = "labels for agitation and depression; sex and age; phq8, only as 10 or more."
+    for fact in (used, "task: learn", "each of 3 rounds"):
         assert fact in text
     assert "from 0.00 to 3.00, of a cap of 8" in text and "transcripts" not in text and "awaiting" in text
     assert "clip_norm: 0.15" in described(site, offer_of(), settings=True)

@@ -84,7 +84,8 @@ def test_without_noise_a_deployment_gives_the_simulations_weights(rig):
 
 def test_a_study_runs_only_once_approved_and_ends_in_a_bundle_and_a_private_report(rig, tmp_path):
     write_public_weights(replace(public_weights("public"), provenance={"own": True}), tmp_path / "own")
-    settings = {"privacy": {"private_evaluation": True}, "model": {"weights": str(tmp_path / "own")}}
+    privacy = {"private_evaluation": True, "calibration": 0.1}
+    settings = {"privacy": privacy, "model": {"weights": str(tmp_path / "own")}}
     earlier = rig.begin(rig.write_study("private", **settings), approving=["west"])
     rig.run("server", "cancel", "private")
     hash_ = rig.begin(rig.write_study("private", 2, **settings), approving=["north", "south"])
@@ -93,7 +94,8 @@ def test_a_study_runs_only_once_approved_and_ends_in_a_bundle_and_a_private_repo
     assert "not approved" in rig.study(hash_)["sites"][2]["standing"]
     assert f"sottovoce site approve {hash_}" in rig.at("west", "approve")
     rig.at("west", "approve", hash_.upper())
-    assert rig.finished(hash_) == dict.fromkeys(ALL, 2) and rig.charged(hash_) == ALL
+    assert rig.finished(hash_) == dict.fromkeys(ALL, 2)
+    assert rig.charged(hash_) == dict.fromkeys(ALL, 4)  # the rounds, the calibration and the evaluation
 
     report = json.loads(rig.result(hash_, "report.json").read_text())
     assert report["simulation"] is False and report["results"] == {} and not report["warnings"]
@@ -117,9 +119,7 @@ def test_secure_aggregation_outlives_a_killed_site_and_a_killed_runner(rig):
     """North dies in round 2 after its charge, which loses that round. The runner dies in round 3."""
     rig.pin_each_other(rig.sites)
     with rig.fault("north", "hold", 2) as reached:
-        hash_ = rig.begin(
-            rig.write_study("secure", 4, privacy={"calibration": 0}), "--aggregation", "secure", "--quorum", 3
-        )
+        hash_ = rig.begin(rig.write_study("secure", 4), "--aggregation", "secure", "--quorum", 3)
         reached()
         rig.kill_child("north", "worker")
         (rig.root / "south.fault").write_text("hold 3")
@@ -261,7 +261,9 @@ def test_with_too_few_approvals_no_model_is_made_until_the_quorum_is_lowered(rig
 
 
 def test_a_site_sends_only_the_allowed_fields(rig):
-    hash_ = rig.begin(rig.write_study("recorded", 1, privacy={"private_evaluation": True}))
+    hash_ = rig.begin(
+        rig.write_study("recorded", 1, privacy={"private_evaluation": True, "calibration": 0.1})
+    )
     rig.finished(hash_)
     record, blocks = list(rig.proxy.requests()), []
     for path, headers, body in record:

@@ -112,7 +112,7 @@ def test_guided_onboarding_gives_up_in_the_end(onboard, monkeypatch, tmp_path):
         (lambda data: b"", "is damaged"),
         (lambda data: data[:-9], "is damaged"),
         (lambda data: data[:-4] + bytes(4), "is damaged"),
-        (lambda data: data.replace(b'version\\": 1', b'version\\": 2'), "Upgrade Sottovoce"),
+        (lambda data: data.replace(b'version\\": 1', b'version\\": 2'), "newer Sottovoce (format version 2)"),
     ],
 )
 def test_a_damaged_or_newer_onboarding_is_refused(state, models, recordings, damage, message):

@@ -153,7 +153,7 @@ def test_the_cost_agrees_with_another_accountant(load):
     accounting = pytest.importorskip("dp_accounting")
     variants = load("sweep: {privacy.epsilon: [1, 2], stages.rounds: [5, 9]}").variants
     other = accounting.pld.PLDAccountant(value_discretization_interval=1e-3)
-    for (release,) in (releases_of(variant.study) for variant in variants):
+    for release in (release for variant in variants for release in releases_of(variant.study)):
         noise = accounting.GaussianDpEvent(release.noise_multiplier)
         other.compose(noise, release.steps * 4)
     assert cost_of(variants, 4)["epsilon"] == pytest.approx(other.get_epsilon(1e-5), abs=0.05)

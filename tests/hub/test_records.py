@@ -147,7 +147,7 @@ def test_the_fhir_export_is_valid_r4_and_its_references_resolve(reviewed, tmp_pa
     )
     assert resources[seen.subject.reference].identifier[0].value == "=Süd, 1"
     assert resources[seen.device.reference].patient.reference == seen.subject.reference
-    assert '-2+3, "the *TV*"\nagain' in [part.valueString for part in seen.component]
+    assert '-2;+3, "the *TV*"\nagain' in [part.valueString for part in seen.component]
     assert (seen.meta, test.meta.security[0].code) == (None, "HTEST")
     assert test.effectivePeriod.start.datetime <= test.effectivePeriod.end.datetime
     again = json.loads(exported(reviewed, tmp_path, "export", "--format", "fhir"))

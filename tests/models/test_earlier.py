@@ -11,7 +11,6 @@ import pytest
 import torch
 
 from sottovoce.api import SottovoceError, load_study, simulate
-from sottovoce.hub.releases import caveats_of
 from sottovoce.methods.build import build_learner, build_learners
 from sottovoce.models import earlier
 from sottovoce.models.shipping import exported
@@ -21,6 +20,7 @@ from sottovoce.privacy.composition import composed
 from sottovoce.privacy.statement import DEPLOYMENT, SIMULATION, statement
 from sottovoce.protocol.sites import sha256
 from sottovoce.runtime.bundle import read_bundle, unpack
+from tests.cli.conftest import sottovoce
 from tests.deployment.test_approval import approve, offer_of, site  # noqa: F401
 from tests.models.test_bundle import members
 from tests.privacy.helpers import quick_study
@@ -220,12 +220,16 @@ def test_a_simulation_reports_both_studies(tmp_path, small_manifest):
     assert load_study(folder / "study.yaml").digest() == study.digest()
 
 
-def test_a_deployments_model_is_no_fitter_for_devices_than_what_it_started_from():
+def test_a_deployments_model_is_no_fitter_for_devices_than_what_it_started_from(tmp_path):
     study = load_study({"model": {"weights": str(RELEASED)}})
     model, about = build_learner(study, study.task_names).model, {"simulation": False, "synthetic": False}
     data = exported([model], study, privacy=earlier.with_earlier(study, spent(3)), about=about)
     bundle = read_bundle(io.BytesIO(data), "model")
-    assert "simulation" in caveats_of(bundle) and bundle.about["synthetic"]
+    assert bundle.about["synthetic"]
+    (tmp_path / "model.sottovoce").write_bytes(data)
+    sottovoce("hub", "init", "--host", "127.0.0.1", "--hub", tmp_path / "hub")
+    done = sottovoce("hub", "publish", tmp_path / "model.sottovoce", "--hub", tmp_path / "hub")
+    assert done.status == 1 and "--allow-simulation" in done.err
 
 
 def test_a_site_fetches_it_by_hash_and_never_runs_its_graph(site, monkeypatch):  # noqa: F811

@@ -46,7 +46,8 @@ def test_the_ledger_shows_spend_by_study_and_exports_a_chain_that_anyone_can_ver
         text = "\n".join([previous, *(str(entry[key]) for key in ("number", "time", "request", "event"))])
         previous = hashlib.sha256(text.encode()).hexdigest()
         assert entry["hash"] == previous
-    assert (previous, len(exported["chain"])) == (exported["head"], 5)
+    # The opening, then each study's two rounds and its calibration.
+    assert (previous, len(exported["chain"])) == (exported["head"], 7)
     assert "must be a new file" in command("site", "ledger", "--export", "site/ledger.sqlite")[2]
 
 

@@ -67,14 +67,15 @@ def privacy(folder):
     return json.loads((folder / "report.json").read_text())["privacy"]
 
 
-def test_fifty_sites_give_the_same_model_on_both_engines(ray, simulate, tmp_path, monkeypatch):
-    Federation(tmp_path).write(people=50, seconds=6, rounds=2)
+@pytest.mark.parametrize("sites", [3, pytest.param(50, marks=pytest.mark.soak)])
+def test_both_engines_give_the_same_model(ray, simulate, tmp_path, monkeypatch, sites):
+    Federation(tmp_path).write(people=sites, seconds=6, rounds=2)
     monkeypatch.setenv("SOTTOVOCE_CACHE", str(tmp_path / "cache"))
     corpus = tmp_path / "manifest.csv"
     for engine, seed in [("local", 1), ("ray", 1), ("local", 2)]:
         flags = "--engine", engine, "--seed", seed, "--epsilon", "inf"
-        done = simulate(f"{engine}-{seed}", *flags, rounds=2, corpus=corpus, sites=50)
-        assert done.status == 0 and "Sites: 50" in done.out, done.err
+        done = simulate(f"{engine}-{seed}", *flags, rounds=2, corpus=corpus, sites=sites)
+        assert done.status == 0 and f"Sites: {sites}" in done.out, done.err
     ours, theirs, other = (learnt(tmp_path / name) for name in ("local-1", "ray-1", "local-2"))
     assert np.abs(ours - theirs).max() < 1e-6 < np.abs(ours - other).max()
     assert privacy(tmp_path / "ray-1") == privacy(tmp_path / "local-1")
