@@ -1,4 +1,5 @@
 import os
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,25 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process that a test starts compiles the package
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+# Workers take whole files in turn. These come first, so that none is left running alone at the end.
+LONGEST = (
+    "deployment/test_running.py",
+    "docs/test_commands.py",
+    "released/",
+    "simulations/",
+    "privacy/",
+    "hub/",
+)
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # or xdist would sort the files by their number of tests
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [not item.nodeid.startswith(f"tests/{start}") for start in LONGEST])
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -30,6 +50,19 @@ def small_cohort(small_manifest):
     from sottovoce.corpora.read import read_corpus
 
     return read_corpus(small_manifest)
+
+
+@pytest.fixture(scope="module")
+def brief_attackers():
+    """Every attacker runs, but hardly learns. Not for a test that measures what leaks."""
+    from sottovoce.evaluation.leakage import attributes, transformer
+
+    trees = partial(attributes.HistGradientBoostingClassifier, max_iter=2, max_bins=4)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(attributes, "HistGradientBoostingClassifier", trees)
+        patch.setattr(attributes, "_WIDEST_CODE", float("inf"))
+        patch.setattr(transformer, "_MOST_STEPS", 2)
+        yield
 
 
 @pytest.fixture

@@ -13,6 +13,8 @@ from tests.audio.helpers import write
 from tests.cli.conftest import rewritten, sottovoce
 from tests.conftest import SHARED_DATA
 
+pytestmark = pytest.mark.usefixtures("brief_attackers")
+
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 70000\n"
 
 

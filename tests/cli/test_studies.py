@@ -13,6 +13,8 @@ from sottovoce.methods.objective import OBJECTIVES
 from sottovoce.study.load import presets
 from tests.cli.conftest import rewritten, sottovoce
 
+pytestmark = pytest.mark.usefixtures("brief_attackers")
+
 DOCS = Path(__file__).parents[2] / "docs"
 
 

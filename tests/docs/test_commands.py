@@ -22,6 +22,8 @@ from tests.docs.pages import PAGES, ROOT, blocks, commands
 from tests.edge.conftest import voice, wav
 from tests.hub.receivers import Mailbox, Webhook
 
+pytestmark = pytest.mark.usefixtures("brief_attackers")
+
 FIRST = ROOT / "tests/released/0.1"
 # These download a model or take minutes, so their own tests run them in small.
 SLOW = ("transcribe", "audit", "bench")

@@ -25,6 +25,8 @@ from tests.browser import browser_page
 from tests.cli.conftest import rewritten, sottovoce
 from tests.cli.test_simulate import report_of
 
+pytestmark = pytest.mark.usefixtures("brief_attackers")
+
 QUICK = "folds: 2\ntransformer: no\nset: {stages: {rounds: 2, objectives: {task: 1}}}\n"
 FORMULA = "=HYPERLINK(1);+2<b>"
 FILE = f"""{QUICK}

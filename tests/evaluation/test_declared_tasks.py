@@ -17,6 +17,8 @@ from tests.browser import browser_page
 from tests.cli.conftest import rewritten, sottovoce
 from tests.cli.test_simulate import report_of
 
+pytestmark = pytest.mark.usefixtures("brief_attackers")
+
 STUDY = {
     "tasks": {
         "ill": {"kind": "binary"},

@@ -30,6 +30,8 @@ from tests.browser import browser_page
 from tests.cli.conftest import rewritten, sottovoce
 from tests.cli.test_simulate import report_of
 
+pytestmark = pytest.mark.usefixtures("brief_attackers")
+
 HOSTILE = "<img src=//x.invalid/a onerror=alert(1)>$\\frac{" + "w" * 60
 QUICK = {"rounds": 3, "objectives": {"task": 1}}
 

@@ -1,7 +1,10 @@
 """Ledgers, sites and studies that the privacy and federation tests share."""
 
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
 from sottovoce.audio.cache import FeatureCache
-from sottovoce.audit.rig import Probe
+from sottovoce.audit.rig import Probe, open_rig
 from sottovoce.client.folder import create_site_folder
 from sottovoce.client.policy import Policy
 from sottovoce.client.prepare import open_site
@@ -40,6 +43,15 @@ def quick_study(*, stage=None, **settings):
         "train": {"state": 1, "heads": 1},
     }
     return resolve_study(Study.model_validate({"stages": [usual | (stage or {})], **settings}))
+
+
+@contextmanager
+def quick_rig(study):
+    """The audit's rig, whose most prolific participant has 100 clips and not 1,000."""
+    with ExitStack() as stack:
+        with mock.patch("sottovoce.audit.rig._CLIPS", 100):
+            opened = stack.enter_context(open_rig(study))
+        yield opened
 
 
 def new_folder(parent, cohort="clinic", holdout=0.0, **rules):

@@ -52,7 +52,7 @@ def test_calibrated_noise_costs_the_asked_epsilon_by_an_independent_accountant(p
 def test_the_reports_epsilon_can_be_recomputed_from_the_report_alone(small_cohort):
     first = quick_study().stages[0]
     second = first.model_copy(update={"name": "sampled", "rounds": 6, "sample_rate": 0.4, "share": 2.0})
-    study = quick_study(sites=2, privacy={"max_sites_per_participant": 2}, voting={"seeds": 2})
+    study = quick_study(sites=2, holdout=0, privacy={"max_sites_per_participant": 2}, voting={"seeds": 2})
     outcome = simulate(study.model_copy(update={"stages": (first, second)}), [small_cohort])
     privacy = json.loads(report_json(outcome.report))["privacy"]
     each = [[Release(**release) for release in site["releases"]] for site in privacy["sites"]]

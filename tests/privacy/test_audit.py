@@ -22,7 +22,7 @@ from sottovoce.privacy import step
 from sottovoce.privacy.ledger import Ledger, Receipt
 from sottovoce.privacy.randomness import Randomness, SeededRandomness
 from sottovoce.privacy.step import Mechanism
-from tests.privacy.helpers import quick_study
+from tests.privacy.helpers import quick_rig, quick_study
 
 BUILT_IN = sorted(name for name, kind in OBJECTIVES.items() if kind.__module__.startswith("sottovoce."))
 STUDY = quick_study(
@@ -33,7 +33,7 @@ STUDY = quick_study(
 
 @pytest.fixture(scope="module")
 def rig():
-    with open_rig(STUDY) as opened:
+    with quick_rig(STUDY) as opened:
         yield opened
 
 
@@ -48,6 +48,12 @@ def test_any_one_participant_moves_the_sum_by_at_most_the_clip_norm(rig, objecti
     found = check(rig, f"sensitivity: {objective}", study)
     assert found.passed, found.detail
     assert "at most 1.0000 of the bound" in found.detail  # it was reached, so the clip was at work
+
+
+def test_the_bound_holds_for_a_participant_with_a_thousand_clips():
+    with open_rig(STUDY) as whole:
+        found = check(whole, "sensitivity: task")
+    assert found.passed and "1,000 clips" in found.detail, found.detail
 
 
 def test_the_bound_holds_when_the_encoder_is_trained(rig):

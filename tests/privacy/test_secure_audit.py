@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from sottovoce.audit import run
-from sottovoce.audit.rig import open_rig
 from sottovoce.client import site
 from sottovoce.client.policy import Policy
 from sottovoce.privacy import budget, masks, statement
@@ -17,7 +16,7 @@ from sottovoce.privacy.masks import Masks
 from sottovoce.privacy.randomness import SeededRandomness
 from sottovoce.strategies import plan, secure
 from sottovoce.strategies.secure import SecureAggregation
-from tests.privacy.helpers import quick_study
+from tests.privacy.helpers import quick_rig, quick_study
 
 STUDY = quick_study(privacy={"aggregation": "secure", "largest_roster": 7, "calibration": 0.1})
 CHECKS = {name.removeprefix("secure aggregation: "): test for name, test in run.planned_checks(STUDY)}
@@ -31,7 +30,7 @@ TRUSTED, RECORDED, ONCE = (
 
 @pytest.fixture(scope="module")
 def rig():
-    with open_rig(STUDY) as opened:
+    with quick_rig(STUDY) as opened:
         yield opened
 
 
