@@ -11,6 +11,7 @@ import os
 import resource
 import signal
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +28,7 @@ from sottovoce.tasks import TASKS
 from tests.privacy.helpers import quick_study
 
 
-def spend(*, site, marks, received, study, rounds, file_limit=None, late_charge=False):
+def spend(*, site, marks, received, study, rounds, file_limit=None, late_charge=False, meet_at=()):
     study = quick_study(name=study, stage={"rounds": rounds})
     weights = {name: value + np.float32(os.getpid() % 997) for name, value in nudged_weights(study).items()}
     nobody = People(training=[], cache=FeatureCache())
@@ -40,6 +41,8 @@ def spend(*, site, marks, received, study, rounds, file_limit=None, late_charge=
     if late_charge:
         _charge_after_sending()
     for number in range(10**6):
+        if number // 2 in meet_at:
+            _wait_for_the_other(Path(received).with_name(f"at-{number // 2}"))
         # Every other request repeats the one before, as after a lost reply.
         reply = probe.send(MessageType.TRAIN, weights, leg=0, round=number // 2)
         if reply.has_error():
@@ -49,6 +52,14 @@ def spend(*, site, marks, received, study, rounds, file_limit=None, late_charge=
             return
         data = reply.content[CONSTANTS][PACKED]
         os.write(log, hashlib.sha256(data).hexdigest().encode() + b"\n")
+
+
+def _wait_for_the_other(place):
+    place.mkdir(exist_ok=True)
+    (place / str(os.getpid())).touch()
+    deadline = time.monotonic() + 100
+    while len(list(place.iterdir())) < 2 and time.monotonic() < deadline:
+        time.sleep(0.005)
 
 
 def _charge_after_sending():

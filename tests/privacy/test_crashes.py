@@ -103,7 +103,7 @@ def test_a_site_that_charges_after_sending_is_caught_by_the_same_count(spawner, 
 def test_two_processes_on_one_ledger_stop_at_the_cap_together(spawner, tmp_path):
     clinic = Clinic(spawner, tmp_path, lifetime_epsilon=4.0)  # either study fits, and both do not
     for name in ("one", "other"):
-        clinic.order(study=name, rounds=80)
+        clinic.order(study=name, rounds=80, meet_at=[1, 60])  # or one may finish before the other starts
     for child in [clinic.started(), clinic.started()]:
         wait_for(child)
     replies, refusals = clinic.received()

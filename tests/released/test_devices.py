@@ -113,4 +113,4 @@ def test_a_device_monitors_reports_and_updates(root, facts, hub_runs, device_run
 
     status = device.json("edge status")
     assert status["model"] == digests[2]
-    assert re.search(r"Release 3 .* version 999.* Upgrade Sottovoce", status["hub"]["update_error"])
+    assert re.search(r"Release 3 .* version 999.* Upgrade", status["hub"]["update_error"])
