@@ -60,7 +60,7 @@ def test_an_adapted_model_is_private_and_is_not_sent_on(run, tmp_path, small_man
     assert "--allow-no-dp" in sottovoce("hub", "publish", ours, "--allow-simulation", *hub).err
     (study := tmp_path / "next.yaml").write_text(f"model: {{weights: {ours}}}")
     server = "--server", tmp_path / "server"
-    sottovoce("server", "init", "--host", "127.0.0.1", "--port", 0, *server)
+    sottovoce("server", "init", "--host", "127.0.0.1", *server)
     sottovoce("server", "invite", "north", *server)
     assert "every site would get a copy" in sottovoce("server", "submit", study, *server).err
 

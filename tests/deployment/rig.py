@@ -20,6 +20,7 @@ from sottovoce.demos.deployment import COORDINATOR, LocalDeployment
 from sottovoce.errors import SottovoceError
 from sottovoce.methods.build import resolve_study
 from sottovoce.server.folder import CoordinatorFolder
+from sottovoce.server.status import status_of
 from sottovoce.simulations.simulate import simulate
 from sottovoce.study.load import load_study
 from sottovoce.supervision import running
@@ -47,6 +48,10 @@ class Rig(LocalDeployment):
         if (result := self.invoke(*arguments)).exit_code:
             raise SottovoceError(result.output)
         return result.stdout
+
+    def study(self, hash_):
+        """This is polled, and building the command line each time would cost more than the study."""
+        return next(study for study in status_of(self.folder)["studies"] if study["hash"] == hash_)
 
     def partition(self, manifest, sites):
         """Write a manifest for each site, and one of them all for a simulation."""

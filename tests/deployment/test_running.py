@@ -151,7 +151,9 @@ def test_a_site_killed_after_its_charge_sits_that_round_out_and_pays_for_it_once
     assert report["privacy"]["sites"][0]["releases"][0]["steps"] == 3
 
 
-@pytest.mark.parametrize("victims", [["coordinator"], ["SuperLink", "gateway"]])
+@pytest.mark.parametrize(
+    "victims", [["coordinator"], pytest.param(["SuperLink", "gateway"], marks=pytest.mark.soak)]
+)
 def test_a_killed_coordinator_goes_on_to_the_same_weights_without_a_second_charge(rig, victims):
     study = rig.write_study(f"killed {victims[0]}", **NOISELESS)
     with rig.fault("north", "hold", 2) as reached:

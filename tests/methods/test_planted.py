@@ -46,7 +46,7 @@ def test_vib_collapses_the_spare_values_that_held_identity():
     assert task_auc(on, unseen) > 0.95
 
 
-@pytest.mark.parametrize("time_aware", [True, False])
+@pytest.mark.parametrize("time_aware", [True, pytest.param(False, marks=pytest.mark.soak)])
 def test_mine_takes_sex_out_of_the_code(time_aware):
     group, unseen = people(sex=2, hiss=1), people(seed=1, sex=2, hiss=1)
     pools = group.pools({"mine": np.eye(2)[group.male].repeat(3, axis=1)})
