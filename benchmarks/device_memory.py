@@ -20,7 +20,7 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
-from scenes import ANGRY, CALM, clips_of, folds_of, model_without, talking
+from scenes import ANGRY, CALM, TRAINING_FOLDS, clips_of, folds_of, model_on, talking
 
 from sottovoce.edge.inference import TICK_SAMPLES, TICK_SECONDS
 
@@ -61,7 +61,7 @@ def an_hour_of(clips: list[Path], every: int, loop: subprocess.Popen, rng: np.ra
         )
         talk = talking(clips, rng)
         for number in range(TICKS_AN_HOUR):
-            tick = np.zeros(TICK_SAMPLES) if number % every else next(talk)[0]
+            tick = np.zeros(TICK_SAMPLES) if number % every else next(talk)
             loop.stdin.write((np.clip(tick, -1, 1) * 32767).astype("<i2").tobytes())
         loop.stdin.flush()
     return sum(flags.result())
@@ -78,7 +78,7 @@ def main() -> None:
     options = parser.parse_args()
     options.work.mkdir(exist_ok=True)
     folds, rng = folds_of(options.corpus), np.random.default_rng(0)
-    first, second = (model_without(fold, folds, options.work) for fold in (2, 3))
+    first, second = (model_on(chosen, folds, options.work) for chosen in (TRAINING_FOLDS, [0]))
     calm, angry = clips_of(folds[2][0], CALM), clips_of(folds[2][0], ANGRY)
     with tempfile.TemporaryDirectory() as scratch:
         hub, state = ["--hub", Path(scratch, "hub")], ["--state", Path(scratch, "device")]

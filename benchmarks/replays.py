@@ -2,171 +2,226 @@
 
     python benchmarks/replays.py CREMA-D SOUNDS WORK [--folds 2 3 4]
 
-Each actor is onboarded twice, from three neutral clips that their replays then leave out. The ticks come
-from the pools of ``scenes.py``, and go through the loop's own monitor. Settings were chosen on folds 0 and
-1. WORK keeps the models and the gate's decisions between runs.
+The model is trained on folds 0 and 1. Each actor is onboarded from three neutral clips that no replay
+uses. Hearing is the slow part, so each actor has pools of distinct ticks that are heard once, and a replay
+strings them together through the loop's own monitor. WORK keeps the model and the pools between runs.
 """
 
 import argparse
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
+import joblib
 import numpy as np
-from scenes import ANGRY, CALM, clips_of, folds_of, heard_in, model_without, pools_of, samples_of
-from sklearn.metrics import roc_auc_score
+import scenes
+from scenes import ANGRY, CALM, HAPPY, Room, clips_of, samples_of, talking
 
+from sottovoce.audio.frontend import Floats
+from sottovoce.audio.vad import voiced_chunks
 from sottovoce.corpora.cohort import Participant
 from sottovoce.edge.choice import Fitted, load_model
-from sottovoce.edge.inference import TICK_SECONDS, Inference
-from sottovoce.edge.monitor import PAPER_THRESHOLD, Monitor, Review, Rules, Tick
-from sottovoce.edge.onboarding import CALM_LIMIT, RECORDINGS
-from sottovoce.edge.wearer import DRIFT_LIMIT, Drift, Wearer
-from sottovoce.protocol.devices import MARGIN
+from sottovoce.edge.inference import TICK_SECONDS, Inference, Speech, enough_speech
+from sottovoce.edge.monitor import Monitor, Review, Rules
+from sottovoce.edge.onboarding import RECORDINGS, profile_of, take_of
+from sottovoce.edge.speaker import speaker_model
+from sottovoce.edge.wearer import Drift, Wearer
+from sottovoce.errors import UnusableAudioError
 from sottovoce.runtime.bundle import Bundle
+from sottovoce.runtime.scorer import Scorer
 
-ONBOARDINGS = 2
 CALM_TICKS, ANGRY_TICKS = 120 * 60 // TICK_SECONDS, 45 * 60 // TICK_SECONDS
-CHECKED = Rules(wearer_check=True)
-# The pools that each of the two parts draws on evenly. "their" is another actor's, and "silence" is empty.
+SPELLS_A_WEEK = 14  # of two hours, so four hours of talk a day
+SEXES = ("same", "other")
+
+
+@dataclass(frozen=True)
+class Scene:
+    """Each part draws evenly on some pools. A flag in ``calm`` is false, and ``angry`` should raise one."""
+
+    calm: tuple[str, ...] = ()
+    angry: tuple[str, ...] = ()
+    before: tuple[str, ...] = ()  # ten minutes that come first
+    onboarding: str = "near"
+
+
+def beside(theirs: str) -> Scene:
+    """Another voice talks half the time: a tick is the wearer's, theirs, or both in turn."""
+    return Scene(*((own, theirs, f"{own} and {theirs}") for own in ("calm", "angry")))
+
+
 SCENES = {
-    "Neutral, then angry": (["calm"], ["angry"]),
-    "With noise and gain": (["noisy calm"], ["noisy angry"]),
-    "Speech in one tick of four": (["calm", *["silence"] * 3], ["angry", *["silence"] * 3]),
-    "Any other emotion, then angry": (["others"], ["angry"]),
-    "A calm voice talks half the time": (["calm", "their calm"], ["angry", "their calm"]),
-    "An angry voice talks half the time": (["calm", "their angry"], ["angry", "their angry"]),
+    "The wearer alone": Scene(("calm",), ("angry",)),
+    "In noise and a room, onboarded there": Scene(("far calm",), ("far angry",), onboarding="room"),
+    "In noise and a room, onboarded elsewhere": Scene(("far calm",), ("far angry",)),
+    **{f"A calm voice half the time, {sex} sex": beside(f"{sex} calm") for sex in SEXES},
+    **{f"An angry voice half the time, {sex} sex": beside(f"{sex} angry") for sex in SEXES},
+    **{f"Angry television, wearer out, {sex} sex": Scene((f"{sex} television",)) for sex in SEXES},
+    **{
+        f"The same, as they leave, {sex} sex": Scene((f"{sex} television",), before=("calm",))
+        for sex in SEXES
+    },
+    **{f"The wearer {does}": Scene((does,), before=("calm",)) for does in ("whispers", "laughs", "is happy")},
+    "Angry, with no calm talk before": Scene((), ("angry",)),
+    "Angry three ticks in four, else calm": Scene((), ("angry", "angry", "angry", "calm"), before=("calm",)),
 }
-WITH_CHECK = [name for number, name in enumerate(SCENES) if number not in (2, 3)]
 
 
-@dataclass(frozen=True)
-class Trial:
-    """One onboarding of one actor, with the pools that its replays may use."""
+@dataclass(frozen=True, eq=False)
+class Pooled(Speech):
+    """Speech that is scored once for each choice of its stretches."""
 
-    fitted: Fitted
-    pools: dict[str, list[Inference | None]]
+    results: dict[tuple[bool, ...], Inference | None] = field(default_factory=dict)
 
-
-@dataclass(frozen=True)
-class Outcome:
-    """One replay. The peaks are those of the median, over the baseline."""
-
-    false_flag: bool
-    minutes_to_flag: float | None  # None also where the flag was up before the anger began
-    calm_peak: float
-    angry_peak: float
+    def scored(self, scorer: Scorer, own: tuple[bool, ...], earlier: Floats | None) -> Inference | None:
+        """Return what ``Speech`` does. The default model has no fusion, so earlier ticks do not matter."""
+        if own not in self.results:
+            self.results[own] = super().scored(scorer, own, None)
+        return self.results[own]
 
 
-def trials_of(people: list[Participant], model: Bundle, noise: Path, work: Path) -> Iterator[Trial]:
-    """Yield each actor's onboardings. A clip that onboarding would reject is replaced, as at a clinic."""
-    pools = [pools_of(person, model.scorer, noise, work) for person in people]
-    for index, person in enumerate(people):
-        rng = np.random.default_rng(int(person.id))
-        heard = {clip: heard_in(samples_of(clip), model.scorer, work) for clip in clips_of(person, CALM)}
-        calm = [clip for clip, one in heard.items() if one and one.agitation <= CALM_LIMIT]
-        order = rng.permutation(len(calm))
-        for number, chosen in enumerate(order[: ONBOARDINGS * RECORDINGS].reshape(-1, RECORDINGS)):
-            used = {calm[at] for at in chosen}
-            wearer = Wearer.of(model.scorer, [heard[clip].embeddings for clip in used])
-            own = {
-                name: [t.heard for t in ticks if not t.clips & used] for name, ticks in pools[index].items()
-            }
-            other = pools[(index + 1 + number) % len(people)]
-            theirs = {f"their {name}": [t.heard for t in ticks] for name, ticks in other.items()}
-            yield Trial(Fitted(model, wearer, ""), own | theirs | {"silence": [None]})
+Pools = dict[str, list[Pooled | None]]
 
 
-def replayed(trial: Trial, scene: str, rules: Rules, rng: np.random.Generator) -> Outcome:
-    """Run two calm hours and then 45 angry minutes through the monitor."""
-    monitor, ticks = Monitor(rules, Review(), Drift()), []
-    monitor.use(trial.fitted)
-    for names, count in zip(SCENES[scene], (CALM_TICKS, ANGRY_TICKS), strict=True):
-        for which, place in zip(rng.integers(len(names), size=count), rng.random(count), strict=True):
-            pool = trial.pools[names[which]]
-            ticks.append(monitor.judge(len(ticks) * TICK_SECONDS, pool[int(place * len(pool))]))
-
-    def peak(part: Sequence[Tick]) -> float:
-        return max((t.median for t in part if t.median is not None), default=0) - trial.fitted.wearer.baseline
-
-    calm, angry = ticks[:CALM_TICKS], ticks[CALM_TICKS:]
-    first = next((at for at, tick in enumerate(angry) if tick.flag and not calm[-1].flag), None)
-    minutes = None if first is None else (first + 1) * TICK_SECONDS / 60
-    return Outcome(any(tick.flag for tick in calm), minutes, peak(calm), peak(angry))
+def split(person: Participant) -> tuple[list[Path], list[Path]]:
+    """Return an actor's neutral clips: those for onboarding, and the rest."""
+    clips = np.random.default_rng(int(person.id)).permutation(np.array(clips_of(person, CALM))).tolist()
+    return clips[:RECORDINGS], clips[RECORDINGS:]
 
 
-def row(name: str, outcomes: list[Outcome]) -> str:
-    """Return one line of the table of flags."""
-    minutes = [one.minutes_to_flag for one in outcomes if one.minutes_to_flag is not None]
-    peaks = [one.calm_peak for one in outcomes] + [one.angry_peak for one in outcomes]
-    auc = roc_auc_score([0] * len(outcomes) + [1] * len(outcomes), peaks)
-    timing = "{:.0f}, {:.0f}".format(*np.percentile(minutes, [50, 90])) if minutes else ""
-    false = np.mean([one.false_flag for one in outcomes])
-    return f"| {name} | {len(minutes) / len(outcomes):.0%} | {false:.0%} | {timing} | {auc:.3f} |"
+def room_of(person: Participant) -> Room:
+    """Return an actor's own room."""
+    return Room.drawn(np.random.default_rng(int(person.id)))
 
 
-def print_flags(trials: list[Trial]) -> None:
-    """Print each scene's flags, and the first scene's ROC curve."""
-    rng, first = np.random.default_rng(0), next(iter(SCENES))
-    cases = {scene: (scene, Rules()) for scene in SCENES}
-    cases[f"{first}; fixed threshold"] = (first, Rules(fixed_threshold=PAPER_THRESHOLD))
-    cases |= {f"{scene}; wearer check": (scene, CHECKED) for scene in WITH_CHECK}
-    print("| Replay | Flagged | False flags | Minutes to flag: median, 90th percentile | Episode AUC |")
-    outcomes = {}
-    for name, (scene, rules) in cases.items():
-        outcomes[name] = [replayed(trial, scene, rules, rng) for trial in trials]
-        print(row(name, outcomes[name]), flush=True)
-    print("\n| Margin | Angry parts over it | Calm parts over it |")
-    for margin in (0.1, 0.2, 0.3, MARGIN, 0.6, 0.8, 1.2):
-        angry, calm = np.mean(
-            [(o.angry_peak > margin, o.calm_peak > margin) for o in outcomes[first]], axis=0
+def pools_of(person: Participant, others: Sequence[Participant], sounds: Path, model: Bundle) -> Pools:
+    """Hear an actor's ticks, and those that they share with two others."""
+    rng, room = np.random.default_rng([int(person.id), 1]), room_of(person)
+    own = {"calm": split(person)[1], "angry": clips_of(person, ANGRY)}
+
+    def far(tick: Floats) -> Floats:
+        return scenes.in_noise(room.heard(tick, rng.uniform(1, 3), rng), scenes.sounds_of(sounds), rng)
+
+    def broadcast(tick: Floats) -> Floats:
+        return room.heard(scenes.by_microphone(tick, np.random.default_rng(int(person.id))), 1, rng)
+
+    ticks = {
+        **{name: islice(talking(clips, rng), 12) for name, clips in own.items()},
+        **{f"far {name}": islice(map(far, talking(clips, rng)), 12) for name, clips in own.items()},
+        "television": islice(map(broadcast, talking(own["angry"], rng)), 9),
+        "is happy": islice(talking(clips_of(person, HAPPY), rng), 9),
+        "whispers": islice(talking(own["calm"], rng, scenes.whispered), 4),
+        "laughs": islice(talking(clips_of(person, HAPPY), rng, scenes.laughed), 4),
+    }
+    for sex, other in zip(SEXES, others, strict=True):
+        for theirs, emotions in (("calm", CALM), ("angry", ANGRY)):
+            for name, clips in own.items():
+                turns = [
+                    clip for pair in zip(clips, clips_of(other, emotions), strict=False) for clip in pair
+                ]
+                start = 2 * rng.integers(len(turns) // 2 - 1)
+                ticks[f"{name} and {sex} {theirs}"] = islice(talking(turns[start : start + 4], rng), 3)
+    return {name: [heard(tick, model) for tick in pool] for name, pool in ticks.items()}
+
+
+def heard(tick: Floats, model: Bundle) -> Pooled | None:
+    """Do the part of a tick that does not depend on earlier ones."""
+    chunks = voiced_chunks(tick)
+    return Pooled.of(tick, chunks, model.scorer.front_end, speaker_model()) if enough_speech(chunks) else None
+
+
+def onboarded(person: Participant, model: Bundle) -> dict[str, Fitted]:
+    """Onboard an actor at the studio's microphone, and a metre away in their room."""
+    rng, near, fitted = np.random.default_rng(0), [samples_of(clip) for clip in split(person)[0]], {}
+    for name, clips in {"near": near, "room": [room_of(person).heard(clip, 1, rng) for clip in near]}.items():
+        takes = []
+        for clip in clips:
+            with suppress(UnusableAudioError):  # a clinic would record it again; here there is one fewer
+                takes.append(take_of([clip], [model]).embeddings)
+        wearer = Wearer.of(model.scorer, [take[model.encoder_digest] for take in takes])
+        fitted[name] = Fitted(model, wearer, "", profile_of([take[speaker_model().digest] for take in takes]))
+    return fitted
+
+
+def partners(person: Participant, people: list[Participant]) -> list[Participant]:
+    """Return the next actor of the same sex, and the next of the other."""
+    after = people[people.index(person) + 1 :] + people
+    return [next(one for one in after if (one.sex == person.sex) == same) for same in (True, False)]
+
+
+def replayed(
+    fitted: Fitted, pools: Pools, scene: Scene, rng: np.random.Generator
+) -> tuple[int, float | None]:
+    """Return the false flags in two calm hours, and the minutes of anger until a new flag, if one rose."""
+    monitor, raised, count = Monitor(Rules(), Review(), Drift()), defaultdict(list), 0
+    monitor.use(fitted)
+    for part, length in {"before": 120, "calm": CALM_TICKS, "angry": ANGRY_TICKS}.items():
+        names = getattr(scene, part)
+        for number, (which, place) in enumerate(rng.random((length * bool(names), 2)).tolist(), 1):
+            pool, was_up, count = pools[names[int(which * len(names))]], monitor.review.raised, count + 1
+            if monitor.judge(count * TICK_SECONDS, pool[int(place * len(pool))]).flag and not was_up:
+                raised[part].append(number * TICK_SECONDS / 60)
+            if raised["angry"]:
+                break
+    return len(raised["before"] + raised["calm"]), next(iter(raised["angry"]), None)
+
+
+def row(name: str, scene: Scene, outcomes: list[tuple[int, float | None]]) -> str:
+    """Return one line of the table."""
+    false, minutes = np.array([one[0] for one in outcomes]), [one[1] for one in outcomes if one[1]]
+    cells = [
+        f"{len(minutes) / len(outcomes):.0%}" * bool(scene.angry),
+        f"{np.mean(false > 0):.0%}" * bool(scene.calm),
+        f"{false.mean() * SPELLS_A_WEEK:.1f}" * bool(scene.calm),
+        f"{np.median(minutes):.0f}" if minutes else "",
+    ]
+    return f"| {name} | {' | '.join(cells)} |"
+
+
+def trials_of(people: list[Participant], model: Bundle, sounds: Path, work: Path) -> list[tuple[dict, Pools]]:
+    """Return each actor's onboardings, and the pools that their replays draw on."""
+    pools = {}
+    for person in people:
+        others = partners(person, people)
+        kept = work / "-".join([speaker_model().digest[:8], *(one.id for one in (person, *others))])
+        if not kept.exists():
+            joblib.dump(pools_of(person, others, sounds, model), kept)
+        pools[person.id] = joblib.load(kept)
+    return [
+        (
+            onboarded(person, model),
+            pools[person.id]
+            | {
+                f"{sex} {name}": pool
+                for sex, other in zip(SEXES, partners(person, people), strict=True)
+                for name, pool in pools[other.id].items()
+            },
         )
-        print(f"| {margin} | {angry:.0%} | {calm:.0%} |")
-
-
-def print_check(trials: list[Trial]) -> None:
-    """Print the share of ticks that the wearer check leaves out, and of trials whose drift is too large."""
-    print("\n| Pool | Ticks left out | Trials with drift over the limit |")
-    left_out, drifted = defaultdict(list), defaultdict(list)
-    for trial in trials:
-        wearer = trial.fitted.wearer
-        for name, pool in trial.pools.items():
-            if heard := [one for one in pool if one]:
-                left_out[name].append(np.mean([not wearer.sounds_like(one) for one in heard]))
-            if calm := [one.trait for one in heard if one.agitation <= wearer.threshold]:
-                drifted[name].append(wearer.distance(np.mean(calm, axis=0)) > DRIFT_LIMIT)
-    for name, shares in left_out.items():
-        drift = f"{np.mean(drifted[name]):.0%}" if name.endswith("calm") else ""
-        print(f"| {name} | {np.mean(shares):.0%} | {drift} |")
-
-
-def rejected(people: list[Participant], emotions: tuple[str, ...], model: Bundle, work: Path) -> list[bool]:
-    """Say of each clip whether onboarding would call it agitated."""
-    clips = (clip for person in people for clip in clips_of(person, emotions))
-    heard = (heard_in(samples_of(clip), model.scorer, work) for clip in clips)
-    return [one.agitation > CALM_LIMIT for one in heard if one]
+        for person in people
+    ]
 
 
 def main() -> None:
-    """Measure, and print the tables."""
+    """Measure, and print the table."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     for name in ("corpus", "sounds", "work"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--folds", type=int, nargs="+", default=[2, 3, 4])
     options = parser.parse_args()
     options.work.mkdir(exist_ok=True)
-    folds, trials, refusals = folds_of(options.corpus), [], defaultdict(list)
-    for fold in options.folds:
-        model = load_model(model_without(fold, folds, options.work))
-        trials += trials_of(folds[fold], model, options.sounds, options.work)
-        for emotions in (CALM, ANGRY):
-            refusals[emotions] += rejected(folds[fold], emotions, model, options.work)
-    print(f"{len(trials)} onboardings of {len(trials) // ONBOARDINGS} actors.")
-    print(f"Onboarding rejects {np.mean(refusals[CALM]):.1%} of neutral clips,", end=" ")
-    print(f"and {np.mean(refusals[ANGRY]):.0%} of angry ones.\n")
-    print_flags(trials)
-    print_check(trials)
+    folds, rng = scenes.folds_of(options.corpus), np.random.default_rng(0)
+    model = load_model(scenes.model_on(scenes.TRAINING_FOLDS, folds, options.work))
+    people = [person for fold in options.folds for person in folds[fold]]
+    trials = trials_of(people, model, options.sounds, options.work)
+    print(
+        f"{len(people)} actors.\n\n| Replay | Flagged | False | False flags a wearer-week | Minutes to flag |"
+    )
+    for name, scene in SCENES.items():
+        outcomes = [replayed(fitted[scene.onboarding], pools, scene, rng) for fitted, pools in trials]
+        print(row(name, scene, outcomes), flush=True)
 
 
 if __name__ == "__main__":

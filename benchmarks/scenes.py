@@ -1,47 +1,33 @@
 """CREMA-D actors as a device would hear them: five-second ticks, cut from clips with pauses between them.
 
-The VAD is the slow part of a replay. So each actor has a pool of distinct ticks, the gate hears each
-once, and ``replays.py`` strings them together. Its decisions are kept in the work folder.
+The rooms, the television's loudspeaker, the whispers and the laughter are synthetic.
 """
 
 import csv
-import hashlib
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 
 import numpy as np
+import soxr
+from scipy.ndimage import gaussian_filter1d
+from scipy.signal import butter, fftconvolve, istft, sosfilt, stft
 
 from sottovoce.audio.decode import audio_files, decode
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats
-from sottovoce.audio.vad import voiced_chunks
 from sottovoce.corpora.cohort import Participant
 from sottovoce.corpora.read import read_corpus
-from sottovoce.edge.inference import TICK_SAMPLES, Inference, enough_speech, infer
-from sottovoce.runtime.scorer import Scorer
+from sottovoce.edge.inference import TICK_SAMPLES
 
-FOLDS = 5
-CALM, ANGRY, OTHERS = ("NEU",), ("ANG",), ("NEU", "SAD", "HAP", "DIS", "FEA")
-NOISE_DB, GAIN_DB = 10, 15  # everyday sounds lie this far under the voice; the gain is within this of 0
+FOLDS, TRAINING_FOLDS = 5, (0, 1)
+CALM, ANGRY, HAPPY = ("NEU",), ("ANG",), ("HAP",)
+NOISE_DB, HISS_DB, GAIN_DB = 10, 25, 15  # the first two under the voice; the gain is within this of 0
 PAUSE_SECONDS = (0.1, 1.5)
-POOLS = {  # the emotions, whether it is noisy, and the number of ticks
-    "calm": (CALM, False, 24),
-    "angry": (ANGRY, False, 14),
-    "noisy calm": (CALM, True, 20),
-    "noisy angry": (ANGRY, True, 12),
-    "others": (OTHERS, False, 14),
-}
 
-
-@dataclass(frozen=True)
-class PooledTick:
-    """What was heard in one tick, and the clips that it was cut from."""
-
-    heard: Inference | None
-    clips: frozenset[Path]
+Change = Callable[[Floats, np.random.Generator], Floats]
 
 
 def folds_of(corpus: Path) -> list[list[Participant]]:
@@ -51,14 +37,15 @@ def folds_of(corpus: Path) -> list[list[Participant]]:
     return [[people[name] for name in order[fold::FOLDS]] for fold in range(FOLDS)]
 
 
-def model_without(fold: int, folds: list[list[Participant]], work: Path) -> Path:
-    """Return the default study's model, trained at epsilon 8 on the other folds unless it is there."""
-    out, manifest = work / f"fold{fold}", work / f"train{fold}.csv"
+def model_on(chosen: Sequence[int], folds: list[list[Participant]], work: Path) -> Path:
+    """Return the default study's model, trained at epsilon 8 on some folds unless it is there."""
+    name = "folds" + "".join(map(str, chosen))
+    out, manifest = work / name, work / f"{name}.csv"
     if not (out / "model.sottovoce").exists():
         with manifest.open("w", newline="") as file:
             rows = csv.writer(file)
             rows.writerow(["path", "participant", "agitation", "sex", "age", "transcript"])
-            for p in (p for index, people in enumerate(folds) if index != fold for p in people):
+            for p in (p for fold in chosen for p in folds[fold]):
                 rows.writerows(
                     [r.source.path.resolve(), p.id, r.agitation, p.sex, p.age, r.transcript]
                     for r in p.recordings
@@ -86,18 +73,42 @@ def sounds_of(folder: Path) -> list[Floats]:
     return [np.resize(samples_of(path), TICK_SAMPLES) for path in audio_files(folder)]
 
 
-def talking(clips: list[Path], rng: np.random.Generator) -> Iterator[tuple[Floats, frozenset[Path]]]:
-    """Yield ticks for ever, from the clips in shuffled order, with the clips that each tick holds."""
-    pending, owners = np.empty(0, np.float32), np.empty(0, int)
+def talking(
+    clips: Sequence[Path], rng: np.random.Generator, change: Change | None = None
+) -> Iterator[Floats]:
+    """Yield ticks for ever, from the clips in shuffled order. A tick may hold parts of three."""
+    pending = np.empty(0, np.float32)
     while True:
         for index in rng.permutation(len(clips)):
             clip, pause = samples_of(clips[index]), round(rng.uniform(*PAUSE_SECONDS) * SAMPLE_RATE)
-            pending = np.concatenate([pending, clip, np.zeros(pause, np.float32)])
-            owners = np.concatenate([owners, np.full(len(clip), index), np.full(pause, -1)])
+            pending = np.concatenate(
+                [pending, change(clip, rng) if change else clip, np.zeros(pause)], dtype="f"
+            )
             while len(pending) >= TICK_SAMPLES:
-                inside = frozenset(clips[owner] for owner in np.unique(owners[:TICK_SAMPLES]) if owner >= 0)
-                yield pending[:TICK_SAMPLES], inside
-                pending, owners = pending[TICK_SAMPLES:], owners[TICK_SAMPLES:]
+                yield pending[:TICK_SAMPLES]
+                pending = pending[TICK_SAMPLES:]
+
+
+@dataclass(frozen=True)
+class Room:
+    """A direct path, then a diffuse echo whose strength follows from Sabine's critical distance."""
+
+    cubic_metres: float
+    decay_seconds: float
+
+    @classmethod
+    def drawn(cls, rng: np.random.Generator) -> "Room":
+        """Return a living room."""
+        return cls(rng.uniform(35, 100), rng.uniform(0.3, 0.7))
+
+    def heard(self, sound: Floats, metres: float, rng: np.random.Generator) -> Floats:
+        """Return a voice at some distance, with the room's hiss."""
+        critical = 0.057 * np.sqrt(2 * self.cubic_metres / self.decay_seconds)  # a mouth's directivity is 2
+        length = round(SAMPLE_RATE * self.decay_seconds)
+        echo = rng.normal(size=length) * 1000 ** -np.linspace(0, 1, length)
+        response = np.r_[1, np.zeros(SAMPLE_RATE // 200), echo / np.linalg.norm(echo) * metres / critical]
+        far = fftconvolve(sound, response.astype(np.float32) / metres)[: len(sound)]
+        return far + rng.standard_normal(len(far), np.float32) * far.std() * 10 ** (-HISS_DB / 20)
 
 
 def in_noise(tick: Floats, sounds: list[Floats], rng: np.random.Generator) -> Floats:
@@ -108,24 +119,31 @@ def in_noise(tick: Floats, sounds: list[Floats], rng: np.random.Generator) -> Fl
     return (np.clip(np.round(gained * 32768), -32768, 32767) / 32768).astype(np.float32)
 
 
-def heard_in(samples: Floats, scorer: Scorer, work: Path, *, as_tick: bool = False) -> Inference | None:
-    """Hear a recording or a tick, asking the gate only about audio that it has not met."""
-    kept = work / "gate" / f"{hashlib.sha256(samples.tobytes()).hexdigest()[:32]}.npy"
-    if not kept.exists():
-        kept.parent.mkdir(exist_ok=True)
-        np.save(kept, voiced_chunks(samples))
-    chunks = np.load(kept)
-    return infer(scorer, samples, chunks) if not as_tick or enough_speech(chunks) else None
+def by_microphone(sound: Floats, rng: np.random.Generator) -> Floats:
+    """Give a sound a random microphone's response: a tilt of up to 3 dB an octave, bumps and a low cut."""
+    hertz = np.fft.rfftfreq(len(sound), 1 / SAMPLE_RATE).clip(min=30)
+    octaves = np.log2(hertz / 1000)
+    decibels = np.interp(octaves, np.linspace(-4, 3, 8), rng.normal(0, 2, 8)) + rng.uniform(-3, 3) * octaves
+    response = 10 ** (decibels / 20) / np.sqrt(1 + (rng.uniform(30, 250) / hertz) ** 4)
+    return np.fft.irfft(np.fft.rfft(sound) * response, len(sound)).astype(np.float32)
 
 
-def pools_of(person: Participant, scorer: Scorer, noise: Path, work: Path) -> dict[str, list[PooledTick]]:
-    """Return an actor's pools of ticks."""
-    pools = {}
-    for number, (name, (emotions, noisy, count)) in enumerate(POOLS.items()):
-        rng = np.random.default_rng([int(person.id), number])
-        ticks, pools[name] = talking(clips_of(person, emotions), rng), []
-        for _ in range(count):
-            samples, clips = next(ticks)
-            samples = in_noise(samples, sounds_of(noise), rng) if noisy else samples
-            pools[name].append(PooledTick(heard_in(samples, scorer, work, as_tick=True), clips))
-    return pools
+def whispered(clip: Floats, rng: np.random.Generator) -> Floats:
+    """Send noise through the clip's formants, without the lows that only a voice has."""
+    power = gaussian_filter1d(np.abs(stft(clip, nperseg=256)[2]) ** 2, 2, axis=0)
+    noise = stft(rng.normal(size=len(clip)), nperseg=256)[2]
+    sound = sosfilt(
+        butter(3, 500, "highpass", fs=SAMPLE_RATE, output="sos"), istft(noise * np.sqrt(power))[1]
+    )
+    return (sound * (0.2 * clip.std() / sound.std())).astype(np.float32)
+
+
+def laughed(clip: Floats, rng: np.random.Generator) -> Floats:
+    """Repeat the clip's loudest vowel about five times a second, after a breath and at a falling pitch."""
+    peak = int(np.convolve(clip**2, np.ones(1600), "same").argmax())
+    vowel, calls = clip[max(peak - 1000, 0) : peak + 1000], []
+    breath = whispered(vowel, rng)[:1200] * np.hanning(1200)
+    for speed in np.linspace(rng.uniform(1.05, 1.2), 0.95, rng.integers(6, 12)):
+        call = soxr.resample(vowel, SAMPLE_RATE * speed, SAMPLE_RATE)
+        calls += [breath, call * np.hanning(len(call)) ** 0.5 * speed**3, np.zeros(rng.integers(400))]
+    return np.concatenate(calls, dtype="f")

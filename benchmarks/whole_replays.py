@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 import soundfile
 from replays import ANGRY_TICKS, CALM_TICKS
-from scenes import ANGRY, CALM, clips_of, folds_of, in_noise, model_without, sounds_of, talking
+from scenes import ANGRY, CALM, TRAINING_FOLDS, clips_of, folds_of, in_noise, model_on, sounds_of, talking
 
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats
 from sottovoce.edge.inference import TICK_SECONDS
@@ -47,10 +47,10 @@ def main() -> None:
     folds, sounds, rng = folds_of(options.corpus), sounds_of(options.sounds), np.random.default_rng(0)
     for number in range(options.actors):
         fold = 2 + number % 3
-        person, model = folds[fold][number // 3], model_without(fold, folds, options.work)
+        person, model = folds[fold][number // 3], model_on(TRAINING_FOLDS, folds, options.work)
         calm, angry = clips_of(person, CALM), clips_of(person, ANGRY)
         parts = chain(islice(talking(calm[3:], rng), CALM_TICKS), islice(talking(angry, rng), ANGRY_TICKS))
-        ticks = (in_noise(tick, sounds, rng) if number % 2 else tick for tick, _ in parts)
+        ticks = (in_noise(tick, sounds, rng) if number % 2 else tick for tick in parts)
         with tempfile.TemporaryDirectory() as state:
             subprocess.run([*EDGE, "onboard", "--model", model, "--state", state, *calm[:3]], check=True)
             if number == 0:

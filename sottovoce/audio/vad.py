@@ -57,7 +57,7 @@ def held_vowel(block: Floats) -> NDArray[np.bool_]:
 
     Mains hum and tones are periodic too, but their pitch wavers far less than anyone can hold a note.
     """
-    strength, pitch, purity, level = _pitch_track(block)
+    strength, pitch, purity, level = pitch_track(block)
     usual = _running_median(pitch)
     waver = _running_median(np.abs(pitch / usual - 1))
     mains = [np.abs(usual / hertz / np.maximum(np.round(usual / hertz), 1) - 1) < 0.012 for hertz in (50, 60)]
@@ -68,16 +68,18 @@ def held_vowel(block: Floats) -> NDArray[np.bool_]:
     return (_running_median(voice & audible & (strength > _PERIODIC)) > 0.5) & audible
 
 
-def _pitch_track(block: Floats) -> tuple[NDArray[np.float64], ...]:
+def pitch_track(block: Floats, chunks: NDArray[np.int64] | None = None) -> tuple[NDArray[np.float64], ...]:
     """Return each chunk's periodicity (about 0 to 1), pitch in hertz, share of power in one peak, and power.
 
     It is Boersma's autocorrelation method, on magnitudes so that a strong formant is not taken for the pitch.
+    ``chunks`` limits it to some of them.
     """
     margin, taper = CHUNK_SAMPLES // 2, np.hanning(2 * CHUNK_SAMPLES)
     size, lags = 2 * len(taper), np.arange(SAMPLE_RATE // 1200, SAMPLE_RATE // 47)
     hertz = np.fft.rfftfreq(size, 1 / SAMPLE_RATE)
     padded = np.pad(block / (np.abs(block).max() or 1), (margin, margin + -len(block) % CHUNK_SAMPLES))
     frames = sliding_window_view(padded, len(taper))[::CHUNK_SAMPLES]
+    frames = frames if chunks is None else frames[chunks]
     magnitude = np.abs(np.fft.rfft(frames * taper, size)) * ((hertz > 40) & (hertz < 3500)) + 1e-15
     correlation = np.fft.irfft(magnitude)[:, : lags[-1] + 2]
     correlation /= np.fft.irfft(np.abs(np.fft.rfft(taper, size)) ** 2)[: lags[-1] + 2]

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -23,6 +23,7 @@ DEFAULT_STATE = Path("device")
 
 if TYPE_CHECKING:
     from sottovoce.audio.frontend import Floats
+    from sottovoce.edge.microphone import Microphone
     from sottovoce.edge.monitor import Tick
     from sottovoce.edge.sources import Source
 
@@ -73,7 +74,6 @@ def onboard(
     """Build the wearer's profile and baseline from three calm recordings. The audio is not kept."""
     from sottovoce.edge.choice import available_models
     from sottovoce.edge.folder import Folder
-    from sottovoce.edge.microphone import Microphone
     from sottovoce.edge.onboarding import from_files, guided, save_onboarding
     from sottovoce.edge.status import load_status
     from sottovoce.edge.wearer import Wearer
@@ -81,7 +81,7 @@ def onboard(
     def record(prompt: str) -> Iterator["Floats"]:
         typer.prompt(f"{prompt} Press Enter to start", default="", show_default=False, err=True)
         _log("Listening for 20 seconds.")
-        return Microphone(microphone).recording(_GUIDED_TICKS)
+        return _microphone(microphone).recording(_GUIDED_TICKS)
 
     folder = Folder(state)
     models = available_models(folder, model, _log)
@@ -107,7 +107,15 @@ def run(
     state: State = DEFAULT_STATE,
     input: Annotated[
         str | None,
-        typer.Option(help="A recording to replay, or - for 16 kHz mono 16-bit PCM. Default: the microphone."),
+        typer.Option(help="A recording to replay, or - for raw PCM. Default: the microphone."),
+    ] = None,
+    rate: Annotated[
+        int | None, typer.Option(min=8000, max=384_000, help="The PCM's. Default: 16000.")
+    ] = None,
+    channels: Annotated[int | None, typer.Option(min=1, max=32, help="The PCM's. Default: 1.")] = None,
+    format: Annotated[
+        Literal["U8", "S16_LE", "S24_3LE", "S24_LE", "S32_LE", "FLOAT_LE"] | None,
+        typer.Option(case_sensitive=False, help="The PCM's, as arecord names it. Default: S16_LE."),
     ] = None,
     microphone: MicrophoneName = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each tick.")] = False,
@@ -116,7 +124,11 @@ def run(
         typer.Option(min=0, max=4, callback=_finite, help="A fixed threshold, such as the paper's 2.5."),
     ] = None,
     wearer_check: Annotated[
-        bool, typer.Option("--wearer-check", help="Leave out speech that is far from the wearer's profile.")
+        bool,
+        typer.Option("--wearer-check", help="Leave out other voices, even with a model from version 0.1."),
+    ] = False,
+    no_wearer_check: Annotated[
+        bool, typer.Option("--no-wearer-check", help="Score every voice as the wearer's.")
     ] = False,
     keep_days: Annotated[int, typer.Option(min=1, max=3650, help="Days of history to keep.")] = 90,
 ) -> None:
@@ -126,6 +138,13 @@ def run(
     from sottovoce.edge.loop import serve
     from sottovoce.edge.monitor import Rules
 
+    if wearer_check and no_wearer_check:
+        raise typer.BadParameter("cannot go with --wearer-check.", param_hint="--no-wearer-check")
+    pcm = {name: one for name, one in {"rate": rate, "channels": channels, "format": format}.items() if one}
+    if pcm and input != "-":
+        raise typer.BadParameter(
+            "goes with --input -. A file or a microphone says its own.", param_hint=f"--{min(pcm)}"
+        )
     named, raised = load_model(model) if model else None, False
     for warning in model_warnings(named) if named else ():
         _log(f"Warning: {warning}")
@@ -141,10 +160,10 @@ def run(
             print(f"{minutes}:{seconds:02} Review flag {'raised' if tick.flag else 'cleared'}.", flush=True)
         raised = tick.flag
 
-    rules = Rules(fixed_threshold=threshold, wearer_check=wearer_check)
+    rules = Rules(fixed_threshold=threshold, wearer_check=False if no_wearer_check else wearer_check or None)
     serve(
         Folder(state),
-        _source(input, microphone),
+        _source(input, microphone, pcm),
         named,
         rules=rules,
         keep_days=keep_days,
@@ -153,17 +172,27 @@ def run(
     )
 
 
-def _source(name: str | None, microphone: str | None) -> "Source":
-    from sottovoce.edge.microphone import Microphone
+def _source(name: str | None, microphone: str | None, pcm: dict[str, Any]) -> "Source":
+    from sottovoce.edge.memory import lock_memory
+    from sottovoce.edge.pcm import Pcm
     from sottovoce.edge.sources import FileSource, PipeSource
 
     if name is None:
-        return Microphone(microphone)
-    return (
-        PipeSource(sys.stdin.fileno())
-        if name == "-"
-        else FileSource(Path(name), lambda text: print(f"Warning: {text}", file=sys.stderr))
-    )
+        return _microphone(microphone)
+    if name != "-":
+        return FileSource(Path(name), lambda text: _log(f"Warning: {text}"))
+    if risk := lock_memory():
+        _log(f"Warning: {risk}")
+    return PipeSource(sys.stdin.fileno(), Pcm(**pcm))
+
+
+def _microphone(name: str | None) -> "Microphone":
+    from sottovoce.edge.memory import lock_memory
+    from sottovoce.edge.microphone import Microphone
+
+    if risk := lock_memory():
+        raise SottovoceError(f"the microphone stays closed: {risk}")
+    return Microphone(name)
 
 
 @edge_app.command()
@@ -184,11 +213,11 @@ def pause(
     ] = None,
 ) -> None:
     """Close the microphone. A pause outlasts a restart."""
-    from sottovoce.edge.clock import plausible
+    from sottovoce.edge.clock import trusted
     from sottovoce.edge.folder import Folder
 
     (folder := Folder(state)).require()
-    clock_is_set = plausible(time.time())  # or setting it would end the pause early
+    clock_is_set = trusted(time.time())  # or setting it would end the pause early
     if folder.pause(time.time() + 60 * minutes if minutes and clock_is_set else None):
         typer.echo(f"Paused for {minutes} min.")
         return
@@ -248,12 +277,12 @@ def bench(
     from sottovoce.edge.folder import Folder
     from sottovoce.edge.inference import TICK_SAMPLES, TICK_SECONDS
 
-    scorer, rng = available_models(Folder(state), model, _log)[0].scorer, np.random.default_rng(0)
+    bundle, rng = available_models(Folder(state), model, _log)[0], np.random.default_rng(0)
     inputs = {
         "synthetic speech": (speak(random_voice(rng), Mood(), TICK_SECONDS, rng) for _ in range(ticks)),
         "quiet room": (room_noise(TICK_SAMPLES, rng) for _ in range(ticks)),
     }
-    figures = measured(scorer, {str(input): decode(input, any_length=True)} if input else inputs, ticks)
+    figures = measured(bundle, {str(input): decode(input, any_length=True)} if input else inputs, ticks)
     typer.echo(json.dumps(figures) if as_json else in_words(figures))
 
 

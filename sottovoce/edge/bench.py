@@ -10,24 +10,36 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sottovoce.audio.frontend import Floats, fixed_blocks
 from sottovoce.audio.vad import voiced_chunks
-from sottovoce.edge.inference import TICK_SAMPLES, TICK_SECONDS, enough_speech, infer
+from sottovoce.edge.inference import TICK_SAMPLES, TICK_SECONDS, Speech, enough_speech, infer
+from sottovoce.edge.memory import return_freed_memory
+from sottovoce.edge.recognition import Recogniser
+from sottovoce.edge.speaker import speaker_model
 from sottovoce.errors import SottovoceError, UnusableAudioError
-from sottovoce.runtime.scorer import Scorer
+from sottovoce.runtime.bundle import Bundle
 
 
-def measured(scorer: Scorer, inputs: Mapping[str, Iterable[Floats]], ticks: int) -> dict[str, Any]:
+def measured(model: Bundle, inputs: Mapping[str, Iterable[Floats]], ticks: int) -> dict[str, Any]:
     """Score up to ``ticks`` of each named input. Times are CPU milliseconds unless they say otherwise."""
-    voiced_chunks(np.ones(1, np.float32))  # loads the gate
+    return_freed_memory()
+    voiced_chunks(np.ones(1, np.float32))  # loads the VAD
+    if model.wearer_check:
+        speaker_model()
     costs = {}
     for name, blocks in inputs.items():
         try:
-            costs[name] = _cost(scorer, islice(fixed_blocks(blocks, TICK_SAMPLES), ticks))
+            costs[name] = _cost(model, islice(fixed_blocks(blocks, TICK_SAMPLES), ticks))
         except UnusableAudioError as error:
             raise SottovoceError(f"{name}: {error}") from error
-    return {"machine": platform.machine(), "inputs": costs, "peak_resident_mb": round(_peak_megabytes(), 1)}
+    return {
+        "machine": platform.machine(),
+        "wearer_check": model.wearer_check,
+        "inputs": costs,
+        "peak_resident_mb": round(_peak_megabytes(), 1),
+    }
 
 
 def in_words(figures: dict[str, Any]) -> str:
@@ -44,13 +56,13 @@ def in_words(figures: dict[str, Any]) -> str:
     return "\n".join([*lines, memory])
 
 
-def _cost(scorer: Scorer, ticks: Iterable[Floats]) -> dict[str, float]:
+def _cost(model: Bundle, ticks: Iterable[Floats]) -> dict[str, float]:
     rows, speech = [], 0
     for samples in ticks:
         wall, began = time.perf_counter(), time.process_time()
-        chunks = voiced_chunks(samples, scorer.front_end.gate)
+        chunks = voiced_chunks(samples, model.scorer.front_end.gate)
         gated = time.process_time()
-        speech += enough_speech(chunks) and infer(scorer, samples, chunks) is not None
+        speech += enough_speech(chunks) and _scored(model, samples, chunks)
         rows.append((gated - began, time.process_time() - gated, time.perf_counter() - wall))
     gate, score, clock = 1000 * np.array(rows).T
     times = {
@@ -63,6 +75,16 @@ def _cost(scorer: Scorer, ticks: Iterable[Floats]) -> dict[str, float]:
     duty = round(float(times["tick_ms"]) / (1000 * TICK_SECONDS), 5)
     rounded = {name: round(float(value), 2) for name, value in times.items()}
     return {"ticks": len(rows), "speech_ticks": speech, **rounded, "duty_cycle": duty}
+
+
+def _scored(model: Bundle, samples: Floats, chunks: NDArray[np.bool_]) -> bool:
+    """Any wearer check does all its work, and then every stretch is scored, which is the dearest outcome."""
+    if not model.wearer_check:
+        return infer(model.scorer, samples, chunks) is not None
+    speech = Speech.of(samples, chunks, model.scorer.front_end, speaker_model())
+    if speech.stretches:
+        Recogniser(speaker_model(), speech.stretches[0].voice[None]).wearers(0, speech.stretches)
+    return speech.scored(model.scorer, (True,) * len(speech.stretches), None) is not None
 
 
 def _peak_megabytes() -> float:

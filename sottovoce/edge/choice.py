@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from sottovoce.audio.frontend import Floats
 from sottovoce.edge.folder import Folder
 from sottovoce.edge.link.model_store import ModelStore
 from sottovoce.edge.onboarding import Onboarding, load_onboarding
@@ -16,6 +17,7 @@ from sottovoce.runtime.bundle import Bundle, load_bundle
 Trouble = tuple[Condition, str]
 
 _ONBOARD = "Run `sottovoce edge onboard`."
+_NEWER = f"A newer model has another encoder, so the old one still runs. {_ONBOARD}"
 _NO_MODEL = "There is no usable model. Publish one at the hub, or give --model."
 
 
@@ -26,6 +28,7 @@ class Fitted:
     model: Bundle
     wearer: Wearer
     onboarding: str  # its digest
+    voice: Floats | None = None  # the speaker model's profile, where the model asks for the wearer check
 
 
 def load_model(path: Path) -> Bundle:
@@ -90,9 +93,9 @@ class Choice:
         waiting = False
         for model in [self._named] if self._named else released_models(self._models, self._log):
             if onboarding and (recordings := onboarding.recordings.get(model.encoder_digest)):
-                fitted = Fitted(model, Wearer.of(model.scorer, recordings), onboarding.digest)
-                newer = f"A newer model has another encoder, so the old one still runs. {_ONBOARD}"
-                return fitted, (Condition.NEEDS_ONBOARDING, newer) if waiting else None
+                voice = onboarding.voice() if model.wearer_check else None
+                fitted = Fitted(model, Wearer.of(model.scorer, recordings), onboarding.digest, voice)
+                return fitted, (Condition.NEEDS_ONBOARDING, _NEWER) if waiting else None
             waiting = True
         return None, (Condition.NEEDS_ONBOARDING, wanted) if waiting else (Condition.NO_MODEL, _NO_MODEL)
 

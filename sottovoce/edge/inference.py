@@ -1,5 +1,6 @@
 """From one tick's samples to a score. The VAD runs before this, and nothing here keeps audio."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,6 +17,7 @@ from sottovoce.audio.frontend import (
 )
 from sottovoce.audio.vad import CHUNK_SAMPLES, voiced_frames
 from sottovoce.audio.windows import window_starts
+from sottovoce.edge.speaker import SpeakerModel, Stretch
 from sottovoce.runtime.heads import FUSION_SPANS
 from sottovoce.runtime.scorer import Scorer
 
@@ -24,6 +26,8 @@ TICK_SAMPLES = TICK_SECONDS * SAMPLE_RATE
 TASK = "agitation"
 # The VAD passes up to 0.8 s of a sneeze, a bark or a baby's cry, and those score as agitated.
 _LEAST_SPEECH_SECONDS = 0.9
+_MOST_WINDOWS = 3  # in a tick under the wearer check
+_QUIET_SHARE = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +38,46 @@ class Inference:
     agitation: float  # 0 to 4
     trait: Floats  # (64,): the first member's mean over the windows
     tasks: dict[str, float] = field(default_factory=dict)  # every other score, by the scorer's name for it
+
+
+@dataclass(frozen=True, eq=False)
+class Speech:
+    """A tick's speech, before anyone knows whose it is. It lasts only as long as the tick."""
+
+    frames: Floats  # log-mels
+    chunks: NDArray[np.bool_]
+    stretches: Sequence[Stretch]
+
+    @classmethod
+    def of(
+        cls, samples: Floats, chunks: NDArray[np.bool_], front_end: FrontEnd, model: SpeakerModel
+    ) -> "Speech":
+        """Describe the stretches that the VAD passed."""
+        return cls(_log_mel(samples, front_end), chunks, model.stretches(samples, chunks))
+
+    def scored(self, scorer: Scorer, own: tuple[bool, ...], earlier: Floats | None) -> Inference | None:
+        """Score a window on each of the wearer's stretches; ``None`` if they come to too little.
+
+        The other stretches are first replaced by the tick's background, since a window may reach into them.
+        """
+        hop, width = scorer.front_end.hop_samples, scorer.front_end.window_frames
+        frames, chunks, kept = self.frames.copy(), self.chunks.copy(), []
+        for stretch, is_own in zip(self.stretches, own, strict=True):
+            if is_own:
+                kept.append(stretch)
+            else:
+                frames[stretch.first // hop : -(-stretch.end // hop)] = self._background()
+                chunks[stretch.first // CHUNK_SAMPLES : -(-stretch.end // CHUNK_SAMPLES)] = False
+        if not (kept and enough_speech(chunks)):
+            return None
+        longest = sorted(kept, key=lambda stretch: -stretch.seconds)[:_MOST_WINDOWS]
+        centres = np.array([(stretch.first + stretch.end) // (2 * hop) for stretch in longest])
+        starts = np.unique((centres - width // 2).clip(0, max(len(frames) - width, 0)))
+        return run_heads(scorer, scorer.embed(frames, starts), earlier)
+
+    def _background(self) -> Floats:
+        quietest = np.argsort(self.frames.max(axis=1))[: int(_QUIET_SHARE * len(self.frames)) + 1]
+        return self.frames[quietest].mean(axis=0)
 
 
 def speech_seconds(chunks: NDArray[np.bool_]) -> float:

@@ -15,7 +15,7 @@ from sottovoce.edge.history import History, Minute
 from sottovoce.edge.inference import TICK_SECONDS
 from sottovoce.edge.monitor import WINDOW_SECONDS, Review, Tick
 from sottovoce.edge.status import Status, load_status
-from sottovoce.protocol.devices import MAX_FLAGS, Condition, Flag
+from sottovoce.protocol.devices import MAX_FLAGS, Condition, Flag, Health
 
 _TICKS_A_MINUTE = 60 // TICK_SECONDS
 
@@ -50,6 +50,13 @@ class Journal:
         if self.status.replay or not live:  # a replay is no part of the wearer's day, nor of another replay
             self.status, self._recent = replace(self.status, drift=(), median=None, flags=()), []
         self.status = replace(self.status, replay=not live)
+
+    @property
+    def health(self) -> Health:
+        """What the hub may be told. Until the clock is set, it dates a flag by when it heard of it."""
+        health, guessed = self.status.health, () if self.clock.is_set else self._guessed
+        flags = (replace(f, raised_at=None) if f.raised_at in guessed else f for f in health.flags)
+        return replace(health, flags=tuple(flags))
 
     def resumed_review(self, *, fixed_threshold: bool) -> Review:
         """Return the flag and its window as they were before a restart.

@@ -1,6 +1,5 @@
 """The monitoring loop, and the process around it: one loop a folder, the link, signals and the watchdog."""
 
-import ctypes
 import os
 import signal
 import socket
@@ -13,6 +12,7 @@ from sottovoce.edge.choice import Choice, Trouble
 from sottovoce.edge.folder import Folder
 from sottovoce.edge.journal import Journal
 from sottovoce.edge.link.enrolment import describe
+from sottovoce.edge.memory import return_freed_memory
 from sottovoce.edge.monitor import Monitor, Rules, Tick
 from sottovoce.edge.sources import Sound, Source
 from sottovoce.edge.wearer import DRIFT_LIMIT, Drift
@@ -21,11 +21,23 @@ from sottovoce.protocol.devices import Condition, Health
 from sottovoce.runtime.bundle import Bundle
 
 _PAUSED = (Condition.PAUSED, "Listening is paused. `sottovoce edge resume` ends the pause.")
-_NO_CLOCK = (Condition.CLOCK_UNSET, "The clock is not set, so dates are guesses. Monitoring goes on.")
+_NO_CLOCK = (
+    Condition.CLOCK_UNSET,
+    "The clock is not synchronised, so dates are guesses. Monitoring goes on.",
+)
 _DRIFTED = (
     Condition.NEEDS_ONBOARDING,
     f"The voice has stayed more than {DRIFT_LIMIT} from its profile. Monitoring goes on. "
     "Run `sottovoce edge onboard` again.",
+)
+_UNRECOGNISED = (
+    Condition.NEEDS_ONBOARDING,
+    "The wearer has not been recognised in the last eight hours of speech. If they have been talking, run "
+    "`sottovoce edge onboard` again, where the device now stands.",
+)
+_NO_VOICE = (
+    Condition.NEEDS_ONBOARDING,
+    "The onboarding is too old for the wearer check, so every voice counts. Run `sottovoce edge onboard`.",
 )
 _WELL = (Condition.MONITORING, "Monitoring.")
 
@@ -59,7 +71,7 @@ class Loop:
 
     def health(self) -> Health:
         """Return all that the hub may be told. Any thread may ask."""
-        return self._journal.status.health
+        return self._journal.health
 
     def request_margin(self, margin: float) -> None:
         """Have the next step take the sensitivity that staff have set. Any thread may ask."""
@@ -129,7 +141,9 @@ class Loop:
             self._journal.trouble,
             None if self._journal.clock.is_set else _NO_CLOCK,
             choice.trouble if choice.fitted else None,
-            _DRIFTED if self._monitor.drift.lasting else None,
+            _DRIFTED if self._monitor.drift.lasting and not self._monitor.recognising else None,
+            _UNRECOGNISED if self._monitor.lost_wearer else None,
+            _NO_VOICE if self._monitor.lacks_voice else None,
         ]
         return [trouble for trouble in troubles if trouble] or [_WELL]
 
@@ -150,9 +164,6 @@ class Loop:
             self.on_change()
 
 
-_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
-
-
 def serve(
     folder: Folder,
     source: Source,
@@ -168,7 +179,7 @@ def serve(
     With a ``named`` model there is no link, and the wearer must have been onboarded. An enrolled device
     waits for whatever it lacks, and tells its hub.
     """
-    _return_freed_memory()
+    return_freed_memory()
     choice = _ready_choice(folder, named, log)
     with ExitStack() as stack:
         alone = stack.enter_context(folder.claimed())
@@ -219,14 +230,6 @@ def _stop_signal() -> Iterator[threading.Event]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
-
-
-def _return_freed_memory() -> None:
-    """Have glibc use one heap and give large blocks back, which by default it keeps for each thread."""
-    with suppress(AttributeError, OSError):  # another C library
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_ARENA_MAX, 1)
-        mallopt(_M_MMAP_THRESHOLD, 128 * 1024)
 
 
 def _notify_watchdog() -> None:

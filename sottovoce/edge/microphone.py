@@ -7,13 +7,14 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-import soxr
 
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats
 from sottovoce.edge.inference import TICK_SAMPLES, TICK_SECONDS
+from sottovoce.edge.pcm import Mono
 from sottovoce.edge.sources import WAIT_SECONDS, Sound, Source
 from sottovoce.errors import SottovoceError
 
+_USUAL_RATE = 48_000
 _BLOCK_SECONDS = 0.25
 _MOST_BLOCKS = 120  # if the loop falls 30 s behind, the oldest audio is dropped
 _STALL_SECONDS = 3
@@ -43,26 +44,25 @@ class _Capture:
         except (sounddevice.PortAudioError, ValueError) as error:
             reason = " ".join(str(error).split())
             raise SottovoceError(f"The microphone cannot be opened ({reason}). {_CURE}") from error
-        self._resampler = soxr.ResampleStream(self._stream.samplerate, SAMPLE_RATE, 1, dtype="float32")
+        self._mono = Mono(self._stream.samplerate, self._stream.channels)
 
     def take(self) -> Floats:
         """Return the samples that have arrived."""
-        blocks = [self._blocks.popleft() for _ in range(len(self._blocks))]
-        samples = np.nan_to_num(np.concatenate([np.empty(0, np.float32), *blocks]), posinf=0, neginf=0)
-        return self._resampler.resample_chunk(samples) if self._stream.samplerate != SAMPLE_RATE else samples
+        blocks = [self._mono.of(self._blocks.popleft()) for _ in range(len(self._blocks))]
+        return np.concatenate([np.empty(0, np.float32), *blocks])
 
     def close(self) -> None:
         """Stop recording."""
         self._stream.close(ignore_errors=True)
 
     def _opened(self, sounddevice: Any, device: int | str | None) -> Any:
-        """Many USB and I2S microphones offer neither 16 kHz nor one channel, so fall back on theirs."""
+        """Ask for both channels, or the sound system could hand over an I2S microphone's dead one."""
         native = sounddevice.query_devices(device, "input")
-        try:
-            return self._started(sounddevice, device, SAMPLE_RATE, 1)
-        except sounddevice.PortAudioError:
-            channels = min(native["max_input_channels"], 2)
-            return self._started(sounddevice, device, native["default_samplerate"], channels)
+        channels = min(native["max_input_channels"], 2)
+        for rate in (_USUAL_RATE, native["default_samplerate"]):
+            with suppress(sounddevice.PortAudioError):
+                return self._started(sounddevice, device, rate, channels)
+        return self._started(sounddevice, device, SAMPLE_RATE, 1)
 
     def _started(self, sounddevice: Any, device: int | str | None, rate: float, channels: int) -> Any:
         stream = sounddevice.InputStream(
@@ -71,7 +71,7 @@ class _Capture:
             channels=channels,
             dtype="float32",
             blocksize=round(rate * _BLOCK_SECONDS),
-            callback=lambda block, *_: self._blocks.append(block.mean(axis=1)),
+            callback=lambda block, *_: self._blocks.append(block.copy()),
         )
         stream.start()
         return stream

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from sottovoce.audio.frontend import Floats, without_dc
 from sottovoce.audio.vad import voiced_chunks
 from sottovoce.edge.choice import Fitted
-from sottovoce.edge.inference import Inference, enough_speech, infer, joined
+from sottovoce.edge.inference import Inference, Speech, enough_speech, infer, joined
+from sottovoce.edge.recognition import Recogniser
+from sottovoce.edge.speaker import speaker_model
 from sottovoce.edge.wearer import Drift
 from sottovoce.protocol.devices import MARGIN
 
@@ -54,7 +56,7 @@ class Rules:
     """The operator's choices about flags."""
 
     fixed_threshold: float | None = None  # in place of the one from the wearer's baseline
-    wearer_check: bool = False
+    wearer_check: bool | None = None  # by default, as the model asks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +65,7 @@ class Tick:
 
     time: float  # of its start, in seconds since the loop's
     speech: bool
+    wearer: bool | None  # whether enough of it was taken for the wearer's; ``None`` without speech
     agitation: float | None  # ``None`` without speech, or for speech that is not the wearer's
     flag: bool
     median: float | None  # of the last 30 minutes, where they hold enough speech
@@ -78,6 +81,7 @@ class Monitor:
         self.fitted: Fitted | None = None
         self._rules, self._margin = rules, margin
         self._earlier: Floats | None = None
+        self._recogniser: Recogniser | None = None
 
     @property
     def threshold(self) -> float | None:
@@ -92,6 +96,22 @@ class Monitor:
         """How far the threshold lies above the baseline, unless it is fixed."""
         return self._margin if self._rules.fixed_threshold is None else None
 
+    @property
+    def recognising(self) -> bool:
+        """Whether the speaker model picks out the wearer."""
+        return self._rules.wearer_check is not False and bool(self.fitted and self.fitted.voice is not None)
+
+    @property
+    def lacks_voice(self) -> bool:
+        """Whether it would, but for an onboarding that was made without it."""
+        asked = self._rules.wearer_check is not False and bool(self.fitted and self.fitted.model.wearer_check)
+        return asked and not self.recognising
+
+    @property
+    def lost_wearer(self) -> bool:
+        """Whether it has not surely heard them in hours of speech."""
+        return bool(self.recognising and self._recogniser and self._recogniser.lost)
+
     def set_margin(self, margin: float) -> None:
         """Change the sensitivity. It applies to the last 30 minutes too, so it holds from the next tick."""
         if self.margin is not None:
@@ -102,38 +122,47 @@ class Monitor:
         """Go on with another model, or with none. The flag and its window carry over."""
         self.fitted, self._earlier = fitted, None
         self.drift = Drift(() if onboarded_anew else self.drift.measurements)
+        if fitted and fitted.voice is not None and (onboarded_anew or not self._recogniser):
+            self._recogniser = Recogniser(speaker_model(), fitted.voice)
 
     def tick(self, time: float, samples: Floats | None) -> Tick:
         """Score one tick's samples. With ``None``, only time passes."""
-        result = None
+        heard: Speech | Inference | None = None
         if self.fitted and samples is not None:
             scorer, samples = self.fitted.model.scorer, without_dc(samples)
             if enough_speech(chunks := voiced_chunks(samples, scorer.front_end.gate)):
-                result = infer(scorer, samples, chunks, self._earlier)
-        return self.judge(time, result)
+                if self.recognising:
+                    heard = Speech.of(samples, chunks, scorer.front_end, speaker_model())
+                else:
+                    heard = infer(scorer, samples, chunks, self._earlier)
+        return self.judge(time, heard)
 
-    def judge(self, time: float, result: Inference | None) -> Tick:
-        """Do the part of a tick that comes after inference."""
-        score, threshold = self._wearers_score(result), self.threshold
-        self._earlier = joined(self._earlier, result.embeddings) if result and score is not None else None
-        self.review.add(time, None if score is None or threshold is None else score - threshold)
+    def judge(self, time: float, heard: Speech | Inference | None) -> Tick:
+        """Do the part of a tick that depends on earlier ones."""
+        result, threshold = self._wearers(time, heard), self.threshold
+        self._earlier = joined(self._earlier, result.embeddings) if result else None
+        self.review.add(time, None if result is None or threshold is None else result.agitation - threshold)
         excess = self.review.excess
         return Tick(
             time=round(time, 1),
-            speech=result is not None,
-            agitation=_rounded(score),
+            speech=heard is not None,
+            wearer=None if heard is None else result is not None,
+            agitation=_rounded(result.agitation if result else None),
             flag=self.review.raised,
             median=None if excess is None or threshold is None else _rounded(threshold + excess),
             threshold=_rounded(threshold),
-            tasks=result.tasks if result and score is not None else {},
+            tasks=result.tasks if result else {},
         )
 
-    def _wearers_score(self, result: Inference | None) -> float | None:
-        if result is None or self.fitted is None:
+    def _wearers(self, time: float, heard: Speech | Inference | None) -> Inference | None:
+        if heard is None or self.fitted is None:
             return None
+        if isinstance(heard, Speech):
+            own = self._recogniser.wearers(time, heard.stretches) if self._recogniser else ()
+            return heard.scored(self.fitted.model.scorer, own, self._earlier)
         wearer = self.fitted.wearer
-        self.drift.add(wearer, result)  # before the check, which would hide a wearer who has drifted
-        return result.agitation if not self._rules.wearer_check or wearer.sounds_like(result) else None
+        self.drift.add(wearer, heard)  # before the check, which would hide a wearer who has drifted
+        return heard if not self._rules.wearer_check or wearer.sounds_like(heard) else None
 
 
 def _rounded(value: float | None) -> float | None:

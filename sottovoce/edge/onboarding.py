@@ -15,6 +15,7 @@ from sottovoce.audio.frontend import SAMPLE_RATE, Floats, fixed_blocks, without_
 from sottovoce.audio.vad import voiced_chunks
 from sottovoce.edge.folder import Folder
 from sottovoce.edge.inference import TICK_SAMPLES, infer, run_heads, speech_seconds
+from sottovoce.edge.speaker import Stretch, reverberant, speaker_model, unit
 from sottovoce.errors import SottovoceError, UnusableAudioError
 from sottovoce.files import write_atomically
 from sottovoce.runtime.bundle import Bundle
@@ -25,15 +26,17 @@ _VERSION = 1
 CALM_LIMIT = 1.8
 _LEAST_SECONDS, _LEAST_SPEECH_SECONDS = 1.2, 0.5
 _MOST_TICKS = 60  # of one recording: its first five minutes
+_ROOMS = 2
 _LARGEST_BYTES = 50_000_000
 
 
 @dataclass(frozen=True, eq=False)
 class Take:
-    """One recording, as encoder outputs by encoder digest, with the first model's score."""
+    """One recording, as each model's embeddings by its digest, with the first model's score."""
 
     embeddings: dict[str, Floats]
     agitation: float
+    pitch: float  # in hertz
     speech_seconds: float
 
 
@@ -44,31 +47,48 @@ class Onboarding:
     recordings: dict[str, list[Floats]]
     digest: str
 
+    def voice(self) -> Floats | None:
+        """Return the speaker model's profile, unless the onboarding was made without that model."""
+        recordings = self.recordings.get(speaker_model().digest)
+        return profile_of(recordings) if recordings else None
+
+
+def profile_of(recordings: Sequence[Floats]) -> Floats:
+    """Join the recordings' speaker embeddings into two profiles: as heard, and as if across a room."""
+    return unit(np.sum(recordings, axis=(0, 1)))
+
 
 def take_of(blocks: Iterable[Floats], models: Sequence[Bundle]) -> Take:
     """Encode one recording as the loop would, with every model. Raise if it has too little speech."""
     results: dict[str, list[Floats]] = {model.encoder_digest: [] for model in models}
     scorers = {model.encoder_digest: model.scorer for model in models}
+    stretches: list[Stretch] = []
+    far: list[Stretch] = []
+    rng = np.random.default_rng(0)
     seconds = speech = 0.0
     for samples in map(without_dc, islice(fixed_blocks(blocks, TICK_SAMPLES), _MOST_TICKS)):
         chunks = {
             gate: voiced_chunks(samples, gate) for gate in {one.front_end.gate for one in scorers.values()}
         }
         seconds += len(samples) / SAMPLE_RATE
-        speech += speech_seconds(chunks[models[0].scorer.front_end.gate])
+        speech += speech_seconds(passed := chunks[models[0].scorer.front_end.gate])
+        stretches += speaker_model().stretches(samples, passed)
+        for _ in range(_ROOMS):
+            far += speaker_model().stretches(reverberant(samples, rng), passed)
         for encoder, scorer in scorers.items():
             if one := infer(scorer, samples, chunks[scorer.front_end.gate]):
                 results[encoder].append(one.embeddings)
     if seconds < _LEAST_SECONDS:
         raise UnusableAudioError(f"it is too short, at {seconds:.1f} s. Record about 20 s of calm talk.")
-    if speech < _LEAST_SPEECH_SECONDS or not all(results.values()):
+    if speech < _LEAST_SPEECH_SECONDS or not (stretches and all(results.values())):
         raise UnusableAudioError(
             f"it has too little speech: {speech:.1f} s. Record about 20 s of calm talk, near the microphone."
         )
     embeddings = {encoder: np.concatenate(parts, axis=1) for encoder, parts in results.items()}
-    return Take(
-        embeddings, run_heads(models[0].scorer, embeddings[models[0].encoder_digest]).agitation, speech
-    )
+    voices = np.array([sum(one.seconds * one.voice for one in way) for way in (stretches, far)], np.float32)
+    score = run_heads(models[0].scorer, embeddings[models[0].encoder_digest]).agitation
+    pitch = float(np.median([one.pitch for one in stretches]))
+    return Take(embeddings | {speaker_model().digest: voices[None]}, score, pitch, speech)
 
 
 def agitated(take: Take, takes: Sequence[Take], model: Bundle) -> str | None:

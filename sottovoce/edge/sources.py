@@ -12,11 +12,13 @@ import numpy as np
 
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats, fixed_blocks
 from sottovoce.edge.inference import TICK_SAMPLES, TICK_SECONDS
+from sottovoce.edge.pcm import Mono, Pcm, RateCheck
 from sottovoce.errors import SottovoceError, UnusableAudioError
 
 WAIT_SECONDS = 0.5  # the longest that a source keeps the loop from its other duties
 _LEAST_SAMPLES = SAMPLE_RATE // 2  # in the last tick of a stream
 _STALL_SECONDS = 120
+_READ_BYTES = 65_536
 _CONTAINERS = (b"RIFF", b"RF64", b"fLaC", b"OggS", b"FORM", b"ID3\x03", b"ID3\x04")
 
 
@@ -100,33 +102,45 @@ class FileSource(_Stream):
 
 
 class PipeSource(_Stream):
-    """16 kHz mono 16-bit little-endian PCM, until the pipe closes."""
+    """Raw PCM, until the pipe closes."""
 
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        self._pending = bytearray()
-        self._last_data = time.monotonic()
+    def __init__(self, descriptor: int, pcm: Pcm) -> None:
+        self._descriptor, self._pcm = descriptor, pcm
+        self._mono, self._check = Mono(pcm.rate, pcm.channels), RateCheck(pcm)
+        self._bytes, self._samples = b"", np.empty(0, np.float32)
+        self._last_data, self._fresh = time.monotonic(), True
 
     def read(self, *, listening: bool) -> Sound | None:
         """Return the next tick, if the rest of it arrives soon."""
-        if not select.select([self._descriptor], [], [], WAIT_SECONDS)[0]:
-            if time.monotonic() - self._last_data > _STALL_SECONDS:
-                self.trouble = "No audio is arriving on standard input. Check the program that sends it."
+        if len(self._samples) < TICK_SAMPLES and not self._gathered():
             return None
-        data = os.read(self._descriptor, 2 * TICK_SAMPLES - len(self._pending))
-        self._pending += data
-        self._last_data, self.trouble, self.ended = time.monotonic(), None, not data
-        if self._ticks == 0 and self._pending.startswith(_CONTAINERS):
-            raise SottovoceError(
-                "standard input holds an audio file, and must be raw 16 kHz mono 16-bit PCM. Give the "
-                "file's path to --input, or record with `arecord -t raw -f S16_LE -r 16000 -c 1`."
-            )
-        if data and len(self._pending) < 2 * TICK_SAMPLES:
-            return None
-        whole, self._pending = self._pending, bytearray()
-        samples = np.frombuffer(whole, "<i2", len(whole) // 2) / 32768
-        return self._sound(samples.astype(np.float32), listening)
+        samples, self._samples = np.split(self._samples, [TICK_SAMPLES])
+        if listening and len(samples) == TICK_SAMPLES:
+            self._check.heard(samples)
+        self.trouble = self._check.trouble
+        return self._sound(samples, listening)
 
     def close(self) -> None:
         """Drop what has not been heard."""
-        self._pending.clear()
+        self._bytes, self._samples = b"", np.empty(0, np.float32)
+
+    def _gathered(self) -> bool:
+        """Read once, and say whether a tick is complete."""
+        waited = not select.select([self._descriptor], [], [], 0)[0]
+        if waited and not select.select([self._descriptor], [], [], WAIT_SECONDS)[0]:
+            if time.monotonic() - self._last_data > _STALL_SECONDS:
+                self.trouble = "No audio is arriving on standard input. Check the program that sends it."
+            return False
+        data = os.read(self._descriptor, _READ_BYTES)
+        if self._fresh and data.startswith(_CONTAINERS):
+            raise SottovoceError(
+                "standard input holds an audio file, and must be raw PCM. Give the file's path to --input, "
+                "or record with `arecord -t raw -f S16_LE -r 16000 -c 1`."
+            )
+        self._check.arrived(len(data), waited=waited)
+        self._last_data, self.ended, self._fresh = time.monotonic(), not data, False
+        self._bytes += data
+        whole = len(self._bytes) - len(self._bytes) % self._pcm.frame_bytes
+        frames, self._bytes = self._pcm.decoded(self._bytes[:whole]), self._bytes[whole:]
+        self._samples = np.concatenate([self._samples, self._mono.of(frames, last=self.ended)])
+        return self.ended or len(self._samples) >= TICK_SAMPLES

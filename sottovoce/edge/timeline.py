@@ -1,9 +1,11 @@
-"""``edge report``: the history as one page, with a chart for each day."""
+"""``edge report``: the history as one page, with a chart for each day and a trend for each other task."""
 
+import math
+import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from datetime import date, datetime
-from itertools import groupby
+from datetime import date, datetime, timedelta
+from itertools import groupby, pairwise
 from typing import TypeVar
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -12,13 +14,16 @@ from sottovoce.edge.clock import spelled
 from sottovoce.edge.folder import Folder
 from sottovoce.edge.history import History, Minute, flags_in
 from sottovoce.edge.inference import TICK_SECONDS
-from sottovoce.edge.trends import summarised
-from sottovoce.protocol.devices import Condition
+from sottovoce.edge.link.enrolment import describe
+from sottovoce.edge.status import Status, load_status
+from sottovoce.edge.trends import Figure, task_figures
+from sottovoce.protocol.devices import Condition, Flag
 
 T = TypeVar("T")
 Placed = list[tuple[int, Minute]]  # each with its minute of the day
 
 _DEAF = (Condition.PAUSED, Condition.NO_MICROPHONE)
+_TREND_WEEKS = 26
 
 
 @dataclass(frozen=True)
@@ -45,12 +50,12 @@ class _Day:
     @property
     def tasks(self) -> dict[str, float]:
         """Each other task's mean over the day's speech so far."""
-        minutes = [minute for _, minute in self.minutes]
-        return next((day.tasks for day in summarised(minutes, 0, minutes[-1].time + 2 * 86_400)), {})
+        return {name: days[0].mean for name, days in task_figures(one for _, one in self.minutes).items()}
 
     def bands(self) -> Iterator[tuple[str, int, int]]:
-        """Yield each stretch of running as its kind, its first minute and its length."""
-        for kind, run in self._runs(_kind):
+        """Yield each stretch of running, then each flag, as its kind, its first minute and its length."""
+        flagged = (("flag", run) for up, run in self._runs(lambda minute: bool(minute.flag)) if up)
+        for kind, run in (*self._runs(_kind), *flagged):
             yield kind, run[0][0], run[-1][0] + 1 - run[0][0]
 
     def line(self, field: str) -> str:
@@ -71,10 +76,39 @@ class _Day:
             yield value, run
 
 
+@dataclass(frozen=True)
+class _Trend:
+    """One task, drawn over whole weeks."""
+
+    name: str
+    days: list[Figure]
+    weeks: list[Figure]
+
+    @property
+    def last(self) -> date:
+        return self.weeks[-1].date + timedelta(6)
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        means = [day.mean for day in self.days]
+        return math.floor(min(0, *means)), math.ceil(max(1, *means))
+
+    def x(self, day: date) -> int:
+        return (day - self.weeks[0].date).days
+
+    def y(self, figure: Figure) -> float:
+        low, high = self.bounds
+        return round(100 * (high - figure.mean) / (high - low), 1)
+
+
 def timeline_html(folder: Folder, days: int, log: Callable[[str], None]) -> bytes:
     """Return the last days that have a record, newest first. The page runs no script."""
     history = History(folder.history)
-    shown = _by_day(history.minutes(days + 1))[-days:]
+    shown = _by_day(History(folder.history).minutes(days + 1))[-days:]
+    minutes = list(_telling(history.minutes(max(days + 1, 7 * _TREND_WEEKS))))
+    spoken = [minute for minute in minutes if minute.tasks]
+    spoken = [minute for minute in spoken if minute.clock != "replay"] or spoken
+    weeks = task_figures(spoken, weekly=True)
     if history.damaged_lines:
         log(f"Warning: {history.damaged_lines} damaged lines of {folder.history} were passed over.")
     pages = Environment(
@@ -84,16 +118,39 @@ def timeline_html(folder: Folder, days: int, log: Callable[[str], None]) -> byte
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    flags = flags_in(minute for day in shown for _, minute in day.minutes)
-    page = pages.get_template("timeline.html")
-    return page.render(
-        days=shown[::-1], flags=flags[::-1], damaged=history.damaged_lines, spelled=spelled
-    ).encode()
+    ids = {minute.flag for day in shown for _, minute in day.minutes}
+    page = pages.get_template("timeline.html").render(
+        label=(describe(folder.path) or {}).get("label") or folder.path.resolve().name,
+        now=time.time(),
+        zone=datetime.now().astimezone().strftime("%Z (UTC%z)"),
+        oldest=minutes[0].time if minutes else None,
+        newest=shown[-1].minutes[-1][1].time if shown else None,
+        days=shown[::-1],
+        flags=[flag for flag in _flags(minutes, load_status(folder, log)) if flag.id in ids][::-1],
+        trends=[_Trend(name, figures, weeks[name]) for name, figures in task_figures(spoken).items()],
+        replayed=any(minute.clock == "replay" for minute in spoken),
+        changes={
+            date.fromtimestamp(new.time) for old, new in pairwise(spoken) if old.baseline != new.baseline
+        },
+        damaged=history.damaged_lines,
+        spelled=spelled,
+    )
+    return page.encode()
+
+
+def _telling(minutes: Iterable[Minute]) -> Iterator[Minute]:
+    """Keep those that a trend or a flag needs. Months of them all would not fit a Pi's memory."""
+    for _, alike in groupby(minutes, lambda minute: minute.flag):
+        yield from (minute for number, minute in enumerate(alike) if minute.tasks or not number)
+
+
+def _flags(minutes: list[Minute], status: Status) -> list[Flag]:
+    """The status reaches back further than the history, and has the true time of a flag dated by guess."""
+    known = {} if status.replay else {flag.id: flag for flag in status.flags}
+    return [known.get(flag.id, flag) for flag in flags_in(minutes)]
 
 
 def _kind(minute: Minute) -> str:
-    if minute.flag:
-        return "flag"
     return "deaf" if minute.condition in _DEAF or minute.threshold is None else "listening"
 
 

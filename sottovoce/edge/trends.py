@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from datetime import datetime
+from dataclasses import dataclass
+from datetime import date, datetime, timedelta
 
 from sottovoce.edge.history import Minute
 from sottovoce.edge.inference import TICK_SECONDS
@@ -32,17 +33,17 @@ def summarised(minutes: Iterable[Minute], since: float, until: float) -> list[Da
         if minute.clock != "set" or minute.time < since or not minute.scores or minute.baseline is None:
             continue
         local, ticks = datetime.fromtimestamp(minute.time), len(minute.scores)
-        date, start = local.date().isoformat(), local.replace(minute=0, second=0, microsecond=0).timestamp()
+        day, start = local.date().isoformat(), local.replace(minute=0, second=0, microsecond=0).timestamp()
         if start + 3600 <= until:
-            agitation, baseline = hours[date].setdefault(start, (_Mean(), _Mean()))
+            agitation, baseline = hours[day].setdefault(start, (_Mean(), _Mean()))
             agitation.add(sum(minute.scores) / ticks, ticks)
             baseline.add(minute.baseline, ticks)
         if local.date() < datetime.fromtimestamp(until).date():
             for name, score in minute.tasks.items():
-                tasks[date][name].add(score, ticks)
+                tasks[day][name].add(score, ticks)
     return [
         Day(
-            date,
+            day,
             tuple(
                 Hour(
                     start,
@@ -50,9 +51,31 @@ def summarised(minutes: Iterable[Minute], since: float, until: float) -> list[Da
                     baseline.value(2),
                     round(agitation.ticks * TICK_SECONDS / 60, 1),
                 )
-                for start, (agitation, baseline) in sorted(hours[date].items())
+                for start, (agitation, baseline) in sorted(hours[day].items())
             ),
-            {name: mean.value(3) for name, mean in list(tasks[date].items())[:MAX_TASKS]},
+            {name: mean.value(3) for name, mean in list(tasks[day].items())[:MAX_TASKS]},
         )
-        for date in sorted(hours)
+        for day in sorted(hours)
     ]
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A task's mean over the speech of a day, or of the week that begins on it."""
+
+    date: date
+    mean: float
+    speech_minutes: float
+
+
+def task_figures(minutes: Iterable[Minute], *, weekly: bool = False) -> dict[str, list[Figure]]:
+    """Return each task's figures, oldest first, for the device's own report: today counts so far."""
+    means: dict[str, dict[date, _Mean]] = defaultdict(lambda: defaultdict(_Mean))
+    for minute in minutes:
+        day = date.fromtimestamp(minute.time)
+        for name, score in minute.tasks.items() if minute.scores else ():
+            means[name][day - timedelta(day.weekday() * weekly)].add(score, len(minute.scores))
+    return {
+        name: [Figure(day, days[day].value(3), days[day].ticks * TICK_SECONDS / 60) for day in sorted(days)]
+        for name, days in means.items()
+    }

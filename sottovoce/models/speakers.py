@@ -110,7 +110,7 @@ def speaker_model(name: str, public: PublicWeights) -> SpeakerModel:
 @cache
 def speaker_network(name: str) -> Network:
     """Load ``resemblyzer`` or ``ecapa``. Gain changes neither's output."""
-    network = _Resemblyzer() if name == "resemblyzer" else _ecapa()
+    network = Resemblyzer() if name == "resemblyzer" else _ecapa()
 
     @torch.no_grad()
     def embed(samples: Tensor) -> Tensor:
@@ -127,7 +127,7 @@ def _ecapa() -> Network:
     return lambda samples: classifier.encode_batch(samples)[:, 0]
 
 
-class _Resemblyzer(nn.Module):
+class Resemblyzer(nn.Module):
     """Runs Resemblyzer's weights without importing it, since it needs libraries that no longer install."""
 
     def __init__(self) -> None:
@@ -140,13 +140,14 @@ class _Resemblyzer(nn.Module):
         stored = torch.load(Path(package.origin).with_name("pretrained.pt"), "cpu", weights_only=True)
         self.load_state_dict({name: stored["model_state"][name] for name in self.state_dict()})
         audio = optional_module("transformers.audio_utils", extra="text")
-        self._bank = torch.tensor(
+        self.bank = torch.tensor(
             audio.mel_filter_bank(201, 40, 0, 8000, SAMPLE_RATE, "slaney", "slaney")
         ).float()
 
     def forward(self, samples: Tensor) -> Tensor:
+        """Turn (clips, samples) into (clips, 256)."""
         spectrum = torch.stft(samples, 400, 160, window=torch.hann_window(400), return_complex=True)
-        mel = spectrum.abs().square().mT @ self._bank
+        mel = spectrum.abs().square().mT @ self.bank
         parts = mel.unfold(1, min(160, mel.shape[1]), 80).mT  # it was trained on 1.6 s at a time
         voices = self.linear(self.lstm(parts.flatten(0, 1))[1][0][-1]).relu()
         return functional.normalize(voices, dim=1).unflatten(0, parts.shape[:2]).mean(dim=1)

@@ -90,6 +90,7 @@ class Packed:
     about: dict[str, Any]
     digest: str
     encoder_digest: str
+    wearer_check: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,6 +103,7 @@ class Bundle:
     digest: str  # the file's SHA-256
     encoder_digest: str  # the same for two models whose encoders give the same output
     outside: OutsideInput | None = None
+    wearer_check: bool = False  # whether a device checks for its wearer unasked; earlier bundles do not say
 
 
 def bundle_bytes(
@@ -123,6 +125,7 @@ def bundle_bytes(
         "heads": {"tasks": settings.tasks, **heads},
         "tasks": [task_facts(task) for task in settings.task_list],
         "voters": len(stored),
+        "wearer_check": True,
         "privacy": privacy,
         "about": publishable(privacy, about),
     }
@@ -212,6 +215,7 @@ def read_bundle(file: io.BufferedIOBase, name: str, open_outside: OpenOutside | 
         digest=packed.digest,
         encoder_digest=packed.encoder_digest,
         outside=outside,
+        wearer_check=packed.wearer_check,
     )
 
 
@@ -247,6 +251,7 @@ def unpack(file: io.BufferedIOBase, name: str) -> Packed:
             about=dict(manifest["about"]),
             digest=digest,
             encoder_digest=encoders.hexdigest(),
+            wearer_check=manifest.get("wearer_check") is True,
         )
 
 

@@ -22,7 +22,7 @@ def commands(page):
     found = []
     for line in "".join(blocks(page)).splitlines():
         line = re.sub(r"^\s*(\$ |sudo -iu sottovoce (?=sottovoce))?", "", line)
-        line = re.sub(r"^edge (?=\w)", "sottovoce edge ", line)  # a shell function on the devices page
+        line = re.sub(r"^sudo sottovoce-edge ", "sottovoce edge ", line)
         if unit := re.match(r"sudo systemctl enable --now (\S+)", line):
             (path,) = ROOT.glob(f"deploy/*/{unit[1]}.service")
             line = re.search(r"ExecStart=/opt/sottovoce/bin/(.*)", path.read_text())[1].replace(

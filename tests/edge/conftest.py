@@ -1,4 +1,5 @@
 import io
+import zipfile
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -17,6 +18,7 @@ from sottovoce.edge.journal import Journal
 from sottovoce.edge.link.model_store import ModelStore
 from sottovoce.edge.loop import Loop
 from sottovoce.edge.sources import Sound, Source
+from sottovoce.edge.speaker import SpeakerModel
 from sottovoce.runtime.bundle import StoredMember, bundle_bytes, load_bundle, read_bundle
 from sottovoce.tasks import AGITATION, DEPRESSION, Classes, Score
 from tests.cli.conftest import sottovoce
@@ -42,6 +44,14 @@ def angry(count):
 def wav(path, *parts):
     soundfile.write(path, np.concatenate(parts), SAMPLE_RATE, "FLOAT")
     return path
+
+
+def without_wearer_check(data):
+    """The same bundle, with a manifest that does not mention the check, as a released one does not."""
+    with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(out := io.BytesIO(), "w") as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name).replace(b'"wearer_check": true,', b""))
+    return out.getvalue()
 
 
 @pytest.fixture(scope="session")
@@ -90,13 +100,14 @@ def models(tmp_path_factory):
     }
     kinds = {
         "first": packed(),
+        "released": without_wearer_check(packed()),
         "new heads": packed({"heads.agitation.direct.bias": np.full(1, 1.5, np.float32)}),
         "new encoder": packed(front_end=replace(front_end, floor_db=75)),
         "fusion": packed(fusion=True),
         "dynamic precision": packed(dynamic_precision=True),
         "more tasks": packed(more, task_list=(AGITATION, vhi, emotion)),
         "percent": packed(task_list=(replace(AGITATION, range=(0, 100)),)),
-        "noisy traits": packed(trait_noise=25.3),
+        "noisy traits": without_wearer_check(packed(trait_noise=25.3)),
         "synthetic": packed({"state.bias": bias + 3}, about={"synthetic": True}),
         "depression": packed(depression, task_list=(DEPRESSION,)),
     }
@@ -126,14 +137,22 @@ _DECISIONS = {}
 
 
 @pytest.fixture(autouse=True)
-def gate_hears_each_sound_once(monkeypatch):
+def vad_and_speaker_model_hear_each_sound_once(monkeypatch):
     def remembered(samples, gate):
         key = hash(samples.tobytes()), gate
         if key not in _DECISIONS:
             _DECISIONS[key] = voiced_chunks(samples, gate)
         return _DECISIONS[key]
 
+    def stretches(model, samples, chunks):
+        key = hash(samples.tobytes()), chunks.tobytes()
+        if key not in _DECISIONS:
+            _DECISIONS[key] = described(model, samples, chunks)
+        return _DECISIONS[key]
+
+    described = SpeakerModel.stretches
     monkeypatch.setattr(monitor, "voiced_chunks", remembered)
+    monkeypatch.setattr(SpeakerModel, "stretches", stretches)
 
 
 def store_models(state, *paths):

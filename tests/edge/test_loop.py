@@ -58,7 +58,7 @@ def test_a_fixed_threshold_takes_the_baselines_place(state, models):
 def test_a_tick_scores_as_the_same_audio_does_in_a_file(state, models, recordings, kind):
     scorer = load_bundle(models[kind]).scorer
     features = extract(AudioFile(recordings[0]), scorer.front_end)
-    (tick,) = Device(state, models[kind]).hears([voice(0, 0)])
+    (tick,) = Device(state, models[kind], wearer_check=False).hears([voice(0, 0)])
     assert tick.agitation == pytest.approx(
         scorer.score(features.frames, features.voiced).scores["agitation"], abs=1e-3
     )
@@ -101,8 +101,10 @@ def test_dynamic_precision_widens_the_code(state, models):
     assert 0 < max(abs(a.agitation - b.agitation) for a, b in zip(plain, wider, strict=True)) < 0.3
 
 
-@pytest.mark.parametrize("kind", ["first", "noisy traits"])
-def test_the_wearer_check_leaves_out_another_voice_and_keeps_the_wearer_shouting(state, models, kind):
+@pytest.mark.parametrize("kind", ["released", "noisy traits"])
+def test_a_released_bundles_trait_check_leaves_out_another_voice_and_keeps_the_wearer_shouting(
+    state, models, kind
+):
     sounds = [voice(0, 3), voice(4), voice(0, person=1)]
     checked = Device(state, models[kind], wearer_check=True).hears(sounds)
     assert [(tick.speech, tick.agitation is not None) for tick in checked] == [(True, True)] * 2 + [
@@ -113,12 +115,12 @@ def test_the_wearer_check_leaves_out_another_voice_and_keeps_the_wearer_shouting
 
 def test_drift_that_lasts_asks_for_onboarding_and_outlives_a_restart(state, models, tmp_path, monkeypatch):
     monkeypatch.setattr(wearer, "DRIFT_TICKS", 2)
-    device, other = Device(state, models["first"], wearer_check=True), [voice(0, person=4)]
+    device, other = Device(state, models["released"], wearer_check=True), [voice(0, person=4)]
     device.hears(other * 22 + calm(2) + other * 22)
     assert device.health.condition == Condition.MONITORING
     device.hears(other * 2)
     device.loop.close()
-    device = Device(state, models["first"])
+    device = Device(state, models["released"])
     assert device.health.condition == Condition.NEEDS_ONBOARDING
     assert device.hears(other)[0].speech
     again = [wav(tmp_path / f"{take}.wav", voice(0, take, person=4)) for take in range(3)]
@@ -207,7 +209,7 @@ def test_a_damaged_pause_is_still_a_pause(state, models):
 def test_a_tick_that_fails_is_reported_and_the_next_is_heard(state, models, monkeypatch):
     device = Device(state, models["first"])
     with monkeypatch.context() as patch:
-        patch.setattr(monitor, "infer", lambda *_: {}["private words"])
+        patch.setattr(monitor.Speech, "of", lambda *_: {}["private words"])
         assert device.hears(calm(2))[-1].agitation is None
     assert (device.health.condition, device.said("KeyError"), device.said("private")) == (
         Condition.FAULT,

@@ -38,6 +38,7 @@ class Hardware:
             raise self.PortAudioError("Invalid sample rate")
         return SimpleNamespace(
             samplerate=samplerate,
+            channels=channels,
             start=lambda: setattr(self, "callback", callback),
             close=lambda ignore_errors: setattr(self, "callback", None),
         )

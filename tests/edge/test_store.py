@@ -46,7 +46,7 @@ def test_the_store_has_room_for_no_audio_trait_or_code(state, start):
     assert sorted(files) == ["history/000001.jsonl", "onboarding.safetensors", "status.json"]
     lines = [json.loads(line) for line in files["history/000001.jsonl"].read_text().splitlines()]
     assert [len(line["scores"]) for line in lines] == [12, 12]
-    assert sum(path.stat().st_size for path in files.values()) < 10_000  # a third of a second of audio
+    assert sum(path.stat().st_size for path in files.values()) < 12_000  # under 0.4 s of audio
     assert not any(path.stat().st_mode & 0o077 for path in state.rglob("*"))
 
 

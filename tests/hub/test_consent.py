@@ -149,7 +149,7 @@ def test_on_a_full_card_a_withdrawal_still_holds_and_damage_shares_nothing(serve
 
 def test_consent_cannot_be_given_under_an_unset_clock_or_with_no_hub(worn, tmp_path, monkeypatch):
     assert "not enrolled" in sottovoce("edge", "consent", "--flags", "--state", tmp_path).err
-    monkeypatch.setattr(joining, "plausible", lambda _: False)
+    monkeypatch.setattr(joining, "trusted", lambda _: False)
     assert "clock is not set" in sottovoce("edge", "consent", "--trends", "--state", worn.state).err
     assert "health alone" in consent(worn, "--no-flags").out
 

@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from sottovoce.edge.clock import plausible
+from sottovoce.edge.clock import trusted
 from sottovoce.edge.link.connection import Connection, HubError, check_clock, connect
 from sottovoce.edge.link.enrolment import (
     CONSENT,
@@ -88,9 +88,9 @@ def change_consent(state: Path, *, flags: bool | None = None, trends: bool | Non
     """
     if (enrolment := read_enrolment(state)) is None:
         raise SottovoceError(f"{state}: is not enrolled with a hub, so it shares nothing. Check --state.")
-    if (flags or trends) and not plausible(time.time()):
+    if (flags or trends) and not trusted(time.time()):
         raise SottovoceError(
-            "The clock is not set, so a consent cannot be dated. Set it, and run this again."
+            "The clock is not set, so a consent cannot be dated. Try again once it is synchronised."
         )
 
     def since(wanted: bool | None, held: float | None) -> float | None:

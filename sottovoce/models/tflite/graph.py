@@ -67,12 +67,17 @@ class Graph:
         The first axis of ``values`` is the output channel. Feeding INT8 straight to a convolution would
         select kernels that quantize activations too, and that older runtimes get wrong.
         """
+        stored = self.int8(values, order)
+        return self.apply("DEQUANTIZE", [stored], stored.shape)
+
+    def int8(self, values: np.ndarray, order: Sequence[int]) -> Value:
+        """Store a weight as ``weight`` does, and return it as it is stored."""
         grid, scales = int8_rows(values)
         stored = self._stored(grid.transpose(order))
         quantization = self._tensors[stored.slot].quantization = schema.QuantizationParametersT()
         quantization.scale, quantization.zeroPoint = scales, np.zeros(len(scales), np.int64)
         quantization.quantizedDimension = list(order).index(0)
-        return self.apply("DEQUANTIZE", [stored], stored.shape)
+        return stored
 
     def apply(self, name: str, inputs: Sequence[Value], shape: Sequence[int], table: Any = None) -> Value:
         """Add a builtin operator with its ``options`` table, and return its float output."""

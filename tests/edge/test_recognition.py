@@ -1,0 +1,188 @@
+"""The wearer check: its rules on made-up embeddings, and the whole of it on sounds."""
+
+import json
+from dataclasses import replace
+from importlib.util import find_spec
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from sottovoce.audio.decode import decode
+from sottovoce.audio.vad import voiced_chunks
+from sottovoce.edge import recognition
+from sottovoce.edge.folder import Folder
+from sottovoce.edge.history import History
+from sottovoce.edge.inference import Speech
+from sottovoce.edge.onboarding import save_onboarding, take_of
+from sottovoce.edge.recognition import Recogniser
+from sottovoce.edge.speaker import Limits, Stretch, heard_power, speaker_model, unit
+from sottovoce.protocol.devices import Condition
+from sottovoce.runtime.bundle import load_bundle
+from sottovoce.runtime.scorer import Scorer
+from tests.audio.helpers import shared
+from tests.cli.conftest import sottovoce
+from tests.edge.conftest import Device, angry, calm, voice, wav
+
+MODEL = SimpleNamespace(
+    limits=Limits(0.48, 0.58, sure=0.2, strict=0.14, lenient=-0.2), commonness=lambda _: 0.5
+)
+AXES = np.eye(8, dtype=np.float32)
+
+
+def made_up(cosine, axis):
+    return Stretch(0, 32_000, cosine * AXES[0] + (1 - cosine**2) ** 0.5 * AXES[axis], 0.6, 120)
+
+
+WEARER, SHOUTING, SIMILAR, STRANGER = made_up(0.95, 1), made_up(0.4, 2), made_up(0.45, 3), made_up(0, 4)
+
+
+class Ears:
+    def __init__(self):
+        self.recogniser, self.time = Recogniser(MODEL, AXES[:1]), 0
+
+    def hear(self, *stretches):
+        taken = []
+        for stretch in stretches:
+            self.time += 5
+            taken += self.recogniser.wearers(self.time, [stretch])
+        return taken
+
+
+def test_a_moved_voice_is_the_wearers_only_for_half_an_hour_after_they_were_surely_heard():
+    ears = Ears()
+    assert not any(ears.hear(*[SHOUTING] * 20))
+    ears.time += 3600
+    assert all(ears.hear(*[WEARER] * 5))
+    assert ears.hear(STRANGER) == [False]
+    taken = ears.hear(*[SHOUTING] * 400)
+    assert all(taken[:355]) and not any(taken[360:])
+
+
+def test_a_voice_that_talks_in_turn_with_the_wearer_is_someone_elses_even_when_they_stop():
+    ears = Ears()
+    assert ears.hear(*[WEARER, SIMILAR] * 20)[10:] == [True, False] * 15
+    assert ears.hear(*[SHOUTING, SIMILAR] * 20) == [True, False] * 20
+
+
+def test_pooling_recognises_a_voice_that_no_one_stretch_shows():
+    stretches = [replace(WEARER, voice=unit(AXES[0] + AXES[1] + 0.9 * AXES[axis])) for axis in range(2, 8)]
+    assert [Ears().hear(stretch)[0] for stretch in stretches] == [False] * 6
+    assert Ears().hear(*stretches)[-1]
+
+
+def test_the_profile_follows_the_wearer_but_not_step_by_step_to_someone_else():
+    ears, beyond = Ears(), made_up(0.6, 1)
+    assert Ears().hear(beyond) == [False]
+    ears.hear(*[made_up(0.75, 1)] * 300)
+    ears.time += 3600
+    assert ears.hear(beyond) == [True]
+    for cosine in np.linspace(0.75, 0, 40):
+        ears.hear(*[made_up(cosine, 1)] * 50)
+    assert ears.hear(made_up(0, 1)) == [False]
+    ears.time += 3600
+    assert ears.hear(WEARER) == [True]
+
+
+@pytest.mark.skipif(not find_spec("resemblyzer"), reason="needs Resemblyzer's weights")
+def test_the_int8_network_agrees_with_resemblyzer():
+    import torch
+
+    from sottovoce.models.speakers import Resemblyzer
+
+    heard, network, model = [], Resemblyzer(), speaker_model()
+    with pytest.MonkeyPatch.context() as patch:
+        step = model._step
+        patch.setattr(model, "_step", lambda row: heard.append(row[0, :40]) or step(row))
+        ours = model.raw(heard_power(voice()))
+    with torch.no_grad():
+        theirs = network.linear(network.lstm(torch.tensor(np.array(heard)))[0][-1]).relu().numpy()
+    assert ours @ unit(theirs) > 0.99
+
+
+def test_another_voice_in_the_same_tick_never_reaches_the_encoder(models, monkeypatch):
+    seen, scorer, embed = [], load_bundle(models["first"]).scorer, Scorer.embed
+    monkeypatch.setattr(Scorer, "embed", lambda *given: seen.append(given[1]) or embed(*given))
+    frames = np.full((251, 64), -50, np.float32)
+    frames[50:110], frames[110:200] = 1, 2  # the wearer's, and then theirs
+    chunks = (np.arange(157) >= 31) & (np.arange(157) < 125)
+    both = Speech(
+        frames,
+        chunks,
+        [replace(WEARER, first=16_000, end=35_200), replace(STRANGER, first=35_200, end=64_000)],
+    )
+    assert both.scored(scorer, (False, False), None) is None and not seen
+    assert both.scored(scorer, (True, False), None).embeddings.shape[1] == 1
+    assert np.unique(seen[0]).tolist() == [-50, 1]
+
+
+def test_an_angry_stranger_is_neither_scored_nor_stored_unless_the_check_is_off(state, models):
+    stranger = [voice(4, take, person=1) for take in range(3, 5)] * 30
+    ticks = Device(state, models["first"]).hears([None, *stranger])
+    assert [(tick.wearer, tick.agitation, tick.flag) for tick in ticks] == [
+        (None, None, False),
+        *[(False, None, False)] * 60,
+    ]
+    assert [minute.scores for minute in History(Folder(state).history).minutes()] == [[]] * 5
+    for device in (Device(state, models["first"], wearer_check=False), Device(state, models["released"])):
+        assert all(tick.wearer and tick.agitation for tick in device.hears(stranger[:2]))
+
+
+def test_the_command_prints_who_spoke_and_can_turn_the_check_off(state, models, tmp_path):
+    scene = wav(tmp_path / "a.wav", voice(4, 3, person=1), np.zeros(80_000), voice(0, 3))
+
+    def run(*more):
+        return sottovoce(
+            "edge", "run", "--model", models["first"], "--state", state, "--input", scene, "--json", *more
+        )
+
+    assert [json.loads(line)["wearer"] for line in run().out.splitlines()] == [False, None, True]
+    assert json.loads(run("--no-wearer-check").out.splitlines()[0])["wearer"] is True
+    assert run("--no-wearer-check", "--wearer-check").status == 2
+
+
+def test_a_whisper_is_not_scored(state, models, monkeypatch):
+    from scipy.ndimage import gaussian_filter1d
+    from scipy.signal import istft, stft
+
+    formants = np.sqrt(gaussian_filter1d(np.abs(stft(voice(4), nperseg=128)[2]) ** 2, 1, axis=0))
+    noise = stft(np.random.default_rng(0).normal(size=80_000), nperseg=128)[2]
+    whisper = istft(noise * formants * (np.arange(65) > 3)[:, None])[1].astype(np.float32)
+    assert Device(state, models["first"]).hears([*calm(3), whisper])[-1].wearer is False
+    monkeypatch.setattr(recognition, "_VOICED", 0)
+    assert Device(state, models["first"]).hears([*calm(3), whisper])[-1].wearer
+
+
+def test_hours_without_the_wearer_ask_for_onboarding_until_they_are_heard(state, models, monkeypatch):
+    monkeypatch.setattr(recognition, "_LOST_SECONDS", 20)
+    device = Device(state, models["first"])
+    device.hears([voice(4, 3, person=1)] * 8)
+    assert (device.health.condition, device.said("not been recognised")) == (Condition.NEEDS_ONBOARDING, 1)
+    device.hears(calm(4))
+    assert device.health.condition == Condition.MONITORING
+
+
+def test_an_onboarding_without_a_speaker_profile_still_monitors_and_asks_for_a_new_one(state, models):
+    takes = [take_of([sound], [load_bundle(models["first"])]) for sound in calm(3)]
+    for take in takes:
+        del take.embeddings[speaker_model().digest]
+    save_onboarding(Folder(state), takes)
+    assert Device(state, models["released"]).health.condition == Condition.MONITORING
+    device = Device(state, models["first"])
+    assert device.hears(angry(1))[0].agitation
+    assert (device.health.condition, device.said("every voice counts")) == (Condition.NEEDS_ONBOARDING, 1)
+
+
+def test_real_voices_of_one_sex_and_studio_are_told_apart():
+    def spoken(actor):
+        sounds = [
+            np.concatenate(list(decode(path))) for path in sorted(shared("emodb/audio").glob(f"{actor}???N*"))
+        ]
+        return [speaker_model().stretches(sound, voiced_chunks(sound)) for sound in sounds]
+
+    own, other = spoken("08"), spoken("13")
+    profile = unit(sum(one.seconds * one.voice for clip in own[:3] for one in clip))
+    recogniser, shares = Recogniser(speaker_model(), profile[None]), []
+    for number, turn in enumerate(zip(own[3:] * 4, other * 4, strict=False)):
+        shares.append([np.mean(recogniser.wearers(5 * number, clip)) for clip in turn])
+    assert np.mean(shares, axis=0) == pytest.approx([1, 0], abs=0.15)
