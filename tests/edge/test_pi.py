@@ -61,7 +61,8 @@ def test_the_kernel_answers_with_an_error_bound():
 def test_memory_taken_after_the_lock_is_locked():
     program = (
         "from sottovoce.edge.memory import lock_memory; assert lock_memory() is None;"
-        "held = b'a' * 50_000_000; print(open('/proc/self/smaps_rollup').read().split('Locked:')[1].split()[0])"
+        "held = b'a' * 50_000_000;"
+        "print(open('/proc/self/smaps_rollup').read().split('Locked:')[1].split()[0])"
     )
     assert int(subprocess.check_output([sys.executable, "-c", program])) > 48_000
 
