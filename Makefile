@@ -1,38 +1,58 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PIP := $(BIN)/pip --quiet --disable-pip-version-check
 READY := .venv/.ready
 
-.PHONY: install demo demo-sites demo-devices docs test lint soak
-install: $(READY)
+# PyPI's Linux torch is a CUDA build of several GB. With no GPU, take the CPU build of the same version:
+# from pip's own sources if they have it, else from TORCH_INDEX.
+TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
+CPU_TORCH := --no-deps $(shell grep '^torch==' constraints.txt)+cpu
+cpu_torch = [ "$$(uname -s)" != Linux ] || nvidia-smi >/dev/null 2>&1 \
+	|| $(1) $(CPU_TORCH) 2>/dev/null || $(1) $(CPU_TORCH) --index-url $(TORCH_INDEX) \
+	|| echo "The CPU build of torch is out of reach, so this takes PyPI's larger one." >&2
 
-# PyPI's Linux torch is a CUDA build of several GB. To get the CPU one, give pip the PyTorch project's
-# CPU index in PIP_EXTRA_INDEX_URL; both satisfy the lock.
-$(READY): pyproject.toml constraints.txt
+.PHONY: install dev wheels demo demo-sites demo-devices docs test lint soak
+install: $(READY)
+dev: .venv/.with-dev
+
+$(BIN)/pip:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+
+$(READY): pyproject.toml constraints.txt | $(BIN)/pip
+	@$(call cpu_torch,$(PIP) install)
+	$(PIP) install -c constraints.txt -e .
 	touch $@
 
-demo: $(READY)
+.venv/.with-%: $(READY)
+	$(PIP) install -c constraints.txt -e ".[$*]"
+	touch $@
+
+# All that `pip install --no-index --find-links wheels sottovoce` needs.
+wheels: | $(BIN)/pip
+	@$(call cpu_torch,$(PIP) download --dest wheels)
+	$(PIP) wheel -c constraints.txt --find-links wheels --wheel-dir wheels .
+
+demo: install
 	$(BIN)/sottovoce simulate --aggregation secure
 
-demo-sites: $(READY)
+demo-sites: install
 	$(BIN)/python -m sottovoce.demos.sites
 
 # KEEP=1 leaves a populated hub running to look at.
-demo-devices: $(READY)
+demo-devices: install
 	$(BIN)/python -m sottovoce.demos.devices $(if $(KEEP),--keep)
 
-docs: $(READY)
+docs: .venv/.with-docs
 	$(BIN)/mkdocs build
 
-test: $(READY)
+test: dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-lint: $(READY)
+lint: dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-soak: $(READY)
+soak: dev
 	$(BIN)/python -m pytest -m soak

@@ -2,19 +2,25 @@
 
 import importlib.util
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from sottovoce.errors import SottovoceError
 
 
 @dataclass(frozen=True, kw_only=True)
 class Engine:
-    """``plugins`` are the files of objectives that Ray's processes must run for themselves."""
+    """``plugins`` are the files of objectives that Ray's processes must run for themselves.
+
+    ``federate`` takes the place of ``federate_on_ray`` where Flower has already started Ray.
+    """
 
     ray: bool = False
     device: str = "cpu"
     plugins: tuple[Path, ...] = ()
+    federate: Callable[..., Any] | None = None
 
 
 LOCAL = Engine()

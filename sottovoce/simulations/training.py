@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
@@ -92,8 +93,12 @@ def train(
         if engine.ray:
             from sottovoce.simulations.ray_engine.run import federate_on_ray  # not every system can import it
 
-            job = Job(study=study, tasks=tasks, engine=engine, checkpoints=checkpoints)
-            trained = federate_on_ray(job, list(map(Recipe.of, folders, people)), progress, on_round)
+            job = Job(
+                study=study, tasks=tasks, engine=replace(engine, federate=None), checkpoints=checkpoints
+            )
+            trained = (engine.federate or federate_on_ray)(
+                job, list(map(Recipe.of, folders, people)), progress, on_round
+            )
         else:
             sites = [
                 Site(study, tasks, group, folder, shared_batches=True, device=engine.device)

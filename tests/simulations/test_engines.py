@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 import zipfile
+from pathlib import Path
 from unittest.mock import Mock
 
 import numpy as np
@@ -25,7 +26,9 @@ from sottovoce.server.checkpoints import CheckpointFile
 from sottovoce.simulations import network_namespace as sealed
 from sottovoce.simulations import resuming
 from sottovoce.simulations.engine import choose_engine
+from sottovoce.simulations.local_engine import InProcessGrid
 from tests.cli.conftest import rewritten, sottovoce
+from tests.docs.pages import ROOT, blocks, prose
 
 QUICK = "holdout: 0\nstages: [{rounds: %d, objectives: {task: 1, vib: 0.01}}]\n"
 
@@ -90,6 +93,36 @@ def test_a_plugins_fault_on_ray_is_shown_and_stops_the_run(ray, simulate, tmp_pa
     )
     done = simulate("run", "--engine", "ray", "--plugin", plugin, study=QUICK.replace("vib", "broken_on_ray"))
     assert done.status == 1 and "broken.py, line 5" in done.err and "A computation failed" in done.err
+
+
+@pytest.mark.soak
+def test_flwr_run_as_the_manual_gives_it_makes_the_same_model(ray, simulate, tmp_path, small_manifest):
+    assert simulate("local", "--seed", 1, "--epsilon", "inf").status == 0
+    (commands,) = blocks("simulate", "sh")
+    config = f"study='{tmp_path}/local/study.yaml' corpus='{small_manifest}' out="
+    script = "ip link set lo up\n" + commands.replace("out=", config).replace("$PWD", str(tmp_path))
+    contained = re.search("`(unshare .*?)`", prose("simulate"), re.DOTALL)[1].split()
+    settings = {
+        "FLWR_HOME": str(tmp_path / "flwr"),
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+    }
+    done = subprocess.run(
+        [*contained, "--kill-child", "sh", "-ec", script],
+        cwd=ROOT,
+        env=os.environ | settings,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert (tmp_path / "run-flower/report.html").exists(), done.stdout + done.stderr
+    assert learnt(tmp_path / "run-flower") == pytest.approx(learnt(tmp_path / "local"), abs=1e-6)
+
+
+def test_the_flower_app_refuses_a_deployment(ray):
+    from sottovoce.simulations.ray_engine.flower_app import server
+
+    with pytest.raises(SottovoceError, match="only simulates"):
+        InProcessGrid(None, 2).serve(server)
 
 
 def test_rays_process_has_loopback_alone(ray, tmp_path, monkeypatch):

@@ -19,7 +19,7 @@ from sottovoce.server.app import server_app
 from sottovoce.simulations.engine import on_a_cluster
 from sottovoce.simulations.local_engine import SimulatedParticipation
 from sottovoce.simulations.ray_engine.actor import actors_app
-from sottovoce.simulations.ray_engine.job import Job, Recipe
+from sottovoce.simulations.ray_engine.job import Job, Recipe, failed_sites
 
 _STORE_BYTES = 300_000_000  # it holds only lists of files and a round's messages
 
@@ -45,11 +45,7 @@ class _Reporter(Progress):
 
 
 def _run(job: Job, recipes: list[Recipe], reporter: _Reporter, scratch: str) -> None:
-    def failed() -> list[str]:
-        faulty = [recipe for recipe in recipes if recipe.faults.exists()]
-        for text in dict.fromkeys(recipe.faults.read_text() for recipe in faulty):
-            reporter.note(text)
-        return [recipe.name for recipe in faulty]
+    failed = partial(failed_sites, recipes, reporter)
 
     def participation_of(grid: Grid) -> SimulatedParticipation:
         return SimulatedParticipation(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sottovoce.client.folder import SiteFolder
 from sottovoce.client.gradients import People
+from sottovoce.progress import Progress
 from sottovoce.server.checkpoints import CheckpointFile
 from sottovoce.simulations.engine import Engine
 from sottovoce.study.schema import Study
@@ -33,6 +34,14 @@ class Recipe:
     def faults(self) -> Path:
         """Where an actor leaves the site's log if a computation fails."""
         return self.folder / "faults.txt"
+
+
+def failed_sites(recipes: list[Recipe], progress: Progress) -> list[str]:
+    """Name the sites at which a computation has failed, and show why."""
+    faulty = [recipe for recipe in recipes if recipe.faults.exists()]
+    for text in dict.fromkeys(recipe.faults.read_text() for recipe in faulty):
+        progress.note(text)
+    return [recipe.name for recipe in faulty]
 
 
 @dataclass(frozen=True, kw_only=True)
