@@ -107,6 +107,10 @@ def _group_norm(
     activations: Tensor, mean: Tensor, scale: Tensor, people: int, gradient: Tensor
 ) -> dict[str, Tensor]:
     """The weight's gradient is the sum of gradient x (activations - mean) x scale, in fewer passes."""
+    if activations.is_contiguous():  # channels first: sum along each channel's own row
+        sums, products = (values.flatten(2).sum(dim=2) for values in (gradient, gradient * activations))
+        weight = (products - mean * sums) * scale
+        return {"weight": _by_person(weight, people).sum(dim=1), "bias": _by_person(sums, people).sum(dim=1)}
     channels, windows = activations.shape[1], (people, len(activations) // people, -1)
     activations, gradient = (
         activations.movedim(1, -1).reshape(windows),
@@ -122,14 +126,21 @@ def _group_norm(
 
 def _convolution(layer: Any, activations: Tensor, people: int, gradient: Tensor) -> dict[str, Tensor]:
     if layer.groups == 1 and {*layer.kernel_size, *layer.stride} == {1} and not any(layer.padding):
-        found = _linear(activations.movedim(1, -1), people, gradient.movedim(1, -1))
+        found = _linear(_positions_first(activations, people), people, _positions_first(gradient, people))
         return found | {"weight": found["weight"].reshape(people, *layer.weight.shape)}
     pairs = activations.shape[2:].numel() * gradient.shape[2:].numel()
     weight = _small_depthwise if _is_depthwise(layer) and pairs <= _MOST_POSITION_PAIRS else _one_by_one
     return {
         "weight": weight(layer, activations, people, gradient),
-        "bias": _by_person(gradient.movedim(1, -1), people).sum(dim=1),
+        "bias": gradient.unflatten(0, (people, -1)).sum(dim=(1, *range(3, gradient.dim() + 1))),
     }
+
+
+def _positions_first(maps: Tensor, people: int) -> Tensor:
+    """Return (people, windows x positions, channels). Any copy moves whole rows, never single values."""
+    if maps.stride(1) == 1:
+        return _by_person(maps.movedim(1, -1), people)
+    return maps.unflatten(0, (people, -1)).transpose(1, 2).flatten(2).mT
 
 
 def _is_depthwise(layer: Any) -> bool:

@@ -4,42 +4,48 @@ import hashlib
 import os
 
 import numpy as np
+import torch
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from numpy.typing import NDArray
-from scipy.special import ndtri
-
-from sottovoce.privacy.threads import thread_pool
 
 # One floating-point Gaussian leaves gaps that give away what it was added to; a sum of several blunts
 # that attack (Holohan and Braghin, 2021).
 _DRAWS_SUMMED = 4
-_WORTH_THREADS = 50_000
+_VALUES_AT_ONCE = 16_000  # so that they stay in the processor's cache
+_TWO = np.float64(2).view(np.uint64)
 
 
 class Randomness:
-    """The operating system's generator. The privacy guarantee rests on nobody being able to predict it."""
-
-    _draws_at_once = _DRAWS_SUMMED
+    """ChaCha20, keyed by the operating system. The guarantee rests on nobody being able to predict it."""
 
     def take(self, count: int) -> bytes:
-        """Return fresh random bytes."""
-        return os.urandom(count)
+        """Return fresh random bytes. Each call has its own key, so threads and forks share no stream."""
+        return Cipher(algorithms.ChaCha20(os.urandom(32), bytes(16)), None).encryptor().update(bytes(count))
 
     def uniform(self, count: int) -> NDArray[np.float64]:
         """Return numbers strictly between 0 and 1."""
-        bits = np.frombuffer(self.take(8 * count), dtype="<u8") >> np.uint64(12)
-        return (bits + 0.5) / 2.0**52
+        return (self._symmetric(count) + 1) / 2
 
     def normal(self, count: int) -> NDArray[np.float64]:
-        """Return standard normal numbers."""
-        with thread_pool(self._draws_at_once if count >= _WORTH_THREADS else 1) as spread:
-            draws = spread(lambda size: ndtri(self.uniform(size)), [count] * _DRAWS_SUMMED)
-            return sum(draws, np.zeros(count)) / _DRAWS_SUMMED**0.5
+        """Return standard normal numbers, by the inverse of their distribution in double precision."""
+        total = torch.zeros(count, dtype=torch.float64, device="cpu")
+        for _ in range(_DRAWS_SUMMED):
+            for part in total.split(_VALUES_AT_ONCE):
+                part += torch.from_numpy(self._symmetric(len(part))).erfinv_()
+        return total.mul_((2 / _DRAWS_SUMMED) ** 0.5).numpy()
+
+    def _symmetric(self, count: int) -> NDArray[np.float64]:
+        """Return odd multiples of 2^-52 between -1 and 1, all equally likely. Every step is exact."""
+        bits = np.frombuffer(self.take(8 * count), dtype="<u8") >> np.uint64(12)
+        bits |= _TWO  # they become the fraction of a number from 2 to 4
+        values = bits.view(np.float64)
+        values -= 3
+        values += 2.0**-52
+        return values
 
 
 class SeededRandomness(Randomness):
     """Repeatable, and so **not private**: whoever knows the seed can subtract the noise."""
-
-    _draws_at_once = 1  # a stream must be read in order
 
     def __init__(self, seed: int, site: str) -> None:
         self._generator = generator_for(str(seed).encode(), site)

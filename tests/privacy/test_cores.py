@@ -2,11 +2,9 @@
 
 import time
 
-import numpy as np
 import pytest
 import torch
 
-from sottovoce.privacy.randomness import Randomness, SeededRandomness
 from sottovoce.privacy.threads import thread_pool
 
 pytestmark = pytest.mark.usefixtures("four_threads")
@@ -35,10 +33,3 @@ def test_a_jobs_error_reaches_the_caller_who_gets_the_threads_back():
     with pytest.raises(ZeroDivisionError), thread_pool(2) as spread:
         list(spread(lambda job: 1 / job, range(-3, 9)))
     assert torch.get_num_threads() == 4
-
-
-def test_noise_drawn_in_threads_is_standard_and_a_seed_still_repeats():
-    assert Randomness().normal(200_000).std() == pytest.approx(1, rel=0.01)  # one draw four times gives 2
-    threaded = SeededRandomness(0, "a").normal(200_000)
-    torch.set_num_threads(1)
-    assert np.array_equal(threaded, SeededRandomness(0, "a").normal(200_000))
