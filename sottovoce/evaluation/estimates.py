@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -25,13 +26,16 @@ def require_people(count: int, who: str) -> None:
         raise NotMeasurableError(f"there are fewer than {FEWEST_PEOPLE} {who}")
 
 
+@lru_cache(maxsize=2)
 def resamplings(people: int) -> Numbers:
     """Return (1 + DRAWS, people): how often each person counts, as observed and then in each resampling.
 
     The same number of people always gets the same draws, so estimates on the same people are paired.
     """
     drawn = np.random.default_rng(people).multinomial(people, np.full(people, 1 / people), DRAWS)
-    return np.vstack([np.ones(people), drawn])
+    weights = np.vstack([np.ones(people), drawn])
+    weights.flags.writeable = False
+    return weights
 
 
 def shuffles(labels: np.ndarray) -> np.ndarray:

@@ -54,12 +54,14 @@ class MembershipAttack:
         """Each window's squared error, added over the tasks that its recording has a label for."""
         each = []
         for name in (name for name in self._tasks if name in outputs.window_scores):
-            task = self._metadata.tasks[name]
-            truth = shares_of(task, self._metadata.labels[name])
-            pairs = zip(outputs.window_scores[name], truth, strict=True)
-            errors = (np.nan_to_num(task.share(scores) - label) for scores, label in pairs)
-            each.append([(error**2).reshape(len(error), -1).sum(axis=1, keepdims=True) for error in errors])
-        return View([np.sum(errors, axis=0) for errors in zip(*each, strict=True)])
+            task, scores = self._metadata.tasks[name], outputs.window_scores[name]
+            sizes = np.array([len(windows) for windows in scores])
+            truth = np.repeat(shares_of(task, self._metadata.labels[name]), sizes, axis=0)
+            shares = task.share(np.concatenate(scores)).reshape(len(truth), -1)
+            each.append(
+                (np.nan_to_num(shares - truth.reshape(len(truth), -1)) ** 2).sum(axis=1, keepdims=True)
+            )
+        return View(np.split(np.sum(each, axis=0), sizes.cumsum()[:-1]))
 
     def _learnt(self, points: Numbers, rows: Rows) -> Numbers:
         member, person, scores = self._member[rows], self._metadata.person[rows], np.zeros(len(rows))
@@ -95,4 +97,6 @@ def _wins(values: Numbers, person: Rows) -> Numbers:
 
 @np.errstate(divide="ignore", invalid="ignore")
 def _auc(wins: Numbers, sizes: Rows, members: Numbers, others: Numbers) -> Numbers:
-    return ((members @ wins) * others).sum(axis=1) / ((members @ sizes) * (others @ sizes))
+    first, second = members.any(axis=0), others.any(axis=0)  # resampling leaves each on their own side
+    won = (members[:, first] @ wins[np.ix_(first, second)]) * others[:, second]
+    return won.sum(axis=1) / ((members @ sizes) * (others @ sizes))

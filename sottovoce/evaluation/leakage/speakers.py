@@ -142,17 +142,24 @@ def among_the_best(likeness: Numbers, same: Flags, best: int) -> Numbers:
 def equal_error_rate(likeness: Numbers, same: Flags, person: Rows, weights: Numbers) -> Estimate:
     """Return the error at which as many impostors pass as true speakers fail, for each row of weights."""
     edges = np.unique(np.quantile(likeness[same], np.linspace(0, 1, _THRESHOLDS), method="nearest"))
-    band = np.searchsorted(edges, likeness) + np.searchsorted(edges, likeness, "right")  # ties get their own
-    shape = (weights.shape[1], 2 * len(edges) + 2)
-    under = []
-    for chosen in (same, ~same):
-        counts = np.bincount(person[chosen] * shape[1] + band[chosen] + 1, minlength=shape[0] * shape[1])
-        total = weights @ counts.reshape(shape).cumsum(axis=1)
-        under.append(total / total[:, -1:])
-    failed, gap = under[0], under[0] + under[1] - 1
-    rows, after = np.arange(len(gap)), (gap >= 0).argmax(axis=1)
-    share = gap[rows, after] / (gap[rows, after] - gap[rows, after - 1])
-    return Estimate(failed[rows, after] * (1 - share) + failed[rows, after - 1] * share)
+    place = np.searchsorted(edges, likeness)
+    band = 2 * place + (edges.take(place, mode="clip") == likeness)  # ties get their own
+    people, bands = weights.shape[1], 2 * len(edges) + 2
+    counts = np.bincount(((band + 1) * 2 + same) * people + person, minlength=bands * 2 * people)
+    under = counts.reshape(bands, 2, people).cumsum(axis=0, dtype=np.float64)  # impostors, then true speakers
+    totals = weights @ under[-1].T
+
+    def at(bands: Rows) -> tuple[Numbers, Numbers]:
+        rejected, failed = (np.einsum("rkp,rp->rk", under[bands], weights) / totals).T
+        return failed, failed + rejected - 1
+
+    before, after = np.zeros(len(weights), np.int64), np.full(len(weights), bands - 1)
+    while (after - before > 1).any():  # each row's gap only rises, so bisect for where it crosses zero
+        crossed = at(middle := (before + after) // 2)[1] >= 0
+        before, after = np.where(crossed, before, middle), np.where(crossed, middle, after)
+    (failed, gap), (failed_before, gap_before) = at(after), at(before)
+    share = gap / (gap - gap_before)
+    return Estimate(failed * (1 - share) + failed_before * share)
 
 
 _NEIGHBOURS = 3

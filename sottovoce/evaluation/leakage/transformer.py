@@ -62,10 +62,10 @@ class TransformerAttacker:
 
     def _sequences(self, observation: str, bags: Sequence[Rows]) -> Tensor:
         """Sample each bag's windows, repeating them where there are too few."""
-        sequences = []
+        sequences, places = [], np.arange(_WINDOWS[observation])
         for bag in bags:
             windows = np.concatenate([self._view.windows[row] for row in bag])
-            sequences.append(windows[np.resize(self._rng.permutation(len(windows)), _WINDOWS[observation])])
+            sequences.append(windows[self._rng.permutation(len(windows)).take(places, mode="wrap")])
         return torch.from_numpy((np.array(sequences) - self._centre) / self._scale)
 
 

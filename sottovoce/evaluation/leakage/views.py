@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_array
 from sklearn.decomposition import PCA
 
 from sottovoce.evaluation.estimates import FEWEST_PEOPLE
@@ -48,12 +49,18 @@ class View:
         if observation != "long":
             return (self._picked if observation == "window" else self._means)[[bag[0] for bag in bags]]
         means = self.means(bags)
-        squares = np.array([self._squares[bag].mean(axis=0) for bag in bags])
+        squares = _bag_means(self._squares, bags)
         return np.hstack([means, np.sqrt((squares - means**2).clip(min=0))])
 
     def means(self, bags: Sequence[Rows]) -> Numbers:
         """Return the mean over each bag's recordings."""
-        return np.array([self._means[bag].mean(axis=0) for bag in bags])
+        return _bag_means(self._means, bags)
+
+
+def _bag_means(values: Numbers, bags: Sequence[Rows]) -> Numbers:
+    sizes, rows = np.array([len(bag) for bag in bags]), np.concatenate(bags)
+    members = csr_array((np.ones(len(rows)), rows, np.append(0, sizes.cumsum())), (len(bags), len(values)))
+    return members @ values / sizes[:, None]
 
 
 def first_rows(bags: Sequence[Rows]) -> Rows:
