@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
 
 from sottovoce.errors import SottovoceError
@@ -47,11 +48,15 @@ def check_same(peer: str, ours: ArrayLike, theirs: ArrayLike, *, tolerance: floa
 
 
 def side_by_side(sides: Mapping[str, Side], *, turns: int) -> dict[str, float]:
-    """Return each side's median seconds. They take turns, so a busy moment falls on all alike."""
+    """Return each side's median seconds. They take turns, so a busy moment falls on all alike.
+
+    On one thread they are seconds of CPU, which other work on the machine hardly changes.
+    """
+    clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
     seconds: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(turns):
         for name, side in sides.items():
-            started = time.perf_counter()
+            started = clock()
             side()
-            seconds[name].append(time.perf_counter() - started)
+            seconds[name].append(clock() - started)
     return {name: statistics.median(times) for name, times in seconds.items()}

@@ -3,11 +3,15 @@
 import os
 import platform
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from sottovoce.bench.demo import measure_demo
 from sottovoce.bench.measuring import Measured, NoPeerError
+from sottovoce.bench.site import measure_site
 from sottovoce.bench.step import measure_step
 from sottovoce.bench.study import measure_growth, measure_study
 from sottovoce.bench.tick import measure_tick
@@ -31,17 +35,19 @@ BENCHMARKS: Mapping[str, Callable[[], Measured]] = {
     "study": measure_study,
     "growth": measure_growth,
     "backbones": _other_backbones,
+    "site": measure_site,
 }
 
 
-def run_benchmarks(names: Sequence[str], progress: Progress) -> dict[str, Any]:
+def run_benchmarks(names: Sequence[str], progress: Progress, release: Path | None = None) -> dict[str, Any]:
     """Return the ratios. One whose peer is absent is ``skipped``; one that goes wrong has ``failed``."""
     machine = {"processor": platform.machine(), "cores": os.cpu_count(), "threads": torch.get_num_threads()}
     found: dict[str, Any] = {"ratios": {}, "details": {}, "skipped": {}, "failed": {}, "machine": machine}
+    benchmarks = {**BENCHMARKS, "demo": partial(measure_demo, release)}
     for name in names:
         progress.note(f"Measuring: {name}")
         try:
-            measured = BENCHMARKS[name]()
+            measured = benchmarks[name]()
         except SottovoceError as error:
             found["skipped" if isinstance(error, NoPeerError) else "failed"][name] = str(error)
         else:

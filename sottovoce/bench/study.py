@@ -31,7 +31,8 @@ _VOICES, _LEVELS = 4, (0, 3)
 # A process inherits its parent's peak memory, so the command is started from a small one.
 _METER = (
     "import resource, subprocess, sys; status = subprocess.call(sys.argv[1:], stdout=sys.stderr); "
-    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss); sys.exit(status)"
+    "used = resource.getrusage(resource.RUSAGE_CHILDREN); "
+    "print(used.ru_utime + used.ru_stime, used.ru_maxrss); sys.exit(status)"
 )
 
 
@@ -40,7 +41,25 @@ class Cost:
     """What a command took, from its start to its end."""
 
     seconds: float
+    cpu_seconds: float
     peak_megabytes: float
+
+
+def cost_of(arguments: list[str], folder: Path, **environment: str) -> Cost:
+    """Run a command of Sottovoce in this folder, with the feature cache there."""
+    started = time.perf_counter()
+    done = subprocess.run(
+        [sys.executable, "-c", _METER, sys.executable, "-m", "sottovoce", *arguments],
+        cwd=folder,
+        env=os.environ | environment | {"SOTTOVOCE_CACHE": str(folder / "cache")},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if done.returncode:
+        raise SottovoceError(f"The benchmark's study failed: {done.stderr.strip()[-500:]}")
+    cpu, peak = map(float, done.stdout.split())
+    return Cost(time.perf_counter() - started, cpu, peak / (1e6 if sys.platform == "darwin" else 1e3))
 
 
 @dataclass(frozen=True)
@@ -48,11 +67,6 @@ class Federation:
     """A folder with a manifest, a study and a warm feature cache."""
 
     folder: Path
-
-    @property
-    def environment(self) -> dict[str, str]:
-        """The settings under which a process uses this folder's cache."""
-        return {"SOTTOVOCE_CACHE": str(self.folder / "cache")}
 
     def write(self, *, people: int, seconds: float, rounds: int) -> None:
         """Give each person two recordings.
@@ -86,21 +100,7 @@ class Federation:
 
     def simulate(self) -> Cost:
         """Run the study into ``run``."""
-        command = ["-m", "sottovoce", "simulate", "study.yaml", "--corpus", "manifest.csv", "--overwrite"]
-        started = time.perf_counter()
-        done = subprocess.run(
-            [sys.executable, "-c", _METER, sys.executable, *command],
-            cwd=self.folder,
-            env=os.environ | self.environment,
-            capture_output=True,
-            text=True,
-            check=False,
-        )
-        if done.returncode:
-            raise SottovoceError(f"The benchmark's study failed: {done.stderr.strip()[-500:]}")
-        return Cost(
-            time.perf_counter() - started, int(done.stdout) / (1e6 if sys.platform == "darwin" else 1e3)
-        )
+        return cost_of(["simulate", "study.yaml", "--corpus", "manifest.csv", "--overwrite"], self.folder)
 
 
 _GROWTH_SECONDS = 12  # enough to fill all that is kept of a person between rounds but their embeddings

@@ -2,6 +2,7 @@
 
 import json
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -17,20 +18,26 @@ class Benchmark(StrEnum):
     STUDY = "study"
     GROWTH = "growth"
     BACKBONES = "backbones"
+    SITE = "site"
+    DEMO = "demo"
 
 
 def bench(
     only: Annotated[
-        list[Benchmark] | None, typer.Option(help="Run this one; repeat it. Default: all but backbones.")
+        list[Benchmark] | None,
+        typer.Option(help="Run this one; repeat it. Default: all but backbones and demo."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    release: Annotated[Path | None, typer.Option(help="For demo: a checkout of version 0.1.")] = None,
 ) -> None:
     """Measure speed and memory beside Opacus, Flower and the paper's pipeline, in several minutes."""
     from sottovoce.bench.run import run_benchmarks
 
-    names = dict.fromkeys(only or [name for name in Benchmark if name is not Benchmark.BACKBONES])
+    names = dict.fromkeys(
+        only or [name for name in Benchmark if name not in (Benchmark.BACKBONES, Benchmark.DEMO)]
+    )
     with ConsoleProgress(bars=False) as progress:
-        found = run_benchmarks([name.value for name in names], progress)
+        found = run_benchmarks([name.value for name in names], progress, release)
         for name, reason in (found["skipped"] | found["failed"]).items():
             progress.warn(f"The {name} benchmark has no ratio. {reason}")
     if as_json:

@@ -6,7 +6,7 @@ import math
 
 import pytest
 
-from sottovoce.bench import run, step, study, tick
+from sottovoce.bench import demo, run, site, step, study, tick
 from sottovoce.bench.measuring import DisagreementError, Measured, NoPeerError
 from tests.cli.conftest import sottovoce
 
@@ -60,18 +60,33 @@ def test_growth_is_measured_on_the_real_command():
     )
 
 
+def test_a_real_sites_round_equals_a_simulations():
+    assert gives(site.measure_site(sizes=(3,), turns=1), "real_site_over_simulated_at_3")
+
+
+def test_the_demo_runs_each_checkouts_own_code(tmp_path, monkeypatch):
+    for name, megabytes in (("ours", 0), ("theirs", 200)):
+        (package := tmp_path / name / "sottovoce").mkdir(parents=True)
+        (package / "__init__.py").touch()
+        (package / "__main__.py").write_text(f"held = b'1' * {megabytes * 10**6}")
+    monkeypatch.setattr(demo, "__file__", str(tmp_path / "ours/sottovoce/bench/demo.py"))
+    details = demo.measure_demo(tmp_path / "theirs").details
+    assert details["ours_peak_megabytes"] < 150 < details["release_peak_megabytes"]
+    assert "--release" in sottovoce("bench", "--only", "demo").err
+
+
 def test_an_absent_peer_is_named_and_has_no_ratio(monkeypatch):
     find = importlib.util.find_spec
     absent = ("ray", "ai_edge_quantizer")
     monkeypatch.setattr(
         importlib.util, "find_spec", lambda name, *rest: None if name in absent else find(name, *rest)
     )
-    for name in ("step", "growth"):
+    for name in ("step", "growth", "site"):
         monkeypatch.setitem(
             run.BENCHMARKS, name, lambda name=name: Measured({name: 2.0}, {"mode": "a", "ms": 1})
         )
     done = sottovoce("bench", "--json")
-    assert done.status == 0 and json.loads(done.out)["ratios"] == {"step": 2.0, "growth": 2.0}
+    assert done.status == 0 and json.loads(done.out)["ratios"] == {"step": 2.0, "growth": 2.0, "site": 2.0}
     assert "Ray is not installed" in done.err and "ai-edge-quantizer is not installed" in done.err
     assert sottovoce("bench", "--only", "step").out.split() == [
         "step",
