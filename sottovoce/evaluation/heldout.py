@@ -104,7 +104,7 @@ class Bootstrap:
         return cells
 
     def _each_resampling(self, measure: Callable[[Numbers], dict[str, Numbers]]) -> _Estimates:
-        weights = resamplings(self.cases.people)
+        weights = resamplings(self.cases.people).copy()
         if self.cases.people < FEWEST_PEOPLE:
             weights[1:] = np.nan
         batches = min(len(weights), 1 + len(weights) * len(self._person) // _CELLS_AT_ONCE)

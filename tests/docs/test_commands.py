@@ -99,14 +99,14 @@ def test_a_pages_commands_run(reader, page):
 def test_the_tutorial_leads_to_a_report_and_scores(reader):
     (study,) = blocks("tutorial", "yaml")
     (reader.folder / "study.yaml").write_text(study + "stages: [{rounds: 2}]")
-    reader.names["40"] = 16  # people
+    reader.names["60"] = 16  # people
     *_, scores = [reader.types(words) for words in commands("tutorial")]
     assert len(re.findall(r"wav,[\d.]+,[\d.]+,", scores)) == 12
     assert all((reader.folder / "first-run" / name).exists() for name in ("report.html", "predictions.csv"))
 
 
 def test_the_notebook_runs(reader):
-    notebook = nbformat.reads((ROOT / "docs/tutorial.ipynb").read_text().replace(r"\"40\"", r"\"16\""), 4)
+    notebook = nbformat.reads((ROOT / "docs/tutorial.ipynb").read_text().replace(r"\"60\"", r"\"16\""), 4)
     nbformat.validate(notebook)
     nbclient.execute(notebook, cwd=reader.folder)
     assert 0 <= float(notebook.cells[-1].outputs[0].data["text/plain"]) <= 4

@@ -10,6 +10,7 @@ import sys
 import time
 import zipfile
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest.mock import Mock
 
 import numpy as np
@@ -30,6 +31,7 @@ from sottovoce.simulations.local_engine import InProcessGrid
 from tests.cli.conftest import rewritten, sottovoce
 from tests.docs.pages import ROOT, blocks, prose
 
+WITH_SCRIPTS = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 QUICK = "holdout: 0\nstages: [{rounds: %d, objectives: {task: 1, vib: 0.01}}]\n"
 
 
@@ -102,10 +104,7 @@ def test_flwr_run_as_the_manual_gives_it_makes_the_same_model(ray, simulate, tmp
     config = f"study='{tmp_path}/local/study.yaml' corpus='{small_manifest}' out="
     script = "ip link set lo up\n" + commands.replace("out=", config).replace("$PWD", str(tmp_path))
     contained = re.search("`(unshare .*?)`", prose("simulate"), re.DOTALL)[1].split()
-    settings = {
-        "FLWR_HOME": str(tmp_path / "flwr"),
-        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-    }
+    settings = WITH_SCRIPTS | {"FLWR_HOME": str(tmp_path / "flwr")}
     done = subprocess.run(
         [*contained, "--kill-child", "sh", "-ec", script],
         cwd=ROOT,
@@ -116,6 +115,44 @@ def test_flwr_run_as_the_manual_gives_it_makes_the_same_model(ray, simulate, tmp
     )
     assert (tmp_path / "run-flower/report.html").exists(), done.stdout + done.stderr
     assert learnt(tmp_path / "run-flower") == pytest.approx(learnt(tmp_path / "local"), abs=1e-6)
+
+
+TWO_NODES = """
+ip link set lo up
+unshare --net sleep 3600 & other=$!
+while [ "$(readlink /proc/$other/ns/net)" = "$(readlink /proc/self/ns/net)" ]; do sleep 0.1; done
+there="nsenter --target $other --net"
+ip link add here type veth peer name there netns $other
+ip address add 192.0.2.1/30 dev here; ip link set here up
+$there sh -c 'ip link set lo up; ip address add 192.0.2.2/30 dev there; ip link set there up'
+node="--num-cpus 1 --object-store-memory 100000000 --disable-usage-stats"
+ray start --head --node-ip-address 192.0.2.1 --include-dashboard false --temp-dir "$RAY_TMPDIR" $node
+$there ray start --address 192.0.2.1:6379 --node-ip-address 192.0.2.2 $node
+RAY_ADDRESS=192.0.2.1:6379 "$@"
+"""
+
+
+@pytest.mark.soak
+def test_a_ray_cluster_of_two_nodes_makes_the_same_model(ray, simulate, tmp_path, small_manifest):
+    """The nodes' namespaces reach only each other."""
+    assert simulate("local", "--seed", 1, "--epsilon", "inf").status == 0
+    (plugin := tmp_path / "where.py").write_text(
+        f"import os; open('{tmp_path}/ran-in-' + os.readlink('/proc/self/ns/net'), 'w').close()"
+    )
+    job = ["simulate", "local/study.yaml", "--corpus", small_manifest, "--engine", "ray", "--plugin", plugin]
+    contained = "unshare --map-root-user --net --pid --kill-child --mount-proc sh -ec".split()  # noqa: SIM905
+    with TemporaryDirectory(prefix="ray-", dir="/tmp") as scratch:
+        done = subprocess.run(
+            [*contained, TWO_NODES, "sh", "sottovoce", *job],
+            cwd=tmp_path,
+            env=os.environ | WITH_SCRIPTS | {"RAY_TMPDIR": scratch},
+            capture_output=True,
+            text=True,
+            timeout=900,
+        )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert len(list(tmp_path.glob("ran-in-*"))) == 2
+    assert learnt(tmp_path / "run") == pytest.approx(learnt(tmp_path / "local"), abs=1e-6)
 
 
 def test_the_flower_app_refuses_a_deployment(ray):
