@@ -43,7 +43,7 @@ def run_benchmarks(names: Sequence[str], progress: Progress, release: Path | Non
     """Return the ratios. One whose peer is absent is ``skipped``; one that goes wrong has ``failed``."""
     machine = {"processor": platform.machine(), "cores": os.cpu_count(), "threads": torch.get_num_threads()}
     found: dict[str, Any] = {"ratios": {}, "details": {}, "skipped": {}, "failed": {}, "machine": machine}
-    benchmarks = {**BENCHMARKS, "demo": partial(measure_demo, release)}
+    benchmarks: dict[str, Callable[[], Measured]] = {**BENCHMARKS, "demo": partial(measure_demo, release)}
     for name in names:
         progress.note(f"Measuring: {name}")
         try:

@@ -4,6 +4,8 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from torch import Tensor
+
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.bench.measuring import Measured, check_same, side_by_side
 from sottovoce.bench.study import Federation
@@ -21,11 +23,11 @@ _TOLERANCE = 5e-3  # a last-bit difference can flip a rounded code
 
 def measure_site(*, sizes: tuple[int, ...] = (20, 150), turns: int = 7) -> Measured:
     """Time the default study's clipped sum at sites of these sizes. Each turn deals the lanes afresh."""
-    study, ratios, details = load_study("default", {}, resolve_study), {}, {}
+    study, ratios, details = load_study("default", {}, resolve_study), {}, dict[str, float]()
     stage_run = study.stage_runs()[0]
     weights = build_learner(study, study.task_names).arrays([stage_run.stage])
 
-    def round_at(site: Gradients, keys: list[bytes]) -> object:
+    def round_at(site: Gradients, keys: list[bytes]) -> Tensor:
         return site.clipped_sum(stage_run, 0, weights, range(site.people), keys.pop())
 
     with TemporaryDirectory(prefix="sottovoce-bench-") as scratch:

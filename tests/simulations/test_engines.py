@@ -156,7 +156,7 @@ def test_a_ray_cluster_of_two_nodes_makes_the_same_model(ray, simulate, tmp_path
 
 
 def test_the_flower_app_refuses_a_deployment(ray):
-    from sottovoce.simulations.ray_engine.flower_app import server
+    from sottovoce.simulations.flower_app import server
 
     with pytest.raises(SottovoceError, match="only simulates"):
         InProcessGrid(None, 2).serve(server)
