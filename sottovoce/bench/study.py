@@ -68,7 +68,7 @@ class Federation:
 
     folder: Path
 
-    def write(self, *, people: int, seconds: float, rounds: int) -> None:
+    def write(self, *, people: int, seconds: float, rounds: int, **settings: object) -> None:
         """Give each person two recordings.
 
         They share eight sounds, so the feature cache stays small and in memory, as a real one would not.
@@ -93,7 +93,7 @@ class Federation:
         columns = ("path", "participant", *BUILT_IN, "sex", "age")
         write_table(self.folder / "manifest.csv", [columns, *rows])
         # With a seed and no noise, two programs can be checked against each other. Noise takes no time here.
-        study = {"sites": SITES, "holdout": 0, "seed": 0, "privacy": {"epsilon": "inf"}}
+        study = {"sites": SITES, "holdout": 0, "seed": 0, "privacy": {"epsilon": "inf"}, **settings}
         (self.folder / "study.yaml").write_text(yaml.safe_dump(study | {"stages": [{"rounds": rounds}]}))
         voices = read_corpus(self.folder / "manifest.csv").participants
         find_speech(voices, Study().front_end.frames, FeatureCache(self.folder / "cache"), SILENT)
@@ -130,11 +130,12 @@ def _cost(people: int, rounds: int) -> Cost:
 _SECONDS_A_PERSON = 70  # about the 64 windows that a round takes from each
 _COMPARED = ("adapter.down", "state.bias")  # what a bundle holds unrounded
 _TOLERANCE = 0.02  # a last-bit difference can flip a rounded code in some round
+_MODEL = {"backbone": "compact"}  # running a larger encoder in every round would take the peer hours
 _PEERS = {"study_vs_flower_opacus": "features", "study_vs_flower_opacus_cached_encoder": "embeddings"}
 
 
 def measure_study(*, people_a_site: int = 20, rounds: int = 40) -> Measured:
-    """Time the default study from each program's start to its end, on warm features."""
+    """Time the default objectives from each program's start to its end, on warm features."""
     require("ray", "Ray")
     try:
         require_network_namespace()
@@ -142,7 +143,7 @@ def measure_study(*, people_a_site: int = 20, rounds: int = 40) -> Measured:
         raise NoPeerError(str(error)) from error
     with TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True) as scratch:
         federation = Federation(Path(scratch))
-        federation.write(people=SITES * people_a_site, seconds=_SECONDS_A_PERSON, rounds=rounds)
+        federation.write(people=SITES * people_a_site, seconds=_SECONDS_A_PERSON, rounds=rounds, model=_MODEL)
         ours = federation.simulate().seconds
         with zipfile.ZipFile(federation.folder / "run/model.sottovoce") as bundle:
             learnt = safetensors.load(bundle.read("heads-0.safetensors"))
