@@ -55,7 +55,7 @@ trap finish EXIT
 # Prints the condition and the model, if the loop is running.
 seen() {
     as_device /opt/sottovoce/bin/sottovoce edge status --state $state --json | python3 -c \
-        'import json, sys; seen = json.load(sys.stdin); print(seen["condition"], seen["model"]); exit(not seen["running"])'
+        'import json, sys; seen = json.load(sys.stdin); print(seen["condition"], seen["model"]); exit(not seen["running"])' 2>/dev/null
 }
 
 python3 -m venv "$new"

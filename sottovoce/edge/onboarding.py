@@ -23,7 +23,8 @@ from sottovoce.stored import require_version
 
 RECORDINGS = 3
 _VERSION = 1
-CALM_LIMIT = 1.8
+CALM_LIMIT, _ODD_ONE_OUT = 1.8, 1.0
+_SHOUT_LIMIT, _POINTS_AN_OCTAVE, _USUAL_HERTZ = 2.7, 1.5, 200
 _LEAST_SECONDS, _LEAST_SPEECH_SECONDS = 1.2, 0.5
 _MOST_TICKS = 60  # of one recording: its first five minutes
 _ROOMS = 2
@@ -38,6 +39,11 @@ class Take:
     agitation: float
     pitch: float  # in hertz
     speech_seconds: float
+
+    @property
+    def effort(self) -> float:
+        """The score, raised for a high pitch and lowered for a low one."""
+        return self.agitation + _POINTS_AN_OCTAVE * float(np.log2(self.pitch / _USUAL_HERTZ))
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,14 +100,18 @@ def take_of(blocks: Iterable[Floats], models: Sequence[Bundle]) -> Take:
 def agitated(take: Take, takes: Sequence[Take], model: Bundle) -> str | None:
     """Say why one of the takes is not calm enough, if it is not.
 
-    A model trained on synthetic voices has no true zero for a person, so it only compares the takes.
+    A microphone or a room shifts every score, but not the pitch, nor one take from the others. So a high
+    score needs those to bear it out. A model trained on synthetic voices has no true zero for a
+    person, so it only compares the takes.
     """
-    limit = CALM_LIMIT + (np.median([one.agitation for one in takes]) if model.about.get("synthetic") else 0)
-    if take.agitation <= limit:
+    over_the_rest = take.agitation - np.median([one.agitation for one in takes])
+    borne_out = over_the_rest > _ODD_ONE_OUT or np.median([one.effort for one in takes]) > _SHOUT_LIMIT
+    shouted = take.agitation > CALM_LIMIT and take.effort > _SHOUT_LIMIT and borne_out
+    if over_the_rest <= CALM_LIMIT and (model.about.get("synthetic") or not shouted):
         return None
     return (
-        f"it sounds agitated: it scores {take.agitation:.1f}, and the limit is {limit:.1f}. Record it again "
-        "when the wearer is calm, or give --accept-agitated if this is their calm voice."
+        f"it sounds agitated: it scores {take.agitation:.1f}, at a pitch of {take.pitch:.0f} Hz. Record it "
+        "again when the wearer is calm, or give --accept-agitated if this is their calm voice."
     )
 
 

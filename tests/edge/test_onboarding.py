@@ -8,7 +8,7 @@ import pytest
 
 from sottovoce.edge.folder import Folder
 from sottovoce.edge.microphone import Microphone
-from sottovoce.edge.onboarding import load_onboarding, take_of
+from sottovoce.edge.onboarding import Take, agitated, load_onboarding, take_of
 from sottovoce.edge.wearer import Wearer
 from sottovoce.runtime.bundle import load_bundle
 from tests.cli.conftest import sottovoce
@@ -63,6 +63,23 @@ def test_a_bad_recording_is_named_and_changes_nothing(state, onboard, recordings
     assert f"Rejected {bad}: it" in done.err
     assert reason in done.err
     assert Folder(state).onboarding.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("scores", "pitch", "refused"),
+    [
+        ([2.2, 2.0, 2.4], 190, [False] * 3),  # a bright microphone
+        ([0.5, 0.4, 0.6], 400, [False] * 3),  # a child
+        ([2.2, 2.0, 2.4], 330, [True] * 3),
+        ([3.3, 3.1, 3.5], 190, [True] * 3),
+        ([0.5, 2.0, 0.6], 150, [False] * 3),  # a lively sentence
+        ([0.5, 2.0, 0.6], 330, [False, True, False]),
+        ([0.5, 2.6, 0.6], 150, [False, True, False]),
+    ],
+)
+def test_a_high_score_is_refused_only_if_the_pitch_or_the_other_takes_bear_it_out(models, scores, pitch, refused):
+    takes, model = [Take({}, score, pitch, 20) for score in scores], load_bundle(models["first"])
+    assert [bool(agitated(take, takes, model)) for take in takes] == refused
 
 
 def test_a_fourth_recording_replaces_a_rejected_one(state, onboard, recordings, tmp_path):
