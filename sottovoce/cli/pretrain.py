@@ -10,19 +10,28 @@ from sottovoce.cli.console import ConsoleProgress
 
 def pretrain(
     corpus: Annotated[
-        Path, typer.Option(help="PUBLIC speech, as a manifest or a folder. No noise is added.")
+        list[Path],
+        typer.Option(help="PUBLIC speech, as a manifest or a folder; may repeat. No noise is added."),
     ],
     out: Annotated[Path, typer.Option(help="The weights file to write.")] = Path("public.safetensors"),
+    backbone: Annotated[
+        Literal["compact", "whisper-tiny"],
+        typer.Option(help="The encoder. Studies use whisper-tiny by default."),
+    ] = "compact",
     noise: Annotated[Path | None, typer.Option(help="A folder of public background sounds.")] = None,
     teacher: Annotated[str, typer.Option(help="A Whisper model's name or folder.")] = "openai/whisper-tiny",
     speaker_teacher: Annotated[
-        Literal["resemblyzer", "ecapa"], typer.Option(help="The speaker model to distil.")
+        Literal["resemblyzer", "ecapa"], typer.Option(help="For compact: the speaker model to distil.")
     ] = "resemblyzer",
     sentences: Annotated[
-        int, typer.Option(min=0, help="Synthetic sentences to add, for each of two voices.")
+        int, typer.Option(min=0, help="For compact: synthetic sentences to add, in each of two voices.")
     ] = 200,
-    crops: Annotated[int, typer.Option(min=256, help="Augmented crops; each needs about 0.35 MB.")] = 20_000,
-    steps: Annotated[int, typer.Option(min=1, help="Training steps for the encoder.")] = 8000,
+    crops: Annotated[
+        int, typer.Option(min=256, help="Augmented crops. For compact each needs 0.35 MB.")
+    ] = 20_000,
+    steps: Annotated[
+        int, typer.Option(min=1, help="Training steps for compact's encoder. Heads take a sixteenth as many.")
+    ] = 8000,
     seed: Annotated[int, typer.Option(min=0, help="The seed of the augmentation and the training.")] = 0,
 ) -> None:
     """Build public starting weights from public speech."""
@@ -30,7 +39,8 @@ def pretrain(
     from sottovoce.pretraining.pretrain import pretrain as run
 
     recipe = Recipe(
-        corpus=corpus,
+        corpora=corpus,
+        backbone=backbone,
         noise=noise,
         teacher=teacher,
         speaker_teacher=speaker_teacher,

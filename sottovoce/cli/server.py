@@ -200,9 +200,9 @@ def submit(
 
 
 def _warn_of(settings: "Study", *, served: bool) -> None:
-    from sottovoce.models.earlier import inherited_warnings
+    from sottovoce.models.earlier import study_warnings
 
-    for inherited in inherited_warnings(settings):
+    for inherited in study_warnings(settings):
         typer.echo(f"Warning: {inherited} Each site that approves gets a copy of it.", err=True)
     warnings = {
         "with a seed or without noise there is no DP guarantee, and only test cohorts can approve.": (

@@ -176,7 +176,7 @@ def _input_lacking(study: Study, people: Sequence[Participant]) -> str | None:
     model_input = study_input(study)
     if model_input.needs_waveform and not all(source.has_waveform for source in sources):
         if study.model.pretrained:
-            return "waveforms, which a pretrained encoder needs. Use the raw audio, or the compact backbone."
+            return "waveforms, which a pretrained encoder needs. Use the raw audio, or the default backbone."
         return f"waveforms, which the input {front_end.input} needs. Set front_end.input to mel."
     reasons = filter(None, (source.refusal(front_end.frames) for source in sources))
     return next((f"recordings that suit this front end. {reason}" for reason in reasons), None)

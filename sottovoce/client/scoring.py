@@ -5,13 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from sottovoce.audio.cache import FeatureCache
+from sottovoce.audio.cache import CacheEntry, FeatureCache
+from sottovoce.audio.frontend import Floats
 from sottovoce.corpora.speech import Speaker
 from sottovoce.evaluation.calibration import calibration_arrays, with_calibration
 from sottovoce.evaluation.histograms import histogram_shape, person_histogram
 from sottovoce.evaluation.metrics import Numbers, cases_of, figures, scores_of
 from sottovoce.methods.build import build_learner
 from sottovoce.models.inputs import study_input
+from sottovoce.models.inputs.mel import EncodedMel
 from sottovoce.models.shipping import device_scorer
 from sottovoce.protocol.messages import Arrays, Purpose, Shapes, ensemble_weights, under
 from sottovoce.runtime.scorer import Scorer
@@ -48,10 +50,17 @@ class Scoring:
         """Return each task's score for each of one person's recordings."""
         return [
             scorer.score(
-                self._model_input.frames(recording.source, entry, self._cache), entry.load().voiced
+                self._model_input.frames(recording.source, entry, self._cache),
+                entry.load().voiced,
+                self._embeddings(entry),
             ).scores
             for recording, entry in zip(speaker.participant.recordings, speaker.entries, strict=True)
         ]
+
+    def _embeddings(self, entry: CacheEntry) -> Floats | None:
+        if not isinstance(self._model_input, EncodedMel):
+            return None
+        return np.stack([self._model_input.embeddings(entry, self._cache)] * len(self._learners))
 
 
 Scored = Sequence[tuple[Speaker, list[dict[str, float]]]]

@@ -16,7 +16,7 @@ from sottovoce.errors import SottovoceError
 from sottovoce.stored import require_version
 from sottovoce.study.document import Place, read_document
 from sottovoce.study.faults import SettingError, unknown, validated
-from sottovoce.study.load import load_study, with_weights_found
+from sottovoce.study.load import drop_default_backbone, load_study, with_weights_found
 from sottovoce.study.schema import Study
 from sottovoce.study.section import Section, Whole
 
@@ -265,6 +265,10 @@ def _changed(study: Study, changes: list[_Change], resolve: Callable[[Study], St
             raise SettingError(
                 place, f"the study has no setting {key}. See its study.yaml for the keys."
             ) from None
+    if isinstance(data["model"], dict) and not any(key.endswith("backbone") for key, _, _ in changes):
+        brought = any("weights" in key or "train" in key or key == "stages" for key, _, _ in changes)
+        if brought and "backbone" in data["model"]:
+            drop_default_backbone(data["model"], data)
     try:
         return resolve(validated(Study, data | {"holdout": 0}))  # the folds say who is held out
     except SettingError as error:  # blame the last change that shares the most of the setting's path

@@ -18,7 +18,7 @@ from sottovoce.evaluation.dataset import Dataset
 from sottovoce.evaluation.metadata import Metadata, Rows
 from sottovoce.evaluation.metrics import Numbers, shares_of
 from sottovoce.runtime import codes
-from sottovoce.runtime.heads import Heads, HeadSettings
+from sottovoce.runtime.heads import Heads, HeadSettings, narrow_slots
 from sottovoce.runtime.scorer import Scorer
 from sottovoce.tasks import Binary, Calibration, Task, sigmoid
 
@@ -66,8 +66,7 @@ def _adapted(
     """Fit each task whose labels vary, and leave the others as they are."""
     tensors, penalties, tasks = dict(heads.stored), {}, []
     # A narrow code read by linear heads gives each task rows of its own. Otherwise the tasks share the code.
-    outputs = sum(len(task.outputs) for task in settings.task_list)
-    own_rows = tensors["state.live"].sum() == outputs and not any(
+    own_rows = narrow_slots(tensors, settings) and not any(
         name.startswith("fusion.") or ".hidden." in name for name in tensors
     )
     for task in settings.task_list:
@@ -173,7 +172,7 @@ def _fold_into_state(
 ) -> None:
     """Put the whole linear map in the task's rows, centred and scaled so that the logits fill the code."""
     head, stored = f"heads.{task.name}.direct", tensors["state.weight"]
-    direct, slots = tensors[f"{head}.weight"], np.flatnonzero(tensors[f"{head}.weight"].any(axis=0))
+    direct, slots = tensors[f"{head}.weight"], np.array(narrow_slots(tensors, settings)[task.name])
     levels = codes.unpack_nibbles(stored) if stored.dtype == np.uint8 else stored.copy()
     weight = gain * direct @ (levels * tensors["state.scale"][:, None]) + weight
     offset = gain * (direct @ tensors["state.bias"] + tensors[f"{head}.bias"]) + offset
@@ -185,8 +184,12 @@ def _fold_into_state(
     else:
         scale[slots] = np.abs(rows).max(axis=1).clip(min=1e-12) / (2 ** (settings.state_bits - 1) - 1)
         levels[slots] = np.rint(rows / scale[slots, None])
-    bias[slots] = -(levels[slots] * scale[slots, None]) @ centre
+    bias[slots] -= (
+        bias[slots].mean(axis=0) + (levels[slots] * scale[slots, None]) @ centre
+    )  # keeps any dither
     tensors["state.weight"] = codes.pack_nibbles(levels) if stored.dtype == np.uint8 else levels
     tensors |= {"state.scale": scale, "state.bias": bias}
-    tensors[f"{head}.weight"] = (spread[:, None] * np.eye(codes.STATE_VALUES)[slots]).astype(np.float32)
+    tensors[f"{head}.weight"] = (spread[:, None] * np.eye(codes.STATE_VALUES)[slots].mean(axis=0)).astype(
+        np.float32
+    )
     tensors[f"{head}.bias"] = (offset + weight @ centre).astype(np.float32)

@@ -14,6 +14,7 @@ from sottovoce.corpora.speech import Speaker
 from sottovoce.evaluation.metadata import BySite, Rows, Split, each_recording, metadata_of
 from sottovoce.evaluation.metrics import Numbers, scores_of
 from sottovoce.models.inputs.base import Input
+from sottovoce.models.inputs.mel import EncodedMel
 from sottovoce.progress import SILENT, Progress
 from sottovoce.runtime.scorer import Scorer
 from sottovoce.tasks import DataSpec
@@ -112,8 +113,12 @@ class Dataset:
         """Return the encoder's output for each window of these recordings."""
         known = self._known_for(encode)
         missing = [row for row in rows.tolist() if row not in known]
-        for row in self._progress.track(missing, "Scoring recordings", len(missing)) if missing else ():
-            known[row] = np.concatenate([encode(windows) for windows in self.windows(row)])
+        cached = self._model_input
+        if missing and isinstance(cached, EncodedMel) and self._mark(cached.encode) == self._mark(encode):
+            known |= {row: np.array(cached.embeddings(self.entries[row], self._cache)) for row in missing}
+        elif missing:
+            for row in self._progress.track(missing, "Scoring recordings", len(missing)):
+                known[row] = np.concatenate([encode(windows) for windows in self.windows(row)])
         return [known[row] for row in rows.tolist()]
 
     def outputs(self, scorer: Scorer, rows: Rows) -> Outputs:
@@ -135,9 +140,12 @@ class Dataset:
             thresholds={task.name: task.threshold for task in tasks},
         )
 
-    def _known_for(self, encode: _Encode) -> dict[int, Floats]:
+    def _mark(self, encode: _Encode) -> bytes:
         """Two encoders that give the same 128 numbers for a window, to the last bit, are taken for one."""
-        mark = encode(next(self.windows(0))[:1]).tobytes()
+        return encode(next(self.windows(0))[:1]).tobytes()
+
+    def _known_for(self, encode: _Encode) -> dict[int, Floats]:
+        mark = self._mark(encode)
         self._encoded[mark] = self._encoded.pop(mark, {})
         if len(self._encoded) > _ENCODERS_KEPT:
             del self._encoded[next(iter(self._encoded))]

@@ -18,12 +18,13 @@ from sottovoce.models.earlier import earlier_model, shaped_as_earlier, start_fro
 from sottovoce.models.inputs import input_columns
 from sottovoce.models.inputs.networks import describe
 from sottovoce.models.inputs.pretrained import STEPS
-from sottovoce.models.public import PublicWeights, study_weights
+from sottovoce.models.public import SHIPPED_FILES, PublicWeights, study_weights
 from sottovoce.models.voice import MODEL_BLOCKS, Unchanged, VoiceModel
 from sottovoce.study.faults import SettingError, unknown, validated
 from sottovoce.study.schema import ModelSettings, Stage, Study
 
 _PRETRAINED_SECONDS = (0.25, 30)  # of a window; Whisper takes no more
+_SHARED_ROWS = "shared.model.state.rows.shared"  # what was trained beside a shared code is under "shared."
 
 
 def resolve_study(study: Study) -> Study:
@@ -37,7 +38,7 @@ def resolve_study(study: Study) -> Study:
             ("tasks", name), f"{name} cannot name a task. Choose another, with column: {name}."
         )
     try:
-        study = _with_pretrained(shaped_as_earlier(study))
+        study = _with_pretrained(_shaped_as_weights(shaped_as_earlier(study)))
         _check_start(study)
     except SottovoceError as error:
         raise SettingError(("model", "weights"), str(error)) from error
@@ -80,6 +81,9 @@ def _start(learner: Learner, study: Study, public: PublicWeights, member: int) -
     model, earlier = learner.model, earlier_model(study)
     for prefix, part in _parts(learner).items():
         public.load_into(part, prefix)
+    if "shared" in model.state.rows and public.load_into(model.state.rows["shared"], _SHARED_ROWS):
+        for name, part in [*model.heads.items(), *learner.terms.items()]:
+            public.load_into(part, f"shared.{'model.heads' if name in model.heads else 'objectives'}.{name}")
     if earlier:
         start_from(earlier, model, member)
     if (earlier or study.model.backbone == "pretrained") and not _is_public(model.encoder, public):
@@ -109,7 +113,9 @@ def untrained_blocks(study: Study, learner: Learner) -> list[str]:
     random = [
         block_of(name)
         for name, value in learner.named_parameters()
-        if name not in trained and value.std(correction=0) > 0 and not _same(stored.get(name), value)
+        if name not in trained
+        and value.std(correction=0) > 0
+        and not any(_same(stored.get(known), value) for known in (name, f"shared.{name}"))
     ]
     inherited = MODEL_BLOCKS if earlier_model(study) else ()
     return [block for block in dict.fromkeys(random) if block not in inherited]
@@ -150,6 +156,18 @@ def _check_stage(stage: Stage, index: int) -> None:
         raise SettingError(
             ("stages", index, "train"), "this stage trains no part of the model. Add state: 1."
         )
+
+
+def _shaped_as_weights(study: Study) -> Study:
+    """A study that names a file of ``pretrain`` and no backbone takes the file's, and its code's rank."""
+    model = study.model
+    if "backbone" in model.model_fields_set or model.weights in ("public", "none") or earlier_model(study):
+        return study
+    public = study_weights(study)
+    shape: dict[str, Any] = {"backbone": public.backbone}
+    if "code_rank" not in model.model_fields_set and (rows := public.under(_SHARED_ROWS)):
+        shape["code_rank"] = len(rows["bias"])
+    return study.with_weights(model.weights, **shape)
 
 
 def _with_pretrained(study: Study) -> Study:
@@ -205,7 +223,13 @@ def _check_start(study: Study) -> None:
     heard = study_weights(study).front_end
     heard = replace(heard, window_frames=front_end.window_frames, gate=front_end.frames.gate)
     cure = "Set model.weights to none and train the encoder, as the papers' presets do."
-    if study.model.backbone != "compact":
-        raise SettingError(("model", "backbone"), f"only the compact backbone has public weights. {cure}")
+    if study.model.backbone not in SHIPPED_FILES:
+        raise SettingError(
+            ("model", "backbone"), f"only {' and '.join(SHIPPED_FILES)} have public weights. {cure}"
+        )
+    if study.model.backbone != (theirs := study_weights(study).backbone):
+        raise SettingError(
+            ("model", "backbone"), f"these weights are for {theirs}. Set it so, or leave it out."
+        )
     if front_end.input != "mel" or front_end.frames != heard:
         raise SettingError(("front_end",), f"the public weights were trained on another front end. {cure}")

@@ -160,6 +160,7 @@ class Learner(nn.Module):
             noise=torch.empty(0),
             progress=progress,
             model=model,
+            masked=tuple(data[name] for name in ("unmasked", "mask", "masked_steps") if name in data),
         )
 
 

@@ -72,6 +72,7 @@ class Person:
     noise: Tensor  # (noise_size,) standard normal numbers, fresh each round
     progress: float  # through the stage, from 0 to 1
     model: VoiceModel
+    masked: tuple[Tensor, ...] = ()  # with a costly frozen encoder: a window, T-MAE's mask, and its steps
 
     def detached(self) -> "Person":
         """Return the same values, cut off from the model's gradient."""

@@ -51,6 +51,9 @@ class Tmae(Objective):
     def loss(self, person: Person) -> Tensor:
         """The error on one of the person's windows."""
         model = person.model
+        if person.masked:
+            window, hidden, steps = person.masked
+            return self.error_of(model.adapter(steps), window, hidden)
         return self.error(
             person.windows[:1], person.noise[None], lambda x: model.adapter(model.encoder(x).steps)
         )
@@ -58,8 +61,11 @@ class Tmae(Objective):
     def error(self, windows: Tensor, noise: Tensor, encode: Callable[[Tensor], Tensor]) -> Tensor:
         """Return the mean squared error on the masked cells. ``noise`` is (windows, patches)."""
         hidden = self.mask(noise)
-        rebuilt = self._cells(self.core(encode(windows * (1 - hidden)))) + self.level
-        return masked_mean((rebuilt - windows).square(), hidden)
+        return self.error_of(encode(windows * (1 - hidden)), windows, hidden)
+
+    def error_of(self, steps: Tensor, windows: Tensor, hidden: Tensor) -> Tensor:
+        """Return that error, given the steps of the masked windows."""
+        return masked_mean((self._cells(self.core(steps)) + self.level - windows).square(), hidden.float())
 
     def mask(self, noise: Tensor) -> Tensor:
         """Return (windows, frames, columns), with 1 in each hidden cell."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -17,16 +17,21 @@ from sottovoce.errors import SottovoceError
 from sottovoce.methods.disk_cache import DiskArray, DiskCache
 from sottovoce.methods.learner import Learner, detail_count
 from sottovoce.methods.objective import ParticipantAudio
+from sottovoce.methods.tmae import Tmae
 from sottovoce.models.backbones.base import Backbone
 from sottovoce.models.inputs.base import Input
+from sottovoce.models.inputs.mel import EncodedMel
 from sottovoce.models.text import text_features
+from sottovoce.privacy.randomness import generator_for
 from sottovoce.study.schema import Stage
 from sottovoce.tasks import Task
 
 Rows = NDArray[np.int64]
 
 _DETAILED = 8  # windows a person whose input and unpooled steps are kept
+_DETAILED_IF_COSTLY = 2
 _ENCODED_AT_ONCE = 128
+_FIRST = np.zeros(1, np.int64)
 
 
 @dataclass(kw_only=True)
@@ -38,27 +43,37 @@ class PersonWindows:
     recording: Rows  # for each window
     follows: NDArray[np.bool_]  # for each window
     rows: dict[str, np.ndarray]  # for each recording: visit, labels and the objectives' facts
+    embeddings: Callable[[], Floats] | None = None  # of every window, if a costly encoder's are cached
+    mask: NDArray[np.uint8] | None = (
+        None  # T-MAE's, if it is fixed so that such an encoder hears it only once
+    )
     _encoded: dict[str, np.ndarray | DiskArray] = field(default_factory=dict)
 
     @torch.no_grad()
     def encode(self, encoder: Backbone, disk_cache: DiskCache | None = None, device: str = "cpu") -> None:
         """Run a frozen encoder once, so that rounds need not."""
-        count, detailed = len(self.recording), _detailed(len(self.recording))
+        detailed = self._detailed
+        heard = detailed if self.embeddings else np.arange(len(self.recording))
         parts: dict[str, list[np.ndarray]] = {"embedding": [], "windows": [], "steps": []}
-        for rows in np.array_split(np.arange(count), -(-count // _ENCODED_AT_ONCE)):
+        for rows in np.array_split(heard, -(-len(heard) // _ENCODED_AT_ONCE)):
             windows, kept = self.read(rows), np.isin(rows, detailed)
             steps, embedding = encoder(torch.from_numpy(windows).to(device))
             parts["embedding"].append(embedding.cpu().numpy())
             parts["windows"].append(windows[kept])
             parts["steps"].append(steps.cpu().numpy()[kept])
         joined = {name: np.concatenate(arrays) for name, arrays in parts.items()}
+        if self.embeddings:
+            joined["embedding"] = self.embeddings()
+        if self.mask is not None:
+            masked = torch.from_numpy(joined["windows"][:1] * (1 - self.mask))
+            joined["masked_steps"] = encoder(masked.to(device)).steps.cpu().numpy()
         self._encoded = {
             name: disk_cache.keep(array) if disk_cache else array for name, array in joined.items()
         }
 
     def sample(self, stage: Stage, run: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         """Draw a few single windows, then runs of consecutive ones. Everyone gives the same number."""
-        count, detailed = len(self.recording), _detailed(len(self.recording))
+        count, detailed = len(self.recording), self._detailed
         singles = np.resize(rng.permutation(len(detailed)), detail_count(stage))
         rest = stage.windows_per_person - len(singles)
         firsts = np.resize(rng.permutation(np.arange(0, count, run)), -(-rest // run)) + rng.integers(run)
@@ -71,12 +86,15 @@ class PersonWindows:
         if stage.train.get("encoder"):
             return data | {"windows": self.read(picked)}
         detail = {name: self._encoded[name][singles] for name in ("windows", "steps")}
+        if self.mask is not None:
+            unmasked, steps = (self._encoded[name][_FIRST] for name in ("windows", "masked_steps"))
+            detail |= {"unmasked": unmasked, "mask": self.mask, "masked_steps": steps}
         return data | detail | {"embedding": self._encoded["embedding"][picked]}
 
-
-@cache
-def _detailed(count: int) -> Rows:
-    return np.linspace(0, count - 1, min(count, _DETAILED)).round().astype(np.int64)
+    @cached_property
+    def _detailed(self) -> Rows:
+        count, most = len(self.recording), _DETAILED_IF_COSTLY if self.embeddings else _DETAILED
+        return np.linspace(0, count - 1, min(count, most)).round().astype(np.int64)
 
 
 # Bounds a person's memory and time however long they spoke. Windows are kept in runs, evenly spread.
@@ -99,6 +117,7 @@ def speech_windows(
             np.linspace(0, len(kept) - _RUN, _MOST_RUNS).astype(np.int64)[:, None] + np.arange(_RUN)
         ).ravel()
     used, recording = np.unique(recording[kept], return_inverse=True)
+    places = np.concatenate([np.arange(len(found)) for found in each])[kept]  # within each recording
     starts, entries = starts[kept], [speaker.entries[index] for index in used]
     person = replace(speaker.participant, recordings=tuple(speaker.participant.recordings[i] for i in used))
 
@@ -111,9 +130,23 @@ def speech_windows(
         return model_input.level(windows)
 
     follows = (np.diff(recording, prepend=-1) == 0) & (np.diff(kept, prepend=0) == 1)
-    return PersonWindows(
+    pool = PersonWindows(
         id=person.id, read=read, recording=recording, follows=follows, rows=_rows(person, learner, cache)
     )
+    if isinstance(model_input, EncodedMel):
+        pool.mask = fixed_mask(learner, person.id)
+        pool.embeddings = lambda: np.concatenate(
+            [model_input.embeddings(entry, cache)[places[recording == n]] for n, entry in enumerate(entries)]
+        )
+    return pool
+
+
+def fixed_mask(learner: Learner, person: str) -> NDArray[np.uint8] | None:
+    """Return one T-MAE mask for this person, as (1, frames, columns), if the study has T-MAE."""
+    if not isinstance(tmae := learner.terms.get(Tmae.name), Tmae):
+        return None
+    noise = generator_for(b"mask", person).standard_normal((1, tmae.noise_size(1)), np.float32)
+    return tmae.mask(torch.from_numpy(noise)).numpy().astype(np.uint8)
 
 
 def text_windows(

@@ -14,12 +14,14 @@ import torch
 from torch import nn
 
 from sottovoce.errors import SottovoceError
+from sottovoce.models.backbones.base import Backbone
 from sottovoce.models.heads import BIAS_GAIN
 from sottovoce.models.tflite.weights import load_tflite
 from sottovoce.models.voice import VoiceModel
 from sottovoce.privacy.composition import composed
 from sottovoce.runtime.bundle import Packed, is_bundle, unpack
 from sottovoce.runtime.codes import FLOAT_BITS, STATE_VALUES, unpack_nibbles
+from sottovoce.runtime.heads import Slots, narrow_slots
 from sottovoce.study.faults import SettingError, validated
 from sottovoce.study.schema import Study
 from sottovoce.study.section import Section
@@ -113,17 +115,14 @@ def _shape(earlier: Packed) -> dict[str, Any]:
     }
 
 
-def _slots(earlier: Packed) -> dict[str, list[int]]:
-    """Return the values of a narrow code that each task has. In a shared code none has any to itself."""
-    tensors = earlier.members[0].tensors
-    live = np.flatnonzero(tensors["state.live"]).tolist()
-    if len(live) != len(earlier.settings.outputs):
-        return {}
-    slots = {task.name: [live.pop(0) for _ in task.outputs] for task in earlier.settings.task_list}
-    apart = (
-        not np.delete(tensors[f"heads.{task}.direct.weight"], s, axis=1).any() for task, s in slots.items()
-    )
-    return slots if all(apart) else {}
+def _slots(earlier: Packed) -> dict[str, Slots]:
+    return narrow_slots(earlier.members[0].tensors, earlier.settings)
+
+
+def load_encoder(encoder: Backbone, flatbuffer: bytes) -> None:
+    """Give an encoder the weights of an earlier bundle's."""
+    with _whole():
+        load_tflite(encoder, flatbuffer)
 
 
 @torch.no_grad()
@@ -146,14 +145,16 @@ def start_from(earlier: Packed, model: VoiceModel, member: int) -> None:
         packed = tensors["state.weight"]
         levels = unpack_nibbles(packed) if packed.dtype == np.uint8 else packed
         weight, bias = levels * tensors["state.scale"][:, None], tensors["state.bias"] / BIAS_GAIN
-        everything = list(range(STATE_VALUES))
-        for name, taken in (slots or {"shared": everything}).items():
+        everything = [list(range(STATE_VALUES))]
+        if (mix := model.state.mix) is not None:
+            weight, bias = (np.linalg.pinv(mix.numpy()) @ part for part in (weight, bias))
+        for name, taken in (slots or {"shared": [list(range(len(bias)))]}).items():
             if name in model.state.rows:
-                _load(model.state.rows[name], {"weight": weight[taken], "bias": bias[taken]})
+                _load(model.state.rows[name], {"weight": weight[taken[0]], "bias": bias[taken].mean(axis=0)})
         for task in set(model.tasks) & set(earlier.settings.tasks):
             head = under(f"heads.{task}.")
             for name in head.keys() & {"direct.weight", "hidden.weight"}:
-                head[name] = head[name][:, slots.get(task, everything)]
+                head[name] = head[name][:, slots.get(task, everything)].sum(axis=1)
             _load(model.heads[task], head)
         if not all(value.isfinite().all() for value in model.state_dict().values()):
             raise ValueError("a weight is not finite")
@@ -178,8 +179,13 @@ def inherited_facts(study: Study) -> dict[str, bool]:
     return {name: True for name, holds in facts.items() if holds}
 
 
-def inherited_warnings(study: Study) -> list[str]:
-    """Return what a report must say of any earlier model."""
+def study_warnings(study: Study) -> list[str]:
+    """Return what a report must say of a study's model, and of any earlier one."""
+    idle = ["model.trait_noise protects nothing, since no command gives out a trait. Remove it."]
+    return idle * bool(study.model.trait_noise) + _inherited_warnings(study)
+
+
+def _inherited_warnings(study: Study) -> list[str]:
     if not (earlier := earlier_model(study)):
         return []
     faults = [f"was trained {_PASSED_ON[name]}" for name in inherited_facts(study)]

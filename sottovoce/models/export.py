@@ -82,6 +82,6 @@ def _state_arrays(model: VoiceModel) -> dict[str, np.ndarray]:
     return {
         "state.weight": pack_nibbles(stored) if bits <= 4 else stored,
         "state.scale": scale.flatten().numpy(),
-        "state.bias": bias.numpy(),
+        "state.bias": (bias + model.state.dither).numpy(),
         "state.live": model.state.live.numpy(),
     }

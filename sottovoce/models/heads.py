@@ -6,8 +6,8 @@ from torch.nn import functional
 
 from sottovoce.models.backbones.base import WIDTH
 from sottovoce.models.quantize import as_half, rounded_weight
-from sottovoce.runtime.codes import STATE_VALUES
-from sottovoce.runtime.heads import NORM_EPSILON
+from sottovoce.runtime.codes import STATE_VALUES, state_step
+from sottovoce.runtime.heads import NORM_EPSILON, Slots
 from sottovoce.study.schema import ModelSettings
 from sottovoce.tasks import BUILT_IN
 
@@ -19,6 +19,12 @@ BIAS_GAIN = 3.0
 def normed(values: Tensor) -> Tensor:
     """LayerNorm with nothing to learn, so that no loss can be lowered by shrinking."""
     return functional.layer_norm(values, values.shape[-1:], eps=NORM_EPSILON)
+
+
+def mixing(rank: int) -> Tensor:
+    """Return (32, rank): orthogonal columns of a DCT, with rows of about unit length."""
+    middles = torch.arange(STATE_VALUES) + 0.5
+    return (middles[:, None] * torch.arange(1, rank + 1) * torch.pi / STATE_VALUES).cos() * (2 / rank) ** 0.5
 
 
 class Adapter(nn.Module):
@@ -51,22 +57,31 @@ class StateHead(nn.Module):
     """32 values that are meant to hold how someone is, and little else.
 
     A narrow code has one value for each task or class, and zeros elsewhere, because spare values fill with
-    identity. A shared code, as in the papers, gives all 32 to every task.
+    identity. Copies of a value, each shifted by part of a step, round it more finely and hold nothing else.
+    A shared code, as in the papers, gives all 32 to every task. Under full rank, they are mixes of a few.
     """
 
     place: Tensor
+    dither: Tensor
+    mix: Tensor | None
 
-    def __init__(self, settings: ModelSettings, task_slots: dict[str, list[int]]) -> None:
+    def __init__(self, settings: ModelSettings, task_slots: dict[str, Slots]) -> None:
         super().__init__()
         self._settings = settings
         slots = task_slots if settings.code == "narrow" else {}
-        slots = slots or {"shared": list(range(STATE_VALUES))}
-        self.rows = nn.ModuleDict({name: nn.Linear(WIDTH, len(taken)) for name, taken in slots.items()})
+        slots = slots or {"shared": [list(range(STATE_VALUES))]}
+        rank = settings.code_rank if "shared" in slots else STATE_VALUES
+        self.rows = nn.ModuleDict(
+            {name: nn.Linear(WIDTH, len(taken[0][:rank])) for name, taken in slots.items()}
+        )
+        self.register_buffer("mix", mixing(rank) if rank < STATE_VALUES else None, persistent=False)
         for name in self.rows.keys() - {"shared", *BUILT_IN}:  # under noise, a random start is never undone
             for parameter in self.rows[name].parameters():
                 nn.init.zeros_(parameter)
-        used = [slot for taken in slots.values() for slot in taken]
-        self.register_buffer("place", torch.eye(STATE_VALUES)[used], persistent=False)
+        copies = torch.cat([torch.eye(STATE_VALUES)[torch.tensor(taken)] for taken in slots.values()], dim=1)
+        shifts = ((torch.arange(len(copies)) + 0.5) / len(copies) - 0.5) * state_step(settings.state_bits)
+        self.register_buffer("place", copies.sum(dim=0), persistent=False)
+        self.register_buffer("dither", shifts @ copies.sum(dim=1), persistent=False)
 
     @property
     def live(self) -> Tensor:
@@ -76,14 +91,18 @@ class StateHead(nn.Module):
     def affine(self) -> tuple[Tensor, Tensor]:
         """Return the weights and biases of the live values."""
         rows = [row for row in self.rows.values() if isinstance(row, nn.Linear)]
-        return torch.cat([row.weight for row in rows]), torch.cat([row.bias for row in rows]) * BIAS_GAIN
+        weight, bias = (
+            torch.cat([row.weight for row in rows]),
+            torch.cat([row.bias for row in rows]) * BIAS_GAIN,
+        )
+        return (weight, bias) if self.mix is None else (self.mix @ weight, self.mix @ bias)
 
     def forward(self, embedding: Tensor) -> Tensor:
         """Return the state before its values are rounded."""
         weight, bias = self.affine()
         if self._settings.state_quantization == "qat":
             weight = rounded_weight(weight, self._settings.state_bits)
-        state = (embedding @ weight.T + bias) @ self.place
+        state = (embedding @ weight.T + bias) @ self.place + self.dither
         return normed(state) if self._settings.state_norm else state
 
 
@@ -92,17 +111,19 @@ class TaskHead(nn.Module):
 
     reads: Tensor
 
-    def __init__(self, settings: ModelSettings, slots: list[int]) -> None:
+    def __init__(self, settings: ModelSettings, slots: Slots) -> None:
         super().__init__()
         narrow = settings.code == "narrow"
-        reads = torch.eye(STATE_VALUES)[slots] if narrow else torch.eye(STATE_VALUES)
+        reads = (
+            torch.eye(STATE_VALUES)[torch.tensor(slots)].mean(dim=0) if narrow else torch.eye(STATE_VALUES)
+        )
         self.register_buffer("reads", reads, persistent=False)
-        self.direct = nn.Linear(len(reads), len(slots))
+        self.direct = nn.Linear(len(reads), len(slots[0]))
         nn.init.zeros_(self.direct.bias)
         if narrow:
             nn.init.eye_(self.direct.weight)
         self.hidden = nn.Linear(len(reads), settings.head_width) if settings.head_width else None
-        self.out = nn.Linear(settings.head_width, len(slots)) if settings.head_width else None
+        self.out = nn.Linear(settings.head_width, len(slots[0])) if settings.head_width else None
         if self.out:
             nn.init.zeros_(self.out.weight)
             nn.init.zeros_(self.out.bias)

@@ -4,7 +4,7 @@ Any threshold comes from public or synthetic speech, never from patients.
 """
 
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -23,9 +23,10 @@ from sottovoce.models.backbones.pooled import Pooled
 from sottovoce.models.earlier import earlier_model, inherited_facts
 from sottovoce.models.export import head_settings, head_tensors, torch_encoder
 from sottovoce.models.inputs import study_input
+from sottovoce.models.inputs.mel import EncodedMel
 from sottovoce.models.inputs.pretrained import Pretrained
 from sottovoce.models.loading import open_outside
-from sottovoce.models.public import study_weights
+from sottovoce.models.public import SHIPPED_FILES, study_weights
 from sottovoce.models.tflite.encoder import can_export, encoder_tflite
 from sottovoce.models.voice import VoiceModel
 from sottovoce.progress import SILENT
@@ -83,21 +84,30 @@ def ship(
     if has_bundle(models[0]):
         bundle = exported(models, study, privacy=privacy, about=about)
         return bundle, read_bundle(io.BytesIO(bundle), "The new model", open_outside).scorer
+    return None, _scorer(study, models, [torch_encoder(model) for model in models])
+
+
+def _scorer(
+    study: Study, models: Sequence[VoiceModel], encoders: Sequence[Callable[[Floats], Floats]]
+) -> Scorer:
     settings = head_settings(models[0], study.voting)
     members = [
-        EnsembleMember(torch_encoder(model), Heads(_heads(study, model), settings)) for model in models
+        EnsembleMember(encode, Heads(_heads(study, model), settings))
+        for model, encode in zip(models, encoders, strict=True)
     ]
-    return None, Scorer(members, study.front_end.frames, settings, study_input(study).level)
+    return Scorer(members, study.front_end.frames, settings, study_input(study).level)
 
 
 def device_scorer(study: Study, models: Sequence[VoiceModel]) -> Scorer:
     """Return what a device would run."""
+    if isinstance(heard := study_input(study), EncodedMel):  # it holds the exported encoder already
+        return _scorer(study, models, [heard.encode] * len(models))
     return ship(study, models, privacy={}, about={})[1]
 
 
 def public_embeddings(study: Study, model: VoiceModel) -> Floats:
     """Return the public encoder's stored embeddings or, for any other, those of synthetic voices."""
-    if study.has_frozen_encoder and study.model.backbone == "compact" and not earlier_model(study):
+    if study.has_frozen_encoder and study.model.backbone in SHIPPED_FILES and not earlier_model(study):
         return study_weights(study).tensors["embeddings"].numpy()
     front_end, model_input, encode = study.front_end.frames, study_input(study), torch_encoder(model)
     with TemporaryDirectory() as scratch:

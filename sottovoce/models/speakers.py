@@ -19,7 +19,7 @@ from sottovoce.errors import SottovoceError
 from sottovoce.models.backbones.base import WIDTH
 from sottovoce.models.backbones.compact import Compact
 from sottovoce.models.downloads import fetching, optional_module
-from sottovoce.models.public import PublicWeights
+from sottovoce.models.public import PublicWeights, public_weights
 from sottovoce.models.text import fixed_projection
 
 ECAPA = "speechbrain/spkrec-ecapa-voxceleb"
@@ -42,7 +42,7 @@ class SpeakerModel:
 
 
 class Distilled(SpeakerModel):
-    """The shipped model: a head on the public encoder, so it needs only log-mels."""
+    """The shipped model: a head on the compact encoder, so it needs only log-mels."""
 
     needs_waveform = False
 
@@ -55,11 +55,14 @@ class Distilled(SpeakerModel):
         self._head.load_state_dict(public.under("speaker.head"))
 
     @torch.no_grad()
+    def of_windows(self, windows: Floats) -> Tensor:
+        """Return (windows, 128) for levelled log-mels."""
+        return self._head(self._encoder(torch.from_numpy(windows)).embedding)
+
     def embed(self, sources: Sequence[Source], cache: FeatureCache) -> Floats:
         """Return (recordings, 128), from a few windows of each."""
         windows = [self._windows(entry) for entry in cache.fill(sources, self._public.front_end)]
-        embedding = self._encoder(torch.from_numpy(np.concatenate(windows))).embedding
-        voices = self._head(embedding).split([len(rows) for rows in windows])
+        voices = self.of_windows(np.concatenate(windows)).split([len(rows) for rows in windows])
         return torch.stack([rows.sum(dim=0) / max(len(rows), 1) for rows in voices]).numpy()
 
     def _windows(self, entry: CacheEntry | Exception) -> Floats:
@@ -104,6 +107,7 @@ class FromWaveform(SpeakerModel):
 
 def speaker_model(name: str, public: PublicWeights) -> SpeakerModel:
     """Return ``shipped``, ``resemblyzer`` or ``ecapa``."""
+    public = public if public.under("speaker") else public_weights("public")  # only compact's files hold one
     return Distilled(public) if name == "shipped" else FromWaveform(name, public)
 
 

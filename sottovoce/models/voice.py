@@ -12,6 +12,8 @@ from sottovoce.models.backbones.base import Backbone, Encoded
 from sottovoce.models.fusion import Fusion
 from sottovoce.models.heads import Adapter, StateHead, TaskHead, TraitHead
 from sottovoce.models.quantize import rounded_state
+from sottovoce.runtime.codes import STATE_VALUES
+from sottovoce.runtime.heads import slots_by_task
 from sottovoce.study.schema import ModelSettings
 from sottovoce.tasks import DataSpec, Task
 
@@ -43,8 +45,9 @@ class VoiceModel(nn.Module):
         self.settings = settings
         self.tasks = tuple(tasks)
         self.task_list = tuple(task for name in tasks for task in declared if task.name == name)
-        places = iter(range(sum(len(task.outputs) for task in declared)))
-        slots = {task.name: [next(places) for _ in task.outputs] for task in declared}
+        outputs = sum(len(task.outputs) for task in declared)
+        copies = max(1, min(settings.code_values, STATE_VALUES // outputs))
+        slots = slots_by_task(range(copies * outputs), declared)
         self.encoder = encoder
         self.adapter = Adapter(settings.adapter_rank)
         self.trait = TraitHead()

@@ -13,6 +13,7 @@ from typing import Any
 from scipy.special import ndtr, ndtri
 
 from sottovoce.models.backbones.base import WIDTH
+from sottovoce.models.public import SHIPPED_FILES
 from sottovoce.privacy.accounting import gaussian_noise
 from sottovoce.study.schema import Study
 from sottovoce.tasks import AGITATION, Task
@@ -44,7 +45,9 @@ def learning_curve(study: Study, task: Task, people: int, noise: float) -> dict[
         noise: The deviation in one value of the whole study's mean gradient, in clip norms.
     """
     reference, privacy = _REFERENCES[task.per], study.privacy
-    start = _PUBLIC_AGITATION if task.name == AGITATION.name and study.model.backbone == "compact" else 0.5
+    start = (
+        _PUBLIC_AGITATION if task.name == AGITATION.name and study.model.backbone in SHIPPED_FILES else 0.5
+    )
     ratio = noise * math.sqrt((WIDTH + 1) * len(task.outputs))
 
     def auc(times: float, epsilon: float) -> float:

@@ -1,5 +1,7 @@
 """The second half of pretraining: the sites' own objectives, on public voices and without noise."""
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,8 +12,9 @@ from sottovoce.methods.batches import batches
 from sottovoce.methods.learner import Learner, block_of
 from sottovoce.methods.sentences import fitting_sentences
 from sottovoce.methods.window_samples import PersonWindows, Rows
-from sottovoce.pretraining.crops import Crops
+from sottovoce.pretraining.crops import Clip, Crops
 from sottovoce.pretraining.distil import windows_at
+from sottovoce.privacy.step import Tensors
 from sottovoce.progress import Progress
 from sottovoce.study.schema import Stage
 from sottovoce.tasks import BUILT_IN
@@ -41,19 +44,38 @@ def disentangle(
     pools = [_pool(name, rows, data, voices) for name, rows in voice_rows(data).items()]
     for pool in pools:
         pool.encode(learner.model.encoder)
-    weights = {name: weight.requires_grad_() for name, weight in learner.weights([_STAGE]).items()}
-    groups = [{"params": [weights[n]], "lr": 3e-3 * _STAGE.train.get(block_of(n), 1.0)} for n in weights]
+
+    def penalty(weights: Tensors) -> Tensor:
+        rows = [
+            weight for name, weight in weights.items() if name.startswith("model.state") and weight.dim() > 1
+        ]
+        return _RIDGE * torch.cat(rows).square().sum()
+
+    train_heads(learner, _STAGE, [pools], penalty, steps=steps, rng=rng, progress=progress)
+
+
+def train_heads(
+    learner: Learner,
+    stage: Stage,
+    kinds: Sequence[Sequence[PersonWindows]],
+    penalty: Callable[[Tensors], Tensor],
+    *,
+    steps: int,
+    rng: np.random.Generator,
+    progress: Progress,
+) -> None:
+    """Run a stage with Adam, each voice standing for a person. Each kind of voice has an equal share."""
+    weights = {name: weight.requires_grad_() for name, weight in learner.weights([stage]).items()}
+    groups = [{"params": [weights[n]], "lr": 3e-3 * stage.train.get(block_of(n), 1.0)} for n in weights]
     optimizer = torch.optim.Adam(groups)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    state = [
-        weight for name, weight in weights.items() if name.startswith("model.state") and weight.dim() > 1
-    ]
     for step in progress.track(range(steps), "Training the heads", steps):
-        chosen = [pools[index] for index in rng.permutation(len(pools))[:_VOICES_A_STEP]]
-        batch = next(batches(chosen, learner, _STAGE, rng.bytes(16), lanes=None))
-        loss = vmap(learner.person_loss(_STAGE, step / steps), in_dims=(None, 0))(weights, batch).mean()
+        share = _VOICES_A_STEP // len(kinds)
+        chosen = [pools[index] for pools in kinds for index in rng.permutation(len(pools))[:share]]
+        batch = next(batches(chosen, learner, stage, rng.bytes(16), lanes=None))
+        loss = vmap(learner.person_loss(stage, step / steps), in_dims=(None, 0))(weights, batch).mean()
         optimizer.zero_grad()
-        (loss + _RIDGE * torch.cat(state).square().sum()).backward()
+        (loss + penalty(weights)).backward()
         optimizer.step()  # the weights share their memory with the learner's
         schedule.step()
 
@@ -64,16 +86,22 @@ def _pool(name: str, crops: Rows, data: Crops, voices: Tensor) -> PersonWindows:
         first, second = (windows_at(frames, step).numpy() for step in _STEP_OFFSETS)
         return np.where((rows % 2 == 0)[:, None, None], first, second)
 
-    clips = [data.clips[index] for index in data.clip[crops]]
-    rows = {f"facts/{objective}": np.empty((len(crops), 0), np.float32) for objective in _STAGE.active}
+    return voice_windows(name, [data.clips[index] for index in data.clip[crops]], voices[crops].numpy(), read)
+
+
+def voice_windows(
+    name: str, clips: Sequence[Clip], voices: Floats, read: Callable[[Rows], Floats]
+) -> PersonWindows:
+    """Return a voice as a person with two windows a crop, given each crop's clip and speaker embedding."""
+    rows = {f"facts/{objective}": np.empty((len(clips), 0), np.float32) for objective in _STAGE.active}
     rows["facts/mine"] = np.array([fitting_sentences(clip.speaker) for clip in clips], np.float32)
-    rows["facts/ussd"] = voices[crops].numpy()
+    rows["facts/ussd"] = voices
     rows |= {
         task: np.array([clip.shares.get(task, np.nan) for clip in clips], np.float32) for task in BUILT_IN
     }
-    windows = np.arange(2 * len(crops))
+    windows = np.arange(2 * len(clips))
     # Every crop has its own room and microphone, so each counts as a visit.
-    visits = {"visit": np.arange(len(crops))}
+    visits = {"visit": np.arange(len(clips))}
     return PersonWindows(
         id=name, read=read, recording=windows // 2, follows=windows % 2 == 1, rows={**rows, **visits}
     )

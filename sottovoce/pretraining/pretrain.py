@@ -1,6 +1,7 @@
 """``sottovoce pretrain``: from public speech to a public weights file."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sottovoce.audio.frontend import SAMPLE_RATE, FrontEnd
+from sottovoce.audio.frontend import SAMPLE_RATE, Floats, FrontEnd
 from sottovoce.errors import SottovoceError
 from sottovoce.methods.build import build_learner
 from sottovoce.methods.objective import Setup
@@ -21,9 +22,11 @@ from sottovoce.models.backbones.compact import Compact
 from sottovoce.models.public import PublicWeights, write_public_weights
 from sottovoce.models.speakers import speaker_network
 from sottovoce.models.text import DEFAULT_TEXT_MODEL, embed_sentences
-from sottovoce.pretraining.crops import Crops, corpus_clips, make_crops, narrated_clips, noise_clips
+from sottovoce.pretraining.crops import Clip, Crops, corpus_clips, make_crops, narrated_clips, noise_clips
 from sottovoce.pretraining.disentangle import disentangle, voice_rows
 from sottovoce.pretraining.distil import Axes, WhisperTeacher, distil, embeddings_of
+from sottovoce.pretraining.readout import whisper_weights
+from sottovoce.pretraining.voices import encoded_voices
 from sottovoce.progress import Progress
 from sottovoce.study.schema import ModelSettings, Study
 from sottovoce.tasks import BUILT_IN, DEPRESSION
@@ -36,7 +39,8 @@ _REFERENCE_EMBEDDINGS = 256
 class Recipe:
     """What to pretrain on, and for how long."""
 
-    corpus: Path
+    corpora: Sequence[Path]
+    backbone: str
     noise: Path | None
     teacher: str
     speaker_teacher: str
@@ -51,27 +55,45 @@ def pretrain(recipe: Recipe, out: Path, progress: Progress) -> None:
     if out.exists() or not out.absolute().parent.is_dir():
         raise SottovoceError(f"{out}: already exists, or its folder does not. Choose another --out.")
     rng = np.random.default_rng(recipe.seed)
-    cohort, clips = corpus_clips(recipe.corpus, progress)
-    if cohort.layout in _CLINICAL_LAYOUTS and not cohort.synthetic:
-        raise SottovoceError(
-            f"{recipe.corpus}: is a clinical corpus, and pretraining adds no noise. "
-            "Give public speech, and train on patients with sottovoce simulate."
+    clips, noises, provenance = public_speech(recipe, progress)
+    if recipe.backbone == "whisper-tiny":
+        encoder, voices = encoded_voices(
+            clips, noises, teacher=recipe.teacher, crops=recipe.crops, seed=recipe.seed, progress=progress
         )
-    noises = noise_clips(recipe.noise, progress) if recipe.noise else []
-    provenance = {
-        "speakers": len(cohort.participants),
-        "minutes": round(sum(len(clip.samples) for clip in clips) / SAMPLE_RATE / 60, 1),
-        "noise_clips": len(noises),
-        "synthetic_sentences_a_voice": recipe.sentences,
-        "text_model": DEFAULT_TEXT_MODEL,
-        **{name: getattr(recipe, name) for name in ("teacher", "speaker_teacher", "crops", "steps", "seed")},
-    }
+        weights = whisper_weights(encoder, voices, provenance, steps=recipe.steps, rng=rng, progress=progress)
+        write_public_weights(weights, out)
+        return
+    provenance |= {"synthetic_sentences_a_voice": recipe.sentences, "speaker_teacher": recipe.speaker_teacher}
     teachers = WhisperTeacher(recipe.teacher), speaker_network(recipe.speaker_teacher)
     bank = torch.from_numpy(embed_sentences(DEFAULT_TEXT_MODEL, ATTRIBUTE_SENTENCES))
     clips += narrated_clips(recipe.sentences, rng, progress)
     data = make_crops(clips, noises, teachers, crops=recipe.crops, rng=rng, progress=progress)
     weights = train_public_weights(data, bank, provenance, steps=recipe.steps, rng=rng, progress=progress)
     write_public_weights(weights, out)
+
+
+def public_speech(recipe: Recipe, progress: Progress) -> tuple[list[Clip], list[Floats], dict[str, Any]]:
+    """Return a recipe's speech and background sounds, and a record of them for the weights file."""
+    clips, speakers = [], 0
+    for number, corpus in enumerate(recipe.corpora):
+        cohort, found = corpus_clips(corpus, progress)
+        if cohort.layout in _CLINICAL_LAYOUTS and not cohort.synthetic:
+            raise SottovoceError(
+                f"{corpus}: is a clinical corpus, and pretraining adds no noise. "
+                "Give public speech, and train on patients with sottovoce simulate."
+            )
+        # Two corpora may give different people the same id.
+        clips += [replace(c, speaker=replace(c.speaker, id=f"{number} {c.speaker.id}")) for c in found]
+        speakers += len(cohort.participants)
+    noises = noise_clips(recipe.noise, progress) if recipe.noise else []
+    provenance = {
+        "speakers": speakers,
+        "minutes": round(sum(len(clip.samples) for clip in clips) / SAMPLE_RATE / 60, 1),
+        "noise_clips": len(noises),
+        "text_model": DEFAULT_TEXT_MODEL,
+        **{name: getattr(recipe, name) for name in ("backbone", "teacher", "crops", "steps", "seed")},
+    }
+    return clips, noises, provenance
 
 
 def train_public_weights(

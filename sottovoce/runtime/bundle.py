@@ -188,7 +188,7 @@ def read_bundle(file: io.BufferedIOBase, name: str, open_outside: OpenOutside | 
         if open_outside is None:
             raise SottovoceError(
                 f"{name}: cannot go to a device, because its encoder is {packed.outside.name}, "
-                "which needs torch. Use it with sottovoce score; for devices, train the compact backbone."
+                "which needs torch. Use it with sottovoce score; for devices, train the default backbone."
             )
         try:
             outside = open_outside(packed.outside, packed.front_end)

@@ -44,6 +44,9 @@ def model_card(privacy: _Facts, about: _Facts, settings: HeadSettings) -> str:
             _LEAKAGE,
         ],
     }
+    if credits := about.get("model", {}).get("credits"):
+        listed = "\n".join(f"- {_plain(source)}" for source in credits)
+        sections["Credits"] = ["This backbone's shipped weights were made from:", listed]
     parts = [f"## {title}\n\n" + "\n\n".join(paragraphs) for title, paragraphs in sections.items()]
     return "\n\n".join([f"# Model card: {_plain(about.get('study', 'unnamed'))}", *parts]) + "\n"
 

@@ -1,5 +1,6 @@
 """Everything after the encoder, in NumPy: adapter, trait, state code and task heads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,6 +15,8 @@ FUSION_SPANS = (1, 3, 16)  # consecutive windows
 FUSION_HEADS = 4
 NORM_EPSILON = 1e-5
 _WIDER_BITS = 6
+
+Slots = list[list[int]]  # a task's places in a narrow code: for each copy, one an output
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,6 +133,27 @@ class Heads:
             hidden = np.maximum(self._linear(f"heads.{task}.hidden", code), 0)
             logit = logit + self._linear(f"heads.{task}.out", hidden)
         return logit
+
+
+def slots_by_task(places: Sequence[int], tasks: Sequence[Task]) -> dict[str, Slots]:
+    """Deal out a narrow code: every task's outputs in order, then each further copy of them."""
+    sizes = [len(task.outputs) for task in tasks]
+    parts = np.split(np.reshape(places, (-1, sum(sizes))), np.cumsum(sizes)[:-1], axis=1)
+    return {task.name: part.tolist() for task, part in zip(tasks, parts, strict=True)}
+
+
+def narrow_slots(tensors: dict[str, np.ndarray], settings: HeadSettings) -> dict[str, Slots]:
+    """Return the values of a stored code that each task has. In a shared code none has any to itself."""
+    live = np.flatnonzero(tensors["state.live"]).tolist()
+    if not settings.outputs or len(live) % len(settings.outputs):
+        return {}
+    slots = slots_by_task(live, settings.task_list)
+    own = (
+        (tensors["state.weight"][taken] == tensors["state.weight"][taken[0]]).all()
+        and not np.delete(tensors[f"heads.{task}.direct.weight"], np.ravel(taken), axis=1).any()
+        for task, taken in slots.items()
+    )
+    return slots if all(own) else {}
 
 
 def _normed(values: Floats) -> Floats:

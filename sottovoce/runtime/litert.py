@@ -2,12 +2,15 @@
 
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 
 from sottovoce.audio.frontend import Floats
+
+_REDIRECTING = threading.RLock()
 
 
 class LiteEncoder:
@@ -37,12 +40,12 @@ class LiteEncoder:
 @contextmanager
 def without_chatter() -> Iterator[None]:
     """The runtime announces its delegate on standard error, from C, and has no switch for that."""
-    sys.stderr.flush()
-    original = os.dup(2)
-    try:
-        with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+    with _REDIRECTING, open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+        sys.stderr.flush()
+        original = os.dup(2)
+        try:
             os.dup2(nowhere.fileno(), 2)
             yield
-    finally:
-        os.dup2(original, 2)
-        os.close(original)
+        finally:
+            os.dup2(original, 2)
+            os.close(original)

@@ -60,12 +60,12 @@ class Scorer:
         """Return what ``score`` and ``embed`` take for a recording that has these features."""
         return self._rows(source, features.voiced) if self._rows else features.frames
 
-    def score(self, frames: Floats, voiced: NDArray[np.bool_]) -> Scored:
-        """Score the speech in one recording."""
+    def score(self, frames: Floats, voiced: NDArray[np.bool_], embeddings: Floats | None = None) -> Scored:
+        """Score the speech in one recording. ``embeddings`` are what ``embed`` would give, if known."""
         starts = window_starts(voiced, self.front_end)
         if not len(starts):
             return Scored(np.empty(0), np.empty((0, 0), np.int8), {}, {}, {})
-        readings = self.read(self.embed(frames, starts))
+        readings = self.read(self.embed(frames, starts) if embeddings is None else embeddings)
         each = {name: np.array([r.scores[name] for r in readings]) for name in readings[0].scores}
         votes = self.votes(each)
         return Scored(

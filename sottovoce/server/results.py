@@ -9,7 +9,7 @@ from sottovoce.evaluation.report import study_files
 from sottovoce.methods.build import build_learner
 from sottovoce.methods.learner import Learner
 from sottovoce.models import earlier
-from sottovoce.models.public import study_weights
+from sottovoce.models.public import CREDITS, study_weights
 from sottovoce.models.shipping import ship
 from sottovoce.privacy.statement import DEPLOYMENT, statement
 from sottovoce.server.app import Trained
@@ -37,6 +37,7 @@ def model_facts(study: Study, learner: Learner) -> dict[str, Any]:
         "trained_weights": sum(weight.numel() for weight in learner.weights(study.stages).values()),
         "objectives": study.objective_names,
         "sources": sources,
+        "credits": list(CREDITS.get(study.model.backbone, ()) if study.model.weights != "none" else ()),
     }
 
 
@@ -70,7 +71,7 @@ def result_files(
         "privacy": privacy,
         "model": model,
         "bundle": bundle and {"bytes": len(bundle), "correlation_with_torch": None},
-        "warnings": [*_missed_rounds(study, checkpoint), *earlier.inherited_warnings(study), *warnings],
+        "warnings": [*_missed_rounds(study, checkpoint), *earlier.study_warnings(study), *warnings],
     }
     return study_files(study, report, bundle)
 

@@ -19,7 +19,7 @@ from sottovoce.evaluation.exports import Prediction
 from sottovoce.evaluation.report import export_files, study_files
 from sottovoce.methods.build import build_learner, untrained_blocks
 from sottovoce.methods.learner import Learner
-from sottovoce.models.earlier import inherited_warnings
+from sottovoce.models.earlier import study_warnings
 from sottovoce.models.inputs import study_input
 from sottovoce.models.shipping import has_bundle, ship
 from sottovoce.models.voice import VoiceModel
@@ -128,12 +128,12 @@ def _announce(study: Study, cohorts: Sequence[Cohort], learner: Learner, progres
     pass_on_warnings(cohorts, progress)
     if study.sites is not None and len(cohorts) > 1:
         progress.warn("The number of sites is ignored: with several corpora, each keeps its own.")
-    for warning in inherited_warnings(study):
+    for warning in study_warnings(study):
         progress.warn(warning)
     if not has_bundle(learner.model):
         progress.warn(
             f"The {study.model.backbone} backbone cannot go to a device. This run makes a report, "
-            "but no model.sottovoce. For a bundle, choose compact, mobilenetv3 or pretrained."
+            "but no model.sottovoce. For a bundle, choose whisper-tiny, compact, mobilenetv3 or pretrained."
         )
     if blocks := untrained_blocks(study, learner):
         progress.warn(

@@ -13,6 +13,7 @@ from sottovoce.study.faults import SettingError, unknown, validated
 from sottovoce.study.schema import STUDY_VERSION, Study
 
 _PRESETS = Path(__file__).parent / "presets"
+_DEFAULT_BACKBONE = "whisper-tiny"
 _PINNED = "weights_sha256"
 _HUB_NAME = re.compile(r"(?!.*\.(sottovoce|safetensors)$)(\w[\w.-]*/)?\w[\w.-]*")
 _FLAGS: dict[str, Place] = {
@@ -87,7 +88,31 @@ def with_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
     name = str(data.pop("preset", "default")).lower()
     if name not in known:
         raise unknown(("preset",), "preset", known, name)
-    return _merged(read_document(known[name]).data, data)
+    preset = read_document(known[name]).data
+    if name == "default":
+        drop_default_backbone(preset["model"], data)
+    return _merged(preset, data)
+
+
+def drop_default_backbone(defaults: dict[str, Any], data: Mapping[str, Any]) -> None:
+    """Take it out of a model's settings, if a study names other weights or another, or trains the encoder.
+
+    Such a study has the backbone that it or its weights name, or else ``compact``, which suits training.
+    """
+    if defaults["backbone"] == _DEFAULT_BACKBONE and _brings_an_encoder(data, _DEFAULT_BACKBONE):
+        del defaults["backbone"]
+        defaults.pop("code_rank", None)
+
+
+def _brings_an_encoder(data: Mapping[str, Any], default: str) -> bool:
+    model, stages = data.get("model"), data.get("stages")
+    blocks = (
+        [s.get("train") for s in stages if isinstance(s, dict)] if isinstance(stages, list | tuple) else []
+    )
+    named = {key: str(value).lower() for key, value in model.items()} if isinstance(model, dict) else {}
+    return (named.get("weights", "public"), named.get("backbone", default)) != ("public", default) or any(
+        isinstance(train, dict) and "encoder" in train for train in blocks
+    )
 
 
 def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

@@ -72,9 +72,16 @@ class ModelSettings(Section):
     """The shape and precision of the model."""
 
     backbone: Literal[
-        "compact", "mobilenetv3", "transformer", "cnn-lstm", "ecapa-tdnn", "lstm", "pretrained"
+        "compact",
+        "whisper-tiny",
+        "mobilenetv3",
+        "transformer",
+        "cnn-lstm",
+        "ecapa-tdnn",
+        "lstm",
+        "pretrained",
     ] = "compact"
-    """The encoder."""
+    """The encoder. A study that trains it, or has ``weights: none``, gets ``compact`` unless it names one."""
     weights: str = "public"
     """``public``, ``none``, a file from ``pretrain`` or an earlier bundle, relative to the study. For the
     ``pretrained`` backbone, a Hugging Face name or a folder."""
@@ -86,6 +93,10 @@ class ModelSettings(Section):
     """The rank of the linear adapter."""
     code: Literal["narrow", "shared"] = "narrow"
     """``narrow`` has one state value a task or class; ``shared`` gives all 32 to every task."""
+    code_values: Whole = added(1, ge=1, le=4)
+    """The most values that one score has in a narrow code. They are dithered copies, to round it finely."""
+    code_rank: Whole = added(_STATE_VALUES, ge=1, le=_STATE_VALUES)
+    """The dimensions that a shared code spans. Each one more tells more of the speaker."""
     state_width: Literal["int2", "int3", "int4", "int5", "int6", "int7", "int8", "fp16"] = "int4"
     """The precision of the state's weights and values."""
     state_norm: bool = False
@@ -103,7 +114,7 @@ class ModelSettings(Section):
     dynamic_precision: bool = False
     """Scores uncertain windows at INT6."""
     trait_noise: Number = Field(default=0.0, ge=0, le=1000)
-    """Gaussian noise on the traits, which no command gives out. It is not DP."""
+    """Gaussian noise on the traits, which no command gives out. So it only earns a warning."""
 
     @model_validator(mode="after")
     def _options_fit(self) -> Self:

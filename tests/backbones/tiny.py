@@ -25,6 +25,14 @@ _WHISPER = {
     "init_std": 0.2,
 }
 
+WHISPER_TINY = {
+    "d_model": 384,
+    "encoder_ffn_dim": 1536,
+    "encoder_attention_heads": 6,
+    "encoder_layers": 2,
+    "init_std": 0.05,
+}
+
 
 def save_tiny(family, folder, *, seed=0, shard="1GB", **changes):
     """Return the model, which for Whisper and wav2vec2 has its recogniser's head."""

@@ -16,6 +16,7 @@ from sottovoce.corpora.synthetic import androids, daic
 from sottovoce.models.public import public_weights
 from sottovoce.progress import SILENT
 from sottovoce.supervision import free_port, stop
+from tests.backbones.tiny import WHISPER_TINY, save_tiny
 from tests.cli.conftest import sottovoce
 from tests.cli.test_studies import text_model  # noqa: F401
 from tests.docs.pages import PAGES, ROOT, blocks, commands
@@ -113,6 +114,22 @@ def test_the_notebook_runs(reader):
     assert (reader.folder / "first-run/report.html").exists()
 
 
+def test_the_pretraining_page_rebuilds_the_default_weights_alike_and_resumes(reader, monkeypatch):
+    save_tiny("whisper", reader.folder / "whisper", **WHISPER_TINY)
+    (reader.folder / "SOUNDS").mkdir()
+    shutil.copy(FIRST / "synthetic.flac", "SOUNDS")
+    manifest, words = reader.names["CORPUS"], commands("pretraining")[0]
+    del words[words.index("--corpus") : words.index("--corpus") + 4]  # one corpus stands for the three
+    reader.names["SPEECHOCEAN/manifest.csv"] = manifest
+    monkeypatch.setattr("sottovoce.pretraining.voices._ROUNDING_VOICES", 4)
+    reader.types(words, "--teacher", "whisper", "--crops", 256, "--steps", 8)
+    built = public_weights(str(reader.folder / words[-1]))
+    assert built.tensors.keys() == public_weights("public", "whisper-tiny").tensors.keys()
+    monkeypatch.setattr("sottovoce.pretraining.voices.Distilled.of_windows", None)  # nothing is encoded again
+    reader.types(words, "--teacher", "whisper", "--crops", 256, "--steps", 8, "--out", "again.safetensors")
+    assert public_weights(str(reader.folder / "again.safetensors")).digest == built.digest
+
+
 def test_the_pretraining_page_leads_to_weights_that_start_a_study(reader, text_model, monkeypatch):  # noqa: F811
     transformers = pytest.importorskip("transformers", reason="the pretrain extra is not installed")
     if not importlib.util.find_spec("resemblyzer"):
@@ -124,7 +141,7 @@ def test_the_pretraining_page_leads_to_weights_that_start_a_study(reader, text_m
     (reader.folder / "SOUNDS").mkdir()
     shutil.copy(FIRST / "synthetic.flac", "SOUNDS")
     reader.names["EMODB/manifest.csv"] = manifest = reader.names["CORPUS"]
-    (words,) = commands("pretraining")
+    _, words = commands("pretraining")
     reader.types(words, "--teacher", "whisper", "--sentences", 0, "--crops", 256, "--steps", 8)
     built, shipped = public_weights(str(reader.folder / words[-1])), public_weights("public")
     assert built.tensors.keys() == shipped.tensors.keys() and built.provenance["noise_clips"] == 1

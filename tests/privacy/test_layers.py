@@ -81,6 +81,7 @@ def setting(backbone="mobilenetv3", objectives=("task",), **model):
         {},
         {"objectives": ("task", "tmae", "vib")},
         {"objectives": ("tmae",)},
+        {"backbone": "whisper-tiny"},
         {"backbone": "compact", "encoder_quantization": "qat"},
         {"backbone": "cnn-lstm", "objectives": ("task", "tmae")},
     ],

@@ -1,4 +1,4 @@
-"""The default encoder: a small convolutional net over time, distilled from public models."""
+"""The smallest encoder: a convolutional net over time, distilled from public models."""
 
 from torch import Tensor, nn
 from torch.nn import functional
@@ -13,16 +13,16 @@ class Compact(Backbone):
 
     def __init__(self, columns: int) -> None:
         super().__init__()
-        self.stem = _Convolution(columns, WIDTH, 3, padding=1)
+        self.stem = Convolution(columns, WIDTH, 3, padding=1)
         self.reduce = nn.Sequential(
-            _Convolution(WIDTH, WIDTH, 4, stride=2, padding=1),
+            Convolution(WIDTH, WIDTH, 4, stride=2, padding=1),
             nn.ReLU(),
-            _Convolution(WIDTH, WIDTH, 4, stride=2, padding=1),
+            Convolution(WIDTH, WIDTH, 4, stride=2, padding=1),
         )
         self.blocks = nn.ModuleList(_block(dilation) for dilation in (1, 2, 4))
-        self.expand = _Convolution(WIDTH, _HIDDEN, 1)
-        self.project = _Convolution(_HIDDEN, WIDTH, 1)
-        self.shortcut = _Convolution(WIDTH, WIDTH, 1)  # keeps fine spectral detail within reach of the heads
+        self.expand = Convolution(WIDTH, _HIDDEN, 1)
+        self.project = Convolution(_HIDDEN, WIDTH, 1)
+        self.shortcut = Convolution(WIDTH, WIDTH, 1)  # keeps fine spectral detail within reach of the heads
         for layer in self.modules():
             if isinstance(layer, nn.Conv1d):
                 nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
@@ -37,10 +37,11 @@ class Compact(Backbone):
         return Encoded(steps.mT, steps.mean(dim=-1))
 
 
-class _Convolution(nn.Conv1d):
+class Convolution(nn.Conv1d):
     """Keeps each step's channels side by side in memory, which is a quarter quicker than torch's layout."""
 
     def forward(self, steps: Tensor) -> Tensor:
+        """Convolve (windows, channels, steps)."""
         if self.kernel_size == (1,):
             return functional.linear(steps.mT, self.weight[..., 0], self.bias).mT
         geometry = (1, *self.stride), (0, *map(int, self.padding)), (1, *self.dilation)
@@ -59,7 +60,7 @@ def _as_image(steps: Tensor) -> Tensor:
 def _block(dilation: int) -> nn.Module:
     return nn.Sequential(
         nn.ReLU(),
-        _Convolution(WIDTH, WIDTH, 3, padding=dilation, dilation=dilation),
+        Convolution(WIDTH, WIDTH, 3, padding=dilation, dilation=dilation),
         nn.ReLU(),
-        _Convolution(WIDTH, WIDTH, 1),
+        Convolution(WIDTH, WIDTH, 1),
     )

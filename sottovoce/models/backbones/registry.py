@@ -12,6 +12,7 @@ from sottovoce.models.backbones.pooled import Pooled
 from sottovoce.models.backbones.recurrent import POOL, cnn_lstm, wide_lstm
 from sottovoce.models.backbones.stems import WAVEFORM_STRIDE
 from sottovoce.models.backbones.transformer import Transformer
+from sottovoce.models.backbones.whisper import STEP_FRAMES, WhisperTiny
 
 
 class _Choice(NamedTuple):
@@ -25,6 +26,7 @@ _MEL = ("mel",)
 _FRAMES = (*_MEL, "wav2vec2", "compare16")
 _ALL = (*_FRAMES, "raw")
 _CHOICES = {
+    "whisper-tiny": _Choice(lambda _, columns: WhisperTiny(columns), _MEL, STEP_FRAMES),
     "compact": _Choice(lambda _, columns: Compact(columns), _MEL, 4),
     "mobilenetv3": _Choice(lambda *_: MobileNetV3(), _MEL),
     "transformer": _Choice(lambda _, columns: Transformer(columns), _FRAMES),

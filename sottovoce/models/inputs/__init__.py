@@ -1,19 +1,25 @@
 """What a backbone hears: log-mels, the waveform, wav2vec 2.0 states, ComParE or a pretrained encoder."""
 
+from functools import lru_cache
 from pathlib import Path
+
+import torch
 
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.audio.frontend import FrontEnd
 from sottovoce.errors import SottovoceError
-from sottovoce.models.earlier import earlier_model
+from sottovoce.models.backbones.whisper import WhisperTiny
+from sottovoce.models.earlier import earlier_model, load_encoder
 from sottovoce.models.inputs import compare16
 from sottovoce.models.inputs.base import Input
-from sottovoce.models.inputs.mel import Mel
+from sottovoce.models.inputs.mel import EncodedMel, Mel
 from sottovoce.models.inputs.networks import Description, describe
 from sottovoce.models.inputs.pretrained import Pretrained
 from sottovoce.models.inputs.projection import projection_file, read_projection
 from sottovoce.models.inputs.raw import Raw
 from sottovoce.models.inputs.wav2vec2 import Wav2Vec2, wav2vec2_columns
+from sottovoce.models.public import PublicWeights, study_weights
+from sottovoce.models.tflite.encoder import encoder_tflite
 from sottovoce.study.schema import Study
 
 __all__ = ["DEFAULT_WAV2VEC2", "Input", "input_columns", "open_input", "study_input", "with_projection"]
@@ -50,6 +56,11 @@ def input_columns(kind: str, front_end: FrontEnd, wav2vec2_model: str = DEFAULT_
 def study_input(study: Study) -> Input:
     """Return what the study's model hears, ready to use."""
     front_end = study.front_end
+    if study.model.backbone == "whisper-tiny" and study.has_frozen_encoder:
+        earlier = earlier_model(study)
+        start, *others = {member.encoder for member in earlier.members} if earlier else {study_weights(study)}
+        if not others:
+            return _encoded_mel(front_end.frames, start)
     if study.model.backbone != "pretrained":
         return open_input(front_end.input, front_end.frames, wav2vec2_model=front_end.wav2vec2_model)
     if (earlier := earlier_model(study)) and earlier.outside:
@@ -57,6 +68,18 @@ def study_input(study: Study) -> Input:
     else:
         projection = read_projection(Path(with_projection(study, FeatureCache().root / "axes").model.weights))
     return Pretrained(front_end.frames, *_network_of(study), projection)
+
+
+@lru_cache(maxsize=2)
+def _encoded_mel(front_end: FrontEnd, start: PublicWeights | bytes) -> EncodedMel:
+    """An earlier bundle's encoder is written afresh from its weights, since its own graph is never run."""
+    with torch.random.fork_rng(devices=[]):
+        encoder = WhisperTiny(front_end.mels)
+    if isinstance(start, bytes):
+        load_encoder(encoder, start)
+    else:
+        encoder.load_state_dict(start.under("model.encoder"))
+    return EncodedMel(front_end, encoder_tflite(encoder, front_end.window_frames, front_end.mels))
 
 
 def with_projection(study: Study, folder: Path) -> Study:

@@ -40,11 +40,14 @@ class Input(ABC):
 
         def fill(recording: tuple[Recording, CacheEntry]) -> None:
             with suppress(SottovoceError):
-                self.frames(recording[0].source, recording[1], cache)
+                self._fill(recording[0].source, recording[1], cache)
 
         each = [pair for s in speakers for pair in zip(s.participant.recordings, s.entries, strict=True)]
         with thread_pool(_AT_ONCE) as spread, torch.random.fork_rng(devices=[]):
             deque(progress.track(spread(fill, each), "Encoding recordings", len(each)), maxlen=0)
+
+    def _fill(self, source: Source, entry: CacheEntry, cache: FeatureCache) -> None:
+        self.frames(source, entry, cache)
 
     @abstractmethod
     def level(self, windows: np.ndarray) -> np.ndarray:

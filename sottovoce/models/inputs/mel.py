@@ -1,12 +1,17 @@
 """Log-mels: the default input, and the only one that a device computes."""
 
+import hashlib
+import threading
+
 import numpy as np
 
 from sottovoce.audio.cache import CacheEntry, FeatureCache
-from sottovoce.audio.frontend import FrontEnd
+from sottovoce.audio.frontend import Floats, FrontEnd
 from sottovoce.audio.sources import Source
-from sottovoce.audio.windows import levelled
+from sottovoce.audio.windows import cut, levelled, window_starts
+from sottovoce.models.backbones.base import WIDTH
 from sottovoce.models.inputs.base import Input
+from sottovoce.runtime.litert import LiteEncoder
 
 
 class Mel(Input):
@@ -25,3 +30,34 @@ class Mel(Input):
     def level(self, windows: np.ndarray) -> np.ndarray:
         """Set each window's floor and level from its own peak."""
         return levelled(windows, self._front_end)
+
+
+class EncodedMel(Mel):
+    """Log-mels for a frozen, costly encoder. Training, calibration and the report share one cached pass."""
+
+    is_slow = True
+
+    def __init__(self, front_end: FrontEnd, flatbuffer: bytes) -> None:
+        super().__init__(front_end)
+        self._flatbuffer, self._of_thread = flatbuffer, threading.local()
+        self._name = f"embeddings 1 {hashlib.sha256(flatbuffer).hexdigest()} {front_end.floor_db}"
+
+    def encode(self, windows: Floats) -> Floats:
+        """Return (windows, 128), as a bundle would."""
+        if not hasattr(self._of_thread, "encoder"):
+            self._of_thread.encoder = LiteEncoder(self._flatbuffer)
+        return self._of_thread.encoder(windows)
+
+    def embeddings(self, entry: CacheEntry, cache: FeatureCache) -> Floats:
+        """Return (windows, 128) for every window of a recording."""
+
+        def compute() -> Floats:
+            features = entry.load()
+            starts, width = window_starts(features.voiced, self._front_end), self._front_end.window_frames
+            each = [self.encode(self.level(cut(features.frames, start, width))) for start in starts[:, None]]
+            return np.array(each, np.float32).reshape(-1, WIDTH)
+
+        return cache.derived(entry, self._name, compute)
+
+    def _fill(self, source: Source, entry: CacheEntry, cache: FeatureCache) -> None:
+        self.embeddings(entry, cache)

@@ -7,9 +7,11 @@ from sottovoce.errors import SottovoceError
 from sottovoce.models.backbones.base import WIDTH, Backbone
 from sottovoce.models.backbones.compact import Compact
 from sottovoce.models.backbones.mobilenet import MobileNetV3
+from sottovoce.models.backbones.whisper import WhisperTiny
 from sottovoce.models.tflite.graph import Graph, Value
 from sottovoce.models.tflite.layers import lower
 from sottovoce.models.tflite.operators import arithmetic, average_pool, mean, relu, reshape
+from sottovoce.models.tflite.whisper import whisper_embedding
 
 
 def can_export(backbone: Backbone) -> bool:
@@ -28,7 +30,7 @@ def encoder_tflite(
     if not can_export(backbone):
         raise SottovoceError(
             f"The {type(backbone).__name__} backbone cannot go to a device. "
-            "Set model.backbone to compact or mobilenetv3."
+            "Set model.backbone to whisper-tiny, compact or mobilenetv3."
         )
     _refuse_non_finite(backbone)
     graph = graph_type((1, frames, columns))
@@ -59,6 +61,7 @@ def _mobilenet_steps(graph: Graph, net: MobileNetV3) -> Value:
 
 # Each follows its backbone's forward pass, as far as the map whose mean is the embedding.
 _STEPS: dict[type[Backbone], Callable[[Graph, Any], Value]] = {
+    WhisperTiny: whisper_embedding,
     Compact: _compact_steps,
     MobileNetV3: _mobilenet_steps,
 }

@@ -62,11 +62,7 @@ def _convolution(graph: Graph, layer: nn.Conv1d | nn.Conv2d, value: Value) -> Va
 
 
 def _one_group_norm(graph: Graph, layer: nn.GroupNorm, value: Value) -> Value:
-    centred = arithmetic(graph, "Sub", value, mean(graph, value, (1, 2, 3)))
-    variance = mean(graph, arithmetic(graph, "Mul", centred, centred), (1, 2, 3))
-    inverse = graph.apply(
-        "RSQRT", [arithmetic(graph, "Add", variance, graph.floats(layer.eps))], variance.shape
-    )
+    centred, inverse = operators.standardised(graph, value, (1, 2, 3), layer.eps)
     gain = arithmetic(graph, "Mul", inverse, graph.floats(_array(layer.weight)))
     return arithmetic(graph, "Add", arithmetic(graph, "Mul", centred, gain), graph.floats(_array(layer.bias)))
 

@@ -9,7 +9,7 @@ from sottovoce.models.tflite.graph import Graph, Value, options
 
 
 def arithmetic(graph: Graph, name: str, left: Value, right: Value) -> Value:
-    """Apply ``Add``, ``Sub`` or ``Mul``, with broadcasting."""
+    """Apply ``Add``, ``Sub``, ``Mul`` or ``Div``, with broadcasting."""
     shape = np.broadcast_shapes(left.shape, right.shape)
     return graph.apply(name.upper(), [left, right], shape, options(name))
 
@@ -32,6 +32,15 @@ def mean(graph: Graph, value: Value, axes: Sequence[int] = (1, 2)) -> Value:
     """Average over these axes, which stay with a size of 1."""
     shape = [1 if axis in axes else size for axis, size in enumerate(value.shape)]
     return graph.apply("MEAN", [value, graph.integers(axes)], shape, options("Reducer", keepDims=True))
+
+
+def standardised(graph: Graph, value: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value]:
+    """Return the value less its mean over these axes, and one over its deviation."""
+    centred = arithmetic(graph, "Sub", value, mean(graph, value, axes))
+    variance = mean(graph, arithmetic(graph, "Mul", centred, centred), axes)
+    return centred, graph.apply(
+        "RSQRT", [arithmetic(graph, "Add", variance, graph.floats(epsilon))], variance.shape
+    )
 
 
 def average_pool(graph: Graph, sequence: Value, span: int) -> Value:

@@ -41,7 +41,8 @@ def load_tflite(backbone: Backbone, flatbuffer: bytes) -> None:
         grid = stored(slot, "i1").transpose((0, 3, 1, 2) if layer.groups == 1 else (3, 0, 1, 2))
         _fill(layer.weight, grid * graph.Tensors(slot).Quantization().ScaleAsNumpy()[:, None, None, None])
         _fill(layer.bias, stored(operators[place].Inputs(2), "<f4"))
-    for layer, place in zip(layers(nn.GroupNorm), places(_OPERATORS.RSQRT), strict=True):
+    norms = layers(nn.GroupNorm)  # any other kind has no weights of its own
+    for layer, place in zip(norms, places(_OPERATORS.RSQRT), strict=bool(norms)):
         for name, later in _AFTER_RSQRT.items():
             _fill(getattr(layer, name), stored(operators[place + later].Inputs(1), "<f4"))
 
