@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from statistics import median_low
 
 import numpy as np
 from safetensors import SafetensorError
@@ -104,7 +105,7 @@ def agitated(take: Take, takes: Sequence[Take], model: Bundle) -> str | None:
     score needs those to bear it out. A model trained on synthetic voices has no true zero for a
     person, so it only compares the takes.
     """
-    over_the_rest = take.agitation - np.median([one.agitation for one in takes])
+    over_the_rest = take.agitation - median_low(one.agitation for one in takes)
     borne_out = over_the_rest > _ODD_ONE_OUT or np.median([one.effort for one in takes]) > _SHOUT_LIMIT
     shouted = take.agitation > CALM_LIMIT and take.effort > _SHOUT_LIMIT and borne_out
     if over_the_rest <= CALM_LIMIT and (model.about.get("synthetic") or not shouted):
