@@ -20,14 +20,14 @@ import numpy as np
 import scenes
 from scenes import ANGRY, CALM, HAPPY, Room, clips_of, samples_of, talking
 
-from sottovoce.audio.frontend import Floats
+from sottovoce.audio.frontend import Floats, FrontEnd
 from sottovoce.audio.vad import voiced_chunks
 from sottovoce.corpora.cohort import Participant
 from sottovoce.edge.choice import Fitted, load_model
 from sottovoce.edge.inference import TICK_SECONDS, Inference, Speech, enough_speech
 from sottovoce.edge.monitor import Monitor, Review, Rules
 from sottovoce.edge.onboarding import RECORDINGS, profile_of, take_of
-from sottovoce.edge.speaker import speaker_model
+from sottovoce.edge.speaker import Stretch, speaker_model
 from sottovoce.edge.wearer import Drift, Wearer
 from sottovoce.errors import UnusableAudioError
 from sottovoce.runtime.bundle import Bundle
@@ -75,6 +75,13 @@ class Pooled(Speech):
     """Speech that is scored once for each choice of its stretches."""
 
     results: dict[tuple[bool, ...], Inference | None] = field(default_factory=dict)
+    laughs: dict[int, bool] = field(default_factory=dict)
+
+    def laughter(self, stretch: Stretch, front_end: FrontEnd) -> bool:
+        """Return what ``Speech`` does."""
+        if stretch.first not in self.laughs:
+            self.laughs[stretch.first] = super().laughter(stretch, front_end)
+        return self.laughs[stretch.first]
 
     def scored(self, scorer: Scorer, own: tuple[bool, ...], earlier: Floats | None) -> Inference | None:
         """Return what ``Speech`` does. The default model has no fusion, so earlier ticks do not matter."""
@@ -83,7 +90,7 @@ class Pooled(Speech):
         return self.results[own]
 
 
-Pools = dict[str, list[Pooled | None]]
+Pools = dict[str, list[Speech | None]]
 
 
 def split(person: Participant) -> tuple[list[Path], list[Path]]:
@@ -127,10 +134,10 @@ def pools_of(person: Participant, others: Sequence[Participant], sounds: Path, m
     return {name: [heard(tick, model) for tick in pool] for name, pool in ticks.items()}
 
 
-def heard(tick: Floats, model: Bundle) -> Pooled | None:
+def heard(tick: Floats, model: Bundle) -> Speech | None:
     """Do the part of a tick that does not depend on earlier ones."""
     chunks = voiced_chunks(tick)
-    return Pooled.of(tick, chunks, model.scorer.front_end, speaker_model()) if enough_speech(chunks) else None
+    return Speech.of(tick, chunks, model.scorer.front_end, speaker_model()) if enough_speech(chunks) else None
 
 
 def onboarded(person: Participant, model: Bundle) -> dict[str, Fitted]:
@@ -189,7 +196,10 @@ def trials_of(people: list[Participant], model: Bundle, sounds: Path, work: Path
         kept = work / "-".join([speaker_model().digest[:8], *(one.id for one in (person, *others))])
         if not kept.exists():
             joblib.dump(pools_of(person, others, sounds, model), kept)
-        pools[person.id] = joblib.load(kept)
+        pools[person.id] = {
+            name: [one and Pooled(one.frames, one.chunks, one.stretches) for one in pool]
+            for name, pool in joblib.load(kept).items()
+        }
     return [
         (
             onboarded(person, model),

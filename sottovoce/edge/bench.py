@@ -82,8 +82,8 @@ def _scored(model: Bundle, samples: Floats, chunks: NDArray[np.bool_]) -> bool:
     if not model.wearer_check:
         return infer(model.scorer, samples, chunks) is not None
     speech = Speech.of(samples, chunks, model.scorer.front_end, speaker_model())
-    if speech.stretches:
-        Recogniser(speaker_model(), speech.stretches[0].voice[None]).wearers(0, speech.stretches)
+    if talk := [one for one in speech.stretches if not speech.laughter(one, model.scorer.front_end)]:
+        Recogniser(speaker_model(), talk[0].voice[None]).wearers(0, talk)
     return speech.scored(model.scorer, (True,) * len(speech.stretches), None) is not None
 
 

@@ -28,6 +28,8 @@ TASK = "agitation"
 _LEAST_SPEECH_SECONDS = 0.9
 _MOST_WINDOWS = 3  # in a tick under the wearer check
 _QUIET_SHARE = 0.1
+_CALL_SECONDS, _CALL_DB = (0.14, 0.32), 40
+_REPEATED = 0.45  # a rise in autocorrelation; 99% of EmoDB's speech stays under 0.4
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +56,17 @@ class Speech:
     ) -> "Speech":
         """Describe the stretches that the VAD passed."""
         return cls(_log_mel(samples, front_end), chunks, model.stretches(samples, chunks))
+
+    def laughter(self, stretch: Stretch, front_end: FrontEnd) -> bool:
+        """Say whether a stretch repeats one sound three to seven times a second, which talk does not."""
+        frames = self.frames[stretch.first // front_end.hop_samples : stretch.end // front_end.hop_samples]
+        shortest, longest = (round(seconds / front_end.hop_seconds) for seconds in _CALL_SECONDS)
+        if len(frames) < 2 * longest:
+            return False
+        frames = np.maximum(frames, frames.max() - _CALL_DB)
+        frames -= frames.mean(axis=0)
+        sums = np.array([np.vdot(frames[lag:], frames[: len(frames) - lag]) for lag in range(longest + 1)])
+        return bool((sums - np.minimum.accumulate(sums))[shortest:].max() > _REPEATED * sums[0])
 
     def scored(self, scorer: Scorer, own: tuple[bool, ...], earlier: Floats | None) -> Inference | None:
         """Score a window on each of the wearer's stretches; ``None`` if they come to too little.

@@ -3,6 +3,7 @@
 import bisect
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import compress
 
 from sottovoce.audio.frontend import Floats, without_dc
 from sottovoce.audio.vad import voiced_chunks
@@ -158,8 +159,10 @@ class Monitor:
         if heard is None or self.fitted is None:
             return None
         if isinstance(heard, Speech):
-            own = self._recogniser.wearers(time, heard.stretches) if self._recogniser else ()
-            return heard.scored(self.fitted.model.scorer, own, self._earlier)
+            scorer = self.fitted.model.scorer
+            talk = [one for one in heard.stretches if not heard.laughter(one, scorer.front_end)]
+            own = list(compress(talk, self._recogniser.wearers(time, talk) if self._recogniser else ()))
+            return heard.scored(scorer, tuple(one in own for one in heard.stretches), self._earlier)
         wearer = self.fitted.wearer
         self.drift.add(wearer, heard)  # before the check, which would hide a wearer who has drifted
         return heard if not self._rules.wearer_check or wearer.sounds_like(heard) else None

@@ -33,7 +33,7 @@ class Recogniser:
         self._profile = onboarded
         self._voices = np.zeros((_MEMORY_STRETCHES, onboarded.shape[1]), np.float32)
         self._times = np.full(_MEMORY_STRETCHES, -np.inf)
-        self._seconds = np.zeros(_MEMORY_STRETCHES, np.float32)
+        self._seconds, self._periodicities = np.zeros((2, _MEMORY_STRETCHES), np.float32)
         self._doubtful, self._in_turn = np.zeros((2, _MEMORY_STRETCHES), bool)
         self._count, self._last_sure, self._unsure_seconds = 0, -np.inf, 0.0
 
@@ -44,13 +44,13 @@ class Recogniser:
 
     def wearers(self, time: float, stretches: Sequence[Stretch]) -> tuple[bool, ...]:
         """Say of each of a tick's stretches whether it is the wearer's. A whisper has no voice to tell by."""
-        return tuple(stretch.periodicity >= _VOICED and self._judged(time, stretch) for stretch in stretches)
+        return tuple(self._judged(time, stretch) and stretch.periodicity >= _VOICED for stretch in stretches)
 
     def _judged(self, time: float, stretch: Stretch) -> bool:
         limits, place = self._model.limits, self._count % _MEMORY_STRETCHES
         self._voices[place], self._times[place] = stretch.voice, time
         self._seconds[place], self._doubtful[place], self._in_turn[place] = stretch.seconds, False, False
-        self._count += 1
+        self._periodicities[place], self._count = stretch.periodicity, self._count + 1
         ages = (time - self._times).astype(np.float32)
         seconds = self._seconds * (ages < _MEMORY_SECONDS)
         weights, voice = seconds * np.exp(ages / -_POOL_SECONDS), stretch.voice
@@ -58,6 +58,8 @@ class Recogniser:
             alike = self._voices @ voice > least
             alike[place] = True
             voice = unit((weights * alike) @ self._voices)
+        if weights @ (alike * (self._periodicities - _VOICED)) < 0:  # a whisper that seems voiced by chance
+            return False
         common = self._model.commonness(voice)
         # Only the onboarding can make a voice sure, so following cannot lead step by step to someone else.
         if (self._onboarded @ voice).max() - common > limits.sure and weights @ alike >= _SURE_SECONDS:

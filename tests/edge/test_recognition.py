@@ -10,7 +10,7 @@ import pytest
 
 from sottovoce.audio.decode import decode
 from sottovoce.audio.vad import voiced_chunks
-from sottovoce.edge import recognition
+from sottovoce.edge import monitor, recognition
 from sottovoce.edge.folder import Folder
 from sottovoce.edge.history import History
 from sottovoce.edge.inference import Speech
@@ -151,6 +151,14 @@ def test_a_whisper_is_not_scored(state, models, monkeypatch):
     assert Device(state, models["first"]).hears([*calm(3), whisper])[-1].wearer is False
     monkeypatch.setattr(recognition, "_VOICED", 0)
     assert Device(state, models["first"]).hears([*calm(3), whisper])[-1].wearer
+
+
+def test_a_sound_repeated_as_in_laughter_is_not_scored(state, models, monkeypatch):
+    peak = np.abs(voice(4)).argmax()
+    laugh = np.tile(np.r_[voice(4)[peak - 1000 : peak + 1000] * np.hanning(2000), np.zeros(1200)], 25).astype("f")
+    monkeypatch.setattr(monitor, "voiced_chunks", lambda *_: np.ones(157, bool))
+    monkeypatch.setattr(Recogniser, "wearers", lambda self, time, stretches: (True,) * len(stretches))
+    assert [tick.wearer for tick in Device(state, models["first"]).hears([voice(4), laugh])] == [True, False]
 
 
 def test_hours_without_the_wearer_ask_for_onboarding_until_they_are_heard(state, models, monkeypatch):
