@@ -40,7 +40,9 @@ def main() -> None:
     options = parser.parse_args()
     model, emodb = load_model(options.model), audio_files(options.emodb)
     actors = [person for fold in folds_of(options.cremad)[2:] for person in fold]
-    german = [[path for path in emodb if path.name[:2] == name] for name in sorted({p.name[:2] for p in emodb})]
+    german = [
+        [path for path in emodb if path.name[:2] == name] for name in sorted({p.name[:2] for p in emodb})
+    ]
     files = {
         "CREMA-D, neutral": [clips_of(person, CALM) for person in actors],
         "CREMA-D, angry": [clips_of(person, ANGRY) for person in actors],

@@ -77,7 +77,9 @@ def test_a_bad_recording_is_named_and_changes_nothing(state, onboard, recordings
         ([0.5, 2.6, 0.6], 150, [False, True, False]),
     ],
 )
-def test_a_high_score_is_refused_only_if_the_pitch_or_the_other_takes_bear_it_out(models, scores, pitch, refused):
+def test_a_high_score_is_refused_only_if_the_pitch_or_the_other_takes_bear_it_out(
+    models, scores, pitch, refused
+):
     takes, model = [Take({}, score, pitch, 20) for score in scores], load_bundle(models["first"])
     assert [bool(agitated(take, takes, model)) for take in takes] == refused
 

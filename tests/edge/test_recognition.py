@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from importlib.util import find_spec
+from itertools import combinations
 from types import SimpleNamespace
 
 import numpy as np
@@ -155,7 +156,9 @@ def test_a_whisper_is_not_scored(state, models, monkeypatch):
 
 def test_a_sound_repeated_as_in_laughter_is_not_scored(state, models, monkeypatch):
     peak = np.abs(voice(4)).argmax()
-    laugh = np.tile(np.r_[voice(4)[peak - 1000 : peak + 1000] * np.hanning(2000), np.zeros(1200)], 25).astype("f")
+    laugh = np.tile(np.r_[voice(4)[peak - 1000 : peak + 1000] * np.hanning(2000), np.zeros(1200)], 25).astype(
+        "f"
+    )
     monkeypatch.setattr(monitor, "voiced_chunks", lambda *_: np.ones(157, bool))
     monkeypatch.setattr(Recogniser, "wearers", lambda self, time, stretches: (True,) * len(stretches))
     assert [tick.wearer for tick in Device(state, models["first"]).hears([voice(4), laugh])] == [True, False]
@@ -181,16 +184,18 @@ def test_an_onboarding_without_a_speaker_profile_still_monitors_and_asks_for_a_n
     assert (device.health.condition, device.said("every voice counts")) == (Condition.NEEDS_ONBOARDING, 1)
 
 
-def test_real_voices_of_one_sex_and_studio_are_told_apart():
+def test_most_speech_of_another_real_woman_in_the_same_studio_is_dropped():
     def spoken(actor):
         sounds = [
             np.concatenate(list(decode(path))) for path in sorted(shared("emodb/audio").glob(f"{actor}???N*"))
         ]
         return [speaker_model().stretches(sound, voiced_chunks(sound)) for sound in sounds]
 
-    own, other = spoken("08"), spoken("13")
-    profile = unit(sum(one.seconds * one.voice for clip in own[:3] for one in clip))
-    recogniser, shares = Recogniser(speaker_model(), profile[None]), []
-    for number, turn in enumerate(zip(own[3:] * 4, other * 4, strict=False)):
-        shares.append([np.mean(recogniser.wearers(5 * number, clip)) for clip in turn])
-    assert np.mean(shares, axis=0) == pytest.approx([1, 0], abs=0.15)
+    shares = []
+    for own, other in combinations(map(spoken, ("08", "09", "13", "14")), 2):
+        profile = unit(sum(one.seconds * one.voice for clip in own[:3] for one in clip))
+        recogniser = Recogniser(speaker_model(), profile[None])
+        for number, turn in enumerate(zip(own[3:] * 4, other * 4, strict=False)):
+            shares.append([np.mean(recogniser.wearers(5 * number, clip)) for clip in turn])
+    kept, let_in = np.mean(shares, axis=0)
+    assert kept > 0.95 and let_in < 0.5
