@@ -23,6 +23,7 @@ from sottovoce.study.section import Section, Whole
 COMPARISON_VERSION = 1
 _PRESETS = Path(__file__).parent / "presets"
 _MOST_VARIANTS = 200
+_MAY_BRING_AN_ENCODER = {"weights", "stages", "train", "encoder"}
 _REPLACED_WHOLE = ("objectives", "train")  # as in a study file; a dotted key changes one entry
 
 _Change = tuple[str, Any, Place]  # a dotted key, its value, and where it was written
@@ -265,10 +266,9 @@ def _changed(study: Study, changes: list[_Change], resolve: Callable[[Study], St
             raise SettingError(
                 place, f"the study has no setting {key}. See its study.yaml for the keys."
             ) from None
-    if isinstance(data["model"], dict) and not any(key.endswith("backbone") for key, _, _ in changes):
-        brought = any("weights" in key or "train" in key or key == "stages" for key, _, _ in changes)
-        if brought and "backbone" in data["model"]:
-            drop_default_backbone(data["model"], data)
+    changed = {key.rpartition(".")[2] for key, _, _ in changes}
+    if isinstance(data["model"], dict) and "backbone" not in changed and changed & _MAY_BRING_AN_ENCODER:
+        drop_default_backbone(data["model"], data)
     try:
         return resolve(validated(Study, data | {"holdout": 0}))  # the folds say who is held out
     except SettingError as error:  # blame the last change that shares the most of the setting's path

@@ -90,7 +90,7 @@ def with_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
         raise unknown(("preset",), "preset", known, name)
     preset = read_document(known[name]).data
     if name == "default":
-        drop_default_backbone(preset["model"], data)
+        drop_default_backbone(preset.get("model", {}), data)
     return _merged(preset, data)
 
 
@@ -99,7 +99,7 @@ def drop_default_backbone(defaults: dict[str, Any], data: Mapping[str, Any]) -> 
 
     Such a study has the backbone that it or its weights name, or else ``compact``, which suits training.
     """
-    if defaults["backbone"] == _DEFAULT_BACKBONE and _brings_an_encoder(data, _DEFAULT_BACKBONE):
+    if defaults.get("backbone") == _DEFAULT_BACKBONE and _brings_an_encoder(data, _DEFAULT_BACKBONE):
         del defaults["backbone"]
         defaults.pop("code_rank", None)
 

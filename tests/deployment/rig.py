@@ -83,6 +83,7 @@ class Rig(LocalDeployment):
         """It has no calibration unless that is asked for, so a site's charges are its rounds."""
         path = self.root / f"{name}.yaml"
         settings["privacy"] = {"calibration": 0} | settings.get("privacy", {})
+        settings.setdefault("model", {"backbone": "compact"})  # which starts sooner
         path.write_text(yaml.safe_dump({"name": name, "stages": [stage | {"rounds": rounds}], **settings}))
         return path
 

@@ -68,11 +68,11 @@ def call(rig, path, key=None, **request):
 
 
 def test_without_noise_a_deployment_gives_the_simulations_weights(rig):
-    study = rig.write_study("same", stage={"windows_per_person": 8}, **NOISELESS)  # every default objective
+    study = rig.write_study("same", stage={"windows_per_person": 8}, model={}, **NOISELESS)  # all the defaults
     hash_ = rig.begin(study)
     assert rig.finished(hash_) == rig.charged(hash_) == ALL
     assert largest_gap(rig.deployed(hash_), rig.simulated(study)) < 1e-5
-    shorter = rig.write_study("shorter", 2, {"windows_per_person": 8}, **NOISELESS)
+    shorter = rig.write_study("shorter", 2, {"windows_per_person": 8}, model={}, **NOISELESS)
     assert largest_gap(rig.deployed(hash_), rig.simulated(shorter)) > 1e-3
     privacy = load_bundle(rig.result(hash_, "model.sottovoce")).privacy
     assert not privacy["guarantee"] and privacy["epsilon"] is None and "no DP guarantee" in privacy["summary"]
@@ -201,6 +201,7 @@ def test_a_partition_costs_time_and_nothing_else(rig, seconds):
     assert done == 1 and rig.finished(hash_) == rig.charged(hash_) == ALL
 
 
+@pytest.mark.soak
 def test_a_slow_site_is_left_behind_and_does_not_pay_for_rounds_that_have_closed(rig):
     study = rig.write_study("slow")
     with rig.fault("south", "hold", 2) as reached:
@@ -248,6 +249,7 @@ def test_a_site_that_runs_out_of_budget_or_withdraws_approval_stops_paying_at_on
         rig.set_policy("west", lifetime_epsilon=float("inf"))
 
 
+@pytest.mark.soak
 def test_with_too_few_approvals_no_model_is_made_until_the_quorum_is_lowered(rig):
     study = rig.write_study("unwanted", 1)
     with pytest.raises(

@@ -81,7 +81,7 @@ def reader(tmp_path, monkeypatch, small_manifest):
 
 
 def test_no_page_with_commands_is_left_out():
-    together = {"tutorial", "pretraining", "deploy-server", "deploy-site", "hub", "devices"}
+    together = {"tutorial", "pretraining", "deploy-server", "deploy-site", "hub", "devices", "pi"}
     assert {page for page in PAGES if commands(page)} <= {*ALONE, *together}
 
 

@@ -129,9 +129,8 @@ def stored(folder, settings, tasks=None, **facts):
     for weight in (weight for model in models for weight in model.parameters()):
         weight.add_(0.02 * torch.randn(weight.shape, generator=generator))
     path = folder / "model.sottovoce"
-    path.write_bytes(
-        exported(models, study, **{"privacy": {}, "about": {"model": settings.get("model", {})}} | facts)
-    )
+    about = {"model": {"backbone": study.model.backbone}} | facts.pop("about", {})
+    path.write_bytes(exported(models, study, **{"privacy": {}, "about": about} | facts))
     return path
 
 
@@ -151,7 +150,7 @@ def assert_same_weights(path, again):
 
 
 def test_a_released_bundle_is_taken_whole():
-    assert_same_weights(RELEASED, continued(RELEASED))
+    assert_same_weights(RELEASED, continued(RELEASED, model={"code_values": 1}))
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,7 @@ def test_the_study_equals_the_flower_and_opacus_scripts():
         pytest.skip(str(error))
 
 
+@pytest.mark.soak
 def test_growth_is_measured_on_the_real_command():
     measured = study.measure_growth(people=7, rounds=1)
     assert (

@@ -85,7 +85,7 @@ def test_it_reads_the_same_however_it_was_saved(load, change, encoding):
         ("model:\n  backbone: lstm", "line 2: .*"),
         (
             "model:\n  backbone: mobilenetv3",
-            "line 2: only the compact backbone has public weights. Set model.weights",
+            "line 2: only whisper-tiny and compact have public weights. Set model.weights",
         ),
         ("front_end:\n  mels: 80", "line 1: the public weights were trained on another front end"),
         ("model:\n  weights: gone.safetensors", "line 2: .*gone.safetensors does not exist"),

@@ -38,7 +38,9 @@ def test_a_study_declares_its_tasks_and_a_resolved_one_keeps_them(load):
 def test_each_output_has_its_own_value_of_the_narrow_code_and_a_site_trains_only_its_own(load):
     study = load(STUDY)
     learner = build_learner(study, ["vhi", "emotion"])
-    assert learner.model.state.live.nonzero().flatten().tolist() == [1, 2, 3, 4]
+    assert learner.model.state.live.nonzero().flatten().tolist() == [
+        5 * copy + place for copy in range(4) for place in (1, 2, 3, 4)
+    ]
     trained = " ".join(learner.scales(study.stages[-1], ["emotion"]))
     assert "rows.emotion" in trained and "vhi" not in trained
 
