@@ -49,21 +49,29 @@ def main(manifest: str, column: str, gate: str = "speech", *epsilons: str) -> No
 
             def auc(outputs: Outputs, split=split, cases=cases) -> float:
                 scores = outputs.scores.get(TASK)  # a site whose labels are all alike has no model
-                return 0.5 if scores is None else roc_auc_score(cases.truth, cases.pooled(scores[split.unseen]))
+                return (
+                    0.5 if scores is None else roc_auc_score(cases.truth, cases.pooled(scores[split.unseen]))
+                )
 
             own = [split.known[metadata.site[split.known] == name] for name in by_site]
-            found["Alone, no DP"].append(np.mean([auc(linear_heads(metadata, embeddings, r, [TASK])) for r in own]))
+            found["Alone, no DP"].append(
+                np.mean([auc(linear_heads(metadata, embeddings, r, [TASK])) for r in own])
+            )
             found["Pooled, no DP"].append(auc(linear_heads(metadata, embeddings, split.known, [TASK])))
             fold = frozenset((s.participant.id, r.source) for s in unseen for r in s.participant.recordings)
             for epsilon in epsilons or ["3"]:
                 for aggregation in ("secure", "local"):
-                    run = for_sites(study.with_privacy(epsilon=float(epsilon), aggregation=aggregation), SITES)
+                    run = for_sites(
+                        study.with_privacy(epsilon=float(epsilon), aggregation=aggregation), SITES
+                    )
                     trained, _ = train(run, training_sites(run, sites, fold), cache, SILENT)
                     outputs = dataset.outputs(device_scorer(run, trained.speech), dataset.everyone)
                     found[f"Federated, {aggregation}, epsilon {epsilon}"].append(auc(outputs))
     for name, aucs in found.items():
         gains = np.subtract(aucs, found["Alone, no DP"])
-        print(f"{name:32} AUC {np.mean(aucs):.3f}  gain {gains.mean():+.3f} +- {gains.std(ddof=1) / FOLDS**0.5:.3f}")
+        print(
+            f"{name:32} AUC {np.mean(aucs):.3f}  gain {gains.mean():+.3f} +- {gains.std(ddof=1) / FOLDS**0.5:.3f}"
+        )
 
 
 if __name__ == "__main__":

@@ -31,10 +31,10 @@ class _Reference:
 
 
 _REFERENCES = {
-    "recording": _Reference("acted anger", 0.91, 1.1),
-    "person": _Reference("acted low mood", 0.97, 3.7),
+    "recording": _Reference("acted anger", 0.92, 2.0),
+    "person": _Reference("acted low mood", 0.97, 2.6),
 }
-_PUBLIC_AGITATION = 0.82  # the AUC that the shipped head starts from
+_PUBLIC_AGITATION = 0.88  # the AUC that the shipped head starts from
 
 
 def learning_curve(study: Study, task: Task, people: int, noise: float) -> dict[str, Any]:

@@ -68,7 +68,9 @@ def call(rig, path, key=None, **request):
 
 
 def test_without_noise_a_deployment_gives_the_simulations_weights(rig):
-    study = rig.write_study("same", stage={"windows_per_person": 8}, model={}, **NOISELESS)  # all the defaults
+    study = rig.write_study(
+        "same", stage={"windows_per_person": 8}, model={}, **NOISELESS
+    )  # all the defaults
     hash_ = rig.begin(study)
     assert rig.finished(hash_) == rig.charged(hash_) == ALL
     assert largest_gap(rig.deployed(hash_), rig.simulated(study)) < 1e-5

@@ -160,6 +160,18 @@ def test_training_hears_what_the_bundle_does_and_encodes_it_once(scorer, speaker
     np.testing.assert_array_equal(pool.embeddings(), expected)
 
 
+def test_a_full_disk_costs_nobody_their_embeddings(small_cohort, tmp_path, monkeypatch):
+    def full(*_, **__):
+        raise OSError(28, "No space left on device")
+
+    cache, heard = FeatureCache(tmp_path), study_input(study_of())
+    (entry,) = cache.fill([small_cohort.recordings[0].source], FRONT_END)
+    with monkeypatch.context() as patch:
+        patch.setattr("sottovoce.audio.cache.atomic_writer", full)
+        unkept = heard.embeddings(entry, cache)
+    assert len(unkept) and np.array_equal(unkept, heard.embeddings(entry, cache))
+
+
 def test_tmae_on_a_fixed_mask_is_tmae(speaker):
     learner = build_learner(study := study_of(stages=[{"objectives": {"tmae": 1}}]), TASKS)
     pool = speech_windows(speaker, learner, study_input(study), FRONT_END, FeatureCache())

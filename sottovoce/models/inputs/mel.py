@@ -9,6 +9,7 @@ from sottovoce.audio.cache import CacheEntry, FeatureCache
 from sottovoce.audio.frontend import Floats, FrontEnd
 from sottovoce.audio.sources import Source
 from sottovoce.audio.windows import cut, levelled, window_starts
+from sottovoce.errors import SottovoceError
 from sottovoce.models.backbones.base import WIDTH
 from sottovoce.models.inputs.base import Input
 from sottovoce.runtime.litert import LiteEncoder
@@ -57,7 +58,10 @@ class EncodedMel(Mel):
             each = [self.encode(self.level(cut(features.frames, start, width))) for start in starts[:, None]]
             return np.array(each, np.float32).reshape(-1, WIDTH)
 
-        return cache.derived(entry, self._name, compute)
+        try:
+            return cache.derived(entry, self._name, compute)
+        except SottovoceError:  # a full disk: one person's data must never cost another their part
+            return compute()
 
     def _fill(self, source: Source, entry: CacheEntry, cache: FeatureCache) -> None:
         self.embeddings(entry, cache)
