@@ -1,7 +1,8 @@
 """What a site gains by joining: python benchmarks/joining.py MANIFEST COLUMN [GATE [EPSILON...]]
 
 COLUMN holds 0 or 1, one label a person. Seven sites train on four fifths of the people, and the rest are
-scored, for each of five folds in two partitions. Alone and pooled are logistic regressions on the same encoder.
+scored, for each of five folds in two partitions. Alone and pooled are logistic regressions on the same
+encoder.
 """
 
 import sys
@@ -69,9 +70,8 @@ def main(manifest: str, column: str, gate: str = "speech", *epsilons: str) -> No
                     found[f"Federated, {aggregation}, epsilon {epsilon}"].append(auc(outputs))
     for name, aucs in found.items():
         gains = np.subtract(aucs, found["Alone, no DP"])
-        print(
-            f"{name:32} AUC {np.mean(aucs):.3f}  gain {gains.mean():+.3f} +- {gains.std(ddof=1) / FOLDS**0.5:.3f}"
-        )
+        error = gains.std(ddof=1) / FOLDS**0.5  # every partition holds the same people
+        print(f"{name:32} AUC {np.mean(aucs):.3f}  gain {gains.mean():+.3f} +- {error:.3f}")
 
 
 if __name__ == "__main__":
