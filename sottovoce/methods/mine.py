@@ -105,7 +105,7 @@ class Mine(Objective):
         return np.arange(len(likeness)) == likeness.argmax()
 
     def _estimate(self, person: Person, *, frozen: bool) -> Tensor:
-        states = person.model.state(person.steps)
+        states = person.model.state(person.model.centre(person.steps))
         sizes = [len(attribute.classes) for attribute in self._attributes]
         marks = (person.facts[: len(states)] > 0).split([len(self._bank), *sizes], dim=-1)
         first, *declared = (

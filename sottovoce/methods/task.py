@@ -76,7 +76,7 @@ def _along_spread(person: Person) -> Tensor:
     The directions in which one voice varies are those in which states differ. Weighting them up raises the
     signal in a clipped gradient, and needs no statistic of anyone else.
     """
-    mean = (windows := person.embedding.detach()).mean(dim=0)
+    mean = (windows := person.model.centre(person.embedding).detach()).mean(dim=0)
     return unit_vectors(((windows - mean) @ mean) @ (windows - mean), shortest=1e-3) * mean.norm()
 
 

@@ -79,6 +79,8 @@ def _state_arrays(model: VoiceModel) -> dict[str, np.ndarray]:
     else:
         levels, scale = weight_levels(weight, bits)
         stored = levels.to(torch.int8).numpy()
+    run = torch.from_numpy(stored).float() * scale.reshape(-1, 1)
+    bias = bias - run @ model.centre.mean  # so that a device needs no centre
     return {
         "state.weight": pack_nibbles(stored) if bits <= 4 else stored,
         "state.scale": scale.flatten().numpy(),

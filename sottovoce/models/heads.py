@@ -42,6 +42,18 @@ class Adapter(nn.Module):
         return embedding + embedding @ self.down.T @ self.up.T
 
 
+class Centre(nn.Module):
+    """What is taken from an embedding before the state head. It is zero unless a stage trains it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.mean = nn.Parameter(torch.zeros(WIDTH))
+
+    def forward(self, embedding: Tensor) -> Tensor:
+        """Centre embeddings."""
+        return embedding - self.mean
+
+
 class TraitHead(nn.Linear):
     """64 FP16 values that are meant to hold who is speaking."""
 

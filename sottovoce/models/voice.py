@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from sottovoce.models.backbones.base import Backbone, Encoded
 from sottovoce.models.fusion import Fusion
-from sottovoce.models.heads import Adapter, StateHead, TaskHead, TraitHead
+from sottovoce.models.heads import Adapter, Centre, StateHead, TaskHead, TraitHead
 from sottovoce.models.quantize import rounded_state
 from sottovoce.runtime.codes import STATE_VALUES
 from sottovoce.runtime.heads import slots_by_task
 from sottovoce.study.schema import ModelSettings
 from sottovoce.tasks import DataSpec, Task
 
-MODEL_BLOCKS = ("encoder", "adapter", "trait", "state", "fusion", "heads")
+MODEL_BLOCKS = ("encoder", "adapter", "centre", "trait", "state", "fusion", "heads")
 
 
 class Unchanged(Backbone):
@@ -50,6 +50,7 @@ class VoiceModel(nn.Module):
         slots = slots_by_task(range(copies * outputs), declared)
         self.encoder = encoder
         self.adapter = Adapter(settings.adapter_rank)
+        self.centre = Centre()
         self.trait = TraitHead()
         self.state = StateHead(settings, {task: slots[task] for task in tasks})
         self.fusion = Fusion() if settings.fusion else None
@@ -57,7 +58,7 @@ class VoiceModel(nn.Module):
 
     def state_of(self, adapted: Tensor, follows: Tensor) -> Tensor:
         """Return the unrounded state of some windows, fused over time if the model does that."""
-        state = self.state(adapted)
+        state = self.state(self.centre(adapted))
         return self.fusion(state, follows, self.state.live) if self.fusion else state
 
     def code_of(self, state: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from sottovoce.errors import SottovoceError
 from sottovoce.study.document import Place, read_document
 from sottovoce.study.faults import SettingError, unknown, validated
 from sottovoce.study.schema import STUDY_VERSION, Study
+from sottovoce.tasks import BUILT_IN
 
 _PRESETS = Path(__file__).parent / "presets"
 _DEFAULT_BACKBONE = "whisper-tiny"
@@ -85,13 +86,22 @@ def with_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
         return data
     if not str(data.get("name", "")).isprintable():
         raise SettingError(("name",), "name must be one line of plain text.")
-    name = str(data.pop("preset", "default")).lower()
+    name = str(data.pop("preset", _usual_preset(data))).lower()
     if name not in known:
         raise unknown(("preset",), "preset", known, name)
     preset = read_document(known[name]).data
-    if name == "default":
+    if name in ("default", "vowels"):
         drop_default_backbone(preset.get("model", {}), data)
     return _merged(preset, data)
+
+
+def _usual_preset(data: Mapping[str, Any]) -> str:
+    """Moving the centre would shift any head that the study starts from, so it is only for new heads."""
+    front_end, model, tasks = (data.get(key) for key in ("front_end", "model", "tasks"))
+    vowels = isinstance(front_end, dict) and str(front_end.get("gate")).lower() == "voice"
+    from_bundle = isinstance(model, dict) and str(model.get("weights")).endswith(".sottovoce")
+    new_heads = isinstance(tasks, dict) and tasks and not tasks.keys() & BUILT_IN.keys() and not from_bundle
+    return "vowels" if vowels and new_heads and "stages" not in data else "default"
 
 
 def drop_default_backbone(defaults: dict[str, Any], data: Mapping[str, Any]) -> None:

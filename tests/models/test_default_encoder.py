@@ -98,6 +98,23 @@ def test_no_block_starts_at_random(code):
     assert not untrained_blocks(study, build_learner(study, TASKS))
 
 
+def test_a_study_of_vowels_first_finds_the_mean_and_its_bundle_needs_no_centre():
+    own = {"tasks": {"case": {"kind": "binary"}}, "front_end": {"gate": "voice"}}
+    assert [len(study_of(**own | other).stages) for other in ({}, {"tasks": {}}, {"front_end": {}})] == [
+        2,
+        1,
+        1,
+    ]
+    learner = build_learner(study := study_of(**own), ["case"])
+    assert list(learner.scales(study.stages[0])) == ["model.centre.mean"]
+    model, generator = learner.model, torch.Generator().manual_seed(0)
+    model.centre.mean.normal_(0, 3, generator=generator)
+    model.state.rows["case"].weight.normal_(0, 0.1, generator=generator)
+    heard = torch.from_numpy(EMBEDDINGS) + model.centre.mean
+    stored = Heads(head_tensors(model, lambda: EMBEDDINGS), head_settings(model, study.voting))
+    np.testing.assert_allclose(stored._state(heard.numpy()), model.state_of(heard, None), atol=1e-4)
+
+
 def test_trait_noise_earns_a_warning():
     assert not study_warnings(study_of())
     assert "protects nothing" in study_warnings(study_of(model={"trait_noise": 1}))[0]
