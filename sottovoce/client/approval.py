@@ -118,6 +118,7 @@ def _fetch_weights(connection: Connection, path: Path) -> None:
 
 
 _OBJECTIVES = {
+    "cohort_mean": "find the cohort's mean embedding, with noise",
     "task": "learn to score the labels",
     "tmae": "learn from speech itself, by filling in hidden stretches",
     "vib": "keep the state code small",

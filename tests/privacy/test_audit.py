@@ -44,7 +44,8 @@ def check(rig, start, study=STUDY):
 
 @pytest.mark.parametrize("objective", BUILT_IN)
 def test_any_one_participant_moves_the_sum_by_at_most_the_clip_norm(rig, objective):
-    study = quick_study(stage={"objectives": {objective: 1}, "train": {"adapter": 1, "state": 1, "heads": 1}})
+    train = {"centre": 1} if objective == "cohort_mean" else {"adapter": 1, "state": 1, "heads": 1}
+    study = quick_study(stage={"objectives": {objective: 1}, "train": train})
     found = check(rig, f"sensitivity: {objective}", study)
     assert found.passed, found.detail
     assert "at most 1.0000 of the bound" in found.detail  # it was reached, so the clip was at work

@@ -5,14 +5,14 @@ from torch import Tensor
 from sottovoce.methods.objective import Objective, Person
 
 
-class Mean(Objective):
+class CohortMean(Objective):
     """Moves the block ``centre`` to the cohort's mean.
 
     Held vowels lie far from the public speech. Uncentred, every gradient is mostly that offset, and a head
     learns the commoner label's direction in place of what tells people apart.
     """
 
-    name = "mean"
+    name = "cohort_mean"
     uses_encoder = False
 
     def loss(self, person: Person) -> Tensor:
