@@ -32,6 +32,7 @@ from sottovoce.study.schema import ModelSettings, Study
 from sottovoce.tasks import BUILT_IN, DEPRESSION
 
 _CLINICAL_LAYOUTS = ("bridge2ai-voice", "androids", "daic-woz", "e-daic")
+_PER_STUDY = ("model.heads", "model.centre")
 _REFERENCE_EMBEDDINGS = 256
 
 
@@ -124,7 +125,7 @@ def train_public_weights(
     learner = build_learner(Study(methods={"task": {DEPRESSION.name: 1}}), tuple(BUILT_IN), public=public)
     disentangle(learner, data, voices, steps=max(steps // 16, 2), rng=rng, progress=progress)
     public.tensors.update(
-        {name: t for name, t in learner.state_dict().items() if not name.startswith("model.heads")}
+        {name: t for name, t in learner.state_dict().items() if not name.startswith(_PER_STUDY)}
     )
     return public
 
