@@ -7,6 +7,8 @@ import pytest
 import soundfile
 import soxr
 
+from sottovoce.runtime.bundle import load_bundle
+from sottovoce.tasks import logit, sigmoid
 from tests.cli.conftest import sottovoce
 
 
@@ -31,11 +33,15 @@ def test_a_row_a_file(score, clip):
     assert "synthetic" in done.err
 
 
-def test_a_row_a_window_whose_mean_is_the_files_score(score, clip):
+def test_a_row_a_window_whose_mean_is_the_files_score(score, clip, run):
     done = score(clip, "--windows")
     assert done.out.splitlines()[0] == "path,start,agitation,depression,code"
     assert all(re.fullmatch("[0-9a-f]{32}", row["code"]) for row in done.rows)
-    mean = np.mean([float(row["agitation"]) for row in done.rows])
+    # The mean comes before the calibration, which is not linear.
+    fitted = load_bundle(run / "model.sottovoce").scorer.settings.task_list[0].calibration
+    logits = logit(np.array([float(row["agitation"]) for row in done.rows]) / 4)
+    uncalibrated = sigmoid((logits - fitted.offset) / fitted.slope).mean()
+    mean = 4 * sigmoid(fitted.slope * logit(uncalibrated) + fitted.offset)
     assert mean == pytest.approx(float(score(clip).rows[0]["agitation"]), abs=1e-3)
 
 
