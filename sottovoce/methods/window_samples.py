@@ -52,23 +52,35 @@ class PersonWindows:
     @torch.no_grad()
     def encode(self, encoder: Backbone, disk_cache: DiskCache | None = None, device: str = "cpu") -> None:
         """Run a frozen encoder once, so that rounds need not."""
-        detailed = self._detailed
-        heard = detailed if self.embeddings else np.arange(len(self.recording))
-        parts: dict[str, list[np.ndarray]] = {"embedding": [], "windows": [], "steps": []}
-        for rows in np.array_split(heard, -(-len(heard) // _ENCODED_AT_ONCE)):
-            windows, kept = self.read(rows), np.isin(rows, detailed)
-            steps, embedding = encoder(torch.from_numpy(windows).to(device))
-            parts["embedding"].append(embedding.cpu().numpy())
-            parts["windows"].append(windows[kept])
-            parts["steps"].append(steps.cpu().numpy()[kept])
-        joined = {name: np.concatenate(arrays) for name, arrays in parts.items()}
+
+        def encoded(windows: Floats) -> list[Floats]:
+            return [values.cpu().numpy() for values in encoder(torch.from_numpy(windows).to(device))]
+
         if self.embeddings:
-            joined["embedding"] = self.embeddings()
-        if self.mask is not None:
-            masked = torch.from_numpy(joined["windows"][:1] * (1 - self.mask))
-            joined["masked_steps"] = encoder(masked.to(device)).steps.cpu().numpy()
+            windows = self.read(self._detailed)
+            masked = windows[:0] if self.mask is None else windows[:1] * (1 - self.mask)
+            steps, masked_steps = np.split(encoded(np.concatenate([windows, masked]))[0], [len(windows)])
+            arrays = {
+                "embedding": self.embeddings(),
+                "windows": windows,
+                "steps": steps,
+                "masked_steps": masked_steps,
+            }
+        else:
+            count, parts = len(self.recording), []
+            for rows in np.array_split(np.arange(count), -(-count // _ENCODED_AT_ONCE)):
+                windows, kept = self.read(rows), np.isin(rows, self._detailed)
+                steps, embedding = encoded(windows)
+                parts.append((embedding, windows[kept], steps[kept]))
+            arrays = dict(
+                zip(
+                    ("embedding", "windows", "steps"),
+                    map(np.concatenate, zip(*parts, strict=True)),
+                    strict=True,
+                )
+            )
         self._encoded = {
-            name: disk_cache.keep(array) if disk_cache else array for name, array in joined.items()
+            name: disk_cache.keep(array) if disk_cache else array for name, array in arrays.items()
         }
 
     def sample(self, stage: Stage, run: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
@@ -85,6 +97,7 @@ class PersonWindows:
         data["follows"] = self.follows[picked] & (np.diff(picked, prepend=count) == 1)
         if stage.train.get("encoder"):
             return data | {"windows": self.read(picked)}
+        singles = singles[:_DETAILED_IF_COSTLY] if self.embeddings else singles  # the rest repeat these
         detail = {name: self._encoded[name][singles] for name in ("windows", "steps")}
         if self.mask is not None:
             unmasked, steps = (self._encoded[name][_FIRST] for name in ("windows", "masked_steps"))
