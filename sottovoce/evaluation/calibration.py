@@ -17,6 +17,7 @@ KNOTS = np.array([-6, -4.5, -3.5, -2.75, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 
 _GRID = np.linspace(KNOTS[0], KNOTS[-1], 601)
 # Prior deviations of the log of the slope and of the offset. Pure noise so leaves the scores as they are.
 _SLOPE_PRIOR, _OFFSET_PRIOR = 1.0, 2.0
+_CHANCE_PEOPLE = 2  # noise alone can pass for a sample of this size
 _MISFIT = 0.25  # how far a knot's true count may be from a binormal one, as a share of it
 _LEAST_SPREAD = 0.05
 
@@ -41,7 +42,8 @@ def fit_calibration(task: Task, counts: Numbers, noise: float, target: str) -> C
     """
     no, yes = _denoised(counts, noise)
     # The noise leaves as much doubt as a smaller sample would, so the prior counts for more.
-    trust = (no + yes).sum() / ((no + yes).sum() + counts.size * noise**2 + 1e-9)
+    people = (no + yes).sum()
+    trust = max(0, people / (people + counts.size * noise**2 + 1e-9) - _CHANCE_PEOPLE / people)
 
     def offset_of(fitted: Numbers) -> float:
         return -_chance(task) if isinstance(task, Classes) else float(fitted[1])

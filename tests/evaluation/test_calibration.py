@@ -65,5 +65,5 @@ def test_classes_get_a_temperature():
 def test_counts_that_are_all_noise_leave_the_scores_near_where_they_were():
     rng = np.random.default_rng(4)
     fits = [fitted(DEPRESSION, *timid_head(rng, 5), 20, rng).calibration for _ in range(9)]
-    assert np.median([abs(np.log(fit.slope)) for fit in fits]) < 0.4
-    assert np.median([abs(fit.offset) for fit in fits]) < 0.8
+    assert np.median([abs(np.log(fit.slope)) for fit in fits]) < 0.05
+    assert np.median([abs(fit.offset) for fit in fits]) < 0.05
