@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from sottovoce.corpora.cohort import Participant
-from sottovoce.methods.objective import Objective, Person, Settings, Setup, masked_mean, unit_vectors
-from sottovoce.study.section import Weight, added
+from sottovoce.methods.objective import Objective, Person, Settings, Setup, masked_mean
+from sottovoce.study.section import Weight
 from sottovoce.study.tasks import TaskSettings
 from sottovoce.tasks import AGITATION, BUILT_IN, Task
 
 _PLAIN = TaskSettings()
-_WEIGHTS = {"recording": 1.0, "person": 0.04}  # as for agitation and depression, and for the same reason
+_WEIGHTS = {"recording": 1.0, "person": 0.055}  # small, for the same reason as depression's
 
 
 class TaskLossSettings(Settings):
@@ -25,9 +25,6 @@ class TaskLossSettings(Settings):
     # pull equally hard, and the head would rank people well but put its threshold anywhere.
     depression: Weight = 0.04
     agitation_loss: Literal["cross-entropy", "squared"] = "cross-entropy"
-    spread: Weight = added(
-        0.0
-    )  # how far a person's own covariance preconditions a task with one label a person
 
 
 class TaskLoss(Objective):
@@ -46,8 +43,6 @@ class TaskLoss(Objective):
         total = torch.zeros(())
         for task in person.model.task_list:
             logits, labels = person.logits[task.name], person.labels[task.name]
-            if task.per == "person" and self.settings.spread:
-                logits = logits + _gradient_only(person, task, self.settings.spread * _along_spread(person))
             declared, errors = self._declared.get(task.name, _PLAIN), self._errors(task, logits, labels)
             if declared.class_weights:
                 errors = errors * (_memberships(task, labels) @ torch.tensor(declared.class_weights))
@@ -68,22 +63,6 @@ class TaskLoss(Objective):
         if task.name == AGITATION.name and self.settings.agitation_loss == "squared":
             return (task.from_share(logits.sigmoid() - labels)).square()
         return functional.softplus(logits) - logits * labels
-
-
-def _along_spread(person: Person) -> Tensor:
-    """Return a person's mean embedding times their own covariance, at the mean's length.
-
-    The directions in which one voice varies are those in which states differ. Weighting them up raises the
-    signal in a clipped gradient, and needs no statistic of anyone else.
-    """
-    mean = (windows := person.model.centre(person.embedding).detach()).mean(dim=0)
-    return unit_vectors(((windows - mean) @ mean) @ (windows - mean), shortest=1e-3) * mean.norm()
-
-
-def _gradient_only(person: Person, task: Task, shift: Tensor) -> Tensor:
-    """Return zero, with the gradient that the logits would gain if every embedding moved by ``shift``."""
-    moved, still = person.model.heads[task.name](person.model.state(torch.stack([shift, 0 * shift])))
-    return (moved - still) - (moved - still).detach()
 
 
 def _memberships(task: Task, labels: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ SHIPPED_FILES = {"whisper-tiny": SHIPPED.with_name("whisper-tiny.safetensors"), 
 # What ``weights: public`` means for each backbone, for good. New weights come with a new backbone's name.
 _SHIPPED_SHA256 = {
     SHIPPED_FILES["compact"]: "22950a26e3cf0ce558a856d726efc7c1a7459f601ddff7a4d1b2b8d126f04a33",
-    SHIPPED_FILES["whisper-tiny"]: "f77c18e391adcec14b605c9c675841033589e7b6f281fa254dcff32745a1fa9b",
+    SHIPPED_FILES["whisper-tiny"]: "a9b6487703ad346335837f56454ccffa3f5bb0150bf9a2878de0443808dc79e2",
 }
 _COMPACT_CREDITS = (
     "Berlin EmoDB, by Burkhardt, Paeschke, Rolfes, Sendlmeier and Weiss (2005), CC0 1.0",

@@ -1,7 +1,8 @@
 """The whisper-tiny backbone's readout and heads, fitted to public voices.
 
 The readout is in closed form. Its first 88 values describe the speech, on axes that hold the most variance
-common to a crop's clean and degraded views. Its last 40 describe the speaker, by LDA on the stem.
+common to a crop's clean and degraded views, whitened by how voices differ. Its last 40 describe the speaker,
+by LDA on the stem.
 """
 
 from collections.abc import Collection, Sequence
@@ -36,10 +37,17 @@ _SPEECH_VALUES = WIDTH - _SPEAKER_VALUES
 _SPEAKER_SCALE = 0.2  # small, since DP noise reaches a task's head in proportion to each value's size
 _EARLY_SCALE = 0.75  # the first layer says more of the speaker than the second
 _WHITENING = 0.15  # each axis is scaled by its variance to minus this power
+_CHANNELS, _SHRINKAGE, _EMOTIONS = 0.15, 0.35, 0.07  # each beside the variance between voices
 _REFERENCE_EMBEDDINGS = 256
 # On the probes, since a handful of actors must not settle them. Acted sadness says little of depression.
 _RIDGE = {AGITATION.name: 0.07, DEPRESSION.name: 0.7}
 _ANCHOR = 1.0  # on any move away from them
+# OPL's estimate is left out of the narrow code's: it would push whichever task takes a place in that code.
+_NARROW = (
+    "model.state",
+    "model.trait",
+    *(f"objectives.{name}" for name in ("tmae", "vib", "mine", "stability")),
+)
 _SHARED = ("model.state", "model.heads", "objectives.mine", "objectives.vib", "objectives.opl")
 # At least the papers' weights, but for OPL and smoothness: at theirs, a shared code tells more of sex.
 _OBJECTIVES = {
@@ -63,8 +71,17 @@ class Spread:
         self.means = torch.stack([some.mean(dim=0) for some in by_voice])
         self.deviations = torch.cat([some - some.mean(dim=0) for some in by_voice])
         self.changes = degraded - clean
+        self._counts = torch.tensor([len(some) for some in by_voice])
         self._sexes = np.array([voice.clips[0].speaker.sex or "" for voice in voices])
         self._emotions = np.array([clip.emotion or "" for voice in voices for clip in voice.clips])
+
+    def of_voices(self) -> Tensor:
+        """Return that between voices, less what their means owe to having only a few crops."""
+        errors = (
+            self.deviations
+            / (self._counts * (self._counts - 1)).sqrt().repeat_interleave(self._counts)[:, None]
+        )
+        return _power(self.means.T.cov().double() - moment(errors) * len(errors) / len(self.means), 1)
 
     def of_sexes(self) -> Tensor:
         """Return that of each sex's mean voice, from the mean of all."""
@@ -91,19 +108,48 @@ def discriminants(wanted: Tensor, unwanted: Tensor, count: int, *, shrinkage: fl
     return (whitening.T @ torch.linalg.eigh(whitening @ wanted @ whitening.T)[1].flip(1)[:, :count]).float()
 
 
-def fit_readout(encoder: WhisperTiny, voices: Sequence[Voice]) -> Tensor:
-    """Give the encoder its readout, and return the embeddings as (crops, 2, 128)."""
+def fit_readout(encoder: WhisperTiny, voices: Sequence[Voice]) -> tuple[Tensor, Tensor]:
+    """Give the encoder its readout. Return (crops, 2, 128) embeddings, and their whitening's inverse."""
     activations = torch.from_numpy(np.concatenate([voice.activations for voice in voices])).float()
     mean, deviation = activations.mean(dim=(0, 1)), activations.std(dim=(0, 1)) + 1e-6
     deviation[MODEL : MODEL + HIDDEN] /= _EARLY_SCALE
     stem, layers = ((activations - mean) / deviation).split([MODEL, 2 * HIDDEN], dim=2)
     by_telephone = torch.from_numpy(np.concatenate([voice.by_telephone for voice in voices]))
     speech, speaker = _speech_axes(layers, by_telephone), _speaker_axes(Spread(stem, voices))
-    speech *= (WIDTH / (layers @ speech).square().sum(dim=2).mean()).sqrt()
+    plain = _at_unit_variance(speech, layers)
+    speech = plain @ (
+        whitening := _at_unit_variance(_whitening(Spread(layers @ plain, voices)), layers @ plain)
+    )
     speaker *= _SPEAKER_SCALE / (stem @ speaker).std()
     weight = rounded_weight((torch.block_diag(speech, speaker).roll(MODEL, dims=0) / deviation[:, None]).T, 8)
     encoder.readout.load_state_dict({"weight": weight[..., None], "bias": -weight @ mean})
-    return (activations - mean) @ weight.T
+    return (activations - mean) @ weight.T, torch.block_diag(whitening.inverse(), torch.eye(_SPEAKER_VALUES))
+
+
+def _at_unit_variance(axes: Tensor, values: Tensor) -> Tensor:
+    return axes * (WIDTH / (values @ axes).square().sum(dim=2).mean()).sqrt()
+
+
+def _whitening(spread: Spread) -> Tensor:
+    """Shrink the directions in which voices and channels differ, and stretch those in which emotions do.
+
+    Under noise a head can afford little more than the difference of its classes' means. This makes that
+    difference nearer to Fisher's discriminant, with public voices standing in for the cohort's covariance.
+    """
+    identity = torch.eye(_SPEECH_VALUES).double()
+
+    def per_axis(moments: Tensor) -> Tensor:
+        return moments / moments.diag().mean().clamp(min=1e-12)
+
+    unwanted = per_axis(spread.of_voices()) + _CHANNELS * per_axis(spread.changes.T.cov().double())
+    whitening = _power(per_axis(unwanted) + _SHRINKAGE * identity, -0.5)
+    emotions = per_axis(whitening @ spread.of_emotions() @ whitening)
+    return (whitening @ _power(identity + _EMOTIONS * emotions, 0.5)).float()
+
+
+def _power(moments: Tensor, exponent: float) -> Tensor:
+    variances, axes = torch.linalg.eigh(moments)
+    return axes * variances.clamp(min=0) ** exponent @ axes.T
 
 
 def _speech_axes(values: Tensor, by_telephone: Tensor) -> Tensor:
@@ -124,16 +170,24 @@ def _speaker_axes(spread: Spread) -> Tensor:
     return discriminants(spread.means.T.cov().double(), unwanted, _SPEAKER_VALUES, shrinkage=0.03)
 
 
-def _probe(embeddings: Tensor, voices: Sequence[Voice], task: str) -> Tensor:
-    """Return the 128 weights and the stored bias of a logistic regression, or zeros without labels."""
+def _probe(embeddings: Tensor, unwhitening: Tensor, voices: Sequence[Voice], task: str) -> Tensor:
+    """Return the 128 weights and the stored bias of a logistic regression, or zeros without labels.
+
+    It is fitted before the whitening, where a handful of actors' probe carries better to other studios.
+    """
     shares = np.repeat([clip.shares.get(task, np.nan) for voice in voices for clip in voice.clips], 2)
-    points, shares = embeddings.flatten(0, 1).numpy()[known := np.isfinite(shares)], shares[known]
+    points, shares = (
+        (embeddings @ unwhitening).flatten(0, 1).numpy()[known := np.isfinite(shares)],
+        shares[known],
+    )
     if not len(shares) or not np.ptp(shares):
         return torch.zeros(WIDTH + 1)
     fitted = LogisticRegression(C=1 / (2 * _RIDGE[task] * len(points)), max_iter=1000).fit(
         np.tile(points, (2, 1)), np.repeat([1, 0], len(points)), np.append(shares, 1 - shares)
     )
-    return torch.tensor(np.append(fitted.coef_, fitted.intercept_ / BIAS_GAIN)).float()
+    return torch.tensor(
+        np.append(unwhitening.numpy() @ fitted.coef_[0], fitted.intercept_ / BIAS_GAIN)
+    ).float()
 
 
 def _start(model: VoiceModel, probes: dict[str, Tensor], spread: Spread, embeddings: Tensor) -> None:
@@ -167,7 +221,7 @@ def whisper_weights(
 ) -> PublicWeights:
     """Fit the readout. Then train a narrow code and a shared one, on all objectives but ``without``."""
     torch.manual_seed(int(rng.integers(2**31)))
-    embeddings = fit_readout(encoder, voices)
+    embeddings, unwhitening = fit_readout(encoder, voices)
     spread = Spread(embeddings, voices)
     trait = torch.linalg.qr(torch.randn(TRAIT_VALUES, _SPEAKER_VALUES))[0] / _SPEAKER_SCALE
     tensors = encoder.state_dict(prefix="model.encoder.") | {
@@ -177,10 +231,10 @@ def whisper_weights(
         "model.trait.weight": torch.cat([torch.zeros(TRAIT_VALUES, _SPEECH_VALUES), trait], dim=1),
         "model.trait.bias": torch.zeros(TRAIT_VALUES),
     }
-    probes = {task: _probe(embeddings, voices, task) for task in BUILT_IN}
+    probes = {task: _probe(embeddings, unwhitening, voices, task) for task in BUILT_IN}
     public, pools = PublicWeights(tensors, FrontEnd(), provenance), list[PersonWindows]()
     for code in ("narrow", "shared"):
-        study = load_study({"model": {"code": code}, "methods": {"task": {DEPRESSION.name: 1, "spread": 0}}})
+        study = load_study({"model": {"code": code}, "methods": {"task": {DEPRESSION.name: 1}}})
         learner = build_learner(study, tuple(BUILT_IN), public=public)
         if not pools:
             each = zip(voices, embeddings.split([len(voice.clips) for voice in voices]), strict=True)
@@ -212,9 +266,7 @@ def whisper_weights(
             for kind in sorted({*acted})
         ]
         train_heads(learner, stage, kinds, penalty, steps=max(steps // 16, 2), rng=rng, progress=progress)
-        prefix, kept = (
-            ("", ("model.state", "model.trait", "objectives")) if code == "narrow" else ("shared.", _SHARED)
-        )
+        prefix, kept = ("", _NARROW) if code == "narrow" else ("shared.", _SHARED)
         tensors |= {prefix + name: t for name, t in learner.state_dict().items() if name.startswith(kept)}
     return public
 

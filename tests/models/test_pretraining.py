@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -6,6 +8,7 @@ from sottovoce.audio.frontend import FrontEnd, mel_bank
 from sottovoce.errors import SottovoceError
 from sottovoce.models.backbones.whisper import HIDDEN, MODEL
 from sottovoce.models.quantize import rounded_weight, weight_levels
+from sottovoce.pretraining.readout import Spread, _whitening
 from sottovoce.pretraining.whisper import _bands, _gptq, converted
 from tests.backbones.tiny import WHISPER_TINY, save_tiny
 
@@ -50,3 +53,18 @@ def test_gptq_beats_plain_rounding_on_a_grid_that_the_export_keeps():
     assert (inputs @ (rounded - weight).T).norm() < 0.6 * (inputs @ (plain - weight).T).norm()
     np.testing.assert_allclose(rounded_weight(rounded, 8), rounded, atol=1e-6)
     assert ((levels % 4 == 0) | (levels.abs() == 127)).all()
+
+
+def test_the_whitening_shrinks_what_tells_voices_and_channels_apart_and_stretches_emotions():
+    torch.manual_seed(0)
+    clips = [
+        SimpleNamespace(speaker=SimpleNamespace(sex="f"), emotion=name) for name in ("calm", "angry") * 4
+    ]
+    values = torch.randn(200, len(clips), 1, 88).repeat(1, 1, 2, 1)  # voices, crops, views, values
+    values[..., 0] += 3 * torch.randn(200, 1, 1)
+    values[:, :, 1, 1] += torch.randn(200, len(clips))
+    values[:, 1::2, :, 2] += 1
+    values[..., 3] *= 5  # varies from crop to crop, and so seems to between voices with few crops
+    gains = _whitening(Spread(values.flatten(0, 1), [SimpleNamespace(clips=clips)] * 200)).diag()
+    voice, channel, emotion, crop = (gains[:4] / gains[4:].mean()).tolist()
+    assert voice < 0.2 and channel < 0.3 and emotion > 2 and crop > 2 * voice
