@@ -14,7 +14,8 @@ from sottovoce.study.tasks import TaskSettings
 from sottovoce.tasks import AGITATION, BUILT_IN, Task
 
 _PLAIN = TaskSettings()
-_WEIGHTS = {"recording": 1.0, "person": 0.055}  # small, for the same reason as depression's
+# A task that starts from nothing gains more from filling the clip norm than depression's does.
+_WEIGHTS = {"recording": 1.0, "person": 0.11}
 
 
 class TaskLossSettings(Settings):
