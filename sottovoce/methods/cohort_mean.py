@@ -16,5 +16,5 @@ class CohortMean(Objective):
     uses_encoder = False
 
     def loss(self, person: Person) -> Tensor:
-        """Half the squared distance, so that one step at a learning rate of 1 lands on the mean."""
+        """Half the squared distance. A step lands on the mean if the learning rate equals the clip norm."""
         return person.model.centre(person.embedding.detach().mean(dim=0)).square().sum() / 2
