@@ -13,7 +13,7 @@ from tests.cli.conftest import rewritten, sottovoce
 
 def by_sex(row):
     """A label of this site's own, of which the federation knows nothing."""
-    return row | {"depression": int(row["sex"] == "female")}
+    return row | {"depression": int(row["sex"] == "male")}
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +34,7 @@ def test_an_adapted_model_learns_the_sites_label_on_other_people(tmp_path, small
     site = rewritten(small_manifest, tmp_path / "site.csv", change=by_sex)
     done = sottovoce("adapt", tmp_path / "run/model.sottovoce", "--corpus", site, "--out", tmp_path / "ours")
     assert "depression: fitted again" in done.out and "must stay at that site" in done.out, done.err
-    female = np.repeat(np.arange(10) % 2, 4)
+    male = np.repeat(np.arange(10) % 2 == 0, 4)
     before, after = (
         [
             float(row["depression"])
@@ -42,8 +42,8 @@ def test_an_adapted_model_learns_the_sites_label_on_other_people(tmp_path, small
         ]
         for name in ("run", "ours")
     )
-    assert roc_auc_score(female, after) > max(0.9, roc_auc_score(female, before) + 0.05)
-    assert np.mean((np.array(after) > 0.5) == female) > 0.75
+    assert roc_auc_score(male, after) > max(0.9, roc_auc_score(male, before) + 0.05)
+    assert np.mean((np.array(after) > 0.5) == male) > 0.75
 
 
 def test_an_adapted_model_is_private_and_is_not_sent_on(run, tmp_path, small_manifest):

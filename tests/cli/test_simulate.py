@@ -52,7 +52,7 @@ def test_a_run_writes_a_model_a_study_and_a_report_with_baselines(run):
 def test_training_lowers_the_error_of_the_public_start(simulate, tmp_path):
     errors = []
     for name, stage in (("start", "{rounds: 1, learning_rate: 0}"), ("trained", "{rounds: 20}")):
-        (study := tmp_path / "s.yaml").write_text(f"stages: [{stage}]")
+        (study := tmp_path / "s.yaml").write_text(f"stages: [{stage}]\nprivacy: {{calibration: 0}}")
         simulate(
             "--epsilon", "inf", "--seed", 0, "--sites", 1, "--holdout", 0.34, study=study, out=tmp_path / name
         )
