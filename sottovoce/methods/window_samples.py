@@ -67,18 +67,15 @@ class PersonWindows:
                 "masked_steps": masked_steps,
             }
         else:
-            count, parts = len(self.recording), []
+            count = len(self.recording)
+            parts: dict[str, list[Floats]] = {"embedding": [], "windows": [], "steps": []}
             for rows in np.array_split(np.arange(count), -(-count // _ENCODED_AT_ONCE)):
                 windows, kept = self.read(rows), np.isin(rows, self._detailed)
                 steps, embedding = encoded(windows)
-                parts.append((embedding, windows[kept], steps[kept]))
-            arrays = dict(
-                zip(
-                    ("embedding", "windows", "steps"),
-                    map(np.concatenate, zip(*parts, strict=True)),
-                    strict=True,
-                )
-            )
+                parts["embedding"].append(embedding)
+                parts["windows"].append(windows[kept])
+                parts["steps"].append(steps[kept])
+            arrays = {name: np.concatenate(pieces) for name, pieces in parts.items()}
         self._encoded = {
             name: disk_cache.keep(array) if disk_cache else array for name, array in arrays.items()
         }

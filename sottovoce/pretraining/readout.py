@@ -117,9 +117,9 @@ def fit_readout(encoder: WhisperTiny, voices: Sequence[Voice]) -> tuple[Tensor, 
     by_telephone = torch.from_numpy(np.concatenate([voice.by_telephone for voice in voices]))
     speech, speaker = _speech_axes(layers, by_telephone), _speaker_axes(Spread(stem, voices))
     plain = _at_unit_variance(speech, layers)
-    speech = plain @ (
-        whitening := _at_unit_variance(_whitening(Spread(layers @ plain, voices)), layers @ plain)
-    )
+    unwhitened = layers @ plain
+    whitening = _at_unit_variance(_whitening(Spread(unwhitened, voices)), unwhitened)
+    speech = plain @ whitening
     speaker *= _SPEAKER_SCALE / (stem @ speaker).std()
     weight = rounded_weight((torch.block_diag(speech, speaker).roll(MODEL, dims=0) / deviation[:, None]).T, 8)
     encoder.readout.load_state_dict({"weight": weight[..., None], "bias": -weight @ mean})
@@ -176,10 +176,8 @@ def _probe(embeddings: Tensor, unwhitening: Tensor, voices: Sequence[Voice], tas
     It is fitted before the whitening, where a handful of actors' probe carries better to other studios.
     """
     shares = np.repeat([clip.shares.get(task, np.nan) for voice in voices for clip in voice.clips], 2)
-    points, shares = (
-        (embeddings @ unwhitening).flatten(0, 1).numpy()[known := np.isfinite(shares)],
-        shares[known],
-    )
+    known = np.isfinite(shares)
+    points, shares = (embeddings @ unwhitening).flatten(0, 1).numpy()[known], shares[known]
     if not len(shares) or not np.ptp(shares):
         return torch.zeros(WIDTH + 1)
     fitted = LogisticRegression(C=1 / (2 * _RIDGE[task] * len(points)), max_iter=1000).fit(
