@@ -36,11 +36,11 @@ demo: install
 	$(BIN)/sottovoce simulate --aggregation secure
 
 demo-sites: install
-	$(BIN)/python -m sottovoce.demos.sites
+	$(BIN)/python -m examples.sites
 
 # KEEP=1 leaves a populated hub running to look at.
 demo-devices: install
-	$(BIN)/python -m sottovoce.demos.devices $(if $(KEEP),--keep)
+	$(BIN)/python -m examples.devices $(if $(KEEP),--keep)
 
 docs: .venv/.with-docs
 	$(BIN)/mkdocs build

@@ -33,10 +33,10 @@ from sottovoce.edge.link.model_store import ModelStore
 from sottovoce.hub import fleet, releases
 from sottovoce.hub.creation import create_hub, rotate_key
 from sottovoce.hub.store import Hub, open_hub
-from sottovoce.pki.invitations import Invitation
+from sottovoce.net.pki.invitations import Invitation
+from sottovoce.net.supervision import free_port, stop
 from sottovoce.protocol.devices import CATALOGUE, Condition, Health
 from sottovoce.runtime.bundle import load_bundle
-from sottovoce.supervision import free_port, stop
 
 PROCESSES = 10
 ALLOWED = (releases.NO_DP, releases.SIMULATION)

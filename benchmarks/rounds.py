@@ -1,8 +1,8 @@
 """How long a round takes beside stock SuperNodes, and whether memory stays flat. On synthetic voices.
 
-python benchmarks/rounds.py            # both kinds of site, on one coordinator, with the same ClientApp
-python benchmarks/rounds.py --memory   # every process, over 200 rounds
-python benchmarks/rounds.py --secure --sites 7   # secure aggregation beside local noise, on the same sites
+python -m benchmarks.rounds            # both kinds of site, on one coordinator, with the same ClientApp
+python -m benchmarks.rounds --memory   # every process, over 200 rounds
+python -m benchmarks.rounds --secure --sites 7   # secure aggregation beside local noise, on the same sites
 """
 
 import argparse
@@ -17,17 +17,17 @@ from tempfile import TemporaryDirectory
 
 from typer.testing import CliRunner
 
+from examples.deployment import COORDINATOR, LocalDeployment
+from examples.stock import shipped_app, start_stock_node
 from sottovoce.cli.main import app
 from sottovoce.corpora.synthetic.cohort import write_small_cohort
-from sottovoce.demos.deployment import COORDINATOR, LocalDeployment
-from sottovoce.demos.stock import shipped_app, start_stock_node
+from sottovoce.net.supervision import free_port, running, stop
 from sottovoce.server.folder import CoordinatorFolder
 from sottovoce.server.link import Link
 from sottovoce.server.progress import SERVER_LOG
 from sottovoce.server.runner import Runner
 from sottovoce.server.service import link_and_gateway
 from sottovoce.server.study_queue import State, StudyQueue
-from sottovoce.supervision import free_port, running, stop
 
 _PEOPLE = 12
 _SAME_CLIENT_APP = """\

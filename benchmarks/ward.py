@@ -1,6 +1,6 @@
 """How quick the staff pages and the alerts are on a full hub.
 
-    python benchmarks/ward.py MODEL [DEVICES [DAYS]]
+    python -m benchmarks.ward MODEL [DEVICES [DAYS]]
 
 The hub is a real process with a synthetic past: about one flag and one gap a day for each wearer, trends for
 two in three, and 1,000 audit entries a day. Every device is connected over mutual TLS, holds its call for
@@ -23,13 +23,12 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from urllib.parse import urlencode
 
-from push import cpu_seconds, new_hub, peak_megabytes, serving
-
-from sottovoce.demos.ward import WARDS, populate
+from benchmarks.push import cpu_seconds, new_hub, peak_megabytes, serving
+from examples.ward import WARDS, populate
 from sottovoce.edge.link.connection import Connection, HubError
 from sottovoce.hub import accounts, alerts, audit, releases
 from sottovoce.hub.store import Hub
-from sottovoce.pki.certificates import AUTHORITY_CERTIFICATE, Authority, new_key, signing_request
+from sottovoce.net.pki.certificates import AUTHORITY_CERTIFICATE, Authority, new_key, signing_request
 from sottovoce.protocol.device_calls import Call
 from sottovoce.protocol.devices import MARGIN, Condition, Consent, Flag, Health, Report, to_bytes
 

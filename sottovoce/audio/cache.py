@@ -24,8 +24,8 @@ from sottovoce.audio.frontend import FrontEnd
 from sottovoce.audio.sources import Source
 from sottovoce.audio.workers import parallel_map
 from sottovoce.errors import SottovoceError, UnusableAudioError
-from sottovoce.files import PARTIAL_SUFFIX, atomic_writer
 from sottovoce.progress import SILENT, Progress
+from sottovoce.storage.files import PARTIAL_SUFFIX, atomic_writer
 
 _VERSION = 1  # raise it whenever decoding, the front end or a VAD would give other numbers
 _FAMILY = 20  # a key starts with this many digits that all entries made from one recording share

@@ -27,7 +27,7 @@ def doctor(
     """Find out why a site and its coordinator cannot talk. By default it checks ./site and ./coordinator."""
     from sottovoce.client.connection import route_of
     from sottovoce.client.status import site_checks
-    from sottovoce.pki.invitations import read_invitation
+    from sottovoce.net.pki.invitations import read_invitation
     from sottovoce.protocol.checkup import route_checks
     from sottovoce.server.folder import CoordinatorFolder
     from sottovoce.server.service import coordinator_checks

@@ -246,7 +246,7 @@ def report(
     """Write the timeline as one page that needs no network."""
     from sottovoce.edge.folder import Folder
     from sottovoce.edge.timeline import timeline_html
-    from sottovoce.files import write_atomically
+    from sottovoce.storage.files import write_atomically
 
     (folder := Folder(state)).require()
     page = out or folder.report
@@ -322,7 +322,7 @@ def enroll(
     from sottovoce.edge.link import sync
     from sottovoce.edge.link.joining import change_consent, join
     from sottovoce.edge.link.model_store import ModelStore
-    from sottovoce.pki.invitations import read_invitation
+    from sottovoce.net.pki.invitations import read_invitation
 
     enrolment = join(state, read_invitation(" ".join(invitation), "device"), consent=consent, replace=replace)
     for warning in change_consent(state, trends=True) if trends else ():

@@ -5,7 +5,7 @@ import sys
 
 from sottovoce.cli.console import ConsoleProgress
 from sottovoce.cli.score import Audio, ChannelName, Model, opened, speech_in
-from sottovoce.files import csv_text
+from sottovoce.storage.files import csv_text
 
 _WIDTH = 128
 _WARNING = (

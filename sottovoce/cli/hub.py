@@ -338,7 +338,7 @@ def audit(folder: _Folder = _HUB, out: _Out = None) -> None:
 
 
 def _write(pieces: Iterable[bytes], out: Path | None) -> None:
-    from sottovoce.files import atomic_writer
+    from sottovoce.storage.files import atomic_writer
 
     if out and (out.is_dir() or not out.parent.is_dir()):
         raise SottovoceError(f"{out}: cannot be written. Give --out a file name in a folder that exists.")

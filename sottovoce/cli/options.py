@@ -30,7 +30,7 @@ TimeCorrections = Annotated[bool, typer.Option(help="Add the known offsets to DA
 
 
 if TYPE_CHECKING:
-    from sottovoce.privacy.events import EventLog
+    from sottovoce.storage.event_log import EventLog
 
 Last = Annotated[int, typer.Option(min=0, help="How many of the latest events to show.")]
 
@@ -57,7 +57,7 @@ class TakesInvitation(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Join the words before any is taken for an option."""
-        from sottovoce.pki.invitations import rejoined
+        from sottovoce.net.pki.invitations import rejoined
 
         options = [name for option in self.get_params(ctx) for name in option.opts if name.startswith("-")]
         return super().parse_args(ctx, rejoined(args, options))

@@ -13,7 +13,7 @@ import typer
 
 from sottovoce.cli.console import ConsoleProgress
 from sottovoce.errors import SottovoceError, UnusableAudioError
-from sottovoce.files import csv_text
+from sottovoce.storage.files import csv_text
 
 if TYPE_CHECKING:
     import numpy as np

@@ -46,7 +46,7 @@ def init(
     folder: _Folder = _DEFAULT,
 ) -> None:
     """Create a coordinator, with its own certificate authority."""
-    from sottovoce.pki.certificates import dialled_host
+    from sottovoce.net.pki.certificates import dialled_host
     from sottovoce.server.folder import create_coordinator
 
     made = create_coordinator(folder, list(map(dialled_host, host)), port)
@@ -88,7 +88,7 @@ def renew(
     folder: _Folder = _DEFAULT,
 ) -> None:
     """Give the gateway a new certificate. No site need do anything, and nothing need restart."""
-    from sottovoce.pki.certificates import dialled_host
+    from sottovoce.net.pki.certificates import dialled_host
 
     opened = _opened(folder)
     opened.renew(list(map(dialled_host, host or ())))
@@ -115,8 +115,8 @@ def start(
     folder: _Folder = _DEFAULT,
 ) -> None:
     """Run the SuperLink, the gateway and the runner until stopped. A study that was cut short goes on."""
+    from sottovoce.net.supervision import Child, claimed, free_port, supervise
     from sottovoce.server.service import link_and_gateway
-    from sottovoce.supervision import Child, claimed, free_port, supervise
 
     opened, link_port, status_port = _opened(folder), free_port(), status_port or free_port()
     route, page = opened.route(), f"http://127.0.0.1:{status_port}/"
@@ -160,11 +160,11 @@ def submit(
     folder: _Folder = _DEFAULT,
 ) -> None:
     """Offer a study to the sites, or let one that paused or was cancelled go on."""
+    from sottovoce.net.supervision import running
     from sottovoce.protocol.sites import HASH_DIGITS
     from sottovoce.server.roster import Roster
     from sottovoce.server.study_queue import Rules, StudyQueue
     from sottovoce.study.load import load_study
-    from sottovoce.supervision import running
 
     opened, flags = _opened(folder), {"epsilon": epsilon, "aggregation": aggregation}
     load_study(study, flags)  # so that a typing mistake need not wait for torch to load

@@ -75,7 +75,7 @@ def ledger(
     """Verify the ledger, and show what each study has spent."""
     from sottovoce.client.folder import SiteFolder
     from sottovoce.client.status import spending
-    from sottovoce.files import atomic_writer
+    from sottovoce.storage.files import atomic_writer
 
     site = SiteFolder(folder)
     spent = spending(site)
@@ -165,7 +165,7 @@ def join(
     """Join a coordinator, with a key that is made here and stays here."""
     from sottovoce.client import connection
     from sottovoce.client.folder import SiteFolder
-    from sottovoce.pki.invitations import read_invitation
+    from sottovoce.net.pki.invitations import read_invitation
 
     joined = connection.join(SiteFolder(folder).path, read_invitation(invitation, "site"), proxy)
     typer.echo(
@@ -270,9 +270,9 @@ def start(
     from sottovoce.client.connection import RUN, read_connection, site_events
     from sottovoce.client.folder import SiteFolder, too_few, unconfirmed_ids
     from sottovoce.corpora.read import read_corpus
-    from sottovoce.files import write_atomically
+    from sottovoce.net.supervision import Child, claimed, free_port, supervise
     from sottovoce.privacy.budget import Group
-    from sottovoce.supervision import Child, claimed, free_port, supervise
+    from sottovoce.storage.files import write_atomically
     from sottovoce.tasks import DataSpec
 
     run, port = SiteFolder(folder).path / RUN, free_port()

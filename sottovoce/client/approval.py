@@ -15,7 +15,6 @@ from sottovoce.client.folder import SiteFolder
 from sottovoce.client.prepare import refuse_if_not_allowed, shortfalls
 from sottovoce.corpora.labels import is_depression
 from sottovoce.errors import SottovoceError
-from sottovoce.files import write_atomically
 from sottovoce.methods import outside
 from sottovoce.methods.build import build_learner, resolve_study
 from sottovoce.methods.objective import OBJECTIVES
@@ -25,6 +24,7 @@ from sottovoce.privacy.budget import Group, epsilon_spent, trusted_tally
 from sottovoce.privacy.statement import assumption, at_several_sites
 from sottovoce.protocol.messages import Purpose
 from sottovoce.protocol.sites import HASH_DIGITS, WEIGHTS, Offer, is_hash, printable, sha256
+from sottovoce.storage.files import write_atomically
 from sottovoce.strategies.plan import charges_of, histogram_parts
 from sottovoce.study.faults import SettingError, validated
 from sottovoce.study.load import study_yaml

@@ -9,15 +9,15 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from sottovoce.errors import SottovoceError
-from sottovoce.files import write_atomically
-from sottovoce.pki.certificates import fingerprint, new_key
-from sottovoce.pki.identity import signed_headers
-from sottovoce.pki.invitations import Invitation
-from sottovoce.privacy.events import EventLog
+from sottovoce.net.pki.certificates import fingerprint, new_key
+from sottovoce.net.pki.identity import signed_headers
+from sottovoce.net.pki.invitations import Invitation
 from sottovoce.protocol import sites
 from sottovoce.protocol.checkup import Check, route_checks
 from sottovoce.protocol.route import Route, RouteError
-from sottovoce.stored import Format
+from sottovoce.storage.event_log import EventLog
+from sottovoce.storage.files import write_atomically
+from sottovoce.storage.formats import Format
 
 _FORMAT = Format(
     version=2, cure="Put back a copy, or ask for a new invitation.", editable=("host", "port", "proxy")

@@ -11,7 +11,7 @@ from pathlib import Path
 from sottovoce.client.connection import read_connection, site_events
 from sottovoce.errors import SottovoceError
 from sottovoce.protocol.sites import HASH_DIGITS, Offer, is_hash, printable
-from sottovoce.stored import Format
+from sottovoce.storage.formats import Format
 from sottovoce.study.faults import SettingError, validated
 from sottovoce.study.schema import Study
 

@@ -17,11 +17,11 @@ from sottovoce.corpora.ids import id_warnings
 from sottovoce.corpora.read import read_corpus
 from sottovoce.corpora.tree import Tree
 from sottovoce.errors import SottovoceError, UnusableAudioError
-from sottovoce.files import atomic_writer
 from sottovoce.privacy.budget import Filter, Group
 from sottovoce.privacy.high_water_mark import default_marks
 from sottovoce.privacy.ledger import Ledger, create_ledger
-from sottovoce.stored import Format
+from sottovoce.storage.files import atomic_writer
+from sottovoce.storage.formats import Format
 from sottovoce.tasks import DataSpec
 
 POLICY, LEDGER, REPORTS = "policy.yaml", "ledger.sqlite", "reports"

@@ -23,10 +23,10 @@ from flwr.supernode.fleet_http_client import FleetHttpClient
 
 from sottovoce.client import SITE_LOG
 from sottovoce.client.connection import RUN, read_connection
-from sottovoce.files import write_atomically
-from sottovoce.pki.identity import openssh_key
+from sottovoce.net.pki.identity import openssh_key
 from sottovoce.protocol.route import Route, reason_in
 from sottovoce.protocol.sites import MAX_MESSAGE_BYTES, MAX_OBJECTS, empty_app, sha256
+from sottovoce.storage.files import write_atomically
 
 _RETRY_SECONDS = 2
 _UPLOAD_SECONDS = 30  # for the runner to finish leaving a message

@@ -14,9 +14,9 @@ import yaml
 from sottovoce.client.folder import POLICY, SiteFolder
 from sottovoce.client.policy import POLICY_VERSION, checked_policy, edited
 from sottovoce.errors import SottovoceError
-from sottovoce.files import read_text, write_atomically
 from sottovoce.privacy.masks import key_fault, public_key
 from sottovoce.protocol.sites import printable
+from sottovoce.storage.files import read_text, write_atomically
 from sottovoce.study.faults import SettingError
 
 _MAX_BYTES = 1_000_000

@@ -30,6 +30,7 @@ from sottovoce.client.decisions import Decisions, offered_study
 from sottovoce.client.folder import LEDGER, SiteFolder
 from sottovoce.client.policy import Policy
 from sottovoce.errors import SottovoceError
+from sottovoce.net.supervision import running, service_fault
 from sottovoce.privacy.budget import (
     Charge,
     Group,
@@ -42,7 +43,6 @@ from sottovoce.privacy.budget import (
 from sottovoce.privacy.statement import assumption, spend_of
 from sottovoce.protocol.checkup import Check, log_check, permission_check
 from sottovoce.protocol.sites import HASH_DIGITS, Offer, printable
-from sottovoce.supervision import running, service_fault
 
 _VERSION = 1
 

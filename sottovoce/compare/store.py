@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 from sottovoce.errors import SottovoceError
 from sottovoce.evaluation.estimates import Estimate
-from sottovoce.stored import DamagedError, Format
+from sottovoce.storage.formats import DamagedError, Format
 
 _FORMAT = Format(version=2, cure="The run is done again.")
 _METHOD = "1 0.1.0"  # change it whenever the same data and settings would give other figures

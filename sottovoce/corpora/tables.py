@@ -17,7 +17,7 @@ from pathlib import Path
 
 from sottovoce.corpora import workbooks
 from sottovoce.errors import SottovoceError
-from sottovoce.files import read_text
+from sottovoce.storage.files import read_text
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx")
 LARGEST_TABLE_BYTES = 200_000_000

@@ -15,9 +15,9 @@ from sottovoce.audio.sources import Source
 from sottovoce.corpora.cohort import Cohort, Recording
 from sottovoce.corpora.tables import read_table
 from sottovoce.errors import SottovoceError, UnusableAudioError
-from sottovoce.files import atomic_writer
 from sottovoce.progress import SILENT, Progress
-from sottovoce.stored import DamagedError, require_version
+from sottovoce.storage.files import atomic_writer
+from sottovoce.storage.formats import DamagedError, require_version
 
 _DIGEST = "digest_v1"  # the format's version is in this column's name
 Recogniser = Callable[[Floats], str]  # up to 30 s of samples, to words

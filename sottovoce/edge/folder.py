@@ -9,7 +9,7 @@ from pathlib import Path
 from sottovoce.edge.history import HISTORY
 from sottovoce.edge.records import folder_lock, read_record, write_or_empty
 from sottovoce.errors import SottovoceError
-from sottovoce.files import PARTIAL_SUFFIX
+from sottovoce.storage.files import PARTIAL_SUFFIX
 
 _STOP_SECONDS = 60
 _LOAN_SECONDS = 30 * 60

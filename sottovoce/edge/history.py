@@ -15,7 +15,7 @@ from pathlib import Path
 
 from sottovoce.errors import SottovoceError
 from sottovoce.protocol.devices import Condition, Flag
-from sottovoce.stored import require_version
+from sottovoce.storage.formats import require_version
 
 HISTORY = "history"  # the folder's name, in the device's
 MINUTES_A_FILE = 24 * 60

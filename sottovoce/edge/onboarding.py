@@ -18,9 +18,9 @@ from sottovoce.edge.folder import Folder
 from sottovoce.edge.inference import TICK_SAMPLES, infer, run_heads, speech_seconds
 from sottovoce.edge.speaker import Stretch, reverberant, speaker_model, unit
 from sottovoce.errors import SottovoceError, UnusableAudioError
-from sottovoce.files import write_atomically
 from sottovoce.runtime.bundle import Bundle
-from sottovoce.stored import require_version
+from sottovoce.storage.files import write_atomically
+from sottovoce.storage.formats import require_version
 
 RECORDINGS = 3
 _VERSION = 1

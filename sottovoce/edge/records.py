@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from sottovoce.errors import SottovoceError
-from sottovoce.files import flush
-from sottovoce.stored import Format
+from sottovoce.storage.files import flush
+from sottovoce.storage.formats import Format
 
 _FORMAT = Format(version=2, cure="It will be written afresh.")
 _LOCK_WAIT_SECONDS = 600

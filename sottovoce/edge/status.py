@@ -16,7 +16,7 @@ from sottovoce.edge.onboarding import load_onboarding
 from sottovoce.edge.wearer import Drift
 from sottovoce.errors import SottovoceError
 from sottovoce.protocol.devices import MARGIN, MAX_FLAGS, Condition, Flag, Health, checked_margin
-from sottovoce.stored import DamagedError, Format
+from sottovoce.storage.formats import DamagedError, Format
 
 _HUB_FAULTS = ("link_error", "update_error", "consent_error")
 _LOW_BYTES = 1_000_000

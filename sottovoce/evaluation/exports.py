@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sottovoce.evaluation.formatting import figure_of
-from sottovoce.files import csv_text
+from sottovoce.storage.files import csv_text
 
 _Data = Mapping[str, Any]
 _COLUMNS = ("section", "task", "predictor", "group", "round", "metric", "value", "low", "high")

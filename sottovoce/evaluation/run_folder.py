@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from sottovoce.errors import SottovoceError
-from sottovoce.files import write_atomically
 from sottovoce.runtime.bundle import MODEL
+from sottovoce.storage.files import write_atomically
 
 EXAMPLE = "synthetic-example.wav"
 PREDICTIONS, METRICS = "predictions.csv", "metrics.jsonl"

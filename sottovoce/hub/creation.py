@@ -7,7 +7,7 @@ from sottovoce.errors import SottovoceError
 from sottovoce.hub import audit
 from sottovoce.hub.repository import Keys, Repository
 from sottovoce.hub.store import Address, Hub, create_database, open_hub
-from sottovoce.pki.certificates import Authority, dialled_host
+from sottovoce.net.pki.certificates import Authority, dialled_host
 
 
 def create_hub(folder: Path, host: str, port: int, root_key: Path | None = None) -> None:

@@ -17,10 +17,10 @@ from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
-from sottovoce.files import csv_text
 from sottovoce.hub import audit, flags
 from sottovoce.hub.repository import Repository
 from sottovoce.hub.store import Hub
+from sottovoce.storage.files import csv_text
 
 _FLAG_COLUMNS = (
     *(

@@ -10,8 +10,8 @@ from sottovoce.hub.accounts import ward_named
 from sottovoce.hub.names import InputError, checked_name, folded
 from sottovoce.hub.repository import Repository
 from sottovoce.hub.store import DAY, RETENTION_DAYS, Hub
-from sottovoce.pki.certificates import Authority
-from sottovoce.pki.invitations import Invitation
+from sottovoce.net.pki.certificates import Authority
+from sottovoce.net.pki.invitations import Invitation
 from sottovoce.protocol.devices import MAX_MARGIN, MIN_MARGIN
 
 

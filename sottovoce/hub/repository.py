@@ -19,9 +19,9 @@ from tuf.api.exceptions import RepositoryError
 from tuf.api.metadata import Metadata, MetaFile, Root, Signed, Snapshot, TargetFile, Targets, Timestamp
 
 from sottovoce.errors import SottovoceError
-from sottovoce.files import write_atomically
 from sottovoce.hub.store import DATABASE, Hub
 from sottovoce.protocol.devices import CATALOGUE, Offer, catalogue_bytes, read_catalogue
+from sottovoce.storage.files import write_atomically
 
 ROLES = {"root": ("root",), "release": ("targets",), "online": ("snapshot", "timestamp")}  # TUF's, by key
 

@@ -15,10 +15,10 @@ from sottovoce.errors import SottovoceError
 from sottovoce.hub import fleet, reports
 from sottovoce.hub.repository import Repository
 from sottovoce.hub.store import Hub
-from sottovoce.pki.certificates import Authority
+from sottovoce.net.pki.certificates import Authority
+from sottovoce.net.web import Throttle
 from sottovoce.protocol.device_calls import SERVICE, Call, grpc
 from sottovoce.protocol.devices import MARGIN, Consent, Day, Report, to_bytes
-from sottovoce.web import Throttle
 
 _CERTIFICATE_DAYS = 365
 _PIECE_BYTES = 64_000

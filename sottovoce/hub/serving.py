@@ -15,17 +15,17 @@ from tempfile import NamedTemporaryFile
 from typing import Any, Self
 
 from sottovoce.errors import SottovoceError
-from sottovoce.files import write_atomically
 from sottovoce.hub.alerts import Dispatcher
 from sottovoce.hub.fleet import drop_old_records
 from sottovoce.hub.repository import Repository
 from sottovoce.hub.service import Service
 from sottovoce.hub.staff import staff_app
 from sottovoce.hub.store import Address, Hub
-from sottovoce.pki.certificates import Authority, new_key
+from sottovoce.net.pki.certificates import Authority, new_key
+from sottovoce.net.web import web_server
 from sottovoce.protocol.addresses import address
 from sottovoce.protocol.device_calls import MAX_MESSAGE_BYTES, grpc
-from sottovoce.web import web_server
+from sottovoce.storage.files import write_atomically
 
 _POLL_SECONDS = 0.2
 _UPKEEP_SECONDS = 3600

@@ -24,7 +24,7 @@ from sottovoce.hub import accounts, admin_pages, ward_pages
 from sottovoce.hub.names import InputError, folded
 from sottovoce.hub.pages import NotFoundError, Page, Visit, compile_templates, redirect, render
 from sottovoce.hub.store import Hub, open_hub
-from sottovoce.web import Throttle
+from sottovoce.net.web import Throttle
 
 Fields = ImmutableMultiDict[str, str]
 Handler = Callable[[Hub, Request, Fields], Response]

@@ -11,8 +11,8 @@ from typing import Any
 from sottovoce.errors import SottovoceError
 from sottovoce.hub import schema
 from sottovoce.hub.names import folded
-from sottovoce.pki.invitations import InvitationBook
-from sottovoce.stored import require_version
+from sottovoce.net.pki.invitations import InvitationBook
+from sottovoce.storage.formats import require_version
 
 DATABASE = "hub.sqlite"
 DAY = 86_400

@@ -14,7 +14,7 @@ from sottovoce.audio.frontend import FrontEnd
 from sottovoce.errors import SottovoceError
 from sottovoce.models.quantize import weight_levels
 from sottovoce.runtime.bundle import is_bundle
-from sottovoce.stored import Format
+from sottovoce.storage.formats import Format
 from sottovoce.study.schema import Study
 
 # Version 2 adds INT8 tensors. A file without them stays at 1, so that the first release's sites can use it.

@@ -32,10 +32,10 @@ from sottovoce.edge.speaker import (
     spans,
     unit,
 )
-from sottovoce.files import write_atomically
 from sottovoce.models.speakers import Resemblyzer
 from sottovoce.models.tflite.graph import Graph, Value, options
 from sottovoce.models.tflite.operators import arithmetic
+from sottovoce.storage.files import write_atomically
 
 _ADULT_YEARS = 18
 _STRETCHES_A_SPEAKER = 6  # of one who acts no emotions

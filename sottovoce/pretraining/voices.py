@@ -22,7 +22,7 @@ from sottovoce.pretraining.crops import Clip
 from sottovoce.pretraining.whisper import converted, round_weights
 from sottovoce.privacy.threads import thread_pool
 from sottovoce.progress import Progress
-from sottovoce.stored import DamagedError, Format
+from sottovoce.storage.formats import DamagedError, Format
 
 _FORMAT = Format(version=1, cure="It will be computed again.")
 _FRONT_END = FrontEnd()

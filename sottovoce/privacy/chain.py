@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from sottovoce.privacy.budget import Charge, Group
-from sottovoce.privacy.events import link
+from sottovoce.storage.event_log import link
 
 LOCAL_VERSION, LEDGER_VERSION = 1, 2  # a ledger stays at the first until a charge shares its noise
 

@@ -11,8 +11,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from sottovoce.files import flush
-from sottovoce.stored import DamagedError, Format
+from sottovoce.storage.files import flush
+from sottovoce.storage.formats import DamagedError, Format
 
 _FORMAT = Format(version=1, cure="Put it back.")
 

@@ -53,7 +53,7 @@ from sottovoce.privacy.chain import (
     event_in,
 )
 from sottovoce.privacy.high_water_mark import HighWaterMark
-from sottovoce.stored import require_version
+from sottovoce.storage.formats import require_version
 
 _LOCK_WAIT_SECONDS = 60
 _REPLIES_KEPT = 4  # for each study

@@ -9,7 +9,7 @@ from typing import Any
 
 from sottovoce import __version__
 from sottovoce.errors import SottovoceError
-from sottovoce.pki.identity import clock_fault
+from sottovoce.net.pki.identity import clock_fault
 from sottovoce.protocol.route import Route, RouteError
 from sottovoce.protocol.sites import HELLO, PROTOCOL, printable
 

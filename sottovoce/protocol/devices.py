@@ -16,7 +16,7 @@ from enum import StrEnum
 from typing import Any, Self
 
 from sottovoce.errors import SottovoceError
-from sottovoce.stored import require_version
+from sottovoce.storage.formats import require_version
 
 MAX_FLAGS = 100  # in one report
 MAX_TASKS = 200  # in one day's trends, counting each class of a task

@@ -12,7 +12,7 @@ from typing import Any
 import httpx
 
 from sottovoce.errors import SottovoceError
-from sottovoce.pki.identity import signed_headers
+from sottovoce.net.pki.identity import signed_headers
 from sottovoce.protocol.addresses import address
 from sottovoce.protocol.sites import MAX_MESSAGE_BYTES, printable
 

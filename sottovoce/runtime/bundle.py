@@ -28,7 +28,7 @@ from sottovoce.runtime.card import model_card, publishable
 from sottovoce.runtime.heads import Heads, HeadSettings
 from sottovoce.runtime.litert import LiteEncoder
 from sottovoce.runtime.scorer import EnsembleMember, Scorer
-from sottovoce.stored import require_version
+from sottovoce.storage.formats import require_version
 from sottovoce.tasks import BUILT_IN, task_facts, task_from
 
 BUNDLE_VERSION = 2

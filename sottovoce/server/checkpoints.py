@@ -14,7 +14,7 @@ import numpy as np
 
 from sottovoce.errors import SottovoceError
 from sottovoce.protocol.messages import Purpose, SiteCard
-from sottovoce.stored import Format
+from sottovoce.storage.formats import Format
 from sottovoce.study.schema import Study
 
 CHECKPOINT = "checkpoint.safetensors"

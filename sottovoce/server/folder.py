@@ -17,13 +17,13 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from sottovoce.errors import SottovoceError
-from sottovoce.files import write_atomically
-from sottovoce.pki.certificates import AUTHORITY_CERTIFICATE, Authority, new_key, validity
-from sottovoce.pki.invitations import InvitationBook
-from sottovoce.privacy.events import EventLog
+from sottovoce.net.pki.certificates import AUTHORITY_CERTIFICATE, Authority, new_key, validity
+from sottovoce.net.pki.invitations import InvitationBook
 from sottovoce.protocol.route import Route
 from sottovoce.protocol.sites import sha256
-from sottovoce.stored import require_version
+from sottovoce.storage.event_log import EventLog
+from sottovoce.storage.files import write_atomically
+from sottovoce.storage.formats import require_version
 
 COORDINATOR_VERSION = 2
 DATABASE = "coordinator.sqlite"

@@ -27,8 +27,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import FileResponse, HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
-from sottovoce.pki.identity import UnprovenError, proven_key
-from sottovoce.pki.invitations import InvitationRefusedError
+from sottovoce.net.pki.identity import UnprovenError, proven_key
+from sottovoce.net.pki.invitations import InvitationRefusedError
+from sottovoce.net.web import Throttle, web_server
 from sottovoce.protocol import sites
 from sottovoce.protocol.checkup import versions
 from sottovoce.server.folder import CoordinatorFolder
@@ -38,7 +39,6 @@ from sottovoce.server.roster import Member, Roster
 from sottovoce.server.service import listener
 from sottovoce.server.status import status_of, status_page
 from sottovoce.server.study_queue import StudyQueue
-from sottovoce.web import Throttle, web_server
 
 _CALLS = frozenset(
     {

@@ -23,10 +23,10 @@ from flwr.supercore.run import Run
 from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supercore.task_identity import TaskIdentity
 
-from sottovoce.files import write_atomically
-from sottovoce.pki.certificates import Authority
+from sottovoce.net.pki.certificates import Authority
 from sottovoce.protocol.sites import sha256
 from sottovoce.server.folder import CoordinatorFolder, issued
+from sottovoce.storage.files import write_atomically
 
 _LOOPBACK = "127.0.0.1"
 _CERTIFICATE_DAYS = 3650  # it is made anew at each start, and nothing off this machine sees it

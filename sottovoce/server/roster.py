@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 
 from sottovoce.errors import SottovoceError
-from sottovoce.pki.invitations import Invitation, InvitationBook, InvitationRefusedError
+from sottovoce.net.pki.invitations import Invitation, InvitationBook, InvitationRefusedError
 from sottovoce.protocol.sites import sha256
 from sottovoce.server.folder import CoordinatorFolder
 

@@ -11,7 +11,6 @@ from flwr.app import Context, RecordDict
 from flwr.serverapp import Grid
 
 from sottovoce.errors import SottovoceError
-from sottovoce.files import write_atomically
 from sottovoce.methods.objective import load_plugins
 from sottovoce.protocol.sites import empty_app, printable
 from sottovoce.runtime.bundle import MODEL
@@ -27,6 +26,7 @@ from sottovoce.server.roster import Roster
 from sottovoce.server.study_queue import Job, State, StudyQueue
 from sottovoce.server.submission import study_of
 from sottovoce.server.transport import NetworkTransport
+from sottovoce.storage.files import write_atomically
 from sottovoce.study.schema import Study
 
 _PUBLISH_SECONDS = 600

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from sottovoce.errors import SottovoceError
-from sottovoce.pki.certificates import AUTHORITY_KEY
+from sottovoce.net.pki.certificates import AUTHORITY_KEY
+from sottovoce.net.supervision import Child, running, service_fault
 from sottovoce.protocol.addresses import address
 from sottovoce.protocol.checkup import Check, log_check, permission_check, route_checks
 from sottovoce.server.folder import DATABASE, CoordinatorFolder
-from sottovoce.supervision import Child, running, service_fault
 
 
 def listener(host: str, port: int) -> socket.socket:

@@ -20,6 +20,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
+from sottovoce.net.supervision import running, service_fault
 from sottovoce.protocol.sites import printable
 from sottovoce.server.folder import CoordinatorFolder
 from sottovoce.server.presence import Presence
@@ -27,7 +28,6 @@ from sottovoce.server.roster import Member, Roster
 from sottovoce.server.study_queue import Job, State, StudyQueue
 from sottovoce.study.faults import SettingError, validated
 from sottovoce.study.schema import Study
-from sottovoce.supervision import running, service_fault
 
 _STATUS_VERSION = 1
 _SILENT_SECONDS = 45  # a site that is up calls at least every 25 s

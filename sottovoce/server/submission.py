@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 from sottovoce.errors import SottovoceError
-from sottovoce.files import write_atomically
 from sottovoce.methods.build import build_learners, resolve_study
 from sottovoce.methods.outside import pinned
 from sottovoce.models.earlier import earlier_model
@@ -14,6 +13,7 @@ from sottovoce.protocol.sites import MAX_MESSAGE_BYTES, Offer, is_hash
 from sottovoce.server.folder import CoordinatorFolder
 from sottovoce.server.progress import planned_cost
 from sottovoce.server.study_queue import Job, Rules, StudyQueue
+from sottovoce.storage.files import write_atomically
 from sottovoce.strategies.plan import for_sites, histogram_parts
 from sottovoce.study.faults import SettingError, validated
 from sottovoce.study.schema import Study

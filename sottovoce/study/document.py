@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from sottovoce.errors import SottovoceError
-from sottovoce.files import read_text
+from sottovoce.storage.files import read_text
 
 Place = tuple[str | int, ...]
 

@@ -5,8 +5,8 @@ import textwrap
 import pytest
 
 from sottovoce.errors import SottovoceError
-from sottovoce.pki import invitations
-from sottovoce.pki.certificates import Authority
+from sottovoce.net.pki import invitations
+from sottovoce.net.pki.certificates import Authority
 from tests.cli.conftest import sottovoce
 
 BEFORE = {"site": [["site", "join"], ["doctor", "--invitation"]], "device": [["edge", "enroll"]]}

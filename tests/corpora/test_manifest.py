@@ -10,7 +10,7 @@ from sottovoce.corpora import tables
 from sottovoce.corpora.manifest import manifest_items
 from sottovoce.corpora.read import read_corpus
 from sottovoce.errors import SottovoceError
-from sottovoce.files import read_text
+from sottovoce.storage.files import read_text
 from tests.audio.helpers import quick
 from tests.corpora.helpers import FORMS, people, read, reasons, save
 

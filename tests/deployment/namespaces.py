@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from sottovoce.corpora.synthetic.cohort import write_small_cohort
-from sottovoce.supervision import stop
+from sottovoce.net.supervision import stop
 from tests.deployment.rig import NOISELESS, PEOPLE_AT_A_SITE, Rig, largest_gap
 
 GATEWAY = "192.0.2.1"

@@ -13,17 +13,17 @@ import safetensors.numpy
 import yaml
 from typer.testing import CliRunner
 
+from examples.deployment import COORDINATOR, LocalDeployment
 from sottovoce.cli.main import app
 from sottovoce.client.folder import SiteFolder
 from sottovoce.corpora.read import read_corpus
-from sottovoce.demos.deployment import COORDINATOR, LocalDeployment
 from sottovoce.errors import SottovoceError
 from sottovoce.methods.build import resolve_study
+from sottovoce.net.supervision import running
 from sottovoce.server.folder import CoordinatorFolder
 from sottovoce.server.status import status_of
 from sottovoce.simulations.simulate import simulate
 from sottovoce.study.load import load_study
-from sottovoce.supervision import running
 
 FAULTS = Path(__file__).with_name("faults.py")
 PEOPLE_AT_A_SITE = 4

@@ -15,7 +15,7 @@ from sottovoce.client.peers import pin, set_rules
 from sottovoce.client.prepare import open_site
 from sottovoce.errors import SottovoceError
 from sottovoce.models.public import SHIPPED, public_weights
-from sottovoce.pki.certificates import Authority, new_key
+from sottovoce.net.pki.certificates import Authority, new_key
 from sottovoce.privacy.ledger import Ledger
 from sottovoce.protocol.messages import Refusal, RefusedError, RoundRequest
 from sottovoce.protocol.route import Route

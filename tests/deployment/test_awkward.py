@@ -10,11 +10,11 @@ import time
 
 import pytest
 
-from sottovoce import supervision
 from sottovoce.client.folder import unconfirmed_ids
 from sottovoce.corpora.read import read_corpus
-from sottovoce.pki.certificates import Authority
-from sottovoce.pki.invitations import Invitation, read_invitation
+from sottovoce.net import supervision
+from sottovoce.net.pki.certificates import Authority
+from sottovoce.net.pki.invitations import Invitation, read_invitation
 from sottovoce.protocol.route import Route, RouteError
 from sottovoce.protocol.sites import Offer
 from sottovoce.server.folder import create_coordinator
@@ -88,7 +88,7 @@ def test_the_superlink_keeps_its_database_in_a_folder_with_any_name(folder):
 
 def test_status_and_doctor_notice_a_process_that_keeps_ending(folder):
     code = (
-        "import sys, pathlib; from sottovoce.supervision import *\n"
+        "import sys, pathlib; from sottovoce.net.supervision import *\n"
         "with claimed(run := pathlib.Path(sys.argv[1])):\n"
         "    supervise(run, [[Child('SuperLink', 'sys:exit')]], lambda *a, **k: None, page='')"
     )

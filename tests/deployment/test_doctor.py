@@ -12,8 +12,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from sottovoce.errors import SottovoceError
-from sottovoce.pki.certificates import Authority, new_key
-from sottovoce.pki.invitations import read_invitation
+from sottovoce.net.pki.certificates import Authority, new_key
+from sottovoce.net.pki.invitations import read_invitation
 from sottovoce.protocol.checkup import versions
 
 

@@ -14,14 +14,14 @@ from typer.main import get_command
 
 from sottovoce.cli.main import app
 from sottovoce.errors import SottovoceError
-from sottovoce.pki.invitations import read_invitation
-from sottovoce.privacy.events import EventLog
+from sottovoce.net.pki.invitations import read_invitation
 from sottovoce.server import submission
 from sottovoce.server.grid import _reply_to
 from sottovoce.server.roster import Roster
 from sottovoce.server.service import listener
 from sottovoce.server.study_queue import State, StudyQueue
 from sottovoce.simulations.local_engine import InProcessGrid
+from sottovoce.storage.event_log import EventLog
 
 
 @pytest.fixture

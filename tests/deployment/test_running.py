@@ -14,12 +14,13 @@ import pytest
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.proto import fleet_pb2, message_pb2
 
+from examples.stock import shipped_app, start_stock_node
 from sottovoce.client.connection import read_connection, site_events
-from sottovoce.demos.stock import shipped_app, start_stock_node
 from sottovoce.errors import SottovoceError
 from sottovoce.models.public import public_weights, write_public_weights
-from sottovoce.pki.certificates import new_key
-from sottovoce.pki.identity import signed_headers
+from sottovoce.net.pki.certificates import new_key
+from sottovoce.net.pki.identity import signed_headers
+from sottovoce.net.supervision import running, stop
 from sottovoce.privacy.accounting import Release, epsilon_of
 from sottovoce.protocol.messages import Refusal, unpacked
 from sottovoce.protocol.sites import sha256
@@ -27,7 +28,6 @@ from sottovoce.runtime.bundle import load_bundle
 from sottovoce.server.grid import LinkGrid
 from sottovoce.server.link import Link
 from sottovoce.server.roster import Roster
-from sottovoce.supervision import running, stop
 from tests.browser import browser_page
 from tests.deployment.rig import NOISELESS, largest_gap
 from tests.deployment.traffic import HEADERS, listening, unexpected_in

@@ -34,7 +34,7 @@ def test_memory_is_flat_over_200_rounds():
 
 def test_the_demo_ends_by_itself_and_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    command = [sys.executable, "-m", "sottovoce.demos.sites"]
+    command = [sys.executable, "-m", "examples.sites"]
     print(output := subprocess.check_output(command, timeout=3600, text=True))
     assert "finished, 10 of 10 rounds" in output and not list(tmp_path.glob("sottovoce*"))
     assert str(tmp_path) not in subprocess.check_output(["ps", "-eww", "-o", "args"], text=True)

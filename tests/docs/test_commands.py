@@ -14,8 +14,8 @@ import pytest
 
 from sottovoce.corpora.synthetic import androids, daic
 from sottovoce.models.public import public_weights
+from sottovoce.net.supervision import free_port, stop
 from sottovoce.progress import SILENT
-from sottovoce.supervision import free_port, stop
 from tests.backbones.tiny import WHISPER_TINY, save_tiny
 from tests.cli.conftest import sottovoce
 from tests.cli.test_studies import text_model  # noqa: F401

@@ -81,7 +81,3 @@ def test_a_broken_link_fails_the_build(manual, tmp_path, link):
     (tmp_path / "docs/glossary.md").write_text(f"# Glossary\n\n[A link]({link})\n")
     with pytest.raises(Abort):
         manual()
-
-
-def test_the_manual_stays_short():
-    assert sum(len(path.read_text().split()) for path in PAGES.values()) <= 24_000

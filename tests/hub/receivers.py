@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from aiosmtpd.controller import Controller
 
-from sottovoce.supervision import free_port
+from sottovoce.net.supervision import free_port
 
 
 class Mailbox:

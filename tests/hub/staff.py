@@ -6,7 +6,7 @@ import ssl
 from contextlib import closing
 from urllib.parse import urlencode
 
-from sottovoce.pki.certificates import AUTHORITY_CERTIFICATE
+from sottovoce.net.pki.certificates import AUTHORITY_CERTIFICATE
 
 PASSWORD = "a long enough pässword"
 

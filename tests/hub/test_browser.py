@@ -15,8 +15,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
+from examples.ward import populate
 from sottovoce.corpora.synthetic.voices import State, random_voice, speak
-from sottovoce.demos.ward import populate
 from sottovoce.edge import monitor
 from sottovoce.edge.link import agent
 from sottovoce.edge.link.joining import leave

@@ -20,8 +20,8 @@ from sottovoce.edge.link.joining import join
 from sottovoce.errors import SottovoceError
 from sottovoce.hub import accounts, fleet
 from sottovoce.hub.repository import Repository
-from sottovoce.pki.certificates import Authority, new_key, signing_request
-from sottovoce.pki.invitations import read_invitation
+from sottovoce.net.pki.certificates import Authority, new_key, signing_request
+from sottovoce.net.pki.invitations import read_invitation
 from sottovoce.protocol.device_calls import Call
 from tests.cli.conftest import sottovoce
 from tests.hub.rig import SAMPLE, Device, write_bundle

@@ -14,7 +14,7 @@ import soundfile
 
 from sottovoce.corpora.synthetic.voices import State, random_voice, speak
 from sottovoce.hub import fleet, releases
-from sottovoce.supervision import stop
+from sottovoce.net.supervision import stop
 from tests.browser import browser_page
 from tests.cli.conftest import sottovoce
 from tests.hub.rig import eventually
@@ -66,7 +66,7 @@ def test_the_loop_follows_its_hub_and_outlives_it(served, device, tmp_path):
 
 @pytest.mark.soak
 def test_the_demo_can_leave_a_populated_hub_running_until_it_is_interrupted(tmp_path):
-    command = [sys.executable, "-m", "sottovoce.demos.devices", "--keep"]
+    command = [sys.executable, "-m", "examples.devices", "--keep"]
     environment = os.environ | {"TMPDIR": str(tmp_path)}
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as demo:
         try:
@@ -84,7 +84,7 @@ def test_the_demo_can_leave_a_populated_hub_running_until_it_is_interrupted(tmp_
 
 @pytest.mark.soak
 def test_the_demo_goes_through_every_step_and_leaves_nothing_behind(tmp_path):
-    command = [sys.executable, "-m", "sottovoce.demos.devices"]
+    command = [sys.executable, "-m", "examples.devices"]
     environment = os.environ | {"TMPDIR": str(tmp_path)}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1800)
     assert done.returncode == 0, done.stderr

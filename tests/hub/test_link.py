@@ -27,7 +27,7 @@ from sottovoce.hub import flags, fleet, reports
 from sottovoce.hub.repository import Repository
 from sottovoce.hub.service import Service
 from sottovoce.hub.store import DAY, Hub, open_hub
-from sottovoce.pki.certificates import Authority, signing_request
+from sottovoce.net.pki.certificates import Authority, signing_request
 from sottovoce.protocol.device_calls import Call
 from sottovoce.protocol.devices import Condition, Flag, Health, Report, to_bytes
 from tests.cli.conftest import sottovoce

@@ -9,10 +9,10 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from sottovoce import web
 from sottovoce.hub import accounts, admin_pages, fleet, serving, staff
 from sottovoce.hub import flags as hub_flags
-from sottovoce.pki.certificates import AUTHORITY_CERTIFICATE, Authority, new_key
+from sottovoce.net import web
+from sottovoce.net.pki.certificates import AUTHORITY_CERTIFICATE, Authority, new_key
 from sottovoce.protocol.devices import Flag
 from tests.hub.rig import eventually
 from tests.hub.staff import PASSWORD, Client, call

@@ -10,7 +10,7 @@ import re
 import pytest
 
 from tests.released import rig
-from tests.released.rig import lost_keys, pinned, until
+from tests.released.rig import lost_keys, pinned
 
 USERS_SCRIPT = """
 import json
@@ -87,12 +87,6 @@ def test_installed_units_and_scripts_still_start_something(bare):
     commands = [re.sub(r"\$OPTIONS", "", line) + " --help" for line in pinned()["units"]]
     for command, said in zip(commands, bare.outputs(*commands), strict=True):
         assert said.startswith(f"Usage: sottovoce {' '.join(command.split()[:2])} ")
-
-
-@pytest.mark.parametrize("module", pinned()["demos"])
-def test_a_demo_starts_under_its_released_name(bare, module):
-    with bare.serving("demo", "", module) as demo:
-        assert until(lambda: [line for line in demo.lines() if line.startswith("== ")], "its first step")
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import soundfile
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats
 from sottovoce.corpora.tree import SYNTHETIC_MARKER
 from sottovoce.errors import SottovoceError
-from sottovoce.files import PARTIAL_SUFFIX
+from sottovoce.storage.files import PARTIAL_SUFFIX
 
 LITTER = (
     b"\x00\x05\x16\x07\x00\x02\x00\x00Mac OS X        \x00\x02\xff\xb0"  # how the `._` twin of a file starts

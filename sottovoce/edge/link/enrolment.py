@@ -9,7 +9,7 @@ from sottovoce.edge.records import link_folder, read_record, write_record
 from sottovoce.errors import SottovoceError
 from sottovoce.protocol.addresses import address
 from sottovoce.protocol.devices import Consent
-from sottovoce.stored import Format
+from sottovoce.storage.formats import Format
 
 ENROLMENT, CONSENT, _CONTACT = "enrolment.json", "consent.json", "contact.json"
 _FORMAT = Format(version=2, cure="Ask for a new invitation, and run `sottovoce edge enroll --replace`.")

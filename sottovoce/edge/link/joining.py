@@ -22,11 +22,11 @@ from sottovoce.edge.link.enrolment import (
 )
 from sottovoce.edge.records import link_folder, locked, write_or_empty, write_record
 from sottovoce.errors import SottovoceError
-from sottovoce.files import write_atomically
-from sottovoce.pki.certificates import new_key, signing_request, validity
-from sottovoce.pki.invitations import Invitation
+from sottovoce.net.pki.certificates import new_key, signing_request, validity
+from sottovoce.net.pki.invitations import Invitation
 from sottovoce.protocol.device_calls import Call
 from sottovoce.protocol.devices import Consent, to_bytes
+from sottovoce.storage.files import write_atomically
 
 _RENEWAL_SECONDS = 30 * 86_400
 

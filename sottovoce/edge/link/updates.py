@@ -18,9 +18,9 @@ from sottovoce.edge.link.enrolment import Enrolment
 from sottovoce.edge.link.model_store import ModelStore
 from sottovoce.edge.records import link_folder, locked
 from sottovoce.errors import SottovoceError
-from sottovoce.files import flush
 from sottovoce.protocol.device_calls import Call
 from sottovoce.protocol.devices import CATALOGUE, MAX_TARGET_BYTES, Offer, UpdateFault, read_catalogue
+from sottovoce.storage.files import flush
 
 _DOWNLOAD_SECONDS = 300  # for all the files of one update
 _CATALOGUE_BYTES = 1_000_000

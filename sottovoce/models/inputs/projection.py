@@ -18,7 +18,7 @@ from sottovoce.corpora.synthetic.voices import State, random_voice, speak
 from sottovoce.errors import SottovoceError
 from sottovoce.models.backbones.base import WIDTH
 from sottovoce.models.inputs.networks import Description, Network, load_network, pooled_states
-from sottovoce.stored import Format
+from sottovoce.storage.formats import Format
 
 Projection = dict[str, np.ndarray]  # ``mean``, ``matrix``, and ``known``: the network's answer to a chirp
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from sottovoce.errors import SottovoceError
+from sottovoce.net.supervision import free_port, stop
 from sottovoce.protocol.checkup import route_checks
 from sottovoce.server.folder import CoordinatorFolder
-from sottovoce.supervision import free_port, stop
 
 T = TypeVar("T")
 COORDINATOR = "coordinator"

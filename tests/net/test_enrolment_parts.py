@@ -6,9 +6,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from sottovoce.errors import SottovoceError
-from sottovoce.pki.certificates import Authority, new_key, signing_request, validity
-from sottovoce.pki.invitations import Invitation, InvitationBook, InvitationRefusedError, read_invitation
-from sottovoce.web import Throttle
+from sottovoce.net.pki.certificates import Authority, new_key, signing_request, validity
+from sottovoce.net.pki.invitations import Invitation, InvitationBook, InvitationRefusedError, read_invitation
+from sottovoce.net.web import Throttle
 
 AUTHORITY = Authority.create("Test authority")
 INVITATION = Invitation(

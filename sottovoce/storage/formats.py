@@ -15,7 +15,7 @@ import safetensors.numpy
 from numpy import asarray, ndarray
 
 from sottovoce.errors import SottovoceError
-from sottovoce.files import write_atomically
+from sottovoce.storage.files import write_atomically
 
 _CHECKSUM, _METADATA = "sha256", "sottovoce"
 _FAULTS = (ValueError, KeyError, TypeError, AttributeError, RecursionError, safetensors.SafetensorError)

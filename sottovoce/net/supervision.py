@@ -1,6 +1,6 @@
 """Keeps a party's processes running, and leaves none behind.
 
-A child is ``python -m sottovoce.supervision module:function arguments``. It ends when its standard input
+A child is ``python -m sottovoce.net.supervision module:function arguments``. It ends when its standard input
 closes, which happens however its supervisor dies.
 """
 
@@ -23,7 +23,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from sottovoce.errors import SottovoceError
-from sottovoce.files import write_atomically
+from sottovoce.storage.files import write_atomically
 
 _LOCK, _FACTS = "lock", "processes.json"
 _STOP_SECONDS = 15
@@ -43,7 +43,14 @@ class Child:
         """Start it where Ctrl-C does not reach it, and where no proxy can divert its calls on loopback."""
         environment = {k: v for k, v in os.environ.items() if k.lower() not in ("http_proxy", "all_proxy")}
         environment = {"FLWR_LOG_LEVEL": "ERROR", "OMP_WAIT_POLICY": "PASSIVE"} | environment
-        command = [sys.executable, "-P", "-m", "sottovoce.supervision", self.entry, *map(str, self.arguments)]
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "sottovoce.net.supervision",
+            self.entry,
+            *map(str, self.arguments),
+        ]
         return subprocess.Popen(
             command, stdin=subprocess.PIPE, env=environment, start_new_session=True, umask=0o077
         )

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import httpx
 from starlette.responses import PlainTextResponse
 
-from sottovoce.web import web_server
+from sottovoce.net.web import web_server
 
 
 def test_a_caller_past_the_connection_limit_is_refused_at_once():

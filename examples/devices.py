@@ -22,15 +22,15 @@ from typing import Any
 import numpy as np
 import soundfile
 
+from examples.ward import WARDS, keep_reporting, populate
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats
 from sottovoce.corpora.synthetic.cohort import write_small_cohort
 from sottovoce.corpora.synthetic.voices import State, random_voice, speak
-from sottovoce.demos.ward import WARDS, keep_reporting, populate
 from sottovoce.errors import SottovoceError
 from sottovoce.hub import accounts
 from sottovoce.hub.overview import overview
 from sottovoce.hub.store import open_hub
-from sottovoce.supervision import stop
+from sottovoce.net.supervision import stop
 
 _STEP_SECONDS = 600
 _REPORT_SECONDS = 5

@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Any
 
 from sottovoce.errors import SottovoceError
-from sottovoce.files import read_text
-from sottovoce.stored import require_version
+from sottovoce.storage.files import read_text
+from sottovoce.storage.formats import require_version
 
 INVITATION_VERSION = 1
 _MAX_BYTES = 200_000

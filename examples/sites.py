@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from examples.deployment import LocalDeployment
 from sottovoce.corpora.synthetic.cohort import write_small_cohort
-from sottovoce.demos.deployment import LocalDeployment
 from sottovoce.errors import SottovoceError
 
 _SITES = ("north", "south", "west")

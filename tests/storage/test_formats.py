@@ -8,7 +8,7 @@ import pytest
 from sottovoce.errors import SottovoceError
 from sottovoce.server.folder import DATABASE, CoordinatorFolder, create_coordinator
 from sottovoce.server.roster import Roster
-from sottovoce.stored import Format
+from sottovoce.storage.formats import Format
 
 FORMAT = Format(version=2, cure="Put it back.", editable=("proxy",))
 FIELDS = {"round": 31, "used": {"a": 31}, "share": 0.25}

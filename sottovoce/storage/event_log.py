@@ -28,7 +28,7 @@ from typing import Any, BinaryIO
 from filelock import FileLock
 
 from sottovoce.errors import SottovoceError
-from sottovoce.stored import require_version
+from sottovoce.storage.formats import require_version
 
 EVENTS_VERSION = 1
 

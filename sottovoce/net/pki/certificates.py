@@ -18,7 +18,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from sottovoce.errors import SottovoceError
-from sottovoce.files import write_atomically
+from sottovoce.storage.files import write_atomically
 
 AUTHORITY_CERTIFICATE, AUTHORITY_KEY = "authority.crt", "authority.key"
 _AUTHORITY_DAYS = 20 * 365

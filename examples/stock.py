@@ -7,10 +7,10 @@ from pathlib import Path
 
 from flwr.cli.build import build_fab_from_files
 
+from examples.deployment import LocalDeployment
 from sottovoce.client.connection import read_connection
-from sottovoce.demos.deployment import LocalDeployment
-from sottovoce.pki.identity import openssh_key
-from sottovoce.supervision import free_port
+from sottovoce.net.pki.identity import openssh_key
+from sottovoce.net.supervision import free_port
 
 _PROJECT = b"""\
 [project]

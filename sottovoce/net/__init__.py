@@ -1,0 +1,1 @@
+"""What every networked party needs: certificates, a web server and process supervision."""

@@ -1,1 +1,0 @@
-"""The names by which the first release started the demos, which are in ``sottovoce.demos``."""

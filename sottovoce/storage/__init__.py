@@ -1,0 +1,1 @@
+"""Files on disk: atomic writes, versioned formats, event logs, and the migration of old formats."""
