@@ -122,8 +122,8 @@ def sign_in(hub: Hub, name: str, password: str, address: str) -> str | None:
     right = hmac.compare_digest(_hashed(password, login["salt"]), login["hash"])
     hub.actor = ("page", login["name"])  # what was typed for an unknown name may be a password
     with hub.changing():
-        started = right and hub.rows(  # the password may have been changed meanwhile
-            "INSERT INTO sessions SELECT ?, name, ? FROM staff WHERE name = ? AND hash = ? RETURNING name",
+        started = right and hub.change(  # the password may have been changed meanwhile
+            "INSERT INTO sessions SELECT ?, name, ? FROM staff WHERE name = ? AND hash = ?",
             *(_digest(token), time.time() + SESSION_SECONDS, login["name"], login["hash"]),
         )
         audit.record(hub, "signed in" if started else "failed to sign in", detail=f"from {address}")
@@ -140,7 +140,7 @@ def signed_in(hub: Hub, token: str) -> Login | None:
 def sign_out(hub: Hub, token: str) -> None:
     """End a session."""
     with hub.changing():
-        if hub.rows("DELETE FROM sessions WHERE hash = ? RETURNING name", _digest(token)):
+        if hub.change("DELETE FROM sessions WHERE hash = ?", _digest(token)):
             audit.record(hub, "signed out")
 
 

@@ -78,11 +78,12 @@ def set_channel(
     with hub.changing():
         ward, replaced = ward_named(hub, ward), [row["id"] for row in _channel(hub, name)]
         for recipient in recipients:
-            (added,) = hub.row(
+            hub.change(
                 "INSERT INTO channels (name, url, recipient, ward, overdue_minutes, link, sent_at) "
-                "VALUES (?, ?, ?, ?, ?, ?, ?) RETURNING id",
+                "VALUES (?, ?, ?, ?, ?, ?, ?)",
                 *(name, url, recipient, ward, overdue_minutes, link, time.time()),
             )
+            (added,) = hub.row("SELECT last_insert_rowid()")
             hub.rows(  # a new password is no cause to say everything again
                 "INSERT INTO alerts (channel, device, kind, cause, sent_at, ended_at) "
                 "SELECT ?, device, kind, cause, sent_at, ended_at FROM alerts WHERE channel = ?",

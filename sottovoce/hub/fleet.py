@@ -100,9 +100,7 @@ def set_ward(hub: Hub, device: str, ward: str | None) -> str | None:
     """Move a device and all its records to a ward, or to none. Return the ward as the hub spells it."""
     with hub.changing():
         ward = ward_named(hub, ward)
-        if hub.rows(
-            "UPDATE devices SET ward = ? WHERE id = ? AND ward IS NOT ? RETURNING id", ward, device, ward
-        ):
+        if hub.change("UPDATE devices SET ward = ? WHERE id = ? AND ward IS NOT ?", ward, device, ward):
             audit.record(hub, "set the ward", device, ward or "none")
     return ward
 
@@ -112,8 +110,8 @@ def set_margin(hub: Hub, device: str, margin: float) -> None:
     if not MIN_MARGIN <= margin <= MAX_MARGIN:
         raise InputError(f"The sensitivity's margin must be from {MIN_MARGIN} to {MAX_MARGIN}.")
     with hub.changing():
-        query = "UPDATE devices SET margin = ?, margin_set_at = ? WHERE id = ? AND margin != ? RETURNING id"
-        if hub.rows(query, margin, time.time(), device, margin):
+        query = "UPDATE devices SET margin = ?, margin_set_at = ? WHERE id = ? AND margin != ?"
+        if hub.change(query, margin, time.time(), device, margin):
             audit.record(hub, "set the sensitivity", device, f"margin {margin:g}")
 
 
@@ -121,8 +119,8 @@ def revoke(hub: Hub, device: str) -> None:
     """Refuse a device from now on. Its records stay."""
     with hub.changing():
         query = "UPDATE devices SET standing = 'revoked', ended_at = ? WHERE id = ? AND standing = 'enrolled'"
-        for (label,) in hub.rows(f"{query} RETURNING label", time.time(), device):
-            _cancel_invitations(hub, label)
+        if hub.change(query, time.time(), device):
+            _cancel_invitations(hub, hub.row("SELECT label FROM devices WHERE id = ?", device)["label"])
             audit.record(hub, "revoked a device", device)
 
 

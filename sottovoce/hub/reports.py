@@ -39,7 +39,8 @@ def record(hub: Hub, device: str, report: Report) -> Reply:
         hub.rows(f"UPDATE devices SET {' = ?, '.join(facts)} = ? WHERE id = ?", *facts.values(), device)
         database.executemany(
             "INSERT INTO flags (device, id, raised_at, cleared_at, received_at, repeated_at, model, test) "
-            "VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET raised_at = excluded.raised_at, "
+            "VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (device, id) DO UPDATE SET "
+            "raised_at = excluded.raised_at, "
             "cleared_at = excluded.cleared_at, repeated_at = excluded.repeated_at "
             # A flag that is over and unchanged is not written again every minute.
             "WHERE cleared_at IS NULL OR repeated_at < excluded.repeated_at - 3600 "
@@ -95,7 +96,7 @@ def _set_consent(hub: Hub, device: str, consent: Consent) -> bool:
     )
     words = f"flags {'' if flags else 'not '}shared, trends {'' if trends else 'not '}shared"
     audit.record(hub, "changed consent", device, words)
-    if since == consent.trends_since or not hub.rows("DELETE FROM days WHERE device = ? RETURNING 1", device):
+    if since == consent.trends_since or not hub.change("DELETE FROM days WHERE device = ?", device):
         return False
     audit.record(hub, "erased trends", device)
     return True

@@ -101,6 +101,10 @@ class Hub:
         """Return every row of a query."""
         return self.database.execute(query, values).fetchall()
 
+    def change(self, statement: str, *values: Any) -> int:
+        """Run a statement, and return how many rows it changed."""
+        return self.database.execute(statement, values).rowcount
+
     def verify(self) -> list[str]:
         """Read the whole database. Raise if its structure is damaged, and return a warning if only rows are.
 

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import sqlite3
 import ssl
 import sys
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from flwr.proto import control_pb2 as control
 from flwr.proto import runtime_pb2 as runtime
 from flwr.proto.fab_pb2 import Fab
 from flwr.supercore import interceptors
-from flwr.supercore.constant import NodeStatus, TaskType
+from flwr.supercore.constant import FLWR_IN_MEMORY_DB_NAME, NodeStatus, TaskType
 from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.heartbeat import HeartbeatSender
 from flwr.supercore.run import Run
@@ -114,6 +115,17 @@ class Link:
         return RuntimeHttpClient(self.url, verify=self.trust(), interceptors=[version, proof])  # type: ignore[list-item]
 
 
+def _database() -> str:
+    """Return where the SuperLink keeps its nodes and the messages in transit.
+
+    Flower's SQL needs SQLite 3.35, and RHEL 9 has 3.34. There the state stays in memory. Nothing in it has
+    to last, but each site's SuperNode then has to reconnect after the SuperLink restarts.
+    """
+    if sqlite3.sqlite_version_info < (3, 35):
+        return FLWR_IN_MEMORY_DB_NAME
+    return "sqlite:///superlink.sqlite"  # relative, since Flower puts a path in a URL unescaped
+
+
 def serve(path: str, port: str) -> None:
     """Be the SuperLink. It starts no process, so a run that someone else submits executes nothing."""
     from flwr.superlink.cli import flower_superlink
@@ -130,7 +142,7 @@ def serve(path: str, port: str) -> None:
         "ssl-ca-certfile": folder.authority,
         "ssl-certfile": certificate,
         "ssl-keyfile": certificate,
-        "database": "sqlite:///superlink.sqlite",  # relative, since Flower puts a path in a URL unescaped
+        "database": _database(),
         "isolation": "process",
         "superexec-auth-secret-file": link.secret,
     }

@@ -98,7 +98,8 @@ class StudyQueue:
             rules = replace(rules, synthetic=True)
         with self.folder.database() as database:
             changed = database.execute(
-                "INSERT INTO studies VALUES (?, ?, ?, ?, 1, 'queued', '', ?) ON CONFLICT DO UPDATE SET "
+                "INSERT INTO studies VALUES (?, ?, ?, ?, 1, 'queued', '', ?) "
+                "ON CONFLICT (digest) DO UPDATE SET "
                 "rules = excluded.rules, submissions = submissions + 1, message = '', "
                 "state = iif(state = 'running', state, 'queued') WHERE state != 'finished'",
                 (

@@ -3,6 +3,7 @@
 import base64
 import json
 import socket
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -71,6 +72,7 @@ def test_a_paused_study_shows_how_a_site_stands_now(folder):
     assert "revoked now" in page and "it is offline" not in page and "When it paused: Too few" in page
 
 
+@pytest.mark.skipif(sqlite3.sqlite_version_info < (3, 35), reason="its state is then in memory")
 def test_the_superlink_keeps_its_database_in_a_folder_with_any_name(folder):
     folder.run.mkdir()
     link = supervision.Child(
