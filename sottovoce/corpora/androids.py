@@ -8,19 +8,23 @@ import hashlib
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from pathlib import Path
 
 from sottovoce.audio.sources import AudioFile
 from sottovoce.corpora.cohort import Cohort, Participant, ReadOptions, Recording, Skipped
+from sottovoce.corpora.delimited import DELIMITERS
+from sottovoce.corpora.faults import at_a_real_site, misfits_as_blanks
 from sottovoce.corpora.joins import Answer, joined
-from sottovoce.corpora.labels import counted, targets_of
-from sottovoce.corpora.tables import Row, column_key, read_rows, row_of
+from sottovoce.corpora.labels import targets_of
+from sottovoce.corpora.tables import Row, Table, column_key, read_rows, read_table, row_of
+from sottovoce.corpora.text import counted
 from sottovoce.corpora.tree import Tree
 from sottovoce.errors import SottovoceError
 
 NAME = "Androids"
 _STEM = re.compile(
-    r"(?P<number>\d{1,3})_(?P<group>[PC])(?P<sex>[MF])(?P<age>\d\d)_(?P<education>[\dx])(_(?P<turn>\d+))?",
+    r"(?<!\d)(?P<number>\d{1,3})_(?P<group>[PC])(?P<sex>[MF])(?P<age>\d\d)_(?P<education>[\dx])(_(?P<turn>\d+))?",
     re.I,
 )
 _TEST_FOLD = 1  # the one interview fold with as many patients as controls
@@ -37,7 +41,7 @@ class _Speaker:
 
 def matches(tree: Tree) -> bool:
     """Say whether a folder holds the Androids corpus."""
-    return any(_task(path) for _, path in tree.audio(_STEM))
+    return any(_task(path) for _, path in tree.audio(_STEM)) or bool(tree.table("interview_timedata"))
 
 
 def read(tree: Tree, options: ReadOptions) -> Cohort:
@@ -54,8 +58,7 @@ def read(tree: Tree, options: ReadOptions) -> Cohort:
             skipped.append(
                 Skipped(_masked(tree, speaker.interview or tree.root), _STEM.sub(r"\g<number>_*", str(error)))
             )
-        if any(audio.values()):
-            people.append(_participant(key, speaker.name, audio, folds.get(key)))
+        people.append(_participant(key, speaker.name, audio, folds.get(key)))
     skipped += [
         Skipped(
             f"speaker {key[:-1]}_*",
@@ -75,6 +78,7 @@ def read(tree: Tree, options: ReadOptions) -> Cohort:
         warnings=tuple(
             f"{counted(n, 'person is', 'people are')} {fault}." for fault, n in faults.items() if n
         ),
+        has_recorded_tasks=True,
         columns=("depression", "education"),
     )
     answers = {
@@ -174,30 +178,32 @@ def _folds(tree: Tree) -> tuple[dict[str, int], int]:
     path = tree.table("fold-lists", "fold-list")
     if path is None:
         return {}, 0
-    rows = read_rows(path)
+    # A row lists several people, so even a real site cannot skip a damaged one, or read a shifted one.
+    with misfits_as_blanks() as faults:
+        table = read_table(path, ["fold1"], unquoted=DELIMITERS)
+    if at_a_real_site():
+        faults += [f"{row.place}: is ragged." for row in table.rows if len(row.cells) != len(table.header)]
+    if faults:
+        raise SottovoceError(f"{faults[0]} Restore the original file, or remove it.")
     found: dict[tuple[bool, str], set[int]] = defaultdict(set)
-    for column, (is_interview, fold) in _fold_columns(path, rows).items():
-        for row in rows:
-            if name := _STEM.search(row.text(str(column + 1)) or ""):
+    columns = _fold_columns(table)
+    for row in table.rows:
+        for column, cell in enumerate(row.cells):
+            name = _STEM.search(cell)
+            if name and column in columns:
+                is_interview, fold = columns[column]
                 found[is_interview, _key(name)].add(fold)
     repeated = {key for (_, key), folds in found.items() if len(folds) > 1}
     return {key: min(folds) for (_, key), folds in sorted(found.items())}, len(repeated)
 
 
-def _fold_columns(path: Path, rows: list[Row]) -> dict[int, tuple[bool, int]]:
+def _fold_columns(table: Table) -> dict[int, tuple[bool, int]]:
     """Read the two header rows: the task above the first of its folds, then fold1 to fold5 for each."""
-    above: list[str] = []
-    for row in rows:
-        cells = [column_key(cell) for cell in row.cells]
-        if "fold1" in cells:
-            columns, is_interview = {}, False
-            for column, cell in enumerate(cells):
-                if column < len(above) and above[column]:
-                    is_interview = above[column].startswith("interview")
-                if re.fullmatch(r"fold\d", cell):
-                    columns[column] = (is_interview, int(cell[-1]))
-            return columns
-        above = cells
-    raise SottovoceError(
-        f"{path}: has no header row with fold1 to fold5. Restore the original file, or remove it."
-    )
+    columns = {}
+    is_interview = False
+    for column, (task, name) in enumerate(zip_longest(table.title, table.header, fillvalue="")):
+        if task:
+            is_interview = column_key(task).startswith("interview")
+        if re.fullmatch(r"fold\d", column_key(name)):
+            columns[column] = (is_interview, int(column_key(name)[-1]))
+    return columns

@@ -12,11 +12,13 @@ from pathlib import Path
 from sottovoce.audio.frontend import SAMPLE_RATE, Framer, FrontEnd, fixed_blocks
 from sottovoce.audio.sources import AudioFile, Source
 from sottovoce.corpora.cohort import Cohort, Participant, ReadOptions, Recording, Skipped
+from sottovoce.corpora.faults import misfit
 from sottovoce.corpora.ids import person_key
-from sottovoce.corpora.labels import counted, labelled
+from sottovoce.corpora.labels import labelled
 from sottovoce.corpora.phenotype import Answers, Phenotype, visit_key, with_phenotype_columns
 from sottovoce.corpora.recorded_tasks import skipped_tasks
 from sottovoce.corpora.tables import column_key
+from sottovoce.corpora.text import counted
 from sottovoce.corpora.tree import Tree
 from sottovoce.errors import SottovoceError
 from sottovoce.tasks import DataSpec
@@ -77,11 +79,12 @@ def matches(tree: Tree) -> bool:
 
 def read(tree: Tree, options: ReadOptions) -> Cohort:
     """Read the speech tasks, or all if the study chooses among them, with the labels of the same visit."""
-    spec, phenotype = options.spec, Phenotype(tree)
+    spec = options.spec
     takes, skipped = _usable_takes(_all_takes(tree), speech_only=not spec.recorded_tasks)
     people: dict[str, list[_Take]] = defaultdict(list)
     for take in sorted(takes, key=lambda take: (take.person, take.visit, take.task)):
         people[take.person].append(take)
+    phenotype = Phenotype(tree, people)
     derived = {"agitation": phenotype.agitation, "depression": phenotype.depression, "phq8": phenotype.phq8}
     used = {key: derived[key] for task in spec.tasks if (key := column_key(task.column)) in derived}
     cohort = Cohort(
@@ -102,6 +105,7 @@ def read(tree: Tree, options: ReadOptions) -> Cohort:
             for key, answers in used.items()
             for warning in _label_warnings(key if key == "agitation" else "PHQ-8", answers, people)
         ),
+        has_recorded_tasks=True,
         columns=tuple(derived),
     )
     others = [task for task in spec.tasks if column_key(task.column) not in derived]
@@ -122,11 +126,9 @@ def _all_takes(tree: Tree) -> list[_Take]:
             "Releases of Bridge2AI-Voice share people under different ids, so give the folder of just one."
         )
     if not takes and not files:
-        raise SottovoceError(
-            f"{tree.root}: has Bridge2AI-Voice tables, "
-            "but neither features/torchaudio_spectrogram.parquet nor "
-            "sub-*/ses-*/audio. Download one of them; the mel and MFCC files cannot stand in."
-        )
+        fault = "has Bridge2AI-Voice tables, but neither features/torchaudio_spectrogram.parquet nor"
+        cure = "Download one of them; the mel and MFCC files cannot stand in."
+        misfit(SottovoceError(f"{tree.root}: {fault} sub-*/ses-*/audio. {cure}"))
     heard = {(take.person, take.visit, take.task) for take in takes}
     stored = _stored_takes(files[0], tree.name_of(files[0])) if files else []
     return takes + [take for take in stored if (take.person, take.visit, take.task) not in heard]

@@ -16,7 +16,7 @@ class Recording:
     """One stretch of one person's speech. A label that is not known is ``None``."""
 
     source: Source
-    name: str  # for messages at the site; it never goes in a report or leaves the site
+    name: str = field(compare=False)  # for messages at the site; it never goes in a report or leaves it
     session: str | None = None
     agitation: float | None = None  # 0 to 4
     depression: int | None = None  # 0 or 1
@@ -88,6 +88,7 @@ class Cohort:
     local_notes: tuple[str, ...] = ()  # these do name ids and files, and like ``skipped`` go in no report
     synthetic: bool = False
     simulated_sites: bool = False  # the reader partitioned people into sites, for want of real ones
+    has_recorded_tasks: bool = False  # by its layout or its header, whatever the rows hold
     spec: DataSpec = field(default_factory=DataSpec)  # what the corpus was read for
     columns: tuple[str, ...] = ()  # those from which a task or an attribute could be read
     unused_columns: tuple[UnusedColumn, ...] = ()

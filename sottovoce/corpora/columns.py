@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterable, Sequence
 
 from sottovoce.corpora.cohort import Cohort, UnusedColumn
 from sottovoce.corpora.labels import columns_of, is_built_in, targets_of
-from sottovoce.corpora.tables import Table, column_key, nearest, plain, shown
+from sottovoce.corpora.tables import Table, column_key
+from sottovoce.corpora.text import nearest, plain, shown
 from sottovoce.errors import SottovoceError
 
 # What other tools call our columns. They are pointed out and never read, since units and codings differ.

@@ -8,7 +8,7 @@ import numpy as np
 
 from sottovoce.corpora.cohort import Cohort, Participant
 from sottovoce.corpora.labels import is_built_in
-from sottovoce.corpora.tables import shown
+from sottovoce.corpora.text import shown
 from sottovoce.tasks import Classes, DataSpec, Task
 
 _EXPLAINS = 0.15  # the share of a label's variance between people above which a predictor is a shortcut

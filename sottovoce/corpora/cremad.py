@@ -6,9 +6,11 @@ from pathlib import Path
 
 from sottovoce.audio.sources import AudioFile
 from sottovoce.corpora.cohort import Cohort, Participant, ReadOptions, Recording, Skipped
+from sottovoce.corpora.faults import isolated
 from sottovoce.corpora.joins import Answer, joined
-from sottovoce.corpora.labels import age_of, counted, labelled, sex_of, targets_of
-from sottovoce.corpora.tables import column_key, read_table
+from sottovoce.corpora.labels import age_of, labelled, sex_of, targets_of
+from sottovoce.corpora.tables import Row, column_key, read_table
+from sottovoce.corpora.text import counted
 from sottovoce.corpora.tree import Tree
 from sottovoce.errors import SottovoceError
 
@@ -38,7 +40,7 @@ _SENTENCES = {
 
 def matches(tree: Tree) -> bool:
     """Say whether a folder holds CREMA-D."""
-    return bool(tree.audio(_CLIP))
+    return bool(tree.audio(_CLIP) or tree.table("tabulatedVotes"))
 
 
 def read(tree: Tree, options: ReadOptions) -> Cohort:
@@ -47,7 +49,7 @@ def read(tree: Tree, options: ReadOptions) -> Cohort:
     rated = any(column_key(task.column) == "agitation" for task in spec.tasks)
     votes = _votes(tree) if rated else {}
     table = read_table(path, ["ActorID"]) if path else None
-    actors = {row.text("ActorID") or "": row for row in table.rows} if table else {}
+    actors = {actor: rows[-1] for actor, rows in table.rows_by_id("ActorID").items()} if table else {}
     people: dict[str, list[Recording]] = defaultdict(list)
     for stem, (match, path) in sorted(clips.items()):
         known = {part: match[part].upper() for part in _NAME_PARTS}
@@ -95,13 +97,22 @@ def _votes(tree: Tree) -> dict[str, float]:
             "Give the corpus's top folder, or a manifest."
         )
     votes = {}
-    for row in read_table(path, ["fileName", "A", "numResponses"]).rows:
-        if not row.cells[0].isdecimal():
-            raise row.error(
-                "the first column should be the row id, such as 100001. Restore the original file."
-            )
-        if float(row.cells[0]) < _FIRST_ROW_WITH_VIDEO and (raters := row.number("numResponses", 0, 1e6)):
-            angry = row.number("A", 0, raters)
-            if angry is not None:
-                votes[(row.text("fileName") or "").upper()] = 4 * angry / raters
+    for clip, rows in read_table(path, ["fileName", "A", "numResponses"]).rows_by_id("fileName").items():
+        for row in rows:
+            with isolated():
+                if (share := _share_who_heard_anger(row)) is not None:
+                    votes[clip.upper()] = 4 * share
     return votes
+
+
+def _share_who_heard_anger(row: Row) -> float | None:
+    """Return ``None`` unless the row is of raters who only listened."""
+    if not row.cells[0].isdecimal():
+        raise row.error("the first column should be the row id, such as 100001. Restore the original file.")
+    if float(row.cells[0]) >= _FIRST_ROW_WITH_VIDEO:
+        return None
+    raters = row.number("numResponses", 0, 1e6)
+    if not raters:
+        return None
+    angry = row.number("A", 0, raters)
+    return None if angry is None else angry / raters

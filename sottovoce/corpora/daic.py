@@ -10,9 +10,11 @@ from typing import Literal
 from sottovoce.audio.decode import stated_seconds
 from sottovoce.audio.sources import AudioFile
 from sottovoce.corpora.cohort import Cohort, Participant, ReadOptions, Recording, Sex, Skipped
+from sottovoce.corpora.faults import isolated, misfit
 from sottovoce.corpora.joins import Answer, joined
-from sottovoce.corpora.labels import PHQ8_HIGHEST, counted, depressed, settled, sex_of, targets_of
+from sottovoce.corpora.labels import PHQ8_HIGHEST, depressed, settled, sex_of, targets_of
 from sottovoce.corpora.tables import TABLE_SUFFIXES, Row, Table, read_table, row_of
+from sottovoce.corpora.text import counted
 from sottovoce.corpora.tree import Tree
 from sottovoce.errors import SottovoceError
 
@@ -34,6 +36,7 @@ _SLACK_SECONDS = 0.5  # a last turn may run a little past the audio
 _SHORTEST_PIECE_SECONDS = 0.1
 _SEX_CODES: dict[str | None, Sex] = {"0": "female", "0.0": "female", "1": "male", "1.0": "male"}
 _AUDIO = re.compile(r"(\d{3})_AUDIO", re.I)
+_SESSION = re.compile(r"(\d{1,3})([.,]0+)?")
 _FIRST_EXTENDED_SESSION = 600
 _RECORDING_SECONDS = 5.0  # most turns are a word or two, too short to stand alone
 _WARNINGS = {
@@ -99,17 +102,18 @@ class _Turn:
 
 def matches(tree: Tree) -> bool:
     """Say whether a folder holds DAIC-WOZ or E-DAIC."""
-    return bool(tree.audio(_AUDIO)) or any(map(tree.table, _WOZ_FILES))
+    return (
+        bool(tree.audio(_AUDIO)) or any(map(tree.table, _WOZ_FILES)) or all(map(tree.table, _EXTENDED_FILES))
+    )
 
 
 def read(tree: Tree, options: ReadOptions) -> Cohort:
     """Read each interview as several recordings of the participant alone."""
     audio = {int(name[1]): path for name, path in tree.audio(_AUDIO)}
     if not audio:
-        raise SottovoceError(
-            f"{tree.root}: has DAIC split files but no <id>_AUDIO.wav. Unpack the session archives there."
-        )
-    extended = any(map(tree.table, _EXTENDED_FILES)) or max(audio) >= _FIRST_EXTENDED_SESSION
+        cure = "Unpack the session archives there."
+        misfit(SottovoceError(f"{tree.root}: has DAIC split files but no <id>_AUDIO.wav. {cure}"))
+    extended = any(map(tree.table, _EXTENDED_FILES)) or max(audio, default=0) >= _FIRST_EXTENDED_SESSION
     labels, columns = _read_labels(tree, extended=extended)
     people, skipped, notes, counts = [], [], [], Counter[str]()
     answers = {}
@@ -122,22 +126,21 @@ def read(tree: Tree, options: ReadOptions) -> Cohort:
         derived = [row_of(name, {"depression": label})]
         derived += [row_of(row.place, {"phq8": total}) for row, total in known.totals if label is not None]
         answers[str(session)] = [Answer(row) for row in (*derived, *known.rows)]
-        try:
-            groups = _turn_groups(tree, session, path, options, faults)
-        except SottovoceError as error:
-            skipped.append(Skipped(name, str(error)))
-        else:
-            recordings = tuple(
-                Recording(
-                    source=AudioFile(path, group.spans),
-                    name=f"{name}, from {group.spans[0][0]:.1f} s",
-                    transcript=group.text or None,
-                )
-                for group in groups
+        groups = []
+        with isolated():
+            try:
+                groups = _turn_groups(tree, session, path, options, faults)
+            except SottovoceError as error:
+                skipped.append(Skipped(name, str(error)))
+        recordings = tuple(
+            Recording(
+                source=AudioFile(path, group.spans),
+                name=f"{name}, from {group.spans[0][0]:.1f} s",
+                transcript=group.text or None,
             )
-            people.append(
-                Participant(id=str(session), recordings=recordings, sex=known.sex, split=known.split)
-            )
+            for group in groups
+        )
+        people.append(Participant(id=str(session), recordings=recordings, sex=known.sex, split=known.split))
         counts.update(list(faults))
         notes += [f"Session {session}: {detail}." for detail in faults.values() if detail]
     skipped += [
@@ -184,7 +187,7 @@ def _transcript(tree: Tree, session: int) -> Table:
             f"it has no {session}_TRANSCRIPT.csv, so the participant's speech cannot be told from the "
             "interviewer's. Unpack its archive again."
         )
-    tables = [read_table(path, ["start_time"], quoted=False) for path in paths]
+    tables = [read_table(path, ["start_time"], unquoted="\t") for path in paths]
     table = max(tables, key=lambda table: table.has("speaker"))
     if not table.has("speaker") and not table.has("end_time"):
         raise SottovoceError(f"{table.path}: has no column 'speaker'. Restore the original file.")
@@ -201,15 +204,19 @@ def _read_labels(tree: Tree, *, extended: bool) -> tuple[dict[int, _Labels], lis
             continue
         table = read_table(path, ["Participant_ID"])
         columns += table.header
-        for row in table.rows:
-            session = row.number("Participant_ID", 0, 999)
+        for written, rows in table.rows_by_id("Participant_ID").items():
+            session = _SESSION.fullmatch(written)
             if session is None:
-                raise row.error("Participant_ID is blank. Fill it in, or remove the row.")
-            labels = people[int(session)]
+                misfit(rows[0].fault("Participant_ID", "Write the session's number, such as 300."))
+                continue
+            labels = people[int(session[1])]
             labels.splits |= {splits[stem]} if stem in splits else set()
-            coded = _SEX_CODES.get(row.answer("Gender")) if stem in _WOZ_FILES else None
-            labels.sex = labels.sex or sex_of(row, "Gender") or coded
-            _add_label(labels, row)
+            for row in rows:
+                with isolated():
+                    coded = _SEX_CODES.get(row.answer("Gender")) if stem in _WOZ_FILES else None
+                    labels.sex = labels.sex or sex_of(row, "Gender") or coded
+                with isolated():
+                    _add_label(labels, row)
     return dict(people), columns
 
 

@@ -11,18 +11,11 @@ from pathlib import Path
 
 from sottovoce.corpora.cohort import Cohort, Participant, Recording, Skipped
 from sottovoce.corpora.columns import unused_columns
+from sottovoce.corpora.faults import NotIsolatedError, at_a_real_site, isolated, misfit
 from sottovoce.corpora.ids import lenient_id, person_key
-from sottovoce.corpora.labels import (
-    age_of,
-    columns_of,
-    counted,
-    misfit,
-    settled,
-    sex_of,
-    targets_of,
-    value_of,
-)
-from sottovoce.corpora.tables import Row, plain, read_table, shown
+from sottovoce.corpora.labels import age_of, columns_of, settled, sex_of, targets_of, value_of
+from sottovoce.corpora.tables import Row, Table, read_table
+from sottovoce.corpora.text import counted, listed, plain, shown
 from sottovoce.errors import SottovoceError
 from sottovoce.tasks import Attribute, Task
 
@@ -131,19 +124,49 @@ def _session_key(session: str | None) -> str:
     return " ".join(part.lstrip("0") or "0" for part in re.findall(r"\d+|[^\W\d_]+", name))
 
 
+def rows_of(people: Iterable[str], table: Table, *columns: str) -> dict[str, list[Row]]:
+    """Group a second table's rows by the corpus's ids. Anyone else's rows stay under the id as written.
+
+    An id may differ from the corpus's in letter case, Unicode form or a BIDS ``sub-``, unless it is then
+    another person's, or could be either of two.
+    """
+    spellings = defaultdict(set)
+    for person in people:
+        spellings[person_key(person)].add(person)
+
+    def is_row(line: Row) -> bool:
+        return person_key(line.text(*columns) or "") in spellings
+
+    owned: dict[str, list[Row]] = defaultdict(list)
+    by_id = table.rows_by_id(*columns, is_row=is_row)
+    for written, rows in by_id.items():
+        owners = sorted(spellings.get(person_key(written), [written]))
+        if written in owners:
+            owned[written] += rows
+        elif len(owners) > 1:
+            fault = f"{shown(written)} could be any of {listed(owners)}. Write the id as the corpus does."
+            raise NotIsolatedError(f"{rows[0].place}: {fault}")
+        elif owners[0] in by_id and at_a_real_site():
+            misfit(rows[0].error(f"{shown(written)} may not be {shown(owners[0])}. Spell each id one way."))
+        else:
+            owned[owners[0]] += rows
+    return dict(owned)
+
+
 def with_label_table(cohorts: Sequence[Cohort], path: Path) -> list[Cohort]:
     """Join the study's table of labels to each corpus. It may also give sex and age."""
     table = read_table(path, [_PARTICIPANT_COLUMNS])
+    ids = {person.id for cohort in cohorts for person in cohort.participants}
     rows: dict[str, list[Answer]] = defaultdict(list)
-    for row in table.rows:
-        if (person := row.name(*_PARTICIPANT_COLUMNS)) is None:
-            raise row.error("participant is blank. Fill it in, or remove the row.")
-        rows[person_key(person)].append(Answer(row, row.name(*_SESSION_COLUMNS)))
-    ids = {person_key(person.id) for cohort in cohorts for person in cohort.participants}
+    for owner, own in rows_of(ids, table, *_PARTICIPANT_COLUMNS).items():
+        for row in own:
+            with isolated():
+                answer = Answer(row, row.name(*_SESSION_COLUMNS))
+                rows[owner].append(answer)
     if not ids & rows.keys():
         cure = "Check that the ids have kept their leading zeros."
         misfit(SottovoceError(f"{path}: names nobody in the corpus. {cure}"))
-    spare = {lenient_id(key): answers[0].row for key, answers in rows.items() if key not in ids}
+    spare = {lenient_id(person_key(key)): answers[0].row for key, answers in rows.items() if key not in ids}
     spec = cohorts[0].spec
     targets = targets_of(spec)
     read = [column for target in targets for column in columns_of(target)]
@@ -151,8 +174,10 @@ def with_label_table(cohorts: Sequence[Cohort], path: Path) -> list[Cohort]:
     read += [] if any(map(table.has, _SESSION_COLUMNS)) else ["session"]
     results: list[Cohort] = []
     for cohort in cohorts:
-        answers = {p.id: rows[key] for p in cohort.participants if (key := person_key(p.id)) in rows}
-        absent = [person.id for person in cohort.participants if person.id not in answers]
+        answers = {person.id: rows[person.id] for person in cohort.participants if person.id in rows}
+        absent = [
+            person.id for person in cohort.participants if person.recordings and person.id not in answers
+        ]
         cohort = replace(
             joined(cohort, answers, targets),
             columns=(*cohort.columns, *table.header),

@@ -2,14 +2,15 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
 from typing import TypeVar
 
 from sottovoce.corpora.cohort import Recording, Sex, Skipped
-from sottovoce.corpora.tables import Row, printable, row_of
-from sottovoce.errors import SottovoceError
+from sottovoce.corpora.faults import isolated
+from sottovoce.corpora.faults import misfits_as_blanks as misfits_as_blanks
+from sottovoce.corpora.tables import Row, row_of
+from sottovoce.corpora.text import counted as counted
+from sottovoce.corpora.text import printable
 from sottovoce.tasks import BUILT_IN, DEPRESSION, Attribute, Binary, Classes, DataSpec, Score, Task
 
 T = TypeVar("T")
@@ -18,7 +19,6 @@ PHQ8_HIGHEST = 24
 DECLINED = "prefer not to answer"
 _PHQ8_CUT_OFF = 10
 _TOP_CODED = re.compile(r"(\d{2,3}) ?(\+|(and|or) (above|over|older))")
-_MISFITS: ContextVar[list[str] | None] = ContextVar("misfits", default=None)
 _SEXES: dict[str, Sex] = {
     **dict.fromkeys(("f", "female", "woman"), "female"),
     **dict.fromkeys(("m", "male", "man"), "male"),
@@ -46,34 +46,11 @@ def columns_of(target: Task | Attribute) -> tuple[str, ...]:
     return (target.column, "phq8") if is_depression(target) else (target.column,)
 
 
-@contextmanager
-def misfits_as_blanks() -> Iterator[list[str]]:
-    """Read a label that contradicts another, or a study's range or classes, as blank. Yields those faults.
-
-    At a real site the coordinator chooses what is read, so no one's cell may decide anything for the rest.
-    """
-    faults: list[str] = []
-    token = _MISFITS.set(faults)
-    try:
-        yield faults
-    finally:
-        _MISFITS.reset(token)
-
-
-def misfit(error: SottovoceError) -> None:
-    """Raise a fault in a label, or only note it inside ``misfits_as_blanks``. The caller leaves a blank."""
-    if (faults := _MISFITS.get()) is None:
-        raise error
-    faults.append(str(error))
-
-
 def value_of(row: Row, target: Task | Attribute) -> float | None:
     """Return 0 or 1, a score on the task's range, or the index of a class; ``None`` for a blank."""
-    try:
-        return _value_of(row if _MISFITS.get() is None else row.alone(), target)
-    except SottovoceError as error:
-        misfit(error)
-        return None
+    with isolated():
+        return _value_of(row, target)
+    return None
 
 
 def _value_of(row: Row, target: Task | Attribute) -> float | None:
@@ -111,14 +88,17 @@ def depressed(phq8: float | None) -> int | None:
 
 def sex_of(row: Row, *columns: str) -> Sex | None:
     """Return the first answer in these columns that is female or male. Any other answer is unknown."""
-    return next((_SEXES[answer] for column in columns if (answer := row.answer(column)) in _SEXES), None)
+    with isolated():
+        return next((_SEXES[answer] for column in columns if (answer := row.answer(column)) in _SEXES), None)
+    return None
 
 
 def age_of(row: Row, column: str = "age") -> float | None:
     """Return an age in years. A top-coded one such as "90 and above" gives its bound."""
-    if top_coded := _TOP_CODED.fullmatch(row.answer(column) or ""):
-        return float(top_coded[1])
-    return row.number(column, 0, 125)
+    with isolated():
+        top_coded = _TOP_CODED.fullmatch(row.answer(column) or "")
+        return float(top_coded[1]) if top_coded else row.number(column, 0, 125)
+    return None
 
 
 def settled(answers: Sequence[tuple[Row, T]], what: str) -> T | Skipped:
@@ -129,8 +109,3 @@ def settled(answers: Sequence[tuple[Row, T]], what: str) -> T | Skipped:
             reason = f"these rows give one {what} two values, so neither is used. Correct or remove one."
             return Skipped(f"{first_row.place} and {row.place}", reason)
     return first
-
-
-def counted(number: int, singular: str, plural: str | None = None) -> str:
-    """Write "1 row" or "2 rows"."""
-    return f"{number:,} {singular if number == 1 else plural or singular + 's'}"

@@ -9,28 +9,28 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sottovoce.audio.channels import parse_channel
-from sottovoce.audio.decode import open_recording, stated_seconds
+from sottovoce.audio.decode import AUDIO_SUFFIXES, open_recording, stated_seconds
 from sottovoce.audio.sources import AudioFile
 from sottovoce.corpora.cohort import Cohort, Participant, Recording, Skipped
 from sottovoce.corpora.columns import column_warnings, unused_columns
+from sottovoce.corpora.faults import NotIsolatedError, isolated, misfit
 from sottovoce.corpora.ids import suspect_ids
 from sottovoce.corpora.joins import Answer, joined
 from sottovoce.corpora.labels import (
     PHQ8_HIGHEST,
     age_of,
     columns_of,
-    counted,
     depressed,
     is_depression,
-    misfit,
     sex_of,
     targets_of,
     value_of,
 )
-from sottovoce.corpora.tables import Row, Table, read_table, same_text, shown
+from sottovoce.corpora.tables import Row, Table, read_table
+from sottovoce.corpora.text import counted, same_text, shown
 from sottovoce.errors import SottovoceError, UnusableAudioError
 from sottovoce.progress import SILENT, Progress
-from sottovoce.tasks import DEPRESSION, DataSpec, Task
+from sottovoce.tasks import DEPRESSION, DataSpec, Score, Task
 
 _AUDIO_COLUMNS = ("path", "start", "end", "channel")
 _OTHER_COLUMNS = ("participant", "site", "session", "task", "sex", "age", "transcript")
@@ -66,39 +66,55 @@ def read_manifest(path: Path, spec: DataSpec) -> Cohort:
     """Read a manifest. A row with no path describes a person or a visit, as in a REDCap export."""
     table, files = read_table(path, ["path", ("participant", _REDCAP_ID)]), _Files(path.parent)
     id_column = "participant" if table.has("participant") else _REDCAP_ID
-    listed = [_entry(row, _person(row, id_column), files, spec) for row in _recording_rows(table)]
-    entries, skipped = _without_repeats(listed, spec)
-    recorded: dict[str, list[_Entry]] = defaultdict(list)
-    for entry in entries:
-        recorded[entry.person].append(entry)
-    rows: dict[str, list[Row]] = defaultdict(list)
-    for row in table.rows:
-        rows[_person(row, id_column)].append(row)
-    if not any(map(table.has, (_REDCAP_ID, *_REDCAP_EVENT))):
-        reason = "path is blank, so the row only describes the person or the visit."
-        skipped += [Skipped(row.place, reason) for row in table.rows if not row.text("path")]
-    skipped += [
-        Skipped(f"participant {shown(id_)}", "no row has a path.") for id_ in rows if id_ not in recorded
-    ]
+    if not table.rows:
+        misfit(SottovoceError(f"{path}: has a header but no rows. Add a row for each recording."))
+    ids = {row.cells[index] for row in table.rows for index in row.indices(id_column)}
+
+    def is_row(line: Row) -> bool:
+        return line.text(id_column) in ids or files.could_be_audio(line.text("path") or "")
+
+    rows: dict[str, list[Row]] = {}
+    recorded: dict[str, list[_Entry]] = {}
+    skipped: list[Skipped] = []
+    is_redcap = any(map(table.has, (_REDCAP_ID, *_REDCAP_EVENT)))
+    visits: dict[str, list[Answer]] = defaultdict(list)
+    for person, own in table.rows_by_id(id_column, is_row=is_row).items():
+        rows[person] = []
+        listed = []
+        for row in own:
+            with isolated():
+                if row.text("path"):
+                    listed.append(_entry(row, person, files, spec))
+                elif row.text("start", "end"):
+                    raise row.error("path is blank. Fill it in, or remove the row.")
+                else:
+                    visits[person].append(Answer(row, _session(row)))
+                    reason = "path is blank, so the row only describes the person or the visit."
+                    skipped += [] if is_redcap else [Skipped(row.place, reason)]
+                rows[person].append(row)
+        recorded[person], repeats = _without_repeats(listed, spec)
+        skipped += repeats
+        if not listed:
+            skipped.append(Skipped(f"participant {shown(person)}", "no row has a path."))
     moved = {person: sorted(sites) for person in recorded if len(sites := _sites(rows[person])) > 1}
     declared = [column for target in targets_of(spec) for column in columns_of(target)]
     read = [*_AUDIO_COLUMNS, *declared, *_OTHER_COLUMNS, *filter(table.has, (id_column, *_REDCAP_EVENT))]
     cohort = Cohort(
         name="manifest",
         layout="manifest",
-        participants=tuple(_participant(found, rows[person], spec) for person, found in recorded.items()),
+        participants=tuple(_participant(id_, found, rows[id_], spec) for id_, found in recorded.items()),
         skipped=tuple(skipped),
-        warnings=tuple(_warnings(table, spec, len(moved))),
+        warnings=tuple(_warnings(table, [row for own in rows.values() for row in own], spec, len(moved))),
         local_notes=tuple(
             f"Participant {shown(person)} is listed at {' and '.join(map(shown, sites))}, "
             "and is kept at the first."
             for person, sites in moved.items()
         ),
-        suspect_ids=suspect_ids(recorded),
+        suspect_ids=suspect_ids(person for person, found in recorded.items() if found),
+        has_recorded_tasks=table.has("task"),
         columns=table.header,
         unused_columns=tuple(unused_columns(table, read)),
     )
-    visits = {id_: [Answer(r, _session(r)) for r in rows[id_] if not r.text("path")] for id_ in recorded}
     everything = {id_: list(map(Answer, rows[id_])) for id_ in recorded}
     return joined(joined(cohort, visits, spec.tasks), everything, spec.attributes)
 
@@ -122,6 +138,9 @@ class _Files:
         self._listings: dict[Path, dict[str, list[Path]]] = {}
         self._seconds: dict[Path, float] = {}
 
+    def could_be_audio(self, written: str) -> bool:
+        return Path(written).suffix.lower() in AUDIO_SUFFIXES or os.path.isfile(self._folder / written)  # noqa: PTH113
+
     def source(self, row: Row) -> AudioFile:
         path = self._found(row, self._folder / (row.name("path") or "").replace("\\", "/"))
         start, end = row.seconds("start", _LATEST_SECONDS), row.seconds("end", _LATEST_SECONDS)
@@ -138,16 +157,21 @@ class _Files:
         return AudioFile(path, ((start or 0.0, end),) if start or end else (), channel)
 
     def _found(self, row: Row, written: Path) -> Path:
-        if os.path.lexists(written) or not 1 < len(written.parts) < _DEEPEST_SEARCH:
+        if os.path.lexists(written) or len(written.parts) > _DEEPEST_SEARCH:
             return written
-        folder = self._found(row, written.parent)
-        if os.path.lexists(folder / written.name):
-            return folder / written.name
-        alike = self._listing(folder).get(_file_key(written.name), [written])
-        if len(alike) > 1:
-            names = " or ".join(ascii(other.name) for other in alike[:2])
-            raise row.fault("path", f"That could be {names}. Write the name as it is on the disk.")
-        return alike[0]
+        start = self._folder if written.is_relative_to(self._folder) else Path(written.anchor)
+        alike = [start]
+        for name in written.relative_to(start).parts:
+            alike = [path for folder in alike for path in self._named(folder, name)]
+        if len(alike) > 1:  # the second may be someone else's
+            names = " or ".join(ascii(str(path.relative_to(start))) for path in alike[:2])
+            fault = row.fault("path", f"That could be {names}. Write the name as it is on the disk.")
+            raise NotIsolatedError(str(fault))
+        return alike[0] if alike else written
+
+    def _named(self, folder: Path, name: str) -> list[Path]:
+        unlisted = [folder / name] if os.path.lexists(folder / name) else []  # such as ..
+        return self._listing(folder).get(_file_key(name), unlisted)
 
     def _listing(self, folder: Path) -> dict[str, list[Path]]:
         if folder not in self._listings:
@@ -215,8 +239,6 @@ def _without_repeats(entries: list[_Entry], spec: DataSpec) -> tuple[list[_Entry
         first = kept.setdefault(entry.recording.source, entry)
         if first is entry:
             continue
-        if first.person != entry.person:
-            raise _conflict(first.row, entry.row, "the same audio belongs to two participants")
         for task in spec.tasks:
             if first.recording.label(task.name) != entry.recording.label(task.name):
                 misfit(_conflict(first.row, entry.row, "the same audio has two different labels"))
@@ -233,11 +255,15 @@ def _conflict(first: Row, second: Row, fault: str) -> SottovoceError:
     return SottovoceError(f"{first.place} and line {second.line}: {fault}. Correct one of the rows.")
 
 
-def _participant(entries: list[_Entry], rows: list[Row], spec: DataSpec) -> Participant:
+def _participant(person: str, entries: list[_Entry], rows: list[Row], spec: DataSpec) -> Participant:
     sexed = [(sex, row) for row in rows if (sex := sex_of(row, "sex"))]
     for sex, row in sexed:
         if sex != sexed[0][0]:
-            raise _conflict(sexed[0][1], row, "one participant has two sexes, so two people may share an id")
+            misfit(
+                _conflict(sexed[0][1], row, "one participant has two sexes, so two people may share an id")
+            )
+            sexed = []
+            break
     visits: dict[str, _Entry] = {}
     for entry in entries if _reads_depression(spec) else ():
         if (session := entry.row.text("session")) and entry.recording.depression is not None:
@@ -247,7 +273,7 @@ def _participant(entries: list[_Entry], rows: list[Row], spec: DataSpec) -> Part
                 misfit(_conflict(first.row, entry.row, fault))
                 entries = [_without(DEPRESSION, one) for one in entries]
     return Participant(
-        id=entries[0].person,
+        id=person,
         recordings=tuple(entry.recording for entry in entries),
         sex=sexed[0][0] if sexed else None,
         age=min((age for row in rows if (age := age_of(row)) is not None), default=None),
@@ -260,23 +286,32 @@ def _reads_depression(spec: DataSpec) -> bool:
 
 
 def _sites(rows: list[Row]) -> set[str]:
-    return {same_text(site) for row in rows if (site := row.name("site"))}
+    sites = set()
+    for row in rows:
+        with isolated():
+            sites.add(same_text(row.name("site") or ""))
+    return sites - {""}
 
 
-def _warnings(table: Table, spec: DataSpec, moved: int) -> Iterator[str]:
+def _warnings(table: Table, rows: list[Row], spec: DataSpec, moved: int) -> Iterator[str]:
     if moved:
         yield (
             f"{counted(moved, 'person is', 'people are')} listed at more than one site. All of a person's "
             "recordings are kept at one of them, since privacy is promised to the whole person."
         )
     if _reads_depression(spec) and table.has("depression") and table.has("phq8"):
-        pairs = (
-            (value_of(row, DEPRESSION), depressed(row.number("phq8", 0, PHQ8_HIGHEST))) for row in table.rows
-        )
+        total = Score(name="phq8", column="phq8", range=(0, PHQ8_HIGHEST))
+        pairs = ((value_of(row, DEPRESSION), depressed(value_of(row, total))) for row in rows)
         if differing := sum(pair in ((0, 1), (1, 0)) for pair in pairs):
             yield f"On {counted(differing, 'row')}, depression disagrees with phq8; depression is used."
-    if unread := sum(bool(row.answer("sex")) and not sex_of(row, "sex") for row in table.rows):
+    if unread := sum(not sex_of(row, "sex") and _has_answer(row, "sex") for row in rows):
         yield (
             f"On {counted(unread, 'row')}, sex is not female, male, F or M, and counts as unknown. "
             "Numeric codes are not read, because corpora disagree on them."
         )
+
+
+def _has_answer(row: Row, column: str) -> bool:
+    with isolated():
+        return row.answer(column) is not None
+    return False

@@ -1,15 +1,15 @@
 """The Bridge2AI-Voice phenotype tables: the labels derived from them, and any column as it stands."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sottovoce.corpora.cohort import Cohort, Sex, Skipped
-from sottovoce.corpora.ids import person_key
-from sottovoce.corpora.joins import Answer, joined
+from sottovoce.corpora.faults import at_a_real_site, isolated
+from sottovoce.corpora.joins import Answer, joined, rows_of
 from sottovoce.corpora.labels import DECLINED, age_of, depressed, settled, sex_of
-from sottovoce.corpora.tables import TABLE_SUFFIXES, Row, Table, column_key, read_table, row_of
+from sottovoce.corpora.tables import TABLE_SUFFIXES, NoHeaderError, Row, Table, column_key, read_table, row_of
 from sottovoce.corpora.tree import Tree
 from sottovoce.errors import SottovoceError
 from sottovoce.tasks import Attribute, Task
@@ -57,20 +57,23 @@ class Answers:
 class Phenotype:
     """What a release's tables say. Release 2.x has one wide table; later ones have a table a form."""
 
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: Tree, people: Collection[str]) -> None:
         self._tree = tree
         wide = tree.table("phenotype")
         self._wide = read_table(wide, ["participant_id"]) if wide else None
         self.agitation = _answers(
-            self._table("custom_affect_scale", ("agitated",)), "custom_affect_scale_session_id", _agitation
+            self._table("custom_affect_scale", ("agitated",)),
+            people,
+            "custom_affect_scale_session_id",
+            _agitation,
         )
         phq9 = self._table("phq9", PHQ8_ITEMS)
-        self.depression = _answers(phq9, "phq_9_session_id", lambda row: depressed(_phq8(row)))
-        self.phq8 = _answers(phq9, "phq_9_session_id", _phq8)
+        self.depression = _answers(phq9, people, "phq_9_session_id", lambda row: depressed(_phq8(row)))
+        self.phq8 = _answers(phq9, people, "phq_9_session_id", _phq8)
         self._demographics: dict[str, list[Row]] = defaultdict(list)
         for table in filter(None, (self._table("demographics", ()), self._table("participant", ()))):
-            for row in table.rows:
-                self._demographics[person_key(row.text("participant_id") or "")].append(row)
+            for person, rows in rows_of(people, table, "participant_id").items():
+                self._demographics[person] += rows
 
     def sex(self, person: str) -> Sex | None:
         """Return sex at birth from the better-filled column that has it; unknown where rows disagree."""
@@ -91,15 +94,21 @@ class Phenotype:
         return self._wide if self._wide and all(map(self._wide.has, columns)) else None
 
 
-def _answers(table: Table | None, visit_column: str, value_of: Callable[[Row], float | None]) -> Answers:
+def _answers(
+    table: Table | None, people: Collection[str], visit_column: str, value_of: Callable[[Row], float | None]
+) -> Answers:
     if table is None:
         return Answers({})
     has_visits = table.has(visit_column) or table.has("session_id")
     given: dict[tuple[str, str], list[tuple[Row, float]]] = defaultdict(list)
-    for row in table.rows:
-        if (value := value_of(row)) is not None:
-            visit = visit_key(row.text(visit_column, "session_id") or "") if has_visits else _ANY_VISIT
-            given[person_key(row.text("participant_id") or ""), visit].append((row, value))
+    for person, rows in rows_of(people, table, "participant_id").items():
+        for row in rows:
+            with isolated():
+                if (value := value_of(row)) is not None:
+                    visit = (
+                        visit_key(row.text(visit_column, "session_id") or "") if has_visits else _ANY_VISIT
+                    )
+                    given[person, visit].append((row, value))
     agreed = {key: settled(rows, "visit's label") for key, rows in given.items()}
     return Answers(
         {key: None if isinstance(value, Skipped) else value for key, value in agreed.items()},
@@ -128,22 +137,30 @@ def with_phenotype_columns(cohort: Cohort, tree: Tree, targets: Sequence[Task | 
     if not targets:
         return cohort
     answers: dict[str, list[Answer]] = defaultdict(list)
+    people = [person.id for person in cohort.participants]
     columns: list[str] = []
     skipped, diagnoses = [], {}
     for path in filter(lambda path: _is_phenotype(tree, path), tree.files):
         try:
             table = read_table(path, ["participant_id"])
         except SottovoceError as error:
+            if at_a_real_site() and not isinstance(error, NoHeaderError):
+                raise  # one person's row may be the cause, and must not take everyone's answers away
             skipped.append(Skipped(tree.name_of(path), str(error)))
             continue
         columns += table.header
-        rows = [(person_key(row.text("participant_id") or ""), row) for row in table.rows]
+        rows = [
+            (person, row) for person, own in rows_of(people, table, "participant_id").items() for row in own
+        ]
         if path.parent.name.lower() == "diagnosis":
             diagnoses[f"diagnosis.{path.stem.lower()}"] = dict(rows)
         if any(table.has(target.column) for target in targets):
             forms = [name for name in table.header if column_key(name).endswith("sessionid")]
             for person, row in rows:
-                answers[person].append(Answer(row, row.text(*forms if len(forms) == 1 else ["session_id"])))
+                with isolated():
+                    answers[person].append(
+                        Answer(row, row.text(*forms if len(forms) == 1 else ["session_id"]))
+                    )
     controls = diagnoses.pop("diagnosis.control", {})
     for column, cases in diagnoses.items():
         for person, row in (controls | cases).items():

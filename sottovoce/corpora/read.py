@@ -14,6 +14,7 @@ from sottovoce.audio.decode import AUDIO_SUFFIXES
 from sottovoce.corpora import androids, bridge2ai, cremad, daic, transcripts
 from sottovoce.corpora.cohort import Cohort, ReadOptions
 from sottovoce.corpora.columns import column_warnings, require_columns
+from sottovoce.corpora.faults import misfit
 from sottovoce.corpora.ids import id_warnings
 from sottovoce.corpora.joins import with_label_table
 from sottovoce.corpora.manifest import read_manifest
@@ -82,6 +83,7 @@ def _read_all(
     place = " and ".join(str(corpus if isinstance(corpus, Path) else path) for path, corpus in found)
     if options.spec.labels:
         cohorts = with_label_table(cohorts, options.spec.labels)
+    cohorts = [_only_recorded(cohort) for cohort in cohorts]
     require_columns(cohorts, place, needed)
     if needed is None:
         require_recorded_tasks(cohorts, place)
@@ -89,6 +91,11 @@ def _read_all(
         _with_warnings(with_chosen_tasks(cohort, path))
         for cohort, (path, _) in zip(cohorts, found, strict=True)
     ]
+
+
+def _only_recorded(cohort: Cohort) -> Cohort:
+    """Drop people with no recording. They stay until here, so that nobody else is given their rows."""
+    return replace(cohort, participants=tuple(person for person in cohort.participants if person.recordings))
 
 
 def _with_warnings(cohort: Cohort) -> Cohort:
@@ -141,9 +148,9 @@ def _read(path: Path, corpus: Path | Tree, options: ReadOptions) -> Cohort:
         options = replace(options, sites=options.sites or _table_in(path, "sites"))
         cohort = _only_layout(path, corpus).read(corpus, options)
         synthetic = bool(corpus.named(SYNTHETIC_MARKER))
-    if not cohort.participants:
+    if not cohort.recordings:
         example = "".join(f" For example, {skip.item}: {skip.reason}" for skip in cohort.skipped[:1])
-        raise SottovoceError(f"{path}: looks like {cohort.name}, but has no usable recording.{example}")
+        misfit(SottovoceError(f"{path}: has no usable recording.{example}"))
     if options.sites:
         cohort = with_mapped_sites(cohort, options.sites)
     return replace(transcripts.with_transcripts(cohort, path), synthetic=synthetic, spec=options.spec)

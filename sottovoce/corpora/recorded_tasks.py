@@ -8,8 +8,9 @@ from itertools import accumulate
 from pathlib import Path
 
 from sottovoce.corpora.cohort import Cohort, Skipped
-from sottovoce.corpora.labels import counted
-from sottovoce.corpora.tables import column_key, nearest, plain, shown
+from sottovoce.corpora.faults import misfit
+from sottovoce.corpora.tables import column_key
+from sottovoce.corpora.text import counted, nearest, plain, shown
 from sottovoce.errors import SottovoceError
 
 
@@ -43,11 +44,11 @@ def with_chosen_tasks(cohort: Cohort, path: Path) -> Cohort:
     chosen, tasks = cohort.spec.recorded_tasks, _named_tasks([cohort])
     if not chosen:
         return cohort
-    if not tasks and "task" not in map(column_key, cohort.columns):  # the header decides, and no one's row
+    if not cohort.has_recorded_tasks:
         return cohort.warned(f"The {cohort.name} corpus names no recorded tasks, so all of it is used.")
     kept = {task for task in tasks if any(_covers(name, task) for name in chosen)}
     if not kept:
-        raise SottovoceError(f"{path}: has none of the study's recorded tasks. {_hint(chosen[0], tasks)}")
+        misfit(SottovoceError(f"{path}: has none of the study's recorded tasks. {_hint(chosen[0], tasks)}"))
     people = (
         replace(person, recordings=tuple(r for r in person.recordings if r.task in kept))
         for person in cohort.participants

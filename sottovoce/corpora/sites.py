@@ -9,46 +9,45 @@ from pathlib import Path
 
 from sottovoce.audio.sources import AudioFile
 from sottovoce.corpora.cohort import Cohort, Participant, Skipped
-from sottovoce.corpora.ids import lenient_id, person_key
-from sottovoce.corpora.labels import counted
-from sottovoce.corpora.tables import Row, read_table, same_text, shown
+from sottovoce.corpora.faults import isolated, misfit
+from sottovoce.corpora.ids import lenient_id
+from sottovoce.corpora.joins import rows_of
+from sottovoce.corpora.tables import Row, read_table
+from sottovoce.corpora.text import counted, same_text, shown
 from sottovoce.errors import SottovoceError, UnusableAudioError
 
 
 def with_mapped_sites(cohort: Cohort, mapping: Path) -> Cohort:
     """Place people by an operator's table of ``participant`` and ``site``. Anyone not in it is left out."""
-    sites = _read_mapping(mapping)
-    placed, skipped = [], []
+    table = read_table(mapping, ["site", ("participant", "participant_id")])
+    rows = rows_of((person.id for person in cohort.participants), table, "participant", "participant_id")
+    people = []
+    skipped = []
     for person in cohort.participants:
-        if site := sites.get(person_key(person.id)):
-            placed.append(replace(person, site=site))
-        else:
-            skipped.append(
-                Skipped(
-                    f"participant {person.id[:100]}", f"{mapping.name} gives no site. Add a row for them."
-                )
-            )
-    if not placed:
-        raise SottovoceError(
-            f"{mapping}: names nobody in the corpus. Check that the ids have kept their leading zeros."
-        )
+        site = None
+        with isolated():
+            site = _only_site(rows.get(person.id, []))
+        people.append(replace(person, site=site, recordings=person.recordings if site else ()))
+        if person.recordings and not site:
+            reason = f"{mapping.name} gives no site. Add a row for them."
+            skipped.append(Skipped(f"participant {person.id[:100]}", reason))
+    if not any(person.site for person in people):
+        cure = "Check that the ids have kept their leading zeros."
+        misfit(SottovoceError(f"{mapping}: names nobody in the corpus. {cure}"))
     if skipped:
         cohort = cohort.warned(f"The site mapping leaves out {counted(len(skipped), 'person', 'people')}.")
-    return replace(cohort, participants=tuple(placed), skipped=(*cohort.skipped, *skipped))
+    return replace(cohort, participants=tuple(people), skipped=(*cohort.skipped, *skipped))
 
 
-def _read_mapping(path: Path) -> dict[str, str]:
-    table = read_table(path, ["site", ("participant", "participant_id")])
-    rows: dict[str, Row] = {}
-    for row in table.rows:
-        if (person := row.name("participant", "participant_id")) and row.name("site"):
-            first = rows.setdefault(person_key(person), row)
-            if first.text("site") != row.text("site"):
-                raise SottovoceError(
-                    f"{first.place} and line {row.line}: one person is at two sites, "
-                    "and would spend the privacy budget of both. Keep one of the rows."
-                )
-    return {person: same_text(row.text("site") or "") for person, row in rows.items()}
+def _only_site(rows: Sequence[Row]) -> str | None:
+    sites = {same_text(row.name("site") or ""): row for row in rows if row.name("site")}
+    if len(sites) > 1:
+        first, second, *_ = sites.values()
+        raise SottovoceError(
+            f"{first.place} and line {second.line}: one person is at two sites, "
+            "and would spend the privacy budget of both. Keep one of the rows."
+        )
+    return next(iter(sites), None)
 
 
 def site_warnings(cohort: Cohort) -> list[str]:

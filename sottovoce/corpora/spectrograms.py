@@ -16,6 +16,7 @@ from sottovoce.audio.decode import SHORTEST_SECONDS, SILENT_AUDIO, open_recordin
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats, FrontEnd
 from sottovoce.audio.sources import Source, file_digest
 from sottovoce.audio.vad import FFT_SAMPLES, HOP_SAMPLES
+from sottovoce.corpora.faults import misfit
 from sottovoce.errors import SottovoceError, UnusableAudioError
 
 _KEYS = ("participant_id", "session_id", "task_name")
@@ -124,7 +125,7 @@ def _refuse_version_1(path: Path, file: Any) -> None:
     except _READ_ERRORS:
         return  # damage here costs only these rows, when they are read
     if bins == {_VERSION_1_BINS}:
-        raise SottovoceError(f"{path}: {_VERSION_1}")
+        misfit(SottovoceError(f"{path}: {_VERSION_1}"))  # these rows may all be one person's
 
 
 def _matrix(cell: Any) -> Floats:

@@ -10,7 +10,7 @@ from sottovoce.audio.windows import window_starts
 from sottovoce.corpora.cohort import Cohort, Participant, Skipped
 from sottovoce.corpora.confounds import label_warnings
 from sottovoce.corpora.labels import counted
-from sottovoce.corpora.tables import printable, shown
+from sottovoce.corpora.text import printable, shown
 from sottovoce.errors import SottovoceError
 from sottovoce.progress import Progress
 

@@ -3,8 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
-from sottovoce.corpora.labels import counted
-from sottovoce.corpora.tables import printable, shown
+from sottovoce.corpora.text import counted, printable, shown
 
 _MOST_SHOWN = 10
 

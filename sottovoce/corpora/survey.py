@@ -37,7 +37,7 @@ from sottovoce.audio.windows import window_starts
 from sottovoce.audio.workers import parallel_map
 from sottovoce.corpora.cohort import Cohort, Participant, Recording, Skipped
 from sottovoce.corpora.confounds import label_warnings
-from sottovoce.corpora.labels import counted
+from sottovoce.corpora.text import counted
 from sottovoce.errors import SottovoceError, UnusableAudioError
 from sottovoce.progress import SILENT, Progress
 from sottovoce.tasks import Attribute, Binary, Classes, DataSpec, Score, Task

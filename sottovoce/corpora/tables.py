@@ -4,29 +4,26 @@ Every cell stays text until it is asked for as something else, so an id keeps it
 "NA" can be somebody's id.
 """
 
-import csv
 import re
-import unicodedata
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from difflib import get_close_matches
 from functools import lru_cache
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 
-from sottovoce.corpora import workbooks
+from sottovoce.corpora import delimited, workbooks
+from sottovoce.corpora.delimited import Record
+from sottovoce.corpora.faults import NotIsolatedError, at_a_real_site, isolated, misfit
+from sottovoce.corpora.text import listed, nearest, plain, same_text, shown
 from sottovoce.errors import SottovoceError
-from sottovoce.storage.files import read_text
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx")
 LARGEST_TABLE_BYTES = 200_000_000
-MOST_LINES = 2_000_000
 MOST_COLUMNS = 16_384
 MOST_CELLS = 20_000_000
 LONGEST_NAME = 4096  # characters in a path, an id, a site or a session
 
-_DELIMITERS = ",\t;|"
 _HEADER_WITHIN_ROWS = 30
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "\u2013", "\u2014", "?", "unknown"}
 _YES, _NO = ("yes", "y", "true", "t", "checked"), ("no", "n", "false", "f", "unchecked")
@@ -38,7 +35,6 @@ _CLOCK = re.compile(r"(?:(\d{1,4}):)?(\d{1,4}):([0-5]\d(?:[.,]\d{1,9})?)", re.AS
 _DATE = re.compile(r"\d{4}-\d\d-\d\d.*|\d\d?[-. ]+[a-z]{3,4}|[a-z]{3}[- ]\d\d")
 
 Required = Sequence[str | tuple[str, ...]]
-Records = Iterable[tuple[int, list[str]]]  # the line on which each row starts, and its cells
 
 
 @lru_cache(maxsize=4096)
@@ -47,27 +43,8 @@ def column_key(name: str) -> str:
     return re.sub(r"[\W_]", "", plain(name[:LONGEST_NAME]))
 
 
-def shown(text: str | None) -> str:
-    """Quote a user's text for a message: short, on one line, and with no control codes."""
-    text = text or ""
-    return repr(text) if len(text) <= 60 else f"{text[:40]!r}... ({len(text):,} characters)"
-
-
-def printable(text: str, longest: int) -> str:
-    """Keep a line that holds a user's text to one line of bounded length, with no control codes."""
-    cut = text if len(text) <= longest else f"{text[: longest // 2]}...{text[-longest // 2 :]}"
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in cut)
-
-
-def nearest(text: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
-    """Return the known name that is spelt most like this one, if any is close."""
-    names = {column_key(name)[:100]: name for name in known}
-    return next((names[key] for key in get_close_matches(column_key(text)[:100], names, 1, cutoff)), None)
-
-
-def plain(text: str) -> str:
-    """Give text one letter case, one Unicode form and single spaces."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+class NoHeaderError(SottovoceError):
+    """A table lacks the columns by which it would be recognised."""
 
 
 @dataclass(frozen=True)
@@ -85,15 +62,12 @@ class Row:
     line: int
     cells: Sequence[str]
     _sheet: _Sheet
+    lines_alone: Sequence[list[str]] = ()  # see ``Record``
 
     @property
     def place(self) -> str:
         """The file and line, for messages."""
         return f"{self._sheet.path}, line {self.line}" if self.line else str(self._sheet.path)
-
-    def alone(self) -> "Row":
-        """Return this row without the decimal mark that the other rows show."""
-        return replace(self, _sheet=replace(self._sheet, decimal_mark=None))
 
     def error(self, message: str) -> SottovoceError:
         """Make an error that starts with this row's file and line."""
@@ -102,6 +76,11 @@ class Row:
     def fault(self, column: str, cure: str) -> SottovoceError:
         """Make an error that also shows a cell."""
         return self.error(f"{column} is {shown(self.text(column))}. {cure}")
+
+    def indices(self, column: str) -> list[int]:
+        """Return where the row holds a column, if it does."""
+        index = self._sheet.columns.get(column_key(column), len(self.cells))
+        return [index] if index < len(self.cells) else []
 
     def text(self, *columns: str) -> str | None:
         """Return the first of these columns that is filled in."""
@@ -191,38 +170,42 @@ class Table:
     header: tuple[str, ...]
     rows: tuple[Row, ...]
     header_line: int
+    title: tuple[str, ...] = ()  # the row above the header
 
     def has(self, column: str) -> bool:
         """Say whether the table has a column."""
         return column_key(column) in map(column_key, self.header)
 
+    def rows_by_id(self, *columns: str, is_row: Callable[[Row], bool] = bool) -> dict[str, list[Row]]:
+        """Group the rows by the id in the first of these columns that is filled in.
 
-def read_table(path: Path, required: Required, *, quoted: bool = True) -> Table:
-    """Read the table whose header has the ``required`` columns. Of a tuple of names, any one will do.
-
-    Without ``quoted``, a quotation mark in a tab-separated file is text, unless it wraps a whole cell.
-    """
-    likeliest: list[str] = []
-    for delimiter, reading in _readings(path, quoted):
-        records = iter(reading)
-        for line, cells in islice(records, _HEADER_WITHIN_ROWS):
-            if len(cells) > MOST_COLUMNS:
-                raise SottovoceError(
-                    f"{path}, line {line}: is over the limit of {MOST_COLUMNS:,} columns. Check the file."
-                )
-            if not _lacking(cells, required):
-                rows = list(records)
-                if rows and delimiter not in _DELIMITERS and not _lacking(rows[0][1], required):
-                    line, cells = rows.pop(0)  # a header of two rows, with these cells merged across both
-                return _table(path, cells, rows, delimiter, line)
-            likeliest = max(likeliest, cells, key=lambda row: (-len(_lacking(row, required)), len(row)))
-    raise SottovoceError(_no_header(path, required, likeliest))
+        Args:
+            is_row: Says whether a line inside a quoted cell could be somebody's row. If one could, a stray
+                quotation mark may have swallowed it, and the table is refused.
+        """
+        groups = defaultdict(list)
+        for row in self.rows:
+            _refuse_swallowed_rows(row, columns, is_row)
+            with isolated():
+                written = row.name(*columns)
+                if written is None:
+                    raise row.error(f"{columns[0]} is blank. Say whose row it is, or remove the row.")
+                if at_a_real_site() and len(row.cells) != len(self.header):
+                    # The cells may have shifted, and what stands under the id may be someone else's.
+                    raise row.error(f"has {len(row.cells)} cells, but the header has {len(self.header)}.")
+                groups[same_text(written)].append(row)
+        return dict(groups)
 
 
-def _lacking(header: list[str], required: Required) -> list[str]:
-    keys = set(map(column_key, header))
-    choices = ((names,) if isinstance(names, str) else names for names in required)
-    return [names[0] for names in choices if keys.isdisjoint(map(column_key, names))]
+def _refuse_swallowed_rows(row: Row, columns: Sequence[str], is_row: Callable[[Row], bool]) -> None:
+    for offset, cells in enumerate(row.lines_alone):
+        line = replace(row, cells=_trimmed(cells))
+        if line.text(*columns) not in (None, row.text(*columns)) and is_row(line):
+            raise NotIsolatedError(
+                f"{row.place}: a quotation mark joins several lines into one row, and line "
+                f"{row.line + offset} looks like someone else's row. Close or remove the mark, or put that "
+                "cell's text on one line."
+            )
 
 
 def row_of(place: str, values: Mapping[str, str | float | None]) -> Row:
@@ -232,92 +215,127 @@ def row_of(place: str, values: Mapping[str, str | float | None]) -> Row:
     return Row(0, cells, _Sheet(place, columns, frozenset(), "."))
 
 
+@dataclass(frozen=True)
+class _Reading:
+    """A sheet, or a text file under one delimiter."""
+
+    records: Iterator[Record]
+    sheet: str | None = None
+    delimiter: str | None = None
+
+
+def read_table(path: Path, required: Required, *, unquoted: str = "") -> Table:
+    """Read the table whose header has the ``required`` columns. Of a tuple of names, any one will do.
+
+    Args:
+        unquoted: The delimiters with which a quotation mark is text, unless it wraps a whole cell.
+    """
+    found: list[tuple[list[Record], _Reading]] = []
+    seen: list[Record] = []
+    for reading in _readings(path, unquoted):
+        top = []
+        for record in islice(reading.records, _HEADER_WITHIN_ROWS):
+            top.append(record)
+            if not _lacking(record.cells, required):
+                found.append((top, reading))
+                break
+        seen += top
+    if not found:
+        raise _no_header(path, required, seen)
+    sheets = [reading.sheet for _, reading in found if reading.sheet]
+    if len(sheets) > 1 and at_a_real_site():
+        raise SottovoceError(f"{path}: any of the sheets {listed(sheets)} could be the table. Keep one.")
+    # The earliest header wins, so that no row under it can pass for one.
+    top, reading = found[0] if sheets else min(found, key=lambda pair: pair[0][-1].line)
+    records = list(reading.records)
+    if records and records[0].merged_with_above and not _lacking(records[0].cells, required):
+        top.append(records.pop(0))  # a header of two rows
+    return _table(path, top, records, reading.delimiter)
+
+
 def read_rows(path: Path) -> list[Row]:
-    """Read a table with no header. Its columns are named by number, from "1"."""
-    readings = [(delimiter, list(records)) for delimiter, records in _readings(path, quoted=True)][::-1]
-    delimiter, records = max(readings, key=lambda reading: sum(len(cells) > 1 for _, cells in reading[1]))
-    header = [str(number + 1) for number in range(max((len(cells) for _, cells in records), default=0))]
-    return list(_table(path, header, records, delimiter).rows)
+    """Read each line's filled cells, from a table with no header. Columns are named by number, from "1"."""
+    if workbooks.is_workbook(path):
+        records = [(record, ",") for reading in _readings(path, "") for record in reading.records]
+    else:
+        records = []
+        for number, line in enumerate(delimited.read_lines(path, LARGEST_TABLE_BYTES, MOST_CELLS), 1):
+            delimiter = next((mark for mark in "\t;|" if mark in line), ",")
+            records += [(r._replace(line=number), delimiter) for r in delimited.records([line], delimiter)]
+    rows = []
+    for record, delimiter in records:
+        cells = list(filter(None, _trimmed(record.cells)))
+        columns = {str(index + 1): index for index in range(len(cells))}
+        if record.fault:
+            misfit(SottovoceError(f"{path}, line {record.line}: {record.fault}"))
+        elif cells:
+            mark = _decimal_mark([record], delimiter)
+            rows.append(Row(record.line, cells, _Sheet(path, columns, frozenset(), mark)))
+    return rows
 
 
-def _readings(path: Path, quoted: bool) -> Iterator[tuple[str, Records]]:
+def _lacking(header: list[str], required: Required) -> list[str]:
+    keys = set(map(column_key, header))
+    choices = ((names,) if isinstance(names, str) else names for names in required)
+    return [names[0] for names in choices if keys.isdisjoint(map(column_key, names))]
+
+
+def _readings(path: Path, unquoted: str) -> Iterator[_Reading]:
     """Yield a sheet at a time, or the text under each delimiter. The header then shows which is meant."""
     if workbooks.is_workbook(path):
-        for name, sheet in workbooks.sheets(path, LARGEST_TABLE_BYTES, MOST_CELLS):
-            yield f"sheet {name}", _tidied(sheet)
+        for name, records in workbooks.sheets(path, LARGEST_TABLE_BYTES, MOST_CELLS):
+            yield _Reading(_filled(records), sheet=name)
         return
-    text = read_text(path, max_bytes=LARGEST_TABLE_BYTES)
-    if text.count("\n") > MOST_LINES or max(map(text.count, _DELIMITERS)) > MOST_CELLS:
-        raise SottovoceError(
-            f"{path}: is over the limit of {MOST_LINES:,} lines or {MOST_CELLS:,} cells. "
-            "Remove the rows and columns that are not needed."
-        )
-    for delimiter in _DELIMITERS:
-        if delimiter == "\t" and not quoted:
-            rows = ([_unwrapped(cell) for cell in line.split("\t")] for line in text.split("\n"))
-            yield delimiter, _tidied(enumerate(rows, 1))
-        elif delimiter == "," or delimiter in text:
-            yield delimiter, _tidied(_parsed(text, delimiter))
+    lines = delimited.read_lines(path, LARGEST_TABLE_BYTES, MOST_CELLS)
+    for delimiter in delimited.DELIMITERS:
+        split = delimited.records(lines, delimiter, quoted=delimiter not in unquoted)
+        yield _Reading(_filled(split), delimiter=delimiter)
 
 
-def _unwrapped(cell: str) -> str:
-    return cell[1:-1].replace('""', '"') if len(cell) > 1 and cell[0] == cell[-1] == '"' else cell
+def _trimmed(cells: list[str]) -> list[str]:
+    return [cell.strip().strip("\ufeff\u200b") for cell in cells]
 
 
-def _parsed(text: str, delimiter: str) -> Records:
-    csv.field_size_limit(max(csv.field_size_limit(), LARGEST_TABLE_BYTES))
-    end = "\0"  # never in text, so it shows whether the last quotation mark was closed
-    reader = csv.reader(
-        chain((line[0] for line in re.finditer(".*\n|.+", text)), ["\n", end]),
-        delimiter=delimiter,
-        skipinitialspace=True,
-    )
-    line = 1
-    for cells in reader:
-        if cells == [end]:
-            return
-        yield line, cells
-        line = reader.line_num + 1
+def _filled(records: Iterable[Record]) -> Iterator[Record]:
+    """Trim each cell, and drop blank rows."""
+    for record in records:
+        cells = _trimmed(record.cells)
+        if any(cells) or record.fault:
+            yield record._replace(cells=cells)
 
 
-def _tidied(records: Records) -> Records:
-    """Trim each cell, drop blank cells at the end of a row, and drop blank rows."""
-    for line, cells in records:
-        cells = [cell.strip().strip("\ufeff\u200b") for cell in cells]
-        while cells and not cells[-1]:
-            cells.pop()
-        if cells:
-            yield line, cells
-
-
-def _table(
-    path: Path, header: list[str], records: list[tuple[int, list[str]]], delimiter: str, header_line: int = 0
-) -> Table:
+def _table(path: Path, top: list[Record], records: list[Record], delimiter: str | None) -> Table:
+    """Make a table of the records under the header, which is the last of ``top``."""
+    header = top[-1].cells
+    if len(header) > MOST_COLUMNS:
+        raise SottovoceError(f"{path}: is over the limit of {MOST_COLUMNS:,} columns. Check the file.")
     keys = [column_key(name) for name in header]
     sheet = _Sheet(
         path,
         {key: index for index, key in enumerate(keys)},
         frozenset(key for key, count in Counter(keys).items() if count > 1),
-        _decimal_mark(records, delimiter),
+        _decimal_mark([] if at_a_real_site() else records, delimiter),
     )
-    rows = tuple(Row(line, cells, sheet) for line, cells in records if cells != header)
-    for row in rows:
-        if row.cells[-1].endswith("\0"):
-            raise row.error("a quotation mark is opened and never closed. Close it or remove it.")
-        if len(row.cells) > len(header) and delimiter in _DELIMITERS:
-            raise row.error(
-                f"has {len(row.cells)} cells, but the header has {len(header)}. "
-                f"Put quotation marks around any cell that holds {delimiter!r}."
-            )
-    return Table(path, tuple(header), rows, header_line)
+    rows = []
+    for record in records:
+        row = Row(record.line, record.cells, sheet, record.lines_alone)
+        if record.fault:
+            misfit(row.error(record.fault))
+        elif any(record.cells[len(header) :]) and not at_a_real_site():  # there, ``rows_by_id`` skips it
+            cure = f"Put quotation marks around any cell that holds {delimiter!r}."
+            raise row.error(f"has {len(record.cells)} cells, but the header has {len(header)}. {cure}")
+        elif record.cells != header:
+            rows.append(row)
+    title = top[-2].cells if len(top) > 1 else []
+    return Table(path, tuple(header), tuple(rows), top[-1].line, tuple(title))
 
 
-def _decimal_mark(records: Records, delimiter: str) -> str | None:
+def _decimal_mark(records: Iterable[Record], delimiter: str | None) -> str | None:
     """Tell the decimal mark from numbers that can be read only one way, or else from the delimiter."""
     marks = {
         "," if "," in cell else "."
-        for _, cells in records
-        for cell in cells
+        for record in records
+        for cell in record.cells
         if cell[:1].isdigit()
         and re.fullmatch(r"\d+[.,]\d+", cell)
         and not _COULD_BE_THOUSANDS.fullmatch(cell)
@@ -327,16 +345,15 @@ def _decimal_mark(records: Records, delimiter: str) -> str | None:
     return "," if delimiter == ";" else None
 
 
-def _no_header(path: Path, required: Required, header: list[str]) -> str:
-    if not header:
-        return f"{path}: is empty. It needs a header row with {' and '.join(_lacking([], required))}."
+def _no_header(path: Path, required: Required, seen: list[Record]) -> SottovoceError:
+    if not seen:
+        return NoHeaderError(
+            f"{path}: is empty. It needs a header row with {' and '.join(_lacking([], required))}."
+        )
+    if seen[0].fault:
+        return SottovoceError(f"{path}, line {seen[0].line}: {seen[0].fault}")
+    header = min((record.cells for record in seen), key=lambda row: (len(_lacking(row, required)), -len(row)))
     missing = _lacking(header, required)[0]
-    found = ", ".join(repr(name[:30])[1:-1] for name in header[:12]) + (", ..." if len(header) > 12 else "")
     close = nearest(missing, header)
     cure = f"Rename {shown(close)} to {missing!r}." if close else "Add it to the header row."
-    return f"{path}: has no column {missing!r} (found: {found}). {cure}"
-
-
-def same_text(text: str) -> str:
-    """Give text the one Unicode form, so that an id typed on a Mac equals the same id typed elsewhere."""
-    return unicodedata.normalize("NFC", text)
+    return NoHeaderError(f"{path}: has no column {missing!r} (found: {listed(header)}). {cure}")

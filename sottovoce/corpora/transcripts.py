@@ -13,6 +13,7 @@ from sottovoce.audio import vad
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats, fixed_blocks
 from sottovoce.audio.sources import Source
 from sottovoce.corpora.cohort import Cohort, Recording
+from sottovoce.corpora.faults import isolated
 from sottovoce.corpora.tables import read_table
 from sottovoce.errors import SottovoceError, UnusableAudioError
 from sottovoce.progress import SILENT, Progress
@@ -38,13 +39,17 @@ def load(path: Path) -> dict[str, str]:
         require_version(version, 1, path)
     texts = {}
     for row in table.rows:
-        digest, text = row.text(_DIGEST) or "", row.text("transcript") or ""
-        if not digest or (table.has("checksum") and row.text("checksum") != _checksum(digest, text)):
-            raise DamagedError(
-                f"{row.place}: is damaged. Delete the row and transcribe again. "
-                "If you corrected it by hand, delete the checksum column."
-            )
-        texts[digest] = text
+        if any(re.fullmatch("[0-9a-f]{64}.*", cells[0]) for cells in row.lines_alone[1:]):
+            raise DamagedError(f"{row.place}: a quotation mark joins several rows. Close it or remove it.")
+        with isolated():
+            digest = row.text(_DIGEST) or ""
+            text = row.text("transcript") or ""
+            if not digest or (table.has("checksum") and row.text("checksum") != _checksum(digest, text)):
+                raise DamagedError(
+                    f"{row.place}: is damaged. Delete the row and transcribe again. "
+                    "If you corrected it by hand, delete the checksum column."
+                )
+            texts[digest] = text
     return texts
 
 

@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from sottovoce.corpora.delimited import Record
 from sottovoce.errors import SottovoceError
 
 MOST_XML_TAGS = 10_000_000  # a cell takes about four
@@ -36,7 +37,7 @@ def is_workbook(path: Path) -> bool:
     return start == b"PK\x03\x04"
 
 
-def sheets(path: Path, max_bytes: int, max_cells: int) -> Iterator[tuple[str, list[tuple[int, list[str]]]]]:
+def sheets(path: Path, max_bytes: int, max_cells: int) -> Iterator[tuple[str, list[Record]]]:
     """Yield each sheet's name and numbered rows, visible sheets first. Empty columns are left out.
 
     Args:
@@ -59,8 +60,12 @@ def sheets(path: Path, max_bytes: int, max_cells: int) -> Iterator[tuple[str, li
             columns = sorted({column for row in cells.values() for column in row})
             if len(cells) * len(columns) > max_cells:
                 raise _too_large(path, f"{max_cells:,} cells in a sheet")
-            _fill_down(cells, merged)
-            yield sheet.title, [(n, [row.get(column, "") for column in columns]) for n, row in cells.items()]
+            continued = _fill_down(cells, merged)
+            records = [
+                Record(line, [row.get(column, "") for column in columns], merged_with_above=line in continued)
+                for line, row in cells.items()
+            ]
+            yield sheet.title, records
     except SottovoceError:
         raise
     except Exception as error:  # openpyxl lets out whatever its ZIP and XML parsers raise
@@ -114,15 +119,19 @@ def _filled_cells(sheet: Any, uncalculated: bool) -> tuple[Cells, list[Any]]:
     return cells, list(parser.merged_cells.mergeCell) if parser.merged_cells else []
 
 
-def _fill_down(cells: Cells, merged: list[Any]) -> None:
-    """Give a merged cell's text to each of its rows that holds anything else."""
-    lines, done = sorted(cells), dict[int, int]()
+def _fill_down(cells: Cells, merged: list[Any]) -> set[int]:
+    """Give a merged cell's text to each of its rows that holds anything else, and return those rows."""
+    lines = sorted(cells)
+    continued = set()
+    last_merged: dict[int, int] = {}  # by column, since Excel allows no overlap
     for area in sorted(merged, key=lambda area: area.min_row):
         text = cells.get(area.min_row, {}).get(area.min_col)
-        if text and area.min_row > done.get(area.min_col, 0):  # Excel allows no overlap
-            done[area.min_col] = area.max_row
+        if text and area.min_row > last_merged.get(area.min_col, 0):
+            last_merged[area.min_col] = area.max_row
             for line in lines[bisect_right(lines, area.min_row) : bisect_right(lines, area.max_row)]:
                 cells[line].setdefault(area.min_col, text)
+                continued.add(line)
+    return continued
 
 
 def _text(cell: Any) -> str:
@@ -131,7 +140,7 @@ def _text(cell: Any) -> str:
         return ""
     if isinstance(value, bool):
         return str(value).lower()
-    if isinstance(value, int | float) and value == int(value):
+    if isinstance(value, int | float) and value % 1 == 0:
         padded = re.fullmatch("0+", cell.number_format or "")  # an id shown with its leading zeros
         return str(int(value)).zfill(len(padded[0]) if padded else 0)
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():

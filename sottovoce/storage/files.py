@@ -51,10 +51,8 @@ def flush(path: Path) -> None:
             os.close(descriptor)
 
 
-def read_text(path: Path, *, max_bytes: int) -> str:
-    """Read UTF-8, UTF-16 or Windows-1252 text, with or without a byte-order mark, with ``\\n`` line ends."""
-    import chardet  # its models take memory that a device's monitoring loop never needs
-
+def read_bytes(path: Path, *, max_bytes: int) -> bytes:
+    """Read a user's file, unless it is over a limit."""
     try:
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size or max_bytes  # a pipe states none
@@ -66,6 +64,14 @@ def read_text(path: Path, *, max_bytes: int) -> str:
             f"{path}: larger than the limit of {max_bytes / 1e6:g} MB for this kind of file. "
             "Check that it is the right file."
         )
+    return data
+
+
+def read_text(path: Path, *, max_bytes: int) -> str:
+    """Read UTF-8, UTF-16 or Windows-1252 text, with or without a byte-order mark, with ``\\n`` line ends."""
+    import chardet  # its models take memory that a device's monitoring loop never needs
+
+    data = read_bytes(path, max_bytes=max_bytes)
     found = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=max_bytes)
     with suppress(UnicodeDecodeError):
         if "\0" not in (text := data.decode(found["encoding"] or "utf-8")):

@@ -9,7 +9,7 @@ import zlib
 import openpyxl
 import pytest
 
-from sottovoce.corpora import tables, workbooks
+from sottovoce.corpora import delimited, tables, workbooks
 
 pytest.importorskip("resource")
 
@@ -113,7 +113,7 @@ def results(tmp_path_factory):
         pytest.skip("only Linux enforces a cap on memory")
     (folder := tmp_path_factory.mktemp("limits") / "inputs").mkdir()
     texts = {
-        "lines.csv": HEADER + "a,1\n" * tables.MOST_LINES,
+        "lines.csv": HEADER + "a,1\n" * delimited.MOST_LINES,
         "cells.csv": HEADER + "," * tables.MOST_CELLS,
         "columns.csv": "x," * tables.MOST_COLUMNS + HEADER,
         "widest.csv": "".join(f"item_{n}," for n in range(tables.MOST_COLUMNS - 2))

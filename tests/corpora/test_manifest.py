@@ -94,7 +94,10 @@ def test_any_text_gives_people_or_a_message_that_names_the_file(tmp_path, body):
         ('path,participant,end\na,1,"1,234"', "line 2: end is '1,234', which could be 1.234 or 1234"),
         ("path;participant;start;end\na;1;0,5;1.234", "could be 1.234 or 1234"),
         ("path,participant,agitation\na,1,1\nb,1,1\na,1,2", "line 2 and line 4: .*two different labels"),
-        ("path,participant\na,1\n./a,2", "line 2 and line 3: .*two participants"),
+        (
+            'path,participant,x\na,1,"so\nb.wav,2,hi\nc,3,6 ft 2"',
+            "line 2: .*line 3 looks like someone else's row",
+        ),
         ("path,participant,sex\na,1,M\nb,1,F", "line 2 and line 3: .*two sexes"),
         ("path,participant,session,depression\na,1,s,0\nb,1,s,1", "line 2 and line 3: .*one session"),
     ],
@@ -130,6 +133,11 @@ def test_a_repeated_row_counts_once(tmp_path):
     cohort = read(tmp_path, "path,participant\na,1\na,1")
     assert len(people(cohort)["1"].recordings) == 1
     assert "line 3: it repeats line 2" in reasons(cohort)
+
+
+def test_the_same_audio_under_two_ids_is_kept_for_both(tmp_path):
+    first, second = read(tmp_path, "path,participant\na,1\n./a,2").participants
+    assert first.recordings[0].source == second.recordings[0].source
 
 
 def test_scoring_needs_only_paths(tmp_path):
