@@ -15,8 +15,8 @@ from sottovoce.errors import SottovoceError
 from sottovoce.privacy.budget import Cap
 from sottovoce.privacy.masks import MOST_SITES, key_fault
 from sottovoce.protocol.messages import SiteCard
+from sottovoce.storage.document import Document, read_document
 from sottovoce.storage.formats import require_version
-from sottovoce.study.document import Document, read_document
 from sottovoce.study.faults import SettingError, unknown, validated
 from sottovoce.study.schema import MAX_EPSILON, MIN_EPSILON, PrivacySettings, Study
 from sottovoce.study.section import Number, Section, Whole, added

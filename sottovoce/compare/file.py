@@ -13,8 +13,8 @@ from pydantic import Field, model_validator
 
 from sottovoce.compare.columns import column_titles
 from sottovoce.errors import SottovoceError
+from sottovoce.storage.document import Place, read_document
 from sottovoce.storage.formats import require_version
-from sottovoce.study.document import Place, read_document
 from sottovoce.study.faults import SettingError, unknown, validated
 from sottovoce.study.load import drop_default_backbone, load_study, with_weights_found
 from sottovoce.study.schema import Study

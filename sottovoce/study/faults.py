@@ -7,7 +7,7 @@ from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
-from sottovoce.study.document import Place
+from sottovoce.storage.document import Place
 
 Settings = TypeVar("Settings", bound=BaseModel)
 

@@ -8,7 +8,7 @@ from typing import Any, cast
 import yaml
 
 from sottovoce.errors import SottovoceError
-from sottovoce.study.document import Place, read_document
+from sottovoce.storage.document import Place, read_document
 from sottovoce.study.faults import SettingError, unknown, validated
 from sottovoce.study.schema import STUDY_VERSION, Study
 from sottovoce.tasks import BUILT_IN

@@ -20,7 +20,7 @@ from pathlib import Path
 from sottovoce.corpora.read import read_corpus
 from sottovoce.errors import SottovoceError
 from sottovoce.runtime.bundle import load_bundle
-from sottovoce.study.document import read_document
+from sottovoce.storage.document import read_document
 
 mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (mapped + 350_000_000,) * 2)
