@@ -26,10 +26,10 @@ import soundfile
 from tuf.ngclient import Updater
 
 from sottovoce.corpora.synthetic.voices import State, random_voice, speak
-from sottovoce.edge.link import smoke_test, sync
-from sottovoce.edge.link.agent import Link
-from sottovoce.edge.link.joining import join
-from sottovoce.edge.link.model_store import ModelStore
+from sottovoce.edge.hub_client import smoke_test, sync
+from sottovoce.edge.hub_client.client import HubClient
+from sottovoce.edge.hub_client.joining import join
+from sottovoce.edge.hub_client.model_store import ModelStore
 from sottovoce.hub import fleet, releases
 from sottovoce.hub.creation import create_hub, rotate_key
 from sottovoce.hub.store import Hub, open_hub
@@ -63,7 +63,7 @@ def simulate(invitations: dict[Path, Invitation], faults) -> None:
         join(state, invitation, consent=True)
     with ExitStack() as stack:
         for state in invitations:
-            stack.enter_context(Link(state, partial(health, ModelStore(state)), faults.put))
+            stack.enter_context(HubClient(state, partial(health, ModelStore(state)), faults.put))
         multiprocessing.parent_process().join()
 
 

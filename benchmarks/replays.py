@@ -4,31 +4,33 @@
 
 The model is trained on folds 0 and 1. Each actor is onboarded from three neutral clips that no replay
 uses. Hearing is the slow part, so each actor has pools of distinct ticks that are heard once, and a replay
-strings them together through the loop's own monitor. WORK keeps the model and the pools between runs.
+strings them together through the loop's own pipeline. WORK keeps the model and the pools between runs.
 """
 
 import argparse
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import joblib
 import numpy as np
 import scenes
 from scenes import ANGRY, CALM, HAPPY, Room, clips_of, samples_of, talking
 
-from sottovoce.audio.frontend import Floats, FrontEnd
+from sottovoce.audio.frontend import Floats
 from sottovoce.audio.vad import voiced_chunks
 from sottovoce.corpora.cohort import Participant
-from sottovoce.edge.choice import Fitted, load_model
-from sottovoce.edge.inference import TICK_SECONDS, Inference, Speech, enough_speech
-from sottovoce.edge.monitor import Monitor, Review, Rules
-from sottovoce.edge.onboarding import RECORDINGS, profile_of, take_of
-from sottovoce.edge.speaker import Stretch, speaker_model
-from sottovoce.edge.wearer import Drift, Wearer
+from sottovoce.edge.flags import FlagDetector, FlagRules
+from sottovoce.edge.inference import TICK_SECONDS, Inference, TickSpeech, enough_speech
+from sottovoce.edge.model_selector import ActiveModel, load_model
+from sottovoce.edge.onboarding import RECORDINGS, encode_recording, profile_of
+from sottovoce.edge.pipeline import Pipeline
+from sottovoce.edge.speaker import Segment, speaker_model
+from sottovoce.edge.wearer import Drift, WearerProfile
 from sottovoce.errors import UnusableAudioError
 from sottovoce.runtime.bundle import Bundle
 from sottovoce.runtime.scorer import Scorer
@@ -71,26 +73,25 @@ SCENES = {
 
 
 @dataclass(frozen=True, eq=False)
-class Pooled(Speech):
-    """Speech that is scored once for each choice of its stretches."""
+class Pooled(TickSpeech):
+    """Speech that is filtered and scored once for each choice of its segments."""
 
-    results: dict[tuple[bool, ...], Inference | None] = field(default_factory=dict)
-    laughs: dict[int, bool] = field(default_factory=dict)
+    results: dict[object, Any] = field(default_factory=dict, init=False)
 
-    def laughter(self, stretch: Stretch, front_end: FrontEnd) -> bool:
-        """Return what ``Speech`` does."""
-        if stretch.first not in self.laughs:
-            self.laughs[stretch.first] = super().laughter(stretch, front_end)
-        return self.laughs[stretch.first]
-
-    def scored(self, scorer: Scorer, own: tuple[bool, ...], earlier: Floats | None) -> Inference | None:
-        """Return what ``Speech`` does. The default model has no fusion, so earlier ticks do not matter."""
+    def only(self, own: tuple[Segment, ...]) -> TickSpeech | None:
+        """Return what ``TickSpeech`` does."""
         if own not in self.results:
-            self.results[own] = super().scored(scorer, own, None)
+            self.results[own] = super().only(own)
         return self.results[own]
 
+    def scored(self, scorer: Scorer, context: Floats | None = None) -> Inference | None:
+        """Return what ``TickSpeech`` does. The default model has no fusion, so it needs no context."""
+        if "scores" not in self.results:
+            self.results["scores"] = super().scored(scorer)
+        return self.results["scores"]
 
-Pools = dict[str, list[Speech | None]]
+
+Pools = dict[str, list[TickSpeech | None]]
 
 
 def split(person: Participant) -> tuple[list[Path], list[Path]]:
@@ -104,7 +105,7 @@ def room_of(person: Participant) -> Room:
     return Room.drawn(np.random.default_rng(int(person.id)))
 
 
-def pools_of(person: Participant, others: Sequence[Participant], sounds: Path, model: Bundle) -> Pools:
+def pools_of(person: Participant, others: Sequence[Participant], sounds: Path, model: Bundle) -> dict:
     """Hear an actor's ticks, and those that they share with two others."""
     rng, room = np.random.default_rng([int(person.id), 1]), room_of(person)
     own = {"calm": split(person)[1], "angry": clips_of(person, ANGRY)}
@@ -131,26 +132,38 @@ def pools_of(person: Participant, others: Sequence[Participant], sounds: Path, m
                 ]
                 start = 2 * rng.integers(len(turns) // 2 - 1)
                 ticks[f"{name} and {sex} {theirs}"] = islice(talking(turns[start : start + 4], rng), 3)
-    return {name: [heard(tick, model) for tick in pool] for name, pool in ticks.items()}
+    return {name: [embedded(tick, model) for tick in pool] for name, pool in ticks.items()}
 
 
-def heard(tick: Floats, model: Bundle) -> Speech | None:
-    """Do the part of a tick that does not depend on earlier ones."""
+def embedded(tick: Floats, model: Bundle) -> tuple[TickSpeech, list[Segment]] | None:
+    """Do the part of a tick that does not depend on earlier ones. The samples are not kept."""
     chunks = voiced_chunks(tick)
-    return Speech.of(tick, chunks, model.scorer.front_end, speaker_model()) if enough_speech(chunks) else None
+    if not enough_speech(chunks):
+        return None
+    speech = TickSpeech.of(tick, chunks, model.scorer.front_end)
+    return replace(speech, samples=tick[:0].copy()), speech.segments
 
 
-def onboarded(person: Participant, model: Bundle) -> dict[str, Fitted]:
+def pooled(speech: TickSpeech, segments: list[Segment]) -> Pooled:
+    """Return stored speech, ready for the pipeline."""
+    ready = Pooled(**vars(speech))
+    vars(ready)["segments"] = segments
+    return ready
+
+
+def onboarded(person: Participant, model: Bundle) -> dict[str, ActiveModel]:
     """Onboard an actor at the studio's microphone, and a metre away in their room."""
-    rng, near, fitted = np.random.default_rng(0), [samples_of(clip) for clip in split(person)[0]], {}
+    rng, near, active = np.random.default_rng(0), [samples_of(clip) for clip in split(person)[0]], {}
     for name, clips in {"near": near, "room": [room_of(person).heard(clip, 1, rng) for clip in near]}.items():
         takes = []
         for clip in clips:
             with suppress(UnusableAudioError):  # a clinic would record it again; here there is one fewer
-                takes.append(take_of([clip], [model]).embeddings)
-        wearer = Wearer.of(model.scorer, [take[model.encoder_digest] for take in takes])
-        fitted[name] = Fitted(model, wearer, "", profile_of([take[speaker_model().digest] for take in takes]))
-    return fitted
+                takes.append(encode_recording([clip], [model]).embeddings)
+        wearer = WearerProfile.of(model.scorer, [take[model.encoder_digest] for take in takes])
+        active[name] = ActiveModel(
+            model, wearer, "", profile_of([take[speaker_model().digest] for take in takes])
+        )
+    return active
 
 
 def partners(person: Participant, people: list[Participant]) -> list[Participant]:
@@ -160,16 +173,16 @@ def partners(person: Participant, people: list[Participant]) -> list[Participant
 
 
 def replayed(
-    fitted: Fitted, pools: Pools, scene: Scene, rng: np.random.Generator
+    active: ActiveModel, pools: Pools, scene: Scene, rng: np.random.Generator
 ) -> tuple[int, float | None]:
     """Return the false flags in two calm hours, and the minutes of anger until a new flag, if one rose."""
-    monitor, raised, count = Monitor(Rules(), Review(), Drift()), defaultdict(list), 0
-    monitor.use(fitted)
+    pipeline, raised, count = Pipeline(FlagDetector(FlagRules()), Drift()), defaultdict(list), 0
+    pipeline.use(active)
     for part, length in {"before": 120, "calm": CALM_TICKS, "angry": ANGRY_TICKS}.items():
         names = getattr(scene, part)
         for number, (which, place) in enumerate(rng.random((length * bool(names), 2)).tolist(), 1):
-            pool, was_up, count = pools[names[int(which * len(names))]], monitor.review.raised, count + 1
-            if monitor.judge(count * TICK_SECONDS, pool[int(place * len(pool))]).flag and not was_up:
+            pool, was_up, count = pools[names[int(which * len(names))]], pipeline.detector.raised, count + 1
+            if pipeline.process(count * TICK_SECONDS, pool[int(place * len(pool))]).flag and not was_up:
                 raised[part].append(number * TICK_SECONDS / 60)
             if raised["angry"]:
                 break
@@ -197,8 +210,7 @@ def trials_of(people: list[Participant], model: Bundle, sounds: Path, work: Path
         if not kept.exists():
             joblib.dump(pools_of(person, others, sounds, model), kept)
         pools[person.id] = {
-            name: [one and Pooled(one.frames, one.chunks, one.stretches) for one in pool]
-            for name, pool in joblib.load(kept).items()
+            name: [one and pooled(*one) for one in pool] for name, pool in joblib.load(kept).items()
         }
     return [
         (
@@ -230,7 +242,7 @@ def main() -> None:
         f"{len(people)} actors.\n\n| Replay | Flagged | False | False flags a wearer-week | Minutes to flag |"
     )
     for name, scene in SCENES.items():
-        outcomes = [replayed(fitted[scene.onboarding], pools, scene, rng) for fitted, pools in trials]
+        outcomes = [replayed(active[scene.onboarding], pools, scene, rng) for active, pools in trials]
         print(row(name, scene, outcomes), flush=True)
 
 

@@ -15,8 +15,8 @@ from scenes import ANGRY, CALM, Room, by_microphone, clips_of, folds_of, samples
 
 from sottovoce.audio.decode import audio_files
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats
-from sottovoce.edge.choice import load_model
-from sottovoce.edge.onboarding import CALM_LIMIT, RECORDINGS, agitated, take_of
+from sottovoce.edge.model_selector import load_model
+from sottovoce.edge.onboarding import CALM_LIMIT, RECORDINGS, agitated, encode_recording
 from sottovoce.errors import UnusableAudioError
 from sottovoce.runtime.bundle import Bundle
 
@@ -28,7 +28,7 @@ def refusals(recordings: Sequence[Floats], model: Bundle, seed: int) -> tuple[bo
     for sound in recordings:
         with suppress(UnusableAudioError):
             heard = by_microphone(room.heard(sound, metres, rng), np.random.default_rng([seed, 1]))
-            takes.append(take_of([heard], [model]))
+            takes.append(encode_recording([heard], [model]))
     return any(agitated(one, takes, model) for one in takes), any(one.agitation > CALM_LIMIT for one in takes)
 
 

@@ -36,7 +36,7 @@ def main(corpus: Path) -> None:
         return [found.trait] if (found := infer(scorer, samples_of(clip), chunks(clip))) else []
 
     def voice(clip: Path) -> list[Floats]:
-        return [stretch.voice for stretch in speaker_model().stretches(samples_of(clip), chunks(clip))]
+        return [segment.voice for segment in speaker_model().segments(samples_of(clip), chunks(clip))]
 
     def pooled(embed: Callable[[Path], list[Floats]], clips: list[Path]) -> Floats:
         return unit(np.mean([vector for clip in clips for vector in embed(clip)], axis=0))

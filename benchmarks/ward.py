@@ -25,12 +25,12 @@ from urllib.parse import urlencode
 
 from benchmarks.push import cpu_seconds, new_hub, peak_megabytes, serving
 from examples.ward import WARDS, populate
-from sottovoce.edge.link.connection import Connection, HubError
+from sottovoce.edge.hub_client.connection import HubConnection, HubError
 from sottovoce.hub import accounts, alerts, audit, releases
 from sottovoce.hub.store import Hub
 from sottovoce.net.pki.certificates import AUTHORITY_CERTIFICATE, Authority, new_key, signing_request
 from sottovoce.protocol.device_calls import Call
-from sottovoce.protocol.devices import MARGIN, Condition, Consent, Flag, Health, Report, to_bytes
+from sottovoce.protocol.devices import MARGIN, Condition, Consent, DeviceFlag, Health, Report, to_bytes
 
 TURNS = 20
 PASSWORD = "a throwaway password"
@@ -42,10 +42,10 @@ class Device:
     def __init__(self, hub: Hub, device: str) -> None:
         authority, key, at = Authority.load(hub.folder), new_key(), hub.address
         certificate = authority.issue_client(signing_request(key), device, days=1)
-        self.line = Connection(at.host, at.devices, authority.certificate, key, certificate)
+        self.line = HubConnection(at.host, at.devices, authority.certificate, key, certificate)
         self.row = hub.row("SELECT * FROM devices WHERE id = ?", device)
         query = "SELECT id, raised_at, cleared_at, model FROM flags WHERE device = ? ORDER BY raised_at"
-        self.flags = [Flag(*flag) for flag in hub.rows(query, device)]
+        self.flags = [DeviceFlag(*flag) for flag in hub.rows(query, device)]
         threading.Thread(target=self._listen, daemon=True).start()
 
     def report(self) -> None:
@@ -147,7 +147,7 @@ def time_flags(devices: list[Device], received: queue.Queue) -> None:
     rng, times = random.Random(0), []
     for turn in range(TURNS):
         time.sleep(rng.random())
-        (device := rng.choice(devices)).flags.append(Flag(f"timed-{turn}", time.time(), None))
+        (device := rng.choice(devices)).flags.append(DeviceFlag(f"timed-{turn}", time.time(), None))
         started, title = time.monotonic(), None
         device.report()
         while title != f"New flag: {device.row['label']}":

@@ -12,7 +12,7 @@ from sottovoce.hub.accounts import ward_named
 from sottovoce.hub.reports import MONITORING, record
 from sottovoce.hub.repository import Repository
 from sottovoce.hub.store import DAY, Hub
-from sottovoce.protocol.devices import MARGIN, Condition, Consent, Flag, Health, Report
+from sottovoce.protocol.devices import MARGIN, Condition, Consent, DeviceFlag, Health, Report
 
 WARDS = ("North", "South", "Home visits")
 _GAPS = ("paused", "no_microphone", "stopped", None)
@@ -84,7 +84,7 @@ def keep_reporting(hub: Hub, devices: list[str]) -> None:
     for row in hub.rows("SELECT * FROM devices WHERE standing = 'enrolled'"):
         if row["id"] in devices:
             query = "SELECT id, raised_at, cleared_at FROM flags WHERE device = ? AND cleared_at IS NULL"
-            flags = tuple(Flag(*flag) for flag in hub.rows(query, row["id"]))
+            flags = tuple(DeviceFlag(*flag) for flag in hub.rows(query, row["id"]))
             health = Health(Condition.MONITORING, row["model"], flags, margin=row["margin"])
             consent = Consent(row["enrolled_at"], row["trends_since"])
             report = Report(

@@ -24,8 +24,8 @@ DEFAULT_STATE = Path("device")
 if TYPE_CHECKING:
     from sottovoce.audio.frontend import Floats
     from sottovoce.edge.microphone import Microphone
-    from sottovoce.edge.monitor import Tick
-    from sottovoce.edge.sources import Source
+    from sottovoce.edge.pipeline import Tick
+    from sottovoce.edge.sources import TickSource
 
 edge_app = typer.Typer(help="Run the monitoring loop on a device.", no_args_is_help=True)
 
@@ -72,11 +72,12 @@ def onboard(
     ] = False,
 ) -> None:
     """Build the wearer's profile and baseline from three calm recordings. The audio is not kept."""
-    from sottovoce.edge.choice import available_models
+    from sottovoce.edge.flags import FlagRules
     from sottovoce.edge.folder import Folder
+    from sottovoce.edge.model_selector import available_models
     from sottovoce.edge.onboarding import from_files, guided, save_onboarding
     from sottovoce.edge.status import load_status
-    from sottovoce.edge.wearer import Wearer
+    from sottovoce.edge.wearer import WearerProfile
 
     def record(prompt: str) -> Iterator["Floats"]:
         typer.prompt(f"{prompt} Press Enter to start", default="", show_default=False, err=True)
@@ -93,8 +94,8 @@ def onboard(
         with folder.microphone_lent():
             takes = guided(record, models, _log, any_score=accept_agitated)
     save_onboarding(folder, takes)
-    wearer = Wearer.of(models[0].scorer, [take.embeddings[models[0].encoder_digest] for take in takes])
-    threshold = wearer.baseline + load_status(folder, _log).margin
+    wearer = WearerProfile.of(models[0].scorer, [take.embeddings[models[0].encoder_digest] for take in takes])
+    threshold = FlagRules(margin=load_status(folder, _log).margin).threshold(wearer.baseline)
     typer.echo(
         f"Onboarded from {len(takes)} recordings, with {sum(take.speech_seconds for take in takes):.0f} s of "
         f"speech. The baseline is {wearer.baseline:.2f}, and the threshold {threshold:.2f}."
@@ -133,10 +134,9 @@ def run(
     keep_days: Annotated[int, typer.Option(min=1, max=3650, help="Days of history to keep.")] = 90,
 ) -> None:
     """Monitor every five seconds, and raise a review flag when agitation lasts."""
-    from sottovoce.edge.choice import load_model
     from sottovoce.edge.folder import Folder
     from sottovoce.edge.loop import serve
-    from sottovoce.edge.monitor import Rules
+    from sottovoce.edge.model_selector import load_model
 
     if wearer_check and no_wearer_check:
         raise typer.BadParameter("cannot go with --wearer-check.", param_hint="--no-wearer-check")
@@ -160,19 +160,19 @@ def run(
             print(f"{minutes}:{seconds:02} Review flag {'raised' if tick.flag else 'cleared'}.", flush=True)
         raised = tick.flag
 
-    rules = Rules(fixed_threshold=threshold, wearer_check=False if no_wearer_check else wearer_check or None)
     serve(
         Folder(state),
         _source(input, microphone, pcm),
         named,
-        rules=rules,
+        fixed_threshold=threshold,
+        wearer_check=False if no_wearer_check else wearer_check or None,
         keep_days=keep_days,
         show=show,
         log=_log,
     )
 
 
-def _source(name: str | None, microphone: str | None, pcm: dict[str, Any]) -> "Source":
+def _source(name: str | None, microphone: str | None, pcm: dict[str, Any]) -> "TickSource":
     from sottovoce.edge.memory import lock_memory
     from sottovoce.edge.pcm import Pcm
     from sottovoce.edge.sources import FileSource, PipeSource
@@ -273,9 +273,9 @@ def bench(
     from sottovoce.corpora.synthetic.voices import State as Mood
     from sottovoce.corpora.synthetic.voices import random_voice, room_noise, speak
     from sottovoce.edge.bench import in_words, measured
-    from sottovoce.edge.choice import available_models
     from sottovoce.edge.folder import Folder
     from sottovoce.edge.inference import TICK_SAMPLES, TICK_SECONDS
+    from sottovoce.edge.model_selector import available_models
 
     bundle, rng = available_models(Folder(state), model, _log)[0], np.random.default_rng(0)
     inputs = {
@@ -319,20 +319,21 @@ def enroll(
     ] = False,
 ) -> None:
     """Join a hub, and fetch its current model. The device's key is made here and never leaves."""
-    from sottovoce.edge.link import sync
-    from sottovoce.edge.link.joining import change_consent, join
-    from sottovoce.edge.link.model_store import ModelStore
+    from sottovoce.edge.hub_client import sync
+    from sottovoce.edge.hub_client.joining import change_consent, join
+    from sottovoce.edge.hub_client.model_store import ModelStore
     from sottovoce.net.pki.invitations import read_invitation
 
     enrolment = join(state, read_invitation(" ".join(invitation), "device"), consent=consent, replace=replace)
     for warning in change_consent(state, trends=True) if trends else ():
         _log(f"Warning: {warning}")
     typer.echo(f"Enrolled as {enrolment.label} at {enrolment.host}. {_shared(state)}")
-    if fault := sync.run(state):
-        typer.echo(f"Warning: {fault[1]} The loop will try again.", err=True)
+    failure = sync.run(state)
+    if failure:
+        typer.echo(f"Warning: {failure[1]} The loop will try again.", err=True)
     if releases := ModelStore(state).usable():
         typer.echo(f"Release {releases[0].number} is ready. Next: sottovoce edge onboard")
-    elif not fault:
+    elif not failure:
         typer.echo("The hub has no model for this device yet. The running loop will receive the first.")
 
 
@@ -348,7 +349,7 @@ def consent(
 ) -> None:
     """Give or withdraw the wearer's two consents, or with no option say what is shared."""
     from sottovoce.edge.folder import Folder
-    from sottovoce.edge.link.joining import change_consent
+    from sottovoce.edge.hub_client.joining import change_consent
 
     Folder(state).require()
     if (flags, trends) != (None, None):
@@ -362,7 +363,7 @@ def consent(
 
 
 def _shared(state: Path) -> str:
-    from sottovoce.edge.link.enrolment import describe
+    from sottovoce.edge.hub_client.enrolment import describe
 
     if (hub := describe(state)) is None:
         return "This device is not enrolled with a hub, so it shares nothing."

@@ -14,7 +14,7 @@ import typer
 from sottovoce.errors import SottovoceError
 
 if TYPE_CHECKING:
-    from sottovoce.protocol.devices import Offer
+    from sottovoce.protocol.devices import ModelRelease
 
 hub_app = typer.Typer(help="Enrol devices and push models to them.", no_args_is_help=True)
 
@@ -409,7 +409,7 @@ def _share(percent: int | None, devices: list[str] | None) -> int:
     return percent if percent is not None else 0 if devices else 100
 
 
-def _offered(offer: "Offer") -> str:
+def _offered(offer: "ModelRelease") -> str:
     named = f" and {len(offer.devices)} named" if offer.devices else ""
     return f"release {offer.number} ({offer.digest[:12]}), offered to {offer.percent}% of devices{named}."
 

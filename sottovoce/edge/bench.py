@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from sottovoce.audio.frontend import Floats, fixed_blocks
 from sottovoce.audio.vad import voiced_chunks
-from sottovoce.edge.inference import TICK_SAMPLES, TICK_SECONDS, Speech, enough_speech, infer
+from sottovoce.edge.inference import TICK_SAMPLES, TICK_SECONDS, TickSpeech, enough_speech
 from sottovoce.edge.memory import return_freed_memory
 from sottovoce.edge.recognition import Recogniser
 from sottovoce.edge.speaker import speaker_model
@@ -78,13 +78,12 @@ def _cost(model: Bundle, ticks: Iterable[Floats]) -> dict[str, float]:
 
 
 def _scored(model: Bundle, samples: Floats, chunks: NDArray[np.bool_]) -> bool:
-    """Any wearer check does all its work, and then every stretch is scored, which is the dearest outcome."""
-    if not model.wearer_check:
-        return infer(model.scorer, samples, chunks) is not None
-    speech = Speech.of(samples, chunks, model.scorer.front_end, speaker_model())
-    if talk := [one for one in speech.stretches if not speech.laughter(one, model.scorer.front_end)]:
-        Recogniser(speaker_model(), talk[0].voice[None]).wearers(0, talk)
-    return speech.scored(model.scorer, (True,) * len(speech.stretches), None) is not None
+    """Any speaker filter does all its work, and then every segment is scored, which costs the most."""
+    speech = TickSpeech.of(samples, chunks, model.scorer.front_end)
+    if model.wearer_check and speech.talk:
+        Recogniser(speaker_model(), speech.talk[0].voice[None]).own_segments(0, speech.talk)
+    kept = speech.only(tuple(speech.segments)) if model.wearer_check else speech
+    return kept is not None and kept.scored(model.scorer) is not None
 
 
 def _peak_megabytes() -> float:

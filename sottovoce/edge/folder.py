@@ -90,7 +90,7 @@ class Folder:
 
         Return a warning if the hub could not be asked to do the same.
         """
-        from sottovoce.edge.link.joining import leave  # the loop does without its memory
+        from sottovoce.edge.hub_client.joining import leave  # the loop does without its memory
 
         self._erasing.touch()
         with self.claimed(_STOP_SECONDS) as mine:

@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from sottovoce.errors import SottovoceError
-from sottovoce.protocol.devices import Condition, Flag
+from sottovoce.protocol.devices import Condition, DeviceFlag
 from sottovoce.storage.formats import require_version
 
 HISTORY = "history"  # the folder's name, in the device's
@@ -113,14 +113,14 @@ class History:
                 os.fsync(file.fileno())
 
 
-def flags_in(minutes: Iterable[Minute]) -> list[Flag]:
+def flags_in(minutes: Iterable[Minute]) -> list[DeviceFlag]:
     """Return the flags that some minutes show, to the minute, oldest first."""
-    flags: list[Flag] = []
+    flags: list[DeviceFlag] = []
     for minute in minutes:
         if flags and flags[-1].cleared_at is None and flags[-1].id != minute.flag:
             flags[-1] = replace(flags[-1], cleared_at=minute.time)
         if minute.flag and not (flags and flags[-1].id == minute.flag):
-            flags.append(Flag(minute.flag, minute.time, None))
+            flags.append(DeviceFlag(minute.flag, minute.time, None))
     return flags
 
 
@@ -140,7 +140,7 @@ def _minute(line: bytes, path: Path) -> Minute:
         raise ValueError("the checksum differs")
     del fields["version"]
     minute = Minute(**fields | {"condition": Condition(fields["condition"])})
-    Flag(minute.flag or "none", minute.time, None)  # raises for an id or a time that is out of range
+    DeviceFlag(minute.flag or "none", minute.time, None)  # raises for an id or a time that is out of range
     if not all(map(math.isfinite, [minute.time, *minute.scores, minute.median or 0, minute.threshold or 0])):
         raise ValueError("not a number")
     return minute

@@ -1,7 +1,8 @@
-"""From one tick's samples to a score. The VAD runs before this, and nothing here keeps audio."""
+"""The VAD and the scorer of a tick, and the speech that passes between them. Nothing here keeps audio."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,10 +15,11 @@ from sottovoce.audio.frontend import (
     fixed_blocks,
     log_mel,
     mel_decibels,
+    without_dc,
 )
-from sottovoce.audio.vad import CHUNK_SAMPLES, voiced_frames
+from sottovoce.audio.vad import CHUNK_SAMPLES, voiced_chunks, voiced_frames
 from sottovoce.audio.windows import window_starts
-from sottovoce.edge.speaker import SpeakerModel, Stretch
+from sottovoce.edge.speaker import Segment, speaker_model
 from sottovoce.runtime.heads import FUSION_SPANS
 from sottovoce.runtime.scorer import Scorer
 
@@ -43,24 +45,66 @@ class Inference:
 
 
 @dataclass(frozen=True, eq=False)
-class Speech:
-    """A tick's speech, before anyone knows whose it is. It lasts only as long as the tick."""
+class TickSpeech:
+    """A tick in which the VAD found speech. It lasts only as long as the tick."""
 
+    front_end: FrontEnd
+    samples: Floats
+    chunks: NDArray[np.bool_]  # the VAD's decision on each chunk of samples
     frames: Floats  # log-mels
-    chunks: NDArray[np.bool_]
-    stretches: Sequence[Stretch]
+    starts: NDArray[np.int64]  # the first frame of each window to score
 
     @classmethod
-    def of(
-        cls, samples: Floats, chunks: NDArray[np.bool_], front_end: FrontEnd, model: SpeakerModel
-    ) -> "Speech":
-        """Describe the stretches that the VAD passed."""
-        return cls(_log_mel(samples, front_end), chunks, model.stretches(samples, chunks))
+    def of(cls, samples: Floats, chunks: NDArray[np.bool_], front_end: FrontEnd) -> "TickSpeech":
+        """Take the log-mels of some samples, and place windows on all that the VAD passed."""
+        frames = _log_mel(samples, front_end)
+        starts = window_starts(voiced_frames(chunks, len(frames), front_end.hop_samples), front_end)
+        return cls(front_end, samples, chunks, frames, starts)
 
-    def laughter(self, stretch: Stretch, front_end: FrontEnd) -> bool:
-        """Say whether a stretch repeats one sound three to seven times a second, which talk does not."""
-        frames = self.frames[stretch.first // front_end.hop_samples : stretch.end // front_end.hop_samples]
-        shortest, longest = (round(seconds / front_end.hop_seconds) for seconds in _CALL_SECONDS)
+    @cached_property
+    def segments(self) -> list[Segment]:
+        """The speech cut into segments, each with its speaker embedding. Only a speaker filter needs them."""
+        return speaker_model().segments(self.samples, self.chunks)
+
+    @cached_property
+    def talk(self) -> list[Segment]:
+        """The segments that are not laughter."""
+        return [segment for segment in self.segments if not self._is_laughter(segment)]
+
+    def only(self, own: tuple[Segment, ...]) -> "TickSpeech | None":
+        """Return the speech with a window on each of these segments, or ``None`` if they come to too little.
+
+        The other segments are replaced by the tick's background, since a window may reach into them.
+        """
+        hop = self.front_end.hop_samples
+        width = self.front_end.window_frames
+        frames = self.frames.copy()
+        chunks = self.chunks.copy()
+        for segment in self.segments:
+            if segment not in own:
+                frames[segment.first // hop : math.ceil(segment.end / hop)] = self._background()
+                chunks[segment.first // CHUNK_SAMPLES : math.ceil(segment.end / CHUNK_SAMPLES)] = False
+        if not (own and enough_speech(chunks)):
+            return None
+        longest = sorted(own, key=lambda segment: -segment.seconds)[:_MOST_WINDOWS]
+        centres = np.array([(segment.first + segment.end) // (2 * hop) for segment in longest])
+        starts = np.unique((centres - width // 2).clip(0, max(len(frames) - width, 0)))
+        return replace(self, chunks=chunks, frames=frames, starts=starts)
+
+    def scored(self, scorer: Scorer, context: Floats | None = None) -> Inference | None:
+        """Score the windows, or return ``None`` if there is none.
+
+        ``context`` holds the encoder outputs of the speech just before, which fusion pools with these.
+        """
+        if len(self.starts) == 0:
+            return None
+        return run_heads(scorer, scorer.embed(self.frames, self.starts), context)
+
+    def _is_laughter(self, segment: Segment) -> bool:
+        """Say whether a segment repeats one sound three to seven times a second, which talk does not."""
+        hop = self.front_end.hop_samples
+        frames = self.frames[segment.first // hop : segment.end // hop]
+        shortest, longest = (round(seconds / self.front_end.hop_seconds) for seconds in _CALL_SECONDS)
         if len(frames) < 2 * longest:
             return False
         frames = np.maximum(frames, frames.max() - _CALL_DB)
@@ -68,29 +112,16 @@ class Speech:
         sums = np.array([np.vdot(frames[lag:], frames[: len(frames) - lag]) for lag in range(longest + 1)])
         return bool((sums - np.minimum.accumulate(sums))[shortest:].max() > _REPEATED * sums[0])
 
-    def scored(self, scorer: Scorer, own: tuple[bool, ...], earlier: Floats | None) -> Inference | None:
-        """Score a window on each of the wearer's stretches; ``None`` if they come to too little.
-
-        The other stretches are first replaced by the tick's background, since a window may reach into them.
-        """
-        hop, width = scorer.front_end.hop_samples, scorer.front_end.window_frames
-        frames, chunks, kept = self.frames.copy(), self.chunks.copy(), []
-        for stretch, is_own in zip(self.stretches, own, strict=True):
-            if is_own:
-                kept.append(stretch)
-            else:
-                frames[stretch.first // hop : -(-stretch.end // hop)] = self._background()
-                chunks[stretch.first // CHUNK_SAMPLES : -(-stretch.end // CHUNK_SAMPLES)] = False
-        if not (kept and enough_speech(chunks)):
-            return None
-        longest = sorted(kept, key=lambda stretch: -stretch.seconds)[:_MOST_WINDOWS]
-        centres = np.array([(stretch.first + stretch.end) // (2 * hop) for stretch in longest])
-        starts = np.unique((centres - width // 2).clip(0, max(len(frames) - width, 0)))
-        return run_heads(scorer, scorer.embed(frames, starts), earlier)
-
     def _background(self) -> Floats:
         quietest = np.argsort(self.frames.max(axis=1))[: int(_QUIET_SHARE * len(self.frames)) + 1]
         return self.frames[quietest].mean(axis=0)
+
+
+def detect_speech(samples: Floats, front_end: FrontEnd) -> TickSpeech | None:
+    """Run the VAD on a tick, and return its speech if there is enough."""
+    samples = without_dc(samples)
+    chunks = voiced_chunks(samples, front_end.gate)
+    return TickSpeech.of(samples, chunks, front_end) if enough_speech(chunks) else None
 
 
 def speech_seconds(chunks: NDArray[np.bool_]) -> float:
@@ -103,36 +134,26 @@ def enough_speech(chunks: NDArray[np.bool_]) -> bool:
     return speech_seconds(chunks) >= _LEAST_SPEECH_SECONDS
 
 
-def infer(
-    scorer: Scorer, samples: Floats, chunks: NDArray[np.bool_], earlier: Floats | None = None
-) -> Inference | None:
-    """Score the speech in some samples, given the VAD's decision on each chunk; ``None`` without any.
-
-    ``earlier`` holds the encoder outputs of the speech just before, which fusion pools with these.
-    """
-    if not chunks.any():
-        return None
-    front_end = scorer.front_end
-    frames = _log_mel(samples, front_end)
-    starts = window_starts(voiced_frames(chunks, len(frames), front_end.hop_samples), front_end)
-    return run_heads(scorer, scorer.embed(frames, starts), earlier) if len(starts) else None
+def infer(scorer: Scorer, samples: Floats, chunks: NDArray[np.bool_]) -> Inference | None:
+    """Score all the speech in some samples, given the VAD's decision on each chunk; ``None`` without any."""
+    return TickSpeech.of(samples, chunks, scorer.front_end).scored(scorer) if chunks.any() else None
 
 
-def run_heads(scorer: Scorer, embeddings: Floats, earlier: Floats | None = None) -> Inference:
+def run_heads(scorer: Scorer, embeddings: Floats, context: Floats | None = None) -> Inference:
     """Run the heads on encoder outputs, with fusion and dynamic precision where the model has them."""
     count = embeddings.shape[1]
-    readings = scorer.read(joined(earlier, embeddings) if scorer.settings.fusion else embeddings)
+    readings = scorer.read(fusion_context(context, embeddings) if scorer.settings.fusion else embeddings)
     windows = {name: np.array([one.scores[name][-count:] for one in readings]) for name in readings[0].scores}
     scores = scorer.verdict(scorer.votes(windows))
     trait = scorer.members[0].heads.exact_traits(embeddings[0]).mean(axis=0)
     return Inference(embeddings, scores.pop(TASK), trait, scores)
 
 
-def joined(earlier: Floats | None, embeddings: Floats) -> Floats:
+def fusion_context(context: Floats | None, embeddings: Floats) -> Floats:
     """Put before some encoder outputs as many earlier ones as fusion can reach."""
-    if earlier is None:
+    if context is None:
         return embeddings
-    return np.concatenate([earlier[:, 1 - max(FUSION_SPANS) :], embeddings], axis=1)
+    return np.concatenate([context[:, 1 - max(FUSION_SPANS) :], embeddings], axis=1)
 
 
 def _log_mel(samples: Floats, front_end: FrontEnd) -> Floats:

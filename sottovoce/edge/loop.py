@@ -8,38 +8,38 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 
-from sottovoce.edge.choice import Choice, Trouble
 from sottovoce.edge.folder import Folder
-from sottovoce.edge.journal import Journal
-from sottovoce.edge.link.enrolment import describe
+from sottovoce.edge.hub_client.enrolment import describe
 from sottovoce.edge.memory import return_freed_memory
-from sottovoce.edge.monitor import Monitor, Rules, Tick
-from sottovoce.edge.sources import Sound, Source
+from sottovoce.edge.model_selector import HealthIssue, ModelSelector
+from sottovoce.edge.pipeline import Pipeline, Tick, rounded
+from sottovoce.edge.sources import Sound, TickSource
+from sottovoce.edge.store import DeviceStore
 from sottovoce.edge.wearer import DRIFT_LIMIT, Drift
 from sottovoce.errors import SottovoceError
 from sottovoce.protocol.devices import Condition, Health
 from sottovoce.runtime.bundle import Bundle
 
-_PAUSED = (Condition.PAUSED, "Listening is paused. `sottovoce edge resume` ends the pause.")
-_NO_CLOCK = (
+_PAUSED = HealthIssue(Condition.PAUSED, "Listening is paused. `sottovoce edge resume` ends the pause.")
+_NO_CLOCK = HealthIssue(
     Condition.CLOCK_UNSET,
     "The clock is not synchronised, so dates are guesses. Monitoring goes on.",
 )
-_DRIFTED = (
+_DRIFTED = HealthIssue(
     Condition.NEEDS_ONBOARDING,
     f"The voice has stayed more than {DRIFT_LIMIT} from its profile. Monitoring goes on. "
     "Run `sottovoce edge onboard` again.",
 )
-_UNRECOGNISED = (
+_UNRECOGNISED = HealthIssue(
     Condition.NEEDS_ONBOARDING,
     "The wearer has not been recognised in the last eight hours of speech. If they have been talking, run "
     "`sottovoce edge onboard` again, where the device now stands.",
 )
-_NO_VOICE = (
+_NO_VOICE = HealthIssue(
     Condition.NEEDS_ONBOARDING,
     "The onboarding is too old for the wearer check, so every voice counts. Run `sottovoce edge onboard`.",
 )
-_WELL = (Condition.MONITORING, "Monitoring.")
+_WELL = HealthIssue(Condition.MONITORING, "Monitoring.")
 
 
 class Loop:
@@ -48,128 +48,145 @@ class Loop:
     def __init__(
         self,
         folder: Folder,
-        source: Source,
-        choice: Choice,
-        journal: Journal,
-        rules: Rules,
+        source: TickSource,
+        selector: ModelSelector,
+        store: DeviceStore,
         log: Callable[[str], None],
+        *,
+        fixed_threshold: float | None = None,
+        wearer_check: bool | None = None,
     ) -> None:
         self.on_change: Callable[[], None] = lambda: None  # called when ``health`` has changed
-        self._folder, self._source, self._choice = folder, source, choice
-        self._journal, self._log = journal, log
-        fixed, self._margin = rules.fixed_threshold is not None, journal.status.margin
-        review = journal.resumed_review(fixed_threshold=fixed)
-        self._monitor = Monitor(rules, review, Drift(journal.status.drift), self._margin)
-        journal.note(fixed_threshold=fixed)
+        self._folder = folder
+        self._source = source
+        self._selector = selector
+        self._store = store
+        self._log = log
+        detector = store.resumed_detector(fixed_threshold)
+        self._pipeline = Pipeline(detector, Drift(store.status.drift), wearer_check)
+        self._requested_margin: float | None = None
         self._paused = False
-        self._fault: Trouble | None = None
-        self._said: list[Trouble] = []
-        self._told: Health | None = None
+        self._scoring_issue: HealthIssue | None = None
+        self._logged_issues: list[HealthIssue] = []
+        self._published_health: Health | None = None
         self._take_model()
         self._poll()
-        self._tell()
+        self._publish_changes()
 
     def health(self) -> Health:
         """Return all that the hub may be told. Any thread may ask."""
-        return self._journal.health
+        return self._store.health
 
     def request_margin(self, margin: float) -> None:
         """Have the next step take the sensitivity that staff have set. Any thread may ask."""
-        self._margin = margin
+        self._requested_margin = margin
 
     def step(self) -> Tick | None:
         """Return the next tick, or ``None`` if it is not complete after a short wait."""
-        listening = not self._paused and self._monitor.fitted is not None
-        sound, tick = self._source.read(listening=listening), None
+        listening = not self._paused and self._pipeline.active is not None
+        sound = self._source.read(listening=listening)
         self._poll()
+        tick = None
         if sound:
             tick = self._tick(sound)
-            self._journal.add(tick)
-        self._tell()
+            self._store.add(tick)
+        self._publish_changes()
         return tick
 
     def close(self) -> None:
         """Let go of the source, and store the last part of a minute."""
         self._source.close()
-        self._journal.save(self._source.seconds, ending=True)
+        self._store.save(self._source.seconds, ending=True)
 
     def _poll(self) -> None:
-        self._journal.follow_clock(self._source.seconds)
-        self._paused = self._folder.paused(self._journal.clock.wall())
-        if (margin := self._margin) != self._journal.status.margin:
-            self._monitor.set_margin(margin)
-            threshold = self._monitor.threshold
-            self._journal.note(margin=margin, threshold=threshold and round(threshold, 4))
+        """Follow the clock, a pause, a new sensitivity and a new model."""
+        self._store.follow_clock(self._source.seconds)
+        self._paused = self._folder.paused(self._store.clock.wall())
+        margin = self._requested_margin
+        if margin is not None and margin != self._pipeline.detector.rules.margin:
+            self._pipeline.detector.set_margin(margin)
+            self._note_settings()
             self._log(f"The hub set the sensitivity: a margin of {margin:g} over the baseline.")
-        if self._choice.outdated():
-            self._monitor.use(None)
-            self._choice.choose()
+        if self._selector.outdated():
+            self._pipeline.use(None)
+            self._selector.choose()
             self._take_model()
 
     def _take_model(self) -> None:
-        fitted = self._choice.fitted
-        anew = fitted is not None and fitted.onboarding != self._journal.status.onboarding
-        self._monitor.use(fitted, onboarded_anew=anew)
-        self._journal.note(
-            model=fitted and fitted.model.digest,
-            baseline=fitted and round(fitted.wearer.baseline, 4),
-            threshold=self._monitor.threshold and round(self._monitor.threshold, 4),
+        active = self._selector.active
+        anew = active is not None and active.onboarding != self._store.status.onboarding
+        self._pipeline.use(active, onboarded_anew=anew)
+        self._note_settings()
+        if active:
+            self._store.note(onboarding=active.onboarding)
+            self._log(f"Running model {active.model.digest[:12]}.")
+
+    def _note_settings(self) -> None:
+        """Copy into the status what the pipeline now runs with."""
+        active = self._pipeline.active
+        rules = self._pipeline.detector.rules
+        self._store.note(
+            model=active.model.digest if active else None,
+            baseline=rounded(active.wearer.baseline if active else None),
+            threshold=rounded(self._pipeline.threshold),
+            margin=rules.margin,
+            fixed_threshold=rules.margin_in_use is None,
         )
-        if fitted:
-            self._journal.note(onboarding=fitted.onboarding)
-            self._log(f"Running model {fitted.model.digest[:12]}.")
 
     def _tick(self, sound: Sound) -> Tick:
         try:
-            tick = self._monitor.tick(sound.time, None if self._paused else sound.samples)
-        except Exception as error:  # one tick that fails must not end the watch; its text could hold data
+            tick = self._pipeline.tick(sound.time, None if self._paused else sound.samples)
+        except Exception as error:  # one tick that fails must not end the loop; its text could hold data
             detail = f"Scoring failed with {type(error).__name__}. If it lasts, install Sottovoce again."
-            self._fault = (Condition.FAULT, detail)
-            return self._monitor.judge(sound.time, None)
+            self._scoring_issue = HealthIssue(Condition.FAULT, detail)
+            return self._pipeline.process(sound.time, None)
         if tick.speech:
-            self._fault = None
+            self._scoring_issue = None
         return tick
 
-    def _troubles(self) -> list[Trouble]:
+    def _issues(self) -> list[HealthIssue]:
         """Return all that is wrong, starting with what keeps the loop from listening."""
-        choice, deaf = self._choice, self._source.trouble
-        troubles = [
+        selector = self._selector
+        speaker_filter = self._pipeline.speaker_filter
+        issues = [
             _PAUSED if self._paused else None,
-            None if choice.fitted else choice.trouble,
-            (Condition.NO_MICROPHONE, deaf) if deaf else None,
-            self._fault,
-            self._journal.trouble,
-            None if self._journal.clock.is_set else _NO_CLOCK,
-            choice.trouble if choice.fitted else None,
-            _DRIFTED if self._monitor.drift.lasting and not self._monitor.recognising else None,
-            _UNRECOGNISED if self._monitor.lost_wearer else None,
-            _NO_VOICE if self._monitor.lacks_voice else None,
+            None if selector.active else selector.issue,
+            HealthIssue(Condition.NO_MICROPHONE, self._source.issue) if self._source.issue else None,
+            self._scoring_issue,
+            self._store.issue,
+            None if self._store.clock.is_set else _NO_CLOCK,
+            selector.issue if selector.active else None,
+            _DRIFTED if self._pipeline.drift.lasting and not speaker_filter else None,
+            _UNRECOGNISED if speaker_filter and speaker_filter.lost else None,
+            _NO_VOICE if self._pipeline.lacks_voice else None,
         ]
-        return [trouble for trouble in troubles if trouble] or [_WELL]
+        return [issue for issue in issues if issue] or [_WELL]
 
-    def _tell(self) -> None:
+    def _publish_changes(self) -> None:
         """Log, store and pass on whatever has changed."""
-        troubles = self._troubles()
-        for trouble in troubles:
-            if trouble not in self._said:
-                self._log(trouble[1])
-        self._journal.note(
-            condition=troubles[0][0],
-            detail=" ".join(detail for _, detail in troubles),
-            drift=tuple(self._monitor.drift.measurements),
+        issues = self._issues()
+        for issue in issues:
+            if issue not in self._logged_issues:
+                self._log(issue.detail)
+        self._store.note(
+            condition=issues[0].condition,
+            detail=" ".join(issue.detail for issue in issues),
+            drift=tuple(self._pipeline.drift.measurements),
         )
-        if (troubles, self.health()) != (self._said, self._told):
-            self._said, self._told = troubles, self.health()
-            self._journal.save(self._source.seconds)
+        if issues != self._logged_issues or self.health() != self._published_health:
+            self._logged_issues = issues
+            self._published_health = self.health()
+            self._store.save(self._source.seconds)
             self.on_change()
 
 
 def serve(
     folder: Folder,
-    source: Source,
+    source: TickSource,
     named: Bundle | None,
     *,
-    rules: Rules,
+    fixed_threshold: float | None,
+    wearer_check: bool | None,
     keep_days: int,
     show: Callable[[Tick], None],
     log: Callable[[str], None],
@@ -180,23 +197,25 @@ def serve(
     waits for whatever it lacks, and tells its hub.
     """
     return_freed_memory()
-    choice = _ready_choice(folder, named, log)
+    selector = _ready_selector(folder, named, log)
     with ExitStack() as stack:
         alone = stack.enter_context(folder.claimed())
         if source.live and not alone:
             raise SottovoceError(f"{folder.path}: another loop is running here. Stop it first.")
         stop = stack.enter_context(_stop_signal())
-        journal = Journal(folder, log, live=source.live, keep_days=keep_days, wall=time.time, alone=alone)
-        if not journal.writes:
+        store = DeviceStore(folder, log, live=source.live, keep_days=keep_days, wall=time.time, alone=alone)
+        if not store.writes:
             log(
                 f"{folder.path}: is in use by a wearer or another loop, so this replay is not stored or sent."
             )
-        loop = Loop(folder, source, choice, journal, rules, log)
-        if journal.writes and not named:
-            from sottovoce.edge.link.agent import Link
+        loop = Loop(
+            folder, source, selector, store, log, fixed_threshold=fixed_threshold, wearer_check=wearer_check
+        )
+        if store.writes and not named:
+            from sottovoce.edge.hub_client.client import HubClient
 
-            link = Link(folder.path, loop.health, log, loop.request_margin)
-            loop.on_change = stack.enter_context(link).poke
+            client = HubClient(folder.path, loop.health, log, loop.request_margin)
+            loop.on_change = stack.enter_context(client).poke
         stack.enter_context(closing(loop))
         while not (source.ended or stop.is_set() or folder.being_erased):
             if tick := loop.step():
@@ -206,17 +225,17 @@ def serve(
             log("Stopping, because the device is being erased.")
 
 
-def _ready_choice(folder: Folder, named: Bundle | None, log: Callable[[str], None]) -> Choice:
+def _ready_selector(folder: Folder, named: Bundle | None, log: Callable[[str], None]) -> ModelSelector:
     if folder.being_erased:
         raise SottovoceError(f"{folder.path}: is partly erased. Run `sottovoce edge forget` to finish that.")
-    choice = Choice(folder, named, log)
-    if named and choice.trouble:
-        raise SottovoceError(choice.trouble[1])
-    if not (choice.fitted or describe(folder.path)):
+    selector = ModelSelector(folder, named, log)
+    if named and selector.issue:
+        raise SottovoceError(selector.issue.detail)
+    if not (selector.active or describe(folder.path)):
         raise SottovoceError(
             f"{folder.path}: is not enrolled with a hub. Run `sottovoce edge enroll`, or give --model."
         )
-    return choice
+    return selector
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import numpy as np
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats
 from sottovoce.edge.inference import TICK_SAMPLES, TICK_SECONDS
 from sottovoce.edge.pcm import Mono
-from sottovoce.edge.sources import WAIT_SECONDS, Sound, Source
+from sottovoce.edge.sources import WAIT_SECONDS, Sound, TickSource
 from sottovoce.errors import SottovoceError
 
 _USUAL_RATE = 48_000
@@ -77,7 +77,7 @@ class _Capture:
         return stream
 
 
-class Microphone(Source):
+class Microphone(TickSource):
     """Gives a tick every five seconds whatever happens: one with no samples while it cannot listen."""
 
     live = True
@@ -104,7 +104,7 @@ class Microphone(Source):
         """Return the next tick. When it is not ``listening``, the microphone is closed."""
         if not listening:
             self.close()
-            self.trouble = None
+            self.issue = None
         elif self._capture is None and self.seconds >= self._next_try:
             self._open()
         if len(self._pending) < TICK_SAMPLES:
@@ -114,7 +114,7 @@ class Microphone(Source):
             samples, self._pending = np.split(self._pending, [TICK_SAMPLES])
             self._dead_ticks = 0 if np.ptp(samples) else self._dead_ticks + 1
             dead = "The microphone gives only digital silence. Check that it is not muted."
-            self.trouble = dead if self._dead_ticks >= _DEAD_TICKS else None
+            self.issue = dead if self._dead_ticks >= _DEAD_TICKS else None
             return self._sound(samples)
         overdue = self.seconds - self._last_tick >= TICK_SECONDS
         return self._sound(None) if self._capture is None and overdue else None
@@ -127,12 +127,12 @@ class Microphone(Source):
 
     def recording(self, ticks: int) -> Iterator[Floats]:
         """Yield this many ticks, then close. Raise if the microphone fails."""
-        self._next_try, self.trouble = 0, None
+        self._next_try, self.issue = 0, None
         try:
             while ticks:
                 sound = self.read(listening=True)
-                if self.trouble:
-                    raise SottovoceError(self.trouble)
+                if self.issue:
+                    raise SottovoceError(self.issue)
                 if sound and sound.samples is not None:
                     ticks -= 1
                     yield sound.samples
@@ -143,7 +143,7 @@ class Microphone(Source):
         try:
             self._capture, self._last_data = _Capture(self._device), self.seconds
         except SottovoceError as error:
-            self.trouble, self._next_try = str(error), self.seconds + _RETRY_SECONDS
+            self.issue, self._next_try = str(error), self.seconds + _RETRY_SECONDS
 
     def _gather(self) -> None:
         if self._capture is None:
@@ -152,7 +152,7 @@ class Microphone(Source):
             self._pending, self._last_data = np.concatenate([self._pending, samples]), self.seconds
         elif self.seconds - self._last_data > _STALL_SECONDS:
             self.close()
-            self.trouble = f"The microphone has stopped sending audio. {_CURE}"
+            self.issue = f"The microphone has stopped sending audio. {_CURE}"
             self._next_try = self.seconds + _RETRY_SECONDS
 
     def _sound(self, samples: Floats | None) -> Sound:

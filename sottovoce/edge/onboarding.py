@@ -16,7 +16,7 @@ from sottovoce.audio.frontend import SAMPLE_RATE, Floats, fixed_blocks, without_
 from sottovoce.audio.vad import voiced_chunks
 from sottovoce.edge.folder import Folder
 from sottovoce.edge.inference import TICK_SAMPLES, infer, run_heads, speech_seconds
-from sottovoce.edge.speaker import Stretch, reverberant, speaker_model, unit
+from sottovoce.edge.speaker import Segment, reverberant, speaker_model, unit
 from sottovoce.errors import SottovoceError, UnusableAudioError
 from sottovoce.runtime.bundle import Bundle
 from sottovoce.storage.files import write_atomically
@@ -33,7 +33,7 @@ _LARGEST_BYTES = 50_000_000
 
 
 @dataclass(frozen=True, eq=False)
-class Take:
+class OnboardingRecording:
     """One recording, as each model's embeddings by its digest, with the first model's score."""
 
     embeddings: dict[str, Floats]
@@ -65,12 +65,12 @@ def profile_of(recordings: Sequence[Floats]) -> Floats:
     return unit(np.sum(recordings, axis=(0, 1)))
 
 
-def take_of(blocks: Iterable[Floats], models: Sequence[Bundle]) -> Take:
+def encode_recording(blocks: Iterable[Floats], models: Sequence[Bundle]) -> OnboardingRecording:
     """Encode one recording as the loop would, with every model. Raise if it has too little speech."""
     results: dict[str, list[Floats]] = {model.encoder_digest: [] for model in models}
     scorers = {model.encoder_digest: model.scorer for model in models}
-    stretches: list[Stretch] = []
-    far: list[Stretch] = []
+    segments: list[Segment] = []
+    far: list[Segment] = []
     rng = np.random.default_rng(0)
     seconds = speech = 0.0
     for samples in map(without_dc, islice(fixed_blocks(blocks, TICK_SAMPLES), _MOST_TICKS)):
@@ -79,26 +79,26 @@ def take_of(blocks: Iterable[Floats], models: Sequence[Bundle]) -> Take:
         }
         seconds += len(samples) / SAMPLE_RATE
         speech += speech_seconds(passed := chunks[models[0].scorer.front_end.gate])
-        stretches += speaker_model().stretches(samples, passed)
+        segments += speaker_model().segments(samples, passed)
         for _ in range(_ROOMS):
-            far += speaker_model().stretches(reverberant(samples, rng), passed)
+            far += speaker_model().segments(reverberant(samples, rng), passed)
         for encoder, scorer in scorers.items():
             if one := infer(scorer, samples, chunks[scorer.front_end.gate]):
                 results[encoder].append(one.embeddings)
     if seconds < _LEAST_SECONDS:
         raise UnusableAudioError(f"it is too short, at {seconds:.1f} s. Record about 20 s of calm talk.")
-    if speech < _LEAST_SPEECH_SECONDS or not (stretches and all(results.values())):
+    if speech < _LEAST_SPEECH_SECONDS or not (segments and all(results.values())):
         raise UnusableAudioError(
             f"it has too little speech: {speech:.1f} s. Record about 20 s of calm talk, near the microphone."
         )
     embeddings = {encoder: np.concatenate(parts, axis=1) for encoder, parts in results.items()}
-    voices = np.array([sum(one.seconds * one.voice for one in way) for way in (stretches, far)], np.float32)
+    voices = np.array([sum(one.seconds * one.voice for one in way) for way in (segments, far)], np.float32)
     score = run_heads(models[0].scorer, embeddings[models[0].encoder_digest]).agitation
-    pitch = float(np.median([one.pitch for one in stretches]))
-    return Take(embeddings | {speaker_model().digest: voices[None]}, score, pitch, speech)
+    pitch = float(np.median([one.pitch for one in segments]))
+    return OnboardingRecording(embeddings | {speaker_model().digest: voices[None]}, score, pitch, speech)
 
 
-def agitated(take: Take, takes: Sequence[Take], model: Bundle) -> str | None:
+def agitated(take: OnboardingRecording, takes: Sequence[OnboardingRecording], model: Bundle) -> str | None:
     """Say why one of the takes is not calm enough, if it is not.
 
     A microphone or a room shifts every score, but not the pitch, nor one take from the others. So a high
@@ -116,7 +116,7 @@ def agitated(take: Take, takes: Sequence[Take], model: Bundle) -> str | None:
     )
 
 
-def save_onboarding(folder: Folder, takes: Sequence[Take]) -> None:
+def save_onboarding(folder: Folder, takes: Sequence[OnboardingRecording]) -> None:
     """Replace the stored onboarding, whole or not at all."""
     tensors = {
         f"{encoder}/{number}": embeddings
@@ -165,17 +165,19 @@ _MOST_ATTEMPTS = 9
 _TOPICS = ("what you did this morning", "a meal that you like", "the way from your home to here")
 
 
-def from_files(paths: Sequence[Path], models: Sequence[Bundle], say: Say, *, any_score: bool) -> list[Take]:
+def from_files(
+    paths: Sequence[Path], models: Sequence[Bundle], say: Say, *, any_score: bool
+) -> list[OnboardingRecording]:
     """Return the usable recordings among files and folders, saying why any is not. Raise with too few."""
     from sottovoce.audio.decode import audio_files, decode  # the loop does without its memory
 
-    takes: dict[Path, Take] = {}
+    takes: dict[Path, OnboardingRecording] = {}
     files = [file for path in paths for file in (audio_files(path) if path.is_dir() else [path])]
     for file in files:
         try:
             if file in takes:
                 raise UnusableAudioError("it is given twice. Give different recordings.")
-            takes[file] = take_of(decode(file), models)
+            takes[file] = encode_recording(decode(file), models)
         except UnusableAudioError as error:
             say(f"Rejected {file}: {error}")
     results = list(takes.values())
@@ -193,13 +195,13 @@ def from_files(paths: Sequence[Path], models: Sequence[Bundle], say: Say, *, any
 
 def guided(
     record: Callable[[str], Iterable[Floats]], models: Sequence[Bundle], say: Say, *, any_score: bool
-) -> list[Take]:
+) -> list[OnboardingRecording]:
     """Ask for recordings until three are usable. ``record`` shows a prompt and gives what it then hears."""
-    takes: list[Take] = []
+    takes: list[OnboardingRecording] = []
     for attempt in range(_MOST_ATTEMPTS):
         prompt = f"Recording {len(takes) + 1} of {RECORDINGS}: talk calmly about {_TOPICS[attempt % 3]}."
         try:
-            takes.append(take_of(record(prompt), models))
+            takes.append(encode_recording(record(prompt), models))
         except UnusableAudioError as error:
             say(f"Rejected that recording: {error}")
             continue

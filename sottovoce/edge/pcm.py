@@ -87,7 +87,7 @@ class RateCheck:
                 self._paces.clear()
             self._began, self._bytes, self._reads, self._waits = self._now(), 0, 0, 0
 
-    def heard(self, samples: Floats) -> None:
+    def check_speed(self, samples: Floats) -> None:
         """Try whether one of the first ticks is more like speech when it is played faster."""
         self._ticks += 1
         if self._ticks <= _TRIAL_TICKS and self._wins < _TRIAL_WINS:
@@ -95,17 +95,17 @@ class RateCheck:
             self._wins += faster > _TRIAL_SHARE and faster > voiced_chunks(samples).mean()
 
     @property
-    def trouble(self) -> str | None:
+    def issue(self) -> str | None:
         """What seems wrong."""
         paces = np.array(self._paces) / self._pcm.rate
         steady = len(paces) == _PACE_SPELLS and np.ptp(paces) < _STEADY_PACE * paces.mean()
         if steady and abs(np.log(paces.mean())) > _PACE_SLACK:
-            fault = f"arrives {'faster' if paces.mean() > 1 else 'slower'} than it would if it were"
+            symptom = f"arrives {'faster' if paces.mean() > 1 else 'slower'} than it would if it were"
         elif self._wins >= _TRIAL_WINS:
-            fault = "sounds like speech played too slowly, so it is probably not"
+            symptom = "sounds like speech played too slowly, so it is probably not"
         else:
             return None
         return (
-            f"Standard input {fault} {self._pcm.rate} Hz, {self._pcm.channels}-channel {self._pcm.format}. "
+            f"Standard input {symptom} {self._pcm.rate} Hz, {self._pcm.channels}-channel {self._pcm.format}. "
             "Scores cannot be trusted. Give its true --rate, --channels and --format."
         )

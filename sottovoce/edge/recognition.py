@@ -1,7 +1,7 @@
-"""The wearer check: which stretches of speech are the wearer's. Nothing here is ever stored.
+"""The speaker filter, or wearer check: which segments of speech are the wearer's. Nothing is stored.
 
-One stretch says little about a speaker, and less about an angry one. So each is pooled with the recent
-stretches that sound like it, and that voice is compared with the profile. How close it must be depends
+One segment says little about a speaker, and less about an angry one. So each is pooled with the recent
+segments that sound like it, and that voice is compared with the profile. How close it must be depends
 on what went before: a calm wearer is recognised almost surely, and anger moves a voice far.
 """
 
@@ -10,10 +10,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from sottovoce.audio.frontend import Floats
-from sottovoce.edge.speaker import SpeakerModel, Stretch, unit
+from sottovoce.edge.speaker import Segment, SpeakerEncoder, unit
 
-_MEMORY_SECONDS, _MEMORY_STRETCHES = 30 * 60, 600
-_POOL_SECONDS = 180  # a stretch's weight in a pool falls by e in this time
+_MEMORY_SECONDS, _MEMORY_SEGMENTS = 30 * 60, 600
+_POOL_SECONDS = 180  # a segment's weight in a pool falls by e in this time
 _TURN_SECONDS = 30  # a voice heard this soon before the wearer's is talking in turn with them
 _IN_TURN_SHARE = 0.3
 _PRESENT_SECONDS = 30 * 60
@@ -26,54 +26,66 @@ _LOST_SECONDS = 8 * 3600
 class Recogniser:
     """Follows the voices of the last half hour."""
 
-    def __init__(self, model: SpeakerModel, onboarded: Floats) -> None:
+    def __init__(self, model: SpeakerEncoder, onboarded: Floats) -> None:
         """``onboarded`` is (profiles, values), and a voice is compared with the nearest."""
-        self._model, self._onboarded = model, onboarded
+        self._model = model
+        self._onboarded = onboarded
         self._followed = np.zeros_like(onboarded[0])
         self._profile = onboarded
-        self._voices = np.zeros((_MEMORY_STRETCHES, onboarded.shape[1]), np.float32)
-        self._times = np.full(_MEMORY_STRETCHES, -np.inf)
-        self._seconds, self._periodicities = np.zeros((2, _MEMORY_STRETCHES), np.float32)
-        self._doubtful, self._in_turn = np.zeros((2, _MEMORY_STRETCHES), bool)
-        self._count, self._last_sure, self._unsure_seconds = 0, -np.inf, 0.0
+        self._voices = np.zeros((_MEMORY_SEGMENTS, onboarded.shape[1]), np.float32)
+        self._times = np.full(_MEMORY_SEGMENTS, -np.inf)
+        self._seconds, self._periodicities = np.zeros((2, _MEMORY_SEGMENTS), np.float32)
+        self._doubtful, self._in_turn = np.zeros((2, _MEMORY_SEGMENTS), bool)
+        self._count = 0
+        self._last_sure = -np.inf
+        self._unsure_seconds = 0.0
 
     @property
     def lost(self) -> bool:
         """Whether hours of speech have passed in which the wearer was never surely heard."""
         return self._unsure_seconds >= _LOST_SECONDS
 
-    def wearers(self, time: float, stretches: Sequence[Stretch]) -> tuple[bool, ...]:
-        """Say of each of a tick's stretches whether it is the wearer's. A whisper has no voice to tell by."""
-        return tuple(self._judged(time, stretch) and stretch.periodicity >= _VOICED for stretch in stretches)
+    def own_segments(self, time: float, segments: Sequence[Segment]) -> tuple[Segment, ...]:
+        """Return those of a tick's segments that are the wearer's. A whisper has no voice to tell by."""
+        return tuple(one for one in segments if self._judged(time, one) and one.periodicity >= _VOICED)
 
-    def _judged(self, time: float, stretch: Stretch) -> bool:
-        limits, place = self._model.limits, self._count % _MEMORY_STRETCHES
-        self._voices[place], self._times[place] = stretch.voice, time
-        self._seconds[place], self._doubtful[place], self._in_turn[place] = stretch.seconds, False, False
-        self._periodicities[place], self._count = stretch.periodicity, self._count + 1
+    def _judged(self, time: float, segment: Segment) -> bool:
+        limits = self._model.limits
+        place = self._remember(time, segment)
         ages = (time - self._times).astype(np.float32)
         seconds = self._seconds * (ages < _MEMORY_SECONDS)
-        weights, voice = seconds * np.exp(ages / -_POOL_SECONDS), stretch.voice
+        weights, voice = seconds * np.exp(ages / -_POOL_SECONDS), segment.voice
         for least in (limits.alike, limits.alike_pool):
             alike = self._voices @ voice > least
             alike[place] = True
             voice = unit((weights * alike) @ self._voices)
         if weights @ (alike * (self._periodicities - _VOICED)) < 0:  # a whisper that seems voiced by chance
             return False
-        common = self._model.commonness(voice)
+        cohort_score = self._model.cohort_score(voice)
         # Only the onboarding can make a voice sure, so following cannot lead step by step to someone else.
-        if (self._onboarded @ voice).max() - common > limits.sure and weights @ alike >= _SURE_SECONDS:
+        if (self._onboarded @ voice).max() - cohort_score > limits.sure and weights @ alike >= _SURE_SECONDS:
             self._in_turn |= self._doubtful & (ages <= _TURN_SECONDS)
             self._last_sure, self._unsure_seconds = time, 0
-            self._follow(stretch)
+            self._follow(segment)
             return True
-        self._unsure_seconds += stretch.seconds
-        likeness = float((self._profile @ voice).max()) - common
-        self._doubtful[place] = likeness <= limits.strict
+        self._unsure_seconds += segment.seconds
+        normalised_score = float((self._profile @ voice).max()) - cohort_score
+        self._doubtful[place] = normalised_score <= limits.strict
         in_turn = seconds @ (alike & self._in_turn) > _IN_TURN_SHARE * (seconds @ alike)
         alone = time - self._last_sure < _PRESENT_SECONDS and not in_turn
-        return likeness > (limits.lenient if alone else limits.strict)
+        return normalised_score > (limits.lenient if alone else limits.strict)
 
-    def _follow(self, stretch: Stretch) -> None:
-        self._followed += (stretch.voice - self._followed) * (stretch.seconds / _FOLLOW_SECONDS)
+    def _remember(self, time: float, segment: Segment) -> int:
+        """Store a segment in place of the oldest, and return its index."""
+        place = self._count % _MEMORY_SEGMENTS
+        self._count += 1
+        self._voices[place] = segment.voice
+        self._times[place] = time
+        self._seconds[place] = segment.seconds
+        self._periodicities[place] = segment.periodicity
+        self._doubtful[place] = self._in_turn[place] = False
+        return place
+
+    def _follow(self, segment: Segment) -> None:
+        self._followed += (segment.voice - self._followed) * (segment.seconds / _FOLLOW_SECONDS)
         self._profile = unit(self._onboarded + self._followed)

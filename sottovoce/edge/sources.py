@@ -30,12 +30,12 @@ class Sound:
     samples: Floats | None
 
 
-class Source(ABC):
+class TickSource(ABC):
     """A supply of ticks."""
 
     live = False  # whether its clock is the world's
     ended = False
-    trouble: str | None = None
+    issue: str | None = None
 
     @property
     @abstractmethod
@@ -51,7 +51,7 @@ class Source(ABC):
         """Let go of the input."""
 
 
-class _Stream(Source):
+class _Stream(TickSource):
     """Audio whose clock is the count of its own samples."""
 
     _ticks = 0
@@ -116,8 +116,8 @@ class PipeSource(_Stream):
             return None
         samples, self._samples = np.split(self._samples, [TICK_SAMPLES])
         if listening and len(samples) == TICK_SAMPLES:
-            self._check.heard(samples)
-        self.trouble = self._check.trouble
+            self._check.check_speed(samples)
+        self.issue = self._check.issue
         return self._sound(samples, listening)
 
     def close(self) -> None:
@@ -129,7 +129,7 @@ class PipeSource(_Stream):
         waited = not select.select([self._descriptor], [], [], 0)[0]
         if waited and not select.select([self._descriptor], [], [], WAIT_SECONDS)[0]:
             if time.monotonic() - self._last_data > _STALL_SECONDS:
-                self.trouble = "No audio is arriving on standard input. Check the program that sends it."
+                self.issue = "No audio is arriving on standard input. Check the program that sends it."
             return False
         data = os.read(self._descriptor, _READ_BYTES)
         if self._fresh and data.startswith(_CONTAINERS):

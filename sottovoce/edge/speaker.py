@@ -1,4 +1,4 @@
-"""The device's speaker model: a speaker embedding for each short stretch of speech.
+"""The device's speaker model: a speaker embedding for each short segment of speech.
 
 It is Resemblyzer's LSTM (Resemble AI, Apache-2.0) with INT8 weights, then a projection that takes out most
 of what a room or anger does to a voice. ``pretraining.speaker`` builds the file.
@@ -23,8 +23,8 @@ from sottovoce.runtime.litert import LiteEncoder
 WEIGHTS = Path(__file__).with_name("speaker.safetensors")
 FRAMING = FrontEnd(hop_samples=160, mels=40)
 WIDTH, LAYERS = 256, 3
-_LONGEST_FRAMES = 260  # so that a tick of unbroken talk makes two stretches
-_HEARD_FRAMES = 200  # of each, from its middle
+_LONGEST_FRAMES = 260  # so that a tick of unbroken talk makes two segments
+_INPUT_FRAMES = 200  # of each, from its middle
 _LEVEL = 10**-2.4 * 30_000  # a frame's power at 24 dB under full scale
 _SYLLABLE_FRAMES, _EVENING, _PAUSE = 15, 0.6, 0.05
 _LOUDEST_CHUNKS = 8
@@ -32,7 +32,7 @@ _NEAREST = 30
 
 
 @dataclass(frozen=True, eq=False)
-class Stretch:
+class Segment:
     """Up to 2.6 s of speech with no long pause, so most often one person's. Its voice is a biometric."""
 
     first: int  # in samples
@@ -48,16 +48,16 @@ class Stretch:
 
 
 class Limits(NamedTuple):
-    """The wearer check's thresholds, from public speech. A likeness is a cosine less the commonness."""
+    """The speaker filter's thresholds. A normalised score is a cosine less the cohort score."""
 
-    alike: float  # the cosine above which two stretches are pooled
-    alike_pool: float  # and a stretch stays in the pool
-    sure: float  # a likeness that next to no one else reaches
+    alike: float  # the cosine above which two segments are pooled
+    alike_pool: float  # and a segment stays in the pool
+    sure: float  # a normalised score that next to no one else reaches
     strict: float  # one that few others reach
     lenient: float  # one that the wearer nearly always reaches
 
 
-class SpeakerModel:
+class SpeakerEncoder:
     """Runs the tensors of a weights file."""
 
     def __init__(self, tensors: dict[str, np.ndarray]) -> None:
@@ -72,13 +72,13 @@ class SpeakerModel:
         """The thresholds that go with the projection."""
         return Limits(*self._tensors["limits"].tolist())
 
-    def stretches(self, samples: Floats, chunks: NDArray[np.bool_]) -> list[Stretch]:
-        """Cut the speech that the VAD passed into stretches, and describe each."""
-        stretches = []
+    def segments(self, samples: Floats, chunks: NDArray[np.bool_]) -> list[Segment]:
+        """Cut the speech that the VAD passed into segments, and describe each."""
+        segments = []
         for first, end in spans(chunks, len(samples)):
-            voice = self.projected(self.raw(heard_power(samples[first:end])))
-            stretches.append(Stretch(first, end, voice, *_voicing(samples[first:end])))
-        return stretches
+            voice = self.projected(self.raw(input_power(samples[first:end])))
+            segments.append(Segment(first, end, voice, *_voicing(samples[first:end])))
+        return segments
 
     def raw(self, power: Floats) -> Floats:
         """Return Resemblyzer's own embedding of a power spectrogram. Gain does not change it.
@@ -98,15 +98,15 @@ class SpeakerModel:
         """Turn Resemblyzer's embeddings into ours."""
         return unit((raw - self._tensors["mean"]) @ self._tensors["projection"])
 
-    def commonness(self, voice: Floats) -> float:
-        """Return how like a voice the nearest public ones are. A likeness counts only above that."""
+    def cohort_score(self, voice: Floats) -> float:
+        """Return a voice's mean cosine with the nearest public voices, for score normalisation."""
         return float(np.partition(self._tensors["cohort"] @ voice, -_NEAREST)[-_NEAREST:].sum()) / _NEAREST
 
 
 @cache
-def speaker_model() -> SpeakerModel:
+def speaker_model() -> SpeakerEncoder:
     """Load the model that comes with the package."""
-    return SpeakerModel(safetensors.load_file(WEIGHTS))
+    return SpeakerEncoder(safetensors.load_file(WEIGHTS))
 
 
 def reverberant(sound: Floats, rng: np.random.Generator) -> Floats:
@@ -115,12 +115,12 @@ def reverberant(sound: Floats, rng: np.random.Generator) -> Floats:
     echo = rng.normal(size=length) * 1000 ** -np.linspace(0, 1, length)
     echo *= 10 ** (rng.uniform(-6, 10) / 20) / np.linalg.norm(echo)
     size = 1 << (len(sound) + length).bit_length()
-    heard = np.fft.irfft(np.fft.rfft(sound, size) * np.fft.rfft(np.r_[1, echo], size))
-    return heard[: len(sound)].astype(np.float32)
+    echoed = np.fft.irfft(np.fft.rfft(sound, size) * np.fft.rfft(np.r_[1, echo], size))
+    return echoed[: len(sound)].astype(np.float32)
 
 
 def spans(chunks: NDArray[np.bool_], samples: int) -> list[tuple[int, int]]:
-    """Return each stretch's first sample and end."""
+    """Return each segment's first sample and end."""
     hop, found = FRAMING.hop_samples, list[tuple[int, int]]()
     for first, end in speech_stretches(voiced_frames(chunks, samples // hop, hop), FRAMING):
         edges = np.linspace(first, end, 1 + -(-(end - first) // _LONGEST_FRAMES)).astype(int) * hop
@@ -128,10 +128,10 @@ def spans(chunks: NDArray[np.bool_], samples: int) -> list[tuple[int, int]]:
     return found
 
 
-def heard_power(stretch: Floats) -> Floats:
-    """Return the power spectrogram of as much of a stretch as the model hears."""
-    spare = max(len(stretch) - _HEARD_FRAMES * FRAMING.hop_samples, 0) // 2
-    return power_spectrogram(stretch[spare : len(stretch) - spare], FRAMING)
+def input_power(segment: Floats) -> Floats:
+    """Return the power spectrogram of as much of a segment as the model hears."""
+    spare = max(len(segment) - _INPUT_FRAMES * FRAMING.hop_samples, 0) // 2
+    return power_spectrogram(segment[spare : len(segment) - spare], FRAMING)
 
 
 def unit(vectors: Floats) -> Floats:
@@ -139,8 +139,8 @@ def unit(vectors: Floats) -> Floats:
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-9)
 
 
-def _voicing(stretch: Floats) -> list[float]:
+def _voicing(segment: Floats) -> list[float]:
     """Return the periodicity and the pitch, taken where the vowels are."""
-    chunks = stretch[: len(stretch) // CHUNK_SAMPLES * CHUNK_SAMPLES].reshape(-1, CHUNK_SAMPLES)
+    chunks = segment[: len(segment) // CHUNK_SAMPLES * CHUNK_SAMPLES].reshape(-1, CHUNK_SAMPLES)
     loudest = np.argsort(chunks.var(axis=1))[-_LOUDEST_CHUNKS:]
-    return np.median(pitch_track(stretch, loudest)[:2], axis=1).tolist()
+    return np.median(pitch_track(segment, loudest)[:2], axis=1).tolist()

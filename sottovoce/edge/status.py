@@ -11,11 +11,11 @@ from typing import Any
 from sottovoce.edge.clock import spelled
 from sottovoce.edge.folder import Folder
 from sottovoce.edge.history import History, flags_in
-from sottovoce.edge.link.enrolment import describe
+from sottovoce.edge.hub_client.enrolment import describe
 from sottovoce.edge.onboarding import load_onboarding
 from sottovoce.edge.wearer import Drift
 from sottovoce.errors import SottovoceError
-from sottovoce.protocol.devices import MARGIN, MAX_FLAGS, Condition, Flag, Health, checked_margin
+from sottovoce.protocol.devices import MARGIN, MAX_FLAGS, Condition, DeviceFlag, Health, checked_margin
 from sottovoce.storage.formats import DamagedError, Format
 
 _HUB_FAULTS = ("link_error", "update_error", "consent_error")
@@ -40,10 +40,10 @@ class Status:
     fixed_threshold: bool = False
     median: float | None = None
     drift: tuple[float, ...] = ()
-    flags: tuple[Flag, ...] = ()
+    flags: tuple[DeviceFlag, ...] = ()
 
     @property
-    def open_flag(self) -> Flag | None:
+    def open_flag(self) -> DeviceFlag | None:
         """The flag that is up now."""
         return self.flags[-1] if self.flags and self.flags[-1].cleared_at is None else None
 
@@ -64,8 +64,8 @@ def load_status(folder: Folder, log: Callable[[str], None]) -> Status:
         with _FORMAT.read(folder.status) as fields:
             for name in ("updated", "baseline", "threshold", "median"):
                 fields[name] = None if fields[name] is None else float(fields[name])
-            Flag("updated", fields["updated"], None)  # raises for a time that is out of range
-            fields["flags"] = tuple(Flag(**flag) for flag in fields["flags"])
+            DeviceFlag("updated", fields["updated"], None)  # raises for a time that is out of range
+            fields["flags"] = tuple(DeviceFlag(**flag) for flag in fields["flags"])
             fields["margin"] = checked_margin(fields.get("margin", MARGIN))
             fields["drift"] = tuple(map(float, fields["drift"]))
             fields["condition"] = Condition(fields["condition"])

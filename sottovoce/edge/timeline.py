@@ -13,11 +13,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from sottovoce.edge.clock import spelled
 from sottovoce.edge.folder import Folder
 from sottovoce.edge.history import History, Minute, flags_in
+from sottovoce.edge.hub_client.enrolment import describe
 from sottovoce.edge.inference import TICK_SECONDS
-from sottovoce.edge.link.enrolment import describe
 from sottovoce.edge.status import Status, load_status
 from sottovoce.edge.trends import Figure, task_figures
-from sottovoce.protocol.devices import Condition, Flag
+from sottovoce.protocol.devices import Condition, DeviceFlag
 
 T = TypeVar("T")
 Placed = list[tuple[int, Minute]]  # each with its minute of the day
@@ -144,7 +144,7 @@ def _telling(minutes: Iterable[Minute]) -> Iterator[Minute]:
         yield from (minute for number, minute in enumerate(alike) if minute.tasks or not number)
 
 
-def _flags(minutes: list[Minute], status: Status) -> list[Flag]:
+def _flags(minutes: list[Minute], status: Status) -> list[DeviceFlag]:
     """The status reaches back further than the history, and has the true time of a flag dated by guess."""
     known = {} if status.replay else {flag.id: flag for flag in status.flags}
     return [known.get(flag.id, flag) for flag in flags_in(minutes)]

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sottovoce.audio.frontend import Floats
+from sottovoce.edge.flags import FlagRules
 from sottovoce.edge.inference import Inference, run_heads
-from sottovoce.protocol.devices import MARGIN
 from sottovoce.runtime.scorer import Scorer
 
 DRIFT_LIMIT = 0.3
@@ -19,23 +19,18 @@ _ROOM_TO_SHOUT = 0.2  # for each point of agitation over the baseline
 
 
 @dataclass(frozen=True, eq=False)
-class Wearer:
+class WearerProfile:
     """The wearer in one model's outputs. The profile is a biometric: 64 FP16 values, 128 bytes."""
 
     baseline: float
     profile: NDArray[np.float16]
 
     @classmethod
-    def of(cls, scorer: Scorer, recordings: Sequence[Floats]) -> "Wearer":
+    def of(cls, scorer: Scorer, recordings: Sequence[Floats]) -> "WearerProfile":
         """Work both out from the encoder outputs of calm recordings, so new heads need no new audio."""
         results = [run_heads(scorer, embeddings) for embeddings in recordings]
         profile = np.median([one.trait for one in results], axis=0).astype(np.float16)
         return cls(float(np.mean([one.agitation for one in results])), profile)
-
-    @property
-    def threshold(self) -> float:
-        """The score that the 30-minute median must pass, at the standard sensitivity."""
-        return self.baseline + MARGIN
 
     def distance(self, trait: Floats) -> float:
         """Return the cosine distance from the profile, from 0 to 2."""
@@ -55,9 +50,9 @@ class Drift:
         self.measurements = list(measurements)
         self._traits: list[Floats] = []
 
-    def add(self, wearer: Wearer, result: Inference) -> None:
-        """Count one tick, unless it is agitated."""
-        if result.agitation <= wearer.threshold:
+    def add(self, wearer: WearerProfile, result: Inference) -> None:
+        """Count one tick, unless it is agitated at the standard sensitivity."""
+        if result.agitation <= FlagRules().threshold(wearer.baseline):
             self._traits.append(result.trait)
         if len(self._traits) >= DRIFT_TICKS:
             distance = round(wearer.distance(np.mean(self._traits, axis=0)), 3)

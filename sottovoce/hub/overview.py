@@ -9,7 +9,7 @@ from sottovoce.hub.names import natural
 from sottovoce.hub.reports import STOPPED
 from sottovoce.hub.repository import Repository
 from sottovoce.hub.store import Hub
-from sottovoce.protocol.devices import Condition, Offer, UpdateFault
+from sottovoce.protocol.devices import Condition, ModelRelease, UpdateFault
 
 SILENT_MINUTES = 10
 CONDITIONS = {
@@ -58,7 +58,9 @@ def overview(hub: Hub, now: float) -> dict[str, Any]:
     }
 
 
-def devices(hub: Hub, offers: list[Offer], now: float, only: str | None = None) -> list[dict[str, Any]]:
+def devices(
+    hub: Hub, offers: list[ModelRelease], now: float, only: str | None = None
+) -> list[dict[str, Any]]:
     """Describe the devices that ``hub`` may see, or ``only`` one. Those that need attention come first."""
     up = {flag["device"]: flag for flag in flags.find(hub, flags.UP, order="began")}
     by_digest = {offer.digest: offer for offer in reversed(offers)}
@@ -67,7 +69,7 @@ def devices(hub: Hub, offers: list[Offer], now: float, only: str | None = None) 
     return sorted(described, key=lambda one: (not (one["silent"] or one["notes"]), natural(one["label"])))
 
 
-def releases(hub: Hub, offers: list[Offer], described: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def releases(hub: Hub, offers: list[ModelRelease], described: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Describe each release, with its stated privacy and how many of these devices run it."""
     stated = {row["digest"]: dict(row) for row in hub.rows("SELECT * FROM statements")}
     running = [device["release"] for device in described if device["standing"] == "enrolled"]
@@ -132,7 +134,9 @@ def _rounded_up(epsilon: float) -> float:
     return math.ceil(round(100 * epsilon, 3)) / 100
 
 
-def _device(row: Any, offers: dict[str, Offer], up: dict[str, Any] | None, now: float) -> dict[str, Any]:
+def _device(
+    row: Any, offers: dict[str, ModelRelease], up: dict[str, Any] | None, now: float
+) -> dict[str, Any]:
     running, newest = offers.get(row["model"]), offers.get(row["newest"])
     silent = is_silent(row, now)
     notes = _notes(row, running, newest) if row["standing"] == "enrolled" else _gone(row)
@@ -150,7 +154,7 @@ def _device(row: Any, offers: dict[str, Offer], up: dict[str, Any] | None, now: 
     }
 
 
-def _notes(row: Any, running: Offer | None, newest: Offer | None) -> list[str]:
+def _notes(row: Any, running: ModelRelease | None, newest: ModelRelease | None) -> list[str]:
     notes = [CONDITIONS.get(row["condition"]), _UPDATE_FAULTS.get(row["update_fault"])]
     if row["condition"] == Condition.NEEDS_ONBOARDING and running:
         notes[0] = "Keeps its model, but needs three new calm recordings of the wearer."

@@ -13,7 +13,7 @@ from sottovoce.hub.fleet import device_labelled
 from sottovoce.hub.overview import epsilon_in_words
 from sottovoce.hub.repository import Repository
 from sottovoce.hub.store import Hub
-from sottovoce.protocol.devices import MAX_TARGET_BYTES, Offer, require_agitation
+from sottovoce.protocol.devices import MAX_TARGET_BYTES, ModelRelease, require_agitation
 from sottovoce.runtime.bundle import Bundle, load_bundle, read_bundle
 
 NO_DP, SIMULATION, TRUSTED_EPSILON = "no-dp", "simulation", "trusted-epsilon"
@@ -34,7 +34,7 @@ def publish(
     allowed: Collection[str] = (),
     max_epsilon: float = MAX_EPSILON,
     reinstate: bool = False,
-) -> tuple[Offer, bool]:
+) -> tuple[ModelRelease, bool]:
     """Sign a bundle as the next release. Return it, and whether it is new: a repeat changes nothing."""
     bundle, data = _bundle_at(path)
     stated = stated_privacy(bundle)
@@ -59,7 +59,7 @@ def publish(
                     f"{path}: is release {same.number}, which was withdrawn. "
                     "If that was a mistake, add --reinstate."
                 )
-        new = Offer(
+        new = ModelRelease(
             number=len(offers) + 1,
             digest=bundle.digest,
             encoder=bundle.encoder_digest,
@@ -115,17 +115,17 @@ def _caveats(
     return tuple(caveat for caveat, found in faults.items() if found)
 
 
-def roll_out(hub: Hub, number: int, percent: int, labels: Sequence[str] = ()) -> Offer:
+def roll_out(hub: Hub, number: int, percent: int, labels: Sequence[str] = ()) -> ModelRelease:
     """Set who is offered a release. A device that already has it keeps it."""
     return _change(hub, number, percent=percent, devices=_ids(hub, labels))
 
 
-def withdraw(hub: Hub, number: int) -> Offer:
+def withdraw(hub: Hub, number: int) -> ModelRelease:
     """Take a release back from every device, and delete it from the hub."""
     return _change(hub, number, withdrawn=True)
 
 
-def _change(hub: Hub, number: int, **changes: Any) -> Offer:
+def _change(hub: Hub, number: int, **changes: Any) -> ModelRelease:
     repository = Repository(hub)
     with hub.changing():
         offers = {offer.number: offer for offer in repository.verified_offers()}

@@ -20,7 +20,7 @@ from tuf.api.metadata import Metadata, MetaFile, Root, Signed, Snapshot, TargetF
 
 from sottovoce.errors import SottovoceError
 from sottovoce.hub.store import DATABASE, Hub
-from sottovoce.protocol.devices import CATALOGUE, Offer, catalogue_bytes, read_catalogue
+from sottovoce.protocol.devices import CATALOGUE, ModelRelease, catalogue_bytes, read_catalogue
 from sottovoce.storage.files import write_atomically
 
 ROLES = {"root": ("root",), "release": ("targets",), "online": ("snapshot", "timestamp")}  # TUF's, by key
@@ -87,18 +87,18 @@ class Repository:
         self._sign(root, signers["root"])
         self._list(Targets(), [], signers["release"])
 
-    def offers(self) -> list[Offer]:
+    def offers(self) -> list[ModelRelease]:
         """Return the releases, newest first, for display."""
         return self._offers_in(self._latest("targets").signed)
 
-    def verified_offers(self) -> list[Offer]:
+    def verified_offers(self) -> list[ModelRelease]:
         """Return the releases as the release key last signed them.
 
         So someone who can write the database, but has no key, cannot get a model signed along with the next.
         """
         return self._offers_in(self._signed_by("targets", self._signer("release")))
 
-    def offer(self, offers: Sequence[Offer], *, new: bytes | None = None) -> None:
+    def offer(self, offers: Sequence[ModelRelease], *, new: bytes | None = None) -> None:
         """Sign a changed catalogue. ``new`` is the bundle of the first offer, if that has just been added."""
         signer = self._signer("release")
         targets = self._signed_by("targets", signer)
@@ -155,7 +155,7 @@ class Repository:
             if (days := self._days_left(ROLES[kind][0])) < _WARNING_DAYS
         ]
 
-    def _list(self, targets: Targets, offers: Sequence[Offer], signer: Signer) -> None:
+    def _list(self, targets: Targets, offers: Sequence[ModelRelease], signer: Signer) -> None:
         self._add(targets, CATALOGUE, catalogue_bytes(offers))
         self._sign(targets, signer)
         self.stamp()
@@ -164,7 +164,7 @@ class Repository:
         targets.targets[name] = TargetFile.from_data(name, data, ["sha256"])
         self._write(_stored_as(targets.targets[name]), data)
 
-    def _offers_in(self, targets: Targets) -> list[Offer]:
+    def _offers_in(self, targets: Targets) -> list[ModelRelease]:
         listed = targets.targets[CATALOGUE]
         data = self._read(_stored_as(listed))
         if hashlib.sha256(data).hexdigest() != listed.hashes["sha256"]:

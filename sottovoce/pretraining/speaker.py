@@ -26,8 +26,8 @@ from sottovoce.edge.speaker import (
     WEIGHTS,
     WIDTH,
     Limits,
-    SpeakerModel,
-    heard_power,
+    SpeakerEncoder,
+    input_power,
     reverberant,
     spans,
     unit,
@@ -112,7 +112,7 @@ def _lstm_step(weights: Mapping[str, Floats]) -> bytes:
     return graph.to_bytes(joined(*states))
 
 
-def public_stretches(manifests: Sequence[Path], sounds: Path, model: SpeakerModel) -> Iterator[Heard]:
+def public_stretches(manifests: Sequence[Path], sounds: Path, model: SpeakerEncoder) -> Iterator[Heard]:
     """Embed adults' speech in each of four ways."""
     rng, taken = np.random.default_rng(0), Counter[str]()
     noises = [np.concatenate(list(decode(path))) for path in audio_files(sounds)]
@@ -126,7 +126,7 @@ def public_stretches(manifests: Sequence[Path], sounds: Path, model: SpeakerMode
                     break
                 taken[speaker] += 1
                 plain, far, also_far = map(
-                    heard_power, (stretch, *(_in_a_room(stretch, noises, rng) for _ in range(2)))
+                    input_power, (stretch, *(_in_a_room(stretch, noises, rng) for _ in range(2)))
                 )
                 powers = plain, far, _raised(plain, rng), _raised(also_far, rng)
                 yield Heard(corpus, speaker, row["sex"], emotion, np.array(list(map(model.raw, powers))))
@@ -180,7 +180,7 @@ def fitted(heard: Sequence[Heard]) -> dict[str, Floats]:
     return {name: np.ascontiguousarray(values, np.float32) for name, values in tensors.items()}
 
 
-def likenesses(heard: Sequence[Heard], model: SpeakerModel) -> dict[str, list[float]]:
+def likenesses(heard: Sequence[Heard], model: SpeakerEncoder) -> dict[str, list[float]]:
     """Onboard each actor from three neutral stretches, and try all of their sex, calm and angry."""
     acted: dict[tuple[str, str, str], list[Floats]] = {}
     for one in (one for one in heard if one.emotion in ("neutral", "anger")):
@@ -193,7 +193,7 @@ def likenesses(heard: Sequence[Heard], model: SpeakerModel) -> dict[str, list[fl
                 if their_sex == sex and (speaker, their_emotion) != (wearer, emotion):
                     pools = unit(np.sum(rows, axis=0))
                     kind = "own" if speaker == wearer else "other"
-                    found[kind] += [(profiles @ voice).max() - model.commonness(voice) for voice in pools]
+                    found[kind] += [(profiles @ voice).max() - model.cohort_score(voice) for voice in pools]
                     if speaker != wearer:
                         found["stretch"] += (
                             np.sum(np.array(rows) * onboarding[first], axis=2).ravel().tolist()
@@ -205,7 +205,7 @@ def likenesses(heard: Sequence[Heard], model: SpeakerModel) -> dict[str, list[fl
 def whole_model(heard: Sequence[Heard], network: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Add the projection to the network, and then the wearer check's thresholds."""
     tensors = network | fitted(heard)
-    found = likenesses(heard, SpeakerModel(tensors))
+    found = likenesses(heard, SpeakerEncoder(tensors))
     limits = [
         np.percentile(found[kind], share) for kind, share in (_PERCENTILES[name] for name in Limits._fields)
     ]
@@ -226,7 +226,7 @@ def main() -> None:
     parser.add_argument("manifests", type=Path, nargs="+", help="PUBLIC speech")
     parser.add_argument("--out", type=Path, default=WEIGHTS)
     arguments, network = parser.parse_args(), network_tensors()
-    heard = list(public_stretches(arguments.manifests, arguments.sounds, SpeakerModel(network)))
+    heard = list(public_stretches(arguments.manifests, arguments.sounds, SpeakerEncoder(network)))
     write(whole_model(heard, network), arguments.out)
 
 

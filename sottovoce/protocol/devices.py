@@ -53,7 +53,7 @@ class UpdateFault(StrEnum):
 
 
 @dataclass(frozen=True)
-class Flag:
+class DeviceFlag:
     """One review flag. Times are Unix seconds, or ``None`` where unknown or the flag is still up."""
 
     id: str  # up to 64 letters, digits and ``._:-``; never used twice on one device
@@ -74,7 +74,7 @@ class Health:
 
     condition: Condition
     model: str | None
-    flags: tuple[Flag, ...]
+    flags: tuple[DeviceFlag, ...]
     replay: bool = False  # the input is a recording, so the flags are tests
     margin: float | None = None  # the one in use; ``None`` under a fixed threshold
 
@@ -120,7 +120,7 @@ class Report:
                     Condition(health["condition"]),
                     _digest(health["model"]),
                     tuple(
-                        Flag(f["id"], f["raised_at"], f["cleared_at"], f.get("model"))
+                        DeviceFlag(f["id"], f["raised_at"], f["cleared_at"], f.get("model"))
                         for f in health["flags"]
                     ),
                     replay=health.get("replay") is True,
@@ -236,7 +236,7 @@ _VERSION = 1
 
 
 @dataclass(frozen=True, kw_only=True)
-class Offer:
+class ModelRelease:
     """One release. It goes to ``percent`` of the devices, and to those named in ``devices``."""
 
     number: int
@@ -261,18 +261,18 @@ class Offer:
         return not self.withdrawn and (draw < self.percent or device in self.devices)
 
 
-def catalogue_bytes(offers: Sequence[Offer]) -> bytes:
+def catalogue_bytes(offers: Sequence[ModelRelease]) -> bytes:
     """Return the file."""
     return json.dumps({"version": _VERSION, "releases": [asdict(offer) for offer in offers]}).encode()
 
 
-def read_catalogue(data: bytes) -> list[Offer]:
+def read_catalogue(data: bytes) -> list[ModelRelease]:
     """Return the releases, newest first."""
     try:
         fields = json.loads(data)
         require_version(fields["version"], _VERSION, "The list of releases")
         offers = [
-            Offer(**one | {"devices": tuple(one["devices"]), "caveats": tuple(one["caveats"])})
+            ModelRelease(**one | {"devices": tuple(one["devices"]), "caveats": tuple(one["caveats"])})
             for one in fields["releases"]
         ]
         if not all(DIGEST.fullmatch(offer.digest) for offer in offers):  # a digest names a file

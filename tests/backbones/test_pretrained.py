@@ -17,7 +17,7 @@ from sottovoce.api import Scorer, SottovoceError, load_study
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.client import approval
 from sottovoce.client.decisions import Decisions, offered_study
-from sottovoce.edge.choice import load_model
+from sottovoce.edge.model_selector import load_model
 from sottovoce.hub.releases import publish
 from sottovoce.methods.build import build_learner
 from sottovoce.models.inputs import pretrained, projection, study_input

@@ -10,15 +10,15 @@ import soundfile
 from sottovoce.audio.frontend import SAMPLE_RATE
 from sottovoce.audio.vad import voiced_chunks
 from sottovoce.corpora.synthetic.voices import State, random_voice, speak
-from sottovoce.edge import monitor
-from sottovoce.edge.choice import Choice
+from sottovoce.edge import inference
 from sottovoce.edge.folder import Folder
+from sottovoce.edge.hub_client.model_store import ModelStore
 from sottovoce.edge.inference import TICK_SECONDS, infer
-from sottovoce.edge.journal import Journal
-from sottovoce.edge.link.model_store import ModelStore
 from sottovoce.edge.loop import Loop
-from sottovoce.edge.sources import Sound, Source
-from sottovoce.edge.speaker import SpeakerModel
+from sottovoce.edge.model_selector import ModelSelector
+from sottovoce.edge.sources import Sound, TickSource
+from sottovoce.edge.speaker import SpeakerEncoder
+from sottovoce.edge.store import DeviceStore
 from sottovoce.runtime.bundle import StoredMember, bundle_bytes, load_bundle, read_bundle
 from sottovoce.tasks import AGITATION, DEPRESSION, Classes, Score
 from tests.cli.conftest import sottovoce
@@ -144,15 +144,15 @@ def vad_and_speaker_model_hear_each_sound_once(monkeypatch):
             _DECISIONS[key] = voiced_chunks(samples, gate)
         return _DECISIONS[key]
 
-    def stretches(model, samples, chunks):
+    def segments(model, samples, chunks):
         key = hash(samples.tobytes()), chunks.tobytes()
         if key not in _DECISIONS:
             _DECISIONS[key] = described(model, samples, chunks)
         return _DECISIONS[key]
 
-    described = SpeakerModel.stretches
-    monkeypatch.setattr(monitor, "voiced_chunks", remembered)
-    monkeypatch.setattr(SpeakerModel, "stretches", stretches)
+    described = SpeakerEncoder.segments
+    monkeypatch.setattr(inference, "voiced_chunks", remembered)
+    monkeypatch.setattr(SpeakerEncoder, "segments", segments)
 
 
 def store_models(state, *paths):
@@ -167,7 +167,7 @@ def store_models(state, *paths):
 
 
 @dataclass
-class Fed(Source):
+class Fed(TickSource):
     """A live source that hears what the test hands it."""
 
     live: bool = True
@@ -191,7 +191,7 @@ class Device:
 
     def __init__(self, state, model=None, *, origin=NOON, keep_days=90, source=None, **rules):
         self.origin, self.log, self.source, folder = origin, [], source or Fed(), Folder(state)
-        self.journal = Journal(
+        self.store = DeviceStore(
             folder,
             self.log.append,
             live=self.source.live,
@@ -199,8 +199,8 @@ class Device:
             wall=lambda: self.origin + self.source.seconds,
             alone=True,
         )
-        choice = Choice(folder, model and load_bundle(model), self.log.append)
-        self.loop = Loop(folder, self.source, choice, self.journal, monitor.Rules(**rules), self.log.append)
+        selector = ModelSelector(folder, model and load_bundle(model), self.log.append)
+        self.loop = Loop(folder, self.source, selector, self.store, self.log.append, **rules)
 
     @property
     def health(self):

@@ -67,7 +67,9 @@ def test_the_wheel_has_the_command_and_the_page_and_only_the_speaker_models_weig
 def test_it_brings_no_training_library_and_all_that_the_link_needs(light):
     names = {path.name.split("-")[0].lower() for path in (ARM / "site").glob("*.dist-info")}
     assert not names & {"torch", "flwr", "scipy", "scikit_learn", "pyarrow", "matplotlib"}
-    modules = [f"sottovoce.edge.{name}" for name in ("link.joining", "link.updates", "timeline", "bench")]
+    modules = [
+        f"sottovoce.edge.{name}" for name in ("hub_client.joining", "hub_client.updates", "timeline", "bench")
+    ]
     program = f"import platform, {', '.join(modules)}; print(platform.machine())"
     assert emulated(light, "-c", program) == "aarch64\n"
 

@@ -13,9 +13,9 @@ from sottovoce.audio.decode import audio_files, decode
 from sottovoce.audio.features import extract
 from sottovoce.audio.sources import AudioFile
 from sottovoce.audio.vad import voiced_chunks
-from sottovoce.edge import monitor, wearer
+from sottovoce.edge import inference, wearer
 from sottovoce.edge.folder import Folder
-from sottovoce.edge.link.model_store import ModelStore
+from sottovoce.edge.hub_client.model_store import ModelStore
 from sottovoce.protocol.devices import Condition
 from sottovoce.runtime.bundle import StoredMember, bundle_bytes, load_bundle
 from tests.audio.helpers import vowel
@@ -80,10 +80,10 @@ def test_a_bundle_keeps_its_gate_and_the_loop_follows_it(state, models, tmp_path
     (tmp_path / "voice").write_bytes(packed)
     first = Device(state, models["first"])
     first.hears([None])
-    loop = first.loop._monitor
+    loop = first.loop._pipeline
     held = vowel(120, 5)
     assert not loop.tick(0, held).speech
-    loop.use(replace(loop.fitted, model=load_bundle(tmp_path / "voice")))
+    loop.use(replace(loop.active, model=load_bundle(tmp_path / "voice")))
     assert loop.tick(5, held).speech
 
 
@@ -209,7 +209,7 @@ def test_a_damaged_pause_is_still_a_pause(state, models):
 def test_a_tick_that_fails_is_reported_and_the_next_is_heard(state, models, monkeypatch):
     device = Device(state, models["first"])
     with monkeypatch.context() as patch:
-        patch.setattr(monitor.Speech, "of", lambda *_: {}["private words"])
+        patch.setattr(inference.TickSpeech, "of", lambda *_: {}["private words"])
         assert device.hears(calm(2))[-1].agitation is None
     assert (device.health.condition, device.said("KeyError"), device.said("private")) == (
         Condition.FAULT,

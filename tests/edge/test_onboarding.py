@@ -8,8 +8,8 @@ import pytest
 
 from sottovoce.edge.folder import Folder
 from sottovoce.edge.microphone import Microphone
-from sottovoce.edge.onboarding import Take, agitated, load_onboarding, take_of
-from sottovoce.edge.wearer import Wearer
+from sottovoce.edge.onboarding import OnboardingRecording, agitated, encode_recording, load_onboarding
+from sottovoce.edge.wearer import WearerProfile
 from sottovoce.runtime.bundle import load_bundle
 from tests.cli.conftest import sottovoce
 from tests.edge.conftest import voice, wav
@@ -32,10 +32,10 @@ def stored(state, model):
 
 def test_the_profile_is_128_bytes_and_one_odd_recording_hardly_moves_it(state, models):
     scorer, own = stored(state, models["first"])
-    wearer, odd = Wearer.of(scorer, own), -own[2]
+    wearer, odd = WearerProfile.of(scorer, own), -own[2]
     assert wearer.profile.nbytes == 128
-    assert wearer.distance(Wearer.of(scorer, [*own[:2], odd]).profile) < 0.2
-    assert wearer.distance(Wearer.of(scorer, [odd]).profile) > 0.5
+    assert wearer.distance(WearerProfile.of(scorer, [*own[:2], odd]).profile) < 0.2
+    assert wearer.distance(WearerProfile.of(scorer, [odd]).profile) > 0.5
 
 
 def test_only_its_owner_can_read_the_folder(state):
@@ -80,7 +80,10 @@ def test_a_bad_recording_is_named_and_changes_nothing(state, onboard, recordings
 def test_a_high_score_is_refused_only_if_the_pitch_or_the_other_takes_bear_it_out(
     models, scores, pitch, refused
 ):
-    takes, model = [Take({}, score, pitch, 20) for score in scores], load_bundle(models["first"])
+    takes, model = (
+        [OnboardingRecording({}, score, pitch, 20) for score in scores],
+        load_bundle(models["first"]),
+    )
     assert [bool(agitated(take, takes, model)) for take in takes] == refused
 
 
@@ -149,5 +152,5 @@ def test_without_a_model_it_says_how_to_get_one(state, recordings):
 
 def test_a_recording_is_read_no_further_than_the_limit(models):
     ticks = itertools.chain([voice()], itertools.repeat(np.zeros(80_000, np.float32), 99))
-    take_of(ticks, [load_bundle(models["first"])])
+    encode_recording(ticks, [load_bundle(models["first"])])
     assert len(list(ticks)) == 40

@@ -135,13 +135,13 @@ def piped(data, pcm, tmp_path):
 )
 def test_a_pipe_of_any_rate_and_format_gives_the_same_sound(pcm, tmp_path):
     source, ticks = piped(raw(np.concatenate(calm(3)), pcm), pcm, tmp_path)
-    assert ([len(tick) for tick in ticks], source.trouble) == ([80_000] * 3, None)
+    assert ([len(tick) for tick in ticks], source.issue) == ([80_000] * 3, None)
     assert np.corrcoef(np.concatenate(ticks), np.concatenate(calm(3)))[0, 1] > 0.98
 
 
 @pytest.mark.parametrize("rate", [44_100, 48_000])
 def test_a_recording_piped_at_the_wrong_rate_is_noticed(rate, tmp_path):
-    assert "--rate" in piped(raw(np.concatenate(calm(2)), Pcm(rate)), Pcm(), tmp_path)[0].trouble
+    assert "--rate" in piped(raw(np.concatenate(calm(2)), Pcm(rate)), Pcm(), tmp_path)[0].issue
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,7 @@ def test_a_live_pipe_at_the_wrong_rate_is_noticed_even_in_silence(rate, waited, 
     check = RateCheck(Pcm(), lambda: now)
     for now in np.arange(0, 35, 0.125):  # noqa: B007
         check.arrived(rate // 4, waited=waited)
-    assert said in check.trouble if said else check.trouble is None
+    assert said in check.issue if said else check.issue is None
 
 
 def test_the_pipes_options_are_refused_beside_a_file(state, models, recordings):

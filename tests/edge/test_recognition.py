@@ -11,13 +11,13 @@ import pytest
 
 from sottovoce.audio.decode import decode
 from sottovoce.audio.vad import voiced_chunks
-from sottovoce.edge import monitor, recognition
+from sottovoce.edge import inference, recognition
 from sottovoce.edge.folder import Folder
 from sottovoce.edge.history import History
-from sottovoce.edge.inference import Speech
-from sottovoce.edge.onboarding import save_onboarding, take_of
+from sottovoce.edge.inference import TickSpeech
+from sottovoce.edge.onboarding import encode_recording, save_onboarding
 from sottovoce.edge.recognition import Recogniser
-from sottovoce.edge.speaker import Limits, Stretch, heard_power, speaker_model, unit
+from sottovoce.edge.speaker import Limits, Segment, input_power, speaker_model, unit
 from sottovoce.protocol.devices import Condition
 from sottovoce.runtime.bundle import load_bundle
 from sottovoce.runtime.scorer import Scorer
@@ -26,13 +26,13 @@ from tests.cli.conftest import sottovoce
 from tests.edge.conftest import Device, angry, calm, voice, wav
 
 MODEL = SimpleNamespace(
-    limits=Limits(0.48, 0.58, sure=0.2, strict=0.14, lenient=-0.2), commonness=lambda _: 0.5
+    limits=Limits(0.48, 0.58, sure=0.2, strict=0.14, lenient=-0.2), cohort_score=lambda _: 0.5
 )
 AXES = np.eye(8, dtype=np.float32)
 
 
 def made_up(cosine, axis):
-    return Stretch(0, 32_000, cosine * AXES[0] + (1 - cosine**2) ** 0.5 * AXES[axis], 0.6, 120)
+    return Segment(0, 32_000, cosine * AXES[0] + (1 - cosine**2) ** 0.5 * AXES[axis], 0.6, 120)
 
 
 WEARER, SHOUTING, SIMILAR, STRANGER = made_up(0.95, 1), made_up(0.4, 2), made_up(0.45, 3), made_up(0, 4)
@@ -42,11 +42,11 @@ class Ears:
     def __init__(self):
         self.recogniser, self.time = Recogniser(MODEL, AXES[:1]), 0
 
-    def hear(self, *stretches):
+    def hear(self, *segments):
         taken = []
-        for stretch in stretches:
+        for segment in segments:
             self.time += 5
-            taken += self.recogniser.wearers(self.time, [stretch])
+            taken.append(bool(self.recogniser.own_segments(self.time, [segment])))
         return taken
 
 
@@ -67,9 +67,9 @@ def test_a_voice_that_talks_in_turn_with_the_wearer_is_someone_elses_even_when_t
 
 
 def test_pooling_recognises_a_voice_that_no_one_stretch_shows():
-    stretches = [replace(WEARER, voice=unit(AXES[0] + AXES[1] + 0.9 * AXES[axis])) for axis in range(2, 8)]
-    assert [Ears().hear(stretch)[0] for stretch in stretches] == [False] * 6
-    assert Ears().hear(*stretches)[-1]
+    segments = [replace(WEARER, voice=unit(AXES[0] + AXES[1] + 0.9 * AXES[axis])) for axis in range(2, 8)]
+    assert [Ears().hear(segment)[0] for segment in segments] == [False] * 6
+    assert Ears().hear(*segments)[-1]
 
 
 def test_the_profile_follows_the_wearer_but_not_step_by_step_to_someone_else():
@@ -95,7 +95,7 @@ def test_the_int8_network_agrees_with_resemblyzer():
     with pytest.MonkeyPatch.context() as patch:
         step = model._step
         patch.setattr(model, "_step", lambda row: heard.append(row[0, :40]) or step(row))
-        ours = model.raw(heard_power(voice()))
+        ours = model.raw(input_power(voice()))
     with torch.no_grad():
         theirs = network.linear(network.lstm(torch.tensor(np.array(heard)))[0][-1]).relu().numpy()
     assert ours @ unit(theirs) > 0.99
@@ -107,13 +107,11 @@ def test_another_voice_in_the_same_tick_never_reaches_the_encoder(models, monkey
     frames = np.full((251, 64), -50, np.float32)
     frames[50:110], frames[110:200] = 1, 2  # the wearer's, and then theirs
     chunks = (np.arange(157) >= 31) & (np.arange(157) < 125)
-    both = Speech(
-        frames,
-        chunks,
-        [replace(WEARER, first=16_000, end=35_200), replace(STRANGER, first=35_200, end=64_000)],
-    )
-    assert both.scored(scorer, (False, False), None) is None and not seen
-    assert both.scored(scorer, (True, False), None).embeddings.shape[1] == 1
+    both = TickSpeech(scorer.front_end, None, chunks, frames, starts=None)
+    own = replace(WEARER, first=16_000, end=35_200)
+    vars(both)["segments"] = [own, replace(STRANGER, first=35_200, end=64_000)]
+    assert both.only(()) is None
+    assert both.only((own,)).scored(scorer).embeddings.shape[1] == 1
     assert np.unique(seen[0]).tolist() == [-50, 1]
 
 
@@ -159,8 +157,8 @@ def test_a_sound_repeated_as_in_laughter_is_not_scored(state, models, monkeypatc
     laugh = np.tile(np.r_[voice(4)[peak - 1000 : peak + 1000] * np.hanning(2000), np.zeros(1200)], 25).astype(
         "f"
     )
-    monkeypatch.setattr(monitor, "voiced_chunks", lambda *_: np.ones(157, bool))
-    monkeypatch.setattr(Recogniser, "wearers", lambda self, time, stretches: (True,) * len(stretches))
+    monkeypatch.setattr(inference, "voiced_chunks", lambda *_: np.ones(157, bool))
+    monkeypatch.setattr(Recogniser, "own_segments", lambda self, time, segments: tuple(segments))
     assert [tick.wearer for tick in Device(state, models["first"]).hears([voice(4), laugh])] == [True, False]
 
 
@@ -174,7 +172,7 @@ def test_hours_without_the_wearer_ask_for_onboarding_until_they_are_heard(state,
 
 
 def test_an_onboarding_without_a_speaker_profile_still_monitors_and_asks_for_a_new_one(state, models):
-    takes = [take_of([sound], [load_bundle(models["first"])]) for sound in calm(3)]
+    takes = [encode_recording([sound], [load_bundle(models["first"])]) for sound in calm(3)]
     for take in takes:
         del take.embeddings[speaker_model().digest]
     save_onboarding(Folder(state), takes)
@@ -189,13 +187,13 @@ def test_most_speech_of_another_real_woman_in_the_same_studio_is_dropped():
         sounds = [
             np.concatenate(list(decode(path))) for path in sorted(shared("emodb/audio").glob(f"{actor}???N*"))
         ]
-        return [speaker_model().stretches(sound, voiced_chunks(sound)) for sound in sounds]
+        return [speaker_model().segments(sound, voiced_chunks(sound)) for sound in sounds]
 
     shares = []
     for own, other in combinations(map(spoken, ("08", "09", "13", "14")), 2):
         profile = unit(sum(one.seconds * one.voice for clip in own[:3] for one in clip))
         recogniser = Recogniser(speaker_model(), profile[None])
         for number, turn in enumerate(zip(own[3:] * 4, other * 4, strict=False)):
-            shares.append([np.mean(recogniser.wearers(5 * number, clip)) for clip in turn])
+            shares.append([len(recogniser.own_segments(5 * number, clip)) / len(clip) for clip in turn])
     kept, let_in = np.mean(shares, axis=0)
     assert kept > 0.95 and let_in < 0.5

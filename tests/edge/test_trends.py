@@ -4,10 +4,10 @@ from datetime import datetime
 
 import pytest
 
+from sottovoce.edge.flags import FlagDetector, FlagRules
 from sottovoce.edge.folder import Folder
 from sottovoce.edge.history import History, Minute
-from sottovoce.edge.link.smoke_test import _try
-from sottovoce.edge.monitor import Review
+from sottovoce.edge.hub_client.smoke_test import _try
 from sottovoce.edge.trends import summarised
 from sottovoce.protocol.devices import Condition, Day, Hour
 from tests.cli.conftest import sottovoce
@@ -65,15 +65,15 @@ def test_hub_and_device_refuse_a_bundle_that_cannot_raise_flags(
 
 
 def test_a_new_margin_applies_to_the_whole_window_at_once():
-    review = Review()
+    detector = FlagDetector(FlagRules())
     for tick in range(100):
-        review.add(5 * tick, -0.1)
-    assert not review.raised
-    review.shift(-0.2)
-    review.add(500, None)
-    assert (review.raised, review.excess) == (True, pytest.approx(0.1))
-    review.add(5000, None)
-    assert review.excess is None
+        detector.add(5 * tick, -0.1)
+    assert not detector.raised
+    detector.set_margin(0.2)
+    detector.add(500, None)
+    assert (detector.raised, detector.median_excess) == (True, pytest.approx(0.1))
+    detector.add(5000, None)
+    assert detector.median_excess is None
 
 
 def test_the_sensitivity_moves_the_threshold_and_outlasts_a_restart_but_yields_to_a_fixed_one(state, models):

@@ -3,11 +3,11 @@ import time
 
 import pytest
 
-from sottovoce.edge.link import agent, smoke_test, sync
+from sottovoce.edge.hub_client import client, smoke_test, sync
 from sottovoce.hub import accounts, ward_pages
 from sottovoce.hub.creation import create_hub
 from sottovoce.hub.store import open_hub
-from sottovoce.protocol.devices import Flag
+from sottovoce.protocol.devices import DeviceFlag
 from tests.hub.rig import Served, failure_in_this_process, sync_in_this_process
 from tests.hub.staff import PASSWORD
 
@@ -24,8 +24,8 @@ def unserved(tmp_path):
 def served(unserved, monkeypatch):
     monkeypatch.setattr(smoke_test, "failure_of", failure_in_this_process)
     monkeypatch.setattr(sync, "run_in_child", sync_in_this_process)
-    monkeypatch.setattr(agent, "_FIRST_RETRY_SECONDS", 0.05)
-    monkeypatch.setattr(agent, "_LAST_RETRY_SECONDS", 0.2)
+    monkeypatch.setattr(client, "_FIRST_RETRY_SECONDS", 0.05)
+    monkeypatch.setattr(client, "_LAST_RETRY_SECONDS", 0.2)
     unserved.start()
     return unserved
 
@@ -49,6 +49,6 @@ def ward(served, monkeypatch):
     for name, only in (("admin", None), ("nurse", ["North"])):
         accounts.set_password(served.hub, name, PASSWORD)
         accounts.set_access(served.hub, name, admin=only is None, only=only)
-    served.flagged = served.add("Room 1", Flag("one", time.time() - 900, None), ward="North")
+    served.flagged = served.add("Room 1", DeviceFlag("one", time.time() - 900, None), ward="North")
     served.url = f"https://127.0.0.1:{served.address.staff}"
     return served

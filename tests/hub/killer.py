@@ -13,14 +13,14 @@ import sys
 from pathlib import Path
 
 from sottovoce.edge import records
-from sottovoce.edge.link import smoke_test
-from sottovoce.edge.link.updates import Updates
+from sottovoce.edge.hub_client import smoke_test
+from sottovoce.edge.hub_client.updates import Updates
 from sottovoce.hub.store import open_hub
 from tests.hub.rig import Device, failure_in_this_process
 
 FILE_CALLS = {"open", "write", "replace", "unlink", "remove", "symlink"}
 TRACED = (
-    "edge/link/",
+    "edge/hub_client/",
     "edge/records.py",
     "sottovoce/files.py",
     "ngclient/updater.py",

@@ -10,13 +10,13 @@ import time
 import zipfile
 from pathlib import Path
 
-from sottovoce.edge.link import sync
-from sottovoce.edge.link.agent import Link
-from sottovoce.edge.link.connection import connect
-from sottovoce.edge.link.enrolment import describe, read_enrolment
-from sottovoce.edge.link.joining import join
-from sottovoce.edge.link.model_store import ModelStore
-from sottovoce.edge.link.updates import Updates
+from sottovoce.edge.hub_client import sync
+from sottovoce.edge.hub_client.client import HubClient
+from sottovoce.edge.hub_client.connection import connect
+from sottovoce.edge.hub_client.enrolment import describe, read_enrolment
+from sottovoce.edge.hub_client.joining import join
+from sottovoce.edge.hub_client.model_store import ModelStore
+from sottovoce.edge.hub_client.updates import Updates
 from sottovoce.errors import SottovoceError
 from sottovoce.hub import fleet, releases, reports
 from sottovoce.hub.overview import overview
@@ -181,7 +181,9 @@ class Device:
         return release.number
 
     def link(self):
-        return Link(self.state, self.health, self.log.append, lambda margin: setattr(self, "margin", margin))
+        return HubClient(
+            self.state, self.health, self.log.append, lambda margin: setattr(self, "margin", margin)
+        )
 
     def described(self, field):
         return describe(self.state)[field]

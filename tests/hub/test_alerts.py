@@ -7,16 +7,16 @@ from concurrent.futures import wait
 
 import pytest
 
-from sottovoce.edge.link.connection import connect
+from sottovoce.edge.hub_client.connection import connect
 from sottovoce.hub import alerts, flags, fleet
 from sottovoce.hub.store import Address
 from sottovoce.protocol.device_calls import Call
-from sottovoce.protocol.devices import Condition, Flag, Health, Report, to_bytes
+from sottovoce.protocol.devices import Condition, DeviceFlag, Health, Report, to_bytes
 from tests.hub.receivers import Mailbox, Webhook
 from tests.hub.rig import eventually
 from tests.hub.staff import Client
 
-FLAG = Flag("one", None, None)
+FLAG = DeviceFlag("one", None, None)
 
 
 @pytest.fixture(autouse=True)
@@ -104,7 +104,7 @@ def test_nothing_is_sent_until_a_channel_is_set_up_or_after_it_is_removed(clinic
     clinic.channel(hook)
     clinic.passes()
     assert clinic.rig.command("alert", "WARD", "--remove").status == 0
-    clinic.rig.report(device, Flag("two", None, None))
+    clinic.rig.report(device, DeviceFlag("two", None, None))
     clinic.passes()
     assert hook.titles() == ["New flag: Room 1"]
     assert b"s3cret" not in b"".join(path.read_bytes() for path in clinic.hub.folder.glob("hub.sqlite*"))
@@ -116,7 +116,7 @@ def test_nothing_is_sent_until_a_channel_is_set_up_or_after_it_is_removed(clinic
 def test_an_alert_holds_its_kind_a_label_as_text_and_a_link(clinic, mail, hook, label):
     clinic.channel(mail, name="mail")
     clinic.channel(hook, "--link", "https://pages.clinic.example")
-    device = clinic.rig.add(label, Flag("one", 1.79e9, None), ward="North")
+    device = clinic.rig.add(label, DeviceFlag("one", 1.79e9, None), ward="North")
     clinic.passes()
     (message,), (posted,) = mail.messages, hook.messages
     assert (message.get_content_type(), message.recipients, message["bcc"]) == (

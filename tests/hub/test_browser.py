@@ -17,11 +17,10 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 
 from examples.ward import populate
 from sottovoce.corpora.synthetic.voices import State, random_voice, speak
-from sottovoce.edge import monitor
-from sottovoce.edge.link import agent
-from sottovoce.edge.link.joining import leave
+from sottovoce.edge.hub_client import client
+from sottovoce.edge.hub_client.joining import leave
 from sottovoce.hub import accounts, flags, fleet, repository, staff
-from sottovoce.protocol.devices import Condition, Flag
+from sottovoce.protocol.devices import Condition, DeviceFlag
 from tests.browser import chromium, new_page
 from tests.cli.conftest import sottovoce
 from tests.hub.rig import eventually
@@ -107,7 +106,7 @@ def click_twice(page, name):
 
 @pytest.mark.parametrize("width", [1100, 360])
 def test_a_double_click_never_acknowledges_a_second_wearers_flag(ward, page, width):
-    ward.add("Room 2", Flag("two", time.time() - 1800, None), ward="North")
+    ward.add("Room 2", DeviceFlag("two", time.time() - 1800, None), ward="North")
     page.set_viewport_size({"width": width, "height": 1200})
     page.reload()
     click_twice(page, "Acknowledge")
@@ -121,12 +120,12 @@ def test_an_acknowledged_flag_stays_on_the_page_for_as_long_as_it_is_up(ward, pa
     acknowledge(page, "Room 1", "Confirmed")
     assert re.search(r"Room 1.*Still up.*Confirmed", page.inner_text("#still-up"), re.DOTALL)
     assert "A flag is up" in row(page, "Room 1") and "Monitoring" not in row(page, "Room 1")
-    ward.report(ward.flagged, Flag("one", time.time() - 900, time.time()))
+    ward.report(ward.flagged, DeviceFlag("one", time.time() - 900, time.time()))
     assert "Monitoring" in row(page, "Room 1") and page.locator("#still-up").count() == 0
 
 
 def test_a_device_that_is_stopped_revoked_or_erased_says_so(ward, page, monkeypatch):
-    monkeypatch.setattr(agent, "_PARTING_SECONDS", 60)
+    monkeypatch.setattr(client, "_PARTING_SECONDS", 60)
     device, other = ward.device("Room 2"), ward.device("Room 3")
     device.update()
     for one in (device, other):
@@ -136,7 +135,7 @@ def test_a_device_that_is_stopped_revoked_or_erased_says_so(ward, page, monkeypa
     assert "Stopped, and not monitoring" in row(page, "Room 2")
     assert ward.command("revoke", "Room 2").status == 0
     assert "Revoked on" in row(page, "Room 2")
-    ward.report(other.enrolment.device, Flag("unseen", time.time(), None))
+    ward.report(other.enrolment.device, DeviceFlag("unseen", time.time(), None))
     leave(other.state)
     assert re.search("Erased at the device.*before anyone acknowledged them: 1", row(page, "Room 3"))
 
@@ -149,13 +148,13 @@ def test_an_erasure_waits_for_open_flags_to_be_acknowledged(ward, page):
     assert ward.command("revoke", "Room 1", "--erase").status == 0
     page.reload()
     assert "Room 1" not in page.content()
-    ward.add("Room 2", Flag("two", None, None))
+    ward.add("Room 2", DeviceFlag("two", None, None))
     assert "deleted with it: 1" in ward.command("revoke", "Room 2", "--erase", "--discard-open-flags").err
 
 
 def test_a_replays_flag_is_marked_as_a_test_and_dated_when_it_rose(ward, page, tmp_path, monkeypatch):
-    monkeypatch.setattr(monitor, "ENOUGH_TICKS", 2)
-    monkeypatch.setattr(agent, "_PARTING_SECONDS", 60)
+    monkeypatch.setattr("sottovoce.edge.flags.ENOUGH_TICKS", 2)
+    monkeypatch.setattr(client, "_PARTING_SECONDS", 60)
     (device := ward.device("Bench")).update()
     fleet.set_ward(ward.hub, device.enrolment.device, "North")
     rng = np.random.default_rng(0)
@@ -176,7 +175,7 @@ def test_a_replays_flag_is_marked_as_a_test_and_dated_when_it_rose(ward, page, t
 
 def test_a_flag_that_a_released_device_dates_in_the_future_is_not_shown_so(ward, page):
     ahead = time.time() + 400 * 86_400
-    ward.add("Bench", Flag("ahead", ahead, ahead + 600), ward="North", consent=None)
+    ward.add("Bench", DeviceFlag("ahead", ahead, ahead + 600), ward="North", consent=None)
     page.reload()
     card = page.locator("#flags li", has_text="Bench").inner_text()
     assert "it may be a test" in card and time.strftime("%Y", time.localtime(ahead)) not in card
@@ -239,7 +238,10 @@ def test_every_page_is_accessible_fits_a_phone_names_its_zone_and_shows_no_comma
     monkeypatch.setattr(repository, "_WARNING_DAYS", 400)
     wearer, *_ = populate(ward.hub, 2, 20, time.time())
     ward.add(
-        "Wohngemeinschaft Nordostflügel", Flag("two", None, None), condition=Condition.FAULT, replay=True
+        "Wohngemeinschaft Nordostflügel",
+        DeviceFlag("two", None, None),
+        condition=Condition.FAULT,
+        replay=True,
     )
     ward.hub.rows("UPDATE devices SET seen_at = seen_at - 7300 WHERE id = ?", ward.add("Hausbesuch Südstadt"))
     flags.acknowledge(ward.hub, ward.flagged, "one", "nurse", "confirmed", "A note.")
@@ -304,7 +306,7 @@ def test_a_flag_is_acknowledged_and_corrected_by_keyboard_alone(ward, page):
 
 
 def test_labels_wards_names_and_notes_stay_text(ward, seen):
-    device = ward.add(HOSTILE, Flag("two", None, None), ward=HOSTILE)
+    device = ward.add(HOSTILE, DeviceFlag("two", None, None), ward=HOSTILE)
     accounts.set_password(ward.hub, HOSTILE, PASSWORD)
     accounts.set_access(ward.hub, HOSTILE, admin=True, only=None)
     sign_in(page := seen.page, ward.url, HOSTILE)
@@ -316,8 +318,8 @@ def test_labels_wards_names_and_notes_stay_text(ward, seen):
 
 
 def test_staff_set_a_sensitivity_and_see_when_the_device_has_taken_it(ward, page, monkeypatch):
-    monkeypatch.setattr(agent, "_HEARTBEAT_SECONDS", 3600)  # so it must be pushed
-    monkeypatch.setattr(agent, "_LOOK_SECONDS", 0.05)
+    monkeypatch.setattr(client, "_HEARTBEAT_SECONDS", 3600)  # so it must be pushed
+    monkeypatch.setattr(client, "_LOOK_SECONDS", 0.05)
     device = ward.device("Room 2")
     fleet.set_ward(ward.hub, device.enrolment.device, "North")
     page.goto(f"{ward.url}/wearers/{device.enrolment.device}")

@@ -13,10 +13,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from sottovoce.edge.link import connection
-from sottovoce.edge.link.connection import Connection, HubError
-from sottovoce.edge.link.enrolment import Enrolment, read_enrolment
-from sottovoce.edge.link.joining import join
+from sottovoce.edge.hub_client import connection
+from sottovoce.edge.hub_client.connection import HubConnection, HubError
+from sottovoce.edge.hub_client.enrolment import Enrolment, read_enrolment
+from sottovoce.edge.hub_client.joining import join
 from sottovoce.errors import SottovoceError
 from sottovoce.hub import accounts, fleet
 from sottovoce.hub.repository import Repository
@@ -54,8 +54,8 @@ def test_one_command_enrols_a_device_and_fetches_its_model(served, hub, enroll, 
 
 
 def test_the_key_is_made_on_the_device_and_stays_there(served, monkeypatch):
-    sent, ask = [], Connection.ask
-    monkeypatch.setattr(Connection, "ask", lambda *call: sent.append(call[2]) or ask(*call))
+    sent, ask = [], HubConnection.ask
+    monkeypatch.setattr(HubConnection, "ask", lambda *call: sent.append(call[2]) or ask(*call))
     device = served.device()
     assert device.enrolment.key.splitlines()[1].encode() not in b"".join(sent)
     assert b"CERTIFICATE REQUEST" in sent[0]
@@ -142,7 +142,7 @@ def test_nothing_but_enrolment_is_open_without_this_hubs_certificate(served, dev
     forged = Authority.create("Sottovoce hub").issue_client(signing_request(key), own.device, days=1)
     for port, *identity in ((own.port,), (own.port, key, forged), (served.address.enrolment,)):
         with (
-            closing(Connection(own.host, port, own.authority.encode(), *identity)) as stranger,
+            closing(HubConnection(own.host, port, own.authority.encode(), *identity)) as stranger,
             pytest.raises(HubError),
         ):
             stranger.ask(Call.LEAVE)
@@ -155,7 +155,7 @@ def test_nothing_but_enrolment_is_open_without_this_hubs_certificate(served, dev
 def test_a_malformed_enrolment_is_refused_in_words(served, body):
     authority = Authority.load(served.hub.folder).certificate
     with (
-        closing(Connection("127.0.0.1", served.address.enrolment, authority)) as caller,
+        closing(HubConnection("127.0.0.1", served.address.enrolment, authority)) as caller,
         pytest.raises(HubError, match="malformed"),
     ):
         caller.ask(Call.ENROL, body)
@@ -163,7 +163,7 @@ def test_a_malformed_enrolment_is_refused_in_words(served, body):
 
 def test_enrolments_from_one_address_are_limited(served):
     authority = Authority.load(served.hub.folder).certificate
-    with closing(Connection("127.0.0.1", served.address.enrolment, authority)) as caller:
+    with closing(HubConnection("127.0.0.1", served.address.enrolment, authority)) as caller:
         for said in ["malformed"] * 600 + ["Too many attempts"]:
             with pytest.raises(HubError, match=said):
                 caller.ask(Call.ENROL, b"")

@@ -11,12 +11,12 @@ import pytest
 
 from sottovoce.edge.folder import Folder
 from sottovoce.edge.history import History, Minute
-from sottovoce.edge.link import agent, joining
-from sottovoce.edge.link.connection import Connection, HubError, connect
-from sottovoce.edge.link.joining import change_consent, join
+from sottovoce.edge.hub_client import client, joining
+from sottovoce.edge.hub_client.connection import HubConnection, HubError, connect
+from sottovoce.edge.hub_client.joining import change_consent, join
 from sottovoce.hub import fleet
 from sottovoce.protocol.device_calls import Call
-from sottovoce.protocol.devices import Condition, Day, Flag, Hour, Reply, to_bytes
+from sottovoce.protocol.devices import Condition, Day, DeviceFlag, Hour, Reply, to_bytes
 from tests.cli.conftest import sottovoce
 from tests.hub.rig import eventually
 
@@ -41,8 +41,8 @@ def held(served):
 @pytest.fixture
 def worn(served, monkeypatch):
     """A device with consent to flags, whose wearer spoke at noon two, three and four days ago."""
-    monkeypatch.setattr(agent, "_LOOK_SECONDS", 0.05)
-    monkeypatch.setattr(agent, "_PARTING_SECONDS", 60)
+    monkeypatch.setattr(client, "_LOOK_SECONDS", 0.05)
+    monkeypatch.setattr(client, "_PARTING_SECONDS", 60)
     history = History(Folder((device := served.device()).state).history)
     for days_ago in (4, 3, 2):
         unjudged = {"median": None, "threshold": 1.4, "flag": None, "baseline": 1.0, "tasks": TASKS}
@@ -64,9 +64,9 @@ def shares(worn, monkeypatch):
 
 @pytest.fixture
 def calls(monkeypatch):
-    made, ask = [], Connection.ask
+    made, ask = [], HubConnection.ask
     monkeypatch.setattr(
-        Connection, "ask", lambda hub, call, body=b"": made.append(call) or ask(hub, call, body)
+        HubConnection, "ask", lambda hub, call, body=b"": made.append(call) or ask(hub, call, body)
     )
     return made
 
@@ -111,14 +111,14 @@ def test_flags_are_withdrawn_and_given_again_while_the_loop_runs(served, worn):
     def known():
         return {flag["id"] for flag in served.status()["flags"]}
 
-    enrolment, worn.flags = worn.enrolment, (Flag("first", time.time(), None),)
+    enrolment, worn.flags = worn.enrolment, (DeviceFlag("first", time.time(), None),)
     with worn.link():
         eventually(known)
         assert "keeps the flags that it already has" in consent(worn, "--no-flags").out
-        worn.flags, worn.condition = (Flag("private", time.time(), time.time()),), Condition.PAUSED
+        worn.flags, worn.condition = (DeviceFlag("private", time.time(), time.time()),), Condition.PAUSED
         eventually(lambda: (served.seen()["condition"], served.seen()["consent"]) == ("paused", False))
         consent(worn, "--flags")
-        worn.flags += (Flag("third", time.time(), None),)
+        worn.flags += (DeviceFlag("third", time.time(), None),)
         eventually(lambda: "third" in known())
     assert (known(), worn.enrolment) == ({"first", "third"}, enrolment)
     changes = served.hub.rows("SELECT detail FROM audit WHERE action = 'changed consent'")

@@ -17,23 +17,23 @@ from types import SimpleNamespace
 
 import pytest
 
-from sottovoce.edge.link import agent, connection
-from sottovoce.edge.link.connection import Connection, HubError, connect
-from sottovoce.edge.link.enrolment import describe
-from sottovoce.edge.link.joining import join, leave
-from sottovoce.edge.link.sync import run_in_child
-from sottovoce.edge.link.updates import UpdateError
+from sottovoce.edge.hub_client import client, connection
+from sottovoce.edge.hub_client.connection import HubConnection, HubError, connect
+from sottovoce.edge.hub_client.enrolment import describe
+from sottovoce.edge.hub_client.joining import join, leave
+from sottovoce.edge.hub_client.sync import run_in_child
+from sottovoce.edge.hub_client.updates import UpdateError
 from sottovoce.hub import flags, fleet, reports
 from sottovoce.hub.repository import Repository
 from sottovoce.hub.service import Service
 from sottovoce.hub.store import DAY, Hub, open_hub
 from sottovoce.net.pki.certificates import Authority, signing_request
 from sottovoce.protocol.device_calls import Call
-from sottovoce.protocol.devices import Condition, Flag, Health, Report, to_bytes
+from sottovoce.protocol.devices import Condition, DeviceFlag, Health, Report, to_bytes
 from tests.cli.conftest import sottovoce
 from tests.hub.rig import SAMPLE, eventually
 
-FLAG = Flag("f1a9f1a9", 1_800_000_000.0, None)
+FLAG = DeviceFlag("f1a9f1a9", 1_800_000_000.0, None)
 
 
 def report(*flags):
@@ -48,19 +48,19 @@ def on_disk(served):
 @pytest.fixture
 def sent(monkeypatch):
     """Every report that leaves a device."""
-    bodies, ask = [], Connection.ask
+    bodies, ask = [], HubConnection.ask
 
     def recorded(self, call, body=b""):
         answer = ask(self, call, body)
         bodies.extend([body] * (call == Call.REPORT))
         return answer
 
-    monkeypatch.setattr(Connection, "ask", recorded)
+    monkeypatch.setattr(HubConnection, "ask", recorded)
     return bodies
 
 
 def test_a_release_is_pushed_without_polling(served, device, monkeypatch):
-    monkeypatch.setattr(agent, "_FIRST_UPDATE_RETRY_SECONDS", 3600)
+    monkeypatch.setattr(client, "_FIRST_UPDATE_RETRY_SECONDS", 3600)
     with device.link():
         for number in (2, 3):
             eventually(lambda: served.seen()["release"] == number - 1)  # noqa: B023
@@ -111,7 +111,7 @@ def test_a_report_does_not_wait_for_the_disk_but_the_next_change_does(served, de
 
 
 def test_devices_that_fail_together_try_again_soon_and_apart():
-    fleets = [list(itertools.islice(agent._pauses(10, 300), 8)) for _ in range(50)]
+    fleets = [list(itertools.islice(client._pauses(10, 300), 8)) for _ in range(50)]
     assert all(pauses[0] <= 10 and 150 <= pauses[-1] <= 300 for pauses in fleets)
     assert len({pauses[0] for pauses in fleets}) == 50
 
@@ -150,7 +150,7 @@ def test_with_a_full_card_flags_still_arrive_and_staff_are_told(served, device, 
 
     served.publish("second")
     device.flags, real = (FLAG,), os.fsync
-    monkeypatch.setattr(agent, "_FIRST_UPDATE_RETRY_SECONDS", 0.2)
+    monkeypatch.setattr(client, "_FIRST_UPDATE_RETRY_SECONDS", 0.2)
     monkeypatch.setattr(os, "fsync", full)
     with device.link():
         eventually(lambda: served.seen()["update_fault"] == "storage")
@@ -168,14 +168,14 @@ def test_a_report_holds_these_fields_and_no_others(served, device, sent):
     flag = {"id": FLAG.id, "raised_at": FLAG.raised_at, "cleared_at": None, "model": None}
     health = {"condition": "monitoring", "model": digest, "flags": [flag], "replay": False, "margin": 0.4}
     consent = {"flags_since": device.enrolment.enrolled_at, "trends_since": None}
-    updates = {"software": agent.__version__, "newest": digest, "update_fault": None}
+    updates = {"software": client.__version__, "newest": digest, "update_fault": None}
     assert body == {"health": health, "consent": consent, "stopped": False, **updates}
 
 
 @pytest.mark.parametrize("consent", [False, True])
 def test_without_consent_a_flag_changes_neither_what_is_sent_nor_when(served, sent, consent, monkeypatch):
-    monkeypatch.setattr(agent, "_PARTING_SECONDS", 60)
-    monkeypatch.setattr(agent.Link, "_await_updates", lambda *_: None)
+    monkeypatch.setattr(client, "_PARTING_SECONDS", 60)
+    monkeypatch.setattr(client.HubClient, "_await_updates", lambda *_: None)
     device, looks = served.device(consent=consent), []
     health = device.health
     device.health = lambda: looks.append(device.flags) or health()
@@ -193,7 +193,11 @@ def test_consent_given_later_does_not_send_the_flags_that_ended_before_it(served
     device, now = served.device(consent=False), time.time()
     fleet.revoke(served.hub, device.enrolment.device)
     join(device.state, fleet.invite(served.hub, "Room 1", 1), consent=True, replace=True)
-    device.flags = (Flag("before", now - 900, now), Flag("since", now, time.time()), Flag("up", now, None))
+    device.flags = (
+        DeviceFlag("before", now - 900, now),
+        DeviceFlag("since", now, time.time()),
+        DeviceFlag("up", now, None),
+    )
     with device.link():
         assert {flag["id"] for flag in eventually(lambda: served.status()["flags"])} == {"since", "up"}
 
@@ -328,12 +332,12 @@ def test_a_damaged_enrolment_is_reported_and_a_running_link_picks_up_the_new_one
 
 
 def test_a_loop_that_cannot_give_its_health_is_reported_as_faulty(served, device):
-    with agent.Link(device.state, lambda: 1 / 0, lambda text: 1 / 0):
+    with client.HubClient(device.state, lambda: 1 / 0, lambda text: 1 / 0):
         eventually(lambda: served.seen()["condition"] == "fault")
 
 
 def test_a_quiet_hub_is_checked_anyway(served, device, monkeypatch):
-    monkeypatch.setattr(agent, "_RECHECK_SECONDS", 0.2)
+    monkeypatch.setattr(client, "_RECHECK_SECONDS", 0.2)
     with device.link():
         eventually(lambda: served.seen()["seen_at"])
         for _ in range(2):
@@ -350,8 +354,8 @@ def test_a_child_that_is_killed_or_abandoned_is_a_fault_and_no_more(served, devi
 def test_a_running_link_keeps_tuf_and_cryptography_out_of_the_loops_memory(served, device):
     served.publish("second")
     script = (
-        "import sys, pathlib; from sottovoce.edge.link.agent import Link\n"
-        "with Link(pathlib.Path(sys.argv[1]), None, print): input()\n"
+        "import sys, pathlib; from sottovoce.edge.hub_client.client import HubClient\n"
+        "with HubClient(pathlib.Path(sys.argv[1]), None, print): input()\n"
         "print({'grpc', 'tuf', 'cryptography'} & set(sys.modules))"
     )
     command = [sys.executable, "-c", script, device.state]
@@ -362,8 +366,8 @@ def test_a_running_link_keeps_tuf_and_cryptography_out_of_the_loops_memory(serve
 
 def test_a_link_with_no_enrolment_writes_nothing_and_imports_nothing_heavy(tmp_path):
     script = (
-        "import sys, pathlib, time; from sottovoce.edge.link.agent import Link\n"
-        "with Link(pathlib.Path(sys.argv[1]), None, print) as link: link.poke(); time.sleep(0.1)\n"
+        "import sys, pathlib, time; from sottovoce.edge.hub_client.client import HubClient\n"
+        "with HubClient(pathlib.Path(sys.argv[1]), None, print) as link: link.poke(); time.sleep(0.1)\n"
         "print({'grpc', 'tuf', 'cryptography'} & set(sys.modules))"
     )
     done = subprocess.run(

@@ -21,7 +21,7 @@ from sottovoce.errors import SottovoceError
 from sottovoce.hub import accounts, audit, flags, fleet, reports, schema
 from sottovoce.hub.store import DAY, open_hub
 from sottovoce.hub.timeline import Timeline
-from sottovoce.protocol.devices import Condition, Flag
+from sottovoce.protocol.devices import Condition, DeviceFlag
 from tests.hub.rig import SAMPLE
 from tests.hub.staff import PASSWORD, Client, call
 from tests.released.rig import unpack_stored
@@ -82,9 +82,9 @@ def test_outcomes_count_for_the_model_that_raised_the_flag(unserved, clock):
     device = unserved.add("Room 1")
     for model, outcomes in judged.items():
         for number, outcome in enumerate(outcomes):
-            unserved.report(device, Flag(name := f"{model[:8]}{number}", MONDAY, MONDAY, model))
+            unserved.report(device, DeviceFlag(name := f"{model[:8]}{number}", MONDAY, MONDAY, model))
             flags.acknowledge(unserved.hub, device, name, "nurse", outcome)
-    unserved.report(device, Flag("replayed", MONDAY, MONDAY), replay=True)
+    unserved.report(device, DeviceFlag("replayed", MONDAY, MONDAY), replay=True)
     flags.acknowledge(unserved.hub, device, "replayed", "nurse", "confirmed")
     flags.acknowledge(unserved.hub, device, f"{new[:8]}0", "nurse", "false_alarm", seen=1)
     for minute in range(0, 121, 3):
@@ -105,10 +105,10 @@ def reviewed(unserved):
     unserved.publish("first")
     now = time.time()
     device = unserved.add(
-        "=Süd, 1", Flag("one", now - 900, now - 300), Flag("open", None, None), ward="+North"
+        "=Süd, 1", DeviceFlag("one", now - 900, now - 300), DeviceFlag("open", None, None), ward="+North"
     )
     flags.acknowledge(unserved.hub, device, "one", "@nurse", "another_voice", '-2;+3, "the *TV*"\r\nagain')
-    unserved.add("Bench", Flag("ahead", now + 9000, now + 9900), replay=True)
+    unserved.add("Bench", DeviceFlag("ahead", now + 9000, now + 9900), replay=True)
     return unserved
 
 
@@ -300,11 +300,13 @@ def test_wards_passwords_corrections_and_reminders_have_limits(reviewed):
 
 
 def test_flags_past_the_limit_push_out_an_acknowledged_one_first(unserved):
-    device = unserved.add("Room 1", Flag("oldest", None, None))
-    unserved.report(device, Flag("seen", None, None))
+    device = unserved.add("Room 1", DeviceFlag("oldest", None, None))
+    unserved.report(device, DeviceFlag("seen", None, None))
     flags.acknowledge(unserved.hub, device, "seen", "nurse", "test")
     for first in range(0, 999, 100):
-        unserved.report(device, *(Flag(f"f{n}", None, None) for n in range(first, min(first + 100, 999))))
+        unserved.report(
+            device, *(DeviceFlag(f"f{n}", None, None) for n in range(first, min(first + 100, 999)))
+        )
     kept = {flag["id"] for flag in flags.find(unserved.hub)}
     assert (len(kept), "oldest" in kept, "seen" in kept) == (1000, True, False)
 

@@ -13,7 +13,7 @@ from sottovoce.hub import accounts, admin_pages, fleet, serving, staff
 from sottovoce.hub import flags as hub_flags
 from sottovoce.net import web
 from sottovoce.net.pki.certificates import AUTHORITY_CERTIFICATE, Authority, new_key
-from sottovoce.protocol.devices import Flag
+from sottovoce.protocol.devices import DeviceFlag
 from tests.hub.rig import eventually
 from tests.hub.staff import PASSWORD, Client, call
 
@@ -112,9 +112,11 @@ def test_the_clinics_own_certificate_is_used_and_outlasts_a_bad_renewal(unserved
 
 
 def test_staff_neither_see_nor_change_anything_of_another_ward(ward):
-    other = ward.add("Room 9", Flag("nine", time.time(), None), Flag("old", 9e8, 9e8), ward="South")
+    other = ward.add(
+        "Room 9", DeviceFlag("nine", time.time(), None), DeviceFlag("old", 9e8, 9e8), ward="South"
+    )
     hub_flags.acknowledge(ward.hub, other, "old", "admin", "confirmed", "a private note")
-    unplaced = ward.add("Room 9b", Flag("nine", time.time(), None))
+    unplaced = ward.add("Room 9b", DeviceFlag("nine", time.time(), None))
     nurse, admin = Client(ward, "nurse"), Client(ward, "admin")
     for path in ("/", "/export/flags.csv", "/export/fhir.json"):
         assert "Room 9" in admin.get(path).text
@@ -201,7 +203,7 @@ def test_staff_change_their_own_password_which_ends_their_sessions(ward):
 
 
 def test_more_open_flags_than_fit_a_page_can_all_be_reached(ward):
-    ward.report(ward.flagged, *(Flag(f"f{number}", 1.7e9 + number, 1.7e9 + 99) for number in range(70)))
+    ward.report(ward.flagged, *(DeviceFlag(f"f{number}", 1.7e9 + number, 1.7e9 + 99) for number in range(70)))
     nurse = Client(ward, "nurse")
     first = nurse.get("/").text
     second = nurse.get(re.search(r'href="(\S+)">Older flags', first)[1]).text

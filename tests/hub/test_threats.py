@@ -15,15 +15,15 @@ from securesystemslib.signer import CryptoSigner
 from tuf.api.metadata import Metadata, MetaFile, TargetFile
 from tuf.ngclient._internal import trusted_metadata_set
 
-from sottovoce.edge.link import updates
-from sottovoce.edge.link.connection import Connection
-from sottovoce.edge.link.updates import UpdateError
+from sottovoce.edge.hub_client import updates
+from sottovoce.edge.hub_client.connection import HubConnection
+from sottovoce.edge.hub_client.updates import UpdateError
 from sottovoce.errors import SottovoceError
 from sottovoce.hub import releases
 from sottovoce.hub.creation import rotate_key
 from sottovoce.hub.repository import Keys, Repository
 from sottovoce.hub.service import Service
-from sottovoce.protocol.devices import CATALOGUE, Offer, UpdateFault, catalogue_bytes
+from sottovoce.protocol.devices import CATALOGUE, ModelRelease, UpdateFault, catalogue_bytes
 from tests.hub.rig import write_bundle
 
 
@@ -69,7 +69,7 @@ def forge(served, release_key, online_key, *, offers=None, bundles=(), leap=1):
 
 def planted(served, number=9):
     data = write_bundle(served.scratch / "planted.sottovoce").read_bytes()
-    offer = Offer(number=number, digest=hashlib.sha256(data).hexdigest(), encoder="", percent=100)
+    offer = ModelRelease(number=number, digest=hashlib.sha256(data).hexdigest(), encoder="", percent=100)
     return {"offers": [offer, *Repository(served.hub).offers()], "bundles": {offer.target: data}}
 
 
@@ -150,8 +150,10 @@ def test_extraneous_dependencies(served, device, monkeypatch):
     served.publish("for others", percent=0)
     offer = served.publish("wanted")
     forge(served, stolen(served, "release"), stolen(served, "online"), bundles={"plugin.py": b"print()"})
-    asked, stream = [], Connection.stream
-    monkeypatch.setattr(Connection, "stream", lambda *call: asked.append(call[2].decode()) or stream(*call))
+    asked, stream = [], HubConnection.stream
+    monkeypatch.setattr(
+        HubConnection, "stream", lambda *call: asked.append(call[2].decode()) or stream(*call)
+    )
     device.update()
     assert [name for name in asked if name.startswith("targets/")][1:] == [stored_name(offer)]
     assert (device.numbers(), len(list(device.models.folder.iterdir()))) == ([3, 1], 2)

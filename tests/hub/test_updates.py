@@ -8,15 +8,15 @@ from pathlib import Path
 import pytest
 from safetensors import numpy as safetensors
 
-from sottovoce.edge.link import smoke_test
-from sottovoce.edge.link.model_store import ModelStore
-from sottovoce.edge.link.smoke_test import failure_of
-from sottovoce.edge.link.updates import UpdateError
+from sottovoce.edge.hub_client import smoke_test
+from sottovoce.edge.hub_client.model_store import ModelStore
+from sottovoce.edge.hub_client.smoke_test import failure_of
+from sottovoce.edge.hub_client.updates import UpdateError
 from sottovoce.errors import SottovoceError
 from sottovoce.hub import releases, repository
 from sottovoce.hub.creation import rotate_key
 from sottovoce.hub.repository import Repository
-from sottovoce.protocol.devices import Offer, UpdateFault, read_catalogue
+from sottovoce.protocol.devices import ModelRelease, UpdateFault, read_catalogue
 from sottovoce.runtime import bundle
 from tests.hub.rig import write_bundle
 
@@ -101,7 +101,7 @@ def test_a_rollout_goes_to_named_devices_then_to_all_and_narrowing_takes_nothing
 
 def test_a_share_reaches_about_that_many_devices_and_widening_drops_none():
     def reached(percent, digest="a" * 64):
-        offer = Offer(number=1, digest=digest, encoder="", percent=percent)
+        offer = ModelRelease(number=1, digest=digest, encoder="", percent=percent)
         return {device for device in map(str, range(2000)) if offer.reaches(device)}
 
     assert (len(reached(0)), len(reached(100))) == (0, 2000)

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from sottovoce import __version__
 from sottovoce.edge.history import HISTORY, History
-from sottovoce.edge.link.enrolment import Contact, Enrolment, read_consent, read_contact, read_enrolment
-from sottovoce.edge.link.model_store import ModelStore
+from sottovoce.edge.hub_client.enrolment import Contact, Enrolment, read_consent, read_contact, read_enrolment
+from sottovoce.edge.hub_client.model_store import ModelStore
 from sottovoce.edge.trends import summarised
 from sottovoce.errors import SottovoceError
 from sottovoce.protocol.devices import (
@@ -25,7 +25,7 @@ from sottovoce.protocol.devices import (
     MAX_FLAGS,
     Condition,
     Consent,
-    Flag,
+    DeviceFlag,
     Health,
     Reply,
     Report,
@@ -34,7 +34,7 @@ from sottovoce.protocol.devices import (
 )
 
 if TYPE_CHECKING:
-    from sottovoce.edge.link.connection import Connection
+    from sottovoce.edge.hub_client.connection import HubConnection
 
 _HEARTBEAT_SECONDS = 60
 _LOOK_SECONDS = 5  # between looks at the loop's health, and for an enrolment
@@ -51,7 +51,7 @@ _OLD_HUB = (
 )
 
 
-class Link:
+class HubClient:
     """Use it in a ``with`` block around the loop. It never raises into the loop.
 
     Until the folder is enrolled it only waits, and imports nothing heavy. The callbacks are called from
@@ -70,7 +70,7 @@ class Link:
         self._thread = threading.Thread(target=self._run, name="link", daemon=True)
         self._contact = read_contact(state)
         self._update_fault: UpdateFault | None = None
-        self._hub: Connection | None = None
+        self._hub: HubConnection | None = None
         self._device: str | None = None
         self._revision: bytes | None = None  # the hub's, at the last look for updates
         self._check_at = self._report_at = 0.0  # on the monotonic clock
@@ -113,7 +113,7 @@ class Link:
 
     def _report_health(self, enrolment: Enrolment) -> None:
         """Return when the link is stopped or the enrolment has changed."""
-        from sottovoce.edge.link.connection import connect
+        from sottovoce.edge.hub_client.connection import connect
         from sottovoce.protocol.device_calls import Call
 
         if self._update_fault or enrolment.device != self._device:
@@ -158,12 +158,12 @@ class Link:
             if follower:
                 follower.join(_PARTING_SECONDS)
 
-    def _await_updates(self, hub: "Connection", ended: list[Exception]) -> None:
+    def _await_updates(self, hub: "HubConnection", ended: list[Exception]) -> None:
         def abandoned() -> bool:
             return hub is not self._hub or self._stop.is_set()
 
         try:
-            from sottovoce.edge.link import sync
+            from sottovoce.edge.hub_client import sync
 
             retries = None
             while True:
@@ -187,7 +187,7 @@ class Link:
             self._wake.set()
 
     def _start_trends(
-        self, hub: "Connection", enrolment: Enrolment, since: float, last_day: str | None
+        self, hub: "HubConnection", enrolment: Enrolment, since: float, last_day: str | None
     ) -> None:
         """Once an hour, send the days from the one before the hub's last, whose tasks it may lack."""
         from sottovoce.protocol.device_calls import Call
@@ -246,7 +246,7 @@ class Link:
                 new.save(self._state)
 
 
-def _consented(flags: tuple[Flag, ...], since: float | None) -> tuple[Flag, ...]:
+def _consented(flags: tuple[DeviceFlag, ...], since: float | None) -> tuple[DeviceFlag, ...]:
     """Return the newest flags that this hub may have. One that ended before the consent stays here."""
     if since is None:
         return ()

@@ -2,14 +2,14 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sottovoce.edge.monitor import ENOUGH_TICKS, HYSTERESIS, Review
+from sottovoce.edge.flags import ENOUGH_TICKS, HYSTERESIS, FlagDetector, FlagRules
 
 
 def flags(excesses):
-    review, raised = Review(), []
+    detector, raised = FlagDetector(FlagRules()), []
     for tick, excess in enumerate(excesses):
-        review.add(5 * tick, excess)
-        raised.append(review.raised)
+        detector.add(5 * tick, excess)
+        raised.append(detector.raised)
     return raised
 
 
@@ -34,18 +34,18 @@ def test_a_median_that_hovers_at_the_threshold_makes_one_flag():
 
 
 def test_silence_is_unknown_and_so_does_not_lower_a_flag():
-    review = Review()
+    detector = FlagDetector(FlagRules())
     for tick, excess in enumerate([1.0] * 100 + [None] * 1000):
-        review.add(5 * tick, excess)
-    assert (review.raised, review.excess) == (True, None)
+        detector.add(5 * tick, excess)
+    assert (detector.raised, detector.median_excess) == (True, None)
 
 
 @settings(derandomize=True, max_examples=30, deadline=None)
 @given(st.integers(0, 1 << 30), st.integers(1, 900), st.floats(0, 0.9))
 def test_the_median_is_that_of_the_voiced_ticks_of_the_last_thirty_minutes(seed, count, silent):
-    rng, review = np.random.default_rng(seed), Review()
+    rng, detector = np.random.default_rng(seed), FlagDetector(FlagRules())
     values = [None if rng.random() < silent else rng.normal() for _ in range(count)]
     for tick, value in enumerate(values):
-        review.add(5 * tick, value)
+        detector.add(5 * tick, value)
     voiced = [value for value in values[-360:] if value is not None]
-    assert review.excess == (np.median(voiced) if len(voiced) >= ENOUGH_TICKS else None)
+    assert detector.median_excess == (np.median(voiced) if len(voiced) >= ENOUGH_TICKS else None)

@@ -15,7 +15,7 @@ _DAMAGE = (SottovoceError, OSError, KeyError, TypeError)
 
 
 @dataclass(frozen=True)
-class Release:
+class StoredModel:
     """A bundle that passed its signatures and its known answer. ``digest`` is the file's SHA-256."""
 
     path: Path
@@ -31,11 +31,11 @@ class ModelStore:
         self._index = link_folder(state) / "shelf.json"
         self._held = link_folder(state) / "held.json"
 
-    def usable(self) -> list[Release]:
+    def usable(self) -> list[StoredModel]:
         """Return the releases that may be run, newest first. The next update rebuilds a damaged index."""
         try:
             numbers = read_record(self._index)["releases"]
-            releases = [Release(self.path_of(digest), digest, numbers[digest]) for digest in numbers]
+            releases = [StoredModel(self.path_of(digest), digest, numbers[digest]) for digest in numbers]
             return sorted((one for one in releases if one.path.is_file()), key=lambda one: -one.number)
         except _DAMAGE:
             return []

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
-from sottovoce.edge.link.enrolment import Enrolment
+from sottovoce.edge.hub_client.enrolment import Enrolment
 from sottovoce.errors import SottovoceError
 from sottovoce.protocol.addresses import address
 from sottovoce.protocol.device_calls import MAX_MESSAGE_BYTES, SERVICE, Call, grpc
@@ -31,7 +31,7 @@ class HubError(SottovoceError):
     """The hub cannot be reached, or has refused."""
 
 
-class Connection:
+class HubConnection:
     """A TLS channel to a hub, which trusts that hub's authority alone."""
 
     def __init__(self, host: str, port: int, authority: bytes, *identity: bytes) -> None:
@@ -102,11 +102,13 @@ class Connection:
 
 
 @contextmanager
-def connect(enrolment: Enrolment) -> Iterator[Connection]:
+def connect(enrolment: Enrolment) -> Iterator[HubConnection]:
     """Open the mutual-TLS channel of an enrolled device."""
     check_clock(enrolment.valid_from, enrolment.valid_until)
     identity = enrolment.key.encode(), enrolment.certificate.encode()
-    with closing(Connection(enrolment.host, enrolment.port, enrolment.authority.encode(), *identity)) as hub:
+    with closing(
+        HubConnection(enrolment.host, enrolment.port, enrolment.authority.encode(), *identity)
+    ) as hub:
         yield hub
 
 

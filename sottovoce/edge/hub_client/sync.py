@@ -11,8 +11,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from sottovoce.edge.link.connection import HubError, connect
-from sottovoce.edge.link.enrolment import read_enrolment
+from sottovoce.edge.hub_client.connection import HubError, connect
+from sottovoce.edge.hub_client.enrolment import read_enrolment
 from sottovoce.protocol.devices import UpdateFault
 
 Outcome = tuple[UpdateFault, str] | None  # what went wrong, for the hub and in words
@@ -23,8 +23,8 @@ _LOOK_SECONDS = 0.2
 
 def run(state: Path) -> Outcome:
     """Sync in this process."""
-    from sottovoce.edge.link.joining import renew_if_due
-    from sottovoce.edge.link.updates import UpdateError, Updates
+    from sottovoce.edge.hub_client.joining import renew_if_due
+    from sottovoce.edge.hub_client.updates import UpdateError, Updates
 
     if (enrolment := read_enrolment(state)) is None:
         return None

@@ -8,19 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from sottovoce.edge.choice import Trouble
 from sottovoce.edge.clock import Clock, spelled
+from sottovoce.edge.flags import WINDOW_SECONDS, FlagDetector, FlagRules
 from sottovoce.edge.folder import Folder
 from sottovoce.edge.history import History, Minute
 from sottovoce.edge.inference import TICK_SECONDS
-from sottovoce.edge.monitor import WINDOW_SECONDS, Review, Tick
+from sottovoce.edge.model_selector import HealthIssue
+from sottovoce.edge.pipeline import Tick
 from sottovoce.edge.status import Status, load_status
-from sottovoce.protocol.devices import MAX_FLAGS, Condition, Flag, Health
+from sottovoce.protocol.devices import MAX_FLAGS, Condition, DeviceFlag, Health
 
 _TICKS_A_MINUTE = 60 // TICK_SECONDS
 
 
-class Journal:
+class DeviceStore:
     """The store, as one run of the loop sees it."""
 
     def __init__(
@@ -34,7 +35,7 @@ class Journal:
         alone: bool,
     ) -> None:
         self.status: Status = load_status(folder, log)
-        self.trouble: Trouble | None = None
+        self.issue: HealthIssue | None = None
         self._folder, self._log = folder, log
         self._history = History(folder.history, keep_days)
         minutes = list(self._history.minutes(days=2))
@@ -58,21 +59,24 @@ class Journal:
         flags = (replace(f, raised_at=None) if f.raised_at in guessed else f for f in health.flags)
         return replace(health, flags=tuple(flags))
 
-    def resumed_review(self, *, fixed_threshold: bool) -> Review:
-        """Return the flag and its window as they were before a restart.
+    def resumed_detector(self, fixed_threshold: float | None) -> FlagDetector:
+        """Return the flag detector as it was before a restart, with the sensitivity that the hub last set.
 
         With no clock there is no telling how long the device was off, so then only the flag is kept.
         """
-        review, start = Review(), self.clock.at(0)
+        rules = FlagRules(margin=self.status.margin, fixed_threshold=fixed_threshold)
+        detector = FlagDetector(rules)
+        start = self.clock.at(0)
         for minute in self._recent if self.clock.is_set else ():
-            if minute.clock == "set" and minute.threshold is not None and minute.time <= start:
-                threshold = minute.threshold
-                if minute.baseline is not None and not fixed_threshold:  # the margin may have changed since
-                    threshold = minute.baseline + self.status.margin
-                for score in minute.scores:
-                    review.add(minute.time - start, score - threshold)
-        review.raised = self.status.open_flag is not None
-        return review
+            if minute.clock != "set" or minute.threshold is None or minute.time > start:
+                continue
+            threshold = minute.threshold
+            if minute.baseline is not None and fixed_threshold is None:  # the margin may have changed since
+                threshold = rules.threshold(minute.baseline)
+            for score in minute.scores:
+                detector.add(minute.time - start, score - threshold)
+        detector.raised = self.status.open_flag is not None
+        return detector
 
     def follow_clock(self, seconds: float) -> None:
         """Notice a jump of the clock. Flags that were dated by guess get their true times."""
@@ -116,10 +120,10 @@ class Journal:
             if self._history.flush():
                 self._forget_old_flags()
             self.status.save(self._folder.status)
-            self.trouble = None
+            self.issue = None
         except OSError as error:
             full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-            self.trouble = (
+            self.issue = HealthIssue(
                 Condition.STORAGE_FULL if full else Condition.FAULT,
                 f"{self._folder.path}: cannot be written ({error.strerror}). Monitoring goes on, and up to a "
                 f"day of history waits in memory. {'Free some space' if full else 'Check the card'}.",
@@ -153,7 +157,9 @@ class Journal:
         if flag:
             self.note(flags=(*flags[:-1], replace(flag, cleared_at=max(now, flag.raised_at or 0))))
         else:
-            self.note(flags=(*flags, Flag(secrets.token_hex(8), now, None, self.status.model))[-MAX_FLAGS:])
+            self.note(
+                flags=(*flags, DeviceFlag(secrets.token_hex(8), now, None, self.status.model))[-MAX_FLAGS:]
+            )
         if not self.clock.is_set:
             self._guessed.add(now)
 

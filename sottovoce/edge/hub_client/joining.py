@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from sottovoce.edge.clock import trusted
-from sottovoce.edge.link.connection import Connection, HubError, check_clock, connect
-from sottovoce.edge.link.enrolment import (
+from sottovoce.edge.hub_client.connection import HubConnection, HubError, check_clock, connect
+from sottovoce.edge.hub_client.enrolment import (
     CONSENT,
     ENROLMENT,
     Contact,
@@ -34,13 +34,13 @@ _RENEWAL_SECONDS = 30 * 86_400
 def join(state: Path, invitation: Invitation, *, consent: bool, replace: bool = False) -> Enrolment:
     """Redeem an invitation. After any failure, the same command can be run again."""
     digest = hashlib.sha256(invitation.secret.encode(errors="replace")).hexdigest()
-    if earlier := _enrolled_by(state, digest):
-        if earlier.consent != consent:
+    if existing := _enrolled_by(state, digest):
+        if existing.consent != consent:
             raise SottovoceError(
-                f"{state}: was enrolled {'with' if earlier.consent else 'without'} --consent by this "
+                f"{state}: was enrolled {'with' if existing.consent else 'without'} --consent by this "
                 "invitation. To change that, run `sottovoce edge consent`."
             )
-        return earlier
+        return existing
     if not replace and describe(state):
         raise SottovoceError(
             f"{state}: is already enrolled. To enrol the same wearer again, add --replace. "
@@ -53,7 +53,7 @@ def join(state: Path, invitation: Invitation, *, consent: bool, replace: bool = 
     key = _kept_key(pending)
     pin = invitation.terms.get("root")
     asked = {"secret": invitation.secret, "request": signing_request(key).decode(), "root": pin}
-    with closing(Connection(invitation.host, invitation.port, invitation.authority)) as hub:
+    with closing(HubConnection(invitation.host, invitation.port, invitation.authority)) as hub:
         answer = hub.ask(Call.ENROL, json.dumps(asked | {"consent": consent}).encode())
     try:
         given = json.loads(answer)
@@ -116,7 +116,7 @@ def change_consent(state: Path, *, flags: bool | None = None, trends: bool | Non
     return warnings
 
 
-def renew_if_due(state: Path, enrolment: Enrolment, hub: Connection) -> None:
+def renew_if_due(state: Path, enrolment: Enrolment, hub: HubConnection) -> None:
     """Get a certificate for a new key, once a month of the present one has passed."""
     if time.time() < enrolment.valid_from + _RENEWAL_SECONDS:
         return

@@ -4,29 +4,35 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from sottovoce.audio.frontend import Floats
 from sottovoce.edge.folder import Folder
-from sottovoce.edge.link.model_store import ModelStore
+from sottovoce.edge.hub_client.model_store import ModelStore
 from sottovoce.edge.onboarding import Onboarding, load_onboarding
-from sottovoce.edge.wearer import Wearer
+from sottovoce.edge.wearer import WearerProfile
 from sottovoce.errors import SottovoceError
 from sottovoce.protocol.devices import Condition, require_agitation
 from sottovoce.runtime.bundle import Bundle, load_bundle
-
-Trouble = tuple[Condition, str]
 
 _ONBOARD = "Run `sottovoce edge onboard`."
 _NEWER = f"A newer model has another encoder, so the old one still runs. {_ONBOARD}"
 _NO_MODEL = "There is no usable model. Publish one at the hub, or give --model."
 
 
+class HealthIssue(NamedTuple):
+    """Something that is wrong: the condition that the hub is told, and a sentence for the device's log."""
+
+    condition: Condition
+    detail: str
+
+
 @dataclass(frozen=True, eq=False)
-class Fitted:
+class ActiveModel:
     """A model, with the wearer's baseline and profile for it."""
 
     model: Bundle
-    wearer: Wearer
+    wearer: WearerProfile
     onboarding: str  # its digest
     voice: Floats | None = None  # the speaker model's profile, where the model asks for the wearer check
 
@@ -63,12 +69,12 @@ def available_models(folder: Folder, named: Path | None, log: Callable[[str], No
     return models
 
 
-class Choice:
+class ModelSelector:
     """Holds the model in use, and chooses again whenever the releases or the onboarding change."""
 
     def __init__(self, folder: Folder, named: Bundle | None, log: Callable[[str], None]) -> None:
-        self.fitted: Fitted | None = None
-        self.trouble: Trouble | None = None
+        self.active: ActiveModel | None = None
+        self.issue: HealthIssue | None = None
         self._folder, self._named, self._log = folder, named, log
         self._models = ModelStore(folder.path)
         self.choose()
@@ -79,25 +85,29 @@ class Choice:
 
     def choose(self) -> None:
         """Choose afresh. The model in use is let go first, so that memory never holds two."""
-        self._seen, self.fitted = self._stamps(), None
-        self.fitted, self.trouble = self._best()
-        if self.fitted and not self._named:
-            self._models.mark_in_use(self.fitted.model.digest)
+        self._seen, self.active = self._stamps(), None
+        self.active, self.issue = self._best()
+        if self.active and not self._named:
+            self._models.mark_in_use(self.active.model.digest)
 
     def _stamps(self) -> object:
         paths = [self._folder.onboarding, *([] if self._named else (r.path for r in self._models.usable()))]
         return [(path, _stamp(path)) for path in paths]
 
-    def _best(self) -> tuple[Fitted | None, Trouble | None]:
+    def _best(self) -> tuple[ActiveModel | None, HealthIssue | None]:
         onboarding, wanted = self._onboarding()
         waiting = False
         for model in [self._named] if self._named else released_models(self._models, self._log):
             if onboarding and (recordings := onboarding.recordings.get(model.encoder_digest)):
                 voice = onboarding.voice() if model.wearer_check else None
-                fitted = Fitted(model, Wearer.of(model.scorer, recordings), onboarding.digest, voice)
-                return fitted, (Condition.NEEDS_ONBOARDING, _NEWER) if waiting else None
+                active = ActiveModel(
+                    model, WearerProfile.of(model.scorer, recordings), onboarding.digest, voice
+                )
+                return active, HealthIssue(Condition.NEEDS_ONBOARDING, _NEWER) if waiting else None
             waiting = True
-        return None, (Condition.NEEDS_ONBOARDING, wanted) if waiting else (Condition.NO_MODEL, _NO_MODEL)
+        if waiting:
+            return None, HealthIssue(Condition.NEEDS_ONBOARDING, wanted)
+        return None, HealthIssue(Condition.NO_MODEL, _NO_MODEL)
 
     def _onboarding(self) -> tuple[Onboarding | None, str]:
         """Return the onboarding, and what to say if no model can use it."""
@@ -105,8 +115,8 @@ class Choice:
             onboarding = load_onboarding(self._folder.onboarding)
         except SottovoceError as error:
             return None, str(error)
-        fault = "the wearer was onboarded with another encoder" if onboarding else "no wearer is onboarded"
-        return onboarding, f"{self._folder.path}: {fault}. {_ONBOARD}"
+        reason = "the wearer was onboarded with another encoder" if onboarding else "no wearer is onboarded"
+        return onboarding, f"{self._folder.path}: {reason}. {_ONBOARD}"
 
 
 def _stamp(path: Path) -> tuple[int, int, int] | None:

@@ -12,14 +12,14 @@ from pathlib import Path
 from tuf.api import exceptions
 from tuf.ngclient import FetcherInterface, TargetFile, Updater, UpdaterConfig
 
-from sottovoce.edge.link import smoke_test
-from sottovoce.edge.link.connection import Connection, HubError
-from sottovoce.edge.link.enrolment import Enrolment
-from sottovoce.edge.link.model_store import ModelStore
+from sottovoce.edge.hub_client import smoke_test
+from sottovoce.edge.hub_client.connection import HubConnection, HubError
+from sottovoce.edge.hub_client.enrolment import Enrolment
+from sottovoce.edge.hub_client.model_store import ModelStore
 from sottovoce.edge.records import link_folder, locked
 from sottovoce.errors import SottovoceError
 from sottovoce.protocol.device_calls import Call
-from sottovoce.protocol.devices import CATALOGUE, MAX_TARGET_BYTES, Offer, UpdateFault, read_catalogue
+from sottovoce.protocol.devices import CATALOGUE, MAX_TARGET_BYTES, ModelRelease, UpdateFault, read_catalogue
 from sottovoce.storage.files import flush
 
 _DOWNLOAD_SECONDS = 300  # for all the files of one update
@@ -49,7 +49,7 @@ class UpdateError(SottovoceError):
 
 
 class _Fetcher(FetcherInterface):
-    def __init__(self, hub: Connection) -> None:
+    def __init__(self, hub: HubConnection) -> None:
         self._hub, self._deadline = hub, time.monotonic() + _DOWNLOAD_SECONDS
 
     def _fetch(self, url: str) -> Iterator[bytes]:
@@ -75,7 +75,7 @@ class Updates:
         self._trusted = link_folder(state) / "tuf"
         self._failures: dict[str, str] = {}
 
-    def catch_up(self, hub: Connection) -> None:
+    def catch_up(self, hub: HubConnection) -> None:
         """Drop what was withdrawn, and fetch and try what is new."""
         try:
             with locked(self._state):
@@ -91,7 +91,7 @@ class Updates:
         if failure:
             raise UpdateError(UpdateFault.BAD_MODEL, failure)
 
-    def _refreshed(self, hub: Connection) -> Updater:
+    def _refreshed(self, hub: HubConnection) -> Updater:
         for folder in (self._trusted, self._models.folder):
             folder.mkdir(exist_ok=True)
         for leftover in self._trusted.glob("tmp*"):  # of an update that was cut off
@@ -111,13 +111,13 @@ class Updates:
                 flush(path)
         return updater
 
-    def _catalogue(self, updater: Updater) -> list[Offer]:
+    def _catalogue(self, updater: Updater) -> list[ModelRelease]:
         path, target = self._trusted / CATALOGUE, _target(updater, CATALOGUE, _CATALOGUE_BYTES)
         if not updater.find_cached_target(target, str(path)):
             updater.download_target(target, str(path))
         return read_catalogue(path.read_bytes())
 
-    def _fetch_releases(self, updater: Updater, offers: list[Offer]) -> str | None:
+    def _fetch_releases(self, updater: Updater, offers: list[ModelRelease]) -> str | None:
         """Return why a newer release than those taken was passed over, if one was."""
         before, held = [release.digest for release in self._models.usable()], self._models.in_use()
         had = [offer for offer in offers if offer.digest in before and not offer.withdrawn]
@@ -138,7 +138,7 @@ class Updates:
         self._set_usable([*had[:_NEWEST_KEPT], *chosen, *(offer for offer in had if offer.digest in held)])
         return next(iter(failures), None)
 
-    def _fetched(self, updater: Updater, offer: Offer) -> str | None:
+    def _fetched(self, updater: Updater, offer: ModelRelease) -> str | None:
         """Put a bundle's file in place, or return why it cannot be run."""
         if offer.digest not in self._failures:
             (target, path), incoming = self._place(updater, offer), self._models.folder / "incoming"
@@ -151,7 +151,7 @@ class Updates:
                 flush(self._models.folder)
         return self._failures.get(offer.digest)
 
-    def _place(self, updater: Updater, offer: Offer) -> tuple[TargetFile, str]:
+    def _place(self, updater: Updater, offer: ModelRelease) -> tuple[TargetFile, str]:
         target = _target(updater, offer.target, MAX_TARGET_BYTES)
         if target.hashes.get("sha256") != offer.digest:
             raise exceptions.RepositoryError(
@@ -159,7 +159,7 @@ class Updates:
             )
         return target, str(self._models.path_of(offer.digest))
 
-    def _set_usable(self, offers: Iterable[Offer]) -> None:
+    def _set_usable(self, offers: Iterable[ModelRelease]) -> None:
         self._models.set_usable({offer.digest: offer.number for offer in offers})
 
 
