@@ -1,166 +1,139 @@
-"""Runs the release and today's code as processes, on copies of what the release stored.
+"""Runs Sottovoce's commands on a copy of what a release stored.
 
-Nothing here imports Sottovoce, so these tests hold however the package is arranged.
+It knows Sottovoce only as ``python -m sottovoce``, so it works however the package is arranged.
 """
 
-import base64
 import csv
 import io
 import json
 import lzma
 import os
 import re
+import runpy
+import shutil
 import socket
-import sqlite3
+import ssl
 import subprocess
 import sys
 import tarfile
+import threading
 import time
-import zlib
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from functools import cache
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from unittest.mock import patch
 
-RELEASE = "572e1c9"
+import httpx
+import numpy as np
+import soundfile
+
+from tests.released.ports import HOST, WEBHOOK_PORT_FILE, move_to_free_ports
+
+FIRST, SECOND = RELEASES = ("572e1c9", "5fa8724")  # 0.1.0 and 0.2.0
 HERE = Path(__file__).resolve().parent
 CHECKOUT = HERE.parents[1]
-STORED, SURFACE = HERE / RELEASE / "stored.tar.xz", HERE / RELEASE / "surface.json"
-HOST = "127.0.0.1"
 PASSWORD = "a throwaway test password"
-PATIENCE = 600  # seconds; only a failure on a busy machine waits this long
-
-_SEVERAL = """
-import json, runpy, sys
-for arguments in json.loads(sys.argv[1]):
-    sys.argv[1:] = arguments
-    try:
-        runpy.run_module("sottovoce", run_name="__main__")
-    except SystemExit as end:
-        if end.code:
-            raise
-    print(end="\\0")
-"""
+CALM = "corpus/audio/synthetic-002-1-1.flac"  # the wearer of the stored device
+PATIENCE = 300  # seconds; only a failure waits this long
 
 
-def unpack_release(folder):
-    """Return a folder that holds the release's source, or None if this clone lacks the commit."""
-    try:
-        command = ["git", "-C", CHECKOUT, "archive", RELEASE, "sottovoce", "deploy"]
-        archive = subprocess.run(command, capture_output=True, check=True).stdout
-    except (FileNotFoundError, subprocess.CalledProcessError):
-        return None
-    return _extract(archive, folder)
-
-
-def unpack_stored(folder):
-    """Unpack the release's files, and move every address in them to a port that is free now.
-
-    The release kept no checksum over a port, so these are still files that it could have written.
-    """
-    _extract(_stored(), folder)
-    gateway, devices, enrolment, staff = free_ports(4)
-    for path in folder.glob("*/coordinator.sqlite"):
-        _execute(path, "UPDATE settings SET port = ?", gateway)
-    statement = "UPDATE address SET devices = ?, enrolment = ?, staff = ?"
-    _execute(folder / "hub/hub.sqlite", statement, devices, enrolment, staff)
-    for pattern, port in (("*/connection.json", gateway), ("*/link/enrolment.json", devices)):
-        for path in folder.glob(pattern):
-            path.write_text(json.dumps(read_json(path) | {"port": port}, indent=1))
-    _readdress(folder / "site.invitation", gateway)
-    _readdress(folder / "device.invitation", enrolment, port=devices)
+def unpack_stored(folder, release=FIRST):
+    """Unpack a release's files and its ``facts.json`` into a folder, ready to be served on free ports."""
+    extract(_stored(release), folder)
+    shutil.copy(HERE / release / "facts.json", folder)
+    move_to_free_ports(folder)
     return folder
 
 
 @cache
-def _stored():
-    return lzma.decompress(STORED.read_bytes())
+def _stored(release):
+    return lzma.decompress((HERE / release / "stored.tar.xz").read_bytes())
 
 
-def free_ports(count):
-    with ExitStack() as stack:
-        listeners = [stack.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in listeners]
-
-
-def _extract(data, folder):
-    with tarfile.open(fileobj=io.BytesIO(data)) as archive:
+def extract(archive_bytes, folder):
+    with tarfile.open(fileobj=io.BytesIO(archive_bytes)) as archive:
         archive.extraction_filter = getattr(tarfile, "tar_filter", None)
         archive.extractall(folder)
     return folder
 
 
-def _execute(path, statement, *values):
-    with closing(sqlite3.connect(path)) as database, database:
-        database.execute(statement, values)
-
-
-def _readdress(path, to, **new_terms):
-    head, body = path.read_text().strip().rsplit(".", 1)
-    facts, authority = zlib.decompress(base64.urlsafe_b64decode(body + "==")).split(b"\n", 1)
-    host, _, secret, terms = json.loads(facts)
-    facts = json.dumps([host, to, secret, terms | new_terms], separators=(",", ":")).encode()
-    body = base64.urlsafe_b64encode(zlib.compress(facts + b"\n" + authority, 9)).decode().rstrip("=")
-    path.write_text(f"{head}.{body}\n")
-
-
 @dataclass(frozen=True)
 class Installation:
-    """The Sottovoce in the folder ``source``, at work in the folder ``root``."""
+    """Sottovoce at work in the folder ``root``.
 
-    source: Path
+    Commands run in this process, which saves their imports. Services run as processes, from ``source``.
+    """
+
     root: Path
+    source: Path = CHECKOUT
 
     @property
-    def _where(self):
+    def environment(self):
         inherited = {
             name: value
             for name, value in os.environ.items()
             if not (name.lower().endswith("_proxy") or name.startswith("SOTTOVOCE_"))
         }
-        chosen = {
+        return inherited | {
             "PYTHONPATH": str(self.source),
             "SOTTOVOCE_STATE": str(self.root / "state"),
             "SOTTOVOCE_CACHE": str(self.root / "cache"),
-            "PYTHONDONTWRITEBYTECODE": "",  # or each of the many processes compiles the package
-            "HF_HUB_OFFLINE": "1",
+            "SOTTOVOCE_MODELS": str(self.root),
+            "SOTTOVOCE_WORKERS": "1",
             "OMP_NUM_THREADS": "1",
         }
-        return {"cwd": self.root, "env": inherited | chosen}
 
-    def python(self, *arguments, status=0, stdin=""):
-        command = [sys.executable, *map(str, arguments)]
-        done = subprocess.run(
-            command, input=stdin, capture_output=True, text=True, timeout=PATIENCE, **self._where
-        )
-        assert done.returncode == status, f"{arguments} gave {done.returncode}:\n{done.stdout}{done.stderr}"
-        return done
+    @contextmanager
+    def entered(self):
+        """Give this process the installation's folder and environment."""
+        with chdir(self.root), patch.dict(os.environ, self.environment, clear=True):
+            yield
 
-    def run(self, command, **options):
-        """Run ``sottovoce COMMAND``, and check its exit status."""
-        return self.python("-m", "sottovoce", *command.split(), **options)
+    def attempt(self, command, stdin=""):
+        """Run ``sottovoce COMMAND``, and return how it ended."""
+        out = io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True)
+        err = io.StringIO()
+        arguments = ["sottovoce", *command.split()]
+        status = 0
+        with (
+            self.entered(),
+            patch.multiple(sys, argv=arguments, stdin=io.StringIO(stdin)),
+            redirect_stdout(out),
+            redirect_stderr(err),
+        ):
+            try:
+                runpy.run_module("sottovoce", run_name="__main__")
+            except SystemExit as end:
+                status = end.code or 0
+        if isinstance(status, str):
+            err.write(status)
+            status = 1
+        return subprocess.CompletedProcess(arguments, status, out.buffer.getvalue().decode(), err.getvalue())
 
-    def json(self, command, **options):
-        return json.loads(self.run(f"{command} --json", **options).stdout)
+    def run(self, command, stdin=""):
+        """Run a command that must succeed, and return what it printed."""
+        done = self.attempt(command, stdin)
+        assert done.returncode == 0, f"{command} gave {done.returncode}:\n{done.stdout}{done.stderr}"
+        return done.stdout
 
-    def outputs(self, *commands):
-        """Return what each command prints. They share one process, to save their imports."""
-        listed = json.dumps([command.split() for command in commands])
-        return self.python("-c", _SEVERAL, listed).stdout.split("\0")[:-1]
+    def json(self, command):
+        return json.loads(self.run(f"{command} --json"))
 
     def refusal(self, command):
         """Return the words in which a command is refused."""
-        said = self.run(command, status=1).stderr
-        assert "Error: " in said and "Traceback" not in said, said
-        return said
+        done = self.attempt(command)
+        assert done.returncode == 1 and "Error: " in done.stderr, done
+        return done.stderr
 
     @contextmanager
-    def serving(self, name, command, module="sottovoce"):
+    def serving(self, name, command):
         """Keep a command running, with its output in NAME.out and NAME.log."""
+        arguments = [sys.executable, "-u", "-m", "sottovoce", *command.split()]
         with (self.root / f"{name}.out").open("wb") as out, (self.root / f"{name}.log").open("wb") as log:
-            arguments = [sys.executable, "-u", "-m", module, *command.split()]
             process = subprocess.Popen(
-                arguments, stdin=subprocess.PIPE, stdout=out, stderr=log, **self._where
+                arguments, stdin=subprocess.PIPE, stdout=out, stderr=log, cwd=self.root, env=self.environment
             )
         service = Service(process, self.root / f"{name}.out")
         _RUNNING.append(service)
@@ -188,23 +161,37 @@ class Installation:
 
     @contextmanager
     def hub(self):
-        with self.serving("hub", f"hub serve --listen {HOST}") as service:
+        """Serve the hub and the webhook of its alerts. Yield the list of alerts that have arrived."""
+        port = int((self.root / WEBHOOK_PORT_FILE).read_text())
+        with _webhook(port) as alerts, self.serving("hub", f"hub serve --listen {HOST}") as service:
             until(service.lines, "the hub")
-            yield
+            yield alerts
+
+    @contextmanager
+    def staff_page(self):
+        trust = ssl.create_default_context(cafile=self.root / "hub/authority.crt")
+        url = f"https://{HOST}:{self.json('hub status')['address']['staff']}"
+        with httpx.Client(base_url=url, verify=trust, trust_env=False, timeout=PATIENCE) as client:
+            yield client
 
     def submit(self, study, options=""):
         """Submit a study file, and return its hash."""
-        return self.run(f"server submit {study} --synthetic {options}").stdout.split()[-1]
+        said = self.run(f"server submit {study} --synthetic {options}")
+        return re.search(r"site approve ([0-9a-f]+)", said)[1]
 
     def ended(self, hash_):
-        """Wait for a study to finish, and return its folder. The log costs less to watch than the status."""
+        """Wait until a study has finished or paused, and return the coordinator's status of it."""
 
-        def ends():
-            ending = events(self.root / "coordinator", "finished", "paused")
-            return [event for event in ending if event["facts"]["study"].startswith(hash_)]
+        def at_rest():
+            study = named(self.json("server status")["studies"], "hash")[hash_]
+            return study["state"] in ("finished", "paused") and study
 
-        (end,) = until(ends, "the study to end")
-        assert end["kind"] == "finished", end
+        return until(at_rest, "the study to end", every=0.5)
+
+    def finished(self, hash_):
+        """Wait for a study to finish, and return its folder."""
+        study = self.ended(hash_)
+        assert study["state"] == "finished", study
         return self.root / "coordinator/studies" / hash_
 
     def seen_by_hub(self, label, **wanted):
@@ -214,7 +201,7 @@ class Installation:
             status = self.json("hub status")
             return wanted.items() <= named(status["devices"], "label")[label].items() and status
 
-        return until(matching, f"{label} to have {wanted}", every=1)
+        return until(matching, f"{label} to have {wanted}", every=0.3)
 
 
 @dataclass(frozen=True)
@@ -227,15 +214,33 @@ class Service:
 
     def hear(self, recording, ticks):
         """Play a recording over and over to ``edge run --input - --json``, and return the new ticks."""
-        import numpy as np
-        import soundfile
-
         before = len(self.lines())
         samples = np.resize(soundfile.read(recording, dtype="int16")[0], ticks * 5 * 16_000)
         self.process.stdin.write(samples.astype("<i2").tobytes())
         self.process.stdin.flush()
         until(lambda: len(self.lines()) == before + ticks, "the ticks")
         return [json.loads(line) for line in self.lines()[before:]]
+
+
+@contextmanager
+def _webhook(port):
+    alerts = []
+
+    class Receiver(BaseHTTPRequestHandler):
+        def do_POST(self):
+            alerts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(200)
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer((HOST, port), Receiver) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield alerts
+        finally:
+            server.shutdown()
 
 
 _RUNNING = []
@@ -258,6 +263,22 @@ def _listens(port):
         return line.connect_ex((HOST, port)) == 0
 
 
+def sign_in(page, name, password=PASSWORD):
+    """Say whether the hub's staff page lets someone in."""
+    return page.post("/sign-in", data={"name": name, "password": password}).status_code == 303
+
+
+def hidden_fields(html):
+    return dict(re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', html))
+
+
+def record_outcome(page, flag, outcome, note=""):
+    """Fill in the form of a flag, as ``hub status --json`` lists it."""
+    form = page.get("/acknowledge", params={"device": flag["device"], "flag": flag["id"]})
+    saved = page.post("/acknowledge", data=hidden_fields(form.text) | {"outcome": outcome, "note": note})
+    assert saved.status_code == 303, saved.text
+
+
 def events(party, *kinds):
     logged = map(json.loads, (party / "events.jsonl").read_text().split("\n")[:-1])
     return [event for event in logged if event["kind"] in kinds]
@@ -273,38 +294,3 @@ def read_json(path):
 
 def rows_of(text):
     return list(csv.DictReader(io.StringIO(text)))
-
-
-def site_reports(root, hash_):
-    return [read_json(path) for path in root.glob(f"*/reports/{hash_[:16]}.json")]
-
-
-def columns_of(text):
-    return next(csv.reader(io.StringIO(text)))
-
-
-def keys_of(value, prefix=""):
-    """Return the path of every key in some JSON, as ``privacy.sites[].epsilon``."""
-    if isinstance(value, list):
-        return {path for item in value for path in keys_of(item, f"{prefix}[]")}
-    if not isinstance(value, dict):
-        return set()
-    paths = {f"{prefix}.{key}".lstrip("."): item for key, item in value.items()}
-    return set(paths).union(*(keys_of(item, path) for path, item in paths.items()))
-
-
-@cache
-def pinned():
-    return read_json(SURFACE)
-
-
-def lost_keys(output, value):
-    """Return the keys that the release had in this output, and that ``value`` lacks.
-
-    Which attackers and differences can be measured depends on the numbers, so any one stands for all.
-    """
-    then, now = (
-        {re.sub(r"\b(attackers|differences)\.[^.]+", r"\1.*", path) for path in paths}
-        for paths in (pinned()["keys"][output], keys_of(value))
-    )
-    return sorted(then - now)

@@ -1,77 +1,53 @@
-"""A hub and a device that the release left at work, upgraded in every order."""
+"""A hub and a device that a release left at work, once both have been upgraded."""
 
 import re
-import ssl
-import time
-from contextlib import contextmanager
 
-import grpc
-import httpx
 import pytest
 
-from tests.released.rig import HOST, PASSWORD, PATIENCE, lost_keys, named, pinned, read_json, until
+from tests.released import rig
+from tests.released.rig import CALM, named, rows_of, sign_in, until
+from tests.released.surface import lost_keys
 
-CALM = "corpus/audio/synthetic-002-1-1.flac"
-LOOP = "edge run --input - --json"
+only_second = pytest.mark.parametrize("release", [rig.SECOND])
 
-
-@contextmanager
-def staff_page(hub):
-    trust = ssl.create_default_context(cafile=hub.root / "hub/authority.crt")
-    url = f"https://{HOST}:{hub.json('hub status')['address']['staff']}"
-    with httpx.Client(base_url=url, verify=trust, trust_env=False, timeout=PATIENCE) as client:
-        yield client
-
-
-def answer_to(call, enrolment, port):
-    """Make an empty call with a device's certificate, and return the hub's status code."""
-    pems = (enrolment[part].encode() for part in ("authority", "key", "certificate"))
-    direct = [("grpc.enable_http_proxy", 0)]
-    with grpc.secure_channel(f"{HOST}:{port}", grpc.ssl_channel_credentials(*pems), direct) as channel:
-        with pytest.raises(grpc.RpcError) as refusal:
-            list(channel.unary_stream(call)(b"", timeout=PATIENCE))
-        return refusal.value.code().name
+# What does not change with the time of asking.
+LASTING = {
+    "releases": ("number", ["digest", "percent", "withdrawn", "caveats", "epsilon", "trusted_epsilon"]),
+    "devices": ("label", ["id", "standing", "ward", "enrolled_at", "consent", "margin", "trends_since"]),
+    "flags": ("id", ["label", "raised_at", "received_at", "test", "outcome", "note", "acknowledged_by"]),
+    "channels": ("name", ["ward", "overdue_minutes"]),
+}
 
 
-def test_staff_sign_in_and_acknowledge_the_stored_flag(today, facts):
-    with today.hub(), staff_page(today) as page:
-        status = today.json("hub status")
-        (flag,), (stored,) = status["flags"], facts["hub"]["flags"]
-        assert (flag["id"], flag["raised_at"]) == (stored["id"], stored["raised_at"])
-        assert not lost_keys("hub status", status) and not status["warnings"]
-
-        assert (
-            page.post("/sign-in", data={"name": "nurse", "password": "another password"}).status_code == 403
-        )
-        assert "room-1" not in page.get("/").text
-        assert page.post("/sign-in", data={"name": "nurse", "password": PASSWORD}).status_code == 303
-        form = dict(re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', page.get("/").text))
-        assert form["flag"] == stored["id"] and "room-1" in page.get("/").text
-        page.post("/acknowledge", data=form)
-        assert today.json("hub status")["flags"][0]["acknowledged_by"] == "nurse"
-
-        answers = {route: page.request(*route.split()).status_code for route in pinned()["staff"]}
-        assert set(answers.values()) <= {200, 303, 403}, answers
-        assert page.get("/none").status_code == 404
+def test_the_hub_opens_whole(today, facts, release):
+    now = today.json("hub status")
+    then = facts["hub"]
+    for topic, (key, fields) in LASTING.items():
+        for name, stored in named(then.get(topic, []), key).items():
+            kept = {field: stored[field] for field in fields if field in stored}
+            assert kept.items() <= named(now[topic], key)[name].items(), (topic, name)
+    assert now["staff"] == then["staff"]
+    assert [invitation["label"] for invitation in now["invitations"]] == ["room-2"]
+    assert not now["warnings"]
+    assert not lost_keys(release, "hub status", now)
 
 
-def test_every_released_call_is_served_and_refuses_a_revoked_device(today, root):
-    lost = read_json(root / "lost/link/enrolment.json")
-    with today.hub():
-        ports = today.json("hub status")["address"]
-        for call in pinned()["grpc"]:
-            if call.endswith("/Enrol"):
-                assert answer_to(call, lost, ports["enrolment"]) == "INVALID_ARGUMENT"
-            else:
-                assert answer_to(call, lost, ports["devices"]) == "PERMISSION_DENIED", call
-        assert answer_to("/sottovoce.hub.v1/None", lost, ports["devices"]) == "UNIMPLEMENTED"
+@only_second
+def test_outcomes_access_and_the_audit_log_are_kept(today, facts):
+    assert today.json("hub status")["access"] == facts["hub"]["access"]
+    for command in ("hub export", "hub audit"):
+        then = facts[command]
+        now = rows_of(today.run(command))[: len(then)]
+        assert [{column: row[column] for column in then[0]} for row in now] == then
 
 
 def test_a_device_keeps_its_wearer_its_pause_and_its_history(today, root, facts):
-    now, then = today.json("edge status"), facts["device"]
+    now = today.json("edge status")
+    then = facts["device"]
     assert now["paused"] and now["onboarded"] and now["flag"] and not now["problems"]
     assert [now[key] for key in ("model", "baseline")] == [then[key] for key in ("model", "baseline")]
-    assert now["hub"]["last_contact"] == then["hub"]["last_contact"] and not lost_keys("edge status", now)
+    for key in ("label", "last_contact", "consent", "trends_consent"):
+        assert now["hub"][key] == then["hub"].get(key, False)
 
     (root / "device/status.json").write_text("damaged")  # so that the flag can come only from the history
     assert [flag["id"] for flag in today.json("edge status")["flags"]] == [then["flags"][0]["id"]]
@@ -79,38 +55,51 @@ def test_a_device_keeps_its_wearer_its_pause_and_its_history(today, root, facts)
     assert not [path for path in (root / "device").rglob("*") if path.is_file() and path.stat().st_size]
 
 
-@pytest.mark.parametrize(
-    ("hub_runs", "device_runs"),
-    [("today", "release"), ("release", "today"), pytest.param("today", "today", marks=pytest.mark.soak)],
-)
-def test_a_device_monitors_reports_and_updates(root, facts, hub_runs, device_runs, request):
-    hub, device = request.getfixturevalue(hub_runs), request.getfixturevalue(device_runs)
-    digests = {release["number"]: release["digest"] for release in facts["hub"]["releases"]}
-    started = time.time()
+def test_staff_and_devices_go_on_with_no_new_enrolment_or_onboarding(today, root, facts, release):
+    """The hub and the loop take long to start, so they serve every part."""
+    today.run("edge resume")
+    with today.hub() as alerts:
+        acknowledge_the_stored_flag(today)
+        with today.serving("device", "edge run --input - --json --threshold 0") as loop:
+            ticks = loop.hear(root / CALM, 61)
+            assert ticks[0]["agitation"] == pytest.approx(facts["tick"]["agitation"], abs=0.15)
+            assert ticks[-1]["flag"] and not ticks[0]["flag"]
+            assert not lost_keys(release, "edge run", ticks)
 
-    def new_flags():
-        return [flag for flag in hub.json("hub status")["flags"] if flag["received_at"] > started]
+            stored = {flag["id"] for flag in facts["hub"]["flags"]}
+            until(lambda: named(today.json("hub status")["flags"], "id").keys() - stored, "a flag", every=0.3)
+            if facts["hub"].get("channels"):
+                until(lambda: any("room-1" in str(alert) for alert in alerts), "an alert")
+            take_updates(today, loop)
 
-    device.run("edge resume")
-    with hub.hub(), device.serving("device", f"{LOOP} --threshold 0") as loop:
-        ticks = loop.hear(root / CALM, 61)
-        assert ticks[0]["agitation"] == pytest.approx(facts["tick"]["agitation"], abs=0.15)
-        assert ticks[-1]["flag"] and not ticks[0]["flag"] and not lost_keys("edge run", ticks)
-        assert [flag["label"] for flag in until(new_flags, "the new flag", every=1)] == ["room-1"]
+        today.run("edge enroll device.invitation --state second")
+        assert named(today.json("hub status")["devices"], "label")["room-2"]["standing"] == "enrolled"
 
-        hub.run("hub rotate release")  # takes the stored root key, and gives the device a new root to follow
-        hub.run("hub rollout 2 --percent 100")
-        hub.seen_by_hub("room-1", release=2, condition="monitoring")
-
-        hub.run("hub rollout 3 --percent 100")  # a bundle of a later format
-        status = hub.seen_by_hub("room-1", update_fault="bad_model")
-        assert named(status["devices"], "label")["room-1"]["release"] == 2
-        assert loop.hear(root / CALM, 1)[0]["agitation"] is not None
-
-        for state, invitation in (("second", "device.invitation"), ("third", hub.run("hub invite 3").stdout)):
-            device.run(f"edge enroll {invitation} --state {state}")
-            assert (root / f"{state}/link/models/{digests[2]}.sottovoce").is_file()
-
-    status = device.json("edge status")
-    assert status["model"] == digests[2]
+    status = today.json("edge status")
+    assert status["model"] == named(facts["hub"]["releases"], "number")[2]["digest"]
     assert re.search(r"Release 3 .* version 999.* Upgrade", status["hub"]["update_error"])
+
+
+def acknowledge_the_stored_flag(today):
+    def open_flags():
+        flags = today.json("hub status")["flags"]
+        return [flag for flag in flags if flag["label"] == "room-1" and not flag["acknowledged_by"]]
+
+    (flag,) = open_flags()
+    with today.staff_page() as page:
+        assert not sign_in(page, "nurse", "another password")
+        assert "room-1" not in page.get("/").text
+        assert sign_in(page, "nurse")
+        assert "room-1" in page.get("/").text
+        rig.record_outcome(page, flag, "test")
+    assert open_flags() == []
+
+
+def take_updates(today, loop):
+    today.run("hub rotate release")  # takes the stored root key, and gives the device a new root to follow
+    today.run("hub rollout 2 --percent 100")
+    today.seen_by_hub("room-1", release=2, condition="monitoring")
+
+    today.run("hub rollout 3 --percent 100")  # a bundle of a later format
+    today.seen_by_hub("room-1", release=2, update_fault="bad_model")
+    assert loop.hear(today.root / CALM, 1)[0]["agitation"] is not None

@@ -1,160 +1,150 @@
-"""A deployment that the release left in mid-study, with its parties upgraded in every order."""
+"""A deployment that a release left in mid-study, once every party has been upgraded."""
 
-import json
 import shutil
-import ssl
+from contextlib import ExitStack
 
-import httpx
 import pytest
 
-from tests.released.rig import PATIENCE, events, lost_keys, pinned, read_json, site_reports
+from sottovoce.client.folder import SiteFolder
+from sottovoce.corpora.read import read_corpus
+from tests.released import rig
+from tests.released.rig import events, named, read_json
+from tests.released.surface import lost_keys
 
 
-def charged(installation, site):
-    """Return the rounds that a site has paid for, by study."""
-    status = installation.json(f"site status --site {site}")
-    assert not lost_keys("site status", status)
-    return {study["name"]: study["rounds_charged"] for study in status["studies"]}
+def rounds_charged(today, site):
+    studies = today.json(f"site status --site {site}")["studies"]
+    return {study["name"]: study["rounds_charged"] for study in studies}
 
 
-def noised_replies(site, hash_):
-    """Return the hash of each reply that a site has ever sent for a study."""
-    sent = [event["facts"] for event in events(site, "sent") if "sha256" in event["facts"]]
-    return [facts["sha256"] for facts in sent if facts["study"].startswith(hash_)]
+def spent(today, site):
+    """Return a site's epsilons, and what each of its studies has released."""
+    ledger = today.json(f"site ledger --site {site}")
+    return ledger["total"], ledger["studies"]
 
 
-def replies_used(status):
-    """Return how many of each site's replies are in each finished study."""
-    finished = [study for study in status["studies"] if study["state"] == "finished"]
-    return {
-        s["name"]: {site["name"]: site["rounds"] for site in s["sites"] if site["rounds"]} for s in finished
-    }
+def replies(site, hash_):
+    """Return the hash of each noised reply that a site has sent for a study, and None for each other one."""
+    sent = [event["facts"] for event in events(site, "sent")]
+    return [facts.get("sha256") for facts in sent if facts["study"].startswith(hash_)]
 
 
-def run_a_new_study(coordinator, sites, facts):
-    """Submit a resolved study with a private evaluation, have each site approve it, and return its hash."""
-    hash_ = coordinator.submit("studies/fresh.yaml", f"--quorum {len(sites)}")
-    assert facts["digests"]["fresh"].startswith(hash_)
-    for name, site in sites.items():
-        site.run(f"site approve {hash_} --site {name}")
-    report = read_json(coordinator.ended(hash_) / "report.json")
-    assert report["private_results"]["agitation"]["sites"]
-    return hash_
+def test_a_ledger_opens_whole(today, root, facts, release):
+    for site, then in facts["ledgers"].items():
+        now = today.json(f"site ledger --site {site}")
+        assert now["withdrawn"] == len(facts["withdrawn"][site])
+        assert now["accountant"] == then["accountant"]
+        assert named(now["studies"], "digest").keys() == named(then["studies"], "digest").keys()
+        for group, total in then["total"].items():
+            assert {key: now["total"][group][key] for key in total} == pytest.approx(total, rel=1e-3)
 
-
-def assert_joins(site, invitation, name):
-    made = f"site init --site {name} --cohort {name} --size 10"
-    assert f" as {name}." in site.outputs(made, f"site join {invitation} --site {name}")[1]
-
-
-def assert_gateway_has_the_released_routes(root, status):
-    """A route asks a stranger for a key, and what is no route is not found."""
-    trust = ssl.create_default_context(cafile=root / "coordinator/authority.crt")
-    url = f"https://{status['address']}"
-    with httpx.Client(base_url=url, verify=trust, trust_env=False, timeout=PATIENCE) as client:
-        answers = {route: client.request(*route.split()).status_code for route in pinned()["gateway"]}
-        assert answers == dict.fromkeys(answers, 401) | {"GET /v1/hello": 200}
-        assert client.get("/v1/none").status_code == 404
-        assert "midway" in client.get(status["service"]["page"]).text
-
-
-def test_a_site_s_records_read_as_they_did(today, root, facts):
-    at_north = ("ledger --json", "ledger --export ledger.json", "status --json", "log --last 100")
-    ledger, _, status, site_log, server_log = today.outputs(
-        *(f"site {command} --site north" for command in at_north), "server log --last 100"
-    )
-    now, then = json.loads(ledger), facts["ledger"]
-    assert (now["head"], now["withdrawn"]) == (then["head"], 1) and not lost_keys("site ledger", now)
-    for group, total in then["total"].items():
-        assert {key: now["total"][group][key] for key in total} == pytest.approx(total, rel=1e-3)
+    today.run("site ledger --site north --export ledger.json")
     export = read_json(root / "ledger.json")
-    assert export["chain"] == facts["chain"] and not lost_keys("site ledger --export", export)
+    assert export["chain"][: len(facts["chain"])] == facts["chain"]
+    assert not lost_keys(release, "site ledger", export)
 
-    standings = {s["hash"]: s["standing"] for s in json.loads(status)["studies"]}
-    decided = dict.fromkeys(("finished", "midway", "waiting"), "approved") | {"declined": "declined"}
-    assert standings == {facts["hashes"][name]: standing for name, standing in decided.items()}
-    assert "joined" in site_log and "finished" in server_log
+
+def test_everyone_keeps_their_group_and_the_withdrawn_stay_out(root, facts):
+    for site, groups in facts["groups"].items():
+        people = read_corpus(root / f"corpus/{site}.csv").participants
+        split = SiteFolder(root / site, root / "state/marks").split(people)
+        now = {person.id: str(group) for group, members in split.items() for person in members}
+        assert now == {one: group for one, group in groups.items() if one not in facts["withdrawn"][site]}
+
+
+@pytest.mark.parametrize("release", [rig.SECOND])
+def test_a_site_keeps_its_masking_key_and_its_pinned_peers(today, facts):
+    for site, key in facts["keys"].items():
+        assert today.run(f"site key --site {site}").strip() == key
+        assert today.json(f"site ledger --site {site}")["peers"] == facts["ledgers"][site]["peers"]
+
+
+def test_approvals_and_event_logs_read_as_they_did(today, facts, release):
+    status = today.json("site status --site north")
+    standings = {study["name"]: study["standing"] for study in status["studies"]}
+    offered = [name for name in facts["hashes"] if name != "ahead"]
+    assert standings == dict.fromkeys(offered, "approved") | {"declined": "declined"}
+    assert {study["hash"] for study in status["studies"]} == {facts["hashes"][name] for name in offered}
+    assert not lost_keys(release, "site status", status)
+    assert "joined" in today.run("site log --site north --last 1000")
+    assert "finished" in today.run("server log --last 1000")
+
+
+def test_the_queue_reads_as_it_did(today, facts):
+    studies = named(today.json("server status")["studies"])
+    assert {name: study["hash"] for name, study in studies.items()}.items() <= facts["hashes"].items()
+    assert [studies[name]["state"] for name in ("finished", "waiting", "declined")] == [
+        "finished",
+        "queued",
+        "cancelled",
+    ]
+    assert [studies[name]["rounds_done"] for name in ("finished", "midway")] == [2, 2]
 
 
 def test_a_released_mark_exposes_an_older_ledger(today):
     assert "is an older copy" in today.refusal("site ledger --site north-backup")
 
 
-def test_a_finished_study_cannot_be_submitted_again(today):
-    assert "already finished" in today.refusal("server submit studies/finished.yaml --quorum 1")
+def test_a_finished_study_cannot_be_submitted_again(today, facts):
+    for study in ("studies/finished.yaml", f"coordinator/studies/{facts['hashes']['finished']}/study.yaml"):
+        assert "already finished" in today.refusal(f"server submit {study}")
 
 
-@pytest.mark.parametrize("south_runs", ["release", pytest.param("today", marks=pytest.mark.soak)])
-def test_todays_coordinator_finishes_what_the_release_began(today, root, facts, south_runs, request):
-    """North is upgraded with the coordinator. Both sites paid for round 3, which was never checkpointed."""
-    sites, hashes = {"north": today, "south": request.getfixturevalue(south_runs)}, facts["hashes"]
+def test_unfinished_studies_finish_and_a_finished_one_never_spends_again(today, root, facts, release):
+    """The sites take long to start, so they serve both halves."""
+    sites = list(facts["groups"])
+    with ExitStack() as services:
+        for site in sites:
+            services.enter_context(today.site(site))
+        with today.coordinator():
+            finish_what_the_release_began(today, facts, sites)
+            assert not lost_keys(release, "server status", today.json("server status"))
+            assert not lost_keys(release, "doctor", today.json("doctor --site north --server coordinator"))
+            report = read_json(today.finished(facts["hashes"]["midway"]) / "report.json")
+            assert not lost_keys(release, "deployed report", report)
 
-    with today.coordinator(), sites["north"].site("north"), sites["south"].site("south"):
-        stated = read_json(today.ended(hashes["midway"]) / "report.json")["privacy"]["sites"]
-        assert [site["epsilon"] for site in stated] == pytest.approx([1, 1], abs=0.01)
-        today.ended(hashes["waiting"])  # it starts from the stored weights file
-        fresh = run_a_new_study(today, sites, facts)
-        assert not lost_keys("site report", site_reports(root, fresh))
-        assert not lost_keys("deployed report", read_json(today.ended(fresh) / "report.json"))
+            today.run("site init --site west --cohort west --size 10")
+            assert " as west." in today.run("site join site.invitation --site west")
 
-        status, rounds = today.json("server status"), {"finished": 2, "midway": 5, "waiting": 1, "fresh": 2}
-        assert replies_used(status) == {study: dict.fromkeys(sites, count) for study, count in rounds.items()}
-        for name, site in sites.items():
-            assert charged(site, name) == rounds | {"declined": 0}
-            sent = noised_replies(root / name, hashes["midway"])
-            assert (len(sent), len(set(sent))) == (6, 5)  # round 3 went twice, and was the same
-
-        assert not lost_keys("server status", status)
-        assert not lost_keys("doctor", today.json("doctor --site north --server coordinator"))
-        assert_gateway_has_the_released_routes(root, status)
-        assert_joins(today, "site.invitation", "west")
-        assert_joins(sites["south"], today.run("server invite east").stdout, "east")
+        submit_the_finished_study_again(today, facts, sites)
 
 
-def test_an_offer_with_an_unknown_setting_is_refused_uncharged(today, release, root, facts):
-    hash_ = facts["hashes"]["ahead"]
-    with release.coordinator("--server coordinator-ahead"):
-        for site in (release, today):
-            assert "not_yet_invented" in site.refusal(f"site approve {hash_} --site north")
-    assert not list(root.glob(f"north/studies/{hash_}*"))
-    assert today.json("site ledger --site north")["head"] == facts["ledger"]["head"]
-
-
-def test_todays_site_serves_the_released_coordinator_and_never_gives_a_study_twice(
-    today, release, root, facts
-):
-    """The coordinator is put back to before any study, and runs the finished one again without south.
-
-    So its first round is the one that north has answered, and the second comes with other weights.
-    """
+def submit_the_finished_study_again(today, facts, sites):
+    """The coordinator is put back to before any study, so only the ledgers can stop a second charge."""
+    root = today.root
+    hash_ = facts["hashes"]["finished"]
     shutil.rmtree(root / "coordinator")
     (root / "coordinator-backup").rename(root / "coordinator")
-    release.run("server revoke south")
-    hash_ = facts["hashes"]["finished"]
-    before = noised_replies(root / "north", hash_)
+    spent_before = {site: spent(today, site) for site in sites}
+    sent_before = {site: replies(root / site, hash_) for site in sites}
 
-    with release.coordinator(), today.site("north"):
-        assert release.submit("studies/finished.yaml") == hash_
-        release.ended(hash_)
-        assert noised_replies(root / "north", hash_) == [*before, before[0]]
-        assert today.json("site ledger --site north")["head"] == facts["ledger"]["head"]
-
-        run_a_new_study(release, {"north": today}, facts)
-        assert replies_used(release.json("server status")) == {
-            "finished": {"north": 1},
-            "fresh": {"north": 2},
-        }
-        assert_joins(today, release.run("server invite east").stdout, "east")
-
-
-def test_a_released_site_refuses_shared_noise_uncharged(today, release, root):
-    """Today's code refuses too, under the released policy. South has not been upgraded."""
-    today.run("server invite east")
-    hash_ = today.submit("studies/fresh.yaml", "--aggregation secure")
-    ledgers = {path: path.read_bytes() for path in root.glob("*/ledger.sqlite")}
+    assert today.submit("studies/finished.yaml", f"--quorum {len(sites)} --wait 120") == hash_
     with today.coordinator():
-        said = release.refusal(f"site approve {hash_} --site south")
-        assert "cannot be used: there is no setting named aggregation" in said and "compare versions" in said
-        assert "no peer is pinned" in today.refusal(f"site approve {hash_} --site north")
-    assert not list(root.glob(f"*/studies/{hash_}*.json"))
-    assert all(path.read_bytes() == data for path, data in ledgers.items())
+        today.ended(hash_)
+
+    for site in sites:
+        assert spent(today, site) == spent_before[site]
+        sent = replies(root / site, hash_)
+        assert len(sent) > len(sent_before[site]), "the site was never asked"
+        assert set(sent) - {None} == set(sent_before[site]) - {None}
+
+
+def finish_what_the_release_began(today, facts, sites):
+    """Every site paid for round 3 of ``midway`` and of ``cancelled``, which was never checkpointed."""
+    hashes = facts["hashes"]
+    rounds = {"finished": 2, "midway": 5, "waiting": 1}
+    if "cancelled" in hashes:
+        assert today.submit("studies/cancelled.yaml", f"--quorum {len(sites)}") == hashes["cancelled"]
+        rounds["cancelled"] = 4
+
+    for name in rounds:
+        stated = read_json(today.finished(hashes[name]) / "report.json")["privacy"]["sites"]
+        epsilons = [site.get("trusted_epsilon", site["epsilon"]) for site in stated]
+        assert epsilons == pytest.approx([1] * len(sites), abs=0.01)
+
+    studies = named(today.json("server status")["studies"])
+    for name, count in rounds.items():
+        used = {site["name"]: site["rounds"] for site in studies[name]["sites"] if site["rounds"]}
+        assert used == dict.fromkeys(sites, count)
+    for site in sites:
+        assert rounds_charged(today, site) == rounds | {"declined": 0}

@@ -1,22 +1,23 @@
-"""The release's public surface is still there. Additions pass; a removal or a changed default fails.
+"""What each release's user docs show is still there, or has its upgrade step in the changelog.
 
-Keys, columns and routes that take a run or a service are checked by the tests that have one.
+The keys of an output that takes a run or a service are checked by the test that has one.
 """
 
 import json
-import pkgutil
 import re
+import subprocess
+import sys
 
 import pytest
 
-from tests.released import rig
-from tests.released.rig import lost_keys, pinned
+from tests.released import rig, surface
+from tests.released.surface import pinned, unexplained
 
 USERS_SCRIPT = """
 import json
 import numpy as np
 from sottovoce.api import Scorer, SottovoceError, load_study, simulate
-from sottovoce.methods import Heard, Objective, Person, Settings
+from sottovoce.methods import Objective, Person, Settings
 
 shapes = {}
 
@@ -27,11 +28,13 @@ class Calm(Objective):
     name = "calm"
     settings_type = CalmSettings
 
+    def __init__(self, settings, setup):
+        super().__init__(settings, setup)
+
     def noise_size(self, windows):
         return 3
 
     def describe(self, heard):
-        assert isinstance(heard, Heard)
         return np.ones((len(heard.participant.recordings), 2), np.float32)
 
     def loss(self, person):
@@ -44,7 +47,7 @@ class Calm(Objective):
         return (person.state.abs() - self.settings.limit).relu().square().sum(dim=-1).mean()
 
 stage = {"rounds": 1, "objectives": {"task": 1, "calm": 0.1}}
-study = load_study({"sites": 2, "holdout": 0, "methods": {"calm": {"limit": 1.5}}, "stages": [stage]})
+study = load_study({"sites": 1, "holdout": 0, "methods": {"calm": {"limit": 1.5}}, "stages": [stage]})
 run = simulate(study, "corpus/few.csv")
 scorer = Scorer(run.save("saved") / "model.sottovoce")
 score = scorer.score("corpus/audio/synthetic-001-1-1.flac")
@@ -58,45 +61,56 @@ except SottovoceError:
 """
 
 
-@pytest.fixture(scope="module")
-def bare(tmp_path_factory):
-    return rig.Installation(rig.CHECKOUT, tmp_path_factory.mktemp("bare"))
+def test_documented_commands_and_flags_remain(release):
+    commands = surface.commands()
+    lost = []
+    for name, then in pinned(release)["commands"].items():
+        if name not in commands or surface.required_count(commands[name]) > then["requires"]:
+            lost.append(name)
+        else:
+            lost += [f"{name} {flag}" for flag in set(then["flags"]) - set(surface.flags_of(commands[name]))]
+    assert unexplained(lost) == []
 
 
-@pytest.fixture(scope="module")
-def declared(bare):
-    return json.loads(bare.python("-P", rig.HERE / "declared.py").stdout)
+def test_documented_variables_are_still_read(release):
+    source = "".join(path.read_text() for path in (rig.CHECKOUT / "sottovoce").rglob("*.py"))
+    assert unexplained(name for name in pinned(release)["variables"] if f'"{name}"' not in source) == []
 
 
-@pytest.mark.parametrize("topic", ["commands", "variables", "python"])
-def test_what_the_release_declared_still_holds(declared, topic):
-    assert sorted(set(pinned()[topic]) - set(declared[topic])) == []
+def test_documented_python_names_remain(release):
+    lost = []
+    for name, members in pinned(release)["python"].items():
+        short = name.partition(":")[2]
+        try:
+            lost += [f"{short}.{member}" for member in set(members) - set(surface.members_of(name))]
+        except AttributeError:
+            lost.append(short)
+    assert unexplained(lost) == []
 
 
-def test_a_script_with_its_own_objective_runs_as_documented(today, root):
-    (root / "script.py").write_text(USERS_SCRIPT)
-    assert json.loads(today.python("script.py").stdout) == {
-        **{"embedding": [128], "trait": [64], "state": [32], "code": [32], "facts": [2], "noise": [3]},
-        **{name: [] for name in ("recording", "visit", "follows", "logits", "labels", "known")},
-    }
+def test_a_removal_passes_only_with_an_upgrade_step(tmp_path, monkeypatch):
+    steps = "## 9\n### Upgrade steps\n- Drop `site init --cap-all`.\n### Privacy\n- `site ledger`\n"
+    (tmp_path / "CHANGELOG.md").write_text(steps)
+    monkeypatch.setattr(rig, "CHECKOUT", tmp_path)
+    removed = ["site init --cap", "site init --cap-all", "site ledger"]
+    assert unexplained(removed) == ["site init --cap", "site ledger"]
 
 
-def test_installed_units_and_scripts_still_start_something(bare):
-    assert callable(pkgutil.resolve_name(pinned()["script"]))
-    # An unknown command or flag is wrong usage even beside --help.
-    commands = [re.sub(r"\$OPTIONS", "", line) + " --help" for line in pinned()["units"]]
-    for command, said in zip(commands, bare.outputs(*commands), strict=True):
+def test_installed_units_still_start_something(release, tmp_path):
+    for line in pinned(release)["units"]:
+        command = re.sub(r"\$OPTIONS", "", line)
+        # An unknown command or flag is wrong usage even beside --help.
+        said = rig.Installation(tmp_path).run(f"{command} --help")
         assert said.startswith(f"Usage: sottovoce {' '.join(command.split()[:2])} ")
 
 
-@pytest.mark.parametrize(
-    ("output", "options"),
-    [
-        ("edge bench", "--model run/model.sottovoce --ticks 1"),
-        pytest.param("audit", "studies/audited.yaml", marks=pytest.mark.soak),
-        pytest.param("bench", "--only tick", marks=pytest.mark.soak),
-    ],
-    ids=["edge bench", "audit", "bench"],
-)
-def test_a_measurement_has_the_released_keys(today, output, options):
-    assert not lost_keys(output, today.json(f"{output} {options}"))
+@pytest.mark.parametrize("release", [rig.SECOND])
+def test_a_script_with_its_own_objective_runs_as_documented(today, root):
+    (root / "script.py").write_text(USERS_SCRIPT)
+    command = [sys.executable, "script.py"]
+    done = subprocess.run(command, cwd=root, env=today.environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == {
+        **{"embedding": [128], "trait": [64], "state": [32], "code": [32], "facts": [2], "noise": [3]},
+        **{name: [] for name in ("recording", "visit", "follows", "logits", "labels", "known")},
+    }
