@@ -22,16 +22,14 @@ import safetensors.numpy
 from sottovoce.audio.features import Features, extract_many, refuse_unsuited
 from sottovoce.audio.frontend import FrontEnd
 from sottovoce.audio.sources import Source
-from sottovoce.audio.workers import parallel_map
 from sottovoce.errors import SottovoceError, UnusableAudioError
 from sottovoce.progress import SILENT, Progress
 from sottovoce.storage.files import PARTIAL_SUFFIX, atomic_writer
 
-_VERSION = 1  # raise it whenever decoding, the front end or a VAD would give other numbers
+_VERSION = 2  # raise it whenever decoding, the front end or a VAD would give other numbers
 _FAMILY = 20  # a key starts with this many digits that all entries made from one recording share
 _ENTRY = r"[0-9a-f]{40}\.arrays"
 _OURS = re.compile(rf"{_ENTRY}|\.{_ENTRY}\.[0-9a-f]+{re.escape(PARTIAL_SUFFIX)}")
-_FORMAT_1 = b"SOTTOVC1"  # how an entry began before entries were safetensors
 _DAMAGE = (OSError, ValueError, LookupError, TypeError, SyntaxError)
 
 
@@ -74,14 +72,10 @@ class FeatureCache:
         refuse_unsuited(listed, front_end)
         results: list[CacheEntry | UnusableAudioError] = []
         missing: dict[CacheEntry, Source] = {}
-        released: dict[CacheEntry, Source] = {}
         for source in progress.track(listed, "Looking in the cache", len(listed)):
             results.append(entry := self._entry_for(source, front_end))
             if isinstance(entry, CacheEntry) and not _is_intact(entry.path):
                 missing.setdefault(entry, source)
-            elif isinstance(entry, CacheEntry) and source.has_waveform and _is_format_1(entry.path):
-                released.setdefault(entry, source)
-        missing |= self._migrate(released, progress)
         failures: dict[CacheEntry, UnusableAudioError] = {}
         mended: Counter[str] = Counter()
         order = sorted(missing, key=lambda entry: missing[entry].reading_order())
@@ -114,6 +108,7 @@ class FeatureCache:
     def purge(self, sources: Iterable[Source] | None = None) -> tuple[int, int]:
         """Remove every entry, or all that were made from these sources under any settings.
 
+        Entries that an earlier Sottovoce wrote are among them, since a source's family never changes.
         Unfinished simulations go too, and nothing else. Return the entries' number and size in bytes.
         """
         for checkpoint in self.unfinished.glob("*/checkpoint.safetensors"):
@@ -131,25 +126,6 @@ class FeatureCache:
             with suppress(OSError):  # it holds something that is not ours
                 folder.rmdir()
         return len(files), sum(size for _, size in files)
-
-    def _migrate(self, released: dict[CacheEntry, Source], progress: Progress) -> dict[CacheEntry, Source]:
-        """Carry over entries of version 0.1, and return those of recordings that it misread."""
-        verdicts = progress.track(
-            parallel_map(_needs_mending, [*released.values()]), "Updating the cache", len(released)
-        )
-        stale = {}
-        for misread, (entry, source) in zip(verdicts, released.items(), strict=True):
-            if misread:
-                stale[entry] = source
-            else:
-                computed = entry.path.stat().st_mtime_ns
-                entry.store(entry.load())
-                os.utime(entry.path, ns=(computed, computed))  # its age stays that of its features
-        families = tuple(entry.key[:_FAMILY] for entry in stale)
-        for path, _ in self._files() if stale else ():  # with whatever was derived from them
-            if path.name.startswith(families) and _is_format_1(path):
-                path.unlink(missing_ok=True)
-        return stale
 
     def _entry_for(self, source: Source, front_end: FrontEnd) -> CacheEntry | UnusableAudioError:
         settings = (front_end.fft_samples, front_end.hann_samples, front_end.hop_samples, front_end.mels)
@@ -204,23 +180,16 @@ def _write(path: Path, arrays: Sequence[np.ndarray]) -> None:
 
 def _read(path: Path, *, verify: bool = False) -> list[np.ndarray]:
     """Map an entry's arrays, read-only. safetensors' own reader would copy an hour to give one window."""
-    data, arrays = np.asarray(np.memmap(path, mode="r")), []
-    if data[:8].tobytes() == _FORMAT_1:  # then a CRC-32, the length of a list of types and shapes, the list
-        crc32, length = data[8:16].view("<u4").tolist()
-        start = 16 + length
-        for dtype, shape in json.loads(data[16:start].tobytes()):
-            arrays.append(np.frombuffer(data, dtype, math.prod(shape), start).reshape(shape))
-            start += arrays[-1].nbytes + -arrays[-1].nbytes % 64
-        intact = not verify or ((16 + length) % 64, zlib.crc32(data[16:].data)) == (0, crc32)
-    else:
-        start = 8 + int(data[:8].view("<u8")[0])
-        header = json.loads(data[8:start].tobytes())
-        about = json.loads(header["__metadata__"]["sottovoce"])
-        for number, dtype in enumerate(about["types"]):
-            shape, (offset, _) = header[str(number)]["shape"], header[str(number)]["data_offsets"]
-            arrays.append(np.frombuffer(data, dtype, math.prod(shape), start + offset).reshape(shape))
-        intact = not verify or (about["version"], about["crc32"]) == (2, _checksum(arrays))
-    if not intact:
+    data = np.asarray(np.memmap(path, mode="r"))
+    start = 8 + int(data[:8].view("<u8")[0])
+    header = json.loads(data[8:start].tobytes())
+    about = json.loads(header["__metadata__"]["sottovoce"])
+    arrays = []
+    for number, dtype in enumerate(about["types"]):
+        shape = header[str(number)]["shape"]
+        offset = start + header[str(number)]["data_offsets"][0]
+        arrays.append(np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape))
+    if verify and (about["version"], about["crc32"]) != (2, _checksum(arrays)):
         raise ValueError("the checksum differs")
     return arrays
 
@@ -237,19 +206,3 @@ def _is_intact(path: Path) -> bool:
         return bool(_read(path, verify=True))
     except _DAMAGE:
         return False
-
-
-def _is_format_1(path: Path) -> bool:
-    with suppress(OSError), path.open("rb") as file:
-        return file.read(8) == _FORMAT_1
-    return False
-
-
-def _needs_mending(source: Source) -> bool:
-    notes: set[str] = set()
-    try:
-        for _ in source.samples_noting(notes):
-            pass
-    except UnusableAudioError:
-        return True
-    return bool(notes)

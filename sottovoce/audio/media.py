@@ -8,13 +8,14 @@ import re
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from functools import lru_cache
-from itertools import islice, pairwise
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
 
-from sottovoce.audio.frontend import SAMPLE_RATE, Floats
+from sottovoce.audio.frontend import Floats
 from sottovoce.errors import UnusableAudioError
 
 RATES = range(2_000, 768_001)
@@ -34,6 +35,8 @@ _FORMATS = (
     "ogg,mov,matroska,asf,avi,flv,mpeg,mpegts,mxf,rm"
 )
 _OPTIONS = {"protocol_whitelist": "file,subfile", "format_whitelist": _FORMATS, "max_pixels": "1"}
+# PyAV 18 fails on a tag that is not UTF-8, unless it is told not to. Later ones neither fail nor take this.
+_LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
 _BEGINNINGS = (
     rb"RIFF....WAVE",
     rb"fLaC[\0\x80]\0\0\x22",
@@ -55,10 +58,8 @@ class Track:
         self._open(*self._parts[0])
         codecs = [stream.codec_context for stream in self._container.streams.audio]
         self.channels = [codec.channels if codec else 0 for codec in codecs]  # of each track
-        # Each format keeps the resampler that it had in version 0.1, since another would move its scores.
-        by_ffmpeg = self._container.format.name.startswith(("mov", "matroska", "aac"))
-        self.rate: int = SAMPLE_RATE if by_ffmpeg else self._stream.sample_rate
-        self._layout = self._stream.layout
+        self.rate: int = self._stream.codec_context.sample_rate
+        self._layout = self._stream.codec_context.layout
         self._position = self._filled = 0  # in samples
 
     def close(self) -> None:
@@ -84,24 +85,6 @@ class Track:
         simple = self._container.format.name in ("wav", "aiff", "flac")
         return lossless and simple and len(self._parts) == 1 and bool(self.stated_seconds)
 
-    def is_whole_ogg(self) -> bool:
-        """Say whether this is Ogg Vorbis or Opus with nothing missing, from its packets' times alone."""
-        kind = self._container.format.name, self._stream.codec_context.name
-        if (
-            kind not in (("ogg", "opus"), ("ogg", "vorbis"))
-            or WRONG_LENGTH in self._notes
-            or len(self._parts) > 1
-            or len(self._container.streams) > 1
-        ):
-            return False
-        with (
-            suppress(av.FFmpegError),
-            av.open(f"file:{self._path}", options=_OPTIONS, metadata_errors="ignore") as again,
-        ):
-            times = ((packet.pts, packet.duration or 0) for packet in again.demux() if packet.pts is not None)
-            return all(abs(b[0] - sum(a)) < _JITTER_SECONDS * self.rate for a, b in pairwise(times))
-        return False
-
     def blocks(self, start: int = 0) -> Iterator[tuple[int, Floats]]:
         """Yield each block's first sample number and its (samples, channels), from ``start`` or before."""
         waiting: list[Floats] = []
@@ -118,7 +101,7 @@ class Track:
 
     def _open(self, start: int, end: int, **options: str) -> None:
         url = f"subfile,,start,{start},end,{end},,:" * (len(self._parts) > 1) + f"file:{self._path}"
-        self._container = av.open(url, options=_OPTIONS | options, metadata_errors="ignore")
+        self._container = av.open(url, options=_OPTIONS | options, **_LENIENT_TAGS)
         tracks = self._container.streams.audio
         if fault := _fault(tracks, self._number):
             self.close()
@@ -141,7 +124,7 @@ class Track:
         if (first := next(self._container.demux(self._stream)).pos) is None:
             return True  # it says that there are none
         self._container.seek(0)
-        start += first + round(self.stated_seconds * (self._stream.bit_rate or 0) / 8)
+        start += first + round(self.stated_seconds * (self._stream.codec_context.bit_rate or 0) / 8)
         rest = _read(self._path, start, min(end, start + (1 << 20)))
         chunk = re.match(rb"(?s)\0?[ -~]{4}(....)", rest)
         tagged = rest.startswith((b"TAG", b"ID3")) or (
@@ -223,11 +206,8 @@ class Track:
             raise UnusableAudioError(_RUINED)
 
 
-class _SndfileTrack:
-    """What libsndfile reads better: big-endian WAV, which FFmpeg declines or garbles, and undamaged Ogg.
-
-    It decodes Opus at the rate of the recording, as version 0.1 did. At FFmpeg's 48 kHz, scores would move.
-    """
+class _BigEndianWav:
+    """A RIFX file, which FFmpeg declines or garbles, read through libsndfile."""
 
     is_exact = True
 
@@ -235,15 +215,19 @@ class _SndfileTrack:
         import soundfile
 
         self._file = soundfile.SoundFile(os.fsencode(path))
-        self.rate, self.channels, self.close = self._file.samplerate, [self._file.channels], self._file.close
+        self.rate: int = self._file.samplerate
+        self.channels = [self._file.channels]
+        if self.rate not in RATES or self._file.channels > MOST_CHANNELS:
+            self.close()
+            raise RuntimeError("its header is out of range")
         self.stated_seconds = self._file.frames / self.rate
 
+    def close(self) -> None:
+        self._file.close()
+
     def blocks(self, start: int = 0) -> Iterator[tuple[int, Floats]]:
-        position = (
-            self._file.seek(min(start, self._file.frames)) if start and self._file.format != "OGG" else 0
-        )
-        self._file.seekable = lambda: False  # or soundfile seeks after each read, which resets the decoder
         try:
+            position = self._file.seek(min(start, self._file.frames)) if start else 0
             while len(block := self._file.read(_BLOCK_VALUES // self.channels[0], "float32", always_2d=True)):
                 yield position, block
                 position += len(block)
@@ -251,23 +235,14 @@ class _SndfileTrack:
             raise UnusableAudioError(_RUINED) from error
 
 
-AnyTrack = Track | _SndfileTrack
+AnyTrack = Track | _BigEndianWav
 
 
 def open_track(path: Path, number: int, notes: set[str]) -> "closing[AnyTrack]":
     """Open a track for a ``with`` block, or say why that cannot be done. Damage is added to ``notes``."""
-    head, track = _read(path, 0, 64), None
-    with suppress(av.FFmpegError):
-        track = None if head.startswith(b"RIFX") else Track(path, number, notes)
-    if track.is_whole_ogg() if track else head.startswith(b"RIFX"):
-        with suppress(RuntimeError):
-            other = _SndfileTrack(path)
-            if other.rate in RATES and sum(other.channels) <= MOST_CHANNELS:
-                if track:
-                    track.close()
-                return closing(other)
-    if track:
-        return closing(track)
+    head = _read(path, 0, 64)
+    with suppress(av.FFmpegError, RuntimeError):  # the second is libsndfile's
+        return closing(_BigEndianWav(path) if head.startswith(b"RIFX") else Track(path, number, notes))
     if not head:
         raise UnusableAudioError("the file is empty. Copy or record it again.")
     if head.startswith(b"version https://git-lfs"):

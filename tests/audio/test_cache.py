@@ -1,7 +1,4 @@
-import json
 import stat
-import struct
-import zlib
 from dataclasses import replace
 from pathlib import Path
 
@@ -92,27 +89,6 @@ def test_an_interruption_leaves_no_half_entry(cache, source, monkeypatch):
 def test_an_entry_is_a_safetensors_file(cache, source):
     [entry] = cache.fill([source], DEFAULT)
     np.testing.assert_array_equal(safetensors.numpy.load_file(entry.path)["0"], entry.load().frames)
-
-
-def as_released(entry, features):
-    """Write an entry in the format of version 0.1."""
-    stored = [features.frames, features.voiced, np.array([features.seconds, features.speech_seconds])]
-    index = json.dumps([[array.dtype.str, array.shape] for array in stored]).encode()
-    index += b" " * (-(16 + len(index)) % 64)
-    body = index + b"".join(array.tobytes() + bytes(-array.nbytes % 64) for array in stored)
-    entry.path.write_bytes(struct.pack("<8sII", b"SOTTOVC1", zlib.crc32(body), len(index)) + body)
-
-
-@pytest.mark.parametrize(("offset", "flipped", "kept"), [(0, 0, True), (0, 1, False), (0.2, 0, False)])
-def test_a_released_entry_is_kept_unless_damaged_or_misread(cache, tmp_path, offset, flipped, kept):
-    source = AudioFile(write(tmp_path / "a.wav", speech() / 2 + offset))
-    [entry] = cache.fill([source], DEFAULT)
-    as_released(entry, replace(extract(source, DEFAULT), speech_seconds=-1.0))
-    data = bytearray(entry.path.read_bytes())
-    data[5000] ^= flipped
-    entry.path.write_bytes(data)
-    assert (cache.fill([source], DEFAULT)[0].load().speech_seconds == -1) == kept
-    assert not entry.path.read_bytes().startswith(b"SOTTOVC1")
 
 
 def test_a_derived_array_is_computed_once_for_each_name(cache, source):

@@ -35,7 +35,8 @@ def whole(path, spans=()):
 )
 def test_every_format_gives_the_same_tone(tmp_path, name, rate, subtype, channels):
     samples = whole(write(tmp_path / name, np.tile(tone(440, 1, rate)[:, None], channels), rate, subtype))
-    assert (samples.dtype, samples.shape) == (np.float32, (RATE,))
+    lost = 64 if subtype == "VORBIS" else 0  # FFmpeg may trim 4 ms from a file that is one Ogg page long
+    assert samples.dtype == np.float32 and RATE - lost <= len(samples) <= RATE
     assert share_at(samples, 440) > 0.99
     assert samples.std() == pytest.approx(0.4 / 2**0.5, rel=0.06)
 

@@ -159,11 +159,25 @@ def test_sound_that_starts_after_the_picture_keeps_the_players_times(tmp_path):
     assert likeness(noted(path, ((1, 3),))[0], speech()) > 0.99
 
 
-@pytest.mark.parametrize(
-    ("name", "subtype", "options"), [("a.ogg", "OPUS", {}), ("a.wav", "PCM_24", {"endian": "BIG"})]
-)
-def test_the_samples_are_those_of_the_released_decoder(tmp_path, name, subtype, options):
-    path = write(tmp_path / name, speech(10), subtype=subtype, **options)
+def test_a_tag_that_is_not_utf_8_does_not_matter(tmp_path):
+    path = write(tmp_path / "a.wav", speech())
+    title = b"INAM" + struct.pack("<I", 6) + "Zoë 1\0".encode("latin-1")
+    data = path.read_bytes()
+    at = data.index(b"data")
+    path.write_bytes(data[:at] + b"LIST" + struct.pack("<I", 4 + len(title)) + b"INFO" + title + data[at:])
+    assert len(noted(path)[0]) == 2 * RATE
+
+
+@needs_ffmpeg
+def test_the_same_samples_are_resampled_alike_in_any_container(tmp_path):
+    wav = encoded(tmp_path, "a.wav", speech(), "-ar 44100")
+    for name in ("a.mov", "a.mkv"):
+        ffmpeg(wav, "-c:a", "pcm_s16le", tmp_path / name)
+        np.testing.assert_allclose(noted(tmp_path / name)[0], noted(wav)[0], atol=1e-6)
+
+
+def test_a_big_endian_wav_is_read(tmp_path):
+    path = write(tmp_path / "a.wav", speech(10), subtype="PCM_24", endian="BIG")
     expected = soundfile.read(path, dtype="float32")[0]
     np.testing.assert_array_equal(noted(path)[0], expected)
     np.testing.assert_array_equal(noted(path, ((9, None),))[0], expected[9 * RATE :])

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from sottovoce.api import Scorer, load_study
+from sottovoce.audio.cache import FeatureCache
+from sottovoce.audio.sources import AudioFile
 from tests.released import rig
 from tests.released.rig import read_json, rows_of
 from tests.released.surface import lost_keys
@@ -137,6 +139,12 @@ def test_a_purge_leaves_nothing_of_the_release_s_cache(today, root):
     assert len(cached()) > 9
     today.run("cache purge")
     assert cached() == []
+
+
+def test_one_recording_s_old_features_are_found_and_purged(root):
+    entries = set(root.glob("cache/features/*/*"))
+    count, _ = FeatureCache(root / "cache").purge([AudioFile(root / rig.CALM)])
+    assert 0 < count == len(entries - set(root.glob("cache/features/*/*"))) < len(entries) / 4
 
 
 @pytest.mark.soak
