@@ -27,6 +27,7 @@ from sottovoce.progress import SILENT, Progress
 from sottovoce.storage.files import PARTIAL_SUFFIX, atomic_writer
 
 _VERSION = 2  # raise it whenever decoding, the front end or a VAD would give other numbers
+_GATE_VERSIONS = {"speech": "", "voice": "voice 2", "none": "none"}  # or change one, if only that gate would
 _FAMILY = 20  # a key starts with this many digits that all entries made from one recording share
 _ENTRY = r"[0-9a-f]{40}\.arrays"
 _OURS = re.compile(rf"{_ENTRY}|\.{_ENTRY}\.[0-9a-f]+{re.escape(PARTIAL_SUFFIX)}")
@@ -133,7 +134,7 @@ class FeatureCache:
             digest = source.digest()
         except UnusableAudioError as error:
             return error
-        gate = front_end.stored().get("gate", "")
+        gate = _GATE_VERSIONS[front_end.gate]
         return self._entry(_family(digest), f"{_VERSION} {settings} {digest} {gate}".rstrip())
 
     def _entry(self, family: str, identity: str) -> CacheEntry:

@@ -21,6 +21,7 @@ import soxr
 from sottovoce.audio import channels, vad
 from sottovoce.audio.channels import Channel, Mix
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats, dc_offset, fixed_blocks
+from sottovoce.audio.phonation import steady_pitch
 from sottovoce.errors import UnusableAudioError
 
 if TYPE_CHECKING:
@@ -195,7 +196,8 @@ def _find_voice(path: Path, spans: Spans, counts: list[int], longest: float, not
 
 def _has_speech(samples: Iterable[Floats]) -> bool:
     blocks = islice(fixed_blocks(samples, vad.BLOCK_SAMPLES), _MOST_PROBED_BLOCKS)
-    passed = (int(vad.voiced_chunks(block, "voice").sum()) for block in blocks)
+    # The voice gate is too generous here: a noisy channel that passed would count as a second speaker.
+    passed = (int((vad.voiced_chunks(block) | steady_pitch(block)).sum()) for block in blocks)
     return any(total * vad.CHUNK_SAMPLES > SAMPLE_RATE / 2 for total in accumulate(passed))
 
 

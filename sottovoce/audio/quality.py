@@ -8,6 +8,7 @@ import numpy as np
 
 from sottovoce.audio import vad
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats, FrontEnd, fixed_blocks, power_spectrogram
+from sottovoce.audio.phonation import steady_pitch
 from sottovoce.audio.sources import Source
 
 _FRAMING = FrontEnd(
@@ -70,7 +71,7 @@ class QualityMeter:
             self._count += len(block)
             clipped, snr_db = _against_ceiling(block) + _against_ceiling(-block), _snr_db(self._levels[-1])
             # A held vowel has no pauses, and its even crests pile up too.
-            if (clipped or (snr_db or math.inf) < 2 * _LEAST_SNR_DB) and vad.held_vowel(block).mean() > 0.6:
+            if (clipped or (snr_db or math.inf) < 2 * _LEAST_SNR_DB) and steady_pitch(block).mean() > 0.6:
                 self._held += len(block)
                 flat = np.abs(block) >= min(0.995 * np.abs(block).max(), 0.98)
                 clipped = min(clipped, int(flat.sum()))

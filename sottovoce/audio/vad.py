@@ -1,6 +1,6 @@
 """Voice activity detection (VAD), blind to microphone gain, for audio and for spectrograms.
 
-Silero finds speech. It drops held vowels, which a pitch tracker finds instead.
+Silero finds speech. It drops held vowels, which ``phonation`` finds instead.
 """
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats, Gate
+from sottovoce.audio.phonation import held_vowel
 from sottovoce.audio.silero import CHUNK_SAMPLES, speech_odds
 
 BLOCK_SAMPLES = 160 * CHUNK_SAMPLES  # 5.12 s
@@ -22,13 +23,6 @@ _STEADY_CHUNKS, _SYLLABLE_CHUNKS = 125, 8  # 4 s and 0.26 s
 _STEADY_RISE = 2.0  # in power, over a band's median
 _BAND_EDGES = (3, 16, 28, 40, 56, 72, 96, 128, 192)  # in bins of 31 Hz
 _TAPER = np.hanning(CHUNK_SAMPLES).astype(np.float32)
-
-_HELD_CHUNKS = 15  # 0.48 s
-_VOICE_HERTZ = 65, 420  # a baby's cry and a cock's crow lie higher
-_PERIODIC = 0.33
-_MACHINE_WAVER, _MOST_WAVER = 0.0011, 0.05  # the pitch's median departure from its median, as a share of it
-_TONE_PURITY = 0.995
-_QUIETEST = 1e-3  # of the block's loudest chunk, in power
 
 
 def voiced_chunks(block: Floats, gate: Gate = "speech") -> NDArray[np.bool_]:
@@ -50,51 +44,6 @@ def voiced_frames(chunks: NDArray[np.bool_], count: int, hop_samples: int) -> ND
     """Give each of ``count`` frames the decision on the chunk that holds its centre."""
     centres = np.arange(count) * hop_samples // CHUNK_SAMPLES
     return chunks[np.minimum(centres, len(chunks) - 1)]
-
-
-def held_vowel(block: Floats) -> NDArray[np.bool_]:
-    """Say whether each chunk lies in half a second of steady pitch that is a voice's and not a machine's.
-
-    Mains hum and tones are periodic too, but their pitch wavers far less than anyone can hold a note.
-    """
-    strength, pitch, purity, level = pitch_track(block)
-    usual = _running_median(pitch)
-    waver = _running_median(np.abs(pitch / usual - 1))
-    mains = [np.abs(usual / hertz / np.maximum(np.round(usual / hertz), 1) - 1) < 0.012 for hertz in (50, 60)]
-    rigid = waver * _running_median(strength) ** 2 < _MACHINE_WAVER  # noise makes any pitch seem to waver
-    machine = rigid & (mains[0] | mains[1] | (purity > 0.9)) | (purity > _TONE_PURITY)
-    voice = (_VOICE_HERTZ[0] < usual) & (usual < _VOICE_HERTZ[1]) & (waver < _MOST_WAVER) & ~machine
-    audible = level > level.max() * _QUIETEST
-    return (_running_median(voice & audible & (strength > _PERIODIC)) > 0.5) & audible
-
-
-def pitch_track(block: Floats, chunks: NDArray[np.int64] | None = None) -> tuple[NDArray[np.float64], ...]:
-    """Return each chunk's periodicity (about 0 to 1), pitch in hertz, share of power in one peak, and power.
-
-    It is Boersma's autocorrelation method, on magnitudes so that a strong formant is not taken for the pitch.
-    ``chunks`` limits it to some of them.
-    """
-    margin, taper = CHUNK_SAMPLES // 2, np.hanning(2 * CHUNK_SAMPLES)
-    size, lags = 2 * len(taper), np.arange(SAMPLE_RATE // 1200, SAMPLE_RATE // 47)
-    hertz = np.fft.rfftfreq(size, 1 / SAMPLE_RATE)
-    padded = np.pad(block / (np.abs(block).max() or 1), (margin, margin + -len(block) % CHUNK_SAMPLES))
-    frames = sliding_window_view(padded, len(taper))[::CHUNK_SAMPLES]
-    frames = frames if chunks is None else frames[chunks]
-    magnitude = np.abs(np.fft.rfft(frames * taper, size)) * ((hertz > 40) & (hertz < 3500)) + 1e-15
-    correlation = np.fft.irfft(magnitude)[:, : lags[-1] + 2]
-    correlation /= np.fft.irfft(np.abs(np.fft.rfft(taper, size)) ** 2)[: lags[-1] + 2]
-    before, here, after = (correlation[:, lags + step] / correlation[:, :1] for step in (-1, 0, 1))
-    # Every multiple of the period is a peak too, so a longer lag must do a little better.
-    best = np.where((here > before) & (here >= after), here - 0.04 * np.log2(lags), -9).argmax(axis=1)
-    before, here, after = (values[np.arange(len(best)), best] for values in (before, here, after))
-    vertex = np.clip((before - after) / np.minimum(2 * (before - 2 * here + after), -1e-9), -0.5, 0.5)
-    power = magnitude**2
-    in_peak = np.sum(power, axis=1, where=np.abs(hertz - hertz[power.argmax(axis=1), None]) < 50)
-    return here, SAMPLE_RATE / (lags[best] + vertex), in_peak / power.sum(axis=1), power.sum(axis=1)
-
-
-def _running_median(values: np.ndarray) -> NDArray[np.float64]:
-    return np.median(sliding_window_view(np.pad(values, _HELD_CHUNKS // 2, "reflect"), _HELD_CHUNKS), axis=1)
 
 
 def _shouted(block: Floats, count: int) -> NDArray[np.bool_]:

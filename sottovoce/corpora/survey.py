@@ -31,6 +31,7 @@ import numpy as np
 from sottovoce.audio import vad
 from sottovoce.audio.features import extract
 from sottovoce.audio.frontend import SAMPLE_RATE, FrontEnd
+from sottovoce.audio.phonation import held_vowel
 from sottovoce.audio.quality import QualityMeter
 from sottovoce.audio.sources import AudioFile, Source
 from sottovoce.audio.windows import window_starts
@@ -92,7 +93,7 @@ def _measure(source: Source, front_end: FrontEnd) -> _Measure | str:
     try:
         for block in meter.blocks():
             if not count and source.has_waveform and front_end.gate == "speech":
-                held = bool(vad.held_vowel(block).mean() > 0.5)  # far cheaper than the VAD itself
+                held = bool(held_vowel(block).mean() > 0.5)  # far cheaper than the VAD itself
             digest.update(block.tobytes())
             count += len(block) if source.has_waveform else (len(block) - 1) * vad.HOP_SAMPLES
         dropped = held and not len(window_starts(extract(source, front_end).voiced, front_end))

@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 from safetensors import numpy as safetensors
 
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats, FrontEnd, power_spectrogram
-from sottovoce.audio.vad import CHUNK_SAMPLES, pitch_track, voiced_frames
+from sottovoce.audio.phonation import pitch_track
+from sottovoce.audio.vad import CHUNK_SAMPLES, voiced_frames
 from sottovoce.audio.windows import speech_stretches
 from sottovoce.runtime.litert import LiteEncoder
 

@@ -3,14 +3,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 
-from sottovoce.audio import silero, vad
+from sottovoce.audio import cache, silero, vad
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.audio.decode import audio_files
 from sottovoce.audio.features import extract
 from sottovoce.audio.frontend import FrontEnd, power_spectrogram
+from sottovoce.audio.phonation import held_vowel, steady_pitch
 from sottovoce.audio.sources import AudioFile, Source
 from sottovoce.audio.windows import window_starts
 from tests.audio.helpers import RATE, shared, speech, tone, vowel, write
+from tests.support.vowels import VOICES, held
 
 SPEECH, VOICE, NONE = (FrontEnd(gate=gate) for gate in ("speech", "voice", "none"))
 
@@ -35,9 +37,9 @@ def hum(hertz, harmonics, snr_db):
 
 @pytest.mark.parametrize("pitch", [85, 100, 120, 200, 330])
 def test_a_held_vowel_passes_at_any_pitch_and_gain_and_as_a_spectrogram(pitch):
-    held = vad.held_vowel(vowel(pitch))
-    assert held.mean() > 0.9
-    np.testing.assert_array_equal(vad.held_vowel(vowel(pitch) * np.float32(1e-4)), held)
+    passed = held_vowel(vowel(pitch))
+    assert passed.mean() > 0.9
+    np.testing.assert_array_equal(held_vowel(vowel(pitch) * np.float32(1e-4)), passed)
     assert extract(Spectrogram(vowel(pitch)), VOICE).voiced.mean() > 0.9
 
 
@@ -85,7 +87,21 @@ def test_voice_passes_all_that_speech_does():
 @pytest.mark.parametrize(("folder", "step"), [("voiced", 8), ("parkinsons", 4)])
 def test_real_vowels_pass(folder, step):
     found = [extract(AudioFile(path), VOICE) for path in audio_files(shared(folder))[1::step]]
-    assert np.mean([len(window_starts(features.voiced, VOICE)) > 0 for features in found]) >= 0.95
+    assert all(len(window_starts(features.voiced, VOICE)) for features in found)
+
+
+def test_a_whisper_passes_as_a_spectrogram_too():
+    assert extract(Spectrogram(held(VOICES["aphonic whisper"])), VOICE).voiced.mean() > 0.9
+
+
+def test_decisions_cached_by_the_gate_that_needed_a_pitch_are_not_served(tmp_path, monkeypatch):
+    source = AudioFile(write(tmp_path / "a.wav", held(VOICES["aphonic whisper"])))
+    with monkeypatch.context() as earlier:
+        earlier.setitem(cache._GATE_VERSIONS, "voice", "voice")
+        earlier.setattr(vad, "held_vowel", steady_pitch)
+        assert FeatureCache(tmp_path).fill([source], VOICE)[0].load().speech_seconds == 0
+    assert FeatureCache(tmp_path).fill([source], VOICE)[0].load().speech_seconds > 1
+    assert FeatureCache(tmp_path).purge([source])[0] == 2
 
 
 def test_each_gate_has_its_own_cache_entry(tmp_path):
