@@ -15,6 +15,7 @@ from sottovoce.client.folder import SiteFolder, too_few, unconfirmed_ids
 from sottovoce.client.gradients import People
 from sottovoce.client.site import Site, refuse_outside_policy
 from sottovoce.corpora.cohort import Cohort, Participant
+from sottovoce.corpora.exclusions import excluded_by_label, tell_exclusions
 from sottovoce.corpora.labels import misfits_as_blanks
 from sottovoce.corpora.read import read_corpus
 from sottovoce.corpora.speech import Speaker, find_speech
@@ -101,6 +102,9 @@ def open_site(
     if few := too_few(folder, len(training)):
         progress.warn(few)
     with suppress(Exception):  # these only explain, and a plug-in's may fail on anyone's data
+        everyone = [person for group in Group for person in groups[group]]
+        kept = [speaker.participant for speaker in (*training, *held_out)]
+        tell_exclusions(excluded_by_label(everyone, kept, study.task_list), progress)
         for lack in _lacks(study, learner, groups[Group.TRAINING]):
             progress.warn(f"Some or all participants add nothing, because they have no {lack}")
         for name, why in idle_terms(learner, training, front_end).items():

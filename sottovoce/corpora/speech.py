@@ -9,6 +9,7 @@ from sottovoce.audio.frontend import FrontEnd
 from sottovoce.audio.windows import window_starts
 from sottovoce.corpora.cohort import Cohort, Participant, Skipped
 from sottovoce.corpora.confounds import label_warnings
+from sottovoce.corpora.exclusions import excluded_from, tell_exclusions
 from sottovoce.corpora.labels import counted
 from sottovoce.corpora.text import printable, shown
 from sottovoce.errors import SottovoceError
@@ -74,6 +75,7 @@ def with_speech(
         heard.append(replace(cohort, participants=tuple(speaker.participant for speaker in speakers)))
         entries |= {speaker.participant: speaker for speaker in speakers}
     _name_skipped(skipped, progress)
+    tell_exclusions(excluded_from(cohorts, entries), progress)
     _warn_of_shared_audio(entries.values(), progress)
     return heard, entries, len(skipped)
 

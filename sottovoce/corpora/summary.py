@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
+from sottovoce.corpora.exclusions import exclusion_lines
 from sottovoce.corpora.text import counted, printable, shown
 
 _MOST_SHOWN = 10
@@ -48,6 +49,7 @@ def _corpus(found: dict[str, Any]) -> list[str]:
         lines.append("  Sites" + (" (simulated)" if found["simulated_sites"] else ""))
         lines += _some([_site(site) for site in found["sites"]], "    ", 5 * _MOST_SHOWN)
     lines += _quality(found)
+    lines += _some(list(exclusion_lines(found["excluded"])), "  ", 10 * _MOST_SHOWN)
     if found["notes"]:
         lines += ["  Notes", *_some(found["notes"], "    ")]
     return lines + _skipped(found["skipped"])

@@ -12,6 +12,8 @@
 - ``quality``, ``quality_by_site``, ``quality_by_label``: counts of ``recordings``, ``clipped``, ``telephone``
   and ``noisy``. A score is split at its cutoff.
 - ``skipped``: a list of ``item`` and ``reason``.
+- ``excluded``: by task and label, ``recordings``, ``excluded_recordings``, ``people`` and
+  ``excluded_people``, for each task that would lose a recording to the decoder or the VAD.
 - ``unused_columns``: a list of ``name``, ``table``, ``line`` and the ``nearest`` known column.
 - ``suspect_ids``: groups of ids that a spreadsheet may have damaged.
 - ``agitation``, ``sex``, ``age``, ``splits``, ``sites``, ``transcribed``, ``recorded_tasks``: the balance.
@@ -29,8 +31,7 @@ from typing import Any
 import numpy as np
 
 from sottovoce.audio import vad
-from sottovoce.audio.features import extract
-from sottovoce.audio.frontend import SAMPLE_RATE, FrontEnd
+from sottovoce.audio.frontend import SAMPLE_RATE, Floats, FrontEnd
 from sottovoce.audio.phonation import held_vowel
 from sottovoce.audio.quality import QualityMeter
 from sottovoce.audio.sources import AudioFile, Source
@@ -38,10 +39,11 @@ from sottovoce.audio.windows import window_starts
 from sottovoce.audio.workers import parallel_map
 from sottovoce.corpora.cohort import Cohort, Participant, Recording, Skipped
 from sottovoce.corpora.confounds import label_warnings
+from sottovoce.corpora.exclusions import excluded_from, exclusion_warnings, label_name
 from sottovoce.corpora.text import counted
 from sottovoce.errors import SottovoceError, UnusableAudioError
 from sottovoce.progress import SILENT, Progress
-from sottovoce.tasks import Attribute, Binary, Classes, DataSpec, Score, Task
+from sottovoce.tasks import Attribute, Binary, Classes, DataSpec, Task
 
 _FAULTS = {"clipped": "clipping", "telephone": "telephone bandwidth", "noisy": "very low SNR"}
 _MISHAPS = {
@@ -49,6 +51,7 @@ _MISHAPS = {
     "short": "The file ends over a second before the end that is given for {}.",
     "vowel": "The VAD's gate leaves out {}, probably held vowels. "
     "To use them, set front_end: {{gate: voice}}.",
+    "no voice": "The VAD's gate leaves out {}, in which it finds too little of a voice.",
 }
 
 
@@ -60,6 +63,40 @@ class _Measure:
     notes: tuple[str, ...]
 
 
+class _GateTrial:
+    """Runs the VAD on a recording's blocks, only until it has passed enough for the model to score."""
+
+    def __init__(self, front_end: FrontEnd) -> None:
+        self._front_end = front_end
+        self._chunks = np.zeros(0, bool)
+        self._samples = 0
+        self.passed = False
+        self.has_vowel = False  # which the speech gate left out
+
+    def add_samples(self, block: Floats) -> None:
+        """Judge the next block of a waveform."""
+        if self.passed:
+            return
+        self._add(vad.voiced_chunks(block, self._front_end.gate), len(block))
+        if not (self.passed or self.has_vowel) and self._front_end.gate == "speech":
+            self.has_vowel = bool(held_vowel(block).mean() > 0.5)
+
+    def add_power(self, power: Floats) -> None:
+        """Judge a whole spectrogram."""
+        for start in range(0, len(power), vad.BLOCK_FRAMES):
+            if not self.passed:
+                block = power[start : start + vad.BLOCK_FRAMES]
+                samples = (len(block) - (start == 0)) * vad.HOP_SAMPLES
+                self._add(vad.voiced_chunks_of_power(block, self._front_end.gate), samples)
+
+    def _add(self, chunks: np.ndarray, samples: int) -> None:
+        self._chunks = np.append(self._chunks, chunks)
+        self._samples += samples
+        hop = self._front_end.hop_samples
+        voiced = vad.voiced_frames(self._chunks, 1 + self._samples // hop, hop)
+        self.passed = len(window_starts(voiced, self._front_end)) > 0
+
+
 _Heard = tuple[Participant, Recording, _Measure]
 
 
@@ -69,12 +106,11 @@ def survey(
     """Decode everything, and describe it as plain data. Several corpora give totals and ``corpora``.
 
     Args:
-        front_end: The study's, whose VAD may leave out held vowels.
+        front_end: The study's, whose VAD decides which recordings are excluded.
     """
     measures = _measure_all(cohorts, progress, front_end or FrontEnd())
-    usable = [_usable(cohort, measures) for cohort in cohorts]
-    described = [_describe([cohort], measures) for cohort in usable]
-    return described[0] if len(usable) == 1 else _describe(usable, measures) | {"corpora": described}
+    described = [_describe([cohort], measures) for cohort in cohorts]
+    return described[0] if len(cohorts) == 1 else _describe(cohorts, measures) | {"corpora": described}
 
 
 def _measure_all(
@@ -89,14 +125,19 @@ def _measure_all(
 
 
 def _measure(source: Source, front_end: FrontEnd) -> _Measure | str:
-    digest, count, meter, held = hashlib.sha256(), 0, QualityMeter(source), False
+    digest = hashlib.sha256()
+    meter = QualityMeter(source)
+    gate = _GateTrial(front_end)
+    count = 0
     try:
         for block in meter.blocks():
-            if not count and source.has_waveform and front_end.gate == "speech":
-                held = bool(held_vowel(block).mean() > 0.5)  # far cheaper than the VAD itself
             digest.update(block.tobytes())
-            count += len(block) if source.has_waveform else (len(block) - 1) * vad.HOP_SAMPLES
-        dropped = held and not len(window_starts(extract(source, front_end).voiced, front_end))
+            if source.has_waveform:
+                count += len(block)
+                gate.add_samples(block)
+            else:
+                count += (len(block) - 1) * vad.HOP_SAMPLES
+                gate.add_power(block)
     except UnusableAudioError as error:
         return str(error)
     quality, seconds = meter.quality(), count / SAMPLE_RATE
@@ -105,8 +146,9 @@ def _measure(source: Source, front_end: FrontEnd) -> _Measure | str:
         "mended": " ".join(quality.notes),
         "short": f"it lasts {seconds:.1f} s, not the {asked:.1f} s that its times give."
         * (asked > seconds + 1),
-        "vowel": "the VAD's gate leaves it out." * dropped,
     }
+    if not gate.passed:
+        mishaps["vowel" if gate.has_vowel else "no voice"] = "the VAD's gate leaves it out."
     found = {kind: note for kind, note in mishaps.items() if note} | quality.faults
     return _Measure(seconds, digest.digest(), frozenset(found), tuple(found.values()))
 
@@ -127,8 +169,20 @@ def _usable(cohort: Cohort, measures: dict[Source, _Measure | str]) -> Cohort:
     return replace(cohort, participants=tuple(people), skipped=(*cohort.skipped, *skipped))
 
 
-def _describe(cohorts: Sequence[Cohort], measures: dict[Source, _Measure | str]) -> dict[str, Any]:
+def _gated(person: Participant, measures: dict[Source, _Measure | str]) -> Participant:
+    """Return a person with only the recordings that a study would use."""
+    kept = []
+    for recording in person.recordings:
+        measure = measures[recording.source]
+        if isinstance(measure, _Measure) and not measure.faults & {"vowel", "no voice"}:
+            kept.append(recording)
+    return replace(person, recordings=tuple(kept))
+
+
+def _describe(as_read: Sequence[Cohort], measures: dict[Source, _Measure | str]) -> dict[str, Any]:
+    cohorts = [_usable(cohort, measures) for cohort in as_read]
     people = [person for cohort in cohorts for person in cohort.participants]
+    excluded = excluded_from(as_read, (_gated(person, measures) for person in people))
     heard = [
         (person, r, m)
         for person in people
@@ -153,7 +207,7 @@ def _describe(cohorts: Sequence[Cohort], measures: dict[Source, _Measure | str])
         "quality_by_site": _quality_by((site_of[id(person)], measure) for person, _, measure in heard),
         "quality_by_label": {
             task.name: _quality_by(
-                (_label_name(task, label), measure)
+                (label_name(task, label), measure)
                 for _, r, measure in heard
                 if (label := r.label(task.name)) is not None
             )
@@ -163,6 +217,7 @@ def _describe(cohorts: Sequence[Cohort], measures: dict[Source, _Measure | str])
         "unused_columns": [asdict(column) for cohort in cohorts for column in cohort.unused_columns],
         "suspect_ids": [list(group) for cohort in cohorts for group in cohort.suspect_ids],
         "skipped": [{"item": s.item, "reason": s.reason} for cohort in cohorts for s in cohort.skipped],
+        "excluded": excluded,
         "warnings": [
             *(
                 f"{cohort.name}: {text}" if several else text
@@ -171,6 +226,7 @@ def _describe(cohorts: Sequence[Cohort], measures: dict[Source, _Measure | str])
             ),
             *copies,
             *_sound_warnings(heard),
+            *exclusion_warnings(excluded),
             *label_warnings(
                 cohorts, {name: partial(_mostly, fault, measures) for fault, name in _FAULTS.items()}
             ),
@@ -267,12 +323,6 @@ def _quality_by(grouped: Iterable[tuple[str, _Measure]]) -> dict[str, dict[str, 
     for name, measure in grouped:
         groups[name].append(measure)
     return {name: _quality(groups[name]) for name in sorted(groups)}
-
-
-def _label_name(task: Task, label: float) -> str:
-    if isinstance(task, Score):
-        return f"{'from' if label >= task.positive_from else 'below'} {task.positive_from:g}"
-    return task.classes[int(label)] if isinstance(task, Classes) else f"{label:g}"
 
 
 def _mostly(fault: str, measures: dict[Source, _Measure | str], person: Participant) -> bool:

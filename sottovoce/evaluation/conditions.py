@@ -1,6 +1,7 @@
 """The same recordings with noise added, or through a telephone."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,6 +14,7 @@ from scipy.signal import butter, sosfilt
 from sottovoce.audio.features import Features, extract_many
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats
 from sottovoce.audio.sources import Source
+from sottovoce.corpora.exclusions import label_name
 from sottovoce.evaluation.dataset import Dataset, Outputs
 from sottovoce.evaluation.estimates import as_json
 from sottovoce.evaluation.heldout import Bootstrap
@@ -126,5 +128,14 @@ def _compared(metadata: Metadata, scores: Mapping[str, Numbers], clean: Outputs)
                 "figures": as_json({key: now[key] for key in HEADLINE[kind]}),
                 "auc_change": now["auc"].against(before["auc"]),
                 "change": now[PRIMARY[kind]].against(before[PRIMARY[kind]]),
+                "coverage_by_label": _coverage_by_label(metadata, task, scored),
             }
     return {"coverage": len(scored) / len(metadata.person), "tasks": tasks}
+
+
+def _coverage_by_label(metadata: Metadata, task: str, scored: Rows) -> dict[str, float]:
+    """Return the share of each label's recordings that were scored."""
+    was_scored = defaultdict(list)
+    for row in np.flatnonzero(np.isfinite(metadata.labels[task])):
+        was_scored[label_name(metadata.tasks[task], metadata.labels[task][row])].append(row in scored)
+    return {label: float(np.mean(was_scored[label])) for label in sorted(was_scored)}

@@ -13,6 +13,7 @@ from sottovoce import __version__
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.corpora.cohort import Cohort
 from sottovoce.corpora.confounds import confound_warnings
+from sottovoce.corpora.exclusions import excluded_from
 from sottovoce.corpora.labels import counted
 from sottovoce.corpora.speech import Speaker, pass_on_warnings, with_speech
 from sottovoce.errors import SottovoceError
@@ -220,6 +221,7 @@ def evaluate(
             "recordings": len(evaluation.tested),
             "synthetic": any(cohort.synthetic for cohort in cohorts),
             "skipped": skipped,
+            "excluded": excluded_from(cohorts, (s.participant for group in tested.values() for s in group)),
         },
         **found,
         "conditions": conditions and under_conditions(dataset, scorer, evaluation.tested, conditions, log),

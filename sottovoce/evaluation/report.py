@@ -5,6 +5,8 @@ a whole part that is missing has ``not_measurable`` with the reason. A deploymen
 false``, an empty ``results``, and none of the exact parts.
 
 - ``data``: corpora, counts, ``synthetic``, and each site's declared ``size`` and ``tasks``.
+- ``data.excluded.TASK.LABEL``: ``recordings``, ``excluded_recordings``, ``people`` and ``excluded_people``,
+  for each task that lost a recording to the decoder or the VAD.
 - ``privacy``: the privacy statement.
 - ``model``: the backbone, objectives, public models and number of trained weights.
 - ``bundle``: ``bytes``, and ``correlation_with_torch`` for the worst task, on up to 150 recordings; or
@@ -43,8 +45,9 @@ false``, an empty ``results``, and none of the exact parts.
 - ``maps``: for ``code`` and ``unprotected``, cells with ``x``, ``y``, ``people``, and the mean ``label`` and
   share ``female``.
 - ``comparisons.kind``: how the rows without DP were made.
-- ``conditions``, ``evaluation``: from ``evaluate``, ``each`` condition's ``coverage`` and figures; whether
-  the training people were given, and whether the people tested are ``held_out``.
+- ``conditions``, ``evaluation``: from ``evaluate``, ``each`` condition's ``coverage``, and each task's
+  figures and ``coverage_by_label``; whether the training people were given, and whether the people tested are
+  ``held_out``.
 - ``warnings``, ``confounds``, ``versions``: what the run warned of; those warnings that say something else
   predicts a label; Sottovoce, Python and the libraries.
 """
@@ -60,6 +63,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from sottovoce import __version__
+from sottovoce.corpora.exclusions import exclusion_warnings
 from sottovoce.evaluation import formatting, plots
 from sottovoce.evaluation.estimates import FEWEST_PEOPLE
 from sottovoce.evaluation.exports import Prediction, metrics_jsonl, predictions_csv
@@ -104,6 +108,7 @@ def render(template: str, **data: Any) -> bytes:
         "headline": HEADLINE,
         "primary": PRIMARY,
         "fewest": FEWEST_PEOPLE,
+        "exclusion_warnings": exclusion_warnings,
     }
     page = pages.get_template(template).render(data, versions=library_versions())
     return re.sub(r"\n\s*\n", "\n", page).encode(errors="replace")

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from sottovoce.corpora.exclusions import exclusion_lines
 from sottovoce.evaluation.formatting import (
     FIGURES,
     METRICS,
@@ -75,6 +76,7 @@ def printed(report: _Data) -> Iterator[str]:
             yield f"  {name:<12} {'  '.join(cells)}".rstrip()
     if report["results"] and not is_held_out(report):
         yield "If these people trained the model, the figures flatter it."
+    yield from exclusion_lines(report["data"].get("excluded", {}))
     yield from (f"Possible confound: {line}" for line in confound_lines(report))
     if not (leakage := report.get("leakage")):
         return

@@ -13,6 +13,7 @@ from sottovoce import __version__
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.corpora.cohort import Cohort
 from sottovoce.corpora.confounds import confound_warnings
+from sottovoce.corpora.exclusions import excluded_from
 from sottovoce.corpora.speech import pass_on_warnings
 from sottovoce.evaluation.dataset import Dataset
 from sottovoce.evaluation.exports import Prediction
@@ -150,6 +151,7 @@ def _data_facts(cohorts: Sequence[Cohort], enrolled: Sequence[Enrolled]) -> dict
         "corpora": [cohort.name for cohort in cohorts],
         "people": len(speakers),
         "recordings": sum(len(speaker.entries) for speaker in speakers),
+        "excluded": excluded_from(cohorts, (speaker.participant for speaker in speakers)),
         "sites": [
             asdict(site.card) | {"held_out": len(site.held_out), "simulated": site.simulated}
             for site in enrolled
