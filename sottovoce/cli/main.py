@@ -12,6 +12,7 @@ from sottovoce.cli import (
     adapt,
     bench,
     compare,
+    convert,
     data,
     doctor,
     edge,
@@ -40,7 +41,7 @@ app = typer.Typer(
 )
 for command in (
     *(simulate.simulate, score.score, embed.embed, evaluate.evaluate, compare.compare, adapt.adapt),
-    *(data.check, data.synth, data.transcribe, pretrain.pretrain),
+    *(data.check, data.synth, data.transcribe, pretrain.pretrain, convert.convert_model),
     *(privacy.plan, privacy.audit, bench.bench),
 ):
     app.command()(command)

@@ -31,6 +31,7 @@ _BUSY_SECONDS = 10  # after a message, the next is likely soon
 def serve(site: str, corpus: str, port: str, secret: str, *plugins: str) -> None:
     """Be a site's worker. It downloads nothing: any model was fetched when its study was approved."""
     os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ["SOTTOVOCE_NO_PICKLES"] = "1"
     if plugins:
         from sottovoce.methods.objective import load_plugins  # it brings torch with it
 

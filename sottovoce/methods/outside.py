@@ -1,17 +1,15 @@
 """The models from outside Sottovoce that a study uses, and the SHA-256 of each one's weights."""
 
-import importlib.util
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 from sottovoce.errors import SottovoceError
 from sottovoce.methods.mine import MineSettings
 from sottovoce.methods.ussd import UssdSettings
-from sottovoce.models.downloads import fetching, optional_module, require_digest, weights_digest
+from sottovoce.models.downloads import require_digest, weights_digest
 from sottovoce.models.inputs.networks import describe
-from sottovoce.models.speakers import ECAPA, speaker_network
+from sottovoce.models.speakers import published_weights, speaker_network
 from sottovoce.models.text import DEFAULT_TEXT_MODEL, text_digest
 from sottovoce.study.faults import SettingError, unknown, validated
 from sottovoce.study.schema import Study
@@ -75,12 +73,5 @@ def _speech_digest(name: str) -> str:
 
 
 def _speaker_digest(name: str) -> str:
-    speaker_network(name)  # fetches it, or says how to
-    if name == "resemblyzer":
-        package = importlib.util.find_spec(name)
-        return weights_digest([Path(str(package and package.origin)).with_name("pretrained.pt")])
-    with fetching(f"the speaker model {ECAPA}"):
-        hub = optional_module("huggingface_hub", extra="ecapa")
-        return weights_digest(
-            [Path(hub.hf_hub_download(ECAPA, "embedding_model.ckpt", local_files_only=True))]
-        )
+    speaker_network(name)  # fetches and converts it, or says how to
+    return weights_digest([published_weights(name)])

@@ -4,16 +4,22 @@ import hashlib
 import importlib
 import json
 import os
+import shlex
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
+from typing import NoReturn
+
+import torch
 
 from sottovoce.audio.sources import file_digest
 from sottovoce.errors import SottovoceError
 
-_WEIGHTS, _SHARDS = "model.safetensors", "model.safetensors.index.json"
-_KINDS = ("model*.safetensors", "pytorch_model*.bin")  # the libraries take the first that a folder has
+WEIGHTS = "model.safetensors"
+_SHARDS = "model.safetensors.index.json"
+_LOADING = threading.RLock()
 
 
 def optional_module(name: str, *, extra: str) -> ModuleType:
@@ -28,25 +34,64 @@ def optional_module(name: str, *, extra: str) -> ModuleType:
 
 
 @contextmanager
-def fetching(what: str) -> Iterator[None]:
-    """Turn a failed download or load of a public model into advice."""
+def fetching(name: str, kind: str = "model") -> Iterator[None]:
+    """Turn a failed download or load of a public model into advice. Meanwhile no pickle can be opened."""
     try:
-        yield
+        with _without_pickles(name):
+            yield
     except SottovoceError:
         raise
     except Exception as error:  # each hub client has errors of its own, with no common base
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
         raise SottovoceError(
-            f"Cannot load {what}: {reason} Check the name and the connection to huggingface.co, "
-            "or download the model elsewhere and give its folder in place of its name. "
+            f"Cannot load the {kind} {name}: {_reason(error)} Check the name and the connection to "
+            "huggingface.co, or download the model elsewhere and give its folder in place of its name. "
             "Where a study or a model fixes the name, put that folder in $SOTTOVOCE_MODELS."
         ) from error
 
 
+@contextmanager
+def _without_pickles(name: str) -> Iterator[None]:
+    """Take ``torch.load`` away. A model's own files tell a library what to open, so no flag is enough."""
+    asked = False
+
+    def refuse(*_: object, **__: object) -> NoReturn:
+        nonlocal asked
+        asked = True
+        raise OSError("a pickle is never loaded")
+
+    # Otherwise transformers asks a service on the hub to convert the model, in the background.
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
+    with _LOADING:
+        load = torch.load
+        torch.load = refuse
+        try:
+            yield
+        finally:
+            torch.load = load
+            if asked:  # the library may have hidden the refusal in an error of its own
+                raise SottovoceError(
+                    f"Only safetensors weights are read, and {name} has a pickle. {_convert(name)}"
+                )
+
+
+def _convert(name: str) -> str:
+    return f"To convert a pickle (pytorch_model.bin), run: sottovoce convert-model {shlex.quote(name)}"
+
+
+def _reason(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+
+
+def models_folder() -> Path:
+    """Return where this machine keeps outside models: ``$SOTTOVOCE_MODELS``, else the user's data folder."""
+    if chosen := os.environ.get("SOTTOVOCE_MODELS"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "sottovoce/models"
+
+
 def local_folder(name: str) -> Path | None:
-    """Return the folder that a name stands for: itself, or its last part under ``$SOTTOVOCE_MODELS``."""
-    shared = os.environ.get("SOTTOVOCE_MODELS")
-    folders = [Path(name), *([Path(shared).expanduser() / Path(name).name] if shared else [])]
+    """Return the folder that a name stands for: itself, or it or its last part under ``models_folder``."""
+    folders = [Path(name), models_folder() / name, models_folder() / Path(name).name]
     return next((folder for folder in folders if folder.is_dir()), None)
 
 
@@ -73,14 +118,19 @@ def model_file(name: str, file: str) -> Path:
 
 def safetensors_files(name: str) -> list[Path]:
     """Return a model's weights, whole or in shards. A pickle is never taken. Use it in ``fetching``."""
-    if not ((folder := held_folder(name)) and (folder / _SHARDS).is_file()) or (folder / _WEIGHTS).is_file():
+    folder = held_folder(name)
+    held_in_shards = folder and (folder / _SHARDS).is_file() and not (folder / WEIGHTS).is_file()
+    if not held_in_shards:
         try:
-            return [model_file(name, _WEIGHTS)]
+            return [model_file(name, WEIGHTS)]
         except Exception as error:
             try:
                 model_file(name, _SHARDS)
             except Exception:
-                raise OSError(f"Only safetensors weights are read. {error}") from error
+                raise SottovoceError(
+                    f"Only safetensors weights are read, and none were found for {name}: {_reason(error)} "
+                    + _convert(name)
+                ) from error
     shards = set(json.loads(model_file(name, _SHARDS).read_bytes())["weight_map"].values())
     return [model_file(name, Path(shard).name) for shard in sorted(shards)]
 
@@ -88,7 +138,7 @@ def safetensors_files(name: str) -> list[Path]:
 def weights_in(folder: Path) -> list[Path]:
     """Return the weights that sentence-transformers would load from a folder and its numbered modules."""
     parts = [folder, *sorted(folder.glob("[0-9]*_*/"))]
-    return [file for part in parts for file in next(filter(None, (sorted(part.glob(k)) for k in _KINDS)), [])]
+    return [file for part in parts for file in sorted(part.glob("model*.safetensors"))]
 
 
 def weights_digest(files: list[Path]) -> str:

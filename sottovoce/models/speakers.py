@@ -18,7 +18,8 @@ from sottovoce.audio.windows import cut, levelled, window_starts
 from sottovoce.errors import SottovoceError
 from sottovoce.models.backbones.base import WIDTH
 from sottovoce.models.backbones.compact import Compact
-from sottovoce.models.downloads import fetching, optional_module
+from sottovoce.models.downloads import fetching, model_file, optional_module
+from sottovoce.models.pickles import converted_weights
 from sottovoce.models.public import PublicWeights, public_weights
 from sottovoce.models.text import fixed_projection
 
@@ -124,11 +125,30 @@ def speaker_network(name: str) -> Network:
     return embed
 
 
+def published_weights(name: str) -> Path:
+    """Return the published pickle of ``resemblyzer`` or ``ecapa``, fetched if need be."""
+    if name == "ecapa":
+        with fetching(ECAPA, "speaker model"):
+            return model_file(ECAPA, "embedding_model.ckpt")
+    package = importlib.util.find_spec("resemblyzer")
+    if package is None or package.origin is None:
+        raise SottovoceError("Resemblyzer's weights are not here. Run pip install --no-deps resemblyzer.")
+    return Path(package.origin).with_name("pretrained.pt")
+
+
 def _ecapa() -> Network:
-    library = optional_module("speechbrain.inference.speaker", extra="ecapa")
-    with fetching(f"the speaker model {ECAPA}"):
-        classifier = library.EncoderClassifier.from_hparams(source=ECAPA)
-    return lambda samples: classifier.encode_batch(samples)[:, 0]
+    """Build SpeechBrain's network here. Its own loader would run a downloaded YAML file as code."""
+    models = optional_module("speechbrain.lobes.models.ECAPA_TDNN", extra="ecapa")
+    filter_bank = optional_module("speechbrain.lobes.features", extra="ecapa").Fbank(n_mels=80)
+    network = models.ECAPA_TDNN(input_size=80, channels=[1024, 1024, 1024, 1024, 3072], lin_neurons=192)
+    network.load_state_dict(converted_weights(published_weights("ecapa")))
+    network.eval()
+
+    def embed(samples: Tensor) -> Tensor:
+        mels = filter_bank(samples)
+        return network(mels - mels.mean(dim=1, keepdim=True))[:, 0]
+
+    return embed
 
 
 class Resemblyzer(nn.Module):
@@ -136,13 +156,10 @@ class Resemblyzer(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        package = importlib.util.find_spec("resemblyzer")
-        if package is None or package.origin is None:
-            raise SottovoceError("Resemblyzer's weights are not here. Run pip install --no-deps resemblyzer.")
         self.lstm = nn.LSTM(40, 256, 3, batch_first=True)
         self.linear = nn.Linear(256, 256)
-        stored = torch.load(Path(package.origin).with_name("pretrained.pt"), "cpu", weights_only=True)
-        self.load_state_dict({name: stored["model_state"][name] for name in self.state_dict()})
+        stored = converted_weights(published_weights("resemblyzer"), "model_state")
+        self.load_state_dict({name: stored[name] for name in self.state_dict()})
         audio = optional_module("transformers.audio_utils", extra="text")
         self.bank = torch.tensor(
             audio.mel_filter_bank(201, 40, 0, 8000, SAMPLE_RATE, "slaney", "slaney")

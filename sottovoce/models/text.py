@@ -43,7 +43,7 @@ def _held_digest(name: str) -> str | None:
 @lru_cache(maxsize=4)
 def _loaded(name: str, _digest: str | None) -> Any:
     library = optional_module("sentence_transformers", extra="text")
-    with fetching(f"the text model {name}"):
+    with fetching(name, "text model"):
         return library.SentenceTransformer(str(local_folder(name) or name), device="cpu")
 
 

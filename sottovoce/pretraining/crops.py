@@ -50,7 +50,7 @@ def narrate(speaker: str, count: int, rng: np.random.Generator) -> Iterator[Floa
     """Yield ``count`` made-up sentences, spoken by one of ``VOICES`` at varied paces."""
     piper = optional_module("piper", extra="pretrain")
     hub = optional_module("huggingface_hub", extra="pretrain")
-    with fetching(f"the voice {speaker}"):
+    with fetching(speaker, "voice"):
         hub.hf_hub_download("rhasspy/piper-voices", VOICES[speaker][1] + ".json")
         voice = piper.PiperVoice.load(hub.hf_hub_download("rhasspy/piper-voices", VOICES[speaker][1]))
     for _ in range(count):

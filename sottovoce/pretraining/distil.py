@@ -21,7 +21,7 @@ class WhisperTeacher:
 
     def __init__(self, name: str) -> None:
         transformers = optional_module("transformers", extra="pretrain")
-        with fetching(f"the teacher {name}"):
+        with fetching(name, "teacher"):
             self._encoder = transformers.WhisperModel.from_pretrained(name).encoder.eval()
         features = transformers.WhisperFeatureExtractor(feature_size=self._encoder.config.num_mel_bins)
         self._bank = torch.tensor(features.mel_filters, dtype=torch.float32).T

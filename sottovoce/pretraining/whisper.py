@@ -24,7 +24,7 @@ _DAMPING = 1e-3
 def converted(name: str, front_end: FrontEnd) -> WhisperTiny:
     """Return an encoder with the published model's first two layers, and no readout yet."""
     transformers = optional_module("transformers", extra="pretrain")
-    with fetching(f"the teacher {name}"):
+    with fetching(name, "teacher"):
         published = transformers.WhisperModel.from_pretrained(name, use_safetensors=True).encoder.float()
     shape = published.config
     if (shape.d_model, shape.encoder_ffn_dim, shape.encoder_attention_heads) != (MODEL, HIDDEN, HEADS):

@@ -206,7 +206,7 @@ def test_pickled_weights_are_refused_and_the_width_needs_none(model_copy):
     torch.save(load_file(model_copy / "model.safetensors"), model_copy / "pytorch_model.bin")
     (model_copy / "model.safetensors").unlink()
     assert input_columns("wav2vec2", DEFAULT, str(model_copy)) == 16
-    with pytest.raises(SottovoceError, match=r"Cannot load the wav2vec2 model .*safetensors"):
+    with pytest.raises(SottovoceError, match=r"Only safetensors .* sottovoce convert-model"):
         open_input("wav2vec2", DEFAULT, wav2vec2_model=str(model_copy))
 
 

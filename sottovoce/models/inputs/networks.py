@@ -59,7 +59,7 @@ class Description:
 def describe(name: str, sha256: str | None = None) -> Description:
     """Find a model by hub name or folder, fetching it if need be. Refuse it if it has another ``sha256``."""
     optional_module("huggingface_hub", extra="pretrained")
-    with fetching(f"the model {name}"):
+    with fetching(name):
         config = json.loads(model_file(name, "config.json").read_bytes())
         if (family := config.get("model_type")) not in _FAMILIES or config.get("add_adapter"):
             raise SottovoceError(
@@ -90,7 +90,7 @@ class Network(nn.Module):
 def load_network(model: Description, layer: int) -> Network:
     """Return a model as far as ``layer``, which is 0 for its convolutions alone. The rest is never read."""
     transformers = optional_module("transformers", extra="pretrained")
-    with fetching(f"the model {model.name}"), torch.random.fork_rng(devices=[]):
+    with fetching(model.name), torch.random.fork_rng(devices=[]):
         kind = getattr(transformers, f"{_FAMILIES[model.family]}Config")
         given, known = json.loads(model.config), kind().to_dict().keys() - {"architectures", "dtype"}
         config = kind(**{key: given[key] for key in given if key in known and not key.startswith("_")})

@@ -12,7 +12,7 @@ import torch
 
 from sottovoce.audio.frontend import Floats, FrontEnd
 from sottovoce.errors import SottovoceError
-from sottovoce.models.downloads import fetching, local_folder, optional_module
+from sottovoce.models.downloads import fetching, local_folder, optional_module, safetensors_files
 from sottovoce.models.inputs.waveform import WaveformInput, nearest_rows, standardised
 
 _TRAINING_ONLY = {"masked_spec_embed"}
@@ -68,7 +68,7 @@ def _load(model: str) -> Any:
     config = _config(model)
     with _loading(model) as transformers, torch.random.fork_rng(devices=[]):
         loaded, report = transformers.Wav2Vec2Model.from_pretrained(
-            local_folder(model) or model,
+            safetensors_files(model)[0].parent,
             config=config,
             use_safetensors=True,
             dtype=torch.float32,
@@ -91,7 +91,7 @@ def _loading(model: str) -> Iterator[ModuleType]:
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
-        with fetching(f"the wav2vec2 model {model}"):
+        with fetching(model, "wav2vec2 model"):
             yield transformers
     finally:
         logging.set_verbosity(verbosity)
