@@ -54,6 +54,7 @@ def simulate(
     corpus: AnyPath | Sequence[AnyPath] = (),
     *,
     labels: AnyPath | None = None,
+    dictionary: AnyPath | None = None,
     engine: Literal["local", "ray"] = "local",
     device: Literal["cpu", "cuda", "auto"] = "cpu",
     resume: bool = False,
@@ -65,7 +66,9 @@ def simulate(
 
     paths = [Path(corpus)] if isinstance(corpus, str | os.PathLike) else [Path(path) for path in corpus]
     chosen = choose_engine(engine, device, ())
-    with example.corpora(paths, study, SILENT, labels=Path(labels) if labels else None) as cohorts:
+    table = Path(labels) if labels else None
+    mapping = Path(dictionary) if dictionary else None
+    with example.corpora(paths, study, SILENT, labels=table, dictionary=mapping) as cohorts:
         outcome = simulation.simulate(study, cohorts, engine=chosen, resume=resume)
     return Run(outcome.report, outcome.files(study), [row._asdict() for row in outcome.predictions])
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from sottovoce.cli.console import ConsoleProgress
-from sottovoce.cli.options import Labels
+from sottovoce.cli.options import DictionaryFile, Labels
 from sottovoce.cli.score import Model
 from sottovoce.errors import SottovoceError
 
@@ -15,6 +15,7 @@ def adapt(
     model: Model,
     corpus: Annotated[Path, typer.Option(help="One site's own corpus folder or manifest.")],
     labels: Labels = None,
+    dictionary: DictionaryFile = None,
     target: Annotated[
         str, typer.Option(help='The operating point of binary tasks, such as "sensitivity 0.8".')
     ] = "balanced",
@@ -48,6 +49,7 @@ def adapt(
             model,
             corpus,
             labels=labels,
+            dictionary=dictionary,
             target=target,
             site=SiteFolder(site) if site else None,
             progress=progress,

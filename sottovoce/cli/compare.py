@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from sottovoce.cli.console import ConsoleProgress
-from sottovoce.cli.options import Corpora, Labels, Plugins, Sites, TimeCorrections
+from sottovoce.cli.options import Corpora, DictionaryFile, Labels, Plugins, Sites, TimeCorrections
 
 
 def compare(
@@ -19,6 +19,7 @@ def compare(
     ],
     corpus: Corpora = None,
     labels: Labels = None,
+    dictionary: DictionaryFile = None,
     study: Annotated[str | None, typer.Option(help="The study that the variants change.")] = None,
     sites: Sites = None,
     epsilon: Annotated[
@@ -60,7 +61,12 @@ def compare(
     with (
         ConsoleProgress() as progress,
         demo.corpora(
-            corpus, comparison.base, progress, labels=labels, time_corrections=time_corrections
+            corpus,
+            comparison.base,
+            progress,
+            labels=labels,
+            dictionary=dictionary,
+            time_corrections=time_corrections,
         ) as cohorts,
     ):
         sweep = Sweep(comparison, cohorts, progress)

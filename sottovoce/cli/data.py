@@ -1,12 +1,17 @@
 """The commands that look at data: ``check``, ``synth``, ``transcribe`` and ``cache``."""
 
 import json
+import os
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sottovoce.cli.options import Labels
+from sottovoce.cli.options import DictionaryFile, Labels
+from sottovoce.errors import SottovoceError
+
+if TYPE_CHECKING:
+    from sottovoce.tasks import DataSpec
 
 cache_app = typer.Typer(help="Inspect or empty the feature cache.", no_args_is_help=True)
 
@@ -20,6 +25,14 @@ def check(
         str | None, typer.Option(help="Read the tasks and attributes of this study file or preset.")
     ] = None,
     labels: Labels = None,
+    dictionary: DictionaryFile = None,
+    draft_dictionary: Annotated[
+        Path | None,
+        typer.Option(help="Instead, write a data dictionary to correct, guessed from the tables."),
+    ] = None,
+    redcap_dictionary: Annotated[
+        Path | None, typer.Option(help="REDCap's own data dictionary, from which the draft takes its codes.")
+    ] = None,
     sites: Annotated[
         Path | None, typer.Option(help="A table of participant and site. Default: sites.csv in the folder.")
     ] = None,
@@ -40,12 +53,44 @@ def check(
 
         settings = load_study(study)
         spec, front_end = settings.data_spec(labels), settings.front_end.frames
-    cohorts = read_corpora([path], spec=spec, sites=sites, time_corrections=time_corrections)
+    if draft_dictionary:
+        guesses = _write_draft(
+            draft_dictionary, path, [table for table in (labels, redcap_dictionary) if table], spec
+        )
+        said = f"Wrote {draft_dictionary}. Check each line that is marked GUESS, then delete draft: true."
+        typer.echo(json.dumps({"dictionary": str(draft_dictionary), "guesses": guesses}) if as_json else said)
+        return
+    if redcap_dictionary:
+        raise typer.BadParameter(
+            "is only for drafting. Add --draft-dictionary FILE.", param_hint="--redcap-dictionary"
+        )
+    cohorts = read_corpora(
+        [path], spec=spec, sites=sites, dictionary=dictionary, time_corrections=time_corrections
+    )
     with ConsoleProgress() as progress:
         found = survey(cohorts, progress, front_end)
         for warning in found["warnings"]:
             progress.warn(warning)
     typer.echo(json.dumps(found, indent=2) if as_json else summary(found))
+
+
+def _write_draft(out: Path, corpus: Path, tables: list[Path], spec: "DataSpec") -> int:
+    """Write a draft of a data dictionary, and return how many guesses it holds."""
+    from sottovoce.corpora.draft import GUESS, draft_dictionary
+    from sottovoce.corpora.read import manifest_of
+    from sottovoce.storage.files import write_atomically
+
+    if os.path.lexists(out):
+        raise SottovoceError(f"{out}: already exists, and may hold your corrections. Choose another name.")
+    manifest = manifest_of(corpus)
+    if manifest is None and not tables:
+        raise SottovoceError(f"{corpus}: has no manifest to draft from. Give a table, or add --labels.")
+    text = draft_dictionary(manifest, tables, spec)
+    try:
+        write_atomically(out, text.encode(), private=True)
+    except OSError as error:
+        raise SottovoceError(f"{out}: cannot be written ({error.strerror}). Choose another place.") from error
+    return text.count(GUESS)
 
 
 def synth(
@@ -78,6 +123,7 @@ def transcribe(
         str, typer.Option(help="A Whisper model on the Hugging Face hub, or its folder.")
     ] = "openai/whisper-small",
     language: Annotated[str | None, typer.Option(help="A code such as en or it. Default: detect it.")] = None,
+    dictionary: DictionaryFile = None,
 ) -> None:
     """Transcribe, on this machine, the recordings that have no transcript. Later commands use the result."""
     from sottovoce.cli.console import ConsoleProgress
@@ -85,8 +131,11 @@ def transcribe(
     from sottovoce.corpora.read import read_corpus
     from sottovoce.tasks import DataSpec
 
-    cohort, out = read_corpus(path, spec=DataSpec(tasks=())), transcripts.transcripts_path(path)
+    cohort = read_corpus(path, spec=DataSpec(tasks=()), dictionary=dictionary)
+    out = transcripts.transcripts_path(path)
     with ConsoleProgress() as progress:
+        for message in cohort.passed_over:
+            progress.warn(message)
         added = transcripts.transcribe(cohort, out, transcripts.load_whisper(model, language), progress)
     typer.echo(f"Added {added:,} transcripts to {out}")
 

@@ -4,6 +4,7 @@ import csv
 import sys
 
 from sottovoce.cli.console import ConsoleProgress
+from sottovoce.cli.options import DictionaryFile
 from sottovoce.cli.score import Audio, ChannelName, Model, opened, speech_in
 from sottovoce.storage.files import csv_text
 
@@ -14,11 +15,11 @@ _WARNING = (
 )
 
 
-def embed(model: Model, audio: Audio, channel: ChannelName = "") -> None:
+def embed(model: Model, audio: Audio, channel: ChannelName = "", dictionary: DictionaryFile = None) -> None:
     """Print each recording's mean encoder output, as CSV. These identify people."""
     from sottovoce.audio.windows import window_starts
 
-    bundle, items = opened(model, audio, channel)
+    bundle, items = opened(model, audio, channel, dictionary)
     scorer, rows = bundle.scorer, csv.writer(sys.stdout, lineterminator="\n")
     rows.writerow(["path", *(f"e{index}" for index in range(_WIDTH))])
     with ConsoleProgress(bars=not sys.stdout.isatty()) as progress:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sottovoce.cli.console import ConsoleProgress
-from sottovoce.cli.options import Labels, TimeCorrections
+from sottovoce.cli.options import DictionaryFile, Labels, TimeCorrections
 from sottovoce.errors import SottovoceError, UnusableAudioError
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ def evaluate(
         ),
     ] = None,
     labels: Labels = None,
+    dictionary: DictionaryFile = None,
     official_split: Annotated[
         bool, typer.Option("--official-split", help="Test on the corpus's test split; the rest trained.")
     ] = False,
@@ -63,9 +64,13 @@ def evaluate(
 
     harder = Conditions(snrs_db=snr or _SNRS_DB, noises=_noises(noise or [])) if conditions else None
     spec = job.data_spec(bundle, labels)
-    tested = read_corpora(corpus, spec=spec, needed=(), time_corrections=time_corrections)
+    tested = read_corpora(
+        corpus, spec=spec, needed=(), dictionary=dictionary, time_corrections=time_corrections
+    )
     known = (
-        read_corpora(trained_on, spec=spec, needed=(), time_corrections=time_corrections)
+        read_corpora(
+            trained_on, spec=spec, needed=(), dictionary=dictionary, time_corrections=time_corrections
+        )
         if trained_on
         else []
     )

@@ -26,6 +26,10 @@ Aggregation = Annotated[
 Labels = Annotated[
     Path | None, typer.Option(help="A table of labels, joined on participant and any session.")
 ]
+DictionaryFile = Annotated[
+    Path | None,
+    typer.Option(help="A data dictionary for the tables. Default: dictionary.yaml beside the manifest."),
+]
 TimeCorrections = Annotated[bool, typer.Option(help="Add the known offsets to DAIC-WOZ transcripts.")]
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from sottovoce.cli.console import ConsoleProgress
+from sottovoce.cli.options import DictionaryFile
 
 
 def pretrain(
@@ -33,6 +34,7 @@ def pretrain(
         int, typer.Option(min=1, help="Training steps for compact's encoder. Heads take a sixteenth as many.")
     ] = 8000,
     seed: Annotated[int, typer.Option(min=0, help="The seed of the augmentation and the training.")] = 0,
+    dictionary: DictionaryFile = None,
 ) -> None:
     """Build public starting weights from public speech."""
     from sottovoce.pretraining.pretrain import Recipe
@@ -40,6 +42,7 @@ def pretrain(
 
     recipe = Recipe(
         corpora=corpus,
+        dictionary=dictionary,
         backbone=backbone,
         noise=noise,
         teacher=teacher,

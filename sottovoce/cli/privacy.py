@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from sottovoce.cli.console import ConsoleProgress
-from sottovoce.cli.options import Aggregation, Labels
+from sottovoce.cli.options import Aggregation, DictionaryFile, Labels
 from sottovoce.cli.site import room_text, spent_text
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ def plan(
         list[Path] | None, typer.Option(help="Take sites from a corpus, as simulate does.")
     ] = None,
     labels: Labels = None,
+    dictionary: DictionaryFile = None,
     sites: Annotated[
         int | None, typer.Option(help="This many sites: of one corpus, or of one --size.")
     ] = None,
@@ -48,11 +49,15 @@ def plan(
     from sottovoce.planning.forecast import forecast
 
     folders = [SiteFolder(path) for path in site or ()]
+    cohorts = read_corpora(corpus or (), spec=settings.data_spec(labels), dictionary=dictionary)
+    for cohort in cohorts:
+        for message in (*cohort.passed_over, *cohort.warnings):
+            typer.echo(f"Warning: {message}", err=True)
     found = forecast(
         settings,
         folders=folders,
         sizes=size or (),
-        cohorts=read_corpora(corpus, spec=settings.data_spec(labels)) if corpus else (),
+        cohorts=cohorts,
     )
     typer.echo(json.dumps(found, indent=2, allow_nan=False) if as_json else _described(found))
     for warning in found["warnings"]:

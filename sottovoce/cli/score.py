@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 import typer
 
 from sottovoce.cli.console import ConsoleProgress
+from sottovoce.cli.options import DictionaryFile
 from sottovoce.errors import SottovoceError, UnusableAudioError
 from sottovoce.storage.files import csv_text
 
@@ -70,13 +71,16 @@ def score(
         By, typer.Option(help="A row for each recording, or for each participant of a manifest.")
     ] = By.RECORDING,
     channel: ChannelName = "",
+    dictionary: DictionaryFile = None,
 ) -> None:
     """Score recordings with a trained model, as CSV."""
     if windows and by is By.PARTICIPANT:
         raise typer.BadParameter("cannot go with --windows. Leave out one of them.", param_hint="--by")
-    bundle, items = opened(model, audio, channel)
+    bundle, items = opened(model, audio, channel, dictionary)
     scorer, rows = bundle.scorer, csv.writer(sys.stdout, lineterminator="\n")
-    people = [person for name in audio for person in _people(name)] if by is By.PARTICIPANT else None
+    people = (
+        [person for name in audio for person in _people(name, dictionary)] if by is By.PARTICIPANT else None
+    )
     outputs = [name for name in scorer.settings.outputs if name not in _RELEASED]
     first = ["participant", "recordings"] if people else ["path"]
     header = [*first, "start" if windows else "speech_seconds", *_RELEASED, *["code"] * windows, *outputs]
@@ -94,7 +98,9 @@ def score(
                 rows.writerow([csv_text(name), length, *_cells(scored.scores if scored else {}, outputs)])
 
 
-def opened(model: Path, audio: list[str], channel: str) -> tuple["Bundle", list[_Item]]:
+def opened(
+    model: Path, audio: list[str], channel: str, dictionary: Path | None
+) -> tuple["Bundle", list[_Item]]:
     """Return the model, and the name and source of each recording that the arguments stand for."""
     from sottovoce.audio.channels import parse_channel
     from sottovoce.models.loading import open_model
@@ -103,7 +109,7 @@ def opened(model: Path, audio: list[str], channel: str) -> tuple["Bundle", list[
         chosen = parse_channel(channel)
     except SottovoceError as error:
         raise typer.BadParameter(str(error), param_hint="--channel") from error
-    bundle, items = open_model(model), [item for name in audio for item in _items(name)]
+    bundle, items = open_model(model), [item for name in audio for item in _items(name, dictionary)]
     return bundle, [(name, replace(source, channel=source.channel or chosen)) for name, source in items]
 
 
@@ -147,16 +153,17 @@ def model_warnings(bundle: "Bundle") -> Iterator[str]:
         yield "This model has no DP guarantee."
 
 
-def _items(name: str) -> list[_Item]:
+def _items(name: str, dictionary: Path | None) -> list[_Item]:
     from sottovoce.audio.decode import scan
     from sottovoce.audio.sources import AudioFile
     from sottovoce.corpora.manifest import manifest_items
-    from sottovoce.corpora.tables import TABLE_SUFFIXES
+    from sottovoce.corpora.tables import OTHER_FORMATS, TABLE_SUFFIXES
 
     path = Path(name)
     if not path.is_dir():
-        is_table = path.suffix.lower() in TABLE_SUFFIXES
-        return manifest_items(path, ConsoleProgress(bars=False)) if is_table else [(name, AudioFile(path))]
+        if path.suffix.lower() in (*TABLE_SUFFIXES, *OTHER_FORMATS):
+            return manifest_items(path, ConsoleProgress(bars=False), dictionary)
+        return [(name, AudioFile(path))]
     files, passed_over = scan(path)
     if passed_over:
         ConsoleProgress(bars=False).note(passed_over)
@@ -181,7 +188,7 @@ def _window_rows(name: str, scored: "Scored", outputs: list[str]) -> Iterator[li
         yield [name, f"{start:.2f}", *_cells(scores, outputs, hex_code(scored.codes[index]))]
 
 
-def _people(name: str) -> list[str]:
+def _people(name: str, dictionary: Path | None) -> list[str]:
     from sottovoce.corpora.manifest import manifest_people
     from sottovoce.corpora.tables import TABLE_SUFFIXES
 
@@ -190,7 +197,7 @@ def _people(name: str) -> list[str]:
             f"{name}: does not say whose recordings it holds. "
             "For --by participant, give a manifest with path and participant columns."
         )
-    return manifest_people(Path(name))
+    return manifest_people(Path(name), dictionary)
 
 
 def _person_rows(

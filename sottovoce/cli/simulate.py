@@ -6,7 +6,15 @@ from typing import Annotated, Any, Literal
 import typer
 
 from sottovoce.cli.console import ConsoleProgress
-from sottovoce.cli.options import Aggregation, Corpora, Labels, Plugins, Sites, TimeCorrections
+from sottovoce.cli.options import (
+    Aggregation,
+    Corpora,
+    DictionaryFile,
+    Labels,
+    Plugins,
+    Sites,
+    TimeCorrections,
+)
 
 
 def simulate(
@@ -15,6 +23,7 @@ def simulate(
     ] = None,
     corpus: Corpora = None,
     labels: Labels = None,
+    dictionary: DictionaryFile = None,
     sites: Sites = None,
     epsilon: Annotated[
         float | None, typer.Option(help="The privacy budget of each site; inf turns DP off. Default: 3.")
@@ -74,7 +83,12 @@ def simulate(
     with (
         ConsoleProgress() as progress,
         example.corpora(
-            corpus, settings, progress, labels=labels, time_corrections=time_corrections
+            corpus,
+            settings,
+            progress,
+            labels=labels,
+            dictionary=dictionary,
+            time_corrections=time_corrections,
         ) as cohorts,
         simulation(
             settings, cohorts, progress, retrain_baselines=retrain_baselines, engine=chosen, resume=resume

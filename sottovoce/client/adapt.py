@@ -28,13 +28,14 @@ def adapt_model(
     corpus: Path,
     *,
     labels: Path | None,
+    dictionary: Path | None,
     target: str,
     site: SiteFolder | None,
     progress: Progress,
 ) -> tuple[bytes, list[str]]:
     """Return the adapted bundle, and what to tell the operator."""
     bundle, cache = open_model(model), FeatureCache()
-    cohort = read_corpus(corpus, spec=data_spec(bundle, labels), needed=())
+    cohort = read_corpus(corpus, spec=data_spec(bundle, labels), needed=(), dictionary=dictionary)
     if site:
         cohort = replace(cohort, participants=tuple(site.split(cohort.participants)[Group.TRAINING]))
     pass_on_warnings([cohort], progress)

@@ -13,13 +13,15 @@ from pathlib import Path
 
 from sottovoce.audio.sources import AudioFile
 from sottovoce.corpora.cohort import Cohort, Participant, ReadOptions, Recording, Skipped
-from sottovoce.corpora.delimited import DELIMITERS
-from sottovoce.corpora.faults import at_a_real_site, misfits_as_blanks
-from sottovoce.corpora.joins import Answer, joined
-from sottovoce.corpora.labels import targets_of
-from sottovoce.corpora.tables import Row, Table, column_key, read_rows, read_table, row_of
-from sottovoce.corpora.text import counted
+from sottovoce.corpora.delimited import DELIMITERS, read_lines, records
+from sottovoce.corpora.faults import at_a_real_site, misfit, misfits_as_blanks
+from sottovoce.corpora.joins import joined
+from sottovoce.corpora.labels import LabelReader, targets_of
+from sottovoce.corpora.rows import Header, Row, row_of
+from sottovoce.corpora.tables import LARGEST_TABLE_BYTES, MOST_CELLS, Table, read_table, sheets_of
+from sottovoce.corpora.text import counted, letters_and_digits
 from sottovoce.corpora.tree import Tree
+from sottovoce.corpora.workbooks import is_workbook
 from sottovoce.errors import SottovoceError
 
 NAME = "Androids"
@@ -27,6 +29,7 @@ _STEM = re.compile(
     r"(?<!\d)(?P<number>\d{1,3})_(?P<group>[PC])(?P<sex>[MF])(?P<age>\d\d)_(?P<education>[\dx])(_(?P<turn>\d+))?",
     re.I,
 )
+_COLUMNS = ("depression", "education")
 _TEST_FOLD = 1  # the one interview fold with as many patients as controls
 _LATEST_SECONDS = 86_400
 
@@ -79,12 +82,18 @@ def read(tree: Tree, options: ReadOptions) -> Cohort:
             f"{counted(n, 'person is', 'people are')} {fault}." for fault, n in faults.items() if n
         ),
         has_recorded_tasks=True,
-        columns=("depression", "education"),
+        columns=_COLUMNS,
+        found_columns=_COLUMNS,
     )
+    reader = LabelReader()
+    targets = targets_of(options.spec)
     answers = {
-        _id(key): [Answer(row_of(f"speaker {key[:-1]}_*", _known(one.name)))] for key, one in speakers.items()
+        _id(key): [
+            reader.answer(row_of(f"speaker {key[:-1]}_*", "the file names", _known(one.name)), targets)
+        ]
+        for key, one in speakers.items()
     }
-    return joined(cohort, answers, targets_of(options.spec))
+    return joined(reader.finish(cohort), answers, targets)
 
 
 def _key(name: re.Match[str]) -> str:
@@ -93,7 +102,7 @@ def _key(name: re.Match[str]) -> str:
 
 
 def _task(path: Path) -> str | None:
-    folders = (column_key(part) for part in reversed(path.parts[:-1]))
+    folders = (letters_and_digits(part) for part in reversed(path.parts[:-1]))
     return next((folder for folder in folders if folder in ("readingtask", "interviewtask")), None)
 
 
@@ -163,10 +172,28 @@ def _participant(
 
 
 def _turn_times(tree: Tree) -> dict[str, Row]:
+    """Return each speaker's filled cells, numbered from "1". With no header, each line stands alone."""
     path = tree.table("interview_timedata")
-    return {
-        _key(name): row for row in (read_rows(path) if path else []) if (name := _STEM.search(row.cells[0]))
-    }
+    if path is None:
+        return {}
+    if is_workbook(path):
+        lines = [record for sheet in sheets_of(path) for record in (*sheet.top, *sheet.rest)]
+    else:
+        lines = []
+        for number, text in enumerate(read_lines(path, LARGEST_TABLE_BYTES, MOST_CELLS), 1):
+            delimiter = next((mark for mark in "\t;|" if mark in text), ",")
+            lines.append(next(records([text], delimiter))._replace(line=number))
+    times = {}
+    for record in lines:
+        cells = [cell.strip() for cell in record.cells if cell.strip()]
+        if record.fault:
+            misfit(SottovoceError(f"{path}, line {record.line}: {record.fault}"))
+        elif cells and (name := _STEM.search(cells[0])):
+            mark = "," if any("," in cell for cell in cells) else "."
+            titles = [str(number + 1) for number in range(len(cells))]
+            header = Header(str(path), path.name, titles, decimal_mark=mark)
+            times[_key(name)] = Row(header, record.line, cells)
+    return times
 
 
 def _folds(tree: Tree) -> tuple[dict[str, int], int]:
@@ -182,7 +209,9 @@ def _folds(tree: Tree) -> tuple[dict[str, int], int]:
     with misfits_as_blanks() as faults:
         table = read_table(path, ["fold1"], unquoted=DELIMITERS)
     if at_a_real_site():
-        faults += [f"{row.place}: is ragged." for row in table.rows if len(row.cells) != len(table.header)]
+        faults += [
+            f"{row.place}: is ragged." for row in table.rows if len(row.cells) != len(row.header.titles)
+        ]
     if faults:
         raise SottovoceError(f"{faults[0]} Restore the original file, or remove it.")
     found: dict[tuple[bool, str], set[int]] = defaultdict(set)
@@ -201,9 +230,9 @@ def _fold_columns(table: Table) -> dict[int, tuple[bool, int]]:
     """Read the two header rows: the task above the first of its folds, then fold1 to fold5 for each."""
     columns = {}
     is_interview = False
-    for column, (task, name) in enumerate(zip_longest(table.title, table.header, fillvalue="")):
+    for column, (task, name) in enumerate(zip_longest(table.above, table.headers[0].titles, fillvalue="")):
         if task:
-            is_interview = column_key(task).startswith("interview")
-        if re.fullmatch(r"fold\d", column_key(name)):
-            columns[column] = (is_interview, int(column_key(name)[-1]))
+            is_interview = letters_and_digits(task).startswith("interview")
+        if re.fullmatch(r"fold\d", letters_and_digits(name)):
+            columns[column] = (is_interview, int(letters_and_digits(name)[-1]))
     return columns

@@ -4,7 +4,6 @@ import hashlib
 import re
 from bisect import bisect
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
@@ -14,14 +13,10 @@ from sottovoce.audio.sources import AudioFile, Source
 from sottovoce.corpora.cohort import Cohort, Participant, ReadOptions, Recording, Skipped
 from sottovoce.corpora.faults import misfit
 from sottovoce.corpora.ids import person_key
-from sottovoce.corpora.labels import labelled
-from sottovoce.corpora.phenotype import Answers, Phenotype, visit_key, with_phenotype_columns
+from sottovoce.corpora.phenotype import visit_key, with_phenotype
 from sottovoce.corpora.recorded_tasks import skipped_tasks
-from sottovoce.corpora.tables import column_key
-from sottovoce.corpora.text import counted
 from sottovoce.corpora.tree import Tree
 from sottovoce.errors import SottovoceError
-from sottovoce.tasks import DataSpec
 
 NAME = "Bridge2AI-Voice"
 BRIDGE2AI_SITE_SIZES = (198, 167, 156, 152, 160)  # as the MP-IB paper reports them
@@ -78,38 +73,20 @@ def matches(tree: Tree) -> bool:
 
 
 def read(tree: Tree, options: ReadOptions) -> Cohort:
-    """Read the speech tasks, or all if the study chooses among them, with the labels of the same visit."""
-    spec = options.spec
-    takes, skipped = _usable_takes(_all_takes(tree), speech_only=not spec.recorded_tasks)
-    people: dict[str, list[_Take]] = defaultdict(list)
+    """Read the speech tasks, or all if the study chooses among them, with their labels."""
+    takes, skipped = _usable_takes(_all_takes(tree), speech_only=not options.spec.recorded_tasks)
+    people = defaultdict(list)
     for take in sorted(takes, key=lambda take: (take.person, take.visit, take.task)):
-        people[take.person].append(take)
-    phenotype = Phenotype(tree, people)
-    derived = {"agitation": phenotype.agitation, "depression": phenotype.depression, "phq8": phenotype.phq8}
-    used = {key: derived[key] for task in spec.tasks if (key := column_key(task.column)) in derived}
+        recording = Recording(source=take.source, name=take.name, session=take.visit or None, task=take.task)
+        people[take.person].append(recording)
     cohort = Cohort(
         name=NAME,
         layout="bridge2ai-voice",
-        participants=tuple(
-            Participant(
-                id=person,
-                recordings=tuple(_recordings(recorded, used, spec)),
-                sex=phenotype.sex(person),
-                age=phenotype.age(person),
-            )
-            for person, recorded in people.items()
-        ),
-        skipped=(*skipped, *(conflict for answers in used.values() for conflict in answers.conflicts)),
-        warnings=tuple(
-            warning
-            for key, answers in used.items()
-            for warning in _label_warnings(key if key == "agitation" else "PHQ-8", answers, people)
-        ),
+        participants=tuple(Participant(id=who, recordings=tuple(own)) for who, own in people.items()),
+        skipped=tuple(skipped),
         has_recorded_tasks=True,
-        columns=tuple(derived),
     )
-    others = [task for task in spec.tasks if column_key(task.column) not in derived]
-    cohort = with_phenotype_columns(cohort, tree, [*others, *spec.attributes])
+    cohort = with_phenotype(cohort, tree, options.spec, options.dictionary)
     return cohort if options.sites else with_simulated_sites(cohort)
 
 
@@ -163,33 +140,6 @@ def _usable_takes(takes: list[_Take], *, speech_only: bool) -> tuple[list[_Take]
         elif (first := kept.setdefault((take.person, take.visit, take.task), take)) is not take:
             skipped.append(Skipped(take.name, f"it repeats the person, visit and task of {first.name}."))
     return list(kept.values()), skipped + skipped_tasks(other_tasks, "it is not a speech task.")
-
-
-def _answer_keys(answers: Answers, takes: list[_Take]) -> list[tuple[str, str] | None]:
-    only_visit = len({take.visit for take in takes}) == 1
-    return [answers.key_for(take.person, take.visit, only_visit=only_visit) for take in takes]
-
-
-def _recordings(takes: list[_Take], derived: dict[str, Answers], spec: DataSpec) -> Iterator[Recording]:
-    values = {
-        column: [answers.values[key] if key else None for key in _answer_keys(answers, takes)]
-        for column, answers in derived.items()
-    }
-    for index, take in enumerate(takes):
-        recording = Recording(source=take.source, name=take.name, session=take.visit or None, task=take.task)
-        yield labelled(recording, spec, **{column: known[index] for column, known in values.items()})
-
-
-def _label_warnings(label: str, answers: Answers, people: dict[str, list[_Take]]) -> list[str]:
-    if not answers.values:
-        return [f"No {label} answers were found. They belong in the phenotype tables, beside the recordings."]
-    used = {key for takes in people.values() for key in _answer_keys(answers, takes)}
-    if unused := len(answers.values.keys() - used):
-        return [
-            f"{counted(unused, f'{label} answer matches', f'{label} answers match')} no visit with speech. "
-            "If that is most of them, check that the ids have kept their leading zeros."
-        ]
-    return []
 
 
 def with_simulated_sites(cohort: Cohort) -> Cohort:

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from sottovoce.audio.sources import Source
+from sottovoce.corpora.accounts import Account
+from sottovoce.corpora.dictionary import NO_DICTIONARY, Dictionary
 from sottovoce.tasks import BUILT_IN, DataSpec
 
 Sex = Literal["female", "male"]
@@ -86,11 +88,15 @@ class Cohort:
     skipped: tuple[Skipped, ...] = ()
     warnings: tuple[str, ...] = ()  # no id or file name, but true counts: never sent from a real site
     local_notes: tuple[str, ...] = ()  # these do name ids and files, and like ``skipped`` go in no report
+    passed_over: tuple[str, ...] = ()  # warnings that quote the tables, and so go in no report either
+    accounts: tuple[Account, ...] = ()  # how each label's and attribute's column was read; in no report
+    mapping: tuple[str, ...] = ()  # what the data dictionaries declare, in words; in no report
     synthetic: bool = False
     simulated_sites: bool = False  # the reader partitioned people into sites, for want of real ones
     has_recorded_tasks: bool = False  # by its layout or its header, whatever the rows hold
     spec: DataSpec = field(default_factory=DataSpec)  # what the corpus was read for
     columns: tuple[str, ...] = ()  # those from which a task or an attribute could be read
+    found_columns: tuple[str, ...] = ()  # the names, of those asked for, that a table has a column for
     unused_columns: tuple[UnusedColumn, ...] = ()
     suspect_ids: tuple[tuple[str, ...], ...] = ()  # groups that a spreadsheet may have damaged; in no report
 
@@ -103,6 +109,10 @@ class Cohort:
         """Return the cohort with more warnings."""
         return replace(self, warnings=(*self.warnings, *warnings))
 
+    def passing_over(self, *messages: str) -> "Cohort":
+        """Return the cohort with more that was passed over."""
+        return replace(self, passed_over=tuple(dict.fromkeys((*self.passed_over, *messages))))
+
 
 @dataclass(frozen=True)
 class ReadOptions:
@@ -111,3 +121,4 @@ class ReadOptions:
     spec: DataSpec
     sites: Path | None
     time_corrections: bool
+    dictionary: Dictionary = NO_DICTIONARY

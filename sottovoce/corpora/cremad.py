@@ -7,10 +7,11 @@ from pathlib import Path
 from sottovoce.audio.sources import AudioFile
 from sottovoce.corpora.cohort import Cohort, Participant, ReadOptions, Recording, Skipped
 from sottovoce.corpora.faults import isolated
-from sottovoce.corpora.joins import Answer, joined
-from sottovoce.corpora.labels import age_of, labelled, sex_of, targets_of
-from sottovoce.corpora.tables import Row, column_key, read_table
-from sottovoce.corpora.text import counted
+from sottovoce.corpora.joins import joined
+from sottovoce.corpora.labels import LabelReader, targets_of
+from sottovoce.corpora.rows import Row, row_of
+from sottovoce.corpora.tables import read_table
+from sottovoce.corpora.text import counted, plain
 from sottovoce.corpora.tree import Tree
 from sottovoce.errors import SottovoceError
 
@@ -45,38 +46,42 @@ def matches(tree: Tree) -> bool:
 
 def read(tree: Tree, options: ReadOptions) -> Cohort:
     """Read the clips, the votes and the actors' demographics."""
-    spec, clips, path = options.spec, _clips(tree), tree.table("VideoDemographics")
-    rated = any(column_key(task.column) == "agitation" for task in spec.tasks)
+    spec = options.spec
+    clips = _clips(tree)
+    rated = any(plain(task.column) == "agitation" for task in spec.tasks)
     votes = _votes(tree) if rated else {}
-    table = read_table(path, ["ActorID"]) if path else None
-    actors = {actor: rows[-1] for actor, rows in table.rows_by_id("ActorID").items()} if table else {}
+    reader = LabelReader()
     people: dict[str, list[Recording]] = defaultdict(list)
     for stem, (match, path) in sorted(clips.items()):
         known = {part: match[part].upper() for part in _NAME_PARTS}
-        recording = Recording(
-            source=AudioFile(path), name=tree.name_of(path), transcript=_SENTENCES.get(known["sentence"])
+        name = tree.name_of(path)
+        row = row_of(name, "the file names and votes", {"agitation": votes.get(stem), **known})
+        labels = reader.answer(row, spec.tasks).values
+        recording = Recording(source=AudioFile(path), name=name, transcript=_SENTENCES.get(known["sentence"]))
+        people[match["actor"]].append(
+            recording.with_labels({task.name: labels.get(task) for task in spec.tasks})
         )
-        people[match["actor"]].append(labelled(recording, spec, agitation=votes.get(stem), **known))
-    participants = (
-        Participant(id=actor, recordings=tuple(recordings), sex=sex_of(row, "Sex"), age=age_of(row))
-        if (row := actors.get(actor))
-        else Participant(id=actor, recordings=tuple(recordings))
-        for actor, recordings in people.items()
-    )
+    columns: tuple[str, ...] = ("agitation", *_NAME_PARTS)
+    answers = {}
+    if demographics := tree.table("VideoDemographics"):
+        table = read_table(demographics, ["ActorID"])
+        columns += table.titles
+        for actor, rows in table.rows_by_id("ActorID").items():
+            answers[actor] = [reader.answer(row, targets_of(spec)) for row in rows if actor in people]
     cohort = Cohort(
         name=NAME,
         layout="crema-d",
-        participants=tuple(participants),
+        participants=tuple(Participant(id=actor, recordings=tuple(own)) for actor, own in people.items()),
         skipped=tuple(
             Skipped(stem, "it has votes but no audio. Download the corpus again.")
             for stem in sorted(votes.keys() - clips.keys())
         ),
-        columns=("agitation", *_NAME_PARTS, *(table.header if table else ())),
+        columns=columns,
+        found_columns=columns,
     )
     if rated and (unrated := len(clips.keys() - votes.keys())):
         cohort = cohort.warned(f"{counted(unrated, 'clip has', 'clips have')} no votes, and so no label.")
-    answers = {actor: [Answer(row)] for actor, row in actors.items()}
-    return joined(cohort, answers, targets_of(spec))
+    return joined(reader.finish(cohort), answers, targets_of(spec))
 
 
 def _clips(tree: Tree) -> dict[str, tuple[re.Match[str], Path]]:

@@ -9,13 +9,15 @@ from typing import Literal
 
 from sottovoce.audio.decode import stated_seconds
 from sottovoce.audio.sources import AudioFile
-from sottovoce.corpora.cohort import Cohort, Participant, ReadOptions, Recording, Sex, Skipped
+from sottovoce.corpora.cohort import Cohort, Participant, ReadOptions, Recording, Skipped
 from sottovoce.corpora.faults import isolated, misfit
-from sottovoce.corpora.joins import Answer, joined
-from sottovoce.corpora.labels import PHQ8_HIGHEST, depressed, settled, sex_of, targets_of
-from sottovoce.corpora.tables import TABLE_SUFFIXES, Row, Table, read_table, row_of
+from sottovoce.corpora.joins import joined, settled
+from sottovoce.corpora.labels import LabelReader, depressed, targets_of
+from sottovoce.corpora.rows import Row, row_of
+from sottovoce.corpora.tables import SPREADSHEET_SUFFIXES, Table, read_table
 from sottovoce.corpora.text import counted
 from sottovoce.corpora.tree import Tree
+from sottovoce.corpora.values import PHQ8
 from sottovoce.errors import SottovoceError
 
 NAME = "DAIC-WOZ, E-DAIC"
@@ -34,7 +36,7 @@ _NOT_WORDS = re.compile(r"<[^<>]*>|\[[^\[\]]*\]|\bxxx+\b", re.I)
 _LATEST_SECONDS = 1e9
 _SLACK_SECONDS = 0.5  # a last turn may run a little past the audio
 _SHORTEST_PIECE_SECONDS = 0.1
-_SEX_CODES: dict[str | None, Sex] = {"0": "female", "0.0": "female", "1": "male", "1.0": "male"}
+_SEX_CODES: dict[str | None, str] = {"0": "female", "0.0": "female", "1": "male", "1.0": "male"}
 _AUDIO = re.compile(r"(\d{3})_AUDIO", re.I)
 _SESSION = re.compile(r"(\d{1,3})([.,]0+)?")
 _FIRST_EXTENDED_SESSION = 600
@@ -59,7 +61,7 @@ class _Labels:
     """Everything that the split files say about one person."""
 
     splits: set[str] = field(default_factory=set)
-    sex: Sex | None = None
+    sex: str | None = None  # as it is written, or as its code means
     rows: list[Row] = field(default_factory=list)
     totals: list[tuple[Row, float]] = field(default_factory=list)  # of PHQ-8
     stated: list[tuple[Row, int]] = field(default_factory=list)
@@ -70,10 +72,11 @@ class _Labels:
         return None if not self.splits else "train" if self.splits == {"train"} else "test"
 
     @property
-    def depression(self) -> int | Skipped | None:
+    def depression(self) -> float | Skipped | None:
         """Derive the label from the score. The stated label has known errors, and serves only without one."""
-        answers = [(row, depressed(total)) for row, total in self.totals] or self.stated
-        return settled(answers, "person's label") if answers else None
+        derived = [(row.place, depressed(total) or 0) for row, total in self.totals]
+        labels = derived or [(row.place, label) for row, label in self.stated]
+        return settled(labels, "person's label") if labels else None
 
     def faults(self) -> Faults:
         """Say what is amiss in the split files."""
@@ -116,6 +119,8 @@ def read(tree: Tree, options: ReadOptions) -> Cohort:
     extended = any(map(tree.table, _EXTENDED_FILES)) or max(audio, default=0) >= _FIRST_EXTENDED_SESSION
     labels, columns = _read_labels(tree, extended=extended)
     people, skipped, notes, counts = [], [], [], Counter[str]()
+    reader = LabelReader()
+    targets = targets_of(options.spec)
     answers = {}
     for session, path in sorted(audio.items()):
         known, name = labels.get(session, _Labels()), tree.name_of(path)
@@ -123,9 +128,10 @@ def read(tree: Tree, options: ReadOptions) -> Cohort:
         if isinstance(label, Skipped):
             skipped.append(label)
             label = None
-        derived = [row_of(name, {"depression": label})]
-        derived += [row_of(row.place, {"phq8": total}) for row, total in known.totals if label is not None]
-        answers[str(session)] = [Answer(row) for row in (*derived, *known.rows)]
+        derived = [row_of(name, "the split files", {"depression": label, "sex": known.sex})]
+        if label is not None:
+            derived += [row_of(row.place, "the split files", {"phq8": total}) for row, total in known.totals]
+        answers[str(session)] = [reader.answer(row, targets) for row in (*derived, *known.rows)]
         groups = []
         with isolated():
             try:
@@ -140,7 +146,7 @@ def read(tree: Tree, options: ReadOptions) -> Cohort:
             )
             for group in groups
         )
-        people.append(Participant(id=str(session), recordings=recordings, sex=known.sex, split=known.split))
+        people.append(Participant(id=str(session), recordings=recordings, split=known.split))
         counts.update(list(faults))
         notes += [f"Session {session}: {detail}." for detail in faults.values() if detail]
     skipped += [
@@ -155,8 +161,9 @@ def read(tree: Tree, options: ReadOptions) -> Cohort:
         warnings=tuple(_WARNINGS[kind].format(counted(n, "interview")) for kind, n in counts.items()),
         local_notes=tuple(notes),
         columns=("depression", "phq8", *columns),
+        found_columns=("depression", "phq8", *columns),
     )
-    return joined(cohort, answers, targets_of(options.spec))
+    return joined(reader.finish(cohort), answers, targets)
 
 
 def _turn_groups(tree: Tree, session: int, audio: Path, options: ReadOptions, faults: Faults) -> list[_Turn]:
@@ -181,7 +188,7 @@ def _turn_groups(tree: Tree, session: int, audio: Path, options: ReadOptions, fa
 
 def _transcript(tree: Tree, session: int) -> Table:
     """Prefer a transcript that names the speakers, where a site has both kinds."""
-    paths = tree.named(*(f"{session}_transcript{suffix}" for suffix in TABLE_SUFFIXES))
+    paths = tree.named(*(f"{session}_transcript{suffix}" for suffix in SPREADSHEET_SUFFIXES))
     if not paths:
         raise SottovoceError(
             f"it has no {session}_TRANSCRIPT.csv, so the participant's speech cannot be told from the "
@@ -203,7 +210,7 @@ def _read_labels(tree: Tree, *, extended: bool) -> tuple[dict[int, _Labels], lis
         if not (path := tree.table(stem)):
             continue
         table = read_table(path, ["Participant_ID"])
-        columns += table.header
+        columns += table.titles
         for written, rows in table.rows_by_id("Participant_ID").items():
             session = _SESSION.fullmatch(written)
             if session is None:
@@ -214,18 +221,19 @@ def _read_labels(tree: Tree, *, extended: bool) -> tuple[dict[int, _Labels], lis
             for row in rows:
                 with isolated():
                     coded = _SEX_CODES.get(row.answer("Gender")) if stem in _WOZ_FILES else None
-                    labels.sex = labels.sex or sex_of(row, "Gender") or coded
+                    labels.sex = labels.sex or coded or row.answer("Gender")
                 with isolated():
                     _add_label(labels, row)
     return dict(people), columns
 
 
 def _add_label(labels: _Labels, row: Row) -> None:
-    totals = [row.number(column, 0, PHQ8_HIGHEST) for column in ("PHQ8_Score", "PHQ_Score", "PHQ_8Total")]
+    totals = [row.number(column, *PHQ8.range) for column in ("PHQ8_Score", "PHQ_Score", "PHQ_8Total")]
     total = next((value for value in totals if value is not None), None)
     if total is None:
-        items = [points for item in PHQ8_ITEMS if (points := row.number(f"PHQ8_{item}", 0, 3)) is not None]
-        total = sum(items) if len(items) == len(PHQ8_ITEMS) else None
+        prefix = "PHQ8_" if row.header.column("PHQ8_Sleep") else "PHQ_8"
+        items = [row.number(prefix + item, 0, 3) for item in PHQ8_ITEMS]
+        total = None if None in items else sum(filter(None, items))
     if total is not None:
         labels.totals.append((row, total))
     labels.rows.append(row)
@@ -245,7 +253,7 @@ def _participant_turns(
     timed: list[tuple[Span, str]] = []
     dropped = 0
     for row in table.rows:
-        span, text = _span(row, offset), row.text("value", "text") or ""
+        span, text = _span(row, offset), row.text("value") or row.text("text") or ""
         if _NOT_INTERVIEW.search(text) or (has_speakers and row.answer("speaker") != "participant"):
             removed += [span] if span else []
         elif (

@@ -3,24 +3,23 @@
 What a person is given depends on their own rows alone, as user-level DP requires.
 """
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
+from typing import cast
 
-from sottovoce.corpora.cohort import Cohort, Participant, Recording, Skipped
-from sottovoce.corpora.columns import unused_columns
-from sottovoce.corpora.faults import NotIsolatedError, at_a_real_site, isolated, misfit
-from sottovoce.corpora.ids import lenient_id, person_key
-from sottovoce.corpora.labels import age_of, columns_of, settled, sex_of, targets_of, value_of
-from sottovoce.corpora.tables import Row, Table, read_table
-from sottovoce.corpora.text import counted, listed, plain, shown
+from sottovoce.corpora.cohort import Cohort, Participant, Recording, Sex, Skipped
+from sottovoce.corpora.faults import NotIsolatedError, at_a_real_site, misfit
+from sottovoce.corpora.ids import person_key
+from sottovoce.corpora.labels import Answer
+from sottovoce.corpora.redcap import visit_of
+from sottovoce.corpora.rows import Row
+from sottovoce.corpora.tables import Table
+from sottovoce.corpora.text import counted, listed, shown
+from sottovoce.corpora.values import AGE, SEX, Target
 from sottovoce.errors import SottovoceError
 from sottovoce.tasks import Attribute, Task
 
-_PARTICIPANT_COLUMNS = ("participant", "participant_id", "record_id")
-_SESSION_COLUMNS = ("session", "session_id", "redcap_event_name", "Event Name")
 _WARNINGS = {
     "other visit": "For {people}, {name} was given only at a visit with no recording, such as enrolment, and "
     "labels all their recordings. If it changes between visits, check that the sessions are named alike.",
@@ -29,102 +28,7 @@ _WARNINGS = {
 }
 
 
-@dataclass(frozen=True)
-class Answer:
-    """A row about one person, and the session that it names, if any."""
-
-    row: Row
-    session: str | None = None
-
-
-def joined(
-    cohort: Cohort, answers: Mapping[str, Sequence[Answer]], targets: Iterable[Task | Attribute]
-) -> Cohort:
-    """Fill in the labels and attributes that the cohort lacks, from each participant id's answers."""
-    people, skipped, faults = list(cohort.participants), [], Counter[tuple[str, str]]()
-    for target in targets:
-        for index, person in enumerate(people):
-            read = ((answer, value_of(answer.row, target)) for answer in answers.get(person.id, ()))
-            if given := [(answer, value) for answer, value in read if value is not None]:
-                join = _Join(given)
-                people[index] = (
-                    join.attribute(person, target)
-                    if isinstance(target, Attribute)
-                    else join.labels(person, target)
-                )
-                skipped += join.conflicts
-                faults.update((fault, target.name) for fault in sorted(join.faults))
-    warnings = (
-        _WARNINGS[fault].format(people=counted(count, "person", "people"), name=name)
-        for (fault, name), count in faults.items()
-    )
-    skipped = list(dict.fromkeys([*cohort.skipped, *skipped])) if skipped else list(cohort.skipped)
-    return replace(cohort, participants=tuple(people), skipped=tuple(skipped)).warned(*warnings)
-
-
-class _Join:
-    """One person's values in one column."""
-
-    def __init__(self, given: list[tuple[Answer, float]]) -> None:
-        self._all = [(answer.row, value) for answer, value in given]
-        self._by_session: dict[str, list[tuple[Row, float]]] = defaultdict(list)
-        for answer, value in given:
-            self._by_session[_session_key(answer.session)].append((answer.row, value))
-        self.conflicts: list[Skipped] = []
-        self.faults: set[str] = set()
-
-    def attribute(self, person: Participant, attribute: Attribute) -> Participant:
-        value = self._agreed(self._all, f"person's {attribute.name}")
-        known = person.attribute(attribute.name)
-        if value is None or known is not None:
-            self.faults |= {"overruled"} if value not in (None, known) else set()
-            return person
-        return replace(person, attributes=(*person.attributes, (attribute.name, int(value))))
-
-    def labels(self, person: Participant, task: Task) -> Participant:
-        at_a_recorded_visit = any(
-            _session_key(r.session) in self._by_session or r.label(task.name) is not None
-            for r in person.recordings
-        )
-        labels = [self._label(recording, task, at_a_recorded_visit) for recording in person.recordings]
-        recordings = (r.with_labels({task.name: y}) for r, y in zip(person.recordings, labels, strict=True))
-        return replace(person, recordings=tuple(recordings))
-
-    def _label(self, recording: Recording, task: Task, at_a_recorded_visit: bool) -> float | None:
-        session, label = _session_key(recording.session), recording.label(task.name)
-        rows = self._by_session.get(session) or self._by_session.get("")
-        if label is not None:
-            if differing := [row for row, value in rows or () if value != label]:
-                if session and session in self._by_session:
-                    fault = f"{task.name} differs from that of {shown(recording.name)}, which was recorded in"
-                    misfit(differing[0].error(f"{fault} the same session. Correct one of the two."))
-                    return None
-                self.faults.add("overruled")
-            return label
-        if rows:
-            return self._agreed(rows, f"visit's {task.name}")
-        if at_a_recorded_visit:
-            return None
-        label = self._agreed(self._all, f"person's {task.name}")
-        if session and label is not None:
-            self.faults.add("other visit")
-        return label
-
-    def _agreed(self, rows: list[tuple[Row, float]], what: str) -> float | None:
-        if isinstance(value := settled(rows, what), Skipped):
-            self.conflicts.append(value)
-            self.faults.add("conflict")
-            return None
-        return value
-
-
-def _session_key(session: str | None) -> str:
-    """Make ``Visit 1``, ``ses-visit01`` and REDCap's ``visit_1_arm_1`` one session."""
-    name = re.sub(r"^ses-|[.,]0$|_arm_\d+$| \(arm \d+:.*\)$", "", plain(session or ""))
-    return " ".join(part.lstrip("0") or "0" for part in re.findall(r"\d+|[^\W\d_]+", name))
-
-
-def rows_of(people: Iterable[str], table: Table, *columns: str) -> dict[str, list[Row]]:
+def rows_of(people: Iterable[str], table: Table) -> dict[str, list[Row]]:
     """Group a second table's rows by the corpus's ids. Anyone else's rows stay under the id as written.
 
     An id may differ from the corpus's in letter case, Unicode form or a BIDS ``sub-``, unless it is then
@@ -133,12 +37,10 @@ def rows_of(people: Iterable[str], table: Table, *columns: str) -> dict[str, lis
     spellings = defaultdict(set)
     for person in people:
         spellings[person_key(person)].add(person)
-
-    def is_row(line: Row) -> bool:
-        return person_key(line.text(*columns) or "") in spellings
-
+    by_id = table.rows_by_id(
+        "participant", lambda line: person_key(line.text("participant") or "") in spellings
+    )
     owned: dict[str, list[Row]] = defaultdict(list)
-    by_id = table.rows_by_id(*columns, is_row=is_row)
     for written, rows in by_id.items():
         owners = sorted(spellings.get(person_key(written), [written]))
         if written in owners:
@@ -153,58 +55,125 @@ def rows_of(people: Iterable[str], table: Table, *columns: str) -> dict[str, lis
     return dict(owned)
 
 
-def with_label_table(cohorts: Sequence[Cohort], path: Path) -> list[Cohort]:
-    """Join the study's table of labels to each corpus. It may also give sex and age."""
-    table = read_table(path, [_PARTICIPANT_COLUMNS])
-    ids = {person.id for cohort in cohorts for person in cohort.participants}
-    rows: dict[str, list[Answer]] = defaultdict(list)
-    for owner, own in rows_of(ids, table, *_PARTICIPANT_COLUMNS).items():
-        for row in own:
-            with isolated():
-                answer = Answer(row, row.name(*_SESSION_COLUMNS))
-                rows[owner].append(answer)
-    if not ids & rows.keys():
-        cure = "Check that the ids have kept their leading zeros."
-        misfit(SottovoceError(f"{path}: names nobody in the corpus. {cure}"))
-    spare = {lenient_id(person_key(key)): answers[0].row for key, answers in rows.items() if key not in ids}
-    spec = cohorts[0].spec
-    targets = targets_of(spec)
-    read = [column for target in targets for column in columns_of(target)]
-    read += ["sex", "age", *filter(table.has, (*_PARTICIPANT_COLUMNS, *_SESSION_COLUMNS))]
-    read += [] if any(map(table.has, _SESSION_COLUMNS)) else ["session"]
-    results: list[Cohort] = []
-    for cohort in cohorts:
-        answers = {person.id: rows[person.id] for person in cohort.participants if person.id in rows}
-        absent = [
-            person.id for person in cohort.participants if person.recordings and person.id not in answers
-        ]
-        cohort = replace(
-            joined(cohort, answers, targets),
-            columns=(*cohort.columns, *table.header),
-            unused_columns=(*cohort.unused_columns, *(() if results else unused_columns(table, read))),
+def joined(cohort: Cohort, answers: Mapping[str, Sequence[Answer]], targets: Iterable[Target]) -> Cohort:
+    """Fill in the labels, attributes, sex and age that the cohort lacks, from each participant's answers."""
+    people = list(cohort.participants)
+    conflicts = []
+    faults: Counter[tuple[str, str]] = Counter()
+    unmatched = []
+    for target in targets:
+        for index, person in enumerate(people):
+            join = _Join(target, answers.get(person.id, ()))
+            if join.answers and person.recordings:
+                people[index] = join.filled(person)
+                conflicts += join.conflicts
+                faults.update((fault, target.name) for fault in sorted(join.faults))
+                unmatched += join.unmatched
+    for (fault, name), count in faults.items():
+        cohort = cohort.warned(_WARNINGS[fault].format(people=counted(count, "person", "people"), name=name))
+    if unmatched:
+        rows = counted(len({answer.place for answer in unmatched}), "row")
+        sessions = listed(dict.fromkeys(answer.session or "" for answer in unmatched))
+        cohort = cohort.passing_over(
+            f"The labels on {rows} were not used, because the person has no recording in that session: "
+            f"{sessions}. If a session has two names, give one as a code of session in a data dictionary."
         )
-        people = tuple(
-            _with_demographics(person, answers.get(person.id, [])) for person in cohort.participants
-        )
-        notes = [
-            f"Participant {shown(person)} is not in {path.name}, but a similar id is on line {alike.line}."
-            for person in absent
-            if (alike := spare.get(lenient_id(person_key(person))))
-        ]
-        if absent and (answers or notes):
-            cohort = cohort.warned(
-                f"{counted(len(absent), 'person has', 'people have')} no row in the table of labels. "
-                "Check that the ids have kept their leading zeros."
+    return replace(cohort, participants=tuple(people), skipped=(*cohort.skipped, *dict.fromkeys(conflicts)))
+
+
+class _Join:
+    """One person's answers for one target, and what was amiss in joining them."""
+
+    def __init__(self, target: Target, answers: Iterable[Answer]) -> None:
+        self._target = target
+        self.answers = [answer for answer in answers if target in answer.values]
+        self.conflicts: list[Skipped] = []
+        self.faults: set[str] = set()
+        self.unmatched: list[Answer] = []
+
+    def filled(self, person: Participant) -> Participant:
+        target = self._target
+        if target is AGE:
+            youngest = min(answer.values[AGE] for answer in self.answers)
+            return replace(person, age=youngest) if person.age is None else person
+        if isinstance(target, Task):
+            return replace(person, recordings=tuple(self._labelled(person.recordings)))
+        value = self._agreed(self.answers, "person")
+        known = person.attribute(target.name)
+        if target is SEX:
+            known = SEX.classes.index(person.sex) if person.sex else None
+        if value is None or known is not None:
+            if value not in (None, known):
+                self.faults.add("overruled")
+            return person
+        if target is SEX:
+            return replace(person, sex=cast(Sex, SEX.classes[int(value)]))
+        assert isinstance(target, Attribute)
+        return replace(person, attributes=(*person.attributes, (target.name, int(value))))
+
+    def _labelled(self, recordings: Sequence[Recording]) -> Iterable[Recording]:
+        """Give each recording its session's label, else one with no session, else the person's only one."""
+        name = self._target.name
+        general = [answer for answer in self.answers if answer.session is None]
+        by_session = self._by_session({recording.session for recording in recordings if recording.session})
+        if not general and not any(by_session.values()) and all(r.label(name) is None for r in recordings):
+            label = self._agreed(self.answers, "person")
+            if label is not None and any(by_session):
+                self.faults.add("other visit")
+            return [recording.with_labels({name: label}) for recording in recordings]
+        used = {id(answer) for answers in (general, *by_session.values()) for answer in answers}
+        self.unmatched = [answer for answer in self.answers if id(answer) not in used]
+        return [
+            recording.with_labels(
+                {name: self._label(recording, by_session.get(recording.session) or general)}
             )
-        results.append(replace(cohort, participants=people, local_notes=(*cohort.local_notes, *notes)))
-    return results
+            for recording in recordings
+        ]
+
+    def _by_session(self, sessions: Iterable[str]) -> dict[str | None, list[Answer]]:
+        """Return each session's answers. An arm counts only where both sides name one."""
+        by_name = defaultdict(list)
+        for answer in self.answers:
+            if answer.session:
+                visit = visit_of(answer.session)
+                by_name[visit.name].append((visit.arm, answer))
+        found: dict[str | None, list[Answer]] = {}
+        for session in sessions:
+            name, arm = visit_of(session)
+            found[session] = [
+                answer for other, answer in by_name[name] if arm == other or None in (arm, other)
+            ]
+        return found
+
+    def _label(self, recording: Recording, answers: list[Answer]) -> float | None:
+        name = self._target.name
+        own = recording.label(name)
+        if own is None:
+            return self._agreed(answers, "visit") if answers else None
+        differing = [answer for answer in answers if answer.values[self._target] != own]
+        if differing and differing[0].session:
+            fault = f"{name} differs from that of {shown(recording.name)}, which is of the same session."
+            misfit(SottovoceError(f"{differing[0].place}: {fault} Correct one of the two."))
+            return None
+        if differing:
+            self.faults.add("overruled")
+        return own
+
+    def _agreed(self, answers: Sequence[Answer], whose: str) -> float | None:
+        values = [(answer.place, answer.values[self._target]) for answer in answers]
+        value = settled(values, f"{whose}'s {self._target.name}")
+        if isinstance(value, Skipped):
+            self.conflicts.append(value)
+            self.faults.add("conflict")
+            return None
+        return value
 
 
-def _with_demographics(person: Participant, answers: Sequence[Answer]) -> Participant:
-    sexes = {sex for answer in answers if (sex := sex_of(answer.row, "sex"))}
-    ages = [age for answer in answers if (age := age_of(answer.row)) is not None]
-    return replace(
-        person,
-        sex=person.sex or (sexes.pop() if len(sexes) == 1 else None),
-        age=min(ages, default=None) if person.age is None else person.age,
-    )
+def settled(values: Sequence[tuple[str, float]], what: str) -> float | Skipped:
+    """Return the value on which places agree. Where they differ, none is believed, and two are named."""
+    first_place, first = values[0]
+    for place, value in values:
+        if value != first:
+            reason = f"these rows give one {what} two values, so neither is used. Correct or remove one."
+            return Skipped(f"{first_place} and {place}", reason)
+    return first

@@ -9,14 +9,13 @@ from pathlib import Path
 
 from sottovoce.corpora.cohort import Cohort, Skipped
 from sottovoce.corpora.faults import misfit
-from sottovoce.corpora.tables import column_key
-from sottovoce.corpora.text import counted, nearest, plain, shown
+from sottovoce.corpora.text import counted, letters_and_digits, nearest, plain, shown
 from sottovoce.errors import SottovoceError
 
 
 def _covers(chosen: str, task: str | None) -> bool:
     """A name covers the tasks that begin with its words: ``cape-v`` covers ``Cape V sentences-2``."""
-    return column_key(chosen) in accumulate(re.findall(r"[^\W\d_]+|\d+", plain(task or "")))
+    return letters_and_digits(chosen) in accumulate(re.findall(r"[^\W\d_]+|\d+", plain(task or "")))
 
 
 def _named_tasks(cohorts: Sequence[Cohort]) -> list[str]:

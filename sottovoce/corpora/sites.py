@@ -9,18 +9,23 @@ from pathlib import Path
 
 from sottovoce.audio.sources import AudioFile
 from sottovoce.corpora.cohort import Cohort, Participant, Skipped
+from sottovoce.corpora.columns import passed_over
+from sottovoce.corpora.dictionary import Dictionary
 from sottovoce.corpora.faults import isolated, misfit
 from sottovoce.corpora.ids import lenient_id
 from sottovoce.corpora.joins import rows_of
-from sottovoce.corpora.tables import Row, read_table
+from sottovoce.corpora.rows import Row
+from sottovoce.corpora.tables import read_table
 from sottovoce.corpora.text import counted, same_text, shown
 from sottovoce.errors import SottovoceError, UnusableAudioError
 
 
-def with_mapped_sites(cohort: Cohort, mapping: Path) -> Cohort:
+def with_mapped_sites(cohort: Cohort, mapping: Path, dictionary: Dictionary) -> Cohort:
     """Place people by an operator's table of ``participant`` and ``site``. Anyone not in it is left out."""
-    table = read_table(mapping, ["site", ("participant", "participant_id")])
-    rows = rows_of((person.id for person in cohort.participants), table, "participant", "participant_id")
+    dictionary = dictionary.with_titles("participant", "participant", "participant_id")
+    table = read_table(mapping, ["site", "participant"], dictionary)
+    rows = rows_of((person.id for person in cohort.participants), table)
+    cohort = replace(cohort, columns=(*cohort.columns, *table.titles)).passing_over(*passed_over(table, ()))
     people = []
     skipped = []
     for person in cohort.participants:

@@ -10,8 +10,7 @@ from sottovoce.audio.windows import window_starts
 from sottovoce.corpora.cohort import Cohort, Participant, Skipped
 from sottovoce.corpora.confounds import label_warnings
 from sottovoce.corpora.exclusions import excluded_from, tell_exclusions
-from sottovoce.corpora.labels import counted
-from sottovoce.corpora.text import printable, shown
+from sottovoce.corpora.text import counted, printable, shown
 from sottovoce.errors import SottovoceError
 from sottovoce.progress import Progress
 
@@ -83,8 +82,10 @@ def with_speech(
 def pass_on_warnings(cohorts: Sequence[Cohort], progress: Progress) -> None:
     """Say what the corpora's readers noticed, and which labels can teach nothing or are confounded."""
     for cohort in cohorts:
-        for note in cohort.local_notes[:_MOST_NAMED]:
+        for note in (*cohort.passed_over, *cohort.local_notes)[:_MOST_NAMED]:
             progress.note(note)
+        if cohort.passed_over:  # the notes quote the tables, so a report gets only this
+            progress.warn("Some of the tables' contents were passed over. sottovoce check names them.")
         if unused := [shown(column.name) for column in cohort.unused_columns]:
             more = ", and more" if len(unused) > 20 else ""
             progress.note(f"Columns that nothing uses: {', '.join(unused[:20])}{more}.")

@@ -40,6 +40,11 @@ def _corpus(found: dict[str, Any]) -> list[str]:
             "  Recorded tasks",
             *_some([f"{name}: {n:,}" for name, n in tasks.items()], "    ", 5 * _MOST_SHOWN),
         ]
+    if found["mapping"]:
+        lines += ["  Data dictionary", *_some(found["mapping"], "    ", 10 * _MOST_SHOWN)]
+    if found["columns"]:
+        lines.append("  Columns that were read")
+        lines += [f"    {line}" for account in found["columns"] for line in account_lines(account)]
     if found["unused_columns"]:
         lines += [
             "  Columns that nothing uses",
@@ -53,6 +58,24 @@ def _corpus(found: dict[str, Any]) -> list[str]:
     if found["notes"]:
         lines += ["  Notes", *_some(found["notes"], "    ")]
     return lines + _skipped(found["skipped"])
+
+
+def account_lines(account: dict[str, Any]) -> list[str]:
+    """Say where a label was read, and how many of each value were read, missing or not understood."""
+    lines = [printable(f"{account['name']}, from {account['column']} in {account['table']}", 500)]
+    for status in ("read", "missing", "not_understood"):
+        values = account[status]["values"]
+        if values:
+            some = [_value(value) for value in values[:_MOST_SHOWN]]
+            more = ", and others" if len(values) > _MOST_SHOWN else ""
+            lines.append(f"  {account[status]['rows']:,} {status.replace('_', ' ')}: {', '.join(some)}{more}")
+    return lines
+
+
+def _value(value: dict[str, Any]) -> str:
+    written = shown(value["value"]) if value["value"] else "blank"
+    meaning = f" as {value['as']}" if value["as"] not in ("", value["value"]) else ""
+    return f"{written}{meaning} ({value['rows']:,})"
 
 
 def _title(name: str) -> str:

@@ -15,6 +15,9 @@
 - ``excluded``: by task and label, ``recordings``, ``excluded_recordings``, ``people`` and
   ``excluded_people``, for each task that would lose a recording to the decoder or the VAD.
 - ``unused_columns``: a list of ``name``, ``table``, ``line`` and the ``nearest`` known column.
+- ``columns``: for each label and attribute, its ``name``, ``table`` and ``column``. Under ``read``,
+  ``missing`` and ``not_understood`` are a count of ``rows`` and the commonest ``values``.
+- ``mapping``: what the data dictionary declares, in words.
 - ``suspect_ids``: groups of ids that a spreadsheet may have damaged.
 - ``agitation``, ``sex``, ``age``, ``splits``, ``sites``, ``transcribed``, ``recorded_tasks``: the balance.
 - ``synthetic``, ``simulated_sites``, ``warnings``, ``notes``: how to read the rest.
@@ -215,6 +218,8 @@ def _describe(as_read: Sequence[Cohort], measures: dict[Source, _Measure | str])
         },
         "recorded_tasks": dict(sorted(Counter(r.task for _, r, _ in heard if r.task).items())),
         "unused_columns": [asdict(column) for cohort in cohorts for column in cohort.unused_columns],
+        "columns": [account.facts() for cohort in cohorts for account in cohort.accounts],
+        "mapping": [line for cohort in cohorts for line in cohort.mapping],
         "suspect_ids": [list(group) for cohort in cohorts for group in cohort.suspect_ids],
         "skipped": [{"item": s.item, "reason": s.reason} for cohort in cohorts for s in cohort.skipped],
         "excluded": excluded,
@@ -222,7 +227,7 @@ def _describe(as_read: Sequence[Cohort], measures: dict[Source, _Measure | str])
             *(
                 f"{cohort.name}: {text}" if several else text
                 for cohort in cohorts
-                for text in cohort.warnings
+                for text in (*cohort.passed_over, *cohort.warnings)
             ),
             *copies,
             *_sound_warnings(heard),

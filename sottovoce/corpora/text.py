@@ -7,8 +7,15 @@ from difflib import get_close_matches
 
 
 def plain(text: str) -> str:
-    """Give text one letter case, one Unicode form and single spaces."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    """Give text one letter case, one Unicode form, one minus sign and single spaces."""
+    return " ".join(unicodedata.normalize("NFKC", text).replace("\u2212", "-").casefold().split())
+
+
+def value_key(text: str) -> str:
+    """Return the form in which two spellings of a code are equal. A spreadsheet's 1.0 is the code 1."""
+    key = re.sub(r"^\u2013(?=\d)", "-", plain(text))  # a word processor makes a dash of a minus sign
+    whole = re.fullmatch(r"(-?\d+)([.,]0*)?(e\+0+)?", key)
+    return whole[1] if whole else key.removesuffix(".")
 
 
 def same_text(text: str) -> str:
@@ -17,7 +24,7 @@ def same_text(text: str) -> str:
 
 
 def letters_and_digits(text: str) -> str:
-    """Reduce a name to its lower-case letters and digits."""
+    """Reduce a name to its lower-case letters and digits. Too loose for matching a column or a label."""
     return re.sub(r"[\W_]", "", plain(text[:100]))
 
 

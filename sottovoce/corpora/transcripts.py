@@ -35,7 +35,7 @@ def load(path: Path) -> dict[str, str]:
     if not path.exists():
         return {}
     table = read_table(path, ["transcript"])
-    for version in re.findall(r"digest_v(\d{1,9})", " ".join(table.header)):
+    for version in re.findall(r"digest_v(\d{1,9})", " ".join(table.titles)):
         require_version(version, 1, path)
     texts = {}
     for row in table.rows:

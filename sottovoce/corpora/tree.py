@@ -6,7 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from sottovoce.audio.decode import AUDIO_SUFFIXES, all_files
-from sottovoce.corpora.tables import TABLE_SUFFIXES
+from sottovoce.corpora.tables import SPREADSHEET_SUFFIXES
 from sottovoce.errors import SottovoceError
 
 SYNTHETIC_MARKER = "SYNTHETIC.txt"
@@ -29,7 +29,7 @@ class Tree:
 
     def table(self, *stems: str) -> Path | None:
         """Return the table with one of these names, as CSV, TSV or Excel. Two of them are ambiguous."""
-        found = self.named(*(stem + suffix for stem in stems for suffix in TABLE_SUFFIXES))
+        found = self.named(*(stem + suffix for stem in stems for suffix in SPREADSHEET_SUFFIXES))
         if not all(filecmp.cmp(found[0], other, shallow=False) for other in found[1:]):
             raise SottovoceError(
                 f"{self.root}: holds differing copies of one table, {self.name_of(found[0])} and "

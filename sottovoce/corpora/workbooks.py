@@ -42,7 +42,7 @@ def sheets(path: Path, max_bytes: int, max_cells: int) -> Iterator[tuple[str, li
 
     Args:
         max_bytes: The most that the workbook may unpack to.
-        max_cells: The most for a sheet's filled rows times its filled columns.
+        max_cells: The most for the sheets' filled rows times their filled columns.
     """
     try:
         import openpyxl
@@ -54,12 +54,14 @@ def sheets(path: Path, max_bytes: int, max_cells: int) -> Iterator[tuple[str, li
         uncalculated = bool(re.search(rb'fullCalcOnLoad="(1|true)"', unpacked.getbuffer()))
         with warnings.catch_warnings(action="ignore"):
             book = openpyxl.load_workbook(unpacked, read_only=True, data_only=True, keep_links=False)
+        size = 0
         for sheet in sorted(book.worksheets, key=lambda sheet: sheet.sheet_state != "visible"):
             with warnings.catch_warnings(action="ignore"):
                 cells, merged = _filled_cells(sheet, uncalculated)
             columns = sorted({column for row in cells.values() for column in row})
-            if len(cells) * len(columns) > max_cells:
-                raise _too_large(path, f"{max_cells:,} cells in a sheet")
+            size += len(cells) * len(columns)
+            if size > max_cells:
+                raise _too_large(path, f"{max_cells:,} cells")
             continued = _fill_down(cells, merged)
             records = [
                 Record(line, [row.get(column, "") for column in columns], merged_with_above=line in continued)
@@ -136,19 +138,26 @@ def _fill_down(cells: Cells, merged: list[Any]) -> set[int]:
 
 def _text(cell: Any) -> str:
     value = cell.value
-    if value is None:
+    text = value_text(value)
+    if isinstance(value, int | float) and re.fullmatch("0+", cell.number_format or "") and text.isdecimal():
+        return text.zfill(len(cell.number_format))  # an id that is shown with its leading zeros
+    if isinstance(value, datetime.time | datetime.timedelta) and "s" not in cell.number_format.lower():
+        # Excel takes a typed 1:30 for hours and minutes. Left as it was typed, it is refused as ambiguous.
+        return ":".join(text.split(":")[:2])
+    return text
+
+
+def value_text(value: object) -> str:
+    """Write a typed value as a CSV file would hold it."""
+    if value is None or value != value:  # NaN is the only value that differs from itself
         return ""
     if isinstance(value, bool):
         return str(value).lower()
-    if isinstance(value, int | float) and value % 1 == 0:
-        padded = re.fullmatch("0+", cell.number_format or "")  # an id shown with its leading zeros
-        return str(int(value)).zfill(len(padded[0]) if padded else 0)
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return value.date().isoformat()
     if isinstance(value, datetime.timedelta):
         minutes, seconds = divmod(value.total_seconds(), 60)
-        value = f"{minutes // 60:02.0f}:{minutes % 60:02.0f}:{seconds:06.3f}".removesuffix(".000")
-    elif not isinstance(value, datetime.time):
-        return str(value)
-    # Excel takes a typed 1:30 for hours and minutes. Left as it was typed, it is refused as ambiguous.
-    return str(value) if "s" in cell.number_format.lower() else ":".join(str(value).split(":")[:2])
+        return f"{minutes // 60:02.0f}:{minutes % 60:02.0f}:{seconds:06.3f}".removesuffix(".000")
+    return str(value)

@@ -13,8 +13,9 @@ from sottovoce.audio.decode import audio_files
 from sottovoce.audio.features import fixed_blocks
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats, FrontEnd, log_mel
 from sottovoce.audio.sources import AudioFile, Source
+from sottovoce.corpora.audio_paths import AudioFinder
 from sottovoce.corpora.cohort import Cohort, Participant, Recording, Sex
-from sottovoce.corpora.manifest import manifest_items
+from sottovoce.corpora.dictionary import dictionary_for
 from sottovoce.corpora.read import read_corpus
 from sottovoce.corpora.synthetic.augment import SPEEDS, augmented
 from sottovoce.corpora.tables import read_table
@@ -90,12 +91,13 @@ class Crops:
     voices: Tensor  # (crops, width): the speaker teacher
 
 
-def corpus_clips(path: Path, progress: Progress) -> tuple[Cohort, list[Clip]]:
+def corpus_clips(path: Path, progress: Progress, dictionary: Path | None = None) -> tuple[Cohort, list[Clip]]:
     """Read a public corpus. Acted sadness in a manifest's ``emotion`` column stands in for low mood."""
-    cohort = read_corpus(path)
-    emotions = (
-        _emotions(path / "manifest.csv" if path.is_dir() else path) if cohort.layout == "manifest" else {}
-    )
+    cohort = read_corpus(path, dictionary=dictionary)
+    for message in cohort.passed_over:
+        progress.note(message)
+    manifest = path / "manifest.csv" if path.is_dir() else path
+    emotions = _emotions(manifest, dictionary) if cohort.layout == "manifest" else {}
     listed = [(person, recording) for person in cohort.participants for recording in person.recordings]
     clips = []
     for person, recording in progress.track(listed, "Reading public speech", len(listed)):
@@ -154,12 +156,14 @@ def make_crops(
     return Crops(clips=clips, clip=clip.ravel(), speed=speed.ravel(), **joined)
 
 
-def _emotions(manifest: Path) -> dict[Source, str]:
+def _emotions(manifest: Path, dictionary: Path | None) -> dict[Source, str]:
     if not manifest.is_file():
         return {}
-    listed = (row for row in read_table(manifest, ["path"]).rows if row.text("path"))
-    rows = zip(manifest_items(manifest), listed, strict=True)
-    return {source: emotion.lower() for (_, source), row in rows if (emotion := row.text("emotion"))}
+    finder = AudioFinder(manifest.parent)
+    rows = read_table(manifest, ["path"], dictionary_for(manifest, dictionary)).rows
+    return {
+        finder.source(row): emotion for row in rows if row.text("path") and (emotion := row.answer("emotion"))
+    }
 
 
 def _samples(source: Source, name: str, progress: Progress) -> Floats | None:

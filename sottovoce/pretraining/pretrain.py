@@ -49,6 +49,7 @@ class Recipe:
     crops: int
     steps: int
     seed: int
+    dictionary: Path | None = None
 
 
 def pretrain(recipe: Recipe, out: Path, progress: Progress) -> None:
@@ -77,7 +78,7 @@ def public_speech(recipe: Recipe, progress: Progress) -> tuple[list[Clip], list[
     """Return a recipe's speech and background sounds, and a record of them for the weights file."""
     clips, speakers = [], 0
     for number, corpus in enumerate(recipe.corpora):
-        cohort, found = corpus_clips(corpus, progress)
+        cohort, found = corpus_clips(corpus, progress, recipe.dictionary)
         if cohort.layout in _CLINICAL_LAYOUTS and not cohort.synthetic:
             raise SottovoceError(
                 f"{corpus}: is a clinical corpus, and pretraining adds no noise. "

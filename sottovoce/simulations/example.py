@@ -31,6 +31,7 @@ def corpora(
     progress: Progress,
     *,
     labels: Path | None = None,
+    dictionary: Path | None = None,
     time_corrections: bool = True,
 ) -> Iterator[list[Cohort]]:
     """Read the user's corpora or, given none, write synthetic ones that last as long as the ``with`` block.
@@ -38,7 +39,9 @@ def corpora(
     Those are the seven-site federation, or a small cohort if the study asks for a number of sites.
     """
     if paths:
-        yield read_corpora(paths, spec=study.data_spec(labels), time_corrections=time_corrections)
+        yield read_corpora(
+            paths, spec=study.data_spec(labels), dictionary=dictionary, time_corrections=time_corrections
+        )
         return
     progress.note("No corpus was given, so this run uses synthetic data.")
     with TemporaryDirectory(prefix="sottovoce-") as scratch:
@@ -46,6 +49,7 @@ def corpora(
         yield read_corpora(
             [write_small_cohort(folder)] if study.sites else write_federation(folder, progress),
             spec=study.data_spec(labels),
+            dictionary=dictionary,
         )
 
 

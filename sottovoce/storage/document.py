@@ -33,8 +33,12 @@ class Document:
         return None
 
 
-def read_document(path: Path) -> Document:
-    """Read a YAML mapping. Keys may be in any letter case, with spaces or hyphens for underscores."""
+def read_document(path: Path, *, as_written: bool = False) -> Document:
+    """Read a YAML mapping. Keys may be in any letter case, with spaces or hyphens for underscores.
+
+    Args:
+        as_written: Keep every key and value as text, for a file in which they are a table's own words.
+    """
     text = read_text(path, max_bytes=_MAX_BYTES).replace("\xa0", " ").expandtabs(2)
     try:
         root = yaml.compose(text, yaml.SafeLoader)
@@ -48,23 +52,26 @@ def read_document(path: Path) -> Document:
             "Write each setting as key: value, indent with spaces and no tabs, and check the quotes."
         ) from error
     if root is None:
-        raise SottovoceError(f"{path}: is empty. Write at least one setting, such as name: my-study.")
+        raise SottovoceError(f"{path}: is empty. Write at least one setting, as key: value.")
     if not isinstance(root, yaml.MappingNode):
-        raise SottovoceError(f"{path}, line {root.start_mark.line + 1}: a study is lines of key: value.")
-    reader = _Reader(path)
+        raise SottovoceError(
+            f"{path}, line {root.start_mark.line + 1}: the file must be lines of key: value."
+        )
+    reader = _Reader(path, as_written)
     return Document(path, reader.value(root, ()), reader.lines)
 
 
 def _too_large(path: Path) -> SottovoceError:
     return SottovoceError(
         f"{path}: is nested more than {_MAX_DEPTH} deep or, with its aliases, holds more than "
-        f"{_MAX_VALUES:,} values. Check that it is a study file."
+        f"{_MAX_VALUES:,} values. Check that it is the right file."
     )
 
 
 class _Reader:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, as_written: bool) -> None:
         self._path = path
+        self._as_written = as_written
         self._count = 0
         self.lines: dict[Place, int] = {}
 
@@ -78,7 +85,8 @@ class _Reader:
             self.lines |= {(*place, n): item.start_mark.line + 1 for n, item in enumerate(node.value)}
             return [self.value(item, (*place, index)) for index, item in enumerate(node.value)]
         # Numbers stay text for the schema to read, since YAML takes 010 for eight and 1:30 for ninety.
-        if node.tag in _TYPED_TAGS and "classes" not in place[:-1]:  # a class may be called no
+        is_text = self._as_written or "classes" in place[:-1]  # a class may be called no
+        if node.tag in _TYPED_TAGS and not is_text:
             return yaml.SafeLoader.bool_values.get(node.value.lower())
         return node.value.strip()
 
@@ -92,12 +100,12 @@ class _Reader:
             if key_node.value == "<<" and isinstance(value_node, yaml.MappingNode):
                 merged |= self.value(value_node, (*place, "<<"))
                 continue
-            if key_node.value.isdecimal() and node.flow_style:
+            if key_node.value.isdecimal() and node.flow_style and value_node.value == "":
                 raise SottovoceError(
                     f"{self._path}, line {line}: between braces a comma ends a value. Use a decimal point."
                 )
             key = "_".join(key_node.value.lower().replace("-", " ").split())
-            if place == ("outside_models",):  # these keys are models' names and folders
+            if self._as_written or place == ("outside_models",):  # whose keys are names and folders
                 key = key_node.value.strip()
             if key in written:
                 raise SottovoceError(

@@ -64,6 +64,20 @@ def read(folder: Path, text: str, **spec):
     return read_corpus(folder / "m.csv", spec=DataSpec(**spec))
 
 
+def read_with(folder: Path, manifest: str, table: str | None = None, dictionary: str | None = None, **spec):
+    """Read a manifest with a table of labels and a data dictionary beside it."""
+    if dictionary is not None:
+        (folder / "dictionary.yaml").write_text(dictionary)
+    if table is not None:
+        spec["labels"] = folder / "labels.csv"
+        spec["labels"].write_text(table)
+    return read(folder, manifest, **spec)
+
+
+def passed_over(cohort) -> str:
+    return "\n".join(cohort.passed_over)
+
+
 def labels(cohort, task: str) -> dict:
     return {person.id: [r.label(task) for r in person.recordings] for person in cohort.participants}
 

@@ -53,7 +53,7 @@ def stored(path, cells, kind=None, column="spectrogram", task="rainbow-passage")
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_two_visits_keep_their_own_labels(tmp_path, form):
+def test_depression_is_of_a_visit_and_agitation_of_the_person(tmp_path, form):
     (tmp_path / "phq9.json").write_text(json.dumps({"no_interest": {"description": "flat"}}))
     cohort = release(
         tmp_path,
@@ -64,7 +64,7 @@ def test_two_visits_keep_their_own_labels(tmp_path, form):
         custom_affect_scale=[AFFECT_HEADER, ["000123", "AA", 7.5], ["000123", "BB", None]],
     )
     assert labels(cohort, "depression") == {("000123", "aa"): 0, ("000123", "bb"): 1}
-    assert labels(cohort, "agitation") == {("000123", "aa"): 3, ("000123", "bb"): None}
+    assert labels(cohort, "agitation") == {("000123", "aa"): 3, ("000123", "bb"): 3}
 
 
 @quick
@@ -86,19 +86,30 @@ def test_phq8_leaves_out_the_ninth_item_and_a_blank_is_not_zero(tmp_path, items,
     assert recording.agitation == pytest.approx(0.4 * rating)
 
 
+def phq(person, visit, points):
+    return [person, visit, *[points] * 9]
+
+
 def test_conflicting_answers_name_their_rows_and_give_no_label(tmp_path):
-    rows = [AFFECT_HEADER, ["1", "A", 2], ["2", "A", 5], ["1", "A", 9], ["2", "A", 5]]
-    cohort = release(tmp_path, ("1", "A"), ("2", "A"), custom_affect_scale=rows)
-    assert labels(cohort, "agitation") == {("1", "a"): None, ("2", "a"): 2}
+    rows = [PHQ_HEADER, phq("1", "A", 0), phq("2", "A", 2), phq("1", "A", 3), phq("2", "A", 2)]
+    cohort = release(tmp_path, ("1", "A"), ("2", "A"), phq9=rows)
+    assert labels(cohort, "depression") == {("1", "a"): None, ("2", "a"): 1}
     assert "line 2 and" in reasons(cohort)
     assert "line 4:" in reasons(cohort)
 
 
-def test_an_answer_never_moves_to_another_visit(tmp_path):
-    rows = [AFFECT_HEADER, ["1", None, 5], ["2", None, 5], ["3", "other", 5]]
-    cohort = release(tmp_path, ("1", "A"), ("2", "A"), ("2", "B"), ("3", "A"), custom_affect_scale=rows)
-    assert list(labels(cohort, "agitation").values()) == [2, None, None, None]
-    assert any("2 agitation answers match no visit" in warning for warning in cohort.warnings)
+def test_a_phq_answer_never_moves_to_another_visit(tmp_path):
+    rows = [PHQ_HEADER, phq("1", None, 2), phq("2", None, 2), phq("3", "other", 2)]
+    cohort = release(tmp_path, ("1", "A"), ("2", "A"), ("2", "B"), ("3", "A"), phq9=rows)
+    assert list(labels(cohort, "depression").values()) == [1, None, None, None]
+    assert any("2 PHQ-8 answers match no visit" in warning for warning in cohort.warnings)
+
+
+def test_how_someone_generally_feels_is_one_label_a_person(tmp_path):
+    rows = [AFFECT_HEADER, ["1", "A", 2], ["1", "B", 8], ["2", "other", 10]]
+    cohort = release(tmp_path, ("1", "A"), ("1", "B"), ("1", "C"), ("2", "A"), custom_affect_scale=rows)
+    assert list(labels(cohort, "agitation").values()) == [2, 2, 2, 4]
+    assert any("one label a person" in warning for warning in cohort.warnings)
 
 
 def test_an_unknown_answer_names_its_line(tmp_path):
@@ -121,13 +132,23 @@ def test_sex_comes_from_either_column(tmp_path):
     assert [p.sex for p in sparse_only.participants] == [None, "male", None, None]
 
 
+def test_the_sex_that_people_gave_comes_before_the_derived_one(tmp_path):
+    header = ["participant_id", "sex_at_birth", "sex_assigned_at_birth"]
+    rows = [header, ["1", "Male", "Female"], ["1", "Male", None], ["2", "Male", "Intersex"]]
+    cohort = release(tmp_path, ("1", "A"), ("2", "A"), demographics=rows)
+    assert [person.sex for person in cohort.participants] == ["female", None]
+
+
 def test_release_2_has_one_wide_table_and_other_spellings(tmp_path):
     stored(
         tmp_path / "spectrograms.parquet", [SMALL.tolist()], column="spectrograms", task="Cinderella-Story"
     )
     save(
         tmp_path / "phenotype.tsv",
-        [["participant_id", "agitated", "age", *PHQ8_ITEMS], ["00000000", 10, 30, *[2] * 8]],
+        [
+            ["participant_id", "agitated", "age", "depression", *PHQ8_ITEMS],
+            ["00000000", 10, 30, "Unchecked", *[2] * 8],
+        ],
     )
     [person] = read_corpus(tmp_path).participants
     assert (person.id, person.age, person.recordings[0].agitation, person.recordings[0].depression) == (

@@ -44,7 +44,7 @@ EXPECTED = {
     "name.csv": "over the limit of 4,096",
     "digits.csv": "Write a number",
     "late.csv": "to 1",
-    "preamble.csv": "column",
+    "preamble.csv": "header is on line 31, past the limit of 30",
     "styled.xlsx": "1",
     "far.xlsx": "1",
     "merged.xlsx": "1",

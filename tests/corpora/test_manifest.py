@@ -58,7 +58,7 @@ def test_every_form_of_a_manifest_gives_the_right_values(tmp_path, form):
 def test_any_manifest_is_read_back_as_written(tmp_path, drawn, form):
     rows = [[f"{n}.wav", *row] for n, row in enumerate(drawn)]
     cohort = read_corpus(
-        save(tmp_path / "m.csv", [["path", "participant", "agitation", "PHQ-8"], *rows], form)
+        save(tmp_path / "m.csv", [["path", "participant", "agitation", "PHQ8"], *rows], form)
     )
     found = {(r.name, p.id, r.agitation, r.depression) for p in cohort.participants for r in p.recordings}
     assert found == {
@@ -91,7 +91,7 @@ def test_any_text_gives_people_or_a_message_that_names_the_file(tmp_path, body):
         ("path,participant,agitation\na,1,2,5", "line 2: has 4 cells.*quotation marks"),
         ("path,participant,age,Age\na,1,2,3", "two columns are named 'age'"),
         ('path,participant,transcript\na,1,"so\nb,2,hello', "line 2: a quotation mark"),
-        ('path,participant,end\na,1,"1,234"', "line 2: end is '1,234', which could be 1.234 or 1234"),
+        ('path,participant,end\na,1,"1,234"', "line 2: end is '1,234'. That could be 1.234 or 1234"),
         ("path;participant;start;end\na;1;0,5;1.234", "could be 1.234 or 1234"),
         ("path,participant,agitation\na,1,1\nb,1,1\na,1,2", "line 2 and line 4: .*two different labels"),
         (
@@ -114,7 +114,6 @@ def test_a_faulty_manifest_gets_one_message_with_the_place(tmp_path, text, messa
         ("path,participant,site\na,P1,North\nb,P2,NORTH.", "'NORTH.' and 'North' are spelled almost alike"),
         ("path,participant\na,P01\nb,p1", "case, spaces or zeros"),
         ("path,participant,agitaton\na,P1,1", "no agitation column"),
-        ("path,participant,sex\na,P1,1", "Numeric codes"),
         ("path,participant,depression,phq8\na,P1,0,20", "disagrees"),
     ],
 )

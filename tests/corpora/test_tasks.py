@@ -24,7 +24,7 @@ GRADE = Classes(name="grade", column="grade", classes=("none", "mild", "sévère
 SMOKER = Attribute(name="smoker", column="smoker", classes=("no", "casual smoker", "yes"))
 SPEC = DataSpec(tasks=(DISORDER, VHI, GRADE), attributes=(SMOKER,))
 ROWS = [
-    ["path", "participant", "disorder", "vhi_total", "Grade", "smoker", "depression"],
+    ["path", "participant", "disorder", "VHI  Total", "Grade", "smoker", "depression"],
     ["a.wav", "p1", "yes", 12.5, "SÉVÈRE", None, "not read"],
     ["b.wav", "p1", "1E+00", None, "none", "Casual  smoker", None],
     ["c.wav", "p2", 0, 120, "NA", "no", None],
@@ -62,7 +62,7 @@ def test_labels_can_be_replaced_and_the_released_attributes_follow(tmp_path):
         (DISORDER, "disordr\na,1,1", "no column 'disorder'.*Did you mean 'disordr' .line 1 of m.csv"),
         (DISORDER, "x\na,1,1", "no column 'disorder'.*The columns are 'path', 'participant', 'x'"),
         (DISORDER, "disorder\na,1,1\nb,2,2", "line 3: disorder is '2'"),
-        (VHI, "vhi total\na,1,121", "line 2: VHI total is '121'.*from 0 to 120"),
+        (VHI, "vhi total\na,1,121", "line 2: vhi total is '121'.*from 0 to 120"),
         (GRADE, "grade\n\na,1,milt", "line 3: grade is .*milt.*Did you mean .?mild"),
         (Score(name="depression", column="depression", range=(0, 63)), "x\na,1,1", "no column 'depression'"),
     ],
@@ -83,7 +83,7 @@ def test_a_column_need_be_in_only_one_corpus_and_only_at_a_site_that_trains_on_i
 
 VISITS = "path,participant,session\na,001,Visit 1\nb,001,visit 2\nc,002,visit 1\nd,003,visit 1"
 REDCAP = [
-    ["record_id", "redcap_event_name", "sex", "age", "smoker", "disorder", "vhi_total", "grade"],
+    ["record_id", "redcap_event_name", "sex", "age", "smoker", "disorder", "vhi total", "grade"],
     ["001", "enrolment_arm_1", "F", 40, "yes", 1, None, None],
     ["001", "visit_1_arm_1", None, None, None, None, 30.5, "mild"],
     ["001", "visit_3_arm_1", None, None, None, None, 90, None],
@@ -117,7 +117,7 @@ def test_what_a_person_is_given_does_not_depend_on_anyone_else(tmp_path):
 
 
 def test_a_table_with_no_sessions_labels_the_whole_person(tmp_path):
-    table = save(tmp_path / "labels.csv", [["Participant ID", "phq8"], ["001", 12], ["002", 3]])
+    table = save(tmp_path / "labels.csv", [["Participant_ID", "phq8"], ["001", 12], ["002", 3]])
     assert labels(read(tmp_path, VISITS, labels=table), "depression") == {
         "001": [1, 1],
         "002": [0],
@@ -140,7 +140,7 @@ def test_without_sessions_a_label_that_changes_is_not_guessed(tmp_path):
         ([["partcipant", "disorder"], ["001", 1]], "Rename 'partcipant'"),
         ([["participant", "disorder"], ["001", "maybe"]], "line 2: disorder is 'maybe'"),
         (
-            [["participant", "session", "disorder"], ["001", "01.0", 0]],
+            [["participant", "session", "disorder"], ["001", "1.0", 0]],
             "line 2: disorder differs from that of 'a'",
         ),
     ],
@@ -185,7 +185,7 @@ def bridge2ai(tmp_path):
     )
     tables = {
         "questionnaire/vhi10": [
-            ["participant_id", "vhi_session_id", "vhi_total"],
+            ["participant_id", "vhi_session_id", "vhi total"],
             ["01", "A", 20],
             ["01", "B", 31],
         ],
@@ -211,7 +211,7 @@ def test_any_bridge2ai_column_and_recorded_task_can_be_used(bridge2ai):
     assert labels(cohort, "vhi") == {"01": [20, 31], "02": [None], "03": [None]}
     assert labels(cohort, "parkinsons") == {"01": [1, 1], "02": [0], "03": [None]}
     assert people(cohort)["01"].attribute("smoker") == 2
-    with pytest.raises(SottovoceError, match=r"no column 'vhi_totl'.*Did you mean 'vhi_total'"):
+    with pytest.raises(SottovoceError, match=r"no column 'vhi_totl'.*Did you mean 'vhi total'"):
         read_corpus(bridge2ai, spec=DataSpec(tasks=(Score(name="v", column="vhi_totl", range=(0, 40)),)))
 
 
@@ -297,9 +297,9 @@ def test_check_reads_as_a_study_would(tmp_path):
     found = json.loads(CliRunner().invoke(app, [*command, "--json"]).stdout)
     assert found["tasks"]["disorder"]["classes"]["1"] == {"people": 1, "recordings": 2}
     assert found["attributes"]["smoker"] == {"classes": {"no": 1, "casual smoker": 1, "yes": 0}, "missing": 1}
-    assert [column["name"] for column in found["unused_columns"]] == ["vhi_total", "depression"]
+    assert [column["name"] for column in found["unused_columns"]] == ["VHI  Total", "depression"]
     text = CliRunner().invoke(app, command).stdout
-    for expected in ("1 of 2 labelled people", "1 none, 0 mild, 1 sévère", "'vhi_total' in m.csv"):
+    for expected in ("1 of 2 labelled people", "1 none, 0 mild, 1 sévère", "'VHI  Total' in m.csv"):
         assert expected in text
 
 

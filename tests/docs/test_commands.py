@@ -29,7 +29,18 @@ FIRST = ROOT / "tests/released/0.1"
 # These download a model or take minutes, so their own tests run them in small.
 SLOW = ("transcribe", "audit", "bench")
 SERVICES = ("server start", "site start", "hub serve")
-ALONE = ["README", "data", "site", "results", "evaluate", "simulate", "performance", "tasks", "audio"]
+ALONE = [
+    "README",
+    "data",
+    "dictionary",
+    "site",
+    "results",
+    "evaluate",
+    "simulate",
+    "performance",
+    "tasks",
+    "audio",
+]
 
 
 class Reader:

@@ -92,7 +92,7 @@ def test_it_reads_the_same_however_it_was_saved(load, change, encoding):
         ("preset: mpib", "line 1: .* Did you mean mp-ib"),
         ("version: 2", "line 1: this study was written for a newer Sottovoce"),
         ("name: a\n  b: [", "line 2: is not valid YAML"),
-        ("- a", "line 1: a study is lines of key: value"),
+        ("- a", "line 1: the file must be lines of key: value"),
         ("", "is empty"),
         ("a: " + "[" * 5000, "nested more than 20 deep"),
         ("a: &a [*a]", "nested more than 20 deep"),

@@ -97,12 +97,13 @@ def _person(number: int, site: int, seed: int) -> _Person:
     rng = np.random.default_rng([seed, 1, number])
     voice = random_voice(rng, age=91 if number % 200 == 7 else None)
     depressed = rng.random() < _DEPRESSED_SHARE
-    visits = []
+    visits: list[_Visit] = []
     for _ in range(2 if number % 6 == 0 else 1):
-        items, agitation = phq8_items(depressed, rng), 4 * rng.beta(0.8, 1.2)
-        rating = int(
-            np.clip(round(2.5 * agitation + rng.normal(0, 0.8)), 0, 10)
-        )  # people rate themselves loosely
+        items = phq8_items(depressed, rng)
+        drawn = 4 * rng.beta(0.8, 1.2)
+        # The release asks how agitated people generally feel, and they rate themselves loosely.
+        agitation = visits[0].state.agitation if visits else drawn
+        rating = int(np.clip(round(2.5 * agitation + rng.normal(0, 0.8)), 0, 10))
         state = State(agitation=agitation, depression=severity(sum(items), rng))
         visits.append(_Visit(rng.bytes(4).hex().upper(), state, rating, items))
     return _Person(number, site, seed, voice, tuple(visits))
