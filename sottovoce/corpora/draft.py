@@ -17,12 +17,13 @@ from sottovoce.corpora.manifest import AUDIO_COLUMNS, OTHER_COLUMNS
 from sottovoce.corpora.phenotype import PHQ_POINTS
 from sottovoce.corpora.rows import Header, row_of
 from sottovoce.corpora.tables import Table, read_table, sheets_of
-from sottovoce.corpora.text import plain, printable, value_key
+from sottovoce.corpora.text import nearest, plain, printable, value_key
 from sottovoce.corpora.values import PHQ8, PHQ_ITEM_RANGE, SEX, Target, reading_of
 from sottovoce.errors import SottovoceError
 from sottovoce.tasks import DataSpec, Score
 
 GUESS = "# GUESS"
+_SHORT_NAME = 7  # letters, up to which a name is spelt like too many other words
 _MOST_CODES = 30
 _MOST_OTHER_COLUMNS = 200
 _REDCAP = {  # as its web page and its API head a data dictionary
@@ -94,9 +95,9 @@ def draft_dictionary(manifest: Path | None, others: Sequence[Path], spec: DataSp
     found = _match(sources)
     for name, (fields, guess) in found.items():
         lines += _entry(name, fields, guess, targets.get(name))
-    lines += [
-        f"  # {_scalar(name)}:  # Which column holds this, if any?" for name in labels if name not in found
-    ]
+    for name in ("path", "participant", *labels):
+        if name not in found:
+            lines.append(f"  # {_scalar(name)}:  # Which column holds this, if any?")
     lines += _other_columns(sources, found)
     lines += _sheets(tables)
     for speaker in found["speaker"][0] if "speaker" in found else ():
@@ -185,12 +186,13 @@ def _likeliest(name: str, fields: Sequence[_Field]) -> _Field | None:
         audio = [one for one in fields if one.values and Path(one.values[0]).suffix.lower() in AUDIO_SUFFIXES]
         if audio:
             return audio[0]
-    for text in (lambda one: one.title, lambda one: one.label):
-        for one in fields:
-            is_duration = name == "end" and re.search("dur|length", plain(one.title))
-            if text(one) and meant_for(text(one), [name]) and not is_duration:
-                return one
-    return fields[0] if name == "participant" and fields else None  # tables begin with the id
+    if name == "end":
+        fields = [one for one in fields if not re.search("dur|length", plain(one.title))]
+    by_title = [one for one in fields if meant_for(one.title, [name])]
+    by_label = [one for one in fields if one.label and meant_for(one.label, [name])]
+    by_spelling = [one for one in fields if len(name) > _SHORT_NAME and nearest(one.title, [name], 0.7)]
+    first_column = fields[:1] if name == "participant" else []  # tables begin with the id
+    return next(iter([*by_title, *by_label, *by_spelling, *first_column]), None)
 
 
 def _entry(name: str, fields: Sequence[_Field], guess: str | None, target: Target | None) -> Iterator[str]:

@@ -95,7 +95,8 @@ class Row:
     header: Header
     line: int
     cells: Sequence[str]
-    lines_alone: Sequence[list[str]] = ()  # see ``delimited.Record``
+    lines_alone: Sequence[list[str]] = ()  # for this and the next, see ``delimited.Record``
+    merged_with_above: bool = False
 
     @property
     def place(self) -> str:

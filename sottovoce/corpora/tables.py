@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 
 from sottovoce.corpora import delimited, workbooks
@@ -63,6 +63,12 @@ class Table:
     def rows_by_id(self, name: str, is_row: Callable[[Row], bool] = bool) -> dict[str, list[Row]]:
         """Group the rows by the id in a column. At a real site, skip any whose owner is in doubt."""
         self.refuse_swallowed_rows(name, is_row)
+        for above, row in pairwise(self.rows if at_a_real_site() else ()):
+            column = row.header.column(name)
+            if row.merged_with_above and row.cell(column) != above.cell(column):
+                raise NotIsolatedError(
+                    f"{row.place}: shares a merged cell with someone else's row. Unmerge it."
+                )
         groups = defaultdict(list)
         for row in self.rows:
             with isolated():
@@ -206,7 +212,7 @@ def _rows(header: Header, records: Iterable[Record]) -> Iterator[Row]:
             f"{header.place}: is over the limit of {MOST_COLUMNS:,} columns. Check the file."
         )
     for record in records:
-        row = Row(header, record.line, record.cells, record.lines_alone)
+        row = Row(header, record.line, record.cells, record.lines_alone, record.merged_with_above)
         if record.fault:
             misfit(row.error(record.fault))
         elif any(row.cells[len(header.titles) :]) and not at_a_real_site():  # there, ``rows_by_id`` skips it

@@ -51,7 +51,9 @@ def sheets(path: Path, max_bytes: int, max_cells: int) -> Iterator[tuple[str, li
     try:
         unpacked = _unpacked(path, max_bytes)
         # A program that cannot calculate stores 0 for each formula, and asks for this.
-        uncalculated = bool(re.search(rb'fullCalcOnLoad="(1|true)"', unpacked.getbuffer()))
+        uncalculated = bool(
+            re.search(rb'<(\w+:)?calcPr [^<>]*fullCalcOnLoad="(1|true)"', unpacked.getbuffer())
+        )
         with warnings.catch_warnings(action="ignore"):
             book = openpyxl.load_workbook(unpacked, read_only=True, data_only=True, keep_links=False)
         size = 0

@@ -235,7 +235,7 @@ def drafted(folder, *arguments):
 def test_a_draft_marks_each_guess_and_is_refused_at_a_site_until_confirmed(tmp_path):
     manifest = tmp_path / "m.csv"
     manifest.write_text(
-        "Our clinic's recordings\nNo.: #;Fichier;Sexo;PHQ8 Score;Agitated?;duration\n"
+        "Our clinic's recordings\nNo.: #;Fichier;Sexo;PHQ8 Score;Agitación;duration\n"
         "1;a.wav;H;14;None;3\n2;b.wav;M;-99;2;4"
     )
     text = drafted(tmp_path, manifest)

@@ -216,6 +216,20 @@ def test_what_cannot_be_isolated_is_refused(tmp_path):
         at_a_site(tmp_path, (tmp_path / "m.xlsx").read_bytes())
 
 
+def test_a_merged_cell_may_span_one_persons_rows_but_not_two_peoples(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["path", "participant", "phq8"], ["a", "1", 14], ["b", "1"], ["c", "2"]):
+        book.active.append(row)
+    book.active.merge_cells("C2:C3")
+    book.save(path := tmp_path / "m.xlsx")
+    assert labels(at_a_site(tmp_path, path.read_bytes())[0], "depression") == {"1": [1, 1], "2": [None]}
+    book.active.unmerge_cells("C2:C3")
+    book.active.merge_cells("C2:C4")
+    book.save(path)
+    with pytest.raises(SottovoceError, match="line 4: shares a merged cell"):
+        at_a_site(tmp_path, path.read_bytes())
+
+
 def test_a_person_with_no_usable_recording_keeps_their_labels_to_themselves(tmp_path):
     table = save(tmp_path / "labels.csv", [["record_id", "phq8"], ["AB", 20]])
     cohort, _ = at_a_site(tmp_path, "path,participant,end\na,ab,\nb,AB,never", labels=table)
