@@ -2,6 +2,7 @@
 # Takes a fresh 64-bit Raspberry Pi OS or Debian to an enrolled, running device. If it fails, run it again.
 set -euo pipefail
 here=$(dirname "$(readlink -f "$0")")
+pins=$here/constraints.txt # the versions that the tests run on
 fail() { echo "Error: $*" >&2 && exit 1; }
 
 i2s=
@@ -14,6 +15,7 @@ wheel=$1
 shift
 [ "$(id -u)" = 0 ] || fail "run this with sudo."
 [ -f "$wheel" ] || fail "$wheel: no such file. Build it with \`pip wheel --no-deps ./deploy/edge\`."
+[ -f "$pins" ] || fail "$pins: no such file. Copy constraints.txt from the checkout that built the wheel."
 # A 32-bit Raspberry Pi OS may run a 64-bit kernel, so uname would not tell.
 [ "$(getconf LONG_BIT)" = 64 ] || fail "this system is 32-bit. Write 64-bit Raspberry Pi OS Lite to the card."
 [ ! -e /etc/systemd/system/sottovoce-edge.service ] || fail "Sottovoce is installed. Use upgrade.sh."
@@ -25,7 +27,7 @@ apt-get update -qq
 DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends python3-venv libportaudio2
 software=/opt/sottovoce.d/first
 [ -x $software/bin/pip ] || python3 -m venv $software
-$software/bin/pip install --quiet --no-cache-dir --only-binary=:all: "$wheel"
+$software/bin/pip install --quiet --no-cache-dir --only-binary=:all: --constraint "$pins" "$wheel"
 ln -sfnT $software /opt/sottovoce
 id sottovoce >/dev/null 2>&1 || useradd --system --user-group --groups audio --home-dir /var/lib/sottovoce sottovoce
 install -d -o sottovoce -g sottovoce -m 700 /var/lib/sottovoce

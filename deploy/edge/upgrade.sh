@@ -2,6 +2,7 @@
 # Upgrades a device's software beside the old, and goes back to the old if the new does not keep running.
 set -euo pipefail
 here=$(dirname "$(readlink -f "$0")")
+pins=$here/constraints.txt # the versions that the tests run on
 fail() { echo "Error: $*" >&2 && exit 1; }
 
 if [ $# != 1 ]; then
@@ -12,6 +13,7 @@ state=/var/lib/sottovoce
 unit=/etc/systemd/system/sottovoce-edge.service
 [ "$(id -u)" = 0 ] || fail "run this with sudo."
 [ -f "$1" ] || fail "$1: no such file. Build it with \`pip wheel --no-deps ./deploy/edge\`."
+[ -f "$pins" ] || fail "$pins: no such file. Copy constraints.txt from the checkout that built the wheel."
 [ -e $unit ] || fail "Sottovoce is not installed. Use install.sh."
 exec 9</opt
 flock --nonblock 9 || fail "another upgrade is running."
@@ -59,7 +61,7 @@ seen() {
 }
 
 python3 -m venv "$new"
-"$new/bin/pip" install --quiet --no-cache-dir --only-binary=:all: "$1"
+"$new/bin/pip" install --quiet --no-cache-dir --only-binary=:all: --constraint "$pins" "$1"
 read -r _ model < <(seen) || model=None
 [ "$model" = None ] || as_device "$new/bin/sottovoce" edge bench --state $state --ticks 1
 
