@@ -6,7 +6,7 @@ names in ``sottovoce.methods``; every other name in this package is internal and
 
 import os
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 # Flower reads these as it is imported, and calls out unless they are set.
 os.environ["FLWR_TELEMETRY_ENABLED"] = "0"

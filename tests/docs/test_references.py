@@ -1,6 +1,7 @@
 """Every command, flag, target, file and link that a page names exists, and the manual builds."""
 
 import re
+import runpy
 import shutil
 
 import pytest
@@ -9,6 +10,7 @@ from mkdocs.commands.build import build
 from mkdocs.config import load_config
 from mkdocs.exceptions import Abort
 
+from sottovoce import __version__
 from sottovoce.cli.main import app
 from tests.docs.pages import PAGES, ROOT, commands, prose
 
@@ -57,6 +59,27 @@ def manual(tmp_path):
     shutil.copytree(ROOT / "docs", tmp_path / "docs")
     places = {"docs_dir": str(tmp_path / "docs"), "site_dir": str(tmp_path / "site")}
     return lambda: build(load_config(str(ROOT / "mkdocs.yml"), **places))
+
+
+@pytest.fixture(scope="module")
+def stale_pages():
+    return runpy.run_path(str(ROOT / "docs/generate.py"))["stale_pages"]
+
+
+def test_the_generated_reference_is_current(stale_pages):
+    stale = [path.name for path in stale_pages()]
+    assert not stale, f"Out of date: {', '.join(stale)}. Run `python docs/generate.py`, and commit the pages."
+
+
+def test_a_stale_reference_is_noticed(stale_pages, tmp_path):
+    page = tmp_path / "reference.md"
+    page.write_text(PAGES["reference"].read_text().replace("--overdue-minutes", "--overdue"))
+    assert "--overdue-minutes" in stale_pages(tmp_path)[page]
+
+
+def test_the_version_is_the_same_everywhere():
+    assert re.search(r"(?m)^## (.+)", (ROOT / "CHANGELOG.md").read_text())[1] == __version__
+    assert f"\nversion: {__version__}\n" in (ROOT / "CITATION.cff").read_text()
 
 
 def test_the_site_builds_with_its_generated_reference(manual, tmp_path):
