@@ -78,6 +78,7 @@ def set_up_the_parties() -> None:
     """Make a site, a coordinator and a hub, and sign the model. Nothing is served."""
     sottovoce("site init --cohort North --size 10")
     sottovoce("server init --host localhost")
+    sottovoce("server status")
     sottovoce("hub init --host localhost")
     sottovoce("hub publish run/model.sottovoce --allow-simulation")
     for service in ("client.worker", "hub.serving", "server.runner"):

@@ -71,7 +71,7 @@ def test_a_resolved_study_trains_as_many_weights_under_the_same_noise(today, fac
         assert not lost_keys(release, "plan", now)
 
 
-def assert_same_scores(now, then):
+def assert_same_scores(now, then, share=0):
     """Another processor may round an odd window's code the other way, so a few scores may differ."""
     columns = list(then[0])
     assert list(now[0])[: len(columns)] == columns
@@ -79,7 +79,7 @@ def assert_same_scores(now, then):
     scored = [column for column in columns if column not in ("path", "code") and then[0][column]]
     old = np.array([[float(row[column]) for column in scored] for row in then])
     new = np.array([[float(row[column]) for column in scored] for row in now])
-    assert np.isclose(new, old, atol=2e-3).mean(axis=0).min() > 0.75
+    assert np.isclose(new, old, rtol=share, atol=2e-3).mean(axis=0).min() > 0.75
 
 
 @pytest.mark.parametrize("command", ["score", "score --windows"])
@@ -98,7 +98,9 @@ def test_each_other_kind_of_bundle_gives_the_scores_that_it_gave(today, facts, k
     if kind == "pretrained":
         pytest.importorskip("transformers", reason="it needs the pretrained extra")
     (bundle,) = [path for path in facts["scores"] if path.startswith(kind)]
-    assert_same_scores(rows_of(today.run(f"score {bundle} corpus/few.csv")), facts["scores"][bundle])
+    # These two have `gate: voice`, which now passes more of each recording.
+    share = 0.1 if kind in ("tasks", "adapted") else 0
+    assert_same_scores(rows_of(today.run(f"score {bundle} corpus/few.csv")), facts["scores"][bundle], share)
 
 
 def test_a_bundle_keeps_its_privacy_statement(root):
