@@ -17,14 +17,14 @@ from sottovoce.compare.runs import training_sites
 from sottovoce.corpora.read import read_corpus
 from sottovoce.evaluation.baselines import linear_heads
 from sottovoce.evaluation.dataset import Dataset, Outputs
-from sottovoce.methods.build import build_learner, resolve_study
+from sottovoce.methods.build import build_learner
 from sottovoce.models.inputs import study_input
 from sottovoce.models.shipping import device_scorer
 from sottovoce.progress import SILENT
+from sottovoce.resolver import load_study
 from sottovoce.simulations.partition import enrol
 from sottovoce.simulations.training import train
 from sottovoce.strategies.plan import for_sites
-from sottovoce.study.load import load_study
 
 SITES, FOLDS, PARTITIONS = 7, 5, 2
 TASK = "case"  # the public model has no head of this name
@@ -33,7 +33,7 @@ TASK = "case"  # the public model has no head of this name
 def main(manifest: str, column: str, gate: str = "speech", *epsilons: str) -> None:
     """Print each way's mean AUC over people, and its gain over a site alone with a standard error."""
     settings = {"tasks": {TASK: {"kind": "binary", "column": column}}, "front_end": {"gate": gate}}
-    study = load_study(settings | {"sites": SITES, "holdout": 0}, resolve=resolve_study)
+    study = load_study(settings | {"sites": SITES, "holdout": 0})
     cache, cohort = FeatureCache(), read_corpus(Path(manifest), spec=study.data_spec())
     sites, _ = enrol([cohort], study, build_learner(study, [TASK]), cache, SILENT)
     speakers = [speaker for site in sites for speaker in site.training]

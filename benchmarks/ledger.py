@@ -15,16 +15,16 @@ from tempfile import TemporaryDirectory
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.audit.rig import Probe, nudged_weights, repeated
 from sottovoce.client.folder import SiteFolder, create_site_folder
-from sottovoce.client.gradients import People
 from sottovoce.client.policy import Policy
+from sottovoce.client.prepare import People
 from sottovoce.client.site import Site
 from sottovoce.corpora.read import read_corpus
 from sottovoce.corpora.speech import find_speech
 from sottovoce.corpora.synthetic.cohort import write_small_cohort
-from sottovoce.methods.build import resolve_study
-from sottovoce.privacy.budget import Charge, Filter, Group
+from sottovoce.privacy.budget import Charge, Group, PrivacyFilter
 from sottovoce.privacy.ledger import Ledger
 from sottovoce.progress import SILENT
+from sottovoce.resolver import resolve
 from sottovoce.study.schema import Study
 from sottovoce.tasks import TASKS
 
@@ -34,7 +34,9 @@ ENTRIES, STUDIES = 100_000, 100
 def new_folder(scratch: Path, name: str, size: int) -> SiteFolder:
     """Make a site with the default policy."""
     policy = Policy(cohort=name, declared_size=size)
-    return create_site_folder(scratch / name, policy, holdout=0, meter=Filter(), marks=scratch / "marks")
+    return create_site_folder(
+        scratch / name, policy, holdout=0, privacy_filter=PrivacyFilter(), marks=scratch / "marks"
+    )
 
 
 def timed(function, seconds: list[float]):
@@ -52,7 +54,7 @@ def timed(function, seconds: list[float]):
 
 def rounds(scratch: Path, speakers: list, cache: FeatureCache, size: int) -> None:
     """Time the default study's rounds at one site of synthetic people, through the ClientApp."""
-    study, folder = resolve_study(Study()), new_folder(scratch, f"site of {size}", size)
+    study, folder = resolve(Study()), new_folder(scratch, f"site of {size}", size)
     people = People(
         training=[repeated(speakers[i % len(speakers)], str(i), 4) for i in range(size)], cache=cache
     )
@@ -82,7 +84,7 @@ def long_ledger(scratch: Path) -> None:
         return Charge(study=f"{study:064x}", name=f"study {study}", group=Group.TRAINING, **terms)
 
     folder = new_folder(scratch, "long", 150)
-    book = folder.ledger.book()
+    book = folder.ledger.state()
     with closing(sqlite3.connect(folder.ledger.path)) as database, database:
         for number in range(ENTRIES):
             entry = book.following(

@@ -12,7 +12,7 @@ from sottovoce.errors import SottovoceError
 
 _SITES = ("north", "south", "west")
 _PEOPLE, _DECLARED = 30, 25
-_STUDY = "name: demo\nprivacy: {aggregation: secure, private_evaluation: true}\nstages: [{rounds: 10}]\n"
+_STUDY = "name: demo\n"
 
 
 def main() -> None:

@@ -25,10 +25,9 @@ AnyPath = str | os.PathLike[str]
 
 def load_study(source: AnyPath | Mapping[str, Any] = "default") -> "Study":
     """Check a study, given as a preset's name, a YAML file, or a mapping with that file's keys."""
-    from sottovoce.methods.build import resolve_study
-    from sottovoce.study import load
+    from sottovoce import resolver
 
-    return load.load_study(source if isinstance(source, Mapping) else os.fspath(source), {}, resolve_study)
+    return resolver.load_study(source if isinstance(source, Mapping) else os.fspath(source))
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ def simulate(
     mapping = Path(dictionary) if dictionary else None
     with example.corpora(paths, study, SILENT, labels=table, dictionary=mapping) as cohorts:
         outcome = simulation.simulate(study, cohorts, engine=chosen, resume=resume)
-    return Run(outcome.report, outcome.files(study), [row._asdict() for row in outcome.predictions])
+    return Run(outcome.report, outcome.files(), [row._asdict() for row in outcome.predictions])
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,13 +13,13 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
 
-from sottovoce.audio.features import Features, extract_many, refuse_unsuited
+from sottovoce.audio.features import Features, extract, extract_many, refuse_unsuited
 from sottovoce.audio.frontend import FrontEnd
 from sottovoce.audio.sources import Source
 from sottovoce.errors import SottovoceError, UnusableAudioError
@@ -36,20 +36,33 @@ _DAMAGE = (OSError, ValueError, LookupError, TypeError, SyntaxError)
 
 @dataclass(frozen=True)
 class CacheEntry:
-    """One recording's features. It holds no memory and no open file."""
+    """One recording's features. It holds no memory and no open file.
+
+    If it knows its source, it computes the features again when the cache has been emptied while in use.
+    """
 
     key: str
     path: Path
+    origin: tuple[Source, FrontEnd] | None = field(default=None, compare=False, repr=False)
 
     def load(self) -> Features:
         """Map the features, read-only."""
         try:
             frames, voiced, times = _read(self.path)
         except _DAMAGE as error:
-            raise SottovoceError(
-                f"{self.path}: this cache entry was removed or damaged while in use. Run the command again."
-            ) from error
+            return self._computed_again(error)
         return Features(frames, voiced, float(times[0]), float(times[1]))
+
+    def _computed_again(self, damage: Exception) -> Features:
+        if self.origin is None or _features_key(*self.origin) != self.key:
+            raise SottovoceError(
+                f"{self.path}: this cache entry was removed or damaged while in use, and its recording has "
+                "changed. Run the command again."
+            ) from damage
+        features = extract(*self.origin)
+        with suppress(SottovoceError):  # a full disk only makes the next use slow too
+            self.store(features)
+        return features
 
     def store(self, features: Features) -> None:
         """Write the features, whole or not at all."""
@@ -96,7 +109,7 @@ class FeatureCache:
 
         ``name`` must change whenever ``compute`` would give other numbers.
         """
-        path = self._entry(entry.key[:_FAMILY], f"{entry.key} {name}").path
+        path = self._entry(_key(entry.key[:_FAMILY], f"{entry.key} {name}")).path
         if not _is_intact(path):
             _write(path, [np.asarray(compute())])
         return _read(path)[0]
@@ -112,10 +125,16 @@ class FeatureCache:
         Entries that an earlier Sottovoce wrote are among them, since a source's family never changes.
         Unfinished simulations go too, and nothing else. Return the entries' number and size in bytes.
         """
+        if sources is None:
+            return self.purge_families(lambda _: True)
+        families = {family_of(source.digest()) for source in sources}
+        return self.purge_families(families.__contains__)
+
+    def purge_families(self, is_chosen: Callable[[str], bool]) -> tuple[int, int]:
+        """Do as ``purge`` does, for the chosen families. ``family_of`` gives a recording's family."""
         for checkpoint in self.unfinished.glob("*/checkpoint.safetensors"):
             checkpoint.unlink(missing_ok=True)
-        families = "" if sources is None else tuple(_family(source.digest()) for source in sources)
-        files = [(path, size) for path, size in self._files() if path.name.lstrip(".").startswith(families)]
+        files = [(path, size) for path, size in self._files() if is_chosen(path.name.lstrip(".")[:_FAMILY])]
         for path, _ in files:
             try:
                 path.unlink(missing_ok=True)
@@ -129,16 +148,12 @@ class FeatureCache:
         return len(files), sum(size for _, size in files)
 
     def _entry_for(self, source: Source, front_end: FrontEnd) -> CacheEntry | UnusableAudioError:
-        settings = (front_end.fft_samples, front_end.hann_samples, front_end.hop_samples, front_end.mels)
         try:
-            digest = source.digest()
+            return replace(self._entry(_features_key(source, front_end)), origin=(source, front_end))
         except UnusableAudioError as error:
             return error
-        gate = _GATE_VERSIONS[front_end.gate]
-        return self._entry(_family(digest), f"{_VERSION} {settings} {digest} {gate}".rstrip())
 
-    def _entry(self, family: str, identity: str) -> CacheEntry:
-        key = (family + hashlib.sha256(identity.encode()).hexdigest())[:40]
+    def _entry(self, key: str) -> CacheEntry:
         return CacheEntry(key, self._folder / key[:2] / f"{key}.arrays")
 
     def _files(self) -> Iterator[tuple[Path, int]]:
@@ -148,7 +163,18 @@ class FeatureCache:
                     yield path, path.lstat().st_size
 
 
-def _family(digest: str) -> str:
+def _features_key(source: Source, front_end: FrontEnd) -> str:
+    settings = (front_end.fft_samples, front_end.hann_samples, front_end.hop_samples, front_end.mels)
+    digest = source.digest()
+    gate = _GATE_VERSIONS[front_end.gate]
+    return _key(family_of(digest), f"{_VERSION} {settings} {digest} {gate}".rstrip())
+
+
+def _key(family: str, identity: str) -> str:
+    return (family + hashlib.sha256(identity.encode()).hexdigest())[:40]
+
+
+def family_of(digest: str) -> str:
     """All spans of one audio file are one family, so a purge also finds those cut under older times."""
     return hashlib.sha256(digest.partition("-")[0].encode()).hexdigest()[:_FAMILY]
 

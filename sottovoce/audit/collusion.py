@@ -15,15 +15,14 @@ from flwr.app import Message, MessageType
 from sottovoce.audit.canaries import CANARY, canary_objective, canary_study
 from sottovoce.audit.rig import NoReplyError, Probe, Rig, arrays_of, nudged_weights, varied
 from sottovoce.client.folder import SiteFolder
-from sottovoce.client.gradients import People
-from sottovoce.client.site import Site
+from sottovoce.client.prepare import People, site_of
 from sottovoce.corpora.speech import Speaker
 from sottovoce.methods.build import build_learner
 from sottovoce.privacy.budget import Charge
 from sottovoce.privacy.masks import Words, public_key
 from sottovoce.protocol.messages import Arrays, SiteCard
 from sottovoce.simulations.training import pin_each_other, throwaway_folder
-from sottovoce.study.schema import Study
+from sottovoce.study.schema import PrivacySettings, Study
 from sottovoce.tasks import TASKS
 
 # Only the colluders have the second task, and the study allows for more of them than any policy asks.
@@ -43,9 +42,11 @@ def secure_study(study: Study, *, rounds: int = ROUNDS, **privacy: Any) -> Study
     small = canary_study(study, rounds=rounds, rate=1.0)
     terms = {"train": {CANARY: 1.0, "heads": 1.0}, "objectives": {CANARY: 1.0, "task": 1.0}}
     shared = {"aggregation": "secure", "colluders": len(COLLUDERS), "largest_roster": len(CARDS)}
+    only_gradients = dict.fromkeys(PrivacySettings.SHARES, 0.0) | {"private_evaluation": False}
+    usual = {"max_sites_per_participant": 1, "no_trust_epsilon": None}
     return varied(
         small,
-        privacy=shared | {"calibration": 0.0, "max_sites_per_participant": 1} | privacy,
+        privacy=shared | only_gradients | usual | privacy,
         stages=(small.stages[0].model_copy(update=terms),),
         tasks={},
         attributes={},
@@ -82,9 +83,9 @@ class Federation:
     def send(self, site: int, number: int, roster: Sequence[str], weights: Arrays | None = None) -> Message:
         """Return a site's whole reply to a round with any keys for a roster."""
         if site not in self._probes:
-            opened = Site(self.study, TASKS, self._people[site], self.folders[site], shared_batches=True)
+            opened = site_of(self.study, TASKS, self._people[site], self.folders[site], shared_batches=True)
             self._probes[site] = Probe(self.study, opened)
-        constants: dict[str, Any] = {"leg": 0, "round": number, "roster": list(roster)}
+        constants: dict[str, Any] = {"part": 0, "round": number, "roster": list(roster)}
         return self._probes[site].send(MessageType.TRAIN, weights or self.weights, **constants)
 
     def ask(
@@ -139,11 +140,11 @@ class Federation:
 
     def charges(self, site: int) -> int:
         """Return how many releases a site's ledger holds."""
-        return self.folders[site].ledger.book().tally.total()
+        return self.folders[site].ledger.state().charges.total()
 
     def charge(self, site: int) -> Charge:
         """Return what a site's ledger records for a round."""
-        for charge in self.folders[site].ledger.book().tally:
+        for charge in self.folders[site].ledger.state().charges:
             return charge
         raise NoReplyError("The site replied and charged nothing.")
 

@@ -15,10 +15,12 @@ from sottovoce.audit.rig import (
     Probe,
     Rig,
     nudged_weights,
+    other_releases,
     varied,
 )
 from sottovoce.privacy.budget import Charge
-from sottovoce.protocol.messages import Arrays, Purpose
+from sottovoce.protocol.messages import Arrays
+from sottovoce.strategies.releases.base import PrivateRelease
 from sottovoce.study.schema import Study, Voting
 
 _REPLIES = 96  # enough to tell half the noise in a tensor of one value
@@ -28,14 +30,13 @@ _VALUES_A_TENSOR = 2000
 
 
 def noise_checks(study: Study) -> Iterator[tuple[str, Callable[[Rig, str], Check]]]:
-    """Yield a check for each stage of one speech member, one text member, and the histograms."""
+    """Yield a check for each stage of one speech member, one text member, and each other release."""
     for index, stage_run in enumerate(study.stage_runs()):
         if stage_run.member in (0, study.voting.seeds):
             yield f"noise: stage {stage_run.stage.name}", partial(_training, study, index)
     evaluated = varied(study, privacy={"private_evaluation": True}, voting=Voting())
-    yield "noise: held-out histograms", partial(_histograms, evaluated, Purpose.EVALUATION)
-    if study.privacy.calibration:
-        yield "noise: calibration histograms", partial(_histograms, evaluated, Purpose.CALIBRATION)
+    for release in other_releases(evaluated):
+        yield f"noise: {release.name}", partial(_other_release, release)
 
 
 def _training(study: Study, stage_run: int, rig: Rig, name: str) -> Check:
@@ -51,16 +52,18 @@ def _training(study: Study, stage_run: int, rig: Rig, name: str) -> Check:
     return _judged(name, replies, stated, "rounds, sites and restarts")
 
 
-def _histograms(study: Study, purpose: Purpose, rig: Rig, name: str) -> Check:
-    weights, probes = nudged_weights(study), [rig.probe(study, []) for _ in range(_EVALUATIONS)]
-    replies = [_trimmed(probe.evaluate(weights, purpose)) for probe in probes]
+def _other_release(release: PrivateRelease, rig: Rig, name: str) -> Check:
+    study = release.study
+    weights = nudged_weights(study)
+    probes = [rig.probe(study, []) for _ in range(_EVALUATIONS)]
+    replies = [_trimmed(probe.release(release.name, weights)) for probe in probes]
     return _judged(
-        name, replies, _charged(probes[0]).noise_multiplier * math.sqrt(len(study.task_names)), "sites"
+        name, replies, _charged(probes[0]).noise_multiplier * release.bound(study.task_names), "sites"
     )
 
 
 def _charged(probe: Probe) -> Charge:
-    tally = probe.site.folder.ledger.book().tally
+    tally = probe.site.folder.ledger.state().charges
     if not tally:
         raise NoReplyError("The site replied and charged nothing.")
     return next(iter(tally))

@@ -11,7 +11,6 @@ from sottovoce.corpora.speech import Speaker
 from sottovoce.protocol.messages import (
     CONSTANTS,
     PACKED,
-    Purpose,
     Refusal,
     packed,
     unpacked,
@@ -60,7 +59,7 @@ def retry_check(study: Study, rig: Rig, name: str) -> Check:
     others = {key: value + 1e-3 for key, value in weights.items()}
     asked = [(others, 0), *((weights, number) for number in range(1, _ROUNDS + 1))]
     given = 1 + sum(
-        not probe.send(MessageType.TRAIN, sent, leg=0, round=at).has_error() for sent, at in asked
+        not probe.send(MessageType.TRAIN, sent, part=0, round=at).has_error() for sent, at in asked
     )
     return Check(
         name,
@@ -83,13 +82,13 @@ def _conversation(study: Study, rig: Rig, people: Sequence[Speaker]) -> list[Mes
     overflowing = {name: value * 1e30 for name, value in weights.items()}
     return [
         probe.send(MessageType.QUERY),
-        probe.send(MessageType.TRAIN, weights, leg=0, round=0),
-        probe.send(MessageType.TRAIN, overflowing, leg=0, round=1),
-        probe.send(MessageType.TRAIN, {}, leg=0, round=2),
-        probe.send(MessageType.TRAIN, weights, leg=0, round=_ROUNDS),
-        probe.send(MessageType.TRAIN, weights, leg=0, round=2, study="another"),
-        rig.probe(study, people, held_out=True).ask_histograms(weights),
-        probe.ask_histograms(weights, Purpose.CALIBRATION),
+        probe.send(MessageType.TRAIN, weights, part=0, round=0),
+        probe.send(MessageType.TRAIN, overflowing, part=0, round=1),
+        probe.send(MessageType.TRAIN, {}, part=0, round=2),
+        probe.send(MessageType.TRAIN, weights, part=0, round=_ROUNDS),
+        probe.send(MessageType.TRAIN, weights, part=0, round=2, study="another"),
+        rig.probe(study, people, held_out=True).ask_release("evaluation", weights),
+        probe.ask_release("calibration", weights),
     ]
 
 

@@ -13,28 +13,29 @@ from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from sottovoce.audio.cache import CacheEntry, FeatureCache
 from sottovoce.client.app import client_app
 from sottovoce.client.folder import SiteFolder
-from sottovoce.client.gradients import People
+from sottovoce.client.prepare import People, site_of
 from sottovoce.client.site import Site
 from sottovoce.corpora.cohort import Participant
 from sottovoce.corpora.read import read_corpus
 from sottovoce.corpora.speech import Speaker, find_speech
 from sottovoce.corpora.synthetic.cohort import write_small_cohort
 from sottovoce.errors import SottovoceError
-from sottovoce.evaluation.calibration import calibration_arrays
 from sottovoce.methods.build import build_learner
+from sottovoce.methods.ensemble import Ensemble
 from sottovoce.progress import SILENT
 from sottovoce.protocol.messages import (
     CONSTANTS,
     PACKED,
     Arrays,
-    Purpose,
     SiteCard,
-    ensemble_weights,
+    of_member,
     packed,
     unpacked,
 )
 from sottovoce.simulations.local_engine import InProcessGrid
 from sottovoce.simulations.training import MakeSite, throwaway_sites
+from sottovoce.strategies.plan import in_running_order, plan_of
+from sottovoce.strategies.releases.base import Phase, PrivateRelease, RunState
 from sottovoce.study.schema import Study
 from sottovoce.tasks import BUILT_IN
 
@@ -73,23 +74,25 @@ class Probe:
         return self._grid.send_and_receive([message])[0]
 
     def train(self, weights: Arrays, number: int, stage_run: int = 0) -> Arrays:
-        """Return the arrays of one round."""
-        return arrays_of(self.send(MessageType.TRAIN, weights, leg=stage_run, round=number))
+        """Return the arrays of one round of training."""
+        return arrays_of(self.send(MessageType.TRAIN, weights, part=stage_run, round=number))
 
-    def ask_histograms(self, weights: Arrays, purpose: Purpose = Purpose.EVALUATION) -> Message:
-        """Return the whole reply for a model whose every member has these weights."""
-        arrays = ensemble_weights([weights] * self.study.voting.seeds)
-        if purpose is Purpose.EVALUATION and self.study.privacy.calibration:
-            arrays |= calibration_arrays(self.study.task_list)
-        return self.send(MessageType.EVALUATE, arrays, purpose=purpose.value)
+    def ask_release(self, name: str, weights: Arrays) -> Message:
+        """Return the whole reply to a release's first round, where every member has these weights."""
+        part = next(part for part in plan_of(self.study) if part.release.name == name)
+        state = RunState()
+        for member in range(self.study.voting.seeds):
+            state.weights |= of_member(member, weights)
+        inputs = part.release.inputs(Ensemble(self.study, self.study.task_names), state)
+        return self.send(MessageType.TRAIN, inputs, part=part.number, round=0)
 
-    def evaluate(self, weights: Arrays, purpose: Purpose = Purpose.EVALUATION) -> Arrays:
-        """Return those histograms."""
-        return arrays_of(self.ask_histograms(weights, purpose))
+    def release(self, name: str, weights: Arrays) -> Arrays:
+        """Return that reply's arrays."""
+        return arrays_of(self.ask_release(name, weights))
 
     def charges(self) -> int:
         """Return how many releases the site's ledger holds."""
-        return self.site.folder.ledger.book().tally.total()
+        return self.site.folder.ledger.state().charges.total()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,7 +123,7 @@ class Rig:
         """Return the same site, rebuilt from its folder, computing as a real site does."""
         old, study = probe.site.folder, probe.study
         folder, held = SiteFolder(old.path, old.ledger.mark.folder), People(training=people, cache=self.cache)
-        return Probe(study, Site(study, study.task_names, held, folder))
+        return Probe(study, site_of(study, study.task_names, held, folder))
 
 
 @contextmanager
@@ -147,12 +150,20 @@ def varied(study: Study, *, privacy: dict[str, Any] | None = None, **changes: An
 
 def nudged_weights(study: Study, stage_run: int = 0) -> Arrays:
     """Return weights near the start. At the start itself some are zero, and hide the terms behind them."""
-    member, rng = study.stage_runs()[stage_run].member, np.random.default_rng(0)
-    weights = build_learner(study, study.task_names, member).weights(study.stages_of(member))
+    member = study.stage_runs()[stage_run].member
+    rng = np.random.default_rng(0)
+    learner = build_learner(study, study.task_names, member)
+    weights = learner.arrays(study.stages_of(member), centred=bool(study.privacy.centring))
     return {
-        name: np.asarray(value.numpy() + rng.normal(0, _NUDGE, value.shape), np.float32)
+        name: np.asarray(value + rng.normal(0, _NUDGE, value.shape), np.float32)
         for name, value in weights.items()
     }
+
+
+def other_releases(study: Study) -> list[PrivateRelease]:
+    """Return all that a site releases beside gradients."""
+    releases = (part.release for part in in_running_order(plan_of(study)))
+    return [release for release in releases if release.phase is not Phase.TRAINING]
 
 
 def flat(arrays: Arrays) -> np.ndarray:

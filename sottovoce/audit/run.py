@@ -2,10 +2,10 @@
 
 The tests plant bugs for each check to catch. It passes when:
 
-- Accounting: the study's releases add up to its epsilon, and it has real noise.
-- Sensitivity, for each stage, each objective alone, and the histograms: one more participant (huge values,
-  NaN, 1,000 clips) moves the sum by at most the clip norm over three rounds and leaves the others' part
-  alone, and earlier rounds change no reply.
+- Accounting: the study's releases meet both of its epsilons, and it has real noise.
+- Sensitivity, for each stage, each objective alone, and each other release: one more participant (huge
+  values, NaN, 1,000 clips) moves the sum by at most the clip norm over three rounds and leaves the others'
+  part alone, and earlier rounds change no reply.
 - Crafted weights: the same holds, at a real site, for weights up to 1,000 times too large.
 - Noise: in every tensor it has the size that the ledger records. It is Gaussian, and independent across
   rounds, sites and restarts.
@@ -30,14 +30,16 @@ from sottovoce.audit.replies import content_check, retry_check
 from sottovoce.audit.rig import Check, NoReplyError, Rig, open_rig
 from sottovoce.audit.secure import secure_checks
 from sottovoce.audit.sensitivity import sensitivity_checks
-from sottovoce.privacy.budget import Group, epsilon_spent, trusted_tally
+from sottovoce.privacy.budget import Group, epsilon_spent, trusted_charges
 from sottovoce.privacy.masks import MOST_SITES
 from sottovoce.privacy.statement import assumption
 from sottovoce.progress import SILENT, Progress
 from sottovoce.simulations.local_engine import site_log_shown
+from sottovoce.strategies.federation import for_sites
 from sottovoce.strategies.plan import charges_of
 from sottovoce.study.schema import Study
 
+_USUAL_SITES = 7
 _TELLING_EPSILON = 1.0  # a hundred guesses can show no more than about 3.5, so one attack is run well below
 
 Test = Callable[[Rig, str], Check]
@@ -48,7 +50,8 @@ def planned_checks(study: Study) -> list[tuple[str, Test]]:
 
     Both aggregations clip and sample with the same code, so that is tested on a site with local noise.
     """
-    given, study = study, study.with_privacy(aggregation="local")
+    given = for_sites(study, _USUAL_SITES) if study.privacy.aggregation == "auto" else study
+    study = study.with_privacy(aggregation="local")
     epsilons = sorted({_TELLING_EPSILON, study.privacy.epsilon} - {math.inf})
     return [
         ("accounting", partial(_accounting, given)),
@@ -97,7 +100,7 @@ def _accounting(study: Study, rig: Rig, name: str) -> Check:
     privacy, charges = study.privacy, charges_of(study)
     spent, alone = (
         max(epsilon_spent(tally, group, privacy.delta) for group in Group)
-        for tally in (trusted_tally(charges), charges)
+        for tally in (trusted_charges(charges), charges)
     )
     if math.isinf(spent):
         return Check(name, False, "The study has a seed or no noise, so it makes no DP guarantee.")
@@ -107,7 +110,7 @@ def _accounting(study: Study, rig: Rig, name: str) -> Check:
     )
     return Check(
         name,
-        spent <= privacy.epsilon,
+        spent <= privacy.epsilon and alone <= privacy.no_trust_limit,
         f"Its {sum(charges.values()):,} releases add up to epsilon {spent:.4f} at delta {privacy.delta:g}; "
         f"the study states {privacy.epsilon:g}.{shared if privacy.shares_noise else ''}",
     )

@@ -9,7 +9,7 @@ The audit takes masks off with its own, second writing of the protocol. It passe
 - A round is computed once, across a crash and an evicted reply.
 - Bad rosters are refused, and not charged.
 - Both epsilons are the Gaussian mechanism's, for someone at 1, 2 or 3 sites.
-- A site stops at whichever cap comes first, and a policy of version 1 refuses.
+- A site stops at whichever cap comes first, and one that has pinned nobody refuses.
 - An attacker stays within the trusted epsilon with the colluders' keys, and the no-trust one with all.
 """
 
@@ -274,13 +274,13 @@ def _caps(study: Study, rig: Rig, name: str) -> Check:
             for (kind, noise), limit in zip(noises.items(), caps[site], strict=True):
                 if (spent := gaussian_epsilon(noise / math.sqrt(given), delta)) > limit:
                     faults.append(f"a site reached {kind} epsilon {spent:.2f}, past its cap of {limit:g}")
-    released = Policy(cohort="released", declared_size=100, delta=delta)
-    if not released.objections(study, replace(CARDS[0], size=100)):
-        faults.append("a policy of version 1 allows shared noise")
+    unpinned = Policy(cohort="unpinned", declared_size=100, delta=delta)
+    if not unpinned.objections(study, replace(CARDS[0], size=100)):
+        faults.append("a site that has pinned nobody allows shared noise")
     return _found(
         name,
         faults,
-        "A site stopped at its no-trust cap, and one at its trusted cap. Version 1 refuses it all.",
+        "A site stopped at its no-trust cap, and one at its trusted cap. One with no peers refuses it all.",
     )
 
 
@@ -288,7 +288,7 @@ def _canaries(study: Study, rig: Rig, name: str) -> Check:
     site, joined, study = HONEST[0], coin_flips(), secure_study(study, rounds=2)
     with federation(rig, study, {site: canaries(rig, np.flatnonzero(joined))}) as sites:
         rounds = [sites.attacked(number) for number in range(2)]
-        spent = {CARDS[site].name: sites.folders[site].ledger.book().tally}
+        spent = {CARDS[site].name: sites.folders[site].ledger.state().charges}
         summed, alone = sum(total for total, _ in rounds), sum(bare[site] for _, bare in rounds)
     stated = statement(SIMULATION, spent, delta=study.privacy.delta, seeded=False, sites_per_participant=1)
     trusted, no_trust = (

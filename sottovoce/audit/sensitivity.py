@@ -17,10 +17,12 @@ from sottovoce.audit.rig import (
     Rig,
     flat,
     nudged_weights,
+    other_releases,
     varied,
 )
 from sottovoce.corpora.speech import Speaker
-from sottovoce.protocol.messages import Purpose
+from sottovoce.privacy.budget import Group
+from sottovoce.strategies.releases.base import PrivateRelease
 from sottovoce.study.schema import Stage, Study, Voting
 
 _ROUNDS = 3
@@ -45,9 +47,8 @@ def sensitivity_checks(study: Study) -> Iterator[tuple[str, Callable[[Rig, str],
     if model := study.voting.text_model:
         yield "sensitivity: text members", partial(_training, varied(exact, voting=Voting(text_model=model)))
     evaluated = varied(exact, privacy={"private_evaluation": True})
-    yield "sensitivity: held-out histograms", partial(_histograms, evaluated, Purpose.EVALUATION)
-    if study.privacy.calibration:
-        yield "sensitivity: calibration histograms", partial(_histograms, evaluated, Purpose.CALIBRATION)
+    for release in other_releases(evaluated):
+        yield f"sensitivity: {release.name}", partial(_other_release, release)
 
 
 def _only(study: Study, stage: Stage) -> Study:
@@ -95,12 +96,13 @@ def _crafted(study: Study, rig: Rig, name: str) -> Check:
     )
 
 
-def _histograms(study: Study, purpose: Purpose, rig: Rig, name: str) -> Check:
+def _other_release(release: PrivateRelease, rig: Rig, name: str) -> Check:
+    study = release.study
     weights = nudged_weights(study)
 
     def sums(people: Sequence[Speaker]) -> np.ndarray:
-        probe = rig.probe(study, people, held_out=purpose is Purpose.EVALUATION)
-        return flat(probe.evaluate(weights, purpose))[None] / math.sqrt(len(study.task_names))
+        probe = rig.probe(study, people, held_out=Group.TRAINING not in release.groups)
+        return flat(probe.release(release.name, weights))[None] / release.bound(study.task_names)
 
     return _compared(rig, name, sums, sums(rig.ordinary), "in one release")
 

@@ -12,10 +12,10 @@ from sottovoce.bench.study import Federation
 from sottovoce.client.gradients import Gradients
 from sottovoce.corpora.read import read_corpus
 from sottovoce.corpora.speech import find_speech
-from sottovoce.methods.build import build_learner, resolve_study
+from sottovoce.methods.build import build_learner
 from sottovoce.progress import SILENT
 from sottovoce.protocol.messages import SiteCard
-from sottovoce.study.load import load_study
+from sottovoce.resolver import load_study
 
 _SECONDS_A_PERSON = 6  # a round draws as many windows from a short recording as from a long one
 _TOLERANCE = 5e-3  # a last-bit difference can flip a rounded code
@@ -23,7 +23,7 @@ _TOLERANCE = 5e-3  # a last-bit difference can flip a rounded code
 
 def measure_site(*, sizes: tuple[int, ...] = (20, 150), turns: int = 7) -> Measured:
     """Time the default study's clipped sum at sites of these sizes. Each turn deals the lanes afresh."""
-    study, ratios, details = load_study("default", {}, resolve_study), {}, dict[str, float]()
+    study, ratios, details = load_study("default", {}), {}, dict[str, float]()
     stage_run = study.stage_runs()[0]
     weights = build_learner(study, study.task_names).arrays([stage_run.stage])
 

@@ -7,7 +7,7 @@ returns one vector in the order of the trained weights.
 import warnings
 from collections.abc import Callable, Mapping
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from threading import Lock
 
@@ -21,13 +21,14 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from sottovoce.bench.measuring import Measured, check_same, side_by_side
 from sottovoce.methods.batches import batches
-from sottovoce.methods.build import build_learner, resolve_study
+from sottovoce.methods.build import build_learner
 from sottovoce.methods.window_samples import PersonWindows
 from sottovoce.models.voice import VoiceModel
 from sottovoce.privacy.layers import LayerGradients
 from sottovoce.privacy.randomness import Randomness
-from sottovoce.privacy.step import BATCHES_AT_ONCE, Mechanism, clipped_sum
+from sottovoce.privacy.step import BATCHES_AT_ONCE, clipped_sum
 from sottovoce.privacy.threads import thread_pool
+from sottovoce.resolver import resolve
 from sottovoce.study.schema import Study
 from sottovoce.tasks import AGITATION
 
@@ -48,11 +49,20 @@ class _Logits(nn.Module):
 
     def forward(self, windows: Tensor) -> Tensor:
         model = self.model
-        state = model.state(model.adapter(model.encoder(windows).embedding))
+        state = model.unfused_state(model.adapter(model.encoder(windows).embedding))
         return model.heads[TASK](model.code_of(state))
 
     def trained(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mechanism:
+    """The constants of one DP-SGD step."""
+
+    clip_norm: float
+    noise_multiplier: float
+    declared_size: int
 
 
 def opacus_step(model: VoiceModel, mode: str, mechanism: Mechanism) -> Step:
@@ -159,14 +169,14 @@ class _Setting:
             "objectives": {"task": 1},
         }
         model = {"backbone": backbone, "weights": "none", "code": "shared", "state_quantization": "ptq"}
-        study = resolve_study(Study.model_validate({"model": model, "stages": [stage]}))
+        study = resolve(Study.model_validate({"model": model, "stages": [stage]}))
         self._stage, self.learner = study.stages[0], build_learner(study, [TASK])
         pools = [_pool(number, study) for number in range(people)]
-        self._batches = list(batches(pools, self.learner, self._stage, b"", lanes=None))
+        self._batches = list(batches(pools, self.learner, self._stage, b"", slots=None))
         self.windows, self.labels = (
             torch.cat([b[name] for b in self._batches]) for name in ("windows", TASK)
         )
-        self.noised = Mechanism(clip_norm=_CLIP_NORM, noise_multiplier=1, sample_rate=1, declared_size=people)
+        self.noised = Mechanism(clip_norm=_CLIP_NORM, noise_multiplier=1, declared_size=people)
 
     def ours(self, mechanism: Mechanism) -> np.ndarray:
         learner, stage = self.learner, self._stage
@@ -176,9 +186,14 @@ class _Setting:
             self._batches,
             clip_norm=mechanism.clip_norm,
             scales=learner.scales(stage),
-            trunk=learner.trunk(stage),
+            encoder=learner.batched_encoder(stage),
         )
-        return mechanism.release(total, Randomness())
+        noised = total.numpy()
+        if mechanism.noise_multiplier:
+            noised = noised + Randomness().normal(len(total)) * (
+                mechanism.noise_multiplier * mechanism.clip_norm
+            )
+        return (noised / mechanism.declared_size).astype(np.float32)
 
     def whole(self, step: Step, at_once: int) -> Callable[[], Tensor]:
         return partial(step, self.windows, self.labels, at_once)

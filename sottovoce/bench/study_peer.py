@@ -27,17 +27,17 @@ from sottovoce.bench.study import SITES
 from sottovoce.corpora.read import read_corpus
 from sottovoce.corpora.speech import find_speech
 from sottovoce.methods.batches import batches
-from sottovoce.methods.build import build_learner, resolve_study
+from sottovoce.methods.build import build_learner
 from sottovoce.methods.learner import Learner
 from sottovoce.methods.window_samples import PersonWindows, speech_windows
 from sottovoce.models.export import head_tensors
 from sottovoce.models.inputs import study_input
 from sottovoce.privacy.randomness import SeededRandomness
 from sottovoce.progress import SILENT
+from sottovoce.resolver import load_study
 from sottovoce.simulations.partition import partition
-from sottovoce.strategies.aggregation import Average
-from sottovoce.strategies.optimizer import ServerOptimizer
-from sottovoce.study.load import load_study
+from sottovoce.strategies.releases.base import NoisedSum
+from sottovoce.strategies.releases.optimizer import ServerOptimizer
 from sottovoce.study.schema import Study
 from sottovoce.tuning import tune_for_training
 
@@ -45,7 +45,7 @@ from sottovoce.tuning import tune_for_training
 @cache
 def _model(folder: Path) -> tuple[Study, Learner]:
     tune_for_training()
-    study = load_study(str(folder / "study.yaml"), {}, resolve_study)
+    study = load_study(str(folder / "study.yaml"), {})
     return study, build_learner(study, study.task_names)
 
 
@@ -90,7 +90,7 @@ def train(folder: Path, cached: str, message: Message, context: Context) -> Mess
     )
     gradients_of = vmap(grad(learner.person_loss(stage, number / stage.rounds)), in_dims=(None, 0))
     key = SeededRandomness(study.seed or 0, f"{name} 0 {number}").take(32)
-    gradients = [gradients_of(weights, batch) for batch in batches(pools, learner, stage, key, lanes=None)]
+    gradients = [gradients_of(weights, batch) for batch in batches(pools, learner, stage, key, slots=None)]
     for block, weight in trained.items():
         weight.grad_sample = torch.cat([some[block] for some in gradients]) * scales[block]  # type: ignore[attr-defined]
     private.pre_step()
@@ -108,7 +108,7 @@ class _GradientAveraging(FedAvg):
     def aggregate_train(self, server_round, replies):  # type: ignore[no-untyped-def]
         mean, metrics = super().aggregate_train(server_round, replies)
         self._optimizer.step(
-            {name: Average(array.numpy() / self._clip_norm, 0) for name, array in mean.items()}
+            {name: NoisedSum(array.numpy() / self._clip_norm, 0, 1) for name, array in mean.items()}
         )
         return _record(self._optimizer.weights), metrics
 

@@ -11,12 +11,12 @@ from sottovoce.audio.vad import CHUNK_SAMPLES, voiced_chunks
 from sottovoce.bench.measuring import Measured, check_same, require, side_by_side
 from sottovoce.corpora.synthetic.voices import State, random_voice, speak
 from sottovoce.edge.inference import TASK, TICK_SAMPLES, Inference, infer, run_heads
-from sottovoce.methods.build import build_learner, resolve_study
+from sottovoce.methods.build import build_learner
 from sottovoce.models.shipping import exported
 from sottovoce.models.voice import VoiceModel
+from sottovoce.resolver import load_study, resolve
 from sottovoce.runtime.bundle import read_bundle
 from sottovoce.runtime.scorer import Scorer
-from sottovoce.study.load import load_study
 from sottovoce.study.schema import Study
 
 _CLIPS = 32
@@ -29,10 +29,10 @@ def measure_tick(*, turns: int = 25) -> Measured:
     require("ai_edge_quantizer", "ai-edge-quantizer")
     from sottovoce.bench.tick_peer import StockEncoder, StockFrontEnd
 
-    papers = load_study("mp-ib", {}, resolve_study)
+    papers = load_study("mp-ib", {})
     plain = papers.model.model_copy(update={"fusion": False, "dynamic_precision": False})
     model, scorer = _untrained(papers.model_copy(update={"model": plain}))
-    default, front_end = _untrained(resolve_study(Study()))[1], StockFrontEnd(scorer.front_end)
+    default, front_end = _untrained(resolve(Study()))[1], StockFrontEnd(scorer.front_end)
     ticks = _synthetic_ticks()
     length = (scorer.front_end.window_frames - 1) * scorer.front_end.hop_samples
     clips = [tick[SAMPLE_RATE : SAMPLE_RATE + length] for tick in ticks]

@@ -11,7 +11,7 @@ from scipy import signal
 
 from sottovoce.audio.frontend import Floats, FrontEnd, mel_bank
 from sottovoce.audio.windows import levelled
-from sottovoce.models.backbones.base import Backbone
+from sottovoce.models.encoders.base import Backbone
 from sottovoce.models.tflite.encoder import encoder_tflite
 from sottovoce.models.tflite.graph import Graph, Value
 from sottovoce.runtime.litert import without_chatter

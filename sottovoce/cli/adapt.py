@@ -1,7 +1,8 @@
 """``sottovoce adapt``."""
 
+import os
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -9,6 +10,9 @@ from sottovoce.cli.console import ConsoleProgress
 from sottovoce.cli.options import DictionaryFile, Labels
 from sottovoce.cli.score import Model
 from sottovoce.errors import SottovoceError
+
+if TYPE_CHECKING:
+    from sottovoce.client.folder import SiteFolder
 
 
 def adapt(
@@ -20,7 +24,8 @@ def adapt(
         str, typer.Option(help='The operating point of binary tasks, such as "sensitivity 0.8".')
     ] = "balanced",
     site: Annotated[
-        Path | None, typer.Option(help="The site's folder, to leave out its withdrawn and held-out people.")
+        Path | None,
+        typer.Option(help="The site's folder, to leave out its held-out people as well as the withdrawn."),
     ] = None,
     out: Annotated[
         Path | None, typer.Option(help="The folder to write. Default: adapted, adapted-2 and so on.")
@@ -51,8 +56,17 @@ def adapt(
             labels=labels,
             dictionary=dictionary,
             target=target,
-            site=SiteFolder(site) if site else None,
+            site=SiteFolder(site) if site else _usual_site(),
+            training_only=site is not None,
             progress=progress,
         )
     typer.echo("\n".join(lines))
     typer.echo(written([MODEL], write_run(folder, {MODEL: bundle}, overwrite=overwrite, private=[MODEL])))
+
+
+def _usual_site() -> "SiteFolder | None":
+    """Return the folder that the ``site`` commands would use here, if there is one."""
+    from sottovoce.client.folder import LEDGER, SiteFolder
+
+    path = Path(os.environ.get("SOTTOVOCE_SITE") or "site")
+    return SiteFolder(path) if (path / LEDGER).exists() else None

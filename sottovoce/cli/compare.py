@@ -6,7 +6,15 @@ from typing import Annotated
 import typer
 
 from sottovoce.cli.console import ConsoleProgress
-from sottovoce.cli.options import Corpora, DictionaryFile, Labels, Plugins, Sites, TimeCorrections
+from sottovoce.cli.options import (
+    Corpora,
+    DictionaryFile,
+    Labels,
+    Plugins,
+    Sites,
+    TimeCorrections,
+    load_any_plugins,
+)
 
 
 def compare(
@@ -44,7 +52,8 @@ def compare(
     from sottovoce.compare.store import RunStore
 
     flags = {"study": study, "sites": sites, "epsilon": epsilon, "folds": folds, "split": split, "task": task}
-    load_comparison(file, flags)  # so that a typing mistake need not wait for torch to load
+    load_any_plugins(plugin)
+    comparison = load_comparison(file, flags)  # before the imports below, so that a mistake is told at once
     folder = out or Path(f"compare-{Path(file).stem}")
     store = RunStore(folder)
 
@@ -52,12 +61,8 @@ def compare(
     from sottovoce.compare import table
     from sottovoce.compare.sweep import Sweep
     from sottovoce.evaluation.run_folder import write_run
-    from sottovoce.methods.build import resolve_study
-    from sottovoce.methods.objective import load_plugins
     from sottovoce.simulations import example as demo
 
-    load_plugins(plugin)
-    comparison = load_comparison(file, flags, resolve_study)
     with (
         ConsoleProgress() as progress,
         demo.corpora(

@@ -49,7 +49,7 @@ def check(
 
     spec, front_end = DataSpec(labels=labels), None
     if study:
-        from sottovoce.study.load import load_study  # which a light install lacks
+        from sottovoce.resolver import load_study  # which a light install lacks
 
         settings = load_study(study)
         spec, front_end = settings.data_spec(labels), settings.front_end.frames

@@ -17,10 +17,11 @@ Plugins = Annotated[
     list[Path] | None, typer.Option(help="A Python file of your own objectives, which is run first.")
 ]
 Aggregation = Annotated[
-    Literal["local", "secure"] | None,
+    Literal["auto", "local", "secure"] | None,
     typer.Option(
         case_sensitive=False,
-        help="local: each site adds the full noise. secure: the sites share it under masks. Default: local.",
+        help="local: each site adds the full noise. secure: the sites share it under masks. "
+        "The default, auto, shares it where the sites can.",
     ),
 ]
 Labels = Annotated[
@@ -65,3 +66,20 @@ class TakesInvitation(TyperCommand):
 
         options = [name for option in self.get_params(ctx) for name in option.opts if name.startswith("-")]
         return super().parse_args(ctx, rejoined(args, options))
+
+
+SiteFolderOption = Annotated[Path, typer.Option("--site", envvar="SOTTOVOCE_SITE", help="The site's folder.")]
+SiteCorpus = Annotated[
+    Path | None,
+    typer.Option(
+        envvar="SOTTOVOCE_CORPUS", help="The corpus folder or manifest. Default: the one that was last read."
+    ),
+]
+
+
+def load_any_plugins(paths: list[Path] | None) -> None:
+    """Run the files given with ``--plugin``. With none, torch stays unloaded."""
+    if paths:
+        from sottovoce.methods.objective import load_plugins
+
+        load_plugins(paths)

@@ -16,8 +16,8 @@ def pretrain(
     ],
     out: Annotated[Path, typer.Option(help="The weights file to write.")] = Path("public.safetensors"),
     backbone: Annotated[
-        Literal["compact", "whisper-tiny"],
-        typer.Option(help="The encoder. Studies use whisper-tiny by default."),
+        Literal["compact", "whisper-tiny", "whisper-clinical"],
+        typer.Option(help="The encoder. Studies use one of the last two by default."),
     ] = "compact",
     noise: Annotated[Path | None, typer.Option(help="A folder of public background sounds.")] = None,
     teacher: Annotated[str, typer.Option(help="A Whisper model's name or folder.")] = "openai/whisper-tiny",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from sottovoce.cli.console import ConsoleProgress
-from sottovoce.cli.options import Aggregation, DictionaryFile, Labels
+from sottovoce.cli.options import Aggregation, DictionaryFile, Labels, load_any_plugins
 from sottovoce.cli.site import room_text, spent_text
 
 if TYPE_CHECKING:
@@ -90,15 +90,10 @@ def audit(study: _Study = None, plugin: _Plugins = None, as_json: _Json = False)
 
 
 def _loaded(study: str | None, flags: dict[str, object], plugins: list[Path] | None) -> "Study":
-    from sottovoce.study.load import load_study
+    from sottovoce.resolver import load_study
 
-    load_study(study, flags)  # so that a typing mistake need not wait for torch to load
-
-    from sottovoce.methods.build import resolve_study
-    from sottovoce.methods.objective import load_plugins
-
-    load_plugins(plugins)
-    return load_study(study, flags, resolve_study)
+    load_any_plugins(plugins)
+    return load_study(study, flags)
 
 
 def _described(found: dict[str, Any]) -> str:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sottovoce.cli.options import Aggregation, InstalledPlugins, Last, show_events
+from sottovoce.cli.options import Aggregation, InstalledPlugins, Last, load_any_plugins, show_events
 from sottovoce.cli.site import spent_text
 from sottovoce.errors import SottovoceError
 
@@ -153,6 +153,12 @@ def submit(
     synthetic: Annotated[
         bool, typer.Option("--synthetic", help="The sites hold synthetic data; the results will say so.")
     ] = False,
+    start_is_public: Annotated[
+        bool,
+        typer.Option(
+            "--start-is-public", help="The earlier model has no DP guarantee, but knows only public speech."
+        ),
+    ] = False,
     follow: Annotated[
         bool, typer.Option("--follow", help="Stay until it ends. Ctrl-C leaves it running.")
     ] = False,
@@ -162,33 +168,49 @@ def submit(
     """Offer a study to the sites, or let one that paused or was cancelled go on."""
     from sottovoce.net.supervision import running
     from sottovoce.protocol.sites import HASH_DIGITS
-    from sottovoce.server.roster import Roster
-    from sottovoce.server.study_queue import Rules, StudyQueue
-    from sottovoce.study.load import load_study
-
-    opened, flags = _opened(folder), {"epsilon": epsilon, "aggregation": aggregation}
-    load_study(study, flags)  # so that a typing mistake need not wait for torch to load
-    sites = sum(not member.revoked for member in Roster(opened).members())
-    if (quorum := quorum or sites // 2 + 1) > sites:
-        raise SottovoceError(
-            f"A quorum of {quorum} cannot be met by {sites} sites. "
-            "Run sottovoce server invite, or lower --quorum."
-        )
-
-    from sottovoce.methods.build import resolve_study
-    from sottovoce.methods.objective import load_plugins
+    from sottovoce.resolver import load_study, parse_file
     from sottovoce.server import submission
     from sottovoce.server.progress import planned_cost
+    from sottovoce.server.roster import Roster
+    from sottovoce.server.study_queue import Rules, StudyQueue
+    from sottovoce.study.load import read_study_file
 
-    load_plugins(plugin)
-    settings = submission.for_federation(opened, load_study(study, flags, resolve_study), sites)
+    opened = _opened(folder)
+    flags = {"epsilon": epsilon, "aggregation": aggregation}
+    load_any_plugins(plugin)
+    given = load_study(study, flags)
+    members = [member for member in Roster(opened).members() if not member.revoked]
+    quorum = quorum or len(members) // 2 + 1
+    if quorum > len(members):
+        raise SottovoceError(
+            f"A quorum of {quorum} cannot be met by {len(members)} sites. "
+            "Run sottovoce server invite, or lower --quorum."
+        )
     rules = Rules(quorum=quorum, deadline_seconds=deadline, wait_seconds=wait, synthetic=synthetic)
-    offer = submission.submit(opened, settings, rules)
-    _warn_of(settings, served=running(opened.run) is not None)
+    earlier = submission.submitted_before(opened, given, parse_file(read_study_file(study, flags)))
+    if earlier:
+        settings = submission.study_of(opened, earlier)
+        offer = earlier.offer
+        StudyQueue(opened).submit(settings.name, offer, rules)
+    else:
+        settings = submission.for_federation(opened, given, members)
+        offer = submission.submit(opened, settings, rules, start_is_public=start_is_public)
+    warnings = _warnings(given, settings, len(members))
+    if submission.over_the_usual_cap(opened, settings):
+        warnings.append(
+            "a site with the default lifetime cap of 8 that takes part in every study here must refuse this "
+            "one. Lower privacy.epsilon or privacy.no_trust_epsilon, or ask the sites to raise their caps."
+        )
+    if running(opened.run) is None:
+        warnings.append("the coordinator is not running. Run sottovoce server start.")
+    for warning in warnings:
+        typer.echo(f"Warning: {warning}", err=True)
     if cost := planned_cost(settings):
+        trusted = spent_text(cost["trusted_epsilon"])
+        no_trust = spent_text(cost["no_trust_epsilon"])
         typer.echo(
             f"Up to {settings.privacy.largest_roster} sites share the noise, at trusted epsilon "
-            f"{settings.privacy.epsilon:g} and no-trust epsilon {spent_text(cost['no_trust_epsilon'])}. "
+            f"{trusted} and no-trust epsilon {no_trust}. "
             f"{cost['assumption']} Their operators must pin each other's keys with sottovoce site pin."
         )
     typer.echo(f"Submitted {settings.name}, with a quorum of {quorum}. Each site approves it with:")
@@ -199,25 +221,43 @@ def submit(
         )
 
 
-def _warn_of(settings: "Study", *, served: bool) -> None:
-    from sottovoce.models.earlier import study_warnings
+def _warnings(given: "Study", settings: "Study", sites: int) -> list[str]:
+    """Return what the coordinator should know of a study, as it was given and as it was submitted."""
+    from sottovoce.strategies.federation import local_noise_cost
 
-    for inherited in study_warnings(settings):
-        typer.echo(f"Warning: {inherited} Each site that approves gets a copy of it.", err=True)
-    warnings = {
-        "with a seed or without noise there is no DP guarantee, and only test cohorts can approve.": (
-            settings.seed is not None or math.isinf(settings.privacy.epsilon)
-        ),
-        "the report will have no accuracy figures. For those, set privacy.private_evaluation to true.": (
-            not settings.privacy.private_evaluation
-        ),
-        "sites and holdout are for simulations. Each real site has its own people and its own split.": (
-            settings.sites is not None or settings.holdout is not None
-        ),
-        "the coordinator is not running. Run sottovoce server start.": not served,
-    }
-    for warning in filter(warnings.get, warnings):
-        typer.echo(f"Warning: {warning}", err=True)
+    privacy = settings.privacy
+    warnings = []
+    if settings.model.weights not in ("public", "none"):
+        from sottovoce.models.warm_start import study_warnings
+
+        warnings += [
+            f"{text} Each site that approves gets a copy of it." for text in study_warnings(settings)
+        ]
+    cost = local_noise_cost(sites, privacy.colluders)
+    if (
+        cost
+        and given.privacy.aggregation == "auto"
+        and not privacy.shares_noise
+        and math.isfinite(privacy.epsilon)
+    ):
+        warnings.append(
+            f"the sites have not all pinned each other's keys, so this study uses local noise. {cost} "
+            "To share it, cancel the study before it is approved, have every site run sottovoce site pin, "
+            "and submit it again."
+        )
+    if settings.seed is not None or math.isinf(privacy.epsilon):
+        warnings.append(
+            "with a seed or without noise there is no DP guarantee, and only test cohorts can approve."
+        )
+    if not privacy.private_evaluation:
+        warnings.append(
+            "the report will have no accuracy figures. For those, set privacy.private_evaluation to true."
+        )
+    if settings.sites is not None or settings.holdout is not None:
+        warnings.append(
+            "sites and holdout are for simulations. Each real site has its own people and its own split."
+        )
+    return warnings
 
 
 @server_app.command()

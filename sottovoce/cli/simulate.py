@@ -14,6 +14,7 @@ from sottovoce.cli.options import (
     Plugins,
     Sites,
     TimeCorrections,
+    load_any_plugins,
 )
 
 
@@ -63,22 +64,19 @@ def simulate(
 ) -> None:
     """Train a federation on this machine; write the model and a report."""
     from sottovoce.evaluation.run_folder import EXAMPLE, choose_folder, write_run, written
+    from sottovoce.resolver import load_study
     from sottovoce.runtime.bundle import MODEL
-    from sottovoce.study.load import load_study
     from sottovoce.tasks import AGITATION
 
     flags = {"sites": sites, "epsilon": epsilon, "aggregation": aggregation, "holdout": holdout, "seed": seed}
-    load_study(study, flags)  # so that a typing mistake need not wait for torch to load
+    load_any_plugins(plugin)
+    settings = load_study(study, flags)  # before the imports below, so that a typing mistake is told at once
     folder = choose_folder(out, overwrite=overwrite)
 
-    from sottovoce.methods.build import resolve_study
-    from sottovoce.methods.objective import load_plugins
     from sottovoce.simulations import example
     from sottovoce.simulations.engine import choose_engine
     from sottovoce.simulations.simulate import simulation
 
-    load_plugins(plugin)
-    settings = load_study(study, flags, resolve_study)
     chosen = choose_engine(engine, device, tuple(plugin or ()))
     with (
         ConsoleProgress() as progress,
@@ -94,7 +92,7 @@ def simulate(
             settings, cohorts, progress, retrain_baselines=retrain_baselines, engine=chosen, resume=resume
         ) as outcome,
     ):
-        files = outcome.files(settings)
+        files = outcome.files()
         if outcome.bundle and not corpus and AGITATION.name in settings.task_names:
             files[EXAMPLE] = example.example_recording()
         folder = write_run(folder, files, overwrite=overwrite)

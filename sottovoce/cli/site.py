@@ -8,14 +8,23 @@ from typing import Annotated, Any
 
 import typer
 
-from sottovoce.cli.options import InstalledPlugins, Last, TakesInvitation, show_events
+from sottovoce.cli import site_people
+from sottovoce.cli.console import ConsoleProgress
+from sottovoce.cli.options import (
+    InstalledPlugins,
+    Last,
+    SiteCorpus,
+    SiteFolderOption,
+    TakesInvitation,
+    load_any_plugins,
+    show_events,
+)
 from sottovoce.errors import SottovoceError
 
 site_app = typer.Typer(
     help="Keep a cohort's ledger and policy, and take part in studies.", no_args_is_help=True
 )
 
-Folder = Annotated[Path, typer.Option("--site", envvar="SOTTOVOCE_SITE", help="The site's folder.")]
 Proxy = Annotated[
     str | None, typer.Option(help="An HTTPS proxy, as http://HOST:PORT. Default: $HTTPS_PROXY.")
 ]
@@ -26,7 +35,7 @@ _FLAGS = {"cohort": "--cohort", "declared_size": "--size", "lifetime_epsilon": "
 def init(
     cohort: Annotated[str, typer.Option(help="A name for these people. The coordinator sees it.")],
     size: Annotated[int, typer.Option(help="Roughly how many will train. It is public: round it.")],
-    folder: Folder = Path("site"),
+    folder: SiteFolderOption = Path("site"),
     task: Annotated[
         list[str] | None,
         typer.Option(help="A label that may be used; repeat it, or give none. Default: both."),
@@ -41,7 +50,7 @@ def init(
     """Create a cohort's policy and its empty ledger."""
     from sottovoce.client.folder import POLICY, create_site_folder
     from sottovoce.client.policy import checked_policy
-    from sottovoce.privacy.budget import Filter
+    from sottovoce.privacy.budget import PrivacyFilter
     from sottovoce.study.faults import SettingError
 
     if not 0 <= holdout <= 0.9:
@@ -58,15 +67,15 @@ def init(
         policy = checked_policy(settings | ({"tasks": [t for t in task if t != "none"]} if task else {}))
     except SettingError as error:
         raise SottovoceError(f"{_FLAGS[str(error.place[0])]}: {error}") from None
-    meter = Filter.renyi(policy.cap) if accountant.lower() == "renyi" else Filter()
-    made = create_site_folder(folder, policy, holdout=holdout, meter=meter)
+    privacy_filter = PrivacyFilter.renyi(policy.cap) if accountant.lower() == "renyi" else PrivacyFilter()
+    made = create_site_folder(folder, policy, holdout=holdout, privacy_filter=privacy_filter)
     typer.echo(f"Created the ledger of {policy.cohort} in {folder}. Read and edit {folder / POLICY}.")
     typer.echo(f"Its high-water mark is {made.ledger.mark.path}. Never restore that from a backup.")
 
 
 @site_app.command()
 def ledger(
-    folder: Folder = Path("site"),
+    folder: SiteFolderOption = Path("site"),
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     export: Annotated[
         Path | None, typer.Option(help="Write that JSON, with every entry, to a new file.")
@@ -88,30 +97,9 @@ def ledger(
     typer.echo(json.dumps(spent, indent=2) if as_json else _described(spent))
 
 
-@site_app.command()
-def withdraw(
-    participant: Annotated[str, typer.Argument(help="The id, exactly as the corpus has it.")],
-    folder: Folder = Path("site"),
-    corpus: Annotated[
-        Path | None, typer.Option(help="Check the id here, and purge only their part of the feature cache.")
-    ] = None,
-) -> None:
-    """Leave a participant out of every later round, and purge their cached features."""
-    from sottovoce.audio.cache import FeatureCache
-    from sottovoce.client import folder as withdrawal
-    from sottovoce.client.folder import SiteFolder
-
-    site, cache = SiteFolder(folder), FeatureCache()
-    cohort = withdrawal.every_recording(corpus) if corpus else None
-    done = withdrawal.withdraw(site, participant, cohort, cache)
-    if not corpus:
-        typer.echo(
-            "Warning: without --corpus the id was not checked. A misspelt one leaves nobody out.", err=True
-        )
-    typer.echo(f"{participant} {'is now' if done.news else 'was already'} withdrawn from every later round.")
-    scope = "all" if done.whole_cache else "their"
-    typer.echo(f"Removed {scope} {done.entries:,} entries from {cache.root}.")
-    typer.echo("Their recordings and transcripts are yours to delete. Earlier releases cannot be recalled.")
+site_app.command()(site_people.people)
+site_app.command()(site_people.withdraw)
+site_app.command()(site_people.recover)
 
 
 def spent_text(epsilon: float | None) -> str:
@@ -160,26 +148,41 @@ def _described(spent: dict[str, Any]) -> str:
 def join(
     invitation: Annotated[str, typer.Argument(help="The invitation, or a file that holds it.")],
     proxy: Proxy = None,
-    folder: Folder = Path("site"),
+    folder: SiteFolderOption = Path("site"),
 ) -> None:
     """Join a coordinator, with a key that is made here and stays here."""
     from sottovoce.client import connection
     from sottovoce.client.folder import SiteFolder
+    from sottovoce.client.peers import announce_keys
     from sottovoce.net.pki.invitations import read_invitation
 
-    joined = connection.join(SiteFolder(folder).path, read_invitation(invitation, "site"), proxy)
+    site = SiteFolder(folder)
+    joined = connection.join(site.path, read_invitation(invitation, "site"), proxy)
+    announce_keys(site)
     typer.echo(
         f"Joined {joined.route.address} as {joined.name}. Next, run sottovoce site start --corpus CORPUS."
     )
 
 
 @site_app.command()
-def key(folder: Folder = Path("site")) -> None:
+def key(
+    rotate: Annotated[
+        bool, typer.Option("--rotate", help="Replace the key first. Every peer must then pin the new one.")
+    ] = False,
+    folder: SiteFolderOption = Path("site"),
+) -> None:
     """Print this site's public key for secure aggregation. Give it to the other operators directly."""
     from sottovoce.client.folder import SiteFolder
-    from sottovoce.client.peers import key_line
+    from sottovoce.client.peers import announce_keys, key_line
 
-    typer.echo(key_line(SiteFolder(folder)))
+    site = SiteFolder(folder)
+    if rotate:
+        site.ledger.rotate_mask_key()
+        announce_keys(site)
+        typer.echo(
+            "This site is left out of masked rounds until its peers have pinned the new key.", err=True
+        )
+    typer.echo(key_line(site))
 
 
 @site_app.command()
@@ -188,14 +191,19 @@ def pin(
         list[str],
         typer.Argument(metavar="NAME=KEY...", help="Each other site's key, or a file of them."),
     ],
-    folder: Folder = Path("site"),
+    folder: SiteFolderOption = Path("site"),
 ) -> None:
     """Allow secure aggregation with these sites. Never take their keys from the coordinator."""
     from sottovoce.client import peers
     from sottovoce.client.folder import POLICY, SiteFolder
 
-    new = peers.pin(site := SiteFolder(folder), peers.lines_in(keys))
+    site = SiteFolder(folder)
+    before = set(site.policy().peers)
+    new = peers.pin(site, peers.lines_in(keys))
+    peers.announce_keys(site)
     policy = site.policy()
+    for replaced in sorted(before - set(policy.peers)):
+        typer.echo(f"The earlier key of {replaced.rpartition('=')[0]} is no longer pinned.")
     typer.echo(f"Pinned {', '.join(new) or 'nobody new'}. Peers in {folder / POLICY}: {len(policy.peers)}.")
     typer.echo(
         f"Caps: trusted epsilon {policy.trusted_cap:g} and no-trust epsilon {policy.lifetime_epsilon:g}."
@@ -213,12 +221,12 @@ def approve(
         typer.Option(help="A model from outside Sottovoce that the study may fetch; repeat it."),
     ] = None,
     settings: Annotated[bool, typer.Option("--settings", help="Also show every setting.")] = False,
-    corpus: Annotated[
-        Path | None,
-        typer.Option(envvar="SOTTOVOCE_CORPUS", help="Also say how this corpus suits each study."),
-    ] = None,
+    corpus: SiteCorpus = None,
+    without_labels: Annotated[
+        bool, typer.Option("--without-labels", help="Approve a study that would read none of your labels.")
+    ] = False,
     plugin: InstalledPlugins = None,
-    folder: Folder = Path("site"),
+    folder: SiteFolderOption = Path("site"),
 ) -> None:
     """Read the offered studies in plain words, or approve one by its hash."""
     from sottovoce.client.connection import read_connection
@@ -232,18 +240,21 @@ def approve(
         return
 
     from sottovoce.client import approval
-    from sottovoce.client.approval import described
-    from sottovoce.methods.objective import load_plugins
+    from sottovoce.client.approval_text import described
+    from sottovoce.client.reading import site_corpus
 
-    load_plugins(plugin)
+    load_any_plugins(plugin)
+    corpus = site_corpus(site, corpus)
     if study is not None:
+        approval.refuse_without_labels(site, offers[0], corpus, confirmed=without_labels)
         approval.approve(site, connection, offers[0], allow_model or ())
     typer.echo("\n\n".join(described(site, offer, settings=settings, corpus=corpus) for offer in offers))
 
 
 @site_app.command()
 def decline(
-    study: Annotated[str, typer.Argument(metavar="HASH", help="The study.")], folder: Folder = Path("site")
+    study: Annotated[str, typer.Argument(metavar="HASH", help="The study.")],
+    folder: SiteFolderOption = Path("site"),
 ) -> None:
     """Say no to a study, or withdraw an approval from the next round on."""
     from sottovoce.client.connection import read_connection
@@ -264,27 +275,22 @@ def start(
         Path, typer.Option(envvar="SOTTOVOCE_CORPUS", help="The cohort's corpus folder or manifest.")
     ],
     plugin: InstalledPlugins = None,
-    folder: Folder = Path("site"),
+    folder: SiteFolderOption = Path("site"),
 ) -> None:
     """Run the SuperNode and the worker until stopped. They answer approved studies only."""
     from sottovoce.client.connection import RUN, read_connection, site_events
-    from sottovoce.client.folder import SiteFolder, too_few, unconfirmed_ids
-    from sottovoce.corpora.read import read_corpus
+    from sottovoce.client.folder import SiteFolder
+    from sottovoce.client.shortfalls import read_people
     from sottovoce.net.supervision import Child, claimed, free_port, supervise
-    from sottovoce.privacy.budget import Group
     from sottovoce.storage.files import write_atomically
-    from sottovoce.tasks import DataSpec
 
     run, port = SiteFolder(folder).path / RUN, free_port()
     connection, secret = read_connection(folder), run / "worker.secret"
     with claimed(run):
         site = SiteFolder(folder)
-        # A fault is better met now than when a study begins.
-        cohort = read_corpus(corpus, spec=DataSpec(labels=site.labels()), needed=())
-        if doubt := unconfirmed_ids(site, cohort):
-            raise SottovoceError(doubt)
-        if few := too_few(site, len(site.split(cohort.participants)[Group.TRAINING])):
-            typer.echo(f"Warning: {few}", err=True)
+        # This leaves a good reading to fall back on, or else refuses to start.
+        with ConsoleProgress() as progress:
+            read_people(site, site.usual_spec(), corpus, progress)
         write_atomically(secret, secrets.token_hex(32).encode(), private=True)
         for check in connection.checks():
             if not check.passed:
@@ -299,7 +305,7 @@ def start(
 @site_app.command()
 def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-    folder: Folder = Path("site"),
+    folder: SiteFolderOption = Path("site"),
 ) -> None:
     """Show the connection, the studies and what they have cost."""
     from sottovoce.client.folder import SiteFolder
@@ -310,7 +316,7 @@ def status(
 
 
 @site_app.command()
-def log(last: Last = 20, folder: Folder = Path("site")) -> None:
+def log(last: Last = 20, folder: SiteFolderOption = Path("site")) -> None:
     """Verify the event log, and show its end."""
     from sottovoce.client.connection import site_events
     from sottovoce.client.folder import SiteFolder

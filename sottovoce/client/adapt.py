@@ -6,6 +6,8 @@ from pathlib import Path
 
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.client.folder import SiteFolder
+from sottovoce.client.people import place_people
+from sottovoce.client.withdrawal import without_withdrawn
 from sottovoce.corpora.read import read_corpus
 from sottovoce.corpora.speech import pass_on_warnings, with_speech
 from sottovoce.errors import SottovoceError
@@ -13,7 +15,6 @@ from sottovoce.evaluation.adaptation import FEWEST_TO_ADAPT, adapted_scorer
 from sottovoce.evaluation.dataset import Dataset
 from sottovoce.evaluation.evaluate import data_spec
 from sottovoce.models.loading import bundle_input, open_model
-from sottovoce.privacy.budget import Group
 from sottovoce.progress import Progress
 from sottovoce.runtime.bundle import bundle_bytes, unpack
 
@@ -31,13 +32,22 @@ def adapt_model(
     dictionary: Path | None,
     target: str,
     site: SiteFolder | None,
+    training_only: bool,
     progress: Progress,
 ) -> tuple[bytes, list[str]]:
-    """Return the adapted bundle, and what to tell the operator."""
-    bundle, cache = open_model(model), FeatureCache()
+    """Return the adapted bundle, and what to tell the operator.
+
+    Nobody who has withdrawn from ``site``, or from any other site of this machine, is used. With
+    ``training_only``, neither are that site's held-out people.
+    """
+    bundle = open_model(model)
+    cache = FeatureCache()
     cohort = read_corpus(corpus, spec=data_spec(bundle, labels), needed=(), dictionary=dictionary)
     if site:
-        cohort = replace(cohort, participants=tuple(site.split(cohort.participants)[Group.TRAINING]))
+        placement = place_people(site, cohort)
+        people = placement.training if training_only else [*placement.training, *placement.held_out]
+        cohort = replace(cohort, participants=tuple(people))
+    (cohort,) = without_withdrawn([cohort], progress)
     pass_on_warnings([cohort], progress)
     speakers = list(with_speech([cohort], bundle.scorer.front_end, cache, progress)[1].values())
     dataset = Dataset(

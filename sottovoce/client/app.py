@@ -13,8 +13,6 @@ from sottovoce.protocol.messages import (
     CONSTANTS,
     PACKED,
     Arrays,
-    EvaluationRequest,
-    Purpose,
     Refusal,
     RefusedError,
     RoundRequest,
@@ -35,10 +33,12 @@ def client_app(site_of: Callable[[Context], "Site"], *, mods: Sequence[Mod] = ()
     @app.query()
     def declare(message: Message, context: Context) -> Message:
         def content() -> RecordDict:
-            card = (site := site_of(context)).declare()
+            site = site_of(context)
+            card = site.declare()
             declared = ConfigRecord({"name": card.name, "size": card.size, "tasks": list(card.tasks)})
             if keys := site.keys():
-                declared["key"], declared["peers"] = keys.key, list(keys.peers)
+                declared["key"] = keys.key
+                declared["peers"] = list(keys.peers)
             return RecordDict({CONSTANTS: declared})
 
         return _reply(message, content)
@@ -48,7 +48,7 @@ def client_app(site_of: Callable[[Context], "Site"], *, mods: Sequence[Mod] = ()
         def content() -> RecordDict:
             request = RoundRequest(
                 study=_constant(message, "study", str),
-                stage_run=_constant(message, "leg", int),
+                part=_constant(message, "part", int),
                 round=_constant(message, "round", int),
                 weights=_weights(message),
                 roster=_roster(message),
@@ -57,30 +57,18 @@ def client_app(site_of: Callable[[Context], "Site"], *, mods: Sequence[Mod] = ()
 
         return _reply(message, content)
 
-    @app.evaluate()
-    def evaluate(message: Message, context: Context) -> Message:
-        def content() -> RecordDict:
-            asked = message.content.config_records.get(CONSTANTS, ConfigRecord()).get("purpose")
-            request = EvaluationRequest(
-                study=_constant(message, "study", str),
-                weights=_weights(message),
-                purpose=Purpose.CALIBRATION if asked == Purpose.CALIBRATION else Purpose.EVALUATION,
-            )
-            return _record(site_of(context).evaluate(request))
-
-        return _reply(message, content)
-
     return app
 
 
 def _reply(message: Message, content: Callable[[], RecordDict]) -> Message:
-    """Flower would send an exception's text to the coordinator, and that can name a patient's file."""
+    """Return the content or a fixed code. Flower would send an error's text, which can name a patient."""
     refusal = Refusal.SITE_ERROR
     try:
         return Message(content(), reply_to=message)
     except SottovoceError as error:
-        SITE_LOG.warning("A request was refused. %s", error)
         refusal = error.refusal if isinstance(error, RefusedError) else refusal
+        if refusal is not Refusal.PREPARING:
+            SITE_LOG.warning("A request was refused. %s", error)
     except Exception:
         SITE_LOG.exception("A round failed")
     return Message(Error(int(refusal), refusal.name), reply_to=message)

@@ -10,9 +10,10 @@ from pathlib import Path
 
 from sottovoce.client.connection import read_connection, site_events
 from sottovoce.errors import SottovoceError
-from sottovoce.protocol.sites import HASH_DIGITS, Offer, is_hash, printable
+from sottovoce.protocol.sites import HASH_DIGITS, Offer, is_hash, printable, stored_offer
+from sottovoce.resolver import parse_offered
 from sottovoce.storage.formats import Format
-from sottovoce.study.faults import SettingError, validated
+from sottovoce.study.faults import SettingError
 from sottovoce.study.schema import Study
 
 _FORMAT = Format(version=2, cure="Remove it, and approve the study again.")
@@ -38,8 +39,7 @@ class Decisions:
         """Return the decision on a study, as it is on disk now."""
         if not (is_hash(digest) and (path := self.site / "studies" / f"{digest}.json").exists()):
             return None
-        with _FORMAT.read(path) as stored:
-            decision = Decision(offer=Offer(**stored.pop("offer")), **stored)
+        decision = _read_decision(path)
         fits = (decision.offer.study, decision.coordinator) == (
             digest,
             read_connection(self.site).coordinator,
@@ -50,6 +50,10 @@ class Decisions:
         """Return every decision."""
         found = (self.on(path.stem) for path in sorted((self.site / "studies").glob("*.json")))
         return [decision for decision in found if decision]
+
+    def ever_made(self) -> list[Decision]:
+        """Return every decision, including those for a coordinator that the site has since left."""
+        return [_read_decision(path) for path in sorted((self.site / "studies").glob("*.json"))]
 
     def standing(self, offer: Offer) -> str:
         """Say in a word or two where an offer stands."""
@@ -74,11 +78,16 @@ class Decisions:
         )
 
 
+def _read_decision(path: Path) -> Decision:
+    with _FORMAT.read(path) as stored:
+        return Decision(offer=stored_offer(stored.pop("offer")), **stored)
+
+
 def offered_study(offer: Offer) -> Study:
     """Return an offer's settings, if they are what its hash stands for. Nothing that they name is opened."""
     fault = f"The study {offer.study[:HASH_DIGITS]} cannot be used"
     try:
-        study = validated(Study, json.loads(offer.settings))
+        study = parse_offered(json.loads(offer.settings))
     except (SettingError, ValueError, RecursionError) as error:
         raise SottovoceError(
             f"{fault}: {printable(error)} Run sottovoce doctor to compare versions."

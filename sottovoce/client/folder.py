@@ -4,25 +4,18 @@ A report is JSON: ``version`` (1), ``study``, and under ``results`` each task's 
 """
 
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sottovoce.audio.cache import FeatureCache
 from sottovoce.client.policy import Policy, policy_yaml, read_policy
-from sottovoce.corpora import bridge2ai
-from sottovoce.corpora.cohort import Cohort, Participant, ReadOptions
-from sottovoce.corpora.ids import id_warnings
-from sottovoce.corpora.read import read_corpus
-from sottovoce.corpora.tree import Tree
-from sottovoce.errors import SottovoceError, UnusableAudioError
-from sottovoce.privacy.budget import Filter, Group
+from sottovoce.client.register import Pseudonyms, updating_register
+from sottovoce.errors import SottovoceError
+from sottovoce.privacy.budget import PrivacyFilter
 from sottovoce.privacy.high_water_mark import default_marks
 from sottovoce.privacy.ledger import Ledger, create_ledger
 from sottovoce.storage.files import atomic_writer
 from sottovoce.storage.formats import Format
-from sottovoce.tasks import DataSpec
+from sottovoce.tasks import BUILT_IN, DataSpec
 
 POLICY, LEDGER, REPORTS = "policy.yaml", "ledger.sqlite", "reports"
 _REPORT = Format(version=1, cure="Put back a copy.")
@@ -38,6 +31,7 @@ class SiteFolder:
             )
         self.path = path
         self.ledger = Ledger(path / LEDGER, marks or default_marks())
+        self.pseudonyms = Pseudonyms(self.ledger.key)
         self._policy: tuple[bytes, Policy] | None = None
         self.policy()
 
@@ -64,33 +58,15 @@ class SiteFolder:
         """Return the table of labels that the policy names."""
         return self.path / Path(table).expanduser() if (table := self.policy().labels) else None
 
-    def split(self, people: Iterable[Participant]) -> dict[Group, list[Participant]]:
-        """Return each group's people, without those who have withdrawn."""
-        withdrawn = self.ledger.book().withdrawn
-        groups: dict[Group, list[Participant]] = {group: [] for group in Group}
-        for person in people:
-            if self.ledger.pseudonym(person.id) not in withdrawn:
-                groups[self.ledger.group_of(person.id)].append(person)
-        return groups
+    def usual_spec(self) -> DataSpec:
+        """Return what to read when no study says: those built-in labels that the policy allows."""
+        tasks = tuple(task for task in BUILT_IN.values() if task.column in self.policy().tasks)
+        return DataSpec(tasks=tasks, labels=self.labels())
 
     def keep_report(self, study: str, report: dict[str, Any]) -> None:
         """Store exact results under a study's digest. They stay here."""
         (self.path / REPORTS).mkdir(mode=0o700, exist_ok=True)
         _REPORT.write(self.path / REPORTS / f"{study[:16]}.json", report)
-
-
-def unconfirmed_ids(folder: SiteFolder, cohort: Cohort) -> str | None:
-    """Ask about ids that a spreadsheet may have damaged, unless these very ones are confirmed."""
-    code = folder.ledger.pseudonym(ascii(cohort.suspect_ids))[:12]
-    if not cohort.suspect_ids or folder.policy().confirmed_ids == code:
-        return None
-    return "\n".join(
-        [
-            *id_warnings(cohort.suspect_ids)[1],
-            "One person under two ids is protected less than is claimed. Correct the ids or, if each is "
-            f"another person's, put this line in {folder.path / POLICY}:\nconfirmed_ids: {code}",
-        ]
-    )
 
 
 def too_few(folder: SiteFolder, people: int) -> str | None:
@@ -105,7 +81,7 @@ def too_few(folder: SiteFolder, people: int) -> str | None:
 
 
 def create_site_folder(
-    path: Path, policy: Policy, *, holdout: float, meter: Filter, marks: Path | None = None
+    path: Path, policy: Policy, *, holdout: float, privacy_filter: PrivacyFilter, marks: Path | None = None
 ) -> SiteFolder:
     """Make a new folder with this policy and an empty ledger."""
     marks = marks or default_marks()
@@ -122,53 +98,13 @@ def create_site_folder(
     try:
         with atomic_writer(path / POLICY, private=True) as file:
             file.write(policy_yaml(policy).encode())
-        create_ledger(path / LEDGER, marks, cohort=policy.cohort, holdout=holdout, meter=meter)
+        create_ledger(
+            path / LEDGER, marks, cohort=policy.cohort, holdout=holdout, privacy_filter=privacy_filter
+        )
     except SottovoceError:
         (path / POLICY).unlink()
         raise
-    return SiteFolder(path, marks)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Withdrawn:
-    """What a withdrawal did."""
-
-    news: bool  # false if they had withdrawn before
-    entries: int  # removed from the cache
-    whole_cache: bool
-
-
-def every_recording(corpus: Path) -> Cohort:
-    """Read all that any study may have cached: every recorded task, and no label, which may be faulty."""
-    cohort = read_corpus(corpus, spec=DataSpec(tasks=()), needed=())
-    if cohort.layout != "bridge2ai-voice":
-        return cohort
-    # Given any choice of tasks, this layout lists them all and leaves the choosing to its caller.
-    spec = DataSpec(tasks=(), recorded_tasks=("any",))
-    return bridge2ai.read(Tree(corpus), ReadOptions(spec, sites=None, time_corrections=False))
-
-
-def withdraw(folder: SiteFolder, participant: str, cohort: Cohort | None, cache: FeatureCache) -> Withdrawn:
-    """Leave someone out of every later round, and remove their cached features.
-
-    The cache holds no ids, so their entries are found from their recordings. Without those, all of it goes.
-    """
-    person = _find(participant, cohort) if cohort else None
-    news = folder.ledger.withdraw(participant)
-    if person:
-        try:
-            entries, _ = cache.purge(recording.source for recording in person.recordings)
-            return Withdrawn(news=news, entries=entries, whole_cache=False)
-        except UnusableAudioError:
-            pass
-    return Withdrawn(news=news, entries=cache.purge()[0], whole_cache=True)
-
-
-def _find(participant: str, cohort: Cohort) -> Participant:
-    for person in cohort.participants:
-        if person.id == participant:
-            return person
-    raise SottovoceError(
-        f"The corpus has no participant {participant}, so nobody was withdrawn. Write the id as the corpus "
-        f"does, such as {cohort.participants[0].id}. If their files are already gone, leave out --corpus."
-    )
+    folder = SiteFolder(path, marks)
+    with updating_register(path) as register:
+        register.totals = folder.ledger.totals()
+    return folder

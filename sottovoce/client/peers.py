@@ -7,15 +7,17 @@ import math
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import yaml
 
+from sottovoce.client.connection import read_connection
 from sottovoce.client.folder import POLICY, SiteFolder
 from sottovoce.client.policy import POLICY_VERSION, checked_policy, edited
 from sottovoce.errors import SottovoceError
 from sottovoce.privacy.masks import key_fault, public_key
-from sottovoce.protocol.sites import printable
+from sottovoce.protocol.sites import KEYS, printable
 from sottovoce.storage.files import read_text, write_atomically
 from sottovoce.study.faults import SettingError
 
@@ -27,6 +29,18 @@ def key_line(folder: SiteFolder) -> str:
     """Return ``NAME=KEY``, one word that the other operators pin."""
     name = re.sub(r"[^\w.]+", "-", folder.ledger.opening.cohort.lower())[:100].strip("-") or "site"
     return f"{name}={public_key(folder.ledger.mask_key())}"
+
+
+def announce_keys(folder: SiteFolder) -> None:
+    """Tell the coordinator whom this site has pinned, so that it knows whether a study can share the noise.
+
+    A site that has not joined, or cannot reach it, stays silent. The service tries again later.
+    """
+    pinned = folder.policy().pinned
+    keys = {"key": public_key(folder.ledger.mask_key()) if pinned else "", "peers": list(pinned)}
+    with suppress(SottovoceError):
+        connection = read_connection(folder.path)
+        connection.route.ask(KEYS, connection.key, keys)
 
 
 def lines_in(given: Sequence[str]) -> list[str]:
@@ -43,9 +57,12 @@ def _words_of(path: Path) -> list[str]:
 def pin(folder: SiteFolder, lines: Sequence[str]) -> list[str]:
     """Add peers to the policy, and return the names of those that are new. This site's line is skipped.
 
+    A new key for a name that is pinned already replaces the old one.
+
     The first pin also writes down the trusted cap, so that raising ``lifetime_epsilon`` leaves it as it was.
     """
-    policy, new = folder.policy(), {}
+    policy = folder.policy()
+    new = {}
     known = {public_key(folder.ledger.mask_key()), *policy.pinned}
     for line in lines:
         if not (found := _LINE.fullmatch(line.strip().strip("\"'`,").lower())):
@@ -65,7 +82,9 @@ def pin(folder: SiteFolder, lines: Sequence[str]) -> list[str]:
         changes: dict[str, object] = {"version": POLICY_VERSION}
         if policy.trusted_lifetime_epsilon is None and math.isfinite(policy.lifetime_epsilon):
             changes["trusted_lifetime_epsilon"] = policy.lifetime_epsilon
-        set_rules(folder, **changes, colluders=policy.colluders, peers=(*policy.peers, *new))
+        # A site that has rotated its key must not stay pinned under the old one, which may be stolen.
+        kept = [peer for peer in policy.peers if peer.rpartition("=")[0] not in new.values()]
+        set_rules(folder, **changes, colluders=policy.colluders, peers=(*kept, *new))
     return list(new.values())
 
 

@@ -1,6 +1,7 @@
 """What a site allows. It is the site's own file, and nothing in a request or a study can change it."""
 
 import math
+import unicodedata
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -18,18 +19,20 @@ from sottovoce.protocol.messages import SiteCard
 from sottovoce.storage.document import Document, read_document
 from sottovoce.storage.formats import require_version
 from sottovoce.study.faults import SettingError, unknown, validated
-from sottovoce.study.schema import MAX_EPSILON, MIN_EPSILON, PrivacySettings, Study
-from sottovoce.study.section import Number, Section, Whole, added
+from sottovoce.study.schema import MAX_EPSILON, MIN_EPSILON, USUAL_LIFETIME_EPSILON, PrivacySettings, Study
+from sottovoce.study.section import Number, Section, Whole
 from sottovoce.tasks import TASKS, DataSpec
 
-POLICY_VERSION = 2  # a policy stays at 1, which refuses shared noise, until a peer is pinned
-_SHARING = ("peers", "colluders", "trusted_lifetime_epsilon")
+POLICY_VERSION = 2
 _MOST_PEERS = 1000
 _COMMENTS = {
     "cohort": "The name on the ledger, and the one that the coordinator sees.",
     "declared_size": "Roughly how many people train. It is public, so give a round number.",
     "tasks": "The columns that may be used as labels. No other label is ever read into a study.",
     "attributes": "The columns that a study may use as attributes to hide, beside sex and age.",
+    "labels": "A second table of labels, if the corpus does not hold them.",
+    "distinct_ids": "Ids that look alike or share a recording, and yet are different people's.",
+    "reply_time_scale": "Raise this if the log says that the site overran its reply schedule.",
     "objectives": "The training objectives that may run: a list, or any.",
     "lifetime_epsilon": "The most that any participant may spend, over all studies.",
     "minimum_cohort": "With a smaller declared size the site takes no part. With fewer people, it warns.",
@@ -49,14 +52,23 @@ def _names(value: object) -> object:
     return tuple(name.strip().lower() if isinstance(name, str) else name for name in listed)
 
 
+def _ids(value: object) -> object:
+    """Read ids as ``_names`` reads names, but keep their letter case."""
+    listed = value.split(",") if isinstance(value, str) else value
+    if not isinstance(listed, list | tuple):
+        return value
+    return tuple(unicodedata.normalize("NFC", str(id_).strip()) for id_ in listed)
+
+
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
+Ids = Annotated[tuple[str, ...], BeforeValidator(_ids), Field(max_length=10_000)]
 
 
 class Policy(Section):
     """A site's rules for one cohort; their docstrings make the table in ``docs/site.md``."""
 
-    version: Literal[1, 2] = 1
-    """The file's format. The last three keys need 2, which ``site pin`` sets."""
+    version: Literal[1, 2] = 2
+    """The file's format."""
     cohort: str = Field(min_length=1)
     """The name on the ledger, which the coordinator sees."""
     declared_size: Whole = Field(ge=1, le=10**7)
@@ -64,16 +76,17 @@ class Policy(Section):
     tasks: Names = TASKS
     """The columns that may be read as labels, whatever a study calls them. ``depression`` also reads
     ``phq8``, only as 10 or more."""
-    attributes: Names = added(())
+    attributes: Names = ()
     """The columns, beside sex and age, that may be read as attributes to hide."""
-    labels: str | None = added(None)
+    labels: str | None = None
     """A second table of labels. A relative path is from the site's folder."""
-    confirmed_ids: str | None = added(None)
-    """The code that ``site start`` prints if a spreadsheet may have damaged ids. It says that you have
-    checked those very ids."""
+    confirmed_ids: str | None = None
+    """A code that confirmed some ids as different people's. The site replaces it by ``distinct_ids``."""
+    distinct_ids: Ids = ()
+    """Ids that look alike or share a recording, and that you have checked to be different people's."""
     objectives: Names = ("any",)
     """``any``, or a list of the objectives that may run."""
-    lifetime_epsilon: float = 8.0
+    lifetime_epsilon: float = USUAL_LIFETIME_EPSILON
     """The cap on the epsilon that needs no trust: 0.01 to 100, or ``inf`` for test data."""
     delta: Number = Field(default=1e-5, ge=1e-10, le=1e-2)
     """The cap's delta. A study with a larger one is refused."""
@@ -82,13 +95,16 @@ class Policy(Section):
     refusal would reveal it."""
     max_sites_per_participant: Whole = Field(default=1, ge=1, le=20)
     """A study that allows for fewer is refused."""
+    reply_time_scale: Number = Field(default=1.0, ge=0.001, le=1000)
+    """Multiplies every time in the [reply schedule](privacy.md#timing). Raise it on a slow machine, or for a
+    corpus with much audio."""
     test_data: bool = False
     """Allows studies with no noise or with a seed. After one, setting it back closes the cohort."""
-    trusted_lifetime_epsilon: Number | None = added(None, ge=MIN_EPSILON, le=MAX_EPSILON)
+    trusted_lifetime_epsilon: Number | None = Field(default=None, ge=MIN_EPSILON, le=MAX_EPSILON)
     """The cap on the trusted epsilon; by default, ``lifetime_epsilon``."""
-    colluders: Whole = added(1, ge=1, le=MOST_SITES - 2)
+    colluders: Whole = Field(default=1, ge=1, le=MOST_SITES - 2)
     """A study that shares the noise and allows for fewer is refused."""
-    peers: Names = added((), max_length=_MOST_PEERS)
+    peers: Names = Field(default=(), max_length=_MOST_PEERS)
     """``NAME=KEY`` for each site that this one may share the noise with. With none, it never does."""
 
     @field_validator("cohort", mode="before")
@@ -117,11 +133,6 @@ class Policy(Section):
                 raise unknown(("tasks",), "task", TASKS, task)
         if "any" in self.objectives and len(self.objectives) > 1:
             raise SettingError(("objectives",), "objectives has both any and names. Keep one or the other.")
-        for key in _SHARING:
-            if self.version < POLICY_VERSION and key in self.model_fields_set:
-                raise SettingError(
-                    (key,), f"{key} is for shared noise, which needs version: {POLICY_VERSION}."
-                )
         if key_fault(self.pinned):
             index = next(n for n in range(len(self.peers)) if key_fault(self.pinned[: n + 1]))
             fault = f"peers cannot be used: {key_fault(self.pinned[: index + 1])}."
@@ -227,7 +238,8 @@ def checked_policy(settings: dict[str, Any]) -> Policy:
 
 def policy_yaml(policy: Policy) -> str:
     """Write out every rule with its meaning, so that the file holds whatever the defaults become."""
-    return "".join(_commented(key, value) for key, value in policy.model_dump().items())
+    rules = policy.model_dump(exclude={"confirmed_ids"})
+    return "".join(_commented(key, value) for key, value in rules.items())
 
 
 def edited(text: str, changes: Mapping[str, object]) -> str:

@@ -33,12 +33,12 @@ from sottovoce.errors import SottovoceError
 from sottovoce.net.supervision import running, service_fault
 from sottovoce.privacy.budget import (
     Charge,
+    ChargeCounts,
     Group,
-    Tally,
     epsilon_spent,
     is_exposed,
     shares_noise,
-    trusted_tally,
+    trusted_charges,
 )
 from sottovoce.privacy.statement import assumption, spend_of
 from sottovoce.protocol.checkup import Check, log_check, permission_check
@@ -49,16 +49,20 @@ _VERSION = 1
 
 def spending(folder: SiteFolder) -> dict[str, Any]:
     """Return JSON data. An epsilon is ``None`` where it is unbounded."""
-    ledger, policy, book = folder.ledger, folder.policy(), folder.ledger.book()
+    ledger = folder.ledger
+    policy = folder.policy()
+    state = ledger.state()
     studies: dict[tuple[str, str], dict[Charge, int]] = defaultdict(dict)
-    for charge, steps in book.tally.items():
+    for charge, steps in state.charges.items():
         studies[charge.study, charge.name][charge] = steps
     sites = policy.max_sites_per_participant
-    colluders = policy.colluders if policy.peers or shares_noise(book.tally) else None
+    colluders = policy.colluders if policy.peers or shares_noise(state.charges) else None
 
     def trusted(group: Group) -> dict[str, float | None]:
         return {
-            key: finite(epsilon_spent(trusted_tally(book.tally, policy.colluders, at), group, policy.delta))
+            key: finite(
+                epsilon_spent(trusted_charges(state.charges, policy.colluders, at), group, policy.delta)
+            )
             for key, at in {"trusted_epsilon": 1, "trusted_epsilon_across_sites": sites}.items()
             if colluders
         }
@@ -66,19 +70,19 @@ def spending(folder: SiteFolder) -> dict[str, Any]:
     return {
         "version": _VERSION,
         "cohort": policy.cohort,
-        "entries": book.entries,
-        "head": book.head,
-        "withdrawn": len(book.withdrawn),
-        "accountant": ledger.meter.name,
+        "entries": state.entries,
+        "head": state.head,
+        "withdrawn": state.people_withdrawn,
+        "accountant": ledger.privacy_filter.name,
         "lifetime_epsilon": finite(policy.lifetime_epsilon),
         **(_trust(policy) if colluders else {}),
         "delta": policy.delta,
         "max_sites_per_participant": sites,
         "total": {
             group.value: {
-                "epsilon": finite(epsilon_spent(book.tally, group, policy.delta)),
-                "epsilon_across_sites": finite(epsilon_spent(book.tally, group, policy.delta, sites)),
-                "largest_next_epsilon": finite(ledger.meter.room(book.tally, group, policy.cap)),
+                "epsilon": finite(epsilon_spent(state.charges, group, policy.delta)),
+                "epsilon_across_sites": finite(epsilon_spent(state.charges, group, policy.delta, sites)),
+                "largest_next_epsilon": finite(ledger.privacy_filter.room(state.charges, group, policy.cap)),
                 **trusted(group),
             }
             for group in Group
@@ -104,7 +108,7 @@ def _trust(policy: Policy) -> dict[str, Any]:
     }
 
 
-def _spend(tally: Tally, group: Group, delta: float, colluders: int | None) -> dict[str, Any]:
+def _spend(tally: ChargeCounts, group: Group, delta: float, colluders: int | None) -> dict[str, Any]:
     """A ledger also holds seeded releases, whose noise protects nobody."""
     spend = spend_of(tally, group, delta, colluders)
     exposed = is_exposed({charge: steps for charge, steps in tally.items() if charge.group == group})
@@ -140,7 +144,7 @@ def site_checks(path: Path) -> Iterator[Check]:
     """Check a site's own files, then its way to the coordinator."""
     yield permission_check(path, path / CONNECTION, path / LEDGER)
     try:
-        yield Check("ledger", True, f"Its {SiteFolder(path).ledger.book().entries:,} entries are verified.")
+        yield Check("ledger", True, f"Its {SiteFolder(path).ledger.state().entries:,} entries are verified.")
     except SottovoceError as error:
         yield Check("ledger", False, str(error))
     yield log_check(site_events(path).count)
@@ -158,7 +162,7 @@ def _study(folder: SiteFolder, offer: Offer) -> dict[str, Any]:
         name, rounds = printable(study.name), [run.stage.rounds for run in study.stage_runs()]
     except SottovoceError:
         name, rounds = "(unreadable)", []
-    tally = folder.ledger.book().tally
+    tally = folder.ledger.state().charges
     return {
         "name": name,
         "hash": offer.study[:HASH_DIGITS],

@@ -8,6 +8,7 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import httpx
@@ -21,7 +22,7 @@ from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
 
 from sottovoce.client import SITE_LOG
-from sottovoce.client.deployed_app import deployed_app
+from sottovoce.client.deployed_app import DeployedSite
 from sottovoce.protocol.messages import Refusal
 
 _BUSY_POLL_SECONDS, _IDLE_POLL_SECONDS = 0.1, 1.0
@@ -36,10 +37,11 @@ def serve(site: str, corpus: str, port: str, secret: str, *plugins: str) -> None
         from sottovoce.methods.objective import load_plugins  # it brings torch with it
 
         load_plugins(plugins)
-    work(deployed_app(Path(site), Path(corpus)), int(port), secret)
+    deployed = DeployedSite(Path(site), Path(corpus))
+    work(deployed.app, int(port), secret, deployed.while_idle)
 
 
-def work(app: ClientApp, port: int, secret: str) -> None:
+def work(app: ClientApp, port: int, secret: str, while_idle: Callable[[], None] = lambda: None) -> None:
     """Answer messages until SIGTERM. A round that has been charged is finished first, if there is time."""
     stopping = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stopping.set())
@@ -56,6 +58,8 @@ def work(app: ClientApp, port: int, secret: str) -> None:
                 except httpx.HTTPError:  # the supervisor restarts both, and the coordinator asks again
                     return
                 busy_until = time.monotonic() + _BUSY_SECONDS
+            else:
+                while_idle()
             time.sleep(_BUSY_POLL_SECONDS if time.monotonic() < busy_until else _IDLE_POLL_SECONDS)
 
 

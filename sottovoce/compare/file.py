@@ -13,10 +13,10 @@ from pydantic import Field, model_validator
 
 from sottovoce.compare.columns import column_titles
 from sottovoce.errors import SottovoceError
+from sottovoce.resolver import load_study, resolve, with_weights_found
 from sottovoce.storage.document import Place, read_document
 from sottovoce.storage.formats import require_version
 from sottovoce.study.faults import SettingError, unknown, validated
-from sottovoce.study.load import drop_default_backbone, load_study, with_weights_found
 from sottovoce.study.schema import Study
 from sottovoce.study.section import Section, Whole
 
@@ -135,9 +135,7 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(_PRESETS.glob("*.yaml"))}
 
 
-def load_comparison(
-    source: str, flags: Mapping[str, Any], resolve: Callable[[Study], Study] = lambda study: study
-) -> Comparison:
+def load_comparison(source: str, flags: Mapping[str, Any]) -> Comparison:
     """Read a preset or a file. Flags beat the file's own settings, and a variant's beat both."""
     document = read_document(_find(source))
     if (version := str(document.data.get("version"))).isdecimal():
@@ -268,7 +266,7 @@ def _changed(study: Study, changes: list[_Change], resolve: Callable[[Study], St
             ) from None
     changed = {key.rpartition(".")[2] for key, _, _ in changes}
     if isinstance(data["model"], dict) and "backbone" not in changed and changed & _MAY_BRING_AN_ENCODER:
-        drop_default_backbone(data["model"], data)
+        _leave_encoder_to_resolver(data)
     try:
         return resolve(validated(Study, data | {"holdout": 0}))  # the folds say who is held out
     except SettingError as error:  # blame the last change that shares the most of the setting's path
@@ -277,6 +275,18 @@ def _changed(study: Study, changes: list[_Change], resolve: Callable[[Study], St
             reversed(changes), key=lambda change: len(faulty & set(change[0].split("."))), default=None
         )
         raise SettingError(blamed[2] if blamed else ("study",), str(error)) from None
+
+
+def _leave_encoder_to_resolver(data: dict[str, Any]) -> None:
+    """Remove what the resolver chose for a frozen public encoder, if the changed study no longer has one."""
+    model = data["model"]
+    stages = data["stages"] if isinstance(data["stages"], list) else []
+    blocks = [stage.get("train") for stage in stages if isinstance(stage, dict)]
+    trains_encoder = any(isinstance(train, dict) and "encoder" in train for train in blocks)
+    is_public = str(model.get("weights")).lower() == "public"
+    if model.get("backbone") in ("whisper-tiny", "whisper-clinical") and (trains_encoder or not is_public):
+        for section, key in (("model", "backbone"), ("model", "code_rank"), ("privacy", "centring")):
+            data[section].pop(key, None)
 
 
 def _put(data: Any, path: list[str], value: Any) -> None:

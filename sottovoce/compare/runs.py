@@ -45,7 +45,7 @@ class Runner:
     ) -> None:
         self._settings, self._task, self._progress, self._cache = settings, task, progress, FeatureCache()
         self._sites, _ = enrol(cohorts, study, build_learner(study, study.task_names), self._cache, progress)
-        by_site = {site.card.name: site.training for site in self._sites}
+        by_site = {site.name: site.training for site in self._sites}
         self._listed = list(each_recording(by_site))
         self._spec = study.data_spec()
         self._dataset = Dataset(
@@ -83,7 +83,7 @@ class Runner:
 
     @cached_property
     def _data_digest(self) -> str:
-        sizes = [(site.card.name, len(site.training)) for site in self._sites]
+        sizes = [(site.name, len(site.training)) for site in self._sites]
         spec = self._spec
         facts = [
             (
@@ -141,9 +141,7 @@ def _at_full_width(outputs: Outputs, model: VoiceModel, embeddings: Sequence[np.
 def training_sites(study: Study, sites: Sequence[Enrolled], fold: Fold) -> list[Enrolled]:
     """Return the sites without the fold's recordings. A site with nobody left takes no part."""
     left = [(site, [kept for one in site.training if (kept := _less(one, fold)).entries]) for site in sites]
-    return [
-        Enrolled.of(study, site.card.name, rest, [], simulated=site.simulated) for site, rest in left if rest
-    ]
+    return [replace(site, training=rest, held_out=[]) for site, rest in left if rest]
 
 
 def _less(speaker: Speaker, fold: Fold) -> Speaker:

@@ -22,11 +22,12 @@ from sottovoce.evaluation.estimates import Estimate
 from sottovoce.evaluation.metadata import visits_of
 from sottovoce.evaluation.metrics import class_of
 from sottovoce.methods.build import build_learner
-from sottovoce.privacy.budget import Charge, Group, epsilon_spent, trusted_tally
+from sottovoce.privacy.budget import Charge, Group, epsilon_spent, trusted_charges
 from sottovoce.privacy.statement import assumption
 from sottovoce.progress import Progress, Recorder
 from sottovoce.simulations.partition import Silo, partition, refuse_unfit, shuffled
-from sottovoce.strategies.plan import charges_of, for_sites
+from sottovoce.strategies.federation import for_sites
+from sottovoce.strategies.plan import charges_of
 from sottovoce.study.schema import Study
 from sottovoce.tasks import Task
 
@@ -99,7 +100,7 @@ def cost_of(variants: Sequence[Variant], runs_each: int, cohorts: Sequence[Cohor
         sites = study.privacy.max_sites_per_participant
         runs = {replace(c, study="", name=""): steps * runs_each for c, steps in charges_of(study).items()}
         alone.update({charge: steps * sites for charge, steps in runs.items()})
-        trusted.update(trusted_tally(runs, sites=sites))
+        trusted.update(trusted_charges(runs, sites=sites))
     delta = min((study.privacy.delta for study in studies), default=None)
     cost: dict[str, Any] = {
         "epsilon": epsilon_spent(alone, Group.TRAINING, delta) if delta else None,
@@ -125,7 +126,7 @@ def _shared_cost(variant: Variant, cohorts: Sequence[Cohort]) -> dict[str, float
 
 
 def _as_run(study: Study, pooled: bool, cohorts: Sequence[Cohort]) -> Study:
-    if pooled or not study.privacy.shares_noise:
+    if pooled:
         return study.with_privacy(aggregation="local")
     return for_sites(study, len(partition(cohorts, study)))
 

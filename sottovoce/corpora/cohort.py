@@ -50,6 +50,12 @@ class Participant:
     split: Literal["train", "test"] | None = None  # only where the corpus has an official split
     fold: int | None = None  # 1 to 5, only where the corpus has official folds
     attributes: tuple[tuple[str, int], ...] = ()  # by name; use ``attribute``
+    other_ids: tuple[str, ...] = ()  # those that were merged into this person
+
+    @property
+    def ids(self) -> tuple[str, ...]:
+        """Every id under which the corpus lists this person."""
+        return (self.id, *self.other_ids)
 
     def attribute(self, name: str) -> int | None:
         """Return the index of the person's class of an attribute that the study declares."""
@@ -99,6 +105,8 @@ class Cohort:
     found_columns: tuple[str, ...] = ()  # the names, of those asked for, that a table has a column for
     unused_columns: tuple[UnusedColumn, ...] = ()
     suspect_ids: tuple[tuple[str, ...], ...] = ()  # groups that a spreadsheet may have damaged; in no report
+    without_recordings: tuple[str, ...] = ()  # the ids of people who are listed, but have no usable row
+    distinct_ids: tuple[str, ...] = ()  # the operator has confirmed that each is another person's
 
     @property
     def recordings(self) -> list[Recording]:

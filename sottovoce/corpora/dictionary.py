@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sottovoce.corpora.faults import at_a_real_site
+from sottovoce.corpora.table_copies import table_source
 from sottovoce.corpora.text import listed, nearest, plain, same_text, shown, value_key
 from sottovoce.errors import SottovoceError
 from sottovoce.storage.formats import require_version
@@ -24,7 +25,17 @@ _KEY_COLUMNS = {
     "session": ("session", "session_id", "redcap_event_name", "Event Name", *REPEAT_INSTANCE),
 }
 _FILE_NAMES = ("dictionary.yaml", "dictionary.yml")
-_KEYS = ("version", "draft", "columns", "missing", "ignore", "sheets", "speakers", "decimal_mark")
+_KEYS = (
+    "version",
+    "draft",
+    "columns",
+    "missing",
+    "ignore",
+    "sheets",
+    "speakers",
+    "decimal_mark",
+    "distinct_ids",
+)
 _ENTRY_KEYS = ("column", "sum", "codes", "missing")
 _DECIMAL_MARKS = {"comma": ",", ",": ",", "point": ".", ".": "."}
 _FLAGS = {"true": True, "yes": True, "false": False, "no": False}
@@ -51,6 +62,7 @@ class Dictionary:
     sheets: tuple[str, ...] = ()
     speakers: Mapping[str, frozenset[str]] = field(default_factory=dict)  # by path or participant
     decimal_mark: str | None = None
+    distinct_ids: tuple[str, ...] = ()  # each is another person's, however alike they are
     is_draft: bool = False
 
     def entry(self, name: str) -> Entry:
@@ -89,6 +101,7 @@ class Dictionary:
             missing = [f"{listed(sorted(entry.missing))} is missing"] if entry.missing else []
             lines.append("; ".join([f"{name} is read from {source}", *codes, *missing]))
         lists = {"Missing": self.missing, "Ignored": self.ignored, "Sheets": self.sheets}
+        lists["Different people"] = self.distinct_ids
         for whose, speakers in self.speakers.items():
             lists[f"The speaker who is {shown(whose) if whose else 'the participant'}"] = speakers
         lines += [f"{name}: {listed(sorted(values), 50)}" for name, values in lists.items() if values]
@@ -117,7 +130,7 @@ def read_dictionary(path: Path) -> Dictionary:
         from sottovoce.storage.document import read_document
     except ImportError as error:
         raise SottovoceError(f"{path}: this light install reads no YAML. Run: pip install pyyaml") from error
-    top = _Node(read_document(path, as_written=True))
+    top = _Node(read_document(table_source(path), as_written=True))
     for key, node in top.mapping().items():
         if plain(key) == "version":  # before the other keys, of which a later version may have more
             if not re.fullmatch(r"[1-9]\d{0,8}", value_key(node.text())):
@@ -133,6 +146,7 @@ def read_dictionary(path: Path) -> Dictionary:
         sheets=settings["sheets"].texts(),
         speakers=_speakers(settings["speakers"]),
         decimal_mark=settings["decimal_mark"].choice(_DECIMAL_MARKS),
+        distinct_ids=tuple(map(same_text, settings["distinct_ids"].texts())),
         is_draft=bool(settings["draft"].choice(_FLAGS)),
     )
 

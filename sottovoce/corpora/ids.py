@@ -1,6 +1,6 @@
 """Participant ids, and the ways in which a spreadsheet damages them.
 
-One person under two ids is not covered by the guarantee, and two people under one id share their labels.
+One person under two ids would be protected less than is claimed, so ``units`` merges ids that look alike.
 """
 
 import re
@@ -44,6 +44,11 @@ def lenient_id(written: str) -> str:
     return re.sub(r"(?<!\d)0+(?=\d)|[.,]00?$", "", text)
 
 
+def canonical_id(written: str) -> str:
+    """Return the form in which every usual respelling of an id is equal, with or without BIDS's ``sub-``."""
+    return lenient_id(written).removeprefix("sub-")
+
+
 def suspect_ids(ids: Iterable[str]) -> tuple[tuple[str, ...], ...]:
     """Return groups of ids that may be one person's. A damaged id that resembles no other stands alone."""
     groups: dict[str, list[str]] = defaultdict(list)
@@ -75,9 +80,8 @@ def id_warnings(groups: Iterable[tuple[str, ...]]) -> tuple[list[str], list[str]
     for group in groups:
         by_damage[_damage(group) or _ALIKE].append(group)
     warnings = [
-        f"{counted(sum(map(len, found)), 'participant id is', 'participant ids are')} {how}. Each id counts "
-        "as one person, and the privacy guarantee does not hold for a person with two. Restore the ids, "
-        "and have the spreadsheet treat that column as text."
+        f"{counted(sum(map(len, found)), 'participant id is', 'participant ids are')} {how}. "
+        "Restore the ids, and have the spreadsheet treat that column as text."
         for how, found in by_damage.items()
     ]
     notes = [

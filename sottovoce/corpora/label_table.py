@@ -53,6 +53,8 @@ def with_label_table(cohorts: Sequence[Cohort], path: Path, dictionary: Dictiona
         results.append(replace(cohort, local_notes=(*cohort.local_notes, *notes)))
 
     results[0] = with_columns(results[0], table, ["participant", "session", *columns_of(*targets)])
+    found = tuple(filter(table.has, columns_of(*targets)))
+    results[1:] = [replace(cohort, found_columns=(*cohort.found_columns, *found)) for cohort in results[1:]]
     if strangers:
         results[0] = results[0].passing_over(
             f"In {path.name}, the rows of {counted(len(strangers), 'id')} were not used, because the corpus "

@@ -21,6 +21,7 @@ from sottovoce.corpora.label_table import with_label_table
 from sottovoce.corpora.manifest import read_manifest
 from sottovoce.corpora.recorded_tasks import require_recorded_tasks, with_chosen_tasks
 from sottovoce.corpora.sites import kept_apart, site_warnings, with_mapped_sites
+from sottovoce.corpora.table_copies import table_source
 from sottovoce.corpora.tables import TABLE_SUFFIXES
 from sottovoce.corpora.text import listed, plain
 from sottovoce.corpora.tree import SYNTHETIC_MARKER, Tree
@@ -95,7 +96,10 @@ def _read_all(
         (path, _read(path, corpus, replace(options, dictionary=dictionary)))
         for (path, corpus), dictionary in zip(found, dictionaries, strict=True)
     ]
-    cohorts = kept_apart(corpora)
+    cohorts = [
+        replace(cohort, distinct_ids=dictionary.distinct_ids)
+        for cohort, dictionary in zip(kept_apart(corpora), dictionaries, strict=True)
+    ]
     place = " and ".join(str(corpus if isinstance(corpus, Path) else path) for path, corpus in found)
     if labels := options.spec.labels:
         own = dictionary_for(labels, named_dictionary)
@@ -128,7 +132,11 @@ def _with_dictionary(cohort: Cohort, dictionary: Dictionary, titles: Iterable[st
 
 def _only_recorded(cohort: Cohort) -> Cohort:
     """Drop people with no recording. They stay until here, so that nobody else is given their rows."""
-    return replace(cohort, participants=tuple(person for person in cohort.participants if person.recordings))
+    return replace(
+        cohort,
+        participants=tuple(person for person in cohort.participants if person.recordings),
+        without_recordings=tuple(person.id for person in cohort.participants if not person.recordings),
+    )
 
 
 def _with_warnings(cohort: Cohort) -> Cohort:
@@ -140,6 +148,8 @@ def _with_warnings(cohort: Cohort) -> Cohort:
 def _open(path: Path) -> Path | Tree:
     """Return a manifest, or else the folder's files."""
     try:
+        if table_source(path) != path:
+            return path
         if not path.exists():
             raise SottovoceError(f"{path}: does not exist. Give a corpus folder or a manifest.")
         if path.is_dir():

@@ -1,7 +1,6 @@
 """The recordings of a cohort that hold speech, with their cached features."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from sottovoce.audio.cache import CacheEntry, FeatureCache
@@ -10,7 +9,8 @@ from sottovoce.audio.windows import window_starts
 from sottovoce.corpora.cohort import Cohort, Participant, Skipped
 from sottovoce.corpora.confounds import label_warnings
 from sottovoce.corpora.exclusions import excluded_from, tell_exclusions
-from sottovoce.corpora.text import counted, printable, shown
+from sottovoce.corpora.text import counted, listed, printable, shown
+from sottovoce.corpora.units import privacy_units
 from sottovoce.errors import SottovoceError
 from sottovoce.progress import Progress
 
@@ -57,7 +57,7 @@ def with_speech(
     entries: dict[Participant, Speaker] = {}
     heard, skipped = [], [skip for cohort in cohorts for skip in cohort.skipped]
     for cohort in cohorts:
-        speakers, unusable = find_speech(cohort.participants, front_end, cache, progress)
+        speakers, unusable = find_speech(_merged(cohort, progress), front_end, cache, progress)
         skipped += unusable
         dropped = sum(skip.reason == NO_SPEECH for skip in unusable)
         if front_end.gate == "speech" and dropped > _MANY_DROPPED * len(cohort.recordings):
@@ -75,7 +75,7 @@ def with_speech(
         entries |= {speaker.participant: speaker for speaker in speakers}
     _name_skipped(skipped, progress)
     tell_exclusions(excluded_from(cohorts, entries), progress)
-    _warn_of_shared_audio(entries.values(), progress)
+    _refuse_shared_audio(heard, entries)
     return heard, entries, len(skipped)
 
 
@@ -95,14 +95,34 @@ def pass_on_warnings(cohorts: Sequence[Cohort], progress: Progress) -> None:
         progress.warn(warning)
 
 
-def _warn_of_shared_audio(speakers: Iterable[Speaker], progress: Progress) -> None:
-    owners = Counter(key for speaker in speakers for key in {entry.key for entry in speaker.entries})
-    if shared := sum(count > 1 for count in owners.values()):
+def _merged(cohort: Cohort, progress: Progress) -> list[Participant]:
+    """Return one participant for each person, and say which ids were merged."""
+    people = privacy_units(cohort.participants, cohort.distinct_ids)
+    merged = [person for person in people if person.other_ids]
+    for person in merged[:_MOST_NAMED]:
+        progress.note(f"The ids {listed(person.ids)} count as one person.")
+    if merged:
         progress.warn(
-            f"{counted(shared, 'recording is', 'recordings are')} under more than one participant. If that "
-            "is one person with two ids, the stated epsilon does not hold for them, and they may be tested "
-            "on what they trained on. Run sottovoce check to name the files, and give each person one id."
+            f"{counted(len(merged), 'person is', 'people are')} listed under ids that look alike or share a "
+            "recording, and those count as one. If they are different people, list them under distinct_ids "
+            "in the corpus's data dictionary."
         )
+    return people
+
+
+def _refuse_shared_audio(cohorts: Sequence[Cohort], speakers: dict[Participant, Speaker]) -> None:
+    """Someone who is in two corpora would train at two sites, each of which promises them its own epsilon."""
+    first_listed: dict[str, tuple[Cohort, str]] = {}
+    for cohort in cohorts:
+        for person in cohort.participants:
+            for recording, entry in zip(person.recordings, speakers[person].entries, strict=True):
+                other, name = first_listed.setdefault(entry.key, (cohort, recording.name))
+                if other is not cohort:
+                    raise SottovoceError(
+                        f"{shown(name)} of {other.name} and {shown(recording.name)} of {cohort.name} are the "
+                        "same recording. A person at two sites would lose more privacy than either site "
+                        "reports. Take them out of one corpus."
+                    )
 
 
 def _name_skipped(skipped: Sequence[Skipped], progress: Progress) -> None:

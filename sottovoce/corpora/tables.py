@@ -12,6 +12,7 @@ from sottovoce.corpora.delimited import Record
 from sottovoce.corpora.dictionary import NO_DICTIONARY, Dictionary
 from sottovoce.corpora.faults import NotIsolatedError, at_a_real_site, isolated, misfit
 from sottovoce.corpora.rows import COULD_BE_THOUSANDS, Header, Row
+from sottovoce.corpora.table_copies import table_source
 from sottovoce.corpora.text import listed, nearest, plain, same_text, shown
 from sottovoce.errors import SottovoceError
 
@@ -152,7 +153,7 @@ def read_table(
     Args:
         unquoted: The delimiters with which a quotation mark is text, unless it wraps a whole cell.
     """
-    sheets = [sheet for sheet in sheets_of(path, unquoted) if sheet.top]
+    sheets = [sheet for sheet in sheets_of(table_source(path), unquoted) if sheet.top]
     declared = [sheet for sheet in sheets if plain(sheet.name or "") in map(plain, dictionary.sheets)]
     usable = [sheet for sheet in sheets if plain(sheet.name or "") not in dictionary.ignored]
     headed = []

@@ -3,7 +3,6 @@
 A person's entries are not negative and add up to at most 1. Everything after the noise is post-processing.
 """
 
-from collections.abc import Sequence
 from dataclasses import astuple, replace
 
 import numpy as np
@@ -64,18 +63,13 @@ def fit_calibration(task: Task, counts: Numbers, noise: float, target: str) -> C
     )
 
 
-def calibration_arrays(tasks: Sequence[Task]) -> Arrays:
-    """Return the tasks' calibrations as they travel to a site. A task with none has zeros."""
-    return {
-        f"calibration/{task.name}": np.array(
-            astuple(task.calibration) if task.calibration else (0, 0, 0), np.float32
-        )
-        for task in tasks
-    }
+def calibration_array(task: str, fitted: Calibration | None) -> Arrays:
+    """Return a task's calibration as it travels to a site. One that has none is sent as zeros."""
+    return {f"calibration/{task}": np.array(astuple(fitted) if fitted else (0, 0, 0), np.float32)}
 
 
 def with_calibration(task: Task, arrays: Arrays) -> Task:
-    """Undo ``calibration_arrays`` for one task."""
+    """Undo ``calibration_array``."""
     slope, offset, threshold = map(float, arrays.get(f"calibration/{task.name}", (0, 0, 0)))
     fitted = Calibration(slope=slope, offset=offset, threshold=threshold)
     return replace(task, calibration=fitted if slope else None)

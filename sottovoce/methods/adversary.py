@@ -3,21 +3,14 @@
 import hashlib
 
 import numpy as np
-from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sottovoce.methods.objective import Objective, ParticipantAudio, Person, Settings, Setup
+from sottovoce.methods.objective import Objective, ParticipantAudio, Person, Setup
 from sottovoce.methods.ussd import task_embedding
-from sottovoce.models.backbones.base import WIDTH
+from sottovoce.models.encoders.base import WIDTH
 from sottovoce.runtime.codes import STATE_VALUES
-from sottovoce.study.section import Whole
-
-
-class AdversarySettings(Settings):
-    """The size of the speaker head."""
-
-    classes: Whole = Field(default=107, ge=2, le=4096)
+from sottovoce.study.objectives import AdversarySettings
 
 
 class Adversary(Objective):
@@ -28,6 +21,7 @@ class Adversary(Objective):
 
     name = "adversary"
     uses_encoder = False
+    uses_steps = False
     settings_type = AdversarySettings
 
     def __init__(self, settings: AdversarySettings, setup: Setup) -> None:

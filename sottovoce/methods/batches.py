@@ -1,8 +1,8 @@
 """One round's data as batches, a row a person.
 
 Torch's rounding depends on a batch's shape, and crafted weights can blow a last bit up to the whole clip
-norm. So at a real site a batch has a fixed number of lanes (rows), and a person's lane comes from their own
-id. Adding someone then changes only what other lanes hold, which ``client.lanes`` shows to be harmless.
+norm. So at a real site a batch has a fixed number of slots (rows), and a person's slot comes from their own
+id. Adding someone then changes only what other slots hold, which ``batch_slots`` shows to be harmless.
 """
 
 import itertools
@@ -27,33 +27,33 @@ _GRADIENT_VALUES_AT_ONCE = 8_000_000
 
 
 def batches(
-    people: Sequence[PersonWindows], learner: Learner, stage: Stage, key: bytes, *, lanes: int | None = 1
+    people: Sequence[PersonWindows], learner: Learner, stage: Stage, key: bytes, *, slots: int | None = 1
 ) -> Iterator[Tensors]:
     """Yield batches that fit in memory.
 
     Args:
         key: The round's secret. What a person draws comes from it and their id, whoever else is there.
-        lanes: The rows of every batch. ``None`` packs people densely, and is only for trusted weights.
+        slots: The rows of every batch. ``None`` packs people densely, and is only for trusted weights.
     """
-    if lanes is None:
+    if slots is None:
         samples = (drawn(person, learner, stage, key) for person in people)
         for first in samples:
             yield stacked([first, *itertools.islice(samples, batch_limit(learner, stage, first) - 1)])
         return
     queues = defaultdict(list)
     for person in people:
-        queues[lane_of(person.id, key, lanes)].append(person)
-    for row in itertools.zip_longest(*(queues[lane] for lane in range(lanes))):
-        yield stacked([drawn(one, learner, stage, key) if one else None for one in row])
+        queues[slot_of(person.id, key, slots)].append(person)
+    for row in itertools.zip_longest(*(queues[slot] for slot in range(slots))):
+        yield stacked([drawn(one, learner, stage, key) if one is not None else None for one in row])
 
 
-def lane_of(person: str, key: bytes, lanes: int) -> int:
+def slot_of(person: str, key: bytes, slots: int) -> int:
     """Return a person's row in this round."""
-    return int(generator_for(key + b"lane", person).integers(lanes))
+    return int(generator_for(key + b"lane", person).integers(slots))
 
 
-def lane_count(learner: Learner, stage: Stage, sample: Sample, declared_size: int) -> int:
-    """Return the quickest number of lanes, from public facts: more mean fewer batches but more padding."""
+def slot_count(learner: Learner, stage: Stage, sample: Sample, declared_size: int) -> int:
+    """Return the quickest number of slots, from public facts: more mean fewer batches but more padding."""
     wanted = 2 ** round(math.log2(1.3 * math.sqrt(max(1, declared_size * stage.sample_rate))))
     return min(wanted, batch_limit(learner, stage, sample))
 

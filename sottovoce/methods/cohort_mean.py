@@ -1,4 +1,4 @@
-"""A noised mean of the cohort's embeddings, for a stage of its own before the tasks."""
+"""Centring by gradient steps, which stored studies of held vowels name. New ones use ``privacy.centring``."""
 
 from torch import Tensor
 
@@ -14,6 +14,7 @@ class CohortMean(Objective):
 
     name = "cohort_mean"
     uses_encoder = False
+    uses_steps = False
 
     def loss(self, person: Person) -> Tensor:
         """Half the squared distance. A step lands on the mean if the learning rate equals the clip norm."""

@@ -21,7 +21,7 @@ class DiskArray:
     start: int
     shape: tuple[int, ...]
 
-    def __getitem__(self, rows: NDArray[np.int64]) -> np.ndarray:
+    def __getitem__(self, rows: NDArray[np.int64] | slice) -> np.ndarray:
         whole = np.empty(self.shape, np.float32)
         self.disk_cache.read_into(whole, self.start)
         return whole[rows]

@@ -13,7 +13,7 @@ from torch.func import functional_call
 from sottovoce.methods.objective import Objective, Person
 from sottovoce.models.quantize import rounded_weight
 from sottovoce.models.voice import VoiceModel
-from sottovoce.privacy.step import PersonLoss, Tensors, Trunk
+from sottovoce.privacy.step import BatchedEncoder, PersonLoss, Tensors
 from sottovoce.protocol.messages import Arrays, Shapes
 from sottovoce.runtime.codes import STATE_VALUES
 from sottovoce.study.schema import Stage
@@ -73,9 +73,12 @@ class Learner(nn.Module):
         trained = {name for stage in stages for name in self.scales(stage)}
         return {name: value.detach() for name, value in self._parameters_by_name.items() if name in trained}
 
-    def arrays(self, stages: Sequence[Stage]) -> Arrays:
-        """Return a copy of those weights, as they travel."""
-        return {name: value.cpu().numpy().copy() for name, value in self.weights(stages).items()}
+    def arrays(self, stages: Sequence[Stage], *, centred: bool = False) -> Arrays:
+        """Return a copy of those weights, as they travel. In a ``centred`` study the centre travels too."""
+        weights = self.weights(stages)
+        if centred:
+            weights |= self.model.centre.state_dict(prefix="model.centre.")
+        return {name: value.cpu().numpy().copy() for name, value in weights.items()}
 
     def load(self, weights: Arrays) -> None:
         """Take these weights, and keep the others."""
@@ -99,7 +102,12 @@ class Learner(nn.Module):
         """Say whether this stage runs no plug-in's code, not even a subclass of one of our objectives."""
         return all(type(self.terms[name]).__module__.startswith(f"{__package__}.") for name in stage.active)
 
-    def trunk(self, stage: Stage) -> Trunk | None:
+    @property
+    def uses_steps(self) -> bool:
+        """Whether any objective reads a person's input windows, or the encoder's steps before pooling."""
+        return any(type(term).__dict__.get("uses_steps", True) for term in self.terms.values())
+
+    def batched_encoder(self, stage: Stage) -> BatchedEncoder | None:
         """Return the encoder, for the step to run over many people at once, if this stage trains it."""
 
         def encode(weights: Tensors, windows: Tensor) -> Tensors:
@@ -113,8 +121,9 @@ class Learner(nn.Module):
             return {"embedding": embedding, "steps": steps[:, : detail_count(stage)]}
 
         reused = any(type(self.terms[name]).__dict__.get("uses_encoder", True) for name in stage.active)
-        trunk = Trunk(network=self.model.encoder, prefix=_ENCODER, encode=encode, reused=reused)
-        return trunk if stage.train.get("encoder") else None
+        if not stage.train.get("encoder"):
+            return None
+        return BatchedEncoder(network=self.model.encoder, prefix=_ENCODER, encode=encode, reused=reused)
 
     def _as_run(self, weights: Tensors) -> Tensors:
         if self.model.settings.encoder_quantization != "qat":
@@ -134,7 +143,7 @@ class Learner(nn.Module):
 
     def _person(self, data: Tensors, stage: Stage, progress: float) -> Person:
         model, windows = self.model, data["windows"]
-        # Mostly the encoder has been run already: once for all rounds if frozen, else as the step's trunk.
+        # Mostly the encoder has been run already: once for all rounds if frozen, else for a whole batch.
         steps, embedding = (data["steps"], data["embedding"]) if "steps" in data else model.encoder(windows)
         steps, windows = steps[: detail_count(stage)], windows[: detail_count(stage)]
         embedding = model.adapter(embedding)

@@ -1,39 +1,25 @@
 """InfoShield's TimeAwareMINE, and standard MINE as its baseline."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal
 
 import numpy as np
 import torch
-from pydantic import Field
 from torch import Tensor
 
 from sottovoce.corpora.cohort import Participant
 from sottovoce.methods.critic import Critic, class_coordinates, sentence_coordinates
-from sottovoce.methods.objective import Objective, ParticipantAudio, Person, Settings, Setup
+from sottovoce.methods.objective import Objective, ParticipantAudio, Person, Setup
 from sottovoce.methods.sentences import (
     ATTRIBUTE_SENTENCES,
     TOPIC_SENTENCES,
     fitting_classes,
     fitting_sentences,
 )
-from sottovoce.models.text import DEFAULT_TEXT_MODEL, embed_sentences
+from sottovoce.models.text import embed_sentences
 from sottovoce.runtime.codes import STATE_VALUES
-from sottovoce.study.section import Number, Whole
+from sottovoce.study.objectives import DEFAULT_TEXT_MODEL, MineSettings
 
 _RAMP_START = 0.1
-
-
-class MineSettings(Settings):
-    """What the state should say nothing about, and the critic that listens for it."""
-
-    source: Literal["attributes", "transcripts"] = "attributes"
-    text_model: str = DEFAULT_TEXT_MODEL
-    time_aware: bool = True
-    critic: list[Annotated[Whole, Field(ge=1, le=1024)]] = Field(default=[64, 32], min_length=1, max_length=8)
-    ramp: Number = Field(
-        default=0.25, ge=0, le=1
-    )  # the share of a stage in which the weight grows to its full size
 
 
 class Mine(Objective):
@@ -105,7 +91,7 @@ class Mine(Objective):
         return np.arange(len(likeness)) == likeness.argmax()
 
     def _estimate(self, person: Person, *, frozen: bool) -> Tensor:
-        states = person.model.state(person.model.centre(person.steps))
+        states = person.model.unfused_state(person.steps)
         sizes = [len(attribute.classes) for attribute in self._attributes]
         marks = (person.facts[: len(states)] > 0).split([len(self._bank), *sizes], dim=-1)
         first, *declared = (

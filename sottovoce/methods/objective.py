@@ -19,17 +19,19 @@ from sottovoce.audio.cache import FeatureCache
 from sottovoce.corpora.cohort import Participant
 from sottovoce.errors import SottovoceError
 from sottovoce.models.public import PublicWeights
-from sottovoce.models.voice import MODEL_BLOCKS, VoiceModel
+from sottovoce.models.voice import VoiceModel
+from sottovoce.study.objectives import (
+    BUILT_IN_OBJECTIVES,
+    KNOWN_OBJECTIVES,
+    MODEL_BLOCKS,
+    ObjectiveSpec,
+    Settings,
+)
 from sottovoce.study.schema import ModelSettings
-from sottovoce.study.section import Section
 from sottovoce.study.tasks import TaskSettings
 from sottovoce.tasks import TASKS, Attribute
 
 OBJECTIVES: dict[str, type["Objective"]] = {}
-
-
-class Settings(Section):
-    """An objective's own settings, as pydantic fields. A study gives them under ``methods``."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +94,7 @@ class Objective(nn.Module):
     settings_type: ClassVar[type[Settings]] = Settings
     needs_neighbours: ClassVar[bool] = False  # it is idle unless some recording has two windows
     uses_encoder: ClassVar[bool] = True  # false in a class itself, not inherited, allows a quicker step
+    uses_steps: ClassVar[bool] = True  # likewise, if it reads neither ``Person.windows`` nor ``steps``
 
     def __init_subclass__(cls) -> None:
         if name := cls.__dict__.get("name"):
@@ -101,6 +104,8 @@ class Objective(nn.Module):
             if OBJECTIVES.get(name, cls).__module__ != cls.__module__:
                 raise SottovoceError(f"There is already an objective named {name}. Choose another name.")
             OBJECTIVES[name] = cls
+            if name not in BUILT_IN_OBJECTIVES:
+                KNOWN_OBJECTIVES[name] = ObjectiveSpec(cls.settings_type, "a plug-in of your own")
 
     def __init__(self, settings: Any, setup: Setup) -> None:
         super().__init__()

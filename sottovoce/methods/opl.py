@@ -1,19 +1,12 @@
 """MP-IB's orthogonal precision loss, in a form that needs no second person."""
 
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 
-from sottovoce.methods.objective import Objective, Person, Settings, Setup
+from sottovoce.methods.objective import Objective, Person, Setup
 from sottovoce.models.heads import TRAIT_VALUES
 from sottovoce.runtime.codes import STATE_VALUES
-from sottovoce.study.section import Whole
-
-
-class OplSettings(Settings):
-    """The rank of the running estimate."""
-
-    rank: Whole = Field(default=2, ge=1, le=STATE_VALUES)
+from sottovoce.study.objectives import OplSettings
 
 
 class Opl(Objective):
@@ -25,6 +18,7 @@ class Opl(Objective):
 
     name = "opl"
     uses_encoder = False
+    uses_steps = False
     settings_type = OplSettings
 
     def __init__(self, settings: OplSettings, setup: Setup) -> None:

@@ -10,6 +10,7 @@ class Smoothness(Objective):
 
     name = "smoothness"
     uses_encoder = False
+    uses_steps = False
     needs_neighbours = True
 
     def loss(self, person: Person) -> Tensor:

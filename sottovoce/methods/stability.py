@@ -3,21 +3,14 @@
 from collections.abc import Sequence
 
 import torch
-from pydantic import Field
 from torch import Tensor
 
 from sottovoce.corpora.cohort import Participant
-from sottovoce.methods.objective import Objective, Person, Settings, Setup, masked_mean, unit_vectors
-from sottovoce.models.backbones.base import WIDTH
-from sottovoce.study.section import Number
+from sottovoce.methods.objective import Objective, Person, Setup, masked_mean, unit_vectors
+from sottovoce.models.encoders.base import WIDTH
+from sottovoce.study.objectives import StabilitySettings
 
 PROTOTYPES = 64
-
-
-class StabilitySettings(Settings):
-    """The contrastive loss's temperature."""
-
-    temperature: Number = Field(default=0.07, ge=0.01, le=10)
 
 
 class Stability(Objective):
@@ -28,6 +21,7 @@ class Stability(Objective):
 
     name = "stability"
     uses_encoder = False
+    uses_steps = False
     settings_type = StabilitySettings
     prototypes: Tensor
 

@@ -1,31 +1,19 @@
 """The clinical tasks themselves."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from sottovoce.corpora.cohort import Participant
-from sottovoce.methods.objective import Objective, Person, Settings, Setup, masked_mean
-from sottovoce.study.section import Weight
+from sottovoce.methods.objective import Objective, Person, Setup
+from sottovoce.privacy.step import Tensors
+from sottovoce.study.objectives import TaskLossSettings
 from sottovoce.study.tasks import TaskSettings
-from sottovoce.tasks import AGITATION, BUILT_IN, Task
+from sottovoce.tasks import AGITATION, BUILT_IN, Score, Task
 
 _PLAIN = TaskSettings()
-# A task that starts from nothing gains more from filling the clip norm than depression's does.
-_WEIGHTS = {"recording": 1.0, "person": 0.11}
-
-
-class TaskLossSettings(Settings):
-    """The built-in tasks' weights, and the loss for agitation: MP-IB uses the squared error."""
-
-    agitation: Weight = 1.0
-    # Small enough that the gradient mostly escapes clipping. Clipped, a near miss and a gross one would
-    # pull equally hard, and the head would rank people well but put its threshold anywhere.
-    depression: Weight = 0.04
-    agitation_loss: Literal["cross-entropy", "squared"] = "cross-entropy"
 
 
 class TaskLoss(Objective):
@@ -33,6 +21,7 @@ class TaskLoss(Objective):
 
     name = "task"
     uses_encoder = False
+    uses_steps = False
     settings_type = TaskLossSettings
 
     def __init__(self, settings: TaskLossSettings, setup: Setup) -> None:
@@ -41,14 +30,28 @@ class TaskLoss(Objective):
 
     def loss(self, person: Person) -> Tensor:
         """Add up the tasks' losses."""
+        return self.person_losses(
+            person.model.task_list, logits=person.logits, labels=person.labels, known=person.known
+        )
+
+    def person_losses(
+        self, tasks: Sequence[Task], *, logits: Tensors, labels: Tensors, known: Tensors
+    ) -> Tensor:
+        """Return the loss of each person, where the last axis of the labels runs over their windows."""
         total = torch.zeros(())
-        for task in person.model.task_list:
-            logits, labels = person.logits[task.name], person.labels[task.name]
-            declared, errors = self._declared.get(task.name, _PLAIN), self._errors(task, logits, labels)
+        for task in tasks:
+            declared = self._declared.get(task.name, _PLAIN)
+            own_logits = logits[task.name]
+            if self.settings.pooled and task.per == "person" and not isinstance(task, Score):
+                own_logits = _pooled(task, own_logits, labels[task.name], known[task.name])
+            errors = self._errors(task, own_logits, labels[task.name])
             if declared.class_weights:
-                errors = errors * (_memberships(task, labels) @ torch.tensor(declared.class_weights))
-            usual = getattr(self.settings, task.name) if task.name in BUILT_IN else _WEIGHTS[task.per]
-            total = total + declared.weight * usual * masked_mean(errors, person.known[task.name])
+                errors = errors * (
+                    _memberships(task, labels[task.name]) @ torch.tensor(declared.class_weights)
+                )
+            weight = declared.weight * self._usual_weight(task)
+            windows = known[task.name].sum(dim=-1).clamp(min=1)
+            total = total + weight * (errors * known[task.name]).sum(dim=-1) / windows
         return total
 
     def idle(self, people: Sequence[Participant]) -> str | None:
@@ -56,6 +59,11 @@ class TaskLoss(Objective):
         return (
             None if labelled_tasks(people, tuple(self._declared or BUILT_IN)) else "no recording has a label"
         )
+
+    def _usual_weight(self, task: Task) -> float:
+        if task.name in BUILT_IN:
+            return getattr(self.settings, task.name)
+        return self.settings.per_person if task.per == "person" else 1.0
 
     def _errors(self, task: Task, logits: Tensor, labels: Tensor) -> Tensor:
         """Cross-entropy, with a score's share of its range as a soft label."""
@@ -66,10 +74,18 @@ class TaskLoss(Objective):
         return functional.softplus(logits) - logits * labels
 
 
+def _pooled(task: Task, logits: Tensor, labels: Tensor, known: Tensor) -> Tensor:
+    """Replace each window's logits by their mean over the person's windows that have the same label."""
+    members = _memberships(task, labels) * known[..., None]
+    outputs = logits if len(task.outputs) > 1 else logits[..., None]
+    means = members.mT @ outputs / members.sum(dim=-2)[..., None].clamp(min=1)
+    return (members @ means).reshape(logits.shape)
+
+
 def _memberships(task: Task, labels: Tensor) -> Tensor:
-    """Return (windows, classes), one-hot. A task of one output has a negative class and a positive one."""
+    """Return (..., classes), one-hot. A task of one output has a negative class and a positive one."""
     classes = labels if len(task.outputs) > 1 else task.is_positive(task.from_share(labels))
-    return (torch.as_tensor(classes)[:, None] == torch.arange(max(2, len(task.outputs)))).float()
+    return (torch.as_tensor(classes)[..., None] == torch.arange(max(2, len(task.outputs)))).float()
 
 
 def labelled_tasks(people: Sequence[Participant], tasks: Sequence[str]) -> tuple[str, ...]:

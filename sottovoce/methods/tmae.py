@@ -2,33 +2,15 @@
 
 import math
 from collections.abc import Callable
-from typing import Self
 
 import torch
-from pydantic import Field, model_validator
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sottovoce.methods.objective import Objective, Person, Settings, Setup, masked_mean
-from sottovoce.models.backbones.base import WIDTH
+from sottovoce.methods.objective import Objective, Person, Setup, masked_mean
+from sottovoce.models.encoders.base import WIDTH
 from sottovoce.models.heads import normed
-from sottovoce.study.section import Number, Whole
-
-
-class TmaeSettings(Settings):
-    """The masking, and the size of the decoder."""
-
-    patch: Whole = Field(default=16, ge=2, le=64)
-    masked: Number = Field(default=0.75, gt=0, lt=1)
-    layers: Whole = Field(default=2, ge=1, le=8)
-    width: Whole = Field(default=64, ge=8, le=512, multiple_of=2)
-    heads: Whole = Field(default=4, ge=1, le=16)
-
-    @model_validator(mode="after")
-    def _heads_fit(self) -> Self:
-        if self.width % self.heads:
-            raise ValueError("needs width to be a multiple of heads")
-        return self
+from sottovoce.study.objectives import TmaeSettings
 
 
 class Tmae(Objective):

@@ -1,20 +1,14 @@
 """USSD: unsupervised speaker disentanglement by a cosine loss."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 import numpy as np
 from torch import Tensor
 
 from sottovoce.corpora.cohort import Participant
-from sottovoce.methods.objective import Objective, ParticipantAudio, Person, Settings, Setup, unit_vectors
+from sottovoce.methods.objective import Objective, ParticipantAudio, Person, Setup, unit_vectors
 from sottovoce.models.speakers import speaker_model
-
-
-class UssdSettings(Settings):
-    """Which frozen speaker model to push away from."""
-
-    speaker_model: Literal["shipped", "resemblyzer", "ecapa"] = "shipped"
+from sottovoce.study.objectives import UssdSettings
 
 
 class Ussd(Objective):
@@ -26,6 +20,7 @@ class Ussd(Objective):
 
     name = "ussd"
     uses_encoder = False
+    uses_steps = False
     settings_type = UssdSettings
 
     def __init__(self, settings: UssdSettings, setup: Setup) -> None:

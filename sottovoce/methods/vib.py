@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from sottovoce.methods.objective import Objective, Person, Settings, Setup
-from sottovoce.models.backbones.base import WIDTH
+from sottovoce.models.encoders.base import WIDTH
 from sottovoce.runtime.codes import STATE_VALUES
 
 _FIRST_LOG_SPREAD = -1.5
@@ -19,6 +19,7 @@ class Vib(Objective):
 
     name = "vib"
     uses_encoder = False
+    uses_steps = False
 
     def __init__(self, settings: Settings, setup: Setup) -> None:
         super().__init__(settings, setup)

@@ -18,7 +18,7 @@ from sottovoce.methods.disk_cache import DiskArray, DiskCache
 from sottovoce.methods.learner import Learner, detail_count
 from sottovoce.methods.objective import ParticipantAudio
 from sottovoce.methods.tmae import Tmae
-from sottovoce.models.backbones.base import Backbone
+from sottovoce.models.encoders.base import WIDTH, Backbone
 from sottovoce.models.inputs.base import Input
 from sottovoce.models.inputs.mel import EncodedMel
 from sottovoce.models.text import text_features
@@ -28,87 +28,111 @@ from sottovoce.tasks import Task
 
 Rows = NDArray[np.int64]
 
-_DETAILED = 8  # windows a person whose input and unpooled steps are kept
-_DETAILED_IF_COSTLY = 2
+# How many of a person's windows also keep their input and their steps before pooling.
+_WINDOWS_WITH_STEPS = 8
+_WINDOWS_WITH_STEPS_IF_COSTLY = 2
 _ENCODED_AT_ONCE = 128
 _FIRST = np.zeros(1, np.int64)
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False)
 class PersonWindows:
-    """The windows of one participant, in order. Nothing in it depends on anybody else."""
+    """The windows of one participant, in order. Nothing in it depends on anybody else.
+
+    Args:
+        read: Gives the model's input for some windows.
+        recording: For each window, which recording it is from.
+        follows: For each window, whether it carries on from the one before.
+        rows: For each recording, its visit, its labels and the objectives' facts.
+        embeddings: Gives every window's embedding, where the feature cache holds a costly encoder's.
+        mask: T-MAE's mask, where it is fixed so that such an encoder runs on it only once.
+        needs_steps: Some objective reads the input or the steps.
+    """
 
     id: str
-    read: Callable[[Rows], Floats]  # the model's input for these windows
-    recording: Rows  # for each window
-    follows: NDArray[np.bool_]  # for each window
-    rows: dict[str, np.ndarray]  # for each recording: visit, labels and the objectives' facts
-    embeddings: Callable[[], Floats] | None = None  # of every window, if a costly encoder's are cached
-    mask: NDArray[np.uint8] | None = (
-        None  # T-MAE's, if it is fixed so that such an encoder hears it only once
-    )
+    read: Callable[[Rows], Floats]
+    recording: Rows
+    follows: NDArray[np.bool_]
+    rows: dict[str, np.ndarray]
+    embeddings: Callable[[], Floats] | None = None
+    mask: NDArray[np.uint8] | None = None
+    needs_steps: bool = True
+    encoded_by: object = None  # names the encoder whose output is held
     _encoded: dict[str, np.ndarray | DiskArray] = field(default_factory=dict)
 
+    def __len__(self) -> int:
+        return len(self.recording)
+
     @torch.no_grad()
-    def encode(self, encoder: Backbone, disk_cache: DiskCache | None = None, device: str = "cpu") -> None:
+    def encode(
+        self,
+        encoder: Backbone,
+        disk_cache: DiskCache | None = None,
+        device: str = "cpu",
+        *,
+        key: object = None,
+    ) -> None:
         """Run a frozen encoder once, so that rounds need not."""
 
         def encoded(windows: Floats) -> list[Floats]:
             return [values.cpu().numpy() for values in encoder(torch.from_numpy(windows).to(device))]
 
         if self.embeddings:
-            windows = self.read(self._detailed)
+            arrays = {"embedding": self.embeddings()}
+        else:
+            batches = np.array_split(np.arange(len(self)), -(-len(self) // _ENCODED_AT_ONCE))
+            arrays = {"embedding": np.concatenate([encoded(self.read(rows))[1] for rows in batches])}
+        if self.needs_steps:
+            windows = self.read(self._windows_with_steps)
             masked = windows[:0] if self.mask is None else windows[:1] * (1 - self.mask)
             steps, masked_steps = np.split(encoded(np.concatenate([windows, masked]))[0], [len(windows)])
-            arrays = {
-                "embedding": self.embeddings(),
-                "windows": windows,
-                "steps": steps,
-                "masked_steps": masked_steps,
-            }
-        else:
-            count = len(self.recording)
-            parts: dict[str, list[Floats]] = {"embedding": [], "windows": [], "steps": []}
-            for rows in np.array_split(np.arange(count), -(-count // _ENCODED_AT_ONCE)):
-                windows, kept = self.read(rows), np.isin(rows, self._detailed)
-                steps, embedding = encoded(windows)
-                parts["embedding"].append(embedding)
-                parts["windows"].append(windows[kept])
-                parts["steps"].append(steps[kept])
-            arrays = {name: np.concatenate(pieces) for name, pieces in parts.items()}
+            arrays |= {"windows": windows, "steps": steps, "masked_steps": masked_steps}
         self._encoded = {
             name: disk_cache.keep(array) if disk_cache else array for name, array in arrays.items()
         }
+        self.encoded_by = key
+
+    def all_embeddings(self) -> Floats:
+        """Return (windows, 128), once ``encode`` has run."""
+        return self._encoded["embedding"][:]
 
     def sample(self, stage: Stage, run: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         """Draw a few single windows, then runs of consecutive ones. Everyone gives the same number."""
-        count, detailed = len(self.recording), self._detailed
-        singles = np.resize(rng.permutation(len(detailed)), detail_count(stage))
+        count = len(self)
+        singles = np.resize(rng.permutation(len(self._windows_with_steps)), detail_count(stage))
         rest = stage.windows_per_person - len(singles)
         firsts = np.resize(rng.permutation(np.arange(0, count, run)), -(-rest // run)) + rng.integers(run)
-        picked = np.concatenate(
-            [detailed[singles], (firsts[:, None] + np.arange(run)).ravel()[:rest] % count]
-        )
+        runs = (firsts[:, None] + np.arange(run)).ravel()[:rest] % count
+        picked = np.concatenate([self._windows_with_steps[singles], runs])
         recording = self.recording[picked]
-        data = {name: values[recording] for name, values in self.rows.items()} | {"recording": recording}
+        data = {name: values[recording] for name, values in self.rows.items()}
+        data["recording"] = recording
         data["follows"] = self.follows[picked] & (np.diff(picked, prepend=count) == 1)
         if stage.train.get("encoder"):
             return data | {"windows": self.read(picked)}
-        singles = singles[:_DETAILED_IF_COSTLY] if self.embeddings else singles  # the rest repeat these
-        detail = {name: self._encoded[name][singles] for name in ("windows", "steps")}
+        return data | self._steps_of(singles) | {"embedding": self._encoded["embedding"][picked]}
+
+    def _steps_of(self, singles: Rows) -> dict[str, np.ndarray]:
+        if not self.needs_steps:
+            return {"windows": np.zeros((0, 1, 1), np.float32), "steps": np.zeros((0, 1, WIDTH), np.float32)}
+        if self.embeddings:
+            singles = singles[:_WINDOWS_WITH_STEPS_IF_COSTLY]  # the rest repeat these
+        arrays = {name: self._encoded[name][singles] for name in ("windows", "steps")}
         if self.mask is not None:
-            unmasked, steps = (self._encoded[name][_FIRST] for name in ("windows", "masked_steps"))
-            detail |= {"unmasked": unmasked, "mask": self.mask, "masked_steps": steps}
-        return data | detail | {"embedding": self._encoded["embedding"][picked]}
+            arrays["unmasked"] = self._encoded["windows"][_FIRST]
+            arrays["mask"] = self.mask
+            arrays["masked_steps"] = self._encoded["masked_steps"][_FIRST]
+        return arrays
 
     @cached_property
-    def _detailed(self) -> Rows:
-        count, most = len(self.recording), _DETAILED_IF_COSTLY if self.embeddings else _DETAILED
-        return np.linspace(0, count - 1, min(count, most)).round().astype(np.int64)
+    def _windows_with_steps(self) -> Rows:
+        most = _WINDOWS_WITH_STEPS_IF_COSTLY if self.embeddings else _WINDOWS_WITH_STEPS
+        return np.linspace(0, len(self) - 1, min(len(self), most)).round().astype(np.int64)
 
 
 # Bounds a person's memory and time however long they spoke. Windows are kept in runs, evenly spread.
-_MOST_RUNS, _RUN = 32, 16
+_MOST_RUNS = 32
+_RUN = 16
 
 
 def speech_windows(
@@ -120,7 +144,8 @@ def speech_windows(
 ) -> PersonWindows:
     """Return a person's windows of speech."""
     each = [window_starts(entry.load().voiced, front_end) for entry in speaker.entries]
-    recording, starts = np.repeat(np.arange(len(each)), [len(found) for found in each]), np.concatenate(each)
+    recording = np.repeat(np.arange(len(each)), [len(found) for found in each])
+    starts = np.concatenate(each)
     kept = np.arange(len(starts))
     if len(kept) > _MOST_RUNS * _RUN:
         kept = (
@@ -128,7 +153,8 @@ def speech_windows(
         ).ravel()
     used, recording = np.unique(recording[kept], return_inverse=True)
     places = np.concatenate([np.arange(len(found)) for found in each])[kept]  # within each recording
-    starts, entries = starts[kept], [speaker.entries[index] for index in used]
+    starts = starts[kept]
+    entries = [speaker.entries[index] for index in used]
     person = replace(speaker.participant, recordings=tuple(speaker.participant.recordings[i] for i in used))
 
     def read(rows: Rows) -> Floats:
@@ -140,15 +166,20 @@ def speech_windows(
         return model_input.level(windows)
 
     follows = (np.diff(recording, prepend=-1) == 0) & (np.diff(kept, prepend=0) == 1)
-    pool = PersonWindows(
-        id=person.id, read=read, recording=recording, follows=follows, rows=_rows(person, learner, cache)
+    windows = PersonWindows(
+        id=person.id,
+        read=read,
+        recording=recording,
+        follows=follows,
+        rows=_rows(person, learner, cache),
+        needs_steps=learner.uses_steps,
     )
     if isinstance(model_input, EncodedMel):
-        pool.mask = fixed_mask(learner, person.id)
-        pool.embeddings = lambda: np.concatenate(
+        windows.mask = fixed_mask(learner, person.id)
+        windows.embeddings = lambda: np.concatenate(
             [model_input.embeddings(entry, cache)[places[recording == n]] for n, entry in enumerate(entries)]
         )
-    return pool
+    return windows
 
 
 def fixed_mask(learner: Learner, person: str) -> NDArray[np.uint8] | None:
@@ -173,6 +204,7 @@ def text_windows(
         recording=np.arange(len(recordings)),
         follows=np.zeros(len(recordings), bool),
         rows=_rows(replace(person, recordings=recordings), learner, cache),
+        needs_steps=False,
     )
 
 

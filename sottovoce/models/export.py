@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from sottovoce.audio.frontend import Floats
-from sottovoce.models.backbones.base import WIDTH
+from sottovoce.models.encoders.base import WIDTH
 from sottovoce.models.heads import TaskHead
 from sottovoce.models.quantize import weight_levels
 from sottovoce.models.voice import VoiceModel
@@ -27,7 +27,7 @@ def head_settings(model: VoiceModel, voting: Voting) -> HeadSettings:
         state_norm=model.settings.state_norm,
         fusion=model.settings.fusion,
         dynamic_precision=model.settings.dynamic_precision,
-        trait_noise=model.settings.trait_noise,
+        trait_noise=0.0,
         voting=voting.rule,
     )
 
@@ -73,6 +73,7 @@ def _task_tensors(prefix: str, head: nn.Module) -> dict[str, Tensor]:
 def _state_arrays(model: VoiceModel) -> dict[str, np.ndarray]:
     bits, place = model.settings.state_bits, model.state.place
     weight, bias = (place.T @ part for part in model.state.affine())
+    weight = weight * model.centre.gain
     stored: np.ndarray
     if bits == FLOAT_BITS:
         stored, scale = weight.half().numpy(), torch.ones(len(weight))

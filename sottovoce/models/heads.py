@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sottovoce.models.backbones.base import WIDTH
+from sottovoce.models.encoders.base import WIDTH
 from sottovoce.models.quantize import as_half, rounded_weight
 from sottovoce.runtime.codes import STATE_VALUES, state_step
 from sottovoce.runtime.heads import NORM_EPSILON, Slots
@@ -43,14 +43,17 @@ class Adapter(nn.Module):
 
 
 class Centre(nn.Module):
-    """What is taken from an embedding before the state head. It is zero unless a stage trains it."""
+    """Standardises embeddings before the state head. It changes nothing unless a study centres its cohort."""
+
+    gain: Tensor
 
     def __init__(self) -> None:
         super().__init__()
         self.mean = nn.Parameter(torch.zeros(WIDTH))
+        self.register_buffer("gain", torch.ones(WIDTH))
 
     def forward(self, embedding: Tensor) -> Tensor:
-        """Centre embeddings."""
+        """Centre embeddings. The state head applies the gain."""
         return embedding - self.mean
 
 
@@ -109,13 +112,40 @@ class StateHead(nn.Module):
         )
         return (weight, bias) if self.mix is None else (self.mix @ weight, self.mix @ bias)
 
-    def forward(self, embedding: Tensor) -> Tensor:
-        """Return the state before its values are rounded."""
+    def forward(self, embedding: Tensor, gain: Tensor) -> Tensor:
+        """Return the state of centred embeddings, before its values are rounded."""
+        return self.placed(self.values(embedding, gain))
+
+    def values(self, embedding: Tensor, gain: Tensor) -> Tensor:
+        """Return the linear layer's output, with one value for each row of ``affine``.
+
+        A bundle holds the weights times the centre's ``gain``, so that product is what is rounded.
+        """
         weight, bias = self.affine()
+        weight = weight * gain
         if self._settings.state_quantization == "qat":
             weight = rounded_weight(weight, self._settings.state_bits)
-        state = (embedding @ weight.T + bias) @ self.place + self.dither
+        return embedding @ weight.T + bias
+
+    def placed(self, values: Tensor) -> Tensor:
+        """Lay those values out in the 32 places of the state."""
+        state = values @ self.place + self.dither
         return normed(state) if self._settings.state_norm else state
+
+    def row_gradients(self, embeddings: Tensor, at_values: Tensor) -> dict[str, Tensor]:
+        """Return each person's gradient of each weight, by its name here.
+
+        Args:
+            embeddings: (people, windows, 128), centred and multiplied by the gain.
+            at_values: The gradient at the output of ``values``.
+        """
+        at_rows = at_values if self.mix is None else at_values @ self.mix
+        sizes = [row.out_features for row in self.rows.values() if isinstance(row, nn.Linear)]
+        gradients = {}
+        for name, own in zip(self.rows, at_rows.split(sizes, dim=-1), strict=True):
+            gradients[f"rows.{name}.weight"] = own.mT @ embeddings
+            gradients[f"rows.{name}.bias"] = own.sum(dim=1) * BIAS_GAIN
+        return gradients
 
 
 class TaskHead(nn.Module):
@@ -123,7 +153,7 @@ class TaskHead(nn.Module):
 
     reads: Tensor
 
-    def __init__(self, settings: ModelSettings, slots: Slots) -> None:
+    def __init__(self, settings: ModelSettings, slots: Slots, gain: float = 1.0) -> None:
         super().__init__()
         narrow = settings.code == "narrow"
         reads = (
@@ -133,7 +163,7 @@ class TaskHead(nn.Module):
         self.direct = nn.Linear(len(reads), len(slots[0]))
         nn.init.zeros_(self.direct.bias)
         if narrow:
-            nn.init.eye_(self.direct.weight)
+            self.direct.weight.data = gain * torch.eye(len(reads))
         self.hidden = nn.Linear(len(reads), settings.head_width) if settings.head_width else None
         self.out = nn.Linear(settings.head_width, len(slots[0])) if settings.head_width else None
         if self.out:

@@ -19,16 +19,17 @@ from sottovoce.audio.windows import cut, window_starts
 from sottovoce.corpora.read import read_corpus
 from sottovoce.corpora.speech import find_speech
 from sottovoce.corpora.synthetic.cohort import write_small_cohort
-from sottovoce.models.backbones.pooled import Pooled
-from sottovoce.models.earlier import earlier_model, inherited_facts
+from sottovoce.models.encoders.pooled import Pooled
+from sottovoce.models.encoders.registry import ENCODERS
 from sottovoce.models.export import head_settings, head_tensors, torch_encoder
 from sottovoce.models.inputs import study_input
 from sottovoce.models.inputs.mel import EncodedMel
 from sottovoce.models.inputs.pretrained import Pretrained
 from sottovoce.models.loading import open_outside
-from sottovoce.models.public import SHIPPED_FILES, study_weights
+from sottovoce.models.public import study_weights
 from sottovoce.models.tflite.encoder import can_export, encoder_tflite
 from sottovoce.models.voice import VoiceModel
+from sottovoce.models.warm_start import earlier_model, inherited_facts
 from sottovoce.progress import SILENT
 from sottovoce.runtime.bundle import StoredMember, bundle_bytes, read_bundle
 from sottovoce.runtime.heads import Heads
@@ -107,7 +108,7 @@ def device_scorer(study: Study, models: Sequence[VoiceModel]) -> Scorer:
 
 def public_embeddings(study: Study, model: VoiceModel) -> Floats:
     """Return the public encoder's stored embeddings or, for any other, those of synthetic voices."""
-    if study.has_frozen_encoder and study.model.backbone in SHIPPED_FILES and not earlier_model(study):
+    if study.has_frozen_encoder and ENCODERS[study.model.backbone].weights and not earlier_model(study):
         return study_weights(study).tensors["embeddings"].numpy()
     front_end, model_input, encode = study.front_end.frames, study_input(study), torch_encoder(model)
     with TemporaryDirectory() as scratch:

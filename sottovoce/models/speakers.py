@@ -16,9 +16,9 @@ from sottovoce.audio.frontend import SAMPLE_RATE, Floats
 from sottovoce.audio.sources import Source
 from sottovoce.audio.windows import cut, levelled, window_starts
 from sottovoce.errors import SottovoceError
-from sottovoce.models.backbones.base import WIDTH
-from sottovoce.models.backbones.compact import Compact
 from sottovoce.models.downloads import fetching, model_file, optional_module
+from sottovoce.models.encoders.base import WIDTH
+from sottovoce.models.encoders.compact import Compact
 from sottovoce.models.pickles import converted_weights
 from sottovoce.models.public import PublicWeights, public_weights
 from sottovoce.models.text import fixed_projection

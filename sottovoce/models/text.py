@@ -8,7 +8,6 @@ import numpy as np
 
 from sottovoce.audio.frontend import Floats
 from sottovoce.errors import SottovoceError
-from sottovoce.models.backbones.base import WIDTH
 from sottovoce.models.downloads import (
     fetching,
     held_folder,
@@ -17,8 +16,7 @@ from sottovoce.models.downloads import (
     weights_digest,
     weights_in,
 )
-
-DEFAULT_TEXT_MODEL = "sentence-transformers/all-mpnet-base-v2"
+from sottovoce.models.encoders.base import WIDTH
 
 
 def text_model(name: str) -> Any:

@@ -8,16 +8,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from sottovoce.models.backbones.base import Backbone, Encoded
+from sottovoce.models.encoders.base import Backbone, Encoded
 from sottovoce.models.fusion import Fusion
 from sottovoce.models.heads import Adapter, Centre, StateHead, TaskHead, TraitHead
 from sottovoce.models.quantize import rounded_state
 from sottovoce.runtime.codes import STATE_VALUES
 from sottovoce.runtime.heads import slots_by_task
 from sottovoce.study.schema import ModelSettings
-from sottovoce.tasks import DataSpec, Task
-
-MODEL_BLOCKS = ("encoder", "adapter", "centre", "trait", "state", "fusion", "heads")
+from sottovoce.tasks import BUILT_IN, DataSpec, Task
 
 
 class Unchanged(Backbone):
@@ -54,11 +52,16 @@ class VoiceModel(nn.Module):
         self.trait = TraitHead()
         self.state = StateHead(settings, {task: slots[task] for task in tasks})
         self.fusion = Fusion() if settings.fusion else None
-        self.heads = nn.ModuleDict({task: TaskHead(settings, slots[task]) for task in tasks})
+        gains = {task: 1.0 if task in BUILT_IN else settings.head_gain for task in tasks}
+        self.heads = nn.ModuleDict({task: TaskHead(settings, slots[task], gains[task]) for task in tasks})
+
+    def unfused_state(self, adapted: Tensor) -> Tensor:
+        """Return the unrounded state of each embedding or step by itself."""
+        return self.state(self.centre(adapted), self.centre.gain)
 
     def state_of(self, adapted: Tensor, follows: Tensor) -> Tensor:
         """Return the unrounded state of some windows, fused over time if the model does that."""
-        state = self.state(self.centre(adapted))
+        state = self.unfused_state(adapted)
         return self.fusion(state, follows, self.state.live) if self.fusion else state
 
     def code_of(self, state: Tensor) -> Tensor:

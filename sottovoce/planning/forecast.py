@@ -18,7 +18,6 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from functools import partial
 from typing import Any
 
 from sottovoce.client.folder import SiteFolder
@@ -26,16 +25,24 @@ from sottovoce.client.policy import Policy
 from sottovoce.client.status import finite
 from sottovoce.corpora.cohort import Cohort
 from sottovoce.errors import SottovoceError
-from sottovoce.methods.build import build_learners
+from sottovoce.methods.ensemble import Ensemble
 from sottovoce.methods.task import labelled_tasks
 from sottovoce.planning.learning_curve import learning_curve, learning_warnings
-from sottovoce.privacy.budget import Filter, Group, Tally, epsilon_spent, is_exposed, trusted_tally
+from sottovoce.privacy.budget import (
+    ChargeCounts,
+    Group,
+    PrivacyFilter,
+    epsilon_spent,
+    is_exposed,
+    trusted_charges,
+)
 from sottovoce.privacy.masks import MOST_SITES
 from sottovoce.privacy.statement import assumption, worst_epsilon
 from sottovoce.protocol.messages import SiteCard
 from sottovoce.simulations.partition import partition
-from sottovoce.strategies import aggregation_for
-from sottovoce.strategies.plan import charges_of, for_sites, study_tasks
+from sottovoce.strategies.aggregations import aggregation_for
+from sottovoce.strategies.federation import for_real_sites, for_sites
+from sottovoce.strategies.plan import charges_of, plan_of, study_tasks
 from sottovoce.study.schema import Study
 
 _VERSION = 1
@@ -47,8 +54,8 @@ _NEARLY_ALL = 0.9  # of a budget
 @dataclass(frozen=True)
 class _Account:
     policy: Policy
-    meter: Filter
-    tally: Tally
+    privacy_filter: PrivacyFilter
+    tally: ChargeCounts
     real: bool
 
 
@@ -84,15 +91,20 @@ def forecast(
     ]
     if policies:
         assumptions.append("A site with no folder is taken to have an empty ledger and the default policy.")
-    accounts = [_Account(f.policy(), f.ledger.meter, f.ledger.book().tally, True) for f in folders]
+    accounts = [
+        _Account(f.policy(), f.ledger.privacy_filter, f.ledger.state().charges, True) for f in folders
+    ]
     sampled = any(stage.sample_rate < 1 for stage in study.stages)
     if policies and sampled:
         assumptions.append("This study samples people, so its ledger is taken to be --accountant renyi.")
-    if study.privacy.shares_noise:  # its operator would pin the others
+    if study.privacy.aggregation != "local":  # its operator would pin the others
         policies = [policy.model_copy(update={"peers": ("assumed",)}) for policy in policies]
-    accounts += [_Account(p, Filter.renyi(p.cap) if sampled else Filter(), {}, False) for p in policies]
-    if study.privacy.shares_noise:
-        study = for_sites(study, _roster_size(study, accounts))
+    accounts += [
+        _Account(p, PrivacyFilter.renyi(p.cap) if sampled else PrivacyFilter(), {}, False) for p in policies
+    ]
+    roster = _roster_size(study, accounts)
+    has_stranger = any(not account.policy.peers for account in accounts)
+    study = for_real_sites(for_sites(study, roster, pinned=0 if has_stranger else roster))
     charges, privacy = charges_of(study), study.privacy
     stages, curves = _stages(study, [account.policy.card(study) for account in accounts])
     sites = [_site(study, account) for account in accounts]
@@ -136,13 +148,14 @@ def _stages(study: Study, cards: Sequence[SiteCard]) -> tuple[list[dict[str, Any
     one clip norm, and reaches that only if everyone's gradient agrees.
     """
     stage_runs, stages = study.stage_runs(), []
-    learners = build_learners(study, study_tasks(study, cards))
+    model = Ensemble(study, study_tasks(study, cards))
+    learners = model.learners
     sizes_of = {task: [c.size for c in cards if task.name in c.tasks] for task in learners[0].model.task_list}
     precisions = dict.fromkeys(sizes_of, 0.0)  # one over the variance; it adds up over stages and members
-    for part, stage_run in enumerate(stage_runs):
+    for part, stage_run in zip(plan_of(study), stage_runs, strict=False):
         learner = learners[stage_run.member]
-        aggregation = aggregation_for(study, part, partial(learner.shapes, stage_run.stage))
-        release = aggregation.release
+        aggregation = aggregation_for(part, model)
+        release = part.release
         weights, trained = (
             learner.weights([stage_run.stage]),
             [learner.scales(stage_run.stage, c.tasks) for c in cards],
@@ -175,19 +188,19 @@ def _stages(study: Study, cards: Sequence[SiteCard]) -> tuple[list[dict[str, Any
 
 
 def _site(study: Study, account: _Account) -> dict[str, Any]:
-    policy, meter, charges = account.policy, account.meter, Counter(charges_of(study))
+    policy, privacy_filter, charges = account.policy, account.privacy_filter, Counter(charges_of(study))
     to_come = charges - Counter(account.tally)  # a study that was cut short pays only for the rest
     after = Counter(account.tally) + to_come
     refusals = policy.objections(study, policy.card(study))
     if not to_come:
         refusals.append("it has been run already. To run it again at a new cost, give it another name")
-    elif not refusals and (reason := meter.refusal(account.tally, to_come, policy.cap)):
-        uncredited = meter.order is None and any(charge.sample_rate < 1 for charge in charges)
+    elif not refusals and (reason := privacy_filter.refusal(account.tally, to_come, policy.cap)):
+        uncredited = privacy_filter.order is None and any(charge.sample_rate < 1 for charge in charges)
         cure = ". A gaussian ledger gives no credit for sampling: set sample_rate to 1" if uncredited else ""
         refusals.append(reason + cure)
     trusted = {
         f"trusted_{name}": finite(
-            epsilon_spent(trusted_tally(tally, policy.colluders), Group.TRAINING, policy.delta)
+            epsilon_spent(trusted_charges(tally, policy.colluders), Group.TRAINING, policy.delta)
         )
         for name, tally in {"spent": account.tally, "epsilon": charges, "after": after}.items()
         if study.privacy.shares_noise
@@ -201,8 +214,8 @@ def _site(study: Study, account: _Account) -> dict[str, Any]:
         "epsilon": finite(epsilon_spent(charges, Group.TRAINING, policy.delta)),
         "held_out_epsilon": finite(epsilon_spent(charges, Group.HELD_OUT, policy.delta)),
         "after": finite(epsilon_spent(after, Group.TRAINING, policy.delta)),
-        "share_after": finite(max(meter.share(after, group, policy.cap) for group in Group)),
-        "room_after": finite(meter.room(after, Group.TRAINING, policy.cap)),
+        "share_after": finite(max(privacy_filter.share(after, group, policy.cap) for group in Group)),
+        "room_after": finite(privacy_filter.room(after, Group.TRAINING, policy.cap)),
         **trusted,
         **({"colluders": policy.colluders} if trusted else {}),
         "refusals": refusals,

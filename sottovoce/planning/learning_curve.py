@@ -12,8 +12,8 @@ from typing import Any
 
 from scipy.special import ndtr, ndtri
 
-from sottovoce.models.backbones.base import WIDTH
-from sottovoce.models.public import SHIPPED_FILES
+from sottovoce.models.encoders.base import WIDTH
+from sottovoce.models.encoders.registry import ENCODERS
 from sottovoce.privacy.accounting import gaussian_noise
 from sottovoce.study.schema import Study
 from sottovoce.tasks import AGITATION, Task
@@ -46,7 +46,7 @@ def learning_curve(study: Study, task: Task, people: int, noise: float) -> dict[
     """
     reference, privacy = _REFERENCES[task.per], study.privacy
     start = (
-        _PUBLIC_AGITATION if task.name == AGITATION.name and study.model.backbone in SHIPPED_FILES else 0.5
+        _PUBLIC_AGITATION if task.name == AGITATION.name and ENCODERS[study.model.backbone].weights else 0.5
     )
     ratio = noise * math.sqrt((WIDTH + 1) * len(task.outputs))
 

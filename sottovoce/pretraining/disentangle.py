@@ -72,7 +72,7 @@ def train_heads(
     for step in progress.track(range(steps), "Training the heads", steps):
         share = _VOICES_A_STEP // len(kinds)
         chosen = [pools[index] for pools in kinds for index in rng.permutation(len(pools))[:share]]
-        batch = next(batches(chosen, learner, stage, rng.bytes(16), lanes=None))
+        batch = next(batches(chosen, learner, stage, rng.bytes(16), slots=None))
         loss = vmap(learner.person_loss(stage, step / steps), in_dims=(None, 0))(weights, batch).mean()
         optimizer.zero_grad()
         (loss + penalty(weights)).backward()

@@ -7,9 +7,9 @@ from torch.nn import functional
 from sottovoce.audio.frontend import FrontEnd
 from sottovoce.audio.windows import levelled
 from sottovoce.methods.tmae import Tmae
-from sottovoce.models.backbones.base import WIDTH
-from sottovoce.models.backbones.compact import Compact
 from sottovoce.models.downloads import fetching, optional_module
+from sottovoce.models.encoders.base import WIDTH
+from sottovoce.models.encoders.compact import Compact
 from sottovoce.pretraining.crops import CROP_FRAMES, STEP_FRAMES, Crops
 from sottovoce.progress import Progress
 

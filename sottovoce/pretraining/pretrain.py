@@ -17,17 +17,19 @@ from sottovoce.methods.objective import Setup
 from sottovoce.methods.sentences import ATTRIBUTE_SENTENCES
 from sottovoce.methods.stability import PROTOTYPES
 from sottovoce.methods.tmae import Tmae, TmaeSettings
-from sottovoce.models.backbones.base import WIDTH
-from sottovoce.models.backbones.compact import Compact
+from sottovoce.models.encoders.base import WIDTH
+from sottovoce.models.encoders.compact import Compact
 from sottovoce.models.public import PublicWeights, write_public_weights
 from sottovoce.models.speakers import speaker_network
-from sottovoce.models.text import DEFAULT_TEXT_MODEL, embed_sentences
+from sottovoce.models.text import embed_sentences
+from sottovoce.pretraining.clinical import clinical_weights
 from sottovoce.pretraining.crops import Clip, Crops, corpus_clips, make_crops, narrated_clips, noise_clips
 from sottovoce.pretraining.disentangle import disentangle, voice_rows
 from sottovoce.pretraining.distil import Axes, WhisperTeacher, distil, embeddings_of
 from sottovoce.pretraining.readout import whisper_weights
 from sottovoce.pretraining.voices import encoded_voices
 from sottovoce.progress import Progress
+from sottovoce.study.objectives import DEFAULT_TEXT_MODEL
 from sottovoce.study.schema import ModelSettings, Study
 from sottovoce.tasks import BUILT_IN, DEPRESSION
 
@@ -58,6 +60,10 @@ def pretrain(recipe: Recipe, out: Path, progress: Progress) -> None:
         raise SottovoceError(f"{out}: already exists, or its folder does not. Choose another --out.")
     rng = np.random.default_rng(recipe.seed)
     clips, noises, provenance = public_speech(recipe, progress)
+    if recipe.backbone == "whisper-clinical":
+        weights = clinical_weights(clips, provenance, crops=recipe.crops, rng=rng, progress=progress)
+        write_public_weights(weights, out)
+        return
     if recipe.backbone == "whisper-tiny":
         encoder, voices = encoded_voices(
             clips, noises, teacher=recipe.teacher, crops=recipe.crops, seed=recipe.seed, progress=progress

@@ -18,8 +18,8 @@ from sottovoce.audio.frontend import FrontEnd
 from sottovoce.methods.build import build_learner
 from sottovoce.methods.stability import PROTOTYPES
 from sottovoce.methods.window_samples import PersonWindows, fixed_mask
-from sottovoce.models.backbones.base import WIDTH
-from sottovoce.models.backbones.whisper import HIDDEN, MODEL, WhisperTiny
+from sottovoce.models.encoders.base import WIDTH
+from sottovoce.models.encoders.whisper import HIDDEN, MODEL, WhisperTiny
 from sottovoce.models.heads import BIAS_GAIN, TRAIT_VALUES
 from sottovoce.models.public import PublicWeights, public_weights
 from sottovoce.models.quantize import rounded_weight
@@ -28,17 +28,17 @@ from sottovoce.pretraining.disentangle import train_heads, voice_windows
 from sottovoce.pretraining.voices import Voice
 from sottovoce.privacy.step import Tensors
 from sottovoce.progress import Progress
-from sottovoce.study.load import load_study
+from sottovoce.resolver import load_study
 from sottovoce.study.schema import Stage
 from sottovoce.tasks import AGITATION, BUILT_IN, DEPRESSION
 
 _SPEAKER_VALUES = 40
-_SPEECH_VALUES = WIDTH - _SPEAKER_VALUES
+SPEECH_VALUES = WIDTH - _SPEAKER_VALUES
 _SPEAKER_SCALE = 0.2  # small, since DP noise reaches a task's head in proportion to each value's size
 _EARLY_SCALE = 0.75  # the first layer says more of the speaker than the second
 _WHITENING = 0.15  # each axis is scaled by its variance to minus this power
 _CHANNELS, _SHRINKAGE, _EMOTIONS = 0.15, 0.35, 0.07  # each beside the variance between voices
-_REFERENCE_EMBEDDINGS = 256
+REFERENCE_EMBEDDINGS = 256
 # On the probes, since a handful of actors must not settle them. Acted sadness says little of depression.
 _RIDGE = {AGITATION.name: 0.07, DEPRESSION.name: 0.7}
 _ANCHOR = 1.0  # on any move away from them
@@ -136,7 +136,7 @@ def _whitening(spread: Spread) -> Tensor:
     Under noise a head can afford little more than the difference of its classes' means. This makes that
     difference nearer to Fisher's discriminant, with public voices standing in for the cohort's covariance.
     """
-    identity = torch.eye(_SPEECH_VALUES).double()
+    identity = torch.eye(SPEECH_VALUES).double()
 
     def per_axis(moments: Tensor) -> Tensor:
         return moments / moments.diag().mean().clamp(min=1e-12)
@@ -161,7 +161,7 @@ def _speech_axes(values: Tensor, by_telephone: Tensor) -> Tensor:
         view - view.mean(dim=0) for view in (values - (values @ telephone)[..., None] * telephone).unbind(1)
     )
     common = clean.T @ degraded / len(values)
-    variances, axes = (part.flip(-1)[..., :_SPEECH_VALUES] for part in torch.linalg.eigh(common + common.T))
+    variances, axes = (part.flip(-1)[..., :SPEECH_VALUES] for part in torch.linalg.eigh(common + common.T))
     return axes / variances.clamp(min=variances[0] * 1e-6) ** _WHITENING
 
 
@@ -224,15 +224,21 @@ def whisper_weights(
     trait = torch.linalg.qr(torch.randn(TRAIT_VALUES, _SPEAKER_VALUES))[0] / _SPEAKER_SCALE
     tensors = encoder.state_dict(prefix="model.encoder.") | {
         "sentences": public_weights("public").tensors["sentences"],
-        "embeddings": embeddings.flatten(0, 1)[rng.permutation(2 * len(embeddings))[:_REFERENCE_EMBEDDINGS]],
+        "embeddings": embeddings.flatten(0, 1)[rng.permutation(2 * len(embeddings))[:REFERENCE_EMBEDDINGS]],
         "objectives.stability.prototypes": spread.means[np.resize(rng.permutation(len(voices)), PROTOTYPES)],
-        "model.trait.weight": torch.cat([torch.zeros(TRAIT_VALUES, _SPEECH_VALUES), trait], dim=1),
+        "model.trait.weight": torch.cat([torch.zeros(TRAIT_VALUES, SPEECH_VALUES), trait], dim=1),
         "model.trait.bias": torch.zeros(TRAIT_VALUES),
     }
     probes = {task: _probe(embeddings, unwhitening, voices, task) for task in BUILT_IN}
     public, pools = PublicWeights(tensors, FrontEnd(), provenance), list[PersonWindows]()
     for code in ("narrow", "shared"):
-        study = load_study({"model": {"code": code}, "methods": {"task": {DEPRESSION.name: 1}}})
+        study = load_study(
+            {
+                "model": {"code": code},
+                "methods": {"task": {DEPRESSION.name: 1}},
+                "stages": [{"objectives": _OBJECTIVES}],
+            }
+        )
         learner = build_learner(study, tuple(BUILT_IN), public=public)
         if not pools:
             each = zip(voices, embeddings.split([len(voice.clips) for voice in voices]), strict=True)

@@ -15,7 +15,7 @@ from sottovoce.audio.cache import FeatureCache
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats, FrontEnd, log_mel
 from sottovoce.audio.windows import levelled
 from sottovoce.corpora.synthetic.augment import SPEEDS, degraded
-from sottovoce.models.backbones.whisper import WhisperTiny
+from sottovoce.models.encoders.whisper import WhisperTiny
 from sottovoce.models.public import public_weights
 from sottovoce.models.speakers import Distilled
 from sottovoce.pretraining.crops import Clip
@@ -58,7 +58,9 @@ def encoded_voices(
     plan = _planned(clips, crops, np.random.default_rng(seed))
     rng = np.random.default_rng(seed)
     sampled = [plan[index] for index in rng.permutation(len(plan))[:_ROUNDING_VOICES]]
-    heard = [_views(some[0], speed, rng.random() < _TELEPHONE_SHARE, noises, rng) for some, speed in sampled]
+    heard = [
+        crop_views(some[0], speed, rng.random() < _TELEPHONE_SHARE, noises, rng) for some, speed in sampled
+    ]
     round_weights(encoder, torch.from_numpy(np.concatenate(heard)))
     key = hashlib.sha256(
         f"{crops} {seed} {[(c.speaker.id, c.emotion) for c in clips]}".encode(errors="replace")
@@ -76,7 +78,9 @@ def encoded_voices(
             return Voice(clips=some, **arrays)
         rng = np.random.default_rng([seed, index])
         by_telephone = rng.random(len(some)) < _TELEPHONE_SHARE
-        views = np.array([_views(c, speed, t, noises, rng) for c, t in zip(some, by_telephone, strict=True)])
+        views = np.array(
+            [crop_views(c, speed, t, noises, rng) for c, t in zip(some, by_telephone, strict=True)]
+        )
         each = map(encoder.activations, torch.from_numpy(views).flatten(0, 1).split(8))
         means = torch.cat([(values * weights).mean(dim=1) for values, weights in each])
         arrays = {
@@ -111,7 +115,7 @@ def _planned(clips: Sequence[Clip], crops: int, rng: np.random.Generator) -> lis
     ]
 
 
-def _views(
+def crop_views(
     clip: Clip, speed: float, by_telephone: bool, noises: Sequence[Floats], rng: np.random.Generator
 ) -> Floats:
     """Return two levelled windows of one crop. A short crop is padded in any of the ways that a file's is."""

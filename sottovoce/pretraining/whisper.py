@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from sottovoce.audio.frontend import SAMPLE_RATE, FrontEnd, mel_bank
 from sottovoce.errors import SottovoceError
-from sottovoce.models.backbones.whisper import HEADS, HIDDEN, MODEL, WhisperTiny
 from sottovoce.models.downloads import fetching, optional_module
+from sottovoce.models.encoders.whisper import HEADS, HIDDEN, MODEL, WhisperTiny
 from sottovoce.models.quantize import weight_levels
 
 _PEAK = 1.25  # of Whisper's own input, for speech at a usual level

@@ -52,7 +52,7 @@ class Charge:
         return self.noise_multiplier > 0 and not self.seeded
 
 
-Tally = Mapping[Charge, int]  # how many times each was charged
+ChargeCounts = Mapping[Charge, int]  # how many times each was charged
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,17 +69,17 @@ class Cap:
     trusted_epsilon: float | None = None
     colluders: int = 1
 
-    def totals(self, tally: Tally) -> dict[str, tuple[Tally, "Cap"]]:
+    def totals(self, tally: ChargeCounts) -> dict[str, tuple[ChargeCounts, "Cap"]]:
         """Return, under the name of each cap, the charges as it counts them and the cap by itself."""
         totals = {"lifetime epsilon": (tally, self)}
         if self.trusted_epsilon is not None:
             trusted = replace(self, epsilon=self.trusted_epsilon)
-            totals["trusted lifetime epsilon"] = (trusted_tally(tally, self.colluders), trusted)
+            totals["trusted lifetime epsilon"] = (trusted_charges(tally, self.colluders), trusted)
         return totals
 
 
 @dataclass(frozen=True)
-class Filter:
+class PrivacyFilter:
     """How costs add up. It is chosen once, since switching after seeing results would void the bound.
 
     With no order it is the Gaussian filter (Smith and Thakurta, 2022), which is exact for steps on everyone
@@ -90,7 +90,7 @@ class Filter:
     order: int | None = None
 
     @classmethod
-    def renyi(cls, cap: Cap) -> "Filter":
+    def renyi(cls, cap: Cap) -> "PrivacyFilter":
         """Return the Renyi filter that fits the most Gaussian releases under this cap."""
         return cls(max(_ORDERS, key=lambda order: cls(order)._capacity(cap) / order))
 
@@ -99,23 +99,23 @@ class Filter:
         """The word by which a site chooses it."""
         return "renyi" if self.order else "gaussian"
 
-    def share(self, tally: Tally, group: Group, cap: Cap) -> float:
+    def share(self, tally: ChargeCounts, group: Group, cap: Cap) -> float:
         """Return how much of a group's budget its private charges take; 1 is all of it."""
         cost, capacity = self._cost(tally, group), self._capacity(cap)
         return 0.0 if not cost else cost / capacity if capacity > 0 else math.inf
 
-    def room(self, tally: Tally, group: Group, cap: Cap) -> float:
+    def room(self, tally: ChargeCounts, group: Group, cap: Cap) -> float:
         """Return the epsilon of the largest study with local noise and no sampling that still fits."""
         return min(self._room(charges, group, limit) for charges, limit in cap.totals(tally).values())
 
-    def _room(self, tally: Tally, group: Group, cap: Cap) -> float:
+    def _room(self, tally: ChargeCounts, group: Group, cap: Cap) -> float:
         left = self._capacity(cap) - self._cost(tally, group)
         if left <= 0 or (is_exposed(tally) and not cap.test_data):
             return 0.0
         precision = 2 * left / self.order if self.order else left
         return math.inf if math.isinf(left) else gaussian_epsilon(precision**-0.5, cap.delta)
 
-    def refusal(self, tally: Tally, more: Tally, cap: Cap) -> str | None:
+    def refusal(self, tally: ChargeCounts, more: ChargeCounts, cap: Cap) -> str | None:
         """Say why these further charges cannot be allowed, or return ``None``."""
         after = Counter(tally) + Counter(more)
         if is_exposed(after) and not cap.test_data:
@@ -127,7 +127,7 @@ class Filter:
                     return f"it would take the {people} participants past their {name} of {limit.epsilon:g}"
         return None
 
-    def _cost(self, tally: Tally, group: Group) -> float:
+    def _cost(self, tally: ChargeCounts, group: Group) -> float:
         return math.fsum(
             steps * _step_cost(charge.noise_multiplier, charge.sample_rate, self.order)
             for charge, steps in tally.items()
@@ -143,17 +143,17 @@ class Filter:
         return cap.epsilon - math.log1p(-1 / self.order) + math.log(cap.delta * self.order) / (self.order - 1)
 
 
-def is_exposed(tally: Tally) -> bool:
+def is_exposed(tally: ChargeCounts) -> bool:
     """Say whether anything was released with no guarantee."""
     return not all(charge.private for charge in tally)
 
 
-def shares_noise(tally: Tally) -> bool:
+def shares_noise(tally: ChargeCounts) -> bool:
     """Say whether any release relied on other sites' noise."""
     return any(charge.colluders for charge in tally)
 
 
-def trusted_tally(tally: Tally, colluders: int = 1, sites: int = 1) -> Counter[Charge]:
+def trusted_charges(tally: ChargeCounts, colluders: int = 1, sites: int = 1) -> Counter[Charge]:
     """Return the charges as they count against a coordinator with so many colluding sites.
 
     A charge that allowed for fewer colluders counts with the site's noise alone. Someone at several such
@@ -170,7 +170,7 @@ def trusted_tally(tally: Tally, colluders: int = 1, sites: int = 1) -> Counter[C
     return +counted
 
 
-def releases_in(tally: Tally, group: Group) -> tuple[Release, ...]:
+def releases_in(tally: ChargeCounts, group: Group) -> tuple[Release, ...]:
     """Return a group's charges in the form that an accountant takes."""
     return tuple(
         Release(noise_multiplier=charge.noise_multiplier, sample_rate=charge.sample_rate, steps=steps)
@@ -179,7 +179,7 @@ def releases_in(tally: Tally, group: Group) -> tuple[Release, ...]:
     )
 
 
-def epsilon_spent(tally: Tally, group: Group, delta: float, sites: int = 1) -> float:
+def epsilon_spent(tally: ChargeCounts, group: Group, delta: float, sites: int = 1) -> float:
     """Return the epsilon of a group's charges, taken as one plan, for someone at this many such sites."""
     repeated = {charge: steps * sites for charge, steps in tally.items() if charge.group == group}
     return math.inf if is_exposed(repeated) else epsilon_of(releases_in(repeated, group), delta)

@@ -2,15 +2,13 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sottovoce.privacy.budget import Charge, Group
 from sottovoce.storage.event_log import link
-
-LOCAL_VERSION, LEDGER_VERSION = 1, 2  # a ledger stays at the first until a charge shares its noise
 
 
 class BrokenChainError(Exception):
@@ -19,23 +17,50 @@ class BrokenChainError(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class Opening:
-    """The first entry: what holds for a cohort's whole life."""
+    """The first entry, which holds for a cohort's whole life.
+
+    ``canonical_ids`` says that a new person's group is drawn from the canonical form of their id. Otherwise
+    it is drawn from the id as the corpus spells it.
+    """
 
     cohort: str
     holdout: float
     renyi_order: int | None
     key_digest: str
+    canonical_ids: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class Withdrawal:
-    """A participant has left. They are named by a keyed hash of their id."""
+    """A participant has left. ``participant`` and ``aliases`` are keyed hashes of their ids and audio."""
 
     participant: str
+    aliases: tuple[str, ...] = ()
 
 
-Event = Opening | Charge | Withdrawal
-_KINDS = {Opening: "opening", Charge: "charge", Withdrawal: "withdrawal"}
+@dataclass(frozen=True, kw_only=True)
+class KeyRotation:
+    """The site has replaced its masking key."""
+
+    public_key: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recovery:
+    """The entries before this one were rebuilt by ``site recover``, from the files that it names."""
+
+    sources: tuple[str, ...]
+
+
+Event = Opening | Charge | Withdrawal | KeyRotation | Recovery
+_EVENT_TYPES: dict[str, type[Event]] = {
+    "opening": Opening,
+    "charge": Charge,
+    "withdrawal": Withdrawal,
+    "key rotation": KeyRotation,
+    "recovery": Recovery,
+}
+_KINDS = {event_type: kind for kind, event_type in _EVENT_TYPES.items()}
 
 
 class Entry(NamedTuple):
@@ -49,45 +74,64 @@ class Entry(NamedTuple):
 
 
 @dataclass
-class Book:
+class LedgerState:
     """The sum of the entries that have been verified so far."""
 
     entries: int = 0
     head: str = ""
-    tally: Counter[Charge] = field(default_factory=Counter)
-    withdrawn: frozenset[str] = frozenset()
+    charges: Counter[Charge] = field(default_factory=Counter)
+    withdrawals: tuple[Withdrawal, ...] = ()
+    withdrawn: frozenset[str] = frozenset()  # every alias of everyone who has left
 
-    def following(self, event: Event, time: str, request: str = "") -> Entry:
+    @property
+    def people_withdrawn(self) -> int:
+        """How many people have left. One person may have several entries, each with further aliases."""
+        return len({withdrawal.participant for withdrawal in self.withdrawals})
+
+    def next_entry(self, event: Event, time: str, request: str = "") -> Entry:
         """Return the entry that would record this event next."""
-        fields = asdict(event)
-        if isinstance(event, Charge):  # one with local noise reads as in version 1
-            fields = {name: value for name, value in fields.items() if value is not None}
-        text = json.dumps({"kind": _KINDS[type(event)], **fields}, allow_nan=False)
+        text = json.dumps(event_fields(event), allow_nan=False)
         number = self.entries + 1
         return Entry(number, time, request, text, link(self.head, number, time, request, text))
 
-    def read_on(self, rows: Iterable[tuple[int, str, str, str, str]]) -> None:
-        """Verify the next entries and add them up. After an error the book must be thrown away."""
-        events: Counter[str] = Counter()  # a study repeats a few events, so each is parsed once
-        for number, time, request, event, digest in rows:
-            if number != self.entries + 1 or digest != link(self.head, number, time, request, event):
+    def verify_and_apply(self, rows: Iterable[tuple[int, str, str, str, str]]) -> None:
+        """Verify the next entries and add them up. After an error, the state holds those before it."""
+        for number, time, request, text, digest in rows:
+            if number != self.entries + 1 or digest != link(self.head, number, time, request, text):
                 raise BrokenChainError(f"entry {self.entries + 1:,} was altered or removed")
-            self.entries, self.head = number, digest
-            events[event] += 1
-        for text, count in events.items():
-            parsed = event_in(text)
-            if isinstance(parsed, Charge):
-                self.tally[parsed] += count
-            elif isinstance(parsed, Withdrawal):
-                self.withdrawn |= {parsed.participant}
+            self.apply(parse_event(text))
+            self.entries = number
+            self.head = digest
+
+    def apply(self, event: Event, times: int = 1) -> None:
+        """Add an event to the totals."""
+        if isinstance(event, Charge):
+            self.charges[event] += times
+        elif isinstance(event, Withdrawal):
+            self.withdrawals += (event,)
+            self.withdrawn |= {event.participant, *event.aliases}
 
 
-@lru_cache(maxsize=1024)
-def event_in(text: str) -> Event:
+def event_fields(event: Event) -> dict[str, Any]:
+    """Return an event as JSON data."""
+    return {"kind": _KINDS[type(event)], **asdict(event)}
+
+
+def event_from(stored: Mapping[str, Any]) -> Any:
+    """Undo ``event_fields``."""
+    fields: dict[str, Any] = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()
+    }
+    event_type = _EVENT_TYPES[fields.pop("kind")]
+    if event_type is Charge:
+        fields["group"] = Group(fields["group"])
+    return event_type(**fields)
+
+
+@lru_cache(maxsize=1024)  # a study repeats a few events many times
+def parse_event(text: str) -> Event:
     """Read an entry's event."""
     try:
-        fields = json.loads(text)
-        kind = {name: kind for kind, name in _KINDS.items()}[fields.pop("kind")]
-        return kind(**fields | ({"group": Group(fields["group"])} if kind is Charge else {}))
+        return event_from(json.loads(text))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise BrokenChainError("an entry is of no known kind") from error

@@ -1,8 +1,10 @@
 """The high-water mark: how far a cohort's ledger has come, kept apart from it.
 
-An older copy of a ledger is a valid chain, so only a record that was not restored with it can expose it.
+An older copy of a ledger is a valid chain, so only a record that was not restored with it can expose it. The
+mark also repeats the ledger's totals, from which ``site recover`` rebuilds a ledger that is lost.
 
-It is JSON: ``version`` (1), ``cohort``, ``entries`` and ``head``.
+It is JSON with ``version`` (2), ``cohort``, ``entries``, ``head`` and ``sha256``. Its ``totals`` hold the
+``opening``, the ``key`` of the pseudonyms, and the ``events`` with how often each occurred.
 """
 
 import hashlib
@@ -10,11 +12,13 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from sottovoce.privacy.chain import LedgerState, Opening, event_fields, event_from
 from sottovoce.storage.files import flush
 from sottovoce.storage.formats import DamagedError, Format
 
-_FORMAT = Format(version=1, cure="Put it back.")
+_FORMAT = Format(version=2, cure="Put it back.")
 
 
 def default_marks() -> Path:
@@ -22,6 +26,38 @@ def default_marks() -> Path:
     if chosen := os.environ.get("SOTTOVOCE_STATE"):
         return Path(chosen).expanduser() / "marks"
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "sottovoce" / "marks"
+
+
+@dataclass(frozen=True)
+class Totals:
+    """All that a ledger must never forget."""
+
+    opening: Opening
+    key: bytes
+    state: LedgerState
+
+    def stored(self) -> dict[str, Any]:
+        """Return the totals as JSON data."""
+        charges = [[event_fields(charge), count] for charge, count in self.state.charges.items()]
+        withdrawals = [[event_fields(withdrawal), 1] for withdrawal in self.state.withdrawals]
+        return {"opening": event_fields(self.opening), "key": self.key.hex(), "events": charges + withdrawals}
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> "Totals":
+        """Undo ``stored``."""
+        state = LedgerState()
+        for fields, count in stored["events"]:
+            state.apply(event_from(fields), count)
+        return cls(event_from(stored["opening"]), bytes.fromhex(stored["key"]), state)
+
+
+@dataclass(frozen=True)
+class Mark:
+    """The number and hash of a ledger's last entry. A mark of version 1 has no totals."""
+
+    entries: int
+    head: str
+    totals: Totals | None
 
 
 @dataclass(frozen=True)
@@ -37,15 +73,24 @@ class HighWaterMark:
         name = " ".join(self.cohort.casefold().split())
         return self.folder / f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.json"
 
-    def read(self) -> tuple[int, str] | None:
-        """Return the number and hash of the last entry marked, or ``None`` if there is no sound mark."""
-        with suppress(OSError, DamagedError), _FORMAT.read(self.path) as stored:
-            if 0 < int(stored["entries"]) < 2**63:
-                return int(stored["entries"]), str(stored["head"])
-        return None
+    def read(self) -> Mark | None:
+        """Return the mark, or ``None`` if it is missing or damaged."""
+        return read_mark(self.path)
 
-    def write(self, entries: int, head: str) -> None:
+    def write(self, totals: Totals) -> None:
         """Move the mark, so that it survives a power cut."""
+        state = totals.state
+        fields = {"cohort": self.cohort, "entries": state.entries, "head": state.head}
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        _FORMAT.write(self.path, {"cohort": self.cohort, "entries": entries, "head": head})
+        _FORMAT.write(self.path, fields | {"totals": totals.stored()})
         flush(self.folder)
+
+
+def read_mark(path: Path) -> Mark | None:
+    """Return the mark in a file, or ``None`` if it is missing or damaged."""
+    with suppress(OSError, DamagedError), _FORMAT.read(path) as stored:
+        entries = int(stored["entries"])
+        totals = Totals.from_stored(stored["totals"]) if "totals" in stored else None
+        if 0 < entries < 2**63:
+            return Mark(entries, str(stored["head"]), totals)
+    return None

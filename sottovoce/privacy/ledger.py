@@ -1,38 +1,41 @@
 """A cohort's lasting record of every release, in SQLite.
 
-The order is what makes it safe. Under one exclusive lock: verify the chain, compare it with the mark, check
-the budget, commit the charge, move the mark. Only then may the caller compute. It stores the reply before
-sending it. So a crash or a full disk at any point can waste a charge, but never release without one.
+The order of steps is what makes it safe. Under one exclusive lock, the ledger verifies its chain, compares it
+with the high-water mark, checks the budget, commits the charge and moves the mark. Only then may the caller
+compute, and the caller stores the reply before sending it. So a crash or a full disk at any point can waste a
+charge, but can never release anything without one.
 
 Not covered: someone who can rewrite both the ledger and its mark, or who restores both together.
 
-``ledger.sqlite`` has ``PRAGMA user_version`` 1 until the first charge that shares noise, and then 2, which
-Sottovoce 0.1 cannot open. Its tables:
+``ledger.sqlite`` has ``PRAGMA user_version`` 3. Its tables are:
 
 - ``entries``: ``number`` from 1, ``time`` in UTC, ``request`` (half a SHA-256 of the round and half of one of
   its weights, or a masked round's whole context), ``event`` (JSON) and ``hash``. That is the SHA-256, in hex,
   of the previous hash (empty at first) and the other four, joined by newlines.
 - ``replies``: ``number``, ``request``, ``study``, ``digest`` (the reply's SHA-256) and ``reply``
   (safetensors).
-- ``secret``: ``key``, 32 random bytes that are never exported.
+- ``secret``: ``key``, for pseudonyms and groups, and ``mask_key``, for secure aggregation. Each is 32 random
+  bytes, and neither is ever exported.
 
 An event's ``kind`` is one of:
 
-- ``opening``: ``cohort``, ``holdout``, ``renyi_order`` (``null`` for ``gaussian``) and ``key_digest``.
+- ``opening``: ``cohort``, ``holdout``, ``renyi_order`` (``null`` for ``gaussian``), ``key_digest`` and
+  ``canonical_ids``.
 - ``charge``: ``study`` (its digest), ``name``, ``group``, ``part``, ``noise_multiplier``, ``sample_rate`` and
   ``seeded``. With shared noise, ``noise_multiplier`` is the site's least share, beside ``colluders`` and the
   sum's ``trusted_noise_multiplier``.
-- ``withdrawal``: ``participant``, an HMAC of the id.
+- ``withdrawal``: ``participant`` and ``aliases``, which are HMACs of the person's ids and recordings.
+- ``key rotation``: the new ``public_key``.
+- ``recovery``: the ``sources`` from which ``site recover`` rebuilt the entries before it.
 """
 
 import hashlib
-import hmac
 import os
 import secrets
 import sqlite3
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -40,30 +43,36 @@ from pathlib import Path
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from sottovoce.errors import SottovoceError
-from sottovoce.privacy.budget import Cap, Charge, Filter, Group
+from sottovoce.privacy.budget import Cap, Charge, PrivacyFilter
 from sottovoce.privacy.chain import (
-    LEDGER_VERSION,
-    LOCAL_VERSION,
-    Book,
     BrokenChainError,
     Entry,
     Event,
+    KeyRotation,
+    LedgerState,
     Opening,
+    Recovery,
     Withdrawal,
-    event_in,
+    parse_event,
 )
-from sottovoce.privacy.high_water_mark import HighWaterMark
+from sottovoce.privacy.high_water_mark import HighWaterMark, Totals
+from sottovoce.privacy.masks import public_key
+from sottovoce.storage.files import PARTIAL_SUFFIX, flush
 from sottovoce.storage.formats import require_version
+from sottovoce.storage.migrations.ledger import upgrade_ledger
 
+LEDGER_VERSION = 3
 _LOCK_WAIT_SECONDS = 60
 _REPLIES_KEPT = 4  # for each study
-_RESTORE = "Nothing can be released until the latest copy of the ledger is put back."
-_CHARGED = "SELECT 1 FROM entries WHERE substr(request, 1, ?) = ?"
+_RESTORE = (
+    "Nothing can be released until the latest copy of the ledger is put back. "
+    "If there is none, run sottovoce site recover."
+)
 _TABLES = (
     "CREATE TABLE entries (number INTEGER PRIMARY KEY, time TEXT, request TEXT, event TEXT, hash TEXT)",
     "CREATE TABLE replies (number INTEGER PRIMARY KEY, request TEXT, study TEXT, digest TEXT, reply BLOB)",
-    "CREATE TABLE secret (key BLOB)",
-    f"PRAGMA user_version = {LOCAL_VERSION}",
+    "CREATE TABLE secret (key BLOB, mask_key BLOB)",
+    f"PRAGMA user_version = {LEDGER_VERSION}",
 )
 
 
@@ -81,7 +90,7 @@ class ReplyLostError(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class Receipt:
-    """Leave to compute one release or, if the request was answered before, that answer."""
+    """Permission to compute one release. If the request was answered before, ``stored`` is that reply."""
 
     number: int
     request: str
@@ -90,27 +99,68 @@ class Receipt:
     stored: bytes | None = None
 
 
-def create_ledger(path: Path, marks: Path, *, cohort: str, holdout: float, meter: Filter) -> "Ledger":
-    """Start a cohort's ledger. Nothing else ever creates one."""
-    mark, key = HighWaterMark(marks, cohort), secrets.token_bytes(32)
+def new_totals(cohort: str, holdout: float, privacy_filter: PrivacyFilter) -> Totals:
+    """Return the totals of a cohort that has spent nothing, with a new key."""
+    key = secrets.token_bytes(32)
+    opening = Opening(
+        cohort=cohort,
+        holdout=holdout,
+        renyi_order=privacy_filter.order,
+        key_digest=_digest(key),
+        canonical_ids=True,
+    )
+    return Totals(opening, key, LedgerState())
+
+
+def create_ledger(
+    path: Path, marks: Path, *, cohort: str, holdout: float, privacy_filter: PrivacyFilter
+) -> "Ledger":
+    """Start the ledger of a cohort that has never had one."""
+    mark = HighWaterMark(marks, cohort)
     if mark.path.exists():
         raise LedgerError(
             f"{mark.path}: the cohort {cohort} already has a ledger, and a second would forget what its "
-            "people have spent. Use that one. If these are other people, choose another name."
+            "people have spent. Use that one or, if it is lost, run sottovoce site recover. "
+            "If these are other people, choose another name."
         )
-    opening = Opening(cohort=cohort, holdout=holdout, renyi_order=meter.order, key_digest=_digest(key))
-    entry = Book().following(opening, _now())
+    totals = new_totals(cohort, holdout, privacy_filter)
     os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
     try:
         with _locked(path) as database:
-            for statement in _TABLES:
-                database.execute(statement)
-            database.execute("INSERT INTO secret VALUES (?)", (key,))
-            _commit(database, entry, mark)
+            mark.write(_fill(database, totals, []))
     except LedgerError:
         path.unlink()
         raise
     return Ledger(path, marks)
+
+
+def rebuild_ledger(path: Path, marks: Path, totals: Totals, sources: Sequence[str]) -> None:
+    """Replace a ledger and its mark by ones that hold these totals, and a new masking key.
+
+    The key is new because the rebuilt ledger does not know which rounds were masked under the old one.
+    """
+    events: list[Event] = [
+        *totals.state.charges.elements(),
+        *totals.state.withdrawals,
+        Recovery(sources=tuple(sources)),
+    ]
+    partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+    os.close(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
+    with _locked(partial) as database:
+        written = _fill(database, totals, events)
+    path.with_name(f"{path.name}-journal").unlink(missing_ok=True)  # it belongs to the file being replaced
+    partial.replace(path)
+    flush(path.parent)
+    HighWaterMark(marks, totals.opening.cohort).write(written)
+
+
+def salvage_ledger(path: Path) -> Totals | None:
+    """Return the totals of as many entries as can be verified, whatever the mark says."""
+    totals = None
+    with suppress(LedgerError), _locked(path) as database:
+        totals = Totals(*_opening_of(database, path), LedgerState())
+        totals.state.verify_and_apply(database.execute("SELECT * FROM entries ORDER BY number"))
+    return totals
 
 
 class Ledger:
@@ -119,53 +169,55 @@ class Ledger:
     def __init__(self, path: Path, marks: Path) -> None:
         self.path = path
         with _locked(path) as database:
-            self.opening, self._key = _opening_of(database, path)
-        self.meter = Filter(self.opening.renyi_order)
+            self.opening, self.key = _opening_of(database, path)
+        self.privacy_filter = PrivacyFilter(self.opening.renyi_order)
         self.mark = HighWaterMark(marks, self.opening.cohort)
-        self._book = Book()
-        self._seen: tuple[int, ...] = ()  # the file, as this object last left it
-        self.book()
+        self._state = LedgerState()
+        self._last_signature: tuple[int, ...] = ()  # of the file, as this object last left it
+        self.state()
 
-    def book(self) -> Book:
+    def state(self) -> LedgerState:
         """Return what the ledger adds up to now."""
         with self._verified():
-            return replace(self._book, tally=Counter(self._book.tally))
+            return replace(self._state, charges=Counter(self._state.charges))
+
+    def totals(self) -> Totals:
+        """Return all that a rebuilt ledger would need."""
+        return Totals(self.opening, self.key, self.state())
 
     def entries(self) -> list[Entry]:
         """Return every entry, verified."""
         with self._verified() as database:
             return [Entry(*row) for row in database.execute("SELECT * FROM entries ORDER BY number")]
 
-    def charge(self, request: str, charge: Charge, *, planned: int, cap: Cap, once: str = "") -> Receipt:
+    def charge(self, request: str, *charges: Charge, planned: int, cap: Cap, once: str = "") -> Receipt:
         """Record one release for good, before it is computed, unless this request has a stored reply.
 
-        ``planned`` is how many such releases the study holds. If ``once`` is given, at most one request that
-        starts with it is ever charged.
+        Args:
+            request: A hash of the request, under which its reply is stored.
+            charges: What it costs each group of people in it.
+            planned: How many such releases the study holds.
+            once: If given, at most one request that starts with this text is ever charged.
         """
         with self._verified() as database:
-            book, stored = self._book, self._stored(database, request)
+            stored = self._stored_reply(database, request)
             if stored is None:
-                if once and database.execute(_CHARGED, (len(once), once)).fetchone():
-                    raise ReplyLostError("it has paid for it, and has no reply for these weights")
-                if book.tally[charge] >= planned:
-                    raise OverBudgetError(
-                        f"all {planned:,} releases of this part of the study have been made"
+                if once and _was_charged(database, once):
+                    raise ReplyLostError(
+                        "this round was already charged, and no reply is stored for these weights"
                     )
-                if reason := self.meter.refusal(book.tally, {charge: 1}, cap):
-                    raise OverBudgetError(reason)
-                if charge.colluders:
-                    database.execute(f"PRAGMA user_version = {LEDGER_VERSION}")
-                self._append(database, charge, request)
+                self._check_budget(charges, planned, cap)
+                self._append(database, *charges, request=request)
             return Receipt(
-                number=book.entries,
+                number=self._state.entries,
                 request=request,
-                study=charge.study,
-                withdrawn=book.withdrawn,
+                study=charges[0].study,
+                withdrawn=self._state.withdrawn,
                 stored=stored,
             )
 
     def store(self, receipt: Receipt, reply: bytes) -> None:
-        """Keep a noised reply for a retry. A study's older replies make way."""
+        """Keep a noised reply for a retry, and delete the study's older replies."""
         with self._verified() as database:
             row = (receipt.number, receipt.request, receipt.study, _digest(reply), reply)
             database.execute("INSERT INTO replies VALUES (?, ?, ?, ?, ?)", row)
@@ -176,82 +228,109 @@ class Ledger:
             )
             database.execute("COMMIT")
 
-    def withdraw(self, participant: str) -> bool:
-        """Record that someone has left, and say whether this is news.
+    def withdraw(self, ids: Sequence[str], recordings: Sequence[str] = ()) -> bool:
+        """Record that the person with these aliases has left. Return whether they had not left before.
 
         Stored replies stay. They are released already, and a retry that changed would date the withdrawal.
         """
         with self._verified() as database:
-            if self.pseudonym(participant) in self._book.withdrawn:
-                return False
-            self._append(database, Withdrawal(participant=self.pseudonym(participant)))
-            return True
-
-    def pseudonym(self, participant: str) -> str:
-        """Return the name that the ledger has for a participant's id."""
-        return self._keyed("name", participant).hex()
-
-    def group_of(self, participant: str) -> Group:
-        """Return a participant's group. It never changes, and depends on nobody else."""
-        draw = int.from_bytes(self._keyed("group", participant)[:6]) / 2**48
-        return Group.HELD_OUT if draw < self.opening.holdout else Group.TRAINING
+            earlier = [
+                withdrawal.participant
+                for withdrawal in self._state.withdrawals
+                if not {withdrawal.participant, *withdrawal.aliases}.isdisjoint(ids)
+            ]
+            new = tuple(
+                alias for alias in dict.fromkeys([*ids, *recordings]) if alias not in self._state.withdrawn
+            )
+            if new:
+                self._append(database, Withdrawal(participant=(earlier or new)[0], aliases=new))
+            return not earlier
 
     def mask_key(self) -> X25519PrivateKey:
-        """Return this ledger's key for secure aggregation. It comes from the secret that no other has."""
-        return X25519PrivateKey.from_private_bytes(self._keyed("x25519", ""))
+        """Return the site's private key for secure aggregation."""
+        with self._verified() as database:
+            (key,) = database.execute("SELECT mask_key FROM secret").fetchone()
+            if not (isinstance(key, bytes) and len(key) == 32):
+                raise BrokenChainError("its masking key was altered")
+            return X25519PrivateKey.from_private_bytes(key)
 
-    def _keyed(self, purpose: str, participant: str) -> bytes:
-        return hmac.digest(self._key, f"{purpose} {participant}".encode(errors="surrogatepass"), "sha256")
+    def rotate_mask_key(self) -> None:
+        """Replace the key for secure aggregation, and erase the old one."""
+        key = X25519PrivateKey.generate()
+        with self._verified() as database:
+            database.execute("PRAGMA secure_delete = ON")
+            database.execute("UPDATE secret SET mask_key = ?", (key.private_bytes_raw(),))
+            self._append(database, KeyRotation(public_key=public_key(key)))
 
-    def _append(self, database: sqlite3.Connection, event: Event, request: str = "") -> None:
-        entry = self._book.following(event, _now(), request)
-        _commit(database, entry, self.mark)
-        self._book.read_on([entry])
+    def _check_budget(self, charges: Sequence[Charge], planned: int, cap: Cap) -> None:
+        spent = self._state.charges
+        if any(spent[charge] >= planned for charge in charges):
+            raise OverBudgetError(f"all {planned:,} releases of this part of the study have been made")
+        if reason := self.privacy_filter.refusal(spent, dict.fromkeys(charges, 1), cap):
+            raise OverBudgetError(reason)
 
-    def _stored(self, database: sqlite3.Connection, request: str) -> bytes | None:
-        row = database.execute(
-            "SELECT digest, reply FROM replies WHERE request = ? ORDER BY number", (request,)
-        ).fetchone()
-        if row and not (isinstance(row[1], bytes) and _digest(row[1]) == row[0]):
+    def _append(self, database: sqlite3.Connection, *events: Event, request: str = "") -> None:
+        for event in events:
+            _insert(database, self._state, event, request)
+        database.execute("COMMIT")
+        self._move_mark()
+
+    def _move_mark(self) -> None:
+        self.mark.write(Totals(self.opening, self.key, self._state))
+
+    def _stored_reply(self, database: sqlite3.Connection, request: str) -> bytes | None:
+        query = "SELECT digest, reply FROM replies WHERE request = ? ORDER BY number"
+        row = database.execute(query, (request,)).fetchone()
+        if row is None:
+            return None
+        digest, reply = row
+        if not isinstance(reply, bytes) or _digest(reply) != digest:
             raise BrokenChainError("a stored reply was altered")
-        return row[1] if row else None
+        return reply
 
     @contextmanager
     def _verified(self) -> Iterator[sqlite3.Connection]:
-        """Lock the ledger and bring the book up to date: from the start, if anyone else touched the file."""
+        """Lock the ledger and verify its new entries, or all of them if anyone else has touched the file."""
         with _locked(self.path) as database:
-            if self._seen != _signature(self.path):
-                self._book = Book()
-                if _opening_of(database, self.path) != (self.opening, self._key):
+            if self._last_signature != _signature(self.path):
+                self._state = LedgerState()
+                if _opening_of(database, self.path) != (self.opening, self.key):
                     raise BrokenChainError("another ledger has taken its place")
-            self._seen = ()  # until this call has ended well
+            self._last_signature = ()  # until this call has ended well
             query = "SELECT * FROM entries WHERE number > ? ORDER BY number"
-            self._book.read_on(database.execute(query, (self._book.entries,)))
+            self._state.verify_and_apply(database.execute(query, (self._state.entries,)))
             self._compare_with_mark(database)
             try:
                 yield database
             except (OverBudgetError, ReplyLostError):
-                self._seen = _signature(self.path)
+                self._last_signature = _signature(self.path)
                 raise
-            self._seen = _signature(self.path)
+            self._last_signature = _signature(self.path)
 
     def _compare_with_mark(self, database: sqlite3.Connection) -> None:
-        """The ledger may be ahead of its mark, after a crash between the two writes, but never behind."""
-        marked = self.mark.read()
-        if marked is None:
+        """Refuse a ledger that is behind its mark. It may be ahead, after a crash between the two writes."""
+        mark = self.mark.read()
+        if mark is None:
             raise LedgerError(
                 f"{self.mark.path}: the high-water mark of {self.path} is missing or damaged, so an older "
                 "copy cannot be told from the latest. Put the mark back, or set SOTTOVOCE_STATE to the "
-                "folder that holds marks/."
+                "folder that holds marks/. If it is lost, run sottovoce site recover."
             )
-        row = database.execute("SELECT hash FROM entries WHERE number = ?", marked[:1]).fetchone()
+        row = database.execute("SELECT hash FROM entries WHERE number = ?", (mark.entries,)).fetchone()
         if row is None:
             raise LedgerError(
-                f"{self.path}: is an older copy. It ends at entry {self._book.entries:,}, and this cohort "
-                f"has reached entry {marked[0]:,}. {_RESTORE}"
+                f"{self.path}: is an older copy. It ends at entry {self._state.entries:,}, and this cohort "
+                f"has reached entry {mark.entries:,}. {_RESTORE}"
             )
-        if row[0] != marked[1]:
+        if row[0] != mark.head:
             raise BrokenChainError("its entries are not those that its high-water mark was made from")
+        if mark.totals is None:
+            self._move_mark()
+
+
+def _was_charged(database: sqlite3.Connection, prefix: str) -> bool:
+    query = "SELECT 1 FROM entries WHERE substr(request, 1, ?) = ?"
+    return database.execute(query, (len(prefix), prefix)).fetchone() is not None
 
 
 @contextmanager
@@ -290,20 +369,38 @@ def _fault(path: Path, error: sqlite3.Error | OSError) -> str:
 
 
 def _opening_of(database: sqlite3.Connection, path: Path) -> tuple[Opening, bytes]:
-    require_version(database.execute("PRAGMA user_version").fetchone()[0], LEDGER_VERSION, path)
+    """Return the first entry and the key, after upgrading a ledger of an older version."""
+    (version,) = database.execute("PRAGMA user_version").fetchone()
+    require_version(version, LEDGER_VERSION, path)
     row = database.execute("SELECT event, key FROM entries, secret WHERE number = 1").fetchone()
-    opening = event_in(row[0]) if row else None
+    opening = parse_event(row[0]) if row else None
     if not (isinstance(opening, Opening) and isinstance(row[1], bytes)):
         raise BrokenChainError("its first entry or its key is gone")
     if _digest(row[1]) != opening.key_digest:
         raise BrokenChainError("its key was altered")
+    if version < LEDGER_VERSION:
+        upgrade_ledger(database)
+        database.execute("COMMIT")
+        database.execute("BEGIN EXCLUSIVE")
     return opening, row[1]
 
 
-def _commit(database: sqlite3.Connection, entry: Entry, mark: HighWaterMark) -> None:
-    database.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?)", entry)
+def _fill(database: sqlite3.Connection, totals: Totals, events: Iterable[Event]) -> Totals:
+    """Write the tables, the keys, the opening and these events to an empty database."""
+    for statement in _TABLES:
+        database.execute(statement)
+    database.execute("INSERT INTO secret VALUES (?, ?)", (totals.key, secrets.token_bytes(32)))
+    state = LedgerState()
+    for event in (totals.opening, *events):
+        _insert(database, state, event)
     database.execute("COMMIT")
-    mark.write(entry.number, entry.hash)
+    return replace(totals, state=state)
+
+
+def _insert(database: sqlite3.Connection, state: LedgerState, event: Event, request: str = "") -> None:
+    entry = state.next_entry(event, _now(), request)
+    database.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?)", entry)
+    state.verify_and_apply([entry])
 
 
 def _signature(path: Path) -> tuple[int, ...]:

@@ -63,7 +63,7 @@ def roster_fault(roster: Sequence[str], key: str, pinned: Collection[str], large
 def context_of(
     *,
     study: str,
-    stage_run: int,
+    part: int,
     round_number: int,
     roster: Iterable[str],
     tasks: Sequence[str],
@@ -74,7 +74,7 @@ def context_of(
     return _hashed(
         PROTOCOL,
         study,
-        stage_run,
+        part,
         round_number,
         _hashed(*sorted(roster)),
         _hashed(*tasks),

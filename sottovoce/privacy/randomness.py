@@ -26,6 +26,10 @@ class Randomness:
         """Return numbers strictly between 0 and 1."""
         return (self._symmetric(count) + 1) / 2
 
+    def sample(self, count: int, rate: float) -> NDArray[np.intp]:
+        """Return a Poisson sample of ``range(count)``: each independently at this rate, and perhaps none."""
+        return np.flatnonzero(self.uniform(count) < rate)
+
     def normal(self, count: int) -> NDArray[np.float64]:
         """Return standard normal numbers, by the inverse of their distribution in double precision."""
         total = torch.zeros(count, dtype=torch.float64, device="cpu")
@@ -53,6 +57,11 @@ class SeededRandomness(Randomness):
     def take(self, count: int) -> bytes:
         """Return the next bytes of the seeded stream."""
         return self._generator.bytes(count)
+
+
+def randomness_for(seed: int | None, name: str) -> Randomness:
+    """Return the operating system's randomness or, for a study with a seed, the stream of this name."""
+    return Randomness() if seed is None else SeededRandomness(seed, name)
 
 
 def generator_for(key: bytes, name: str) -> np.random.Generator:

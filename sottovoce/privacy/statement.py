@@ -23,15 +23,16 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from sottovoce.privacy.accounting import ACCOUNTANT, Release, epsilon_of
-from sottovoce.privacy.budget import Charge, Group, Tally, releases_in, trusted_tally
+from sottovoce.privacy.budget import Charge, ChargeCounts, Group, releases_in, trusted_charges
 
 _SEVERAL_SITES = (
-    "Someone who is at more sites than the study declares, or under two ids at one, is protected less."
+    "Someone who is at more sites than the study declares is protected less. So is someone under two ids "
+    "that neither look alike nor share a recording."
 )
 _NEVER_COVERED = (
     "What a score or state code reveals about whoever is speaking. That is measured, never proved.",
     "Whether a site's operator runs it and approves a study, which they may decide by looking at the data.",
-    "The feature cache, which is as sensitive as the recordings, and the time that a site takes to reply.",
+    "The feature cache, which is as sensitive as the recordings.",
 )
 _SHARED_NOISE = (
     "Nothing proves that the other sites add their share of the noise, or keep their keys safe. Each that "
@@ -51,12 +52,11 @@ class Setting:
 
 SIMULATION = Setting(
     ledger="throwaway",
-    scope="for this one run only. It takes each site's size and tasks, and who trains where, as public",
+    scope="for this one run only",
     not_covered=(
         "This is a simulation. It keeps no lasting ledger, so epsilon covers this one run only: "
         "every other run on the same people adds to it.",
-        "Site names, declared sizes and tasks, and who is held out or at which site, are treated as public "
-        "and fixed. A simulation takes them from the corpus.",
+        "The number of sites, and the columns that each one's tables have, are treated as public.",
         _SEVERAL_SITES,
         "The report's exact results, baselines, counts and warnings. They are not a private release: "
         "only the model is, and any figures marked as privately evaluated.",
@@ -71,7 +71,7 @@ DEPLOYMENT = Setting(
         "The coordinator cannot see a site's ledger or check its code. So each site is listed with all that "
         "the study lets it release, even if it missed rounds; its ledger has the exact figure.",
         "Site names, declared sizes and tasks are public.",
-        "A site whose tables are malformed or contradict themselves sends only noise, which may be noticed.",
+        "A site replies on a schedule. One that overruns it shows, to a factor of two, how long it took.",
         _SEVERAL_SITES,
         *_NEVER_COVERED,
     ),
@@ -79,7 +79,12 @@ DEPLOYMENT = Setting(
 
 
 def statement(
-    setting: Setting, spent: Mapping[str, Tally], *, delta: float, seeded: bool, sites_per_participant: int
+    setting: Setting,
+    spent: Mapping[str, ChargeCounts],
+    *,
+    delta: float,
+    seeded: bool,
+    sites_per_participant: int,
 ) -> dict[str, Any]:
     """Return the statement as JSON data, from the most that each site has spent. It has no private value.
 
@@ -134,7 +139,7 @@ def assumption(colluders: int) -> str:
     return f"The trusted epsilon assumes that at most {sites} with the coordinator."
 
 
-def at_several_sites(charges: Tally, delta: float, attended: int) -> str:
+def at_several_sites(charges: ChargeCounts, delta: float, attended: int) -> str:
     """Return the sentence that must follow one site's two epsilons, if a person may attend several."""
     if attended == 1:
         return ""
@@ -145,7 +150,9 @@ def at_several_sites(charges: Tally, delta: float, attended: int) -> str:
     return f" Someone at {attended} sites has trusted epsilon {trusted:g} and no-trust epsilon {alone:g}."
 
 
-def worst_epsilon(sites: Sequence[Tally], delta: float, attended: int, *, trusted: bool = False) -> float:
+def worst_epsilon(
+    sites: Sequence[ChargeCounts], delta: float, attended: int, *, trusted: bool = False
+) -> float:
     """Return a bound for someone at this many of the sites, who at each is either trained on or held out.
 
     Sites compose in parallel for everyone else, and in sequence for this person.
@@ -161,7 +168,7 @@ def worst_epsilon(sites: Sequence[Tally], delta: float, attended: int, *, truste
     )
 
 
-def _heaviest(sites: Sequence[Tally], group: Group, count: int, trusted: bool) -> tuple[Release, ...]:
+def _heaviest(sites: Sequence[ChargeCounts], group: Group, count: int, trusted: bool) -> tuple[Release, ...]:
     """For each kind of release, the steps of the ``count`` sites that made the most of it.
 
     Shared sums cost the most if those sites were all in the same rounds.
@@ -170,22 +177,22 @@ def _heaviest(sites: Sequence[Tally], group: Group, count: int, trusted: bool) -
     for kind in dict.fromkeys(charge for tally in sites for charge in tally):
         made = sorted((tally.get(kind, 0) for tally in sites), reverse=True)
         if trusted and kind.colluders:
-            steps += trusted_tally({kind: made[0]}, sites=count)
+            steps += trusted_charges({kind: made[0]}, sites=count)
         else:
             steps += Counter({kind: sum(made[:count])})
     return releases_in(steps, group)
 
 
-def spend_of(tally: Tally, group: Group, delta: float, colluders: int | None) -> dict[str, Any]:
+def spend_of(tally: ChargeCounts, group: Group, delta: float, colluders: int | None) -> dict[str, Any]:
     """Return a group's ``epsilon`` and ``releases``. With ``colluders``, the trusted ones follow."""
     spend = _spend(tally, group, delta)
     if colluders:
-        trusted = _spend(trusted_tally(tally, colluders), group, delta)
+        trusted = _spend(trusted_charges(tally, colluders), group, delta)
         spend |= {f"trusted_{name}": value for name, value in trusted.items()}
     return spend
 
 
-def _spend(tally: Tally, group: Group, delta: float) -> dict[str, Any]:
+def _spend(tally: ChargeCounts, group: Group, delta: float) -> dict[str, Any]:
     releases = releases_in(tally, group)
     epsilon = epsilon_of(releases, delta)
     return {

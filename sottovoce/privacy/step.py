@@ -1,7 +1,7 @@
 """One step of participant-level DP-SGD.
 
 Guarantee: adding or removing one participant, whatever their data, moves ``clipped_sum`` by at most the
-clip norm, so ``release`` is the Gaussian mechanism that ``accounting`` accounts for. This rests on the
+clip norm, so adding noise to it is the Gaussian mechanism that ``accounting`` accounts for. This rests on the
 loss being a function of one person's data and of public values. ``vmap`` gives it one person at a time
 and refuses a loss that draws random numbers; ``grad`` refuses one that changes a tensor that outlives it.
 A trained encoder runs outside both, on the terms that ``layers`` states.
@@ -17,45 +17,22 @@ from threading import Lock
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.func import grad, vmap
 
 from sottovoce.privacy.layers import LayerGradients
-from sottovoce.privacy.randomness import Randomness
 from sottovoce.privacy.threads import thread_pool
 
 Tensors = dict[str, Tensor]
 PersonLoss = Callable[[Tensors, Tensors], Tensor]  # (trainable weights, one person's data) to a scalar
 
 PRESENT = "is present"  # in a batch with padding, which rows are people
-BATCHES_AT_ONCE = 2  # with a trunk
+BATCHES_AT_ONCE = 2  # with a trained encoder
 _VALUES_AT_ONCE = 300_000  # are clipped together, so that they stay in the processor's cache
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mechanism:
-    """The constants of a step. ``declared_size`` is public; the true number of people is never used."""
-
-    clip_norm: float
-    noise_multiplier: float
-    sample_rate: float
-    declared_size: int
-
-    def sample(self, people: int, randomness: Randomness) -> NDArray[np.intp]:
-        """Return who takes part: each person independently, perhaps nobody."""
-        return np.flatnonzero(randomness.uniform(people) < self.sample_rate)
-
-    def release(self, total: Tensor, randomness: Randomness) -> NDArray[np.float32]:
-        """Add the site's full noise to a clipped sum, and divide by the declared size of a sample."""
-        noised = total.numpy()
-        if self.noise_multiplier:
-            noised = noised + randomness.normal(len(total)) * (self.noise_multiplier * self.clip_norm)
-        return (noised / (self.sample_rate * self.declared_size)).astype(np.float32)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Trunk:
+class BatchedEncoder:
     """A trained network that encodes each window by itself, so that one pass can serve a whole batch.
 
     ``encode`` runs it with the given weights on a batch's ``windows``, and returns what the loss would
@@ -75,22 +52,22 @@ def clipped_sum(
     *,
     clip_norm: float,
     scales: Mapping[str, float],
-    trunk: Trunk | None = None,
-    vetted: bool = False,
+    encoder: BatchedEncoder | None = None,
+    stateless_loss: bool = False,
 ) -> Tensor:
     """Return the sum of one clipped gradient a person, as a float64 vector in the order of ``weights``.
 
     Each batch holds tensors with one row a person. A weight's gradient is multiplied by its scale before
-    the one clip, so scales decide how the weights share the norm and cannot weaken the bound. A ``trunk``
-    changes the speed and not the result. So does ``vetted``, which drops the guard against a loss that keeps
-    state, and is only for one known to keep none.
+    the one clip, so scales decide how the weights share the norm and cannot weaken the bound. An ``encoder``
+    changes the speed and not the result. So does ``stateless_loss``, which drops the guard against a loss
+    that keeps state, and is only for one known to keep none.
     """
     sizes = [weight.numel() for weight in weights.values()]
     scale = torch.from_numpy(np.repeat(np.array([scales[name] for name in weights], np.float64), sizes))
     scale = scale.to(next(iter(weights.values())).device)
-    if trunk:
-        gradients_of = _by_trunk(loss, trunk)
-    elif vetted:
+    if encoder:
+        gradients_of = _by_batched_encoder(loss, encoder)
+    elif stateless_loss:
         gradients_of = partial(_by_copies, loss)
     else:
         gradients_of = vmap(grad(loss), in_dims=(None, 0), randomness="error")
@@ -101,10 +78,10 @@ def clipped_sum(
         rows = rows[batch[PRESENT]] if PRESENT in batch else rows
         exact = scale.new_empty(min(len(rows), max(1, _VALUES_AT_ONCE // len(scale))), len(scale))
         for some in rows.split(len(exact)):
-            _add_clipped(part, exact[: len(some)].copy_(some).mul_(scale), clip_norm)
+            add_clipped(part, exact[: len(some)].copy_(some).mul_(scale), clip_norm)
         return part
 
-    overlap = trunk and not trunk.reused and scale.is_cpu
+    overlap = encoder and not encoder.reused and scale.is_cpu
     with thread_pool(BATCHES_AT_ONCE if overlap else 1) as spread:
         return sum(spread(summed, batches), torch.zeros_like(scale))
 
@@ -124,32 +101,32 @@ def _by_copies(loss: PersonLoss, weights: Tensors, batch: Tensors) -> Tensors:
     return dict(zip(copies, found, strict=True))
 
 
-def _by_trunk(loss: PersonLoss, trunk: Trunk) -> Callable[[Tensors, Tensors], Tensors]:
+def _by_batched_encoder(loss: PersonLoss, encoder: BatchedEncoder) -> Callable[[Tensors, Tensors], Tensors]:
     """Return what ``vmap(grad(loss))`` would. One batch may go forward while another comes back."""
     forward = Lock()  # a forward pass borrows the network's hooks and weights
 
-    def after_trunk(learnt: Tensors, encoded: Tensors, data: Tensors) -> Tensor:
+    def after_encoder(learnt: Tensors, encoded: Tensors, data: Tensors) -> Tensor:
         return loss(learnt, data | encoded)
 
     def gradients_of(weights: Tensors, batch: Tensors) -> Tensors:
         people, windows = batch["windows"].shape[:2]
-        layers = LayerGradients(trunk.network, people=people, windows=windows)
-        learnt = {n: w for n, w in weights.items() if trunk.reused or not n.startswith(trunk.prefix)}
+        layers = LayerGradients(encoder.network, people=people, windows=windows)
+        learnt = {n: w for n, w in weights.items() if encoder.reused or not n.startswith(encoder.prefix)}
         with forward:
             with layers.following():
-                encoded = trunk.encode(weights, batch["windows"])
-            gradients, back = vmap(grad(after_trunk, (0, 1)), in_dims=(None, 0, 0), randomness="error")(
+                encoded = encoder.encode(weights, batch["windows"])
+            gradients, back = vmap(grad(after_encoder, (0, 1)), in_dims=(None, 0, 0), randomness="error")(
                 learnt, {name: value.detach() for name, value in encoded.items()}, batch
             )
         for name, part in layers.backward(list(encoded.values()), [back[name] for name in encoded]).items():
-            name = trunk.prefix + name
+            name = encoder.prefix + name
             gradients[name] = part + gradients[name] if name in gradients else part
         return gradients
 
     return gradients_of
 
 
-def _add_clipped(total: Tensor, rows: Tensor, clip_norm: float) -> None:
+def add_clipped(total: Tensor, rows: Tensor, clip_norm: float) -> None:
     """Shrink each row to the clip norm. One that is not finite adds zero, since an error would leak."""
     norms = torch.linalg.vector_norm(rows, dim=1)
     if not (finite := norms.isfinite()).all():

@@ -1,7 +1,7 @@
 """Everything that passes between the coordinator and a site: arrays and constants, never code."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
 from typing import Any
@@ -11,6 +11,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from sottovoce.errors import SottovoceError
+from sottovoce.protocol.sites import is_hash
 
 Arrays = dict[str, NDArray[Any]]  # float32, but for a masked reply, which is uint64
 Shapes = dict[str, tuple[int, ...]]
@@ -36,12 +37,21 @@ class SiteKeys:
     peers: tuple[str, ...]
 
 
+def site_keys(declared: Mapping[str, Any]) -> SiteKeys:
+    """Read what a site declares. One that declares no usable key is one that no peer has pinned."""
+    key = declared.get("key")
+    peers = declared.get("peers")
+    if is_hash(key) and isinstance(peers, list):
+        return SiteKeys(key=str(key), peers=tuple(peer for peer in peers if is_hash(peer)))
+    return SiteKeys(key="", peers=())
+
+
 @dataclass(frozen=True, kw_only=True)
 class RoundRequest:
-    """Asks for one noised gradient. It names no noise level: the site works that out from its own study."""
+    """Asks for one step of one release. It names no noise: the site works that out from its own study."""
 
     study: str  # the study's digest
-    stage_run: int
+    part: int  # the release's number in the study's plan
     round: int
     weights: Arrays
     roster: tuple[str, ...] = ()  # for secure aggregation, the public key of each site in the round
@@ -52,15 +62,6 @@ class Purpose(StrEnum):
 
     EVALUATION = "evaluation"  # of its held-out people
     CALIBRATION = "calibration"  # of its training people
-
-
-@dataclass(frozen=True, kw_only=True)
-class EvaluationRequest:
-    """Asks for noised histograms of scores. A weight's name starts with its member's and a slash."""
-
-    study: str
-    weights: Arrays
-    purpose: Purpose = Purpose.EVALUATION
 
 
 class Refusal(IntEnum):
@@ -74,6 +75,7 @@ class Refusal(IntEnum):
     NOT_APPROVED = 106
     ROUND_SPENT = 107
     BAD_ROSTER = 108
+    PREPARING = 109
 
 
 class RefusedError(SottovoceError):
@@ -84,15 +86,13 @@ class RefusedError(SottovoceError):
         self.refusal = refusal
 
 
-def ensemble_weights(weights: Sequence[Arrays]) -> Arrays:
-    """Put several members' weights under one set of names."""
-    return {
-        f"{member}/{name}": value for member, arrays in enumerate(weights) for name, value in arrays.items()
-    }
+def of_member(member: int, weights: Arrays) -> Arrays:
+    """Name one member's weights as an ensemble does, with its number and a slash before each."""
+    return {f"{member}/{name}": value for name, value in weights.items()}
 
 
 def under(member: int, weights: Arrays) -> Arrays:
-    """Return one member's part of ``ensemble_weights``."""
+    """Return one member's weights out of an ensemble's, under their own names."""
     return {name.partition("/")[2]: value for name, value in weights.items() if name.startswith(f"{member}/")}
 
 

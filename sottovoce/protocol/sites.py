@@ -2,13 +2,22 @@
 
 import hashlib
 import io
+import json
 import re
 import zipfile
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 
-PROTOCOL = 1
-HELLO, ENROL, SITE, WEIGHTS, FLEET = "/v1/hello", "/v1/enrol", "/v1/site", "/v1/weights", "/v1/fleet"
+from sottovoce.storage.migrations.study import upgrade_pinned_weights
+
+PROTOCOL = 2
+HELLO = "/v1/hello"
+ENROL = "/v1/enrol"
+SITE = "/v1/site"
+KEYS = "/v1/keys"
+WEIGHTS = "/v1/weights"
+FLEET = "/v1/fleet"
 MAX_MESSAGE_BYTES = 128 * 2**20  # one request's or reply's tensors; also a weights file
 MAX_OBJECTS = 8  # Flower cuts a message into objects, and a packed one has three
 HASH_DIGITS = 32  # of a study's digest: with fewer, a coordinator could find two studies that share them
@@ -31,7 +40,13 @@ class Offer:
 
     study: str  # its digest
     settings: str  # JSON, in which a weights file is named by its SHA-256
-    public_weights: str  # the SHA-256 of the weights that came with the coordinator's Sottovoce
+    public_weights: str  # the SHA-256 of each file of the coordinator's Sottovoce that the study uses
+
+
+def stored_offer(fields: Mapping[str, str]) -> Offer:
+    """Return an offer that a site or a coordinator has stored, in any version."""
+    pinned = upgrade_pinned_weights(fields["public_weights"], json.loads(fields["settings"]))
+    return Offer(study=fields["study"], settings=fields["settings"], public_weights=pinned)
 
 
 @cache

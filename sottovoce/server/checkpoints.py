@@ -2,49 +2,56 @@
 
 A checkpoint holds only what was made from noised replies.
 
-``checkpoint.safetensors`` has the weights and the optimiser's state. Its ``sottovoce`` metadata is JSON with
-``version`` (2; 1 still opens), ``study``, ``tasks``, ``cards``, ``leg`` (the stage run), ``round``, ``used``,
-``heard``, ``sha256`` and, with secure aggregation, ``roster``.
+``checkpoint.safetensors`` has the weights that have changed, as ``weights:NAME``, and what each release
+keeps, as ``RELEASE:NAME``. Its ``sottovoce`` metadata is JSON with ``version`` (3), ``study``, ``tasks``,
+``cards``, ``steps_done``, ``lost``, ``replied``, ``used``, ``roster`` and ``sha256``.
 """
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-import numpy as np
-
 from sottovoce.errors import SottovoceError
-from sottovoce.protocol.messages import Purpose, SiteCard
+from sottovoce.protocol.messages import SiteCard
 from sottovoce.storage.formats import Format
+from sottovoce.storage.migrations.checkpoint import upgrade_checkpoint
+from sottovoce.strategies.plan import plan_of
+from sottovoce.strategies.releases.base import RunState
+from sottovoce.strategies.releases.gradients import Gradients
 from sottovoce.study.schema import Study
 
 CHECKPOINT = "checkpoint.safetensors"
-_FORMAT = Format(version=2, cure="Put back a copy from a backup.")
-_ARRAYS = ("finished", "optimizer", "histograms")
+_FORMAT = Format(version=3, cure="Put back a copy from a backup.")
+_FACTS = ("study", "tasks", "steps_done", "lost", "replied", "used", "roster")
+_WEIGHTS = "weights"
 
 
 @dataclass(kw_only=True)
 class Checkpoint:
-    """A run so far. ``round`` is how many rounds of the stage run are done."""
+    """A run so far.
 
-    study: str  # its digest
+    Args:
+        study: Its digest.
+        cards: Every site that may have been asked for anything.
+        steps_done: For each release by name, how many of its rounds are over.
+        lost: Likewise, how many of those gave no sum.
+        replied: Likewise, the sites that are in any of its sums.
+        used: For each site, how many of its gradients are in the model.
+        roster: The sites' keys in a masked round that may be open.
+    """
+
+    study: str
     tasks: tuple[str, ...]
-    cards: list[SiteCard]  # every site that may have been asked for anything
-    stage_run: int = 0
-    round: int = 0
-    used: dict[str, int] = field(default_factory=dict)  # how many of each site's replies are in the model
-    heard: list[int] = field(default_factory=list)  # the stage runs that some reply has gone into
-    roster: dict[str, str] = field(default_factory=dict)  # the sites' keys in a masked round that may be open
-    finished: dict[str, np.ndarray] = field(default_factory=dict)  # the weights of earlier stage runs
-    optimizer: dict[str, np.ndarray] = field(default_factory=dict)
-    histograms: dict[str, np.ndarray] = field(default_factory=dict)  # so that none is released twice
+    cards: list[SiteCard]
+    steps_done: dict[str, int] = field(default_factory=dict)
+    lost: dict[str, int] = field(default_factory=dict)
+    replied: dict[str, list[str]] = field(default_factory=dict)
+    used: dict[str, int] = field(default_factory=dict)
+    roster: dict[str, str] = field(default_factory=dict)
+    state: RunState = field(default_factory=RunState)
 
-    def holds(self, purpose: Purpose) -> bool:
-        """Say whether these histograms have come."""
-        return any(name.startswith(f"{purpose}/") for name in self.histograms)
-
-    def rounds_done(self, study: Study) -> list[int]:
-        """Return the finished rounds of each stage run so far."""
-        return [*(run.stage.rounds for run in study.stage_runs()[: self.stage_run]), self.round]
+    def rounds_done(self, study: Study) -> int:
+        """Return how many rounds of training are over."""
+        return sum(self.steps_done.get(stage.name, 0) for stage in Gradients.of_study(study))
 
 
 @dataclass(frozen=True)
@@ -53,34 +60,35 @@ class CheckpointFile:
 
     path: Path | None = None
 
-    def save(self, at: Checkpoint) -> None:
+    def save(self, checkpoint: Checkpoint) -> None:
         """Store a checkpoint, so that it survives a power cut."""
-        if self.path:
-            facts = {name: getattr(at, name) for name in ("study", "tasks", "round", "used", "heard")}
-            facts |= {"leg": at.stage_run, "cards": [asdict(card) for card in at.cards]}
-            facts |= {"roster": at.roster} if at.roster else {}
-            arrays = {
-                f"{part}:{name}": value for part in _ARRAYS for name, value in getattr(at, part).items()
-            }
-            _FORMAT.write_arrays(self.path, facts, arrays)
+        if self.path is None:
+            return
+        facts = {name: getattr(checkpoint, name) for name in _FACTS}
+        facts["cards"] = [asdict(card) for card in checkpoint.cards]
+        groups = {_WEIGHTS: checkpoint.state.weights, **checkpoint.state.kept}
+        arrays = {f"{group}:{name}": value for group, own in groups.items() for name, value in own.items()}
+        _FORMAT.write_arrays(self.path, facts, arrays)
 
     def load(self, study: Study) -> Checkpoint | None:
         """Return the study's checkpoint, or ``None`` if there is no file."""
         if self.path is None or not self.path.exists():
             return None
         with _FORMAT.read_arrays(self.path) as (facts, arrays):
-            facts["cards"] = [SiteCard(**card | {"tasks": tuple(card["tasks"])}) for card in facts["cards"]]
-            facts["stage_run"], facts["tasks"] = facts.pop("leg"), tuple(facts["tasks"])
-            at = Checkpoint(**facts)
-            if at.study != study.digest():
+            if facts["study"] != study.digest():
                 raise SottovoceError(f"{self.path}: is another study's checkpoint. Put the right one back.")
+            if "leg" in facts:
+                rounds = [stage.steps for stage in Gradients.of_study(study)]
+                noise = {part.release.name: part.noise_multiplier for part in plan_of(study)}
+                facts, arrays = upgrade_checkpoint(facts, arrays, rounds, noise)
+            state = RunState()
             for key, value in arrays.items():
-                part, name = key.split(":", 1)
-                getattr(at, part)[name] = value
-            # Version 1 has no checksum, and a round that reads too low would be trained again unaccounted.
-            if max(at.used.values(), default=0) > sum(at.rounds_done(study)):
-                raise ValueError("more replies than rounds")
-            return at
+                group, name = key.split(":", 1)
+                own = state.weights if group == _WEIGHTS else state.kept.setdefault(group, {})
+                own[name] = value
+            cards = [SiteCard(**card | {"tasks": tuple(card["tasks"])}) for card in facts["cards"]]
+            facts |= {"cards": cards, "tasks": tuple(facts["tasks"])}
+            return Checkpoint(**facts, state=state)
 
 
 NOT_KEPT = CheckpointFile()

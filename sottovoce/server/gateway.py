@@ -32,6 +32,8 @@ from sottovoce.net.pki.invitations import InvitationRefusedError
 from sottovoce.net.web import Throttle, web_server
 from sottovoce.protocol import sites
 from sottovoce.protocol.checkup import versions
+from sottovoce.protocol.messages import site_keys
+from sottovoce.server.announced_keys import AnnouncedKeys
 from sottovoce.server.folder import CoordinatorFolder
 from sottovoce.server.link import Link
 from sottovoce.server.presence import Presence
@@ -46,6 +48,7 @@ _CALLS = frozenset(
         *("pull-messages", "pull-object", "confirm-message-received", "push-messages", "push-object"),
     }
 )
+_KEYS_BYTES = 100_000
 _SMALL_BODY = (16_384, 10)  # bytes and seconds
 _LARGE_BODY = (sites.MAX_MESSAGE_BYTES, OBJECT_PUSH_SESSION_TTL_SECONDS)  # after that, Flower has given up
 _HOLD_SECONDS, _GLANCE_SECONDS = 20, 0.03  # a SuperNode gives up on a call after 30 s
@@ -67,6 +70,7 @@ class Gateway:
             Route(sites.HELLO, self._hello),
             Route(sites.ENROL, self._enrol, methods=["POST"]),
             Route(sites.SITE, self._site),
+            Route(sites.KEYS, self._keys, methods=["POST"]),
             Route(sites.WEIGHTS + "/{hash}", self._weights),
             Route(sites.FLEET + "/{call}", self._fleet, methods=["POST"]),
         ]
@@ -92,6 +96,16 @@ class Gateway:
     async def _site(self, request: Request) -> Response:
         member, jobs = self._member(request), StudyQueue(self._folder).jobs()
         return JSONResponse({"name": member.name, "offers": [asdict(job.offer) for job in jobs if job.open]})
+
+    async def _keys(self, request: Request) -> Response:
+        member = self._member(request)
+        body = await _body(request, _KEYS_BYTES, _SMALL_BODY[1])
+        try:
+            keys = site_keys(json.loads(body))
+        except (ValueError, AttributeError, RecursionError):
+            raise HTTPException(400, "The request is malformed.") from None
+        await run_in_threadpool(AnnouncedKeys(self._folder).store, member, keys)
+        return JSONResponse({})
 
     async def _weights(self, request: Request) -> Response:
         self._member(request)

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from sottovoce.errors import SottovoceError
 from sottovoce.progress import Progress
-from sottovoce.protocol.messages import Arrays, EvaluationRequest, Refusal, RoundRequest, SiteCard
+from sottovoce.protocol.messages import Arrays, Refusal, RoundRequest, SiteCard
 from sottovoce.server.checkpoints import Checkpoint
 from sottovoce.server.progress import StudyProgress
 from sottovoce.server.roster import Roster
 from sottovoce.server.transport import Absence, NetworkTransport, Transport
-from sottovoce.strategies.plan import study_tasks
-from sottovoce.strategies.secure import agreed_roster
+from sottovoce.strategies.plan import Part, study_tasks
+from sottovoce.strategies.releases.base import Phase
+from sottovoce.strategies.roster import agreed_roster
 from sottovoce.study.schema import Study
 
 ReplyChecks = Mapping[str, Callable[[Arrays], str | None]]  # for each site to ask, why a reply is not honest
@@ -28,7 +29,7 @@ class Participation:
         self._complaints: set[str] = set()
         self._lost: Counter[str] = Counter()  # how many masked rounds in a row each site has cost
 
-    def convene(self, study: Study, earlier: Checkpoint | None) -> Checkpoint:
+    def start_run(self, study: Study, earlier: Checkpoint | None) -> Checkpoint:
         """Call the roll for a study, and return where the run starts."""
         cards = self._transport.roll_call(study.task_names, self._progress.warn)
         if earlier and earlier.cards != cards:
@@ -43,25 +44,21 @@ class Participation:
         self._complain(left_out)
         return roster
 
-    def gradients(self, request: RoundRequest, checks: ReplyChecks) -> dict[str, Arrays]:
+    def replies(self, part: Part, request: RoundRequest, checks: ReplyChecks) -> dict[str, Arrays]:
         """Return the replies to a round that could be honest. Of a masked round that is all, or none."""
-        believed, faults = self._ask(request, checks)
+        valid_replies, faults = self._ask(request, checks)
         self._complain(faults)
-        if believed and faults and request.roster:
-            return self._lose(request, faults)
-        if not believed:
+        if valid_replies and faults and request.roster:
+            return self._discard_round(request, faults)
+        if not valid_replies and part.release.phase is Phase.TRAINING:
             raise SottovoceError(
                 f"No site gave a usable reply in round {request.round + 1}, so no model was made. "
                 "The messages above say why."
             )
-        return believed
+        return valid_replies
 
-    def evaluations(self, sites: Sequence[str], request: EvaluationRequest) -> Mapping[str, Arrays | str]:
-        """Return each site's histograms, or why there are none."""
-        return self._transport.ask(sites, request)
-
-    def reached(self, checkpoint: Checkpoint) -> None:
-        """Hear that a round is done and checkpointed."""
+    def round_done(self, checkpoint: Checkpoint, part: Part, sites: Sequence[str]) -> None:
+        """Called after each round is checkpointed, with the sites that are in it."""
 
     def _agreed(self, study: Study, cards: Sequence[SiteCard]) -> tuple[dict[str, str], dict[str, str]]:
         declared, sizes = (
@@ -70,7 +67,7 @@ class Participation:
         )
         return agreed_roster(declared, sizes, study.privacy.largest_roster or 0)
 
-    def _lose(
+    def _discard_round(
         self, request: RoundRequest, faults: Mapping[str, Absence], *, blame: bool = True
     ) -> dict[str, Arrays]:
         """A late reply could still complete this sum, so the round is never asked of another roster."""
@@ -83,15 +80,15 @@ class Participation:
     def _ask(
         self, request: RoundRequest, checks: ReplyChecks
     ) -> tuple[dict[str, Arrays], dict[str, Absence]]:
-        believed, faults = {}, {}
+        valid_replies, faults = {}, {}
         for site, reply in self._transport.ask(list(checks), request).items():
             if isinstance(reply, Absence):
                 faults[site] = reply
             elif fault := checks[site](reply):
                 faults[site] = Absence(fault)
             else:
-                believed[site] = reply
-        return believed, faults
+                valid_replies[site] = reply
+        return valid_replies, faults
 
     def _complain(self, faults: Mapping[str, str]) -> None:
         for site, fault in faults.items():
@@ -114,7 +111,7 @@ class Quorum(Participation):
         super().__init__(transport, progress)
         self._sites, self._roster, self._status, self._rules = transport, roster, progress, progress.job.rules
 
-    def convene(self, study: Study, earlier: Checkpoint | None) -> Checkpoint:
+    def start_run(self, study: Study, earlier: Checkpoint | None) -> Checkpoint:
         """Wait for the sites to approve. A run that goes on keeps its sites, and takes in new ones."""
         self._sites.tasks = earlier.tasks if earlier else study.task_names
         if earlier:
@@ -122,7 +119,7 @@ class Quorum(Participation):
             known |= self._roll_call(study, min(self._rules.wait_seconds, _RECONNECT_SECONDS), set(known))
             earlier.cards = [known[name] for name in sorted(known)]
         checkpoint = earlier or self._opening(study)
-        self._status.convened(checkpoint)
+        self._status.run_started(checkpoint)
         return checkpoint
 
     def roster(self, study: Study, cards: Sequence[SiteCard]) -> dict[str, str]:
@@ -141,7 +138,7 @@ class Quorum(Participation):
             for site in left_out:
                 del keys[site]
             left_out |= dropped | {site: why for site, why in answers.items() if isinstance(why, Absence)}
-            self._status.heard(left_out)
+            self._status.note_standings(left_out)
             if len(roster) >= needed:
                 return roster
             shortfall = (
@@ -150,20 +147,20 @@ class Quorum(Participation):
             self._status.say(f"{shortfall} Asking again.")
         raise SottovoceError(f"{shortfall} {_RESUME}")
 
-    def gradients(self, request: RoundRequest, checks: ReplyChecks) -> dict[str, Arrays]:
+    def replies(self, part: Part, request: RoundRequest, checks: ReplyChecks) -> dict[str, Arrays]:
         """Return the usable replies, once they make a quorum with the sites that have spent this round."""
         if request.roster:
             return self._whole_roster(request, checks)
         needed, missing = min(self._rules.quorum, len(checks)), dict(checks)
-        believed: dict[str, Arrays] = {}
+        valid_replies: dict[str, Arrays] = {}
         for _ in self._attempts(self._rules.wait_seconds):
             usable, faults = self._ask(request, missing)
             self._status.check()  # a reply after a cancel waits at its site until the study goes on
-            believed |= usable
-            self._status.heard(dict.fromkeys(usable, "replied") | faults, request)
+            valid_replies |= usable
+            self._status.note_standings(dict.fromkeys(usable, "replied") | faults, request)
             missing = {s: checks[s] for s, fault in faults.items() if fault.refusal != Refusal.ROUND_SPENT}
             if len(checks) - len(missing) >= needed:
-                return believed
+                return valid_replies
             shortfall = (
                 f"Round {request.round + 1} has {len(checks) - len(missing)} of the {needed} sites that it "
                 f"needs. {_reasons(faults)}"
@@ -171,14 +168,9 @@ class Quorum(Participation):
             self._status.say(f"{shortfall} Asking again.")
         raise SottovoceError(f"{shortfall} {_RESUME}")
 
-    def evaluations(self, sites: Sequence[str], request: EvaluationRequest) -> Mapping[str, Arrays | str]:
-        """Return each site's histograms. The model is made by now, so it waits for no quorum."""
-        self._status.say(f"Asking the sites for histograms of scores, for {request.purpose}.")
-        return super().evaluations(sites, request)
-
-    def reached(self, checkpoint: Checkpoint) -> None:
+    def round_done(self, checkpoint: Checkpoint, part: Part, sites: Sequence[str]) -> None:
         """Log and show a finished round."""
-        self._status.reached(checkpoint)
+        self._status.round_done(checkpoint, part, sites)
 
     def _whole_roster(self, request: RoundRequest, checks: ReplyChecks) -> dict[str, Arrays]:
         """Repeat the identical request, which is free, for one more deadline. Then go on without the round.
@@ -186,29 +178,29 @@ class Quorum(Participation):
         While the other sites make no quorum, no later round could run, so this one is kept open.
         """
         missing, until = dict(checks), math.inf
-        believed: dict[str, Arrays] = {}
+        valid_replies: dict[str, Arrays] = {}
         for _ in self._attempts(self._rules.wait_seconds):
             usable, faults = self._ask(request, missing)
             self._status.check()
-            believed |= usable
-            self._status.heard(dict.fromkeys(usable, "replied") | faults, request)
+            valid_replies |= usable
+            self._status.note_standings(dict.fromkeys(usable, "replied") | faults, request)
             if not faults:
-                self._lost -= Counter(dict.fromkeys(believed, _MOST_LOST))
-                return believed
+                self._lost -= Counter(dict.fromkeys(valid_replies, _MOST_LOST))
+                return valid_replies
             missing, refusals = {site: checks[site] for site in faults}, {f.refusal for f in faults.values()}
             dropped_out = time.monotonic() > until or not refusals.isdisjoint((*_FINAL, Refusal.BAD_ROSTER))
-            if Refusal.ROUND_SPENT in refusals or (dropped_out and len(believed) >= self._rules.quorum):
+            if Refusal.ROUND_SPENT in refusals or (dropped_out and len(valid_replies) >= self._rules.quorum):
                 break
             until = min(until, time.monotonic() + self._rules.deadline_seconds)
             shortfall = f"Round {request.round + 1} needs every site of its roster. {_reasons(faults)}"
             self._status.say(f"{shortfall} Asking again.")
         else:
-            if len(believed) < self._rules.quorum:
+            if len(valid_replies) < self._rules.quorum:
                 raise SottovoceError(f"{shortfall} {_RESUME}")
         for site in faults:
             self._sites.keys.pop(site, None)
         # A round that all have spent, as after a restored backup, is no site's doing.
-        return self._lose(request, faults, blame=bool(believed))
+        return self._discard_round(request, faults, blame=bool(valid_replies))
 
     def _opening(self, study: Study) -> Checkpoint:
         cards = self._roll_call(study, self._rules.wait_seconds, None)
@@ -236,7 +228,7 @@ class Quorum(Participation):
             answers = self._sites.cards(asked, study)
             cards |= {site: card for site, card in answers.items() if isinstance(card, SiteCard)}
             absent = {site: why for site, why in answers.items() if isinstance(why, Absence)}
-            self._status.heard(dict.fromkeys(cards, "ready") | absent)
+            self._status.note_standings(dict.fromkeys(cards, "ready") | absent)
             undecided = {site for site, why in absent.items() if why.refusal not in _FINAL}
             undecided = undecided if awaited is None else undecided & awaited
             if not undecided and (awaited or absent or len(cards) >= self._rules.quorum):

@@ -4,16 +4,16 @@ import json
 import logging
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sottovoce.privacy.budget import Group, Tally, epsilon_spent, trusted_tally
+from sottovoce.privacy.budget import ChargeCounts, Group, epsilon_spent, trusted_charges
 from sottovoce.privacy.statement import assumption, at_several_sites
 from sottovoce.progress import Progress
 from sottovoce.protocol.messages import RoundRequest
 from sottovoce.server.checkpoints import Checkpoint
 from sottovoce.server.study_queue import Job, State, StudyQueue
-from sottovoce.strategies.plan import charges_of
+from sottovoce.strategies.plan import Part, charges_made, charges_of, plan_of
 from sottovoce.study.schema import Study
 
 SERVER_LOG = logging.getLogger("sottovoce.server")
@@ -30,7 +30,12 @@ def planned_cost(study: Study) -> dict[str, Any]:
         return {}
     epsilon = epsilon_spent(charges_of(study), Group.TRAINING, privacy.delta)
     several = at_several_sites(charges_of(study), privacy.delta, privacy.max_sites_per_participant)
-    return {"no_trust_epsilon": epsilon, "assumption": assumption(privacy.colluders) + several}
+    trusted = epsilon_spent(trusted_charges(charges_of(study)), Group.TRAINING, privacy.delta)
+    return {
+        "trusted_epsilon": trusted,
+        "no_trust_epsilon": epsilon,
+        "assumption": assumption(privacy.colluders) + several,
+    }
 
 
 class StudyProgress(Progress):
@@ -41,6 +46,7 @@ class StudyProgress(Progress):
         self.standings: dict[str, str] = {}  # the last that was heard of each site
         self.warnings: list[str] = []
         self._queue, self._study, self._events = queue, study, queue.folder.events
+        self._plan = plan_of(study)
         self._progress = job.progress
         self._said = ""
         self._logged: dict[str, object] = {}
@@ -73,52 +79,45 @@ class StudyProgress(Progress):
         self._events.add("warning", study=self.job.offer.study, text=text)
         SERVER_LOG.warning("%s: %s", self.job.name, text)
 
-    def heard(self, standings: Mapping[str, str], request: RoundRequest | None = None) -> None:
+    def note_standings(self, standings: Mapping[str, str], request: RoundRequest | None = None) -> None:
         """Note how each site answered a roll call or a round. Each fault is logged once a round."""
         self.standings |= standings
-        place = {"leg": request.stage_run, "round": request.round + 1} if request else {}
+        place = {"part": request.part, "round": request.round + 1} if request else {}
         for site, standing in standings.items():
             if standing not in ("ready", "replied") and self._logged.get(site) != (standing, place):
                 self._logged[site] = (standing, place)
                 self._events.add("left out", study=self.job.offer.study, site=site, reason=standing, **place)
                 SERVER_LOG.warning("%s: %s is left out: %s.", self.job.name, site, standing)
 
-    def convened(self, checkpoint: Checkpoint) -> None:
+    def run_started(self, checkpoint: Checkpoint) -> None:
         """Note who takes part, and from where."""
         sites = {card.name: {"size": card.size, "tasks": card.tasks} for card in checkpoint.cards}
-        self._events.add(
-            "convened", study=checkpoint.study, leg=checkpoint.stage_run, round=checkpoint.round, sites=sites
-        )
+        self._events.add("convened", study=checkpoint.study, steps_done=checkpoint.steps_done, sites=sites)
         self._show(checkpoint)
 
-    def reached(self, checkpoint: Checkpoint) -> None:
+    def round_done(self, checkpoint: Checkpoint, part: Part, sites: Sequence[str]) -> None:
         """Note a finished round, and whose replies are in it."""
-        before = self._progress.get("used", {})
-        sites = [site for site, count in checkpoint.used.items() if count > before.get(site, 0)]
-        self._events.add(
-            "round", study=checkpoint.study, leg=checkpoint.stage_run, round=checkpoint.round, sites=sites
-        )
+        number = checkpoint.steps_done[part.release.name]
+        self._events.add("round", study=checkpoint.study, part=part.number, round=number, sites=list(sites))
         self._show(checkpoint)
 
     def _show(self, checkpoint: Checkpoint) -> None:
-        study, planned = self._study, charges_of(self._study)
-        rounds = checkpoint.rounds_done(study)
-        done, total = sum(rounds), sum(stage_run.stage.rounds for stage_run in study.stage_runs())
-        # Any calibration follows the last round at once. Sampled rounds take seconds to account for, so they
-        # are shown at the study's whole cost.
-        whole = done == total or any(charge.sample_rate < 1 for charge in planned)
-        made = planned if whole else dict(zip(planned, rounds, strict=False))
+        study = self._study
+        done = checkpoint.rounds_done(study)
+        total = sum(stage_run.stage.rounds for stage_run in study.stage_runs())
+        made = charges_made(self._plan, checkpoint.steps_done)
+        if any(part.release.sample_rate < 1 for part in self._plan):
+            made = charges_of(study)  # sampled rounds take seconds to account for, so show the whole cost
         self._progress = {
             "rounds_done": done,
             "epsilon_spent": self._epsilon(made),
             "used": dict(checkpoint.used),
         }
         if study.privacy.shares_noise:
-            self._progress |= planned_cost(study) | {
-                "trusted_epsilon_spent": self._epsilon(trusted_tally(made))
-            }
+            self._progress |= planned_cost(study)
+            self._progress["trusted_epsilon_spent"] = self._epsilon(trusted_charges(made))
         self.say(f"{done:,} of {total:,} rounds done.")
 
-    def _epsilon(self, made: Tally) -> float | None:
+    def _epsilon(self, made: ChargeCounts) -> float | None:
         spent = epsilon_spent(made, Group.TRAINING, self._study.privacy.delta)
         return spent if math.isfinite(spent) and self._study.seed is None else None

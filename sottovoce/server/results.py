@@ -8,12 +8,13 @@ from sottovoce import __version__
 from sottovoce.evaluation.report import study_files
 from sottovoce.methods.build import build_learner
 from sottovoce.methods.learner import Learner
-from sottovoce.models import earlier
-from sottovoce.models.public import CREDITS, study_weights
+from sottovoce.models import warm_start
+from sottovoce.models.encoders.registry import ENCODERS
+from sottovoce.models.public import study_weights
 from sottovoce.models.shipping import ship
 from sottovoce.privacy.statement import DEPLOYMENT, statement
-from sottovoce.server.app import Trained
 from sottovoce.server.checkpoints import Checkpoint
+from sottovoce.server.run import Trained
 from sottovoce.strategies.plan import charges_of
 from sottovoce.study.schema import Study
 
@@ -27,17 +28,18 @@ def model_facts(study: Study, learner: Learner) -> dict[str, Any]:
         sources["pretrained encoder"] = (
             f"{name}, layer {study.model.layer}, SHA-256 {study.outside_models[name]}"
         )
-    if start := earlier.earlier_model(study):
-        sources["earlier model"] = earlier.described(study, start)
+    if start := warm_start.earlier_model(study):
+        sources["earlier model"] = warm_start.described(study, start)
     elif study.model.weights != "none" and not name:
         origin = "shipped" if study.model.weights == "public" else "from a file"
         sources["public weights"] = f"{origin}, SHA-256 {study_weights(study).digest[:16]}"
+    shipped = ENCODERS[study.model.backbone].weights if study.model.weights != "none" else ()
     return {
         "backbone": study.model.backbone,
         "trained_weights": sum(weight.numel() for weight in learner.weights(study.stages).values()),
         "objectives": study.objective_names,
         "sources": sources,
-        "credits": list(CREDITS.get(study.model.backbone, ()) if study.model.weights != "none" else ()),
+        "credits": [credit for file in shipped for credit in file.credits],
     }
 
 
@@ -50,7 +52,7 @@ def result_files(
 ) -> dict[str, bytes]:
     """Return the bundle, if the model can have one, the report and the study, by file name."""
     checkpoint = trained.checkpoint
-    privacy = earlier.with_earlier(study, _privacy(study, checkpoint))
+    privacy = warm_start.with_earlier(study, _privacy(study, checkpoint))
     model = model_facts(study, build_learner(study, checkpoint.tasks))
     about = {
         "study": study.name,
@@ -71,7 +73,7 @@ def result_files(
         "privacy": privacy,
         "model": model,
         "bundle": bundle and {"bytes": len(bundle), "correlation_with_torch": None},
-        "warnings": [*_missed_rounds(study, checkpoint), *earlier.study_warnings(study), *warnings],
+        "warnings": [*_missed_rounds(study, checkpoint), *warm_start.study_warnings(study), *warnings],
     }
     return study_files(study, report, bundle)
 

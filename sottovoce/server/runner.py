@@ -14,7 +14,7 @@ from sottovoce.errors import SottovoceError
 from sottovoce.methods.objective import load_plugins
 from sottovoce.protocol.sites import empty_app, printable
 from sottovoce.runtime.bundle import MODEL
-from sottovoce.server.app import Trained, server_app
+from sottovoce.server.app import server_app
 from sottovoce.server.checkpoints import CHECKPOINT, CheckpointFile
 from sottovoce.server.folder import CoordinatorFolder
 from sottovoce.server.grid import LinkGrid
@@ -23,6 +23,7 @@ from sottovoce.server.participation import Quorum
 from sottovoce.server.progress import SERVER_LOG, StudyProgress, SupersededError
 from sottovoce.server.results import result_files
 from sottovoce.server.roster import Roster
+from sottovoce.server.run import Trained
 from sottovoce.server.study_queue import Job, State, StudyQueue
 from sottovoce.server.submission import study_of
 from sottovoce.server.transport import NetworkTransport

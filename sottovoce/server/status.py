@@ -22,12 +22,12 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from sottovoce.net.supervision import running, service_fault
 from sottovoce.protocol.sites import printable
+from sottovoce.resolver import parse_offered
 from sottovoce.server.folder import CoordinatorFolder
 from sottovoce.server.presence import Presence
 from sottovoce.server.roster import Member, Roster
 from sottovoce.server.study_queue import Job, State, StudyQueue
-from sottovoce.study.faults import SettingError, validated
-from sottovoce.study.schema import Study
+from sottovoce.study.faults import SettingError
 
 _STATUS_VERSION = 1
 _SILENT_SECONDS = 45  # a site that is up calls at least every 25 s
@@ -117,14 +117,14 @@ def _study(job: Job, states: dict[str, str]) -> dict[str, Any]:
 def _plan(job: Job) -> dict[str, Any]:
     """The rounds and the budget. Neither is known of a study that another version queued with more keys."""
     try:
-        study, progress = validated(Study, json.loads(job.offer.settings)), job.progress
+        study, progress = parse_offered(json.loads(job.offer.settings)), job.progress
     except SettingError as error:
         fault = f"this version cannot read its settings: {error} Upgrade Sottovoce"
         return {"rounds": None, "epsilon": None, "epsilon_spent": None, "unreadable": fault}
     private = math.isfinite(study.privacy.epsilon) and study.seed is None
     shared = private and study.privacy.shares_noise
     trusted = {
-        "trusted_epsilon": study.privacy.epsilon,
+        "trusted_epsilon": math.ceil(progress.get("trusted_epsilon", study.privacy.epsilon) * 100) / 100,
         "trusted_epsilon_spent": progress.get("trusted_epsilon_spent", 0.0),
         "assumption": progress.get("assumption"),
     }

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sottovoce.errors import SottovoceError
-from sottovoce.protocol.sites import HASH_DIGITS, Offer, printable
+from sottovoce.protocol.sites import HASH_DIGITS, Offer, printable, stored_offer
 from sottovoce.server.folder import CoordinatorFolder
 
 
@@ -70,7 +70,7 @@ class StudyQueue:
         return [
             Job(
                 name=printable(name),
-                offer=Offer(**json.loads(offer)),
+                offer=stored_offer(json.loads(offer)),
                 rules=Rules(**json.loads(rules)),
                 submissions=submissions,
                 state=State(state),

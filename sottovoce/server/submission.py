@@ -1,62 +1,90 @@
 """From a checked study to an offer that sites can see, and back."""
 
 import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from sottovoce.errors import SottovoceError
-from sottovoce.methods.build import build_learners, resolve_study
-from sottovoce.methods.outside import pinned
-from sottovoce.models.earlier import earlier_model
-from sottovoce.models.inputs import with_projection
-from sottovoce.models.public import public_weights
+from sottovoce.models.encoders.registry import shipped_digests
+from sottovoce.privacy.budget import Cap, Charge, PrivacyFilter
 from sottovoce.protocol.sites import MAX_MESSAGE_BYTES, Offer, is_hash
+from sottovoce.resolver import parse_offered, resolve
+from sottovoce.server.announced_keys import AnnouncedKeys
+from sottovoce.server.checkpoints import CHECKPOINT
 from sottovoce.server.folder import CoordinatorFolder
 from sottovoce.server.progress import planned_cost
-from sottovoce.server.study_queue import Job, Rules, StudyQueue
+from sottovoce.server.roster import Member
+from sottovoce.server.study_queue import Job, Rules, State, StudyQueue
 from sottovoce.storage.files import write_atomically
-from sottovoce.strategies.plan import for_sites, histogram_parts
-from sottovoce.study.faults import SettingError, validated
-from sottovoce.study.schema import Study
+from sottovoce.strategies.federation import for_real_sites, for_sites
+from sottovoce.strategies.plan import charges_of
+from sottovoce.strategies.roster import agreed_roster
+from sottovoce.study.faults import SettingError
+from sottovoce.study.outside_models import outside_models
+from sottovoce.study.schema import USUAL_LIFETIME_EPSILON, Study
+
+_MASKED_BYTES_OVER_PLAIN = 2  # a masked value takes 8 bytes
 
 
-def for_federation(folder: CoordinatorFolder, study: Study, invited: int) -> Study:
-    """Give a secure study its largest roster, if it states none: by default, all who are invited.
+def submitted_before(folder: CoordinatorFolder, study: Study, written: Study) -> Job | None:
+    """Return the job that this study already is, although its hash may now differ.
 
-    One that was submitted before keeps the size that it had, or it would be another study and cost again.
+    The sites that have joined or pinned each other may have changed since, and so may Sottovoce's defaults.
+    As a new study it would be paid for a second time.
+
+    Args:
+        written: The study before it was resolved, which knows the settings that its file gives.
     """
-    if study.privacy.shares_noise and study.privacy.largest_roster is None:
-        portable = study.portable()
-        for job in StudyQueue(folder).jobs():
-            largest = json.loads(job.offer.settings).get("privacy", {}).get("largest_roster")
-            if largest and portable.with_privacy(largest_roster=largest).digest() == job.offer.study:
-                return for_sites(study, largest)
-    return for_sites(study, study.privacy.largest_roster or invited)
+    for job in reversed(StudyQueue(folder).jobs()):
+        try:
+            earlier = parse_offered(json.loads(job.offer.settings))
+        except SettingError:
+            continue
+        if job.state is State.CANCELLED and not (job.folder / CHECKPOINT).exists():
+            continue  # it cost nothing
+        if earlier.version < study.version:
+            given = written.portable().model_dump(exclude_unset=True, exclude={"version"})
+            is_same = earlier.name == study.name and _agrees(given, earlier.model_dump())
+        else:
+            is_same = _as_federated(study, earlier).digest() == job.offer.study
+        if is_same:
+            return job
+    return None
 
 
-def submit(folder: CoordinatorFolder, study: Study, rules: Rules) -> Offer:
-    """Queue a resolved study, with a copy of any weights file, or let one that stopped go on."""
-    if (earlier := earlier_model(study)) and "adapted_from" in earlier.about:
-        raise SottovoceError(
-            f"{study.model.weights}: was adapted to one site's people without noise, and every site would "
-            "get a copy. Set model.weights to the federated model that it was adapted from."
-        )
-    study = with_projection(study, folder.weights)
-    if not StudyQueue(folder).job(study.digest()):  # one that the first release queued goes on with no hashes
-        study = pinned(study)
+def for_federation(folder: CoordinatorFolder, study: Study, members: Sequence[Member]) -> Study:
+    """Settle a new study's aggregation and largest roster, for all the sites that are invited."""
+    announced = {member.name: AnnouncedKeys(folder).of(member) for member in members}
+    pinned, _ = agreed_roster(announced, dict.fromkeys(announced, 0), len(members))
+    sites = study.privacy.largest_roster or len(members)
+    return for_real_sites(for_sites(study, sites, pinned=len(pinned)))
+
+
+def submit(folder: CoordinatorFolder, study: Study, rules: Rules, *, start_is_public: bool = False) -> Offer:
+    """Queue a resolved study, with a copy of any weights file, or let one that stopped go on.
+
+    Args:
+        start_is_public: An earlier model that has no DP guarantee was trained on public data alone.
+    """
+    if study.model.weights not in ("public", "none") or outside_models(study):
+        study = _with_files(folder, study, start_is_public)
     portable = study.portable()
-    custom = Path(study.model.weights).read_bytes() if is_hash(portable.model.weights) else b""
-    if (size := max(len(custom), _largest_message(study))) > MAX_MESSAGE_BYTES * 0.99:
+    weights = Path(study.model.weights).read_bytes() if is_hash(portable.model.weights) else b""
+    size = max(len(weights), _largest_message(study))
+    if size > MAX_MESSAGE_BYTES * 0.99:
         raise SottovoceError(
             f"The study {study.name} would send {size / 2**20:,.0f} MiB at once, and the limit is "
             f"{MAX_MESSAGE_BYTES / 2**20:.0f} MiB. Train fewer blocks, or use fewer members."
         )
-    if custom:
+    if weights:
         folder.weights.mkdir(exist_ok=True)
-        write_atomically(folder.weights / portable.model.weights, custom)
+        write_atomically(folder.weights / portable.model.weights, weights)
     offer = Offer(
         study=portable.digest(),
         settings=json.dumps(portable.model_dump()),
-        public_weights=public_weights("public").digest,
+        public_weights=shipped_digests(study.model.backbone),
     )
     StudyQueue(folder).submit(study.name, offer, rules, planned_cost(study))
     return offer
@@ -65,15 +93,15 @@ def submit(folder: CoordinatorFolder, study: Study, rules: Rules) -> Offer:
 def study_of(folder: CoordinatorFolder, job: Job) -> Study:
     """Return a submitted study, if this Sottovoce and its weights still make the same of it."""
     try:
-        study = validated(Study, json.loads(job.offer.settings))
+        study = parse_offered(json.loads(job.offer.settings))
         if is_hash(study.model.weights):
             study = study.with_weights(str(folder.weights / study.model.weights))
-        study = resolve_study(study)
+        study = resolve(study)
     except SettingError as error:
         raise SottovoceError(
             f"{error} If it is a plug-in's, give --plugin to sottovoce server start."
         ) from None
-    if (study.digest(), public_weights("public").digest) != (job.offer.study, job.offer.public_weights):
+    if study.digest() != job.offer.study or shipped_digests(study.model.backbone) != job.offer.public_weights:
         raise SottovoceError(
             "Sottovoce or the public weights have changed since the study was submitted. Put back the "
             "version that it began with, or submit it under another name."
@@ -81,11 +109,74 @@ def study_of(folder: CoordinatorFolder, job: Job) -> Study:
     return study
 
 
+def over_the_usual_cap(folder: CoordinatorFolder, study: Study) -> bool:
+    """Say whether a site with the default cap, and a part in every earlier study, must refuse this one."""
+    spent: Counter[Charge] = Counter()
+    for job in StudyQueue(folder).jobs():
+        is_live = job.open or (job.folder / CHECKPOINT).exists()
+        if is_live and job.offer.study != study.digest():
+            try:
+                spent.update(charges_of(parse_offered(json.loads(job.offer.settings))))
+            except SettingError:
+                continue
+    cap = Cap(epsilon=USUAL_LIFETIME_EPSILON, delta=study.privacy.delta, test_data=True)
+    return PrivacyFilter().refusal(spent, charges_of(study), cap) is not None
+
+
+def _as_federated(study: Study, earlier: Study) -> Study:
+    """Give a study whatever its submission settled for an earlier one."""
+    privacy = study.privacy
+    aggregation = earlier.privacy.aggregation if privacy.aggregation == "auto" else privacy.aggregation
+    largest_roster = privacy.largest_roster or earlier.privacy.largest_roster
+    study = for_real_sites(study.with_privacy(aggregation=aggregation, largest_roster=largest_roster))
+    if study.model.pretrained and study.model.weights == "public":
+        study = study.with_weights(earlier.model.weights)  # its projection
+    return study.model_copy(update={"outside_models": earlier.outside_models | study.outside_models})
+
+
+def _agrees(given: Any, stored: Any) -> bool:
+    """Say whether every setting that is given has that value among the stored ones."""
+    if isinstance(given, Mapping) and isinstance(stored, Mapping):
+        return all(key in stored and _agrees(value, stored[key]) for key, value in given.items())
+    if isinstance(given, list | tuple) and isinstance(stored, list | tuple):
+        return len(given) == len(stored) and all(map(_agrees, given, stored))
+    if isinstance(given, str) and isinstance(stored, int | float):  # an objective's setting, as typed
+        return given == str(stored) or given == f"{stored:g}"
+    return bool(given == stored)
+
+
+def _with_files(folder: CoordinatorFolder, study: Study, start_is_public: bool) -> Study:
+    from sottovoce.methods.outside import pinned
+    from sottovoce.models.inputs import with_projection
+    from sottovoce.models.warm_start import earlier_model
+
+    if earlier := earlier_model(study):
+        if "adapted_from" in earlier.about:
+            raise SottovoceError(
+                f"{study.model.weights}: comes from a model that was adapted to one site's people without "
+                "noise, and every site would get a copy. Set model.weights to the federated model that was "
+                "adapted."
+            )
+        if earlier.privacy.get("guarantee") is not True and not start_is_public:
+            raise SottovoceError(
+                f"{study.model.weights}: has no DP guarantee, so it can reveal whoever trained it, and every "
+                "site would get a copy. If nothing but public or synthetic speech ever went into it, add "
+                "--start-is-public."
+            )
+    return pinned(with_projection(study, folder.weights))
+
+
 def _largest_message(study: Study) -> int:
-    learners = build_learners(study, study.task_names)
+    """Return the bytes of the largest request or reply. Only an encoder's weights can near the limit."""
+    if not any(stage.train.get("encoder") for stage in study.stages):
+        return 0
+    from sottovoce.methods.ensemble import Ensemble
+
+    model = Ensemble(study, study.task_names)
     sizes = [
-        sum(weight.nbytes for weight in learner.weights(study.stages_of(member)).values())
-        for member, learner in enumerate(learners)
+        sum(array.nbytes for array in model.start_of(member).values())
+        for member in range(len(model.learners))
     ]
-    masked = 2 * max(sizes) if study.privacy.shares_noise else 0  # 8 bytes a value
-    return max(masked, sum(sizes) if histogram_parts(study) else max(sizes))
+    masked = _MASKED_BYTES_OVER_PLAIN * max(sizes) if study.privacy.shares_noise else 0
+    scores_people = study.privacy.calibration or study.privacy.private_evaluation
+    return max(masked, sum(sizes) if scores_people else max(sizes))

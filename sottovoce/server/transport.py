@@ -12,16 +12,14 @@ from sottovoce.protocol.messages import (
     CONSTANTS,
     PACKED,
     Arrays,
-    EvaluationRequest,
-    Purpose,
     Refusal,
     RoundRequest,
     SiteCard,
     SiteKeys,
     packed,
+    site_keys,
     unpacked,
 )
-from sottovoce.protocol.sites import is_hash
 from sottovoce.study.schema import Study
 
 _LARGEST_SITE = 10**7
@@ -64,19 +62,15 @@ class Transport:
         self._nodes = nodes
         return sorted(cards, key=lambda card: card.name)
 
-    def ask(
-        self, sites: Sequence[str], request: RoundRequest | EvaluationRequest
-    ) -> dict[str, Arrays | Absence]:
+    def ask(self, sites: Sequence[str], request: RoundRequest) -> dict[str, Arrays | Absence]:
         """Return each site's arrays, or why there are none."""
-        constants, kind = self._constants(request.study), MessageType.EVALUATE
+        constants = self._constants(request.study)
         constants[PACKED] = packed(request.weights)
-        if isinstance(request, RoundRequest):
-            constants["leg"], constants["round"], kind = request.stage_run, request.round, MessageType.TRAIN
-            if request.roster:
-                constants["roster"] = list(request.roster)
-        elif request.purpose is not Purpose.EVALUATION:
-            constants["purpose"] = request.purpose.value
-        replies = self._to_sites(sites, RecordDict({CONSTANTS: constants}), kind)
+        constants["part"] = request.part
+        constants["round"] = request.round
+        if request.roster:
+            constants["roster"] = list(request.roster)
+        replies = self._to_sites(sites, RecordDict({CONSTANTS: constants}), MessageType.TRAIN)
         return {
             site: reply if isinstance(reply, Absence) else _arrays(reply) for site, reply in replies.items()
         }
@@ -142,12 +136,7 @@ def _card(reply: Message, allowed: Sequence[str]) -> SiteCard | None:
 
 
 def _keys(reply: Message) -> SiteKeys:
-    """A site that declares no usable key is one that no peer has pinned."""
-    declared = reply.content.config_records[CONSTANTS]
-    key, peers = declared.get("key"), declared.get("peers")
-    if is_hash(key) and isinstance(peers, list):
-        return SiteKeys(key=str(key), peers=tuple(str(peer) for peer in peers if is_hash(peer)))
-    return SiteKeys(key="", peers=())
+    return site_keys(dict(reply.content.config_records[CONSTANTS]))
 
 
 def _absence(reply: Message | None) -> Absence | None:
@@ -159,6 +148,8 @@ def _absence(reply: Message | None) -> Absence | None:
     if reply.error.code == ErrorCode.NODE_UNAVAILABLE:
         return Absence("it is offline")
     refusal = next((refusal for refusal in Refusal if refusal == reply.error.code), None)
+    if refusal is Refusal.PREPARING:
+        return Absence("it has approved the study, and is reading its recordings")
     absence = Absence(f"it gave no result ({refusal.name.lower().replace('_', ' ') if refusal else 'lost'})")
     absence.refusal = refusal
     return absence

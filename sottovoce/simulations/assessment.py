@@ -28,7 +28,8 @@ from sottovoce.progress import Progress
 from sottovoce.protocol.messages import Arrays
 from sottovoce.runtime.heads import Heads
 from sottovoce.runtime.scorer import EnsembleMember, Scorer
-from sottovoce.server.app import Trained
+from sottovoce.server.run import Trained
+from sottovoce.simulations.declarations import exact_card
 from sottovoce.simulations.partition import Enrolled, pooled
 from sottovoce.simulations.training import train
 from sottovoce.study.schema import Study
@@ -106,9 +107,7 @@ class Assessor:
             kind = "retrained" if retrain else "linear heads"
             together, *alone = self._retrained() if retrain else self._linear_heads(split)
             by_site = {
-                site.card.name: outputs
-                for site, outputs in zip(self.enrolled, alone, strict=False)
-                if outputs
+                site.name: outputs for site, outputs in zip(self.enrolled, alone, strict=False) if outputs
             }
             references = replace(references, pooled=together, alone=by_site, adapted=self._adapted(split))
         return evaluation.report(references, self.progress) | {
@@ -120,7 +119,7 @@ class Assessor:
         """Return the outputs of a pooled model, then of each site's own if there are several."""
         dataset, at = self.dataset, self.dataset.metadata.site
         embeddings = dataset.embeddings(self.scorer.members[0].encode, dataset.everyone)
-        groups = [split.known, *(split.known[at[split.known] == site.card.name] for site in self._apart())]
+        groups = [split.known, *(split.known[at[split.known] == site.name] for site in self._apart())]
         return [
             linear_heads(dataset.metadata, embeddings, rows, self.scorer.settings.tasks) for rows in groups
         ]
@@ -129,9 +128,7 @@ class Assessor:
         """Return what ``sottovoce adapt`` would make at each site."""
         dataset, at = self.dataset, self.dataset.metadata.site
         scorers = {
-            site.card.name: adapted_scorer(
-                self.scorer, dataset, split.known[at[split.known] == site.card.name]
-            )[0]
+            site.name: adapted_scorer(self.scorer, dataset, split.known[at[split.known] == site.name])[0]
             for site in self._apart()
         }
         return {site: dataset.outputs(scorer, dataset.everyone) for site, scorer in scorers.items()}
@@ -141,12 +138,12 @@ class Assessor:
         study = self.study.with_privacy(epsilon=math.inf, private_evaluation=False, aggregation="local")
 
         def outputs(site: Enrolled) -> Outputs:
-            self.progress.note(f"Training {site.card.name} without DP, for comparison only.")
+            self.progress.note(f"Training {site.name} without DP, for comparison only.")
             trained, _ = train(study, [site], self.cache, self.progress)
             return self.dataset.outputs(device_scorer(study, trained.speech), self.dataset.everyone)
 
         return [
-            outputs(site) if site.card.tasks else None
+            outputs(site) if exact_card(site).tasks else None
             for site in (pooled(self.study, self.enrolled), *self._apart())
         ]
 

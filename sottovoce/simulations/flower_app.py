@@ -17,16 +17,16 @@ from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
 
 from sottovoce.errors import SottovoceError
 from sottovoce.evaluation.run_folder import choose_folder, write_run, written
-from sottovoce.methods.build import resolve_study
 from sottovoce.progress import Progress
-from sottovoce.server.app import Trained, server_app
+from sottovoce.resolver import load_study
+from sottovoce.server.app import server_app
+from sottovoce.server.run import Trained
 from sottovoce.simulations import example
 from sottovoce.simulations.engine import Engine
 from sottovoce.simulations.local_engine import OnRound, SimulatedParticipation
 from sottovoce.simulations.ray_engine.actor import actors_app
 from sottovoce.simulations.ray_engine.job import Job, Recipe, failed_sites
 from sottovoce.simulations.simulate import simulation
-from sottovoce.study.load import load_study
 
 _STARTING_SECONDS = 600
 
@@ -56,13 +56,13 @@ def _simulate(grid: Grid, context: Context) -> None:
         if time.monotonic() > deadline:
             raise SottovoceError("Flower did not start Ray. Use sottovoce simulate.")
         time.sleep(0.1)
-    settings = load_study(study, {"sites": len(list(grid.get_node_ids()))}, resolve_study)
+    settings = load_study(study, {"sites": len(list(grid.get_node_ids()))})
     engine = Engine(ray=True, federate=partial(_federate, grid, context))
     with (
         example.corpora([Path(corpus)] if corpus else None, settings, progress) as cohorts,
         simulation(settings, cohorts, progress, engine=engine) as outcome,
     ):
-        folder = write_run(folder, files := outcome.files(settings), overwrite=False)
+        folder = write_run(folder, files := outcome.files(), overwrite=False)
     progress.note(outcome.report["privacy"]["summary"])
     progress.note(written(files, folder))
 

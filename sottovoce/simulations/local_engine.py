@@ -4,12 +4,12 @@ import itertools
 import logging
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
 
-from flwr.app import Context, Message, MessageType, RecordDict
+from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 from flwr.supercore.run import Run
@@ -21,11 +21,14 @@ from sottovoce.client.site import Site
 from sottovoce.errors import SottovoceError
 from sottovoce.privacy.threads import ParallelMap, thread_pool
 from sottovoce.progress import Progress
-from sottovoce.protocol.messages import Arrays, EvaluationRequest, RoundRequest
-from sottovoce.server.app import Trained, server_app
+from sottovoce.protocol.messages import Arrays, RoundRequest
+from sottovoce.server.app import server_app
 from sottovoce.server.checkpoints import NOT_KEPT, CheckpointFile
 from sottovoce.server.participation import Participation, ReplyChecks
+from sottovoce.server.run import Trained
 from sottovoce.server.transport import Transport
+from sottovoce.strategies.plan import Part
+from sottovoce.strategies.releases.base import Phase
 from sottovoce.study.schema import Study
 
 _RUN_ID, _COORDINATOR, _FIRST_NODE = 1, 1, 2
@@ -78,10 +81,8 @@ class InProcessGrid(Grid):
     def push_messages(self, messages: Iterable[Message]) -> Sequence[str]:
         """Have each message answered, and return the ids under which the replies wait."""
         messages = list(messages)
-        # Only rounds are spread: an evaluation builds models, and that uses torch's one global generator.
-        rounds = all(message.metadata.message_type == MessageType.TRAIN for message in messages)
         ids = [str(next(self._ids)) for _ in messages]
-        self._replies.update(zip(ids, (self._spread if rounds else map)(self._answer, messages), strict=True))
+        self._replies.update(zip(ids, self._spread(self._answer, messages), strict=True))
         return ids
 
     def _answer(self, message: Message) -> Message:
@@ -158,17 +159,11 @@ class SimulatedParticipation(Participation):
         super().__init__(Transport(grid), progress)
         self._failed, self._watch = failed, on_round
 
-    def gradients(self, request: RoundRequest, checks: ReplyChecks) -> dict[str, Arrays]:
+    def replies(self, part: Part, request: RoundRequest, checks: ReplyChecks) -> dict[str, Arrays]:
         """Return the replies to a round, unless a site failed in it."""
-        if self._watch:
-            self._watch(request.stage_run, request.round, request.weights)
-        replies = super().gradients(request, checks)
-        self._stop_if_failed()
-        return replies
-
-    def evaluations(self, sites: Sequence[str], request: EvaluationRequest) -> Mapping[str, Arrays | str]:
-        """Return each site's histograms, unless a site failed to make them."""
-        replies = super().evaluations(sites, request)
+        if self._watch and part.release.phase is Phase.TRAINING:
+            self._watch(request.part, request.round, request.weights)
+        replies = super().replies(part, request, checks)
         self._stop_if_failed()
         return replies
 

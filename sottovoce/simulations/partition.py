@@ -1,4 +1,7 @@
-"""From corpora to simulated sites: who is at which, and who is held out."""
+"""From corpora to simulated sites: who is at which, and who is held out.
+
+A person's site and group come from a hash of their own id, so adding or removing someone moves nobody else.
+"""
 
 import hashlib
 from collections import Counter, defaultdict
@@ -6,14 +9,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from sottovoce.audio.cache import FeatureCache
-from sottovoce.client.prepare import idle_terms, refuse_if_lacking
 from sottovoce.corpora.cohort import Cohort, Participant
+from sottovoce.corpora.ids import canonical_id
+from sottovoce.corpora.labels import columns_of
 from sottovoce.corpora.speech import Speaker, with_speech
+from sottovoce.corpora.text import plain
 from sottovoce.errors import SottovoceError
 from sottovoce.methods.learner import Learner
+from sottovoce.methods.requirements import idle_objectives, missing_inputs
 from sottovoce.methods.task import labelled_tasks
+from sottovoce.models.text import text_model
 from sottovoce.progress import Progress
-from sottovoce.protocol.messages import SiteCard
 from sottovoce.study.schema import Study
 
 _DEFAULT_SITES = 5
@@ -25,98 +31,92 @@ class Silo:
     """One site's people."""
 
     name: str
+    tasks: tuple[str, ...]  # those for which its corpus has a column
     training: tuple[Participant, ...]
     held_out: tuple[Participant, ...]
     simulated: bool  # the site was made up by partitioning a corpus
 
 
 def partition(cohorts: Sequence[Cohort], study: Study) -> list[Silo]:
-    """Split corpora into sites, then each site by person. The same people always fall the same way."""
-    groups = [
+    """Split corpora into sites, and each site into its two groups."""
+    is_alone = len(cohorts) == 1
+    sites = [
         (cohort, name, people)
         for cohort in cohorts
-        for name, people in _sites(cohort, study, alone=len(cohorts) == 1).items()
+        for name, people in _sites(cohort, study, is_alone).items()
     ]
-    uses = Counter(name for _, name, _ in groups)
-    silos = []
-    for cohort, name, people in groups:
-        held = _held_out(people, study, official=_has_official_split(cohort))
-        silos.append(
-            Silo(
-                name=f"{cohort.name}: {name}" if uses[name] > 1 else name,
-                training=tuple(person for person in people if person.id not in held),
-                held_out=tuple(person for person in people if person.id in held),
-                simulated=cohort.simulated_sites or (len(cohorts) == 1 and _is_partitioned(cohort, study)),
-            )
+    uses = Counter(name for _, name, _ in sites)
+    return [
+        Silo(
+            name=f"{cohort.name}: {name}" if uses[name] > 1 else name,
+            tasks=_tasks_with_a_column(cohort, study),
+            training=tuple(person for person in people if not _is_held_out(person, study)),
+            held_out=tuple(person for person in people if _is_held_out(person, study)),
+            simulated=cohort.simulated_sites or (is_alone and _is_partitioned(cohort, study)),
         )
-    return silos
+        for cohort, name, people in sites
+    ]
+
+
+def draw(person: Participant, purpose: str, study: Study) -> float:
+    """Return a number from 0 to 1 that depends on the purpose, the seed and the person's id alone."""
+    text = f"{purpose} {study.seed} {canonical_id(person.id)}"
+    return int.from_bytes(hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:6]) / 2**48
+
+
+def shuffled(people: Sequence[Participant], purpose: str, study: Study) -> list[Participant]:
+    """Return people in the order of their draws."""
+    return sorted(people, key=lambda person: draw(person, purpose, study))
 
 
 def _is_partitioned(cohort: Cohort, study: Study) -> bool:
     return study.sites is not None or not any(person.site for person in cohort.participants)
 
 
-def _sites(cohort: Cohort, study: Study, *, alone: bool) -> dict[str, list[Participant]]:
+def _sites(cohort: Cohort, study: Study, is_alone: bool) -> dict[str, list[Participant]]:
     people = shuffled(cohort.participants, "site", study)
-    if not (alone and _is_partitioned(cohort, study)):
+    if not (is_alone and _is_partitioned(cohort, study)):
         named = defaultdict(list)
         for person in people:
             named[person.site or cohort.name].append(person)
         return dict(sorted(named.items()))
-    count = study.sites or min(_DEFAULT_SITES, len(people))
-    if count > len(people):
+    count = study.sites or _DEFAULT_SITES
+    if study.sites and count > len(people):
         raise SottovoceError(
             f"There are more sites ({count}) than people with usable recordings ({len(people)}). "
             f"Give --sites {len(people)} or fewer."
         )
-    return {f"site-{index + 1}": people[index::count] for index in range(count)}
+    dealt: dict[str, list[Participant]] = {f"site-{index + 1}": [] for index in range(count)}
+    for person in people:
+        dealt[f"site-{int(draw(person, 'site', study) * count) + 1}"].append(person)
+    return dealt
 
 
-def _has_official_split(cohort: Cohort) -> bool:
-    return len({person.split == "test" for person in cohort.participants}) == 2
-
-
-def _held_out(people: Sequence[Participant], study: Study, *, official: bool) -> set[str]:
-    """Use the corpus's official split unless a share was asked for. Someone is always left to train."""
-    if study.holdout is None and official:
-        return set([person.id for person in people if person.split == "test"][: len(people) - 1])
+def _is_held_out(person: Participant, study: Study) -> bool:
+    """Use the person's place in their corpus's official split, unless the study asks for a share."""
+    if study.holdout is None and person.split is not None:
+        return person.split == "test"
     share = _DEFAULT_HOLDOUT if study.holdout is None else study.holdout
-    count = min(round(share * len(people)), len(people) - 1)
-    return {person.id for person in shuffled(people, "holdout", study)[:count]}
+    return draw(person, "holdout", study) < share
 
 
-def shuffled(people: Sequence[Participant], purpose: str, study: Study) -> list[Participant]:
-    """Return people in an order that depends on the purpose, the seed and their ids alone."""
-
-    def place(person: Participant) -> bytes:
-        return hashlib.sha256(f"{purpose} {study.seed} {person.id}".encode(errors="surrogatepass")).digest()
-
-    return sorted(people, key=place)
+def _tasks_with_a_column(cohort: Cohort, study: Study) -> tuple[str, ...]:
+    """A table's header is the same whoever is in it, so it can decide which heads the model has."""
+    columns = set(map(plain, cohort.found_columns))
+    return tuple(
+        task.name for task in study.task_list if not columns.isdisjoint(map(plain, columns_of(task)))
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Enrolled:
-    """One simulated site, ready to train."""
+    """One simulated site, ready to train. ``tasks`` are those for which its corpus has a column."""
 
-    card: SiteCard
-    simulated: bool
+    name: str
+    tasks: tuple[str, ...]
     training: list[Speaker]
     held_out: list[Speaker]
-
-    @classmethod
-    def of(
-        cls,
-        study: Study,
-        name: str,
-        training: list[Speaker],
-        held_out: list[Speaker],
-        *,
-        simulated: bool = True,
-    ) -> "Enrolled":
-        """Return a site that declares the size and the tasks of its training people."""
-        tasks = labelled_tasks([speaker.participant for speaker in training], study.task_names)
-        card = SiteCard(name=name, size=len(training), tasks=tasks)
-        return cls(card=card, simulated=simulated, training=training, held_out=held_out)
+    simulated: bool = True
 
 
 def enrol(
@@ -124,20 +124,21 @@ def enrol(
 ) -> tuple[list[Enrolled], int]:
     """Return the sites, and how many items were skipped."""
     refuse_unfit(partition(cohorts, study), study, learner)  # at once, and again when the audio has been read
-    heard, entries, skipped = with_speech(cohorts, study.front_end.frames, cache, progress)
-    silos = partition(heard, study)
+    usable, speakers, skipped = with_speech(cohorts, study.front_end.frames, cache, progress)
+    silos = partition(usable, study)
     refuse_unfit(silos, study, learner)
-    sites = [
-        Enrolled.of(
-            study,
-            silo.name,
-            [entries[person] for person in silo.training],
-            [entries[person] for person in silo.held_out],
-            simulated=silo.simulated,
-        )
-        for silo in silos
-    ]
-    return sites, skipped
+    return [enrolled(silo, speakers) for silo in silos], skipped
+
+
+def enrolled(silo: Silo, speakers: dict[Participant, Speaker]) -> Enrolled:
+    """Return a site, given the features of each of its people."""
+    return Enrolled(
+        name=silo.name,
+        tasks=silo.tasks,
+        training=[speakers[person] for person in silo.training],
+        held_out=[speakers[person] for person in silo.held_out],
+        simulated=silo.simulated,
+    )
 
 
 def pooled(study: Study, sites: Sequence[Enrolled]) -> Enrolled:
@@ -147,26 +148,32 @@ def pooled(study: Study, sites: Sequence[Enrolled]) -> Enrolled:
         for index, site in enumerate(sites)
         for speaker in site.training
     ]
-    return Enrolled.of(study, "the pooled sites", everyone, [])
+    tasks = tuple(task for task in study.task_names if any(task in site.tasks for site in sites))
+    return Enrolled(name="the pooled sites", tasks=tasks, training=everyone, held_out=[])
 
 
 def idle_warnings(sites: Sequence[Enrolled], study: Study, learner: Learner) -> list[str]:
-    """Say which terms have nothing to work on, and where."""
+    """Say which objectives have nothing to work on, and where."""
+    occupied = [site for site in sites if site.training]
     places = defaultdict(list)
-    for site in sites:
-        for idle in idle_terms(learner, site.training, study.front_end.frames).items():
-            places[idle].append(site.card.name)
-    return [
-        f"The objective {name} has nothing to work on at "
-        f"{'any site' if len(at) == len(sites) else ', '.join(at)}: {why}."
-        for (name, why), at in places.items()
-    ]
+    for site in occupied:
+        for idle in idle_objectives(learner, site.training, study.front_end.frames).items():
+            places[idle].append(site.name)
+    warnings = []
+    for (name, why), names in places.items():
+        where = "any site" if len(names) == len(occupied) else ", ".join(names)
+        warnings.append(f"The objective {name} has nothing to work on at {where}: {why}.")
+    return warnings
 
 
 def refuse_unfit(silos: Sequence[Silo], study: Study, learner: Learner) -> None:
-    """Raise if the study needs something that these people lack."""
+    """Raise, with the cure, if the study needs something that a site's people all lack."""
     for silo in silos:
-        refuse_if_lacking(study, learner, silo.name, silo.training)
+        missing = missing_inputs(study, learner, silo.training) if silo.training else []
+        if missing:
+            raise SottovoceError(f"No budget was spent, because {silo.name} has no {missing[0]}")
+    if study.voting.text_model:
+        text_model(study.voting.text_model)
     if not any(labelled_tasks(silo.training, study.task_names) for silo in silos):
         columns = " or ".join(task.column for task in study.task_list)
         usual = "Add a column named agitation (0-4), depression (0 or 1) or phq8, or a study's tasks."

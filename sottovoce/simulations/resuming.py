@@ -3,9 +3,8 @@
 import hashlib
 import inspect
 import os
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from shutil import rmtree
@@ -16,15 +15,11 @@ from torch import nn
 from sottovoce import __version__
 from sottovoce.errors import SottovoceError
 from sottovoce.methods.objective import OBJECTIVES
-from sottovoce.models.public import public_weights
-from sottovoce.privacy.budget import Charge
+from sottovoce.models.encoders.registry import shipped_digests
 from sottovoce.progress import Progress
-from sottovoce.server.checkpoints import CHECKPOINT, NOT_KEPT, Checkpoint, CheckpointFile
+from sottovoce.server.checkpoints import CHECKPOINT, NOT_KEPT, CheckpointFile
 from sottovoce.simulations.partition import Enrolled
-from sottovoce.strategies.plan import charges_of, histogram_parts
 from sottovoce.study.schema import Study
-
-_FIRST_RELEASES = "[0-9a-f]" * 32  # its folders' names; today's are longer
 
 
 @contextmanager
@@ -35,20 +30,23 @@ def kept_until_done(
 
     A second run of the same thing at the same time is a run of its own, and keeps none.
     """
-    (folder := root / run_name(study, sites)).mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder = root / run_name(study, sites)
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     try:
         held = FileLock(folder / "lock", blocking=False).acquire()
     except Timeout:
         yield NOT_KEPT
         return
     with held:
-        checkpoints, at = CheckpointFile(path := folder / CHECKPOINT), None
+        path = folder / CHECKPOINT
+        checkpoints = CheckpointFile(path)
+        checkpoint = None
         try:
-            if resume:
-                at = checkpoints.load(study) or _adopted(root, study, sites, path, progress)
+            checkpoint = checkpoints.load(study) if resume else None
         except SottovoceError:  # nothing of it was released, so it costs only time
             progress.note(f"{path}: is damaged, so the run starts afresh.")
-        if done := at and sum(at.rounds_done(study)):
+        if checkpoint and checkpoint.rounds_done(study):
+            done = checkpoint.rounds_done(study)
             progress.note(f"Going on from an unfinished run, after {done} rounds. --no-resume starts afresh.")
         else:
             path.unlink(missing_ok=True)
@@ -56,48 +54,21 @@ def kept_until_done(
         rmtree(folder, ignore_errors=True)
 
 
-def already_spent(study: Study, at: Checkpoint | None) -> Counter[Charge]:
-    """Return what a site can have spent on all that a checkpoint holds.
-
-    Replies that a kill cut short were never used, and went with their throwaway ledgers.
-    """
-    if at is None:
-        return Counter()
-    charges = list(charges_of(study))
-    drawn = [charges[part] for purpose, part in histogram_parts(study).items() if at.holds(purpose)]
-    return +Counter(dict(zip(charges, at.rounds_done(study), strict=False))) + Counter(drawn)
-
-
 def run_name(study: Study, sites: Sequence[Enrolled]) -> str:
     """Return a hash of all that decides the rounds: the code, the study, the people and their labels."""
-    digest = hashlib.sha256(f"{__version__} {study.digest()} {public_weights('public').digest}".encode())
+    digest = hashlib.sha256(
+        f"{__version__} {study.digest()} {shipped_digests(study.model.backbone)}".encode()
+    )
     for name in study.objective_names:
         digest.update(_source(OBJECTIVES[name]))
     for site in sites:
-        digest.update(repr(site.card).encode(errors="surrogatepass"))
+        digest.update(repr((site.name, site.tasks)).encode(errors="surrogatepass"))
         for speaker in [*site.training, *site.held_out]:
             # A recording counts by its content, so a corpus that was moved or made anew is still the same.
             person, keys = speaker.participant, [entry.key for entry in speaker.entries]
             recordings = [replace(recording, source=None, name="") for recording in person.recordings]  # type: ignore[arg-type]
             digest.update(ascii((replace(person, recordings=()), recordings, keys)).encode())
     return digest.hexdigest()[:40]
-
-
-def _adopted(
-    root: Path, study: Study, sites: Sequence[Enrolled], path: Path, progress: Progress
-) -> Checkpoint | None:
-    """Take over a run that the first release left. It is named by a hash of code that is no longer here."""
-    for earlier in root.glob(f"{_FIRST_RELEASES}/{CHECKPOINT}"):
-        with suppress(SottovoceError, Timeout), FileLock(earlier.with_name("lock"), blocking=False):
-            if (at := CheckpointFile(earlier).load(study)) and set(at.cards) == {site.card for site in sites}:
-                progress.warn(
-                    "The first rounds come from a checkpoint of an earlier Sottovoce, with the same study "
-                    "and sites. It does not say who trained: if that was other people, add --no-resume."
-                )
-                earlier.replace(path)
-                rmtree(earlier.parent)
-                return at
-    return None
 
 
 def _source(objective: type) -> bytes:

@@ -1,5 +1,6 @@
 """The main job: corpora and a study in, a bundle and a report out."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ import torch
 
 from sottovoce import __version__
 from sottovoce.audio.cache import FeatureCache
+from sottovoce.client.withdrawal import without_withdrawn
 from sottovoce.corpora.cohort import Cohort
 from sottovoce.corpora.confounds import confound_warnings
 from sottovoce.corpora.exclusions import excluded_from
@@ -20,19 +22,20 @@ from sottovoce.evaluation.exports import Prediction
 from sottovoce.evaluation.report import export_files, study_files
 from sottovoce.methods.build import build_learner, untrained_blocks
 from sottovoce.methods.learner import Learner
-from sottovoce.models.earlier import study_warnings
 from sottovoce.models.inputs import study_input
 from sottovoce.models.shipping import has_bundle, ship
 from sottovoce.models.voice import VoiceModel
+from sottovoce.models.warm_start import study_warnings
 from sottovoce.privacy.threads import thread_pool
 from sottovoce.progress import SILENT, Progress, Recorder
 from sottovoce.runtime.scorer import Scorer
 from sottovoce.server.results import model_facts
+from sottovoce.simulations.declarations import exact_card
 from sottovoce.simulations.engine import LOCAL, Engine
 from sottovoce.simulations.partition import Enrolled, enrol, idle_warnings, partition
 from sottovoce.simulations.resuming import kept_until_done
 from sottovoce.simulations.training import train
-from sottovoce.strategies.plan import for_sites, study_tasks
+from sottovoce.strategies.federation import for_sites, local_noise_cost
 from sottovoce.study.schema import Study
 
 
@@ -40,13 +43,14 @@ from sottovoce.study.schema import Study
 class Outcome:
     """What a simulation made. Only some backbones have a bundle."""
 
+    study: Study  # as it was run, with its aggregation settled
     report: dict[str, Any]
     bundle: bytes | None
     predictions: Sequence[Prediction] = ()  # of the held-out people, whom they name
 
-    def files(self, study: Study) -> dict[str, bytes]:
+    def files(self) -> dict[str, bytes]:
         """Return the files of a run's folder, by name."""
-        return study_files(study, self.report, self.bundle) | export_files(self.report, self.predictions)
+        return study_files(self.study, self.report, self.bundle) | export_files(self.report, self.predictions)
 
 
 @contextmanager
@@ -64,13 +68,18 @@ def simulation(
     The checkpoint lasts until the block has ended well, so write the outcome inside it.
     ``retrain_baselines`` runs the study again without DP, pooled and at each site alone, for the report.
     """
-    log, cache = Recorder(progress), FeatureCache()
+    log = Recorder(progress)
+    cache = FeatureCache()
+    cohorts = without_withdrawn(cohorts, log)
     learner = build_learner(study, study.task_names)
     _announce(study, cohorts, learner, log)
     if study.privacy.shares_noise:
         for_sites(study, len(partition(cohorts, study)))  # too few are refused before any audio is read
     enrolled, skipped = enrol(cohorts, study, learner, cache, log)
     study = for_sites(study, len(enrolled))
+    cost = local_noise_cost(len(enrolled), study.privacy.colluders)
+    if cost and not study.privacy.shares_noise and math.isfinite(study.privacy.epsilon):
+        log.note(cost)
     for warning in idle_warnings(enrolled, study, learner):
         log.warn(warning)
     study_input(study).prepare([s for site in enrolled for s in (*site.training, *site.held_out)], cache, log)
@@ -83,12 +92,19 @@ def simulation(
     with kept_until_done(cache.unfinished, study, enrolled, log, resume=resume) as kept:
         trained, privacy = train(study, enrolled, cache, log, on_round, engine=engine, checkpoints=kept)
         synthetic = any(cohort.synthetic for cohort in cohorts)
-        model = model_facts(study, build_learner(study, study_tasks(study, [site.card for site in enrolled])))
-        about = {"study": study.name, "simulation": True, "synthetic": synthetic, "model": model}
-        bundle, scorer = ship(
-            study, trained.speech, privacy=privacy, about=about | {"private_results": trained.private_results}
-        )
-        speakers = {site.card.name: [*site.training, *site.held_out] for site in enrolled}
+        model = model_facts(study, build_learner(study, trained.checkpoint.tasks))
+        about: dict[str, Any] = {
+            "study": study.name,
+            "simulation": True,
+            "synthetic": synthetic,
+            "model": model,
+        }
+        about["private_results"] = {
+            task: {key: value for key, value in result.items() if key != "sites"}
+            for task, result in trained.private_results.items()
+        }
+        bundle, scorer = ship(study, trained.speech, privacy=_without_site_names(privacy), about=about)
+        speakers = {site.name: [*site.training, *site.held_out] for site in enrolled}
         dataset = Dataset(speakers, study.data_spec(), scorer.front_end, study_input(study), cache, log)
         figures: dict[str, Any] = {"results": {}}
         predictions: list[Prediction] = []
@@ -116,13 +132,23 @@ def simulation(
             "confounds": confound_warnings(cohorts),
             "warnings": log.warnings,
         }
-        yield Outcome(report, bundle, predictions)
+        yield Outcome(study, report, bundle, predictions)
 
 
 def simulate(study: Study, cohorts: Sequence[Cohort], **options: Any) -> Outcome:
     """Return the outcome of a ``simulation``, for a caller who keeps it in memory."""
     with simulation(study, cohorts, **options) as outcome:
         return outcome
+
+
+def _without_site_names(privacy: Any) -> Any:
+    """Number the sites of a privacy statement. Their names come from the data, and no noise covers them."""
+    if isinstance(privacy, dict) and isinstance(privacy.get("sites"), list):
+        sites = [site | {"name": f"site-{number}"} for number, site in enumerate(privacy["sites"], 1)]
+        privacy = privacy | {"sites": sites}
+    if isinstance(privacy, dict) and "this_study" in privacy:
+        privacy = privacy | {"this_study": _without_site_names(privacy["this_study"])}
+    return privacy
 
 
 def _announce(study: Study, cohorts: Sequence[Cohort], learner: Learner, progress: Progress) -> None:
@@ -153,7 +179,7 @@ def _data_facts(cohorts: Sequence[Cohort], enrolled: Sequence[Enrolled]) -> dict
         "recordings": sum(len(speaker.entries) for speaker in speakers),
         "excluded": excluded_from(cohorts, (speaker.participant for speaker in speakers)),
         "sites": [
-            asdict(site.card) | {"held_out": len(site.held_out), "simulated": site.simulated}
+            asdict(exact_card(site)) | {"held_out": len(site.held_out), "simulated": site.simulated}
             for site in enrolled
         ],
     }

@@ -12,23 +12,25 @@ from typing import Any
 
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.client.folder import SiteFolder, create_site_folder
-from sottovoce.client.gradients import People
 from sottovoce.client.peers import key_line, pin
 from sottovoce.client.policy import Policy
+from sottovoce.client.prepare import People, site_of
 from sottovoce.client.site import Site
-from sottovoce.models.earlier import with_earlier
-from sottovoce.privacy.budget import Filter
+from sottovoce.models.warm_start import with_earlier
+from sottovoce.privacy.budget import PrivacyFilter
 from sottovoce.privacy.statement import SIMULATION, statement
 from sottovoce.progress import Progress
 from sottovoce.protocol.messages import SiteCard
-from sottovoce.server.app import Trained
 from sottovoce.server.checkpoints import NOT_KEPT, CheckpointFile
+from sottovoce.server.run import Trained
+from sottovoce.simulations.declarations import declared_cards
 from sottovoce.simulations.engine import LOCAL, Engine
 from sottovoce.simulations.local_engine import OnRound, federate
 from sottovoce.simulations.partition import Enrolled
 from sottovoce.simulations.ray_engine.job import Job, Recipe
-from sottovoce.simulations.resuming import already_spent
-from sottovoce.strategies.plan import for_sites, study_tasks
+from sottovoce.strategies.federation import for_sites
+from sottovoce.strategies.plan import charges_made, plan_of, study_tasks
+from sottovoce.strategies.releases.base import Phase
 from sottovoce.study.schema import Study
 
 MakeSite = Callable[[Study, Sequence[str], SiteCard, People], Site]
@@ -42,7 +44,7 @@ def throwaway_sites() -> Iterator[MakeSite]:
 
 
 def _site(scratch: Path, study: Study, tasks: Sequence[str], card: SiteCard, people: People) -> Site:
-    return Site(study, tasks, people, throwaway_folder(scratch, study, card), shared_batches=True)
+    return site_of(study, tasks, people, throwaway_folder(scratch, study, card), shared_batches=True)
 
 
 def throwaway_folder(scratch: Path, study: Study, card: SiteCard) -> SiteFolder:
@@ -58,7 +60,9 @@ def throwaway_folder(scratch: Path, study: Study, card: SiteCard) -> SiteFolder:
         minimum_cohort=1,
         test_data=True,
     )
-    return create_site_folder(parent / "site", policy, holdout=0.0, meter=Filter(), marks=parent / "marks")
+    return create_site_folder(
+        parent / "site", policy, holdout=0.0, privacy_filter=PrivacyFilter(), marks=parent / "marks"
+    )
 
 
 def pin_each_other(folders: Sequence[SiteFolder]) -> None:
@@ -80,14 +84,20 @@ def train(
 ) -> tuple[Trained, dict[str, Any]]:
     """Return the models, and the privacy statement that the sites' ledgers bear out."""
     study = for_sites(study, len(enrolled))
-    tasks, earlier = (
-        study_tasks(study, [site.card for site in enrolled]),
-        already_spent(study, checkpoints.load(study)),
-    )
+    plan = plan_of(study)
+    resumed = checkpoints.load(study)
+    if resumed:  # its counts were drawn already
+        cards = [next(card for card in resumed.cards if card.name == site.name) for site in enrolled]
+    else:
+        cards = declared_cards(study, plan, enrolled)
+    tasks = study_tasks(study, cards)
+    # Replies that a kill cut short were never used, and went with their throwaway ledgers.
+    counts = {part.release.name: 1 for part in plan if part.release.phase is Phase.BEFORE_ROLL_CALL}
+    earlier = Counter(charges_made(plan, counts | (resumed.steps_done if resumed else {})))
     people = [People(training=site.training, held_out=site.held_out, cache=cache) for site in enrolled]
     # The machines of a Ray cluster share the cache's folder, and may share no other.
     with TemporaryDirectory(prefix="sottovoce-ledgers-", dir=cache.root if engine.ray else None) as scratch:
-        folders = [throwaway_folder(Path(scratch), study, site.card) for site in enrolled]
+        folders = [throwaway_folder(Path(scratch), study, card) for card in cards]
         if study.privacy.shares_noise:
             pin_each_other(folders)
         if engine.ray:
@@ -101,13 +111,15 @@ def train(
             )
         else:
             sites = [
-                Site(study, tasks, group, folder, shared_batches=True, device=engine.device)
+                site_of(study, tasks, group, folder, shared_batches=True, device=engine.device)
                 for group, folder in progress.track(
                     zip(people, folders, strict=True), "Preparing the sites", len(people)
                 )
             ]
             trained = federate(study, sites, progress, on_round=on_round, checkpoints=checkpoints)
-        spent = {folder.policy().cohort: earlier + Counter(folder.ledger.book().tally) for folder in folders}
+        spent = {
+            folder.policy().cohort: earlier + Counter(folder.ledger.state().charges) for folder in folders
+        }
     privacy = statement(
         SIMULATION,
         spent,

@@ -1,122 +1,162 @@
-"""What a study asks of each site. A site works this out for itself and takes nobody's word for it."""
+"""What a study asks of each site, and the noise that this needs.
 
-import itertools
+A site works this out for itself, from the study that it approved. No request can change it.
+"""
+
 import math
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from sottovoce.errors import SottovoceError
-from sottovoce.privacy.accounting import Release, Spending, calibrate
+from sottovoce.privacy.accounting import Spending, calibrate
 from sottovoce.privacy.budget import Charge, Group
 from sottovoce.privacy.masks import MOST_SITES, shares_trusted
-from sottovoce.privacy.step import Mechanism
-from sottovoce.protocol.messages import Purpose, SiteCard
-from sottovoce.study.schema import PrivacySettings, Stage, Study
+from sottovoce.protocol.messages import SiteCard
+from sottovoce.strategies.releases import KINDS
+from sottovoce.strategies.releases.base import Phase, PrivateRelease
+from sottovoce.study.schema import PrivacySettings, Study
 
 
-def for_sites(study: Study, sites: int) -> Study:
-    """Return the study as a federation of so many sites runs it: a secure one states its largest roster."""
-    privacy = study.privacy
-    if not privacy.shares_noise:
-        return study
-    largest, fewest = privacy.largest_roster or sites, privacy.colluders + 2
-    if not fewest <= sites <= MOST_SITES:
-        fewer = ", lower privacy.colluders" if privacy.colluders > 1 and sites < fewest else ""
-        raise SottovoceError(
-            f"Secure aggregation with colluders: {privacy.colluders} needs {fewest} to {MOST_SITES} sites, "
-            f"and there {'is' if sites == 1 else 'are'} {sites}. Change the number of sites{fewer}, "
-            "or give --aggregation local."
-        )
-    if largest < sites:
-        raise SottovoceError(
-            f"There are {sites} sites, and privacy.largest_roster is {largest}. Raise or remove it."
-        )
-    return study.with_privacy(largest_roster=largest)
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Part:
+    """A release with its noise and its cost.
 
-
-def releases_of(study: Study) -> tuple[Release, ...]:
-    """Return the noise of each stage run, then of any calibration. They add up to the study's epsilon.
-
-    Under secure aggregation that is the trusted epsilon, and a stage's noise is that of the sites' sum.
+    Args:
+        number: How requests and ledgers refer to it.
+        noise_multiplier: The noise in each step's sum, in multiples of the release's bound.
+        is_masked: The sites share that noise. Otherwise each adds all of it.
+        charges: What one step costs each group of people in it.
     """
-    plan = [
-        Spending(share=run.share, sample_rate=run.stage.sample_rate, steps=run.stage.rounds)
-        for run in study.stage_runs()
-    ]
-    if share := study.privacy.calibration:
-        plan.append(
-            Spending(share=sum(part.share for part in plan) * share / (1 - share), sample_rate=1, steps=1)
+
+    number: int
+    release: PrivateRelease
+    noise_multiplier: float
+    is_masked: bool
+    charges: tuple[Charge, ...]
+
+
+def plan_of(study: Study) -> list[Part]:
+    """Return a study's parts by number, with the least noise that meets both of its bounds."""
+    privacy = study.privacy
+    releases = [release for kind in KINDS for release in kind.of_study(study)]
+    noise = _training_noise([one for one in releases if Group.TRAINING in one.groups], privacy)
+    noise |= _held_out_noise([one for one in releases if Group.HELD_OUT in one.groups], noise, privacy)
+    digest = study.digest()
+    return [
+        Part(
+            number=number,
+            release=release,
+            noise_multiplier=noise[release],
+            is_masked=_is_masked(release),
+            charges=tuple(
+                _charge(release, number, group, noise[release], digest) for group in release.groups
+            ),
         )
-    return calibrate(plan, epsilon=study.privacy.epsilon, delta=study.privacy.delta)
+        for number, release in enumerate(releases)
+    ]
 
 
-def histogram_parts(study: Study) -> dict[Purpose, int]:
-    """Return the histograms that a study releases, each with its place in ``charges_of``."""
-    wanted = {
-        Purpose.CALIBRATION: study.privacy.calibration,
-        Purpose.EVALUATION: study.privacy.private_evaluation,
-    }
-    return dict(zip(filter(wanted.get, wanted), itertools.count(len(study.stage_runs()))))
+def in_running_order(plan: Sequence[Part]) -> list[Part]:
+    """Return the parts that the coordinator asks for, in the order in which it does."""
+    asked = [part for part in plan if part.release.phase > Phase.BEFORE_ROLL_CALL]
+    return sorted(asked, key=lambda part: part.release.phase)
 
 
 def charges_of(study: Study) -> dict[Charge, int]:
-    """Return all that a study may charge to a ledger, and how often: each stage run, then any histograms.
-
-    The one release on held-out people costs them the study's whole epsilon. Histograms never share noise.
-    """
-    parts, privacy = [(Group.TRAINING, release) for release in releases_of(study)], study.privacy
-    if privacy.private_evaluation:
-        once = [Spending(share=1, sample_rate=1, steps=1)]
-        parts.append((Group.HELD_OUT, calibrate(once, epsilon=privacy.epsilon, delta=privacy.delta)[0]))
-    charges, digest, stage_runs = {}, study.digest(), len(study.stage_runs())
-    for part, (group, release) in enumerate(parts):
-        charge = Charge(
-            study=digest,
-            name=study.name,
-            group=group,
-            part=part,
-            noise_multiplier=release.noise_multiplier,
-            sample_rate=release.sample_rate,
-            seeded=study.seed is not None,
-        )
-        charges[_shared(charge, privacy) if privacy.shares_noise and part < stage_runs else charge] = (
-            release.steps
-        )
-    return charges
+    """Return all that a study may charge to a ledger, and how often."""
+    return {charge: part.release.steps for part in plan_of(study) for charge in part.charges}
 
 
-def _shared(charge: Charge, privacy: PrivacySettings) -> Charge:
-    """Record the site's share at its lowest, so that no roster can change what a study costs."""
-    shares = shares_trusted(privacy.largest_roster or MOST_SITES, privacy.colluders)
-    return replace(
-        charge,
-        noise_multiplier=charge.noise_multiplier / math.sqrt(shares),
-        colluders=privacy.colluders,
-        trusted_noise_multiplier=charge.noise_multiplier,
-    )
-
-
-def histogram_mechanism(study: Study, purpose: Purpose, card: SiteCard) -> Mechanism:
-    """Return the constants of a site's histograms, to which a person adds a norm of at most 1 a task."""
-    return Mechanism(
-        clip_norm=math.sqrt(len(card.tasks)),
-        noise_multiplier=list(charges_of(study))[histogram_parts(study)[purpose]].noise_multiplier,
-        sample_rate=1.0,
-        declared_size=1,  # counts are sent as they are
-    )
-
-
-def mechanism_for(stage: Stage, release: Release, card: SiteCard) -> Mechanism:
-    """Return the constants of one site's step."""
-    return Mechanism(
-        clip_norm=stage.clip_norm,
-        noise_multiplier=release.noise_multiplier,
-        sample_rate=release.sample_rate,
-        declared_size=card.size,
-    )
+def charges_made(plan: Sequence[Part], steps_done: Mapping[str, int]) -> dict[Charge, int]:
+    """Return what a site can have been charged, given the finished rounds of each release by name."""
+    made = {charge: steps_done.get(part.release.name, 0) for part in plan for charge in part.charges}
+    return {charge: steps for charge, steps in made.items() if steps}
 
 
 def study_tasks(study: Study, cards: Iterable[SiteCard]) -> tuple[str, ...]:
     """Return the tasks that some site declares. The model has a head for each."""
     declared = {task for card in cards for task in card.tasks}
     return tuple(task for task in study.task_names if task in declared)
+
+
+def _is_masked(release: PrivateRelease) -> bool:
+    return release.study.privacy.shares_noise and release.may_share_noise
+
+
+def _shares(release: PrivateRelease) -> int:
+    """Return into how many shares a sum's noise is split at most. A site's own noise is one of them."""
+    privacy = release.study.privacy
+    return (
+        shares_trusted(privacy.largest_roster or MOST_SITES, privacy.colluders) if _is_masked(release) else 1
+    )
+
+
+def _training_noise(
+    releases: Sequence[PrivateRelease], privacy: PrivacySettings
+) -> dict[PrivateRelease, float]:
+    """Share the training people's budget out. The stages have whatever the other releases leave."""
+    stages = sum(one.share for one in releases if one.phase is Phase.TRAINING)
+    others = sum(one.share for one in releases if one.phase is not Phase.TRAINING)
+    plan = [
+        Spending(
+            share=one.share if one.phase is Phase.TRAINING else stages * one.share / (1 - others),
+            sample_rate=one.sample_rate,
+            steps=one.steps,
+        )
+        for one in releases
+    ]
+    noise = [made.noise_multiplier for made in calibrate(plan, epsilon=privacy.epsilon, delta=privacy.delta)]
+    if math.isfinite(privacy.epsilon) and (privacy.shares_noise or privacy.no_trust_limit < privacy.epsilon):
+        # With no trust, only the site's own share of the noise counts.
+        alone = [
+            replace(part, share=part.share * _shares(one)) for part, one in zip(plan, releases, strict=True)
+        ]
+        own = calibrate(alone, epsilon=privacy.no_trust_limit, delta=privacy.delta)
+        needed = [
+            made.noise_multiplier * math.sqrt(_shares(one)) for made, one in zip(own, releases, strict=True)
+        ]
+        noise = max(noise, needed)  # the two are proportional
+    return dict(zip(releases, noise, strict=True))
+
+
+def _held_out_noise(
+    releases: Sequence[PrivateRelease], fixed: dict[PrivateRelease, float], privacy: PrivacySettings
+) -> dict[PrivateRelease, float]:
+    """Give the releases on held-out people alone all the budget that those on everyone leave them.
+
+    None of these samples people, so their precisions, which are steps over squared noise, add up exactly.
+    """
+    free = [one for one in releases if one not in fixed]
+    if math.isinf(privacy.epsilon):
+        return dict.fromkeys(free, 0.0)
+
+    def least_noise(epsilon: float, *, trusted: bool) -> list[float]:
+        weight = {one: 1 if trusted else _shares(one) for one in releases}
+        (whole,) = calibrate(
+            [Spending(share=1, sample_rate=1, steps=1)], epsilon=epsilon, delta=privacy.delta
+        )
+        used = sum(weight[one] * one.steps / fixed[one] ** 2 for one in releases if one in fixed)
+        left = 1 - used * whole.noise_multiplier**2  # as a share of the budget
+        total = sum(weight[one] * one.share for one in free)
+        return [whole.noise_multiplier * math.sqrt(one.steps * total / one.share / left) for one in free]
+
+    noise = max(
+        least_noise(privacy.epsilon, trusted=True), least_noise(privacy.no_trust_limit, trusted=False)
+    )
+    return dict(zip(free, noise, strict=True))
+
+
+def _charge(release: PrivateRelease, number: int, group: Group, noise: float, digest: str) -> Charge:
+    """A site's share of the noise is recorded at its lowest, so that no roster can change a study's cost."""
+    study = release.study
+    is_masked = _is_masked(release)
+    return Charge(
+        study=digest,
+        name=study.name,
+        group=group,
+        part=number,
+        noise_multiplier=noise / math.sqrt(_shares(release)),
+        sample_rate=release.sample_rate,
+        seeded=study.seed is not None,
+        colluders=study.privacy.colluders if is_masked else None,
+        trusted_noise_multiplier=noise if is_masked else None,
+    )

@@ -1,22 +1,25 @@
-"""From a preset or a YAML file, and the command line's flags, to a checked ``Study``."""
+"""A study as it is written: a preset or a YAML file, what it extends, and the command line's flags.
 
-import re
-from collections.abc import Callable, Mapping
+``sottovoce.resolver`` turns that into a ``Study``.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import yaml
 
 from sottovoce.errors import SottovoceError
-from sottovoce.storage.document import Place, read_document
-from sottovoce.study.faults import SettingError, unknown, validated
+from sottovoce.storage.document import Document, Place, read_document
+from sottovoce.storage.migrations.study import upgrade_study
+from sottovoce.study.faults import SettingError, unknown
 from sottovoce.study.schema import STUDY_VERSION, Study
-from sottovoce.tasks import BUILT_IN
 
+PINNED_WEIGHTS = "weights_sha256"
 _PRESETS = Path(__file__).parent / "presets"
-_DEFAULT_BACKBONE = "whisper-tiny"
-_PINNED = "weights_sha256"
-_HUB_NAME = re.compile(r"(?!.*\.(sottovoce|safetensors)$)(\w[\w.-]*/)?\w[\w.-]*")
+_PARENT_KEYS = ("extends", "preset")
+_MOST_PARENTS = 10
 _FLAGS: dict[str, Place] = {
     "epsilon": ("privacy", "epsilon"),
     "aggregation": ("privacy", "aggregation"),
@@ -26,41 +29,68 @@ _FLAGS: dict[str, Place] = {
 }
 
 
+@dataclass(frozen=True, kw_only=True)
+class StudyFile:
+    """The settings that were written, with no default filled in.
+
+    Args:
+        documents: The file, then each that it extends.
+        flagged: The settings that came from flags.
+    """
+
+    settings: dict[str, Any]
+    documents: tuple[Document, ...] = ()
+    flagged: frozenset[Place] = frozenset()
+
+    @property
+    def weights_folder(self) -> Path:
+        """The folder from which a relative ``model.weights`` is taken: that of the file that sets it."""
+        document = self._document_with(("model", "weights"))
+        return document.path.parent if document else Path()
+
+    def located(self, error: SettingError) -> SottovoceError:
+        """Return the error for a user, which names the flag or the file and line."""
+        if error.place in self.flagged:
+            return SottovoceError(f"--{error.place[-1]}: {error}")
+        document = self._document_with(error.place) or next(iter(self.documents), None)
+        if document is None:
+            return SottovoceError(f"{'.'.join(map(str, error.place))}: {error}")
+        return SottovoceError(f"{document.locate(error.place) or document.path}: {error}")
+
+    def _document_with(self, place: Place) -> Document | None:
+        """Return the user's file that sets something. A fault in a preset's setting lies in their own."""
+        own = (document for document in self.documents if document.path.parent != _PRESETS)
+        return next((document for document in own if place in document.lines), None)
+
+
 def presets() -> dict[str, Path]:
     """Return the studies that come with the package, by name."""
     return {path.stem: path for path in sorted(_PRESETS.glob("*.yaml"))}
 
 
-def load_study(
-    source: str | Mapping[str, Any] | None,
-    flags: Mapping[str, object] | None = None,
-    resolve: Callable[[Study], Study] = lambda study: study,
-) -> Study:
-    """Read a preset, a file or a mapping. Flags beat the file, and the file beats the preset that it names.
-
-    ``resolve`` checks what this layer cannot know, such as the objectives, by raising ``SettingError``.
-    """
-    document = None if isinstance(source, Mapping) else read_document(_find(source or "default"))
-    given = {_FLAGS[flag]: value for flag, value in (flags or {}).items() if value is not None}
-    try:
-        data = with_defaults(document.data if document else cast(Mapping[str, Any], source))
-        for place, value in given.items():
-            data = _merged(data, {str(place[0]): {place[1]: value} if place[1:] else value})
-        return resolve(_checked(data, document.path.parent if document else Path()))
-    except SettingError as error:
-        where = (
-            (document.locate(error.place) or document.path) if document else ".".join(map(str, error.place))
-        )
-        raise SottovoceError(
-            f"{f'--{error.place[-1]}' if error.place in given else where}: {error}"
-        ) from None
+def read_study_file(
+    source: str | Mapping[str, Any] | None, flags: Mapping[str, object] | None = None
+) -> StudyFile:
+    """Read a preset, a file or a mapping. Flags override the file, which overrides what it extends."""
+    if isinstance(source, Mapping):
+        file = StudyFile(settings=dict(source))
+    else:
+        document = read_document(_find(source or "default"))
+        file = StudyFile(settings=document.data, documents=(document,))
+    file = _with_parents(file)
+    settings = file.settings
+    flagged = {_FLAGS[flag]: value for flag, value in (flags or {}).items() if value is not None}
+    for place, value in flagged.items():
+        settings = _merged(settings, {str(place[0]): {place[1]: value} if place[1:] else value})
+    return StudyFile(settings=settings, documents=file.documents, flagged=frozenset(flagged))
 
 
 def study_yaml(study: Study) -> str:
     """Write a resolved study, which means the same for good, whatever the defaults become."""
-    data: dict[str, Any] = study.model_dump() | {"stages": [stage.model_dump() for stage in study.stages]}
-    if (digest := study.portable().model.weights) != study.model.weights:
-        data["model"][_PINNED] = digest
+    data = study.model_dump()
+    digest = study.portable().model.weights
+    if digest != study.model.weights:
+        data["model"][PINNED_WEIGHTS] = digest
     elif study.model.pretrained and digest == "public":
         data["model"]["weights"] = data["model"].pop("pretrained")
     return yaml.safe_dump(data, sort_keys=False, allow_unicode=True)
@@ -77,52 +107,60 @@ def _find(source: str) -> Path:
     raise SottovoceError(f"{source}: is not a study file, and {unknown((source,), 'preset', known)}")
 
 
-def with_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Fill a hand-written study from its preset and the defaults of the day. A resolved one is whole."""
-    data, known = dict(settings), presets()
-    if str(data.get("version", "")).isdecimal() and int(data["version"]) > STUDY_VERSION:
+def _with_parents(file: StudyFile, depth: int = 0) -> StudyFile:
+    """Merge a study over the preset or the file that it extends."""
+    try:
+        settings = _in_todays_terms(file.settings)
+        parent_path = _take_parent(settings, file.documents[0].path.parent if file.documents else Path())
+        if parent_path and depth >= _MOST_PARENTS:
+            fault = f"extends goes through more than {_MOST_PARENTS} files. Check that it makes no circle."
+            raise SettingError(("extends",), fault)
+    except SettingError as error:
+        raise file.located(error) from None
+    if parent_path is None:
+        return StudyFile(settings=settings, documents=file.documents)
+    document = read_document(parent_path)
+    parent = _with_parents(StudyFile(settings=document.data, documents=(document,)), depth + 1)
+    inherited = {key: value for key, value in parent.settings.items() if key not in ("version", "dropped")}
+    if isinstance(settings.get("model"), dict) and "weights" in settings["model"]:
+        inherited = _without_pinned_weights(inherited)
+    return StudyFile(settings=_merged(inherited, settings), documents=(*file.documents, *parent.documents))
+
+
+def _in_todays_terms(settings: Mapping[str, Any]) -> dict[str, Any]:
+    version = str(settings.get("version", ""))
+    if version.isdecimal() and int(version) > STUDY_VERSION:
         raise SettingError(("version",), "this study was written for a newer Sottovoce. Upgrade to read it.")
-    if data.keys() >= Study().model_dump().keys() and "preset" not in data:
-        return data
-    if not str(data.get("name", "")).isprintable():
+    if not str(settings.get("name", "")).isprintable():
         raise SettingError(("name",), "name must be one line of plain text.")
-    name = str(data.pop("preset", _usual_preset(data))).lower()
-    if name not in known:
-        raise unknown(("preset",), "preset", known, name)
-    preset = read_document(known[name]).data
-    if name in ("default", "vowels"):
-        drop_default_backbone(preset.get("model", {}), data)
-    return _merged(preset, data)
+    return upgrade_study(settings)
 
 
-def _usual_preset(data: Mapping[str, Any]) -> str:
-    """Moving the centre would shift any head that the study starts from, so it is only for new heads."""
-    front_end, model, tasks = (data.get(key) for key in ("front_end", "model", "tasks"))
-    vowels = isinstance(front_end, dict) and str(front_end.get("gate")).lower() == "voice"
-    from_bundle = isinstance(model, dict) and str(model.get("weights")).endswith(".sottovoce")
-    new_heads = isinstance(tasks, dict) and tasks and not tasks.keys() & BUILT_IN.keys() and not from_bundle
-    return "vowels" if vowels and new_heads and "stages" not in data else "default"
+def _take_parent(settings: dict[str, Any], folder: Path) -> Path | None:
+    """Remove ``extends`` from the settings, and return the file that it names."""
+    keys = [key for key in _PARENT_KEYS if key in settings]
+    if len(keys) > 1:
+        raise SettingError(("preset",), "preset and extends mean the same. Keep only extends.")
+    if not keys:
+        return None
+    name = settings.pop(keys[0])
+    if not isinstance(name, str):
+        raise SettingError((keys[0],), f"{keys[0]} must name one preset or one study file.")
+    if name.lower() in presets():
+        return presets()[name.lower()]
+    path = folder / Path(name.replace("\\", "/")).expanduser()
+    if path.is_file():
+        return path
+    if path.suffix:
+        raise SettingError((keys[0],), f"{path} does not exist. Give its path from this file's folder.")
+    raise unknown((keys[0],), "preset", presets(), name)
 
 
-def drop_default_backbone(defaults: dict[str, Any], data: Mapping[str, Any]) -> None:
-    """Take it out of a model's settings, if a study names other weights or another, or trains the encoder.
-
-    Such a study has the backbone that it or its weights name, or else ``compact``, which suits training.
-    """
-    if defaults.get("backbone") == _DEFAULT_BACKBONE and _brings_an_encoder(data, _DEFAULT_BACKBONE):
-        del defaults["backbone"]
-        defaults.pop("code_rank", None)
-
-
-def _brings_an_encoder(data: Mapping[str, Any], default: str) -> bool:
-    model, stages = data.get("model"), data.get("stages")
-    blocks = (
-        [s.get("train") for s in stages if isinstance(s, dict)] if isinstance(stages, list | tuple) else []
-    )
-    named = {key: str(value).lower() for key, value in model.items()} if isinstance(model, dict) else {}
-    return (named.get("weights", "public"), named.get("backbone", default)) != ("public", default) or any(
-        isinstance(train, dict) and "encoder" in train for train in blocks
-    )
+def _without_pinned_weights(settings: dict[str, Any]) -> dict[str, Any]:
+    model = settings.get("model")
+    if not isinstance(model, dict):
+        return settings
+    return settings | {"model": {key: value for key, value in model.items() if key != PINNED_WEIGHTS}}
 
 
 def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -132,38 +170,3 @@ def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
             value = _merged(merged[key], value or {})
         merged[key] = value
     return merged
-
-
-def with_weights_found(study: Study, folder: Path) -> Study:
-    """Take a weights file's path from the study's folder. An outside model moves to ``model.pretrained``."""
-    if (weights := study.model.weights.lower()) in ("public", "none"):
-        unused = study.model.backbone != "pretrained" and study.model.pretrained
-        return study.with_weights(weights, pretrained=None) if unused else study.with_weights(weights)
-    path = (folder / Path(study.model.weights.replace("\\", "/")).expanduser()).absolute()
-    if study.model.backbone == "pretrained" and not path.is_file():
-        written = study.model.weights
-        name = str(path) if path.is_dir() or not _HUB_NAME.fullmatch(written) else written
-        if path.suffix not in (".sottovoce", ".safetensors") and not (path / "model.sottovoce").is_file():
-            digests = {name if key == written else key: sha for key, sha in study.outside_models.items()}
-            return study.with_weights("public", pretrained=name).model_copy(
-                update={"outside_models": digests}
-            )
-    if not path.is_file():
-        raise SettingError(
-            ("model", "weights"),
-            f"{path} {'is a folder' if path.is_dir() else 'does not exist'}. Give public, none, a file that "
-            "sottovoce pretrain wrote, or an earlier model.sottovoce. A hub name or a model's folder needs "
-            "backbone: pretrained.",
-        )
-    return study.with_weights(str(path))
-
-
-def _checked(data: dict[str, Any], folder: Path) -> Study:
-    model, pinned = data.get("model"), None
-    if isinstance(model, dict) and _PINNED in model:
-        data, pinned = data | {"model": {key: model[key] for key in model if key != _PINNED}}, model[_PINNED]
-    study = with_weights_found(validated(Study, data), folder)
-    if pinned and pinned != study.portable().model.weights:
-        fault = "is not the file that this study ran with. Put that one back, or remove this line."
-        raise SettingError(("model", _PINNED), f"{study.model.weights} {fault}")
-    return study

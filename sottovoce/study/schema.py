@@ -1,28 +1,34 @@
-"""The settings of a study. They are frozen and checked once; their docstrings make ``docs/study.md``.
+"""The settings of a study, and the default of each. Their docstrings make the study reference.
 
-Approvals, ledgers and checkpoints know a study by its digest, so the defaults here never change, and a new
-setting is declared with ``added``. The defaults of the day are in ``presets/default.yaml``.
+A few defaults depend on other settings. ``sottovoce.resolver`` chooses those, and their docstrings say how.
+A resolved study spells out every setting, so changing a default never changes a study that was stored.
+Adding a setting needs a line in ``storage.migrations.study``.
 """
 
 import hashlib
+import json
 import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from sottovoce.audio.frontend import FrontEnd
 from sottovoce.privacy.masks import FEWEST_SITES, MOST_SITES
+from sottovoce.storage.migrations.study import version_1_digest
 from sottovoce.study.faults import SettingError
-from sottovoce.study.section import Number, Section, Weight, Whole, added, as_typed
+from sottovoce.study.section import Number, Section, Weight, Whole, as_typed
 from sottovoce.study.tasks import AttributeSettings, TaskSettings, Text, attributes_of
 from sottovoce.tasks import BUILT_IN, DataSpec, Task
 
-STUDY_VERSION = 1
+STUDY_VERSION = 2
 _STATE_VALUES = 32
-MIN_EPSILON, MAX_EPSILON = 0.01, 100
+_MOST_BESIDE_TRAINING = 0.9
+MIN_EPSILON = 0.01
+MAX_EPSILON = 100
+USUAL_LIFETIME_EPSILON = 8.0  # a site's cap, unless its policy sets another
 
 
 def _sha256(text: object) -> str:
@@ -31,14 +37,20 @@ def _sha256(text: object) -> str:
     return digest
 
 
+def _lower_case(text: object) -> object:
+    return text.lower() if isinstance(text, str) else text
+
+
+Epsilon = Annotated[float, BeforeValidator(as_typed)]
+Share = Annotated[Number, Field(ge=0, le=0.5)]
 Sha256 = Annotated[str, BeforeValidator(_sha256)]
 
 
 class FrontEndSettings(Section):
-    """What the model hears."""
+    """The model's input."""
 
     input: Literal["mel", "raw", "wav2vec2", "compare16"] = "mel"
-    """What the encoder hears."""
+    """What the encoder is given."""
     fft_samples: Whole = Field(default=400, ge=64, le=4096, multiple_of=2)
     """The FFT's length, at 16 kHz."""
     hann_samples: Whole = Field(default=400, ge=64, le=4096)
@@ -53,7 +65,7 @@ class FrontEndSettings(Section):
     """The frames that the encoder scores at once."""
     wav2vec2_model: str = "facebook/wav2vec2-base-960h"
     """For ``input: wav2vec2``, a Hugging Face name or a folder."""
-    gate: Literal["speech", "voice", "none"] = added("speech")
+    gate: Literal["speech", "voice", "none"] = "speech"
     """What the VAD passes. ``voice`` adds held vowels."""
 
     @model_validator(mode="after")
@@ -71,38 +83,34 @@ class FrontEndSettings(Section):
 class ModelSettings(Section):
     """The shape and precision of the model."""
 
-    backbone: Literal[
-        "compact",
-        "whisper-tiny",
-        "mobilenetv3",
-        "transformer",
-        "cnn-lstm",
-        "ecapa-tdnn",
-        "lstm",
-        "pretrained",
-    ] = "compact"
-    """The encoder. A study that trains it, or has ``weights: none``, gets ``compact`` unless it names one."""
+    backbone: Annotated[str, BeforeValidator(_lower_case)] = "whisper-tiny"
+    """The [encoder](backbones.md). Unless one is named, a study that trains it or has ``weights: none`` gets
+    ``compact``, and a study that only fits a narrow code to its own tasks gets ``whisper-clinical``."""
     weights: str = "public"
     """``public``, ``none``, a file from ``pretrain`` or an earlier bundle, relative to the study. For the
     ``pretrained`` backbone, a Hugging Face name or a folder."""
-    pretrained: str | None = added(None, max_length=1000)
+    pretrained: str | None = Field(default=None, max_length=1000)
     """Where a resolved study keeps that name, if ``weights`` is a file."""
-    layer: Whole | None = added(None, ge=0, le=100)
+    layer: Whole | None = Field(default=None, ge=0, le=100)
     """The layer of a pretrained encoder; by default, a third of the way up."""
     adapter_rank: Whole = Field(default=4, ge=1, le=128)
     """The rank of the linear adapter."""
     code: Literal["narrow", "shared"] = "narrow"
     """``narrow`` has one state value a task or class; ``shared`` gives all 32 to every task."""
-    code_values: Whole = added(1, ge=1, le=4)
+    code_values: Whole = Field(default=4, ge=1, le=4)
     """The most values that one score has in a narrow code. They are dithered copies, to round it finely."""
-    code_rank: Whole = added(_STATE_VALUES, ge=1, le=_STATE_VALUES)
-    """The dimensions that a shared code spans. Each one more tells more of the speaker."""
+    code_rank: Whole = Field(default=8, ge=1, le=_STATE_VALUES)
+    """The dimensions that a shared code spans. Each one more tells more of the speaker. With any encoder
+    but ``whisper-tiny``, the default is all 32."""
     state_width: Literal["int2", "int3", "int4", "int5", "int6", "int7", "int8", "fp16"] = "int4"
     """The precision of the state's weights and values."""
     state_norm: bool = False
     """LayerNorm before the rounding. It needs ``code: shared``."""
     state_dropout: Number = Field(default=0.0, ge=0, le=0.9)
     """Dropout after the rounding. It needs ``code: shared``."""
+    head_gain: Number = Field(default=2.0, gt=0, le=100)
+    """In a narrow code, the logit that one unit of state stands for, in a study's own tasks. The code spans
+    -4 to 3.5, so at 1 it would give every confident case the same score."""
     head_width: Whole = Field(default=0, ge=0, le=1024)
     """A hidden layer in each task head."""
     state_quantization: Literal["qat", "ptq"] = "qat"
@@ -113,8 +121,6 @@ class ModelSettings(Section):
     """Attention over the last 1, 3 and 16 windows. Add ``fusion`` to ``train``."""
     dynamic_precision: bool = False
     """Scores uncertain windows at INT6."""
-    trait_noise: Number = Field(default=0.0, ge=0, le=1000)
-    """Gaussian noise on the traits, which no command gives out. So it only earns a warning."""
 
     @model_validator(mode="after")
     def _options_fit(self) -> Self:
@@ -135,29 +141,58 @@ class ModelSettings(Section):
 class PrivacySettings(Section):
     """The budget of the whole study, at each site."""
 
-    epsilon: Annotated[float, BeforeValidator(as_typed)] = 3.0
-    """Each site's budget for the whole study, from 0.01 to 100. ``inf`` clips and adds no noise."""
+    SHARES: ClassVar[tuple[str, ...]] = (
+        "calibration",
+        "centring",
+        "site_counts",
+    )  # what training does not get
+
+    epsilon: Epsilon = 3.0
+    """Each site's budget for the whole study, from 0.01 to 100. ``inf`` clips and adds no noise. Where the
+    sites share the noise, this is the trusted epsilon."""
+    no_trust_epsilon: Epsilon | None = None
+    """Where the sites share the noise, the most that the study may cost if nobody else is honest. By default
+    it is the larger of 8 and ``epsilon``. The noise meets both bounds."""
     delta: Number = Field(default=1e-5, ge=1e-10, le=1e-2)
     """The delta of that budget."""
     max_sites_per_participant: Whole = Field(default=1, ge=1, le=20)
     """How many sites one person may attend. The reported epsilon allows for it."""
-    private_evaluation: bool = False
-    """Held-out people release noised histograms, at the same epsilon."""
-    calibration: Number = added(0.0, ge=0, le=0.5)
+    aggregation: Literal["auto", "local", "secure"] = "auto"
+    """With ``local`` each site adds the full noise, and with ``secure`` the sites share it. ``auto`` shares
+    it among three or more sites that have pinned each other's keys, as simulated sites always have."""
+    colluders: Whole = Field(default=1, ge=1, le=MOST_SITES - 2)
+    """Where the sites share the noise, how many of them may side with the coordinator."""
+    largest_roster: Whole | None = Field(default=None, ge=FEWEST_SITES, le=MOST_SITES)
+    """Where the sites share the noise, the most sites in a round. By default it is all of them."""
+    shared_releases: Literal["all", "gradients"] = "all"
+    """Where the sites share the noise, whether they do so for means and histograms too."""
+    private_evaluation: bool = True
+    """Held-out people release noised histograms of their scores, at the same epsilon."""
+    calibration: Share = 0.06
     """The share of the budget that calibrates the scores."""
-    aggregation: Literal["local", "secure"] = added("local")
-    """With ``secure`` the sites share the noise, and ``epsilon`` is the trusted epsilon."""
-    colluders: Whole = added(1, ge=1, le=MOST_SITES - 2)
-    """For ``secure``: how many sites may side with the coordinator."""
-    largest_roster: Whole | None = added(None, ge=FEWEST_SITES, le=MOST_SITES)
-    """For ``secure``: the most sites in a round; by default, all of them."""
+    centring: Share = 0.04
+    """The share that finds the mean and the spread of the cohort's embeddings, before training. By default it
+    is 0, unless a frozen encoder and a narrow code serve only the study's own tasks."""
+    site_counts: Share = 0.01
+    """In a simulation, the share that counts each site's people. A real site declares its size instead."""
 
-    @field_validator("epsilon")
+    @field_validator("epsilon", "no_trust_epsilon")
     @classmethod
-    def _usable(cls, epsilon: float) -> float:
-        if not (MIN_EPSILON <= epsilon <= MAX_EPSILON or epsilon == math.inf):
+    def _usable(cls, epsilon: float | None) -> float | None:
+        if epsilon not in (None, math.inf) and not MIN_EPSILON <= (epsilon or 0) <= MAX_EPSILON:
             raise ValueError(f"must be from {MIN_EPSILON} to {MAX_EPSILON}, or inf to train without privacy")
         return epsilon
+
+    @model_validator(mode="after")
+    def _leaves_some_for_training(self) -> Self:
+        if sum(getattr(self, name) for name in self.SHARES) > _MOST_BESIDE_TRAINING:
+            raise ValueError(f"must have shares that add up to at most {_MOST_BESIDE_TRAINING}")
+        return self
+
+    @property
+    def no_trust_limit(self) -> float:
+        """The most that the study may cost at a site that trusts nobody."""
+        return self.no_trust_epsilon or max(USUAL_LIFETIME_EPSILON, self.epsilon)
 
     @property
     def shares_noise(self) -> bool:
@@ -168,41 +203,33 @@ class PrivacySettings(Section):
 class Stage(Section):
     """Some rounds that train the same blocks on the same objectives."""
 
-    name: str = "adapt"
+    name: str = "tasks"
     """A label for the stage."""
     share: Number = Field(default=1.0, ge=1e-3, le=1e3)
     """Its part of the budget beside the other stages, counted in squared signal-to-noise."""
-    rounds: Whole = Field(default=40, ge=1, le=100_000)
+    rounds: Whole = Field(default=60, ge=1, le=100_000)
     """DP-SGD steps. Each is one noised gradient from each site."""
     sample_rate: Number = Field(default=1.0, ge=0.01, le=1)
     """Each person's chance of taking part in a round. It saves time, not noise."""
     windows_per_person: Whole = Field(default=64, ge=2, le=512)
-    """Drawn each round, from at most 512 spread over a person's speech."""
+    """Drawn each round, from at most 512 spread over a person's speech. A stage that trains only ``state`` on
+    ``task`` uses them all."""
     clip_norm: Number = Field(default=0.15, ge=1e-6, le=1e3)  # far below, a gradient's norm underflows to 0
     """The bound on one person's whole gradient."""
     optimizer: Literal["sgd", "adam"] = "sgd"
     """The coordinator's optimiser."""
-    learning_rate: Number = Field(default=0.3, ge=0, le=1e3)
-    """For gradients measured in clip norms. A study that lists no stages has its preset's."""
-    noise_drift: Number = Field(default=0.07, gt=0, le=1e6)
+    learning_rate: Number = Field(default=1.5, ge=0, le=1e3)
+    """The step size, for gradients measured in clip norms."""
+    noise_drift: Number = Field(default=0.075, gt=0, le=1e6)
     """How far noise alone may move a weight over the stage. The learning rate is lowered to hold this, so one
     study suits small and large federations."""
     momentum: Number = Field(default=0.5, ge=0, lt=1)
     """The optimiser's momentum."""
-    tail: Number = Field(default=0.5, ge=0, le=1)
+    tail: Number = Field(default=0.25, ge=0, le=1)
     """The stage ends on the mean weights of this last share of its rounds."""
-    train: dict[str, Weight] = {"adapter": 0.1, "state": 1.0, "heads": 0.2}
+    train: dict[str, Weight] = {"state": 1.0}
     """The blocks to train, each with a scale."""
-    objectives: dict[str, Weight] = {
-        "task": 1.0,
-        "tmae": 0.1,
-        "vib": 0.001,
-        "mine": 0.003,
-        "ussd": 0.01,
-        "opl": 0.001,
-        "stability": 0.01,
-        "smoothness": 0.003,
-    }
+    objectives: dict[str, Weight] = {"task": 1.0}
     """The objectives' weights. 0 turns one off."""
 
     @field_validator("objectives")
@@ -229,8 +256,33 @@ class Voting(Section):
     """A sentence-transformers model. It adds one text member a seed, each charged too."""
 
 
+# The methods start from public weights that they have already shaped, so short stages are enough.
+_FOUR_METHODS = (
+    Stage(
+        name="t-mae", share=0.02, rounds=2, noise_drift=0.02, train={"adapter": 0.1}, objectives={"tmae": 1.0}
+    ),
+    Stage(
+        name="disentangle",
+        share=0.08,
+        rounds=4,
+        noise_drift=0.01,
+        train={"adapter": 0.1, "state": 1.0},
+        objectives={
+            "task": 1.0,
+            "vib": 0.001,
+            "mine": 0.003,
+            "ussd": 0.01,
+            "opl": 0.001,
+            "stability": 0.01,
+            "smoothness": 0.003,
+        },
+    ),
+    Stage(),
+)
 # A text member is a head on a frozen sentence embedding, so the speech objectives have no part in it.
-_TEXT_STAGE = Stage(name="text", train={"state": 1.0, "heads": 1.0}, objectives={"task": 1.0})
+_TEXT_STAGE = Stage(
+    name="text", rounds=40, learning_rate=0.3, noise_drift=0.07, tail=0.5, train={"state": 1.0, "heads": 1.0}
+)
 
 
 @dataclass(frozen=True)
@@ -246,29 +298,30 @@ class StageRun:
 class Study(Section):
     """Everything that decides what is trained and what it costs."""
 
-    version: Literal[1] = 1
-    """The file's format."""
+    version: Literal[1, 2] = 2
+    """The file's format. A study that was resolved in version 1 keeps that number, and its hash."""
     name: str = Field(default="default", min_length=1, max_length=100)
     """The report's title."""
     front_end: FrontEndSettings = FrontEndSettings()
-    """What the model hears."""
+    """The model's input."""
     model: ModelSettings = ModelSettings()
     """The model's shape and precision."""
     privacy: PrivacySettings = PrivacySettings()
     """The budget."""
-    stages: tuple[Stage, ...] = Field(default=(Stage(),), min_length=1, max_length=20)
-    """Run in order."""
+    stages: tuple[Stage, ...] = Field(default=_FOUR_METHODS, min_length=1, max_length=20)
+    """They run in order. By default T-MAE comes first, then the other methods, then the tasks alone. A study
+    of its own tasks that has a narrow code and no ``attributes`` gets only the last."""
     methods: dict[str, dict[str, Any]] = {}
     """Each objective's own settings, by its name."""
     voting: Voting = Voting()
     """Ensembles."""
-    tasks: dict[str, TaskSettings] = added({}, max_length=16)
+    tasks: dict[str, TaskSettings] = Field(default={}, max_length=16)
     """What to predict. With none, agitation and depression."""
-    attributes: dict[str, AttributeSettings] = added({}, max_length=8)
+    attributes: dict[str, AttributeSettings] = Field(default={}, max_length=8)
     """What to hide and to attack, beside sex and age."""
-    recorded_tasks: tuple[Text, ...] | None = added(None, min_length=1, max_length=200)
+    recorded_tasks: tuple[Text, ...] | None = Field(default=None, min_length=1, max_length=200)
     """Keep only the recordings of these tasks."""
-    outside_models: dict[str, Sha256] = added({}, max_length=8)
+    outside_models: dict[str, Sha256] = Field(default={}, max_length=8)
     """By name, the SHA-256 of each outside model's weights."""
     sites: Whole | None = Field(default=None, ge=1)
     """For a simulation: partition one corpus into this many sites."""
@@ -276,6 +329,8 @@ class Study(Section):
     """For a simulation: the share of people kept for evaluation."""
     seed: Whole | None = Field(default=None, ge=0, lt=2**63)
     """Makes a simulation repeatable, which voids the DP guarantee."""
+    dropped: dict[Literal["trait_noise"], Number] = {}
+    """Settings of version 1 that no longer exist. They are kept only because they are part of its hash."""
 
     @model_validator(mode="after")
     def _tasks_fit(self) -> Self:
@@ -317,6 +372,11 @@ class Study(Section):
         """Whether the encoder is a public one that no stage changes."""
         return self.model.weights != "none" and not any(stage.train.get("encoder") for stage in self.stages)
 
+    @property
+    def has_only_own_tasks(self) -> bool:
+        """Whether no task has a head in the public weights."""
+        return set(self.task_names).isdisjoint(BUILT_IN)
+
     def stage_runs(self) -> list[StageRun]:
         """Return the study's parts in the order they run. Every member gets an equal share of the budget."""
         total, seeds = sum(stage.share for stage in self.stages), self.voting.seeds
@@ -336,9 +396,15 @@ class Study(Section):
     def digest(self) -> str:
         """Return a hash by which a site and the coordinator know that they mean the same study.
 
-        It is of the settings as Python literals, in the order of this file, less the unused ``added`` ones.
+        It is the SHA-256 of the settings as canonical JSON, in which only the tasks keep their order.
         """
-        return hashlib.sha256(repr(self.portable().model_dump()).encode()).hexdigest()
+        settings = self.portable().model_dump()
+        if self.version == 1:
+            return version_1_digest(settings)
+        settings["tasks"] = list(settings["tasks"].items())
+        return hashlib.sha256(
+            json.dumps(settings, sort_keys=True, separators=(",", ":")).encode()
+        ).hexdigest()
 
     def portable(self) -> "Study":
         """Return the study with any weights file named by its SHA-256, the same wherever it is kept."""

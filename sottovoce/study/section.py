@@ -1,7 +1,7 @@
 """What every group of settings is made of."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -19,14 +19,6 @@ def as_typed(value: object) -> object:
 Number = Annotated[float, BeforeValidator(as_typed), Field(allow_inf_nan=False)]
 Whole = Annotated[int, BeforeValidator(as_typed)]
 Weight = Annotated[Number, Field(ge=0, le=1e4)]
-
-
-def added(default: Any, **limits: Any) -> Any:
-    """Declare a setting that the first release lacks. Its default must mean what that release did.
-
-    At its default it is left out of every dump: the digest stays, and an older site can read the study.
-    """
-    return Field(default=default, exclude_if=lambda value: value == default, **limits)
 
 
 class Section(BaseModel):

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from sottovoce.study.faults import SettingError
-from sottovoce.study.section import Number, Section, Weight, added
+from sottovoce.study.section import Number, Section, Weight
 from sottovoce.tasks import BUILT_IN, KINDS, Attribute, Task, class_key
 
 # Other columns of a manifest or of the scores, and other rows of a batch.
@@ -43,24 +43,24 @@ ClassNames = Annotated[
 class TaskSettings(Section):
     """One task. Agitation and depression need no ``kind``."""
 
-    kind: str | None = added(None)
+    kind: str | None = None
     """``binary``, ``score`` or ``classes``."""
-    column: Text | None = added(None)
+    column: Text | None = None
     """Where tables hold the label; by default, under the task's name."""
-    per: Literal["recording", "person"] | None = added(None)
+    per: Literal["recording", "person"] | None = None
     """What is measured and calibrated: each recording, or a person's mean for as long as their label holds.
     The default is ``person`` for a binary task, else ``recording``."""
-    range: tuple[Number, Number] | None = added(None)
+    range: tuple[Number, Number] | None = None
     """A score's lowest and highest label."""
-    cutoff: Number | None = added(None)
+    cutoff: Number | None = None
     """Scores from here up count as positive; by default, from the middle of the range."""
-    classes: ClassNames | None = added(None)
+    classes: ClassNames | None = None
     """The classes, which labels match in any letter case."""
-    weight: Weight = added(1.0)
+    weight: Weight = 1.0
     """Multiplies the task's loss."""
-    class_weights: tuple[Weight, ...] | None = added(None)
+    class_weights: tuple[Weight, ...] | None = None
     """One for each class in order; for other kinds, the negative and then the positive."""
-    target: str = added("balanced")
+    target: str = "balanced"
     """A binary task's operating point: ``balanced``, ``sensitivity 0.8`` or ``specificity 0.9``."""
 
     @field_validator("kind", "target")
@@ -86,7 +86,9 @@ class TaskSettings(Section):
         usual = BUILT_IN.get(name)
         if (kind := KINDS.get(self.kind or (usual.kind if usual else ""))) is None:
             raise fault("kind", f"needs a kind: {', '.join(KINDS)}")
-        given: dict[str, Any] = self.model_dump(include={"column", "per", "range", "cutoff", "classes"})
+        given: dict[str, Any] = self.model_dump(
+            include={"column", "per", "range", "cutoff", "classes"}, exclude_none=True
+        )
         for key in given.keys() - {field.name for field in fields(kind)}:
             raise fault(key, f"is of kind {kind.kind}, which has no {key}. Remove it")
         if usual and (kind is not type(usual) or given.get("range", usual.bounds) != usual.bounds):
@@ -111,7 +113,7 @@ class TaskSettings(Section):
 class AttributeSettings(Section):
     """One attribute."""
 
-    column: Text | None = added(None)
+    column: Text | None = None
     """Where tables hold it; by default, under the attribute's name."""
     classes: Annotated[ClassNames, Field(max_length=12)]
     """Its classes."""

@@ -5,9 +5,9 @@ from torch import nn
 from torch.func import functional_call, grad, vmap
 
 from sottovoce.errors import SottovoceError
-from sottovoce.models.backbones.recurrent import LSTMLayer
-from sottovoce.models.backbones.registry import build_backbone
-from sottovoce.models.backbones.transformer import SelfAttention
+from sottovoce.models.encoders.recurrent import LSTMLayer
+from sottovoce.models.encoders.registry import build_backbone
+from sottovoce.models.encoders.transformer import SelfAttention
 
 COLUMNS = {"mel": 40, "raw": 320, "wav2vec2": 48, "compare16": 130}
 FRAMES = 13

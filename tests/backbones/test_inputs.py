@@ -13,7 +13,7 @@ from sottovoce.audio.frontend import SAMPLE_RATE, FrontEnd
 from sottovoce.audio.sources import AudioFile
 from sottovoce.audio.windows import cut
 from sottovoce.errors import SottovoceError
-from sottovoce.models.backbones.registry import build_backbone
+from sottovoce.models.encoders.registry import build_backbone
 from sottovoce.models.inputs import input_columns, open_input, waveform
 
 DEFAULT = FrontEnd()

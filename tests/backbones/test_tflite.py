@@ -7,7 +7,7 @@ from ai_edge_litert.interpreter import Interpreter
 from torch import nn
 
 from sottovoce.errors import SottovoceError
-from sottovoce.models.backbones.registry import build_backbone
+from sottovoce.models.encoders.registry import build_backbone
 from sottovoce.models.tflite.encoder import can_export, encoder_tflite
 
 EXPORTED = ["whisper-tiny", "compact", "mobilenetv3"]

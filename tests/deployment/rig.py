@@ -18,12 +18,11 @@ from sottovoce.cli.main import app
 from sottovoce.client.folder import SiteFolder
 from sottovoce.corpora.read import read_corpus
 from sottovoce.errors import SottovoceError
-from sottovoce.methods.build import resolve_study
 from sottovoce.net.supervision import running
+from sottovoce.resolver import load_study
 from sottovoce.server.folder import CoordinatorFolder
 from sottovoce.server.status import status_of
 from sottovoce.simulations.simulate import simulate
-from sottovoce.study.load import load_study
 
 FAULTS = Path(__file__).with_name("faults.py")
 PEOPLE_AT_A_SITE = 4
@@ -145,7 +144,7 @@ class Rig(LocalDeployment):
 
     def simulated(self, study):
         """Return the trained tensors that a simulation of the same study and people ships."""
-        settings = load_study(str(study), resolve=resolve_study)
+        settings = load_study(str(study))
         return tensors(simulate(settings, [read_corpus(self.root / "all.csv")]).bundle)
 
     def deployed(self, hash_):

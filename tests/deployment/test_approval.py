@@ -161,7 +161,7 @@ def test_no_round_is_charged_twice_after_a_crash_or_for_other_weights(site, smal
     assert answer(0) == Refusal.ROUND_SPENT
     assert all(np.array_equal(*both) for both in zip(answer(1).values(), answer(1).values(), strict=True))
     assert answer(1, scale=2) == Refusal.ROUND_SPENT
-    assert site.ledger.book().tally.total() == 2
+    assert site.ledger.state().charges.total() == 2
 
 
 def test_a_secure_study_is_described_with_both_epsilons_both_caps_and_the_assumption(site, small_manifest):

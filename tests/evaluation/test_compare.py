@@ -16,8 +16,8 @@ from sottovoce.compare.sweep import cost_of, folds_of
 from sottovoce.compare.table import over_folds
 from sottovoce.errors import SottovoceError
 from sottovoce.evaluation.estimates import Estimate, resamplings, strongest
-from sottovoce.methods.build import resolve_study
 from sottovoce.models.public import public_weights, write_public_weights
+from sottovoce.resolver import resolve
 from sottovoce.simulations.partition import partition
 from sottovoce.strategies.plan import releases_of
 from sottovoce.study.schema import Study
@@ -42,7 +42,7 @@ variants:
 def load(tmp_path):
     def load(text, **flags):
         (tmp_path / "c.yaml").write_text(text)
-        return load_comparison(str(tmp_path / "c.yaml"), flags, resolve_study)
+        return load_comparison(str(tmp_path / "c.yaml"), flags, resolve)
 
     return load
 
@@ -168,7 +168,7 @@ def test_a_seeded_run_is_not_counted_as_private(load):
 
 @pytest.mark.parametrize("name", presets())
 def test_every_preset_is_valid_and_its_rows_differ(name):
-    variants = load_comparison(name, {}, resolve_study).variants
+    variants = load_comparison(name, {}, resolve).variants
     rows = {
         variant.study.digest() if variant.study else repr(variant.entry)[len(variant.name) :]
         for variant in variants

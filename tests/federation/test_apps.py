@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch
 from flwr.app import ConfigRecord, Error, Message, MessageType, RecordDict
+from sottovoce.client.gradients import Gradients, People
 
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.audit.rig import Probe, arrays_of, nudged_weights
 from sottovoce.client import app
-from sottovoce.client.gradients import Gradients, People
 from sottovoce.corpora.speech import find_speech
 from sottovoce.errors import SottovoceError
 from sottovoce.evaluation.report import report_html
@@ -219,7 +219,7 @@ def test_rounds_that_sample_nobody_are_noised_and_charged(speakers, monkeypatch)
         site = make(study, TASKS, SiteCard(name="ten", size=10, tasks=TASKS), people)
         run = Run(study, [site])
         run.train()
-        assert site.folder.ledger.book().tally.total() == len(drawn) == 50
+        assert site.folder.ledger.state().charges.total() == len(drawn) == 50
     assert 0 in drawn and max(drawn) > 1 and not run.warnings
     assert all(array.all() for reply in run.replies[1:] for array in arrays_of(reply).values())
 
@@ -229,7 +229,7 @@ def test_one_site_serves_round_after_round_with_the_same_names_and_a_growing_eps
     probe, weights, spent = Probe(STUDY, site), nudged_weights(STUDY), []
     for number in range(3):
         assert probe.train(weights, number).keys() == weights.keys()
-        spent.append(epsilon_spent(site.folder.ledger.book().tally, Group.TRAINING, 1e-5))
+        spent.append(epsilon_spent(site.folder.ledger.state().charges, Group.TRAINING, 1e-5))
     assert 0 < spent[0] < spent[1] < spent[2] == pytest.approx(3, abs=1e-4)
 
 
@@ -328,7 +328,7 @@ def test_a_run_goes_on_from_its_checkpoint_to_the_same_weights(sites, tmp_path, 
         weights_of(whole, member) for member in (0, 1)
     ]
     assert len(resumed.requests) == 1 + 12 - rounds_done
-    assert own[0].folder.ledger.book().tally.total() == 12
+    assert own[0].folder.ledger.state().charges.total() == 12
 
 
 def test_a_checkpoint_is_refused_for_another_study_other_sites_or_damage(sites, tmp_path):

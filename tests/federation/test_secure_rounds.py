@@ -12,8 +12,8 @@ from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.audit.rig import arrays_of
 from sottovoce.client.app import client_app
-from sottovoce.client.gradients import People
 from sottovoce.client.peers import set_rules
+from sottovoce.client.prepare import People
 from sottovoce.client.site import Site
 from sottovoce.corpora.speech import find_speech
 from sottovoce.errors import SottovoceError
@@ -94,7 +94,7 @@ class Federation(InProcessGrid, Progress):
         return [requests[0][0] for requests in self.asked.values()]
 
     def charges(self):
-        return [folder.ledger.book().tally.total() for folder in self.folders]
+        return [folder.ledger.state().charges.total() for folder in self.folders]
 
     def members(self):
         return [SimpleNamespace(name=name, active=True) for name in self.nodes]

@@ -11,7 +11,7 @@ from sottovoce.privacy.randomness import Randomness
 from sottovoce.protocol.messages import SiteCard
 from sottovoce.strategies.aggregation import Average
 from sottovoce.strategies.local_noise import LocalNoise
-from sottovoce.strategies.optimizer import ServerOptimizer
+from sottovoce.strategies.releases.optimizer import ServerOptimizer
 from sottovoce.study.schema import PrivacySettings, Stage
 
 

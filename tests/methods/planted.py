@@ -17,7 +17,7 @@ from sottovoce.models.public import public_weights
 from sottovoce.models.voice import Unchanged, VoiceModel
 from sottovoce.privacy.step import clipped_sum
 from sottovoce.strategies.aggregation import Average
-from sottovoce.strategies.optimizer import ServerOptimizer
+from sottovoce.strategies.releases.optimizer import ServerOptimizer
 from sottovoce.study.schema import ModelSettings, Stage
 
 STATE, SEX, FLICKER, IDENTITY, CHANNEL = 0, 1, 2, slice(3, 7), slice(7, 23)
@@ -97,7 +97,7 @@ def train(learner, pools, objectives, train, **settings):
 
 
 def codes(model, group):
-    return model.code_of(model.state(model.adapter(torch.from_numpy(group.embeddings)))).numpy()
+    return model.code_of(model.unfused_state(model.adapter(torch.from_numpy(group.embeddings)))).numpy()
 
 
 def task_auc(model, group):

@@ -3,19 +3,17 @@ import pytest
 
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.corpora.read import read_corpus
-from sottovoce.methods.build import build_learner, resolve_study
+from sottovoce.methods.build import build_learner
 from sottovoce.models.inputs import study_input
 from sottovoce.progress import SILENT
+from sottovoce.resolver import load_study, resolve
 from sottovoce.simulations.partition import enrol
 from sottovoce.simulations.training import train
-from sottovoce.study.load import load_study
 
 
 def test_a_study_of_vowels_centres_the_embeddings_on_its_cohorts_mean(small_manifest):
     settings = {"tasks": {"case": {"kind": "binary", "column": "depression"}}, "front_end": {"gate": "voice"}}
-    study = load_study(
-        settings | {"sites": 2, "holdout": 0, "privacy": {"epsilon": "inf"}}, resolve=resolve_study
-    )
+    study = load_study(settings | {"sites": 2, "holdout": 0, "privacy": {"epsilon": "inf"}}, resolve=resolve)
     centring, tasks = study.stages
     study = study.model_copy(update={"stages": (centring, tasks.model_copy(update={"rounds": 1}))})
     cache, cohort = FeatureCache(), read_corpus(small_manifest, spec=study.data_spec())

@@ -3,20 +3,20 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from sottovoce.client.gradients import Gradients
 from torch.func import grad
 
 from sottovoce.audio.cache import FeatureCache
-from sottovoce.client.gradients import Gradients
 from sottovoce.corpora.cohort import Participant
 from sottovoce.corpora.speech import find_speech
 from sottovoce.errors import SottovoceError
 from sottovoce.methods import Objective, ParticipantAudio
 from sottovoce.methods.batches import batches
-from sottovoce.methods.build import build_learner, resolve_study, untrained_blocks
+from sottovoce.methods.build import build_learner, untrained_blocks
 from sottovoce.methods.sentences import ATTRIBUTE_SENTENCES, fitting_sentences
 from sottovoce.progress import SILENT
 from sottovoce.protocol.messages import SiteCard
-from sottovoce.study.load import load_study
+from sottovoce.resolver import load_study
 from sottovoce.study.schema import Stage, Study
 from sottovoce.tasks import TASKS
 from tests.methods.planted import learner_for, people
@@ -89,7 +89,7 @@ def test_a_person_without_labels_adds_nothing_to_the_task():
 
 
 def test_the_default_study_trains_a_few_thousand_weights_from_a_public_start():
-    study = load_study(None, resolve=resolve_study)
+    study = load_study(None)
     learner = build_learner(study, TASKS)
     assert {"tmae", "vib", "mine", "ussd", "opl", "stability", "smoothness"} < set(learner.terms)
     assert sum(weight.numel() for weight in learner.weights(study.stages).values()) < 3000

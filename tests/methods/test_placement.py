@@ -3,18 +3,18 @@
 import numpy as np
 import pytest
 import torch
+from sottovoce.client.gradients import Gradients
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.audit.rig import nudged_weights
-from sottovoce.client.gradients import Gradients
 from sottovoce.corpora.speech import find_speech
 from sottovoce.methods import disk_cache as spill
-from sottovoce.methods.build import resolve_study
 from sottovoce.methods.objective import OBJECTIVES
 from sottovoce.progress import SILENT
 from sottovoce.protocol.messages import SiteCard
+from sottovoce.resolver import resolve
 from sottovoce.study.schema import Study
 from sottovoce.tasks import TASKS
 
@@ -34,7 +34,7 @@ def total(small_cohort):
     speakers, _ = find_speech(small_cohort.participants[:3], Study().front_end.frames, cache, SILENT)
 
     def total(study=STUDIES[0], device="cpu"):
-        study, card = resolve_study(study), SiteCard(name="a", size=3, tasks=TASKS)
+        study, card = resolve(study), SiteCard(name="a", size=3, tasks=TASKS)
         gradients = Gradients(study, TASKS, card, speakers, cache, device)
         return gradients.clipped_sum(study.stage_runs()[0], 20, nudged_weights(study), [0, 1, 2], b"")
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from sottovoce.methods.window_samples import PersonWindows
-from sottovoce.models.backbones.compact import Compact
+from sottovoce.models.encoders.compact import Compact
 from sottovoce.study.schema import Stage
 from tests.methods import planted
 from tests.methods.planted import codes, learner_for, people, sex_accuracy, speaker_accuracy, task_auc, train

@@ -15,18 +15,18 @@ from sottovoce.corpora.speech import find_speech
 from sottovoce.errors import SottovoceError
 from sottovoce.evaluation.conditions import Degraded
 from sottovoce.methods.batches import drawn, stacked
-from sottovoce.methods.build import build_learner, resolve_study, untrained_blocks
+from sottovoce.methods.build import build_learner, untrained_blocks
 from sottovoce.methods.window_samples import speech_windows
-from sottovoce.models.earlier import study_warnings
 from sottovoce.models.export import head_settings, head_tensors
 from sottovoce.models.inputs import study_input
 from sottovoce.models.public import SHIPPED_FILES
 from sottovoce.models.shipping import device_scorer, exported
+from sottovoce.models.warm_start import study_warnings
 from sottovoce.progress import SILENT
+from sottovoce.resolver import load_study
 from sottovoce.runtime.bundle import read_bundle
 from sottovoce.runtime.heads import Heads
 from sottovoce.server.results import model_facts
-from sottovoce.study.load import load_study
 from sottovoce.tasks import TASKS
 from tests.conftest import SHARED_DATA
 
@@ -35,7 +35,7 @@ EMBEDDINGS = np.random.default_rng(0).normal(size=(500, 128)).astype(np.float32)
 
 
 def study_of(**settings):
-    return load_study(settings, resolve=resolve_study)
+    return load_study(settings)
 
 
 def heads_of(study):

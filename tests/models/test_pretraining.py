@@ -6,7 +6,7 @@ import torch
 
 from sottovoce.audio.frontend import FrontEnd, mel_bank
 from sottovoce.errors import SottovoceError
-from sottovoce.models.backbones.whisper import HIDDEN, MODEL
+from sottovoce.models.encoders.whisper import HIDDEN, MODEL
 from sottovoce.models.quantize import rounded_weight, weight_levels
 from sottovoce.pretraining.readout import Spread, _whitening
 from sottovoce.pretraining.whisper import _bands, _gptq, converted

@@ -13,7 +13,7 @@ from sottovoce.audio.sources import AudioFile
 from sottovoce.audio.windows import cut, levelled, window_starts
 from sottovoce.methods.build import build_learner
 from sottovoce.models.shipping import exported
-from sottovoce.study.load import load_study
+from sottovoce.resolver import load_study
 from tests.cli.conftest import sottovoce
 
 TASKS = {

@@ -8,9 +8,9 @@ from sottovoce.audit.rig import Probe, open_rig
 from sottovoce.client.folder import create_site_folder
 from sottovoce.client.policy import Policy
 from sottovoce.client.prepare import open_site
-from sottovoce.methods.build import resolve_study
-from sottovoce.privacy.budget import Cap, Charge, Filter, Group
+from sottovoce.privacy.budget import Cap, Charge, Group, PrivacyFilter
 from sottovoce.privacy.ledger import create_ledger
+from sottovoce.resolver import resolve
 from sottovoce.study.schema import Study
 from sottovoce.tasks import TASKS
 
@@ -29,9 +29,11 @@ def charge(noise=10.0, **changes):
     return Charge(noise_multiplier=noise, **usual | changes)
 
 
-def new_ledger(folder, cohort="clinic", meter=None):
+def new_ledger(folder, cohort="clinic", privacy_filter=None):
     path = folder / f"{cohort}.sqlite"
-    return create_ledger(path, folder / "marks", cohort=cohort, holdout=0.2, meter=meter or Filter())
+    return create_ledger(
+        path, folder / "marks", cohort=cohort, holdout=0.2, privacy_filter=privacy_filter or PrivacyFilter()
+    )
 
 
 def quick_study(*, stage=None, **settings):
@@ -42,7 +44,7 @@ def quick_study(*, stage=None, **settings):
         "objectives": {"task": 1},
         "train": {"state": 1, "heads": 1},
     }
-    return resolve_study(Study.model_validate({"stages": [usual | (stage or {})], **settings}))
+    return resolve(Study.model_validate({"stages": [usual | (stage or {})], **settings}))
 
 
 @contextmanager
@@ -57,7 +59,7 @@ def quick_rig(study):
 def new_folder(parent, cohort="clinic", holdout=0.0, **rules):
     policy = Policy(**{"cohort": cohort, "declared_size": 10, "minimum_cohort": 1} | rules)
     return create_site_folder(
-        parent / cohort, policy, holdout=holdout, meter=Filter(), marks=parent / "marks"
+        parent / cohort, policy, holdout=holdout, privacy_filter=PrivacyFilter(), marks=parent / "marks"
     )
 
 

@@ -20,7 +20,7 @@ from flwr.app import MessageType
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.audit.rig import Probe, nudged_weights
 from sottovoce.client.folder import SiteFolder
-from sottovoce.client.gradients import People
+from sottovoce.client.prepare import People
 from sottovoce.client.site import Site
 from sottovoce.privacy.ledger import Ledger, Receipt
 from sottovoce.protocol.messages import CONSTANTS, PACKED
@@ -44,7 +44,7 @@ def spend(*, site, marks, received, study, rounds, file_limit=None, late_charge=
         if number // 2 in meet_at:
             _wait_for_the_other(Path(received).with_name(f"at-{number // 2}"))
         # Every other request repeats the one before, as after a lost reply.
-        reply = probe.send(MessageType.TRAIN, weights, leg=0, round=number // 2)
+        reply = probe.send(MessageType.TRAIN, weights, part=0, round=number // 2)
         if reply.has_error():
             if reply.error.reason == "ROUND_SPENT":
                 continue

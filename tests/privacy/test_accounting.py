@@ -9,7 +9,7 @@ from dp_accounting.rdp import RdpAccountant
 
 from sottovoce.evaluation.report import report_json
 from sottovoce.privacy.accounting import Release, Spending, calibrate, epsilon_of
-from sottovoce.privacy.budget import Cap, Filter, Group
+from sottovoce.privacy.budget import Cap, Group, PrivacyFilter
 from sottovoce.privacy.statement import SIMULATION, statement
 from sottovoce.simulations.simulate import simulate
 from tests.privacy.helpers import CAP, charge, quick_study
@@ -68,31 +68,33 @@ def test_no_release_costs_nothing_and_no_noise_costs_everything():
     assert epsilon_of([Release(noise_multiplier=0, sample_rate=1, steps=1)], 1e-5) == math.inf
 
 
-def steps_allowed(meter, step, cap=CAP):
-    steps = int(1 / meter.share({step: 1}, Group.TRAINING, cap))
-    assert meter.refusal({step: steps - 1}, {step: 1}, cap) is None
-    assert "lifetime epsilon" in meter.refusal({step: steps}, {step: 1}, cap)
+def steps_allowed(privacy_filter, step, cap=CAP):
+    steps = int(1 / privacy_filter.share({step: 1}, Group.TRAINING, cap))
+    assert privacy_filter.refusal({step: steps - 1}, {step: 1}, cap) is None
+    assert "lifetime epsilon" in privacy_filter.refusal({step: steps}, {step: 1}, cap)
     return [Release(noise_multiplier=step.noise_multiplier, sample_rate=step.sample_rate, steps=steps)]
 
 
 def test_the_gaussian_filter_stops_exactly_at_the_cap():
-    assert 7.98 < googles(steps_allowed(Filter(), charge(20.0)), 1e-5) <= 8.001
+    assert 7.98 < googles(steps_allowed(PrivacyFilter(), charge(20.0)), 1e-5) <= 8.001
 
 
 @pytest.mark.parametrize("step", [charge(20.0), charge(4.0, sample_rate=0.25), charge(1.0, sample_rate=0.05)])
 @pytest.mark.parametrize("cap", [CAP, Cap(epsilon=2, delta=1e-6)])
 def test_the_renyi_filter_agrees_with_an_independent_one_and_stays_under_the_cap(step, cap):
-    meter = Filter.renyi(cap)
+    privacy_filter = PrivacyFilter.renyi(cap)
     step = replace(step, noise_multiplier=step.noise_multiplier * 8 / cap.epsilon)
-    releases = steps_allowed(meter, step, cap)
-    assert googles(releases, cap.delta, RdpAccountant([meter.order])) == pytest.approx(cap.epsilon, rel=0.01)
+    releases = steps_allowed(privacy_filter, step, cap)
+    assert googles(releases, cap.delta, RdpAccountant([privacy_filter.order])) == pytest.approx(
+        cap.epsilon, rel=0.01
+    )
     assert 0.75 * cap.epsilon < googles(releases, cap.delta) < cap.epsilon
 
 
 def test_the_gaussian_filter_gives_no_credit_for_sampling():
     assert (
-        steps_allowed(Filter(), charge(sample_rate=0.1))[0].steps
-        == steps_allowed(Filter(), charge())[0].steps
+        steps_allowed(PrivacyFilter(), charge(sample_rate=0.1))[0].steps
+        == steps_allowed(PrivacyFilter(), charge())[0].steps
     )
 
 
@@ -102,19 +104,19 @@ def test_five_studies_at_epsilon_3_fit_the_default_cap_and_so_does_one_at_8():
         return {charge(noise, study=name): 40}
 
     five = {step: count for name in "abcde" for step, count in study(3, name).items()}
-    assert Filter().refusal({}, five, CAP) is None
-    assert Filter().refusal(five, study(3, "f"), CAP)
-    assert Filter().refusal({}, study(8, "whole"), CAP) is None
-    room = Filter().room(five, Group.TRAINING, CAP)
-    assert Filter().refusal(five, study(room, "f"), CAP) is None
-    assert Filter().refusal(five, study(room * 1.01, "f"), CAP)
+    assert PrivacyFilter().refusal({}, five, CAP) is None
+    assert PrivacyFilter().refusal(five, study(3, "f"), CAP)
+    assert PrivacyFilter().refusal({}, study(8, "whole"), CAP) is None
+    room = PrivacyFilter().room(five, Group.TRAINING, CAP)
+    assert PrivacyFilter().refusal(five, study(room, "f"), CAP) is None
+    assert PrivacyFilter().refusal(five, study(room * 1.01, "f"), CAP)
 
 
 @pytest.mark.parametrize("exposed", [charge(0.0), charge(seeded=True)])
 def test_an_unprotected_release_needs_test_data_and_closes_a_cohort_that_is_later_called_real(exposed):
-    assert Filter().refusal({}, {exposed: 1}, CAP)
-    assert Filter().refusal({}, {exposed: 1}, replace(CAP, test_data=True)) is None
-    assert Filter().refusal({exposed: 1}, {charge(): 1}, CAP)
+    assert PrivacyFilter().refusal({}, {exposed: 1}, CAP)
+    assert PrivacyFilter().refusal({}, {exposed: 1}, replace(CAP, test_data=True)) is None
+    assert PrivacyFilter().refusal({exposed: 1}, {charge(): 1}, CAP)
 
 
 def test_the_statement_takes_the_worst_site_and_composes_those_that_one_person_attends():

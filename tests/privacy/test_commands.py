@@ -16,9 +16,8 @@ from sottovoce.client.policy import Policy, read_policy
 from sottovoce.corpora.read import read_corpus
 from sottovoce.corpora.synthetic.bridge2ai import write_spectrograms
 from sottovoce.errors import SottovoceError
-from sottovoce.methods.build import resolve_study
+from sottovoce.resolver import load_study
 from sottovoce.strategies.plan import charges_of
-from sottovoce.study.load import load_study
 from sottovoce.tasks import DataSpec
 from tests.cli.conftest import rewritten
 
@@ -29,7 +28,7 @@ def spend(name, epsilon):
     """Charge a whole two-round study to the site, and leave its file there."""
     Path(name).write_text(f"name: {name}\nprivacy: {{epsilon: {epsilon}}}\nstages: [{{rounds: 2}}]")
     folder = SiteFolder(Path("site"))
-    for charge, steps in charges_of(load_study(name, {}, resolve_study)).items():
+    for charge, steps in charges_of(load_study(name, {})).items():
         for step in range(steps):
             folder.ledger.charge(f"{name} {step}", charge, planned=steps, cap=folder.policy().cap)
 

@@ -10,9 +10,9 @@ from sottovoce.audit.rig import nudged_weights, open_rig
 from sottovoce.client import gradients, lanes
 from sottovoce.corpora.speech import find_speech
 from sottovoce.methods import batches
-from sottovoce.methods.build import resolve_study
 from sottovoce.progress import SILENT
 from sottovoce.protocol.messages import SiteCard
+from sottovoce.resolver import resolve
 from sottovoce.study.schema import Study
 from sottovoce.tasks import TASKS
 from tests.privacy.helpers import new_folder, opened, quick_study
@@ -25,7 +25,7 @@ STUDY = Study(
 
 def largest_move(cohort, *, apart):
     """How far, in clip norms, the sum moves when one more person joins one who is there."""
-    study, cache = resolve_study(STUDY), FeatureCache()
+    study, cache = resolve(STUDY), FeatureCache()
     speakers, _ = find_speech(cohort.participants, study.front_end.frames, cache, SILENT)
     site = gradients.Gradients(
         study, TASKS, SiteCard(name="a", size=2, tasks=TASKS), speakers, cache, shared_batches=not apart
@@ -122,7 +122,7 @@ def test_a_real_site_uses_lanes_only_where_they_do_not_touch(
 
 
 def test_padding_adds_nothing(small_cohort):
-    study, cache = resolve_study(Study()), FeatureCache()
+    study, cache = resolve(Study()), FeatureCache()
     speakers, _ = find_speech(small_cohort.participants, study.front_end.frames, cache, SILENT)
     card, sums = SiteCard(name="a", size=12, tasks=TASKS), []
     for shared in (True, False):

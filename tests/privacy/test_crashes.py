@@ -64,10 +64,10 @@ class Clinic:
         return {line for line in lines if len(line) == 64}, [line for line in lines if len(line) != 64]
 
     def recorded(self):
-        return self.folder.ledger.book().tally.total()
+        return self.folder.ledger.state().charges.total()
 
     def epsilon(self):
-        return epsilon_spent(self.folder.ledger.book().tally, Group.TRAINING, 1e-5)
+        return epsilon_spent(self.folder.ledger.state().charges, Group.TRAINING, 1e-5)
 
 
 def wait_for(child):

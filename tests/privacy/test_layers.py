@@ -7,9 +7,10 @@ import pytest
 import torch
 from torch import nn
 
-from sottovoce.methods.build import build_learner, resolve_study
+from sottovoce.methods.build import build_learner
 from sottovoce.privacy.layers import LayerGradients
 from sottovoce.privacy.step import clipped_sum
+from sottovoce.resolver import resolve
 from sottovoce.study.schema import Study
 from tests.backbones.test_backbones import COLUMNS, FRAMES, build, every_architecture, flat, loss
 
@@ -48,7 +49,7 @@ def setting(backbone="mobilenetv3", objectives=("task",), **model):
         },
         stages=[stage | {"objectives": dict.fromkeys(objectives, 1)}],
     )
-    stage, learner = study.stages[0], build_learner(resolve_study(study), ["agitation"])
+    stage, learner = study.stages[0], build_learner(resolve(study), ["agitation"])
     torch.manual_seed(0)
     batch = {name: torch.zeros(3, 4) for name in ("recording", "visit")}
     batch |= {
@@ -69,7 +70,7 @@ def setting(backbone="mobilenetv3", objectives=("task",), **model):
             ],
             clip_norm=0.1,
             scales=learner.scales(stage),
-            trunk=learner.trunk(stage) if quick else None,
+            encoder=learner.batched_encoder(stage) if quick else None,
         )
 
     return learner, total

@@ -37,19 +37,19 @@ def ledger(tmp_path):
 
 def test_a_retry_gets_the_stored_reply_and_no_second_charge_even_after_a_restart(ledger):
     assert spend(reopened(ledger), "request 1").stored == b"reply 1"
-    assert ledger.book().tally == {charge(): 3}
+    assert ledger.state().charges == {charge(): 3}
 
 
 def test_a_request_that_was_charged_but_never_answered_is_charged_again(ledger):
     assert [spend(ledger, "lost").stored for _ in range(2)] == [None, None]
-    assert reopened(ledger).book().tally == {charge(): 5}
+    assert reopened(ledger).state().charges == {charge(): 5}
 
 
 def test_a_reply_that_has_made_way_is_charged_again(ledger):
     for number in range(3, 8):
         ledger.store(spend(ledger, f"request {number}"), b"later")
     assert (spend(ledger, "request 7").stored, spend(ledger, "request 0").stored) == (b"later", None)
-    assert ledger.book().tally.total() == 9
+    assert ledger.state().charges.total() == 9
 
 
 def test_studies_compose_up_to_the_cap_and_a_refusal_costs_nothing(tmp_path):
@@ -59,7 +59,7 @@ def test_studies_compose_up_to_the_cap_and_a_refusal_costs_nothing(tmp_path):
     with pytest.raises(OverBudgetError, match="lifetime epsilon of 8"):
         spend(reopened(ledger), "c", charge(1.0, study="c"))
     spend(ledger, "d", charge(1.0, study="d", group=Group.HELD_OUT))  # other people, with their own budget
-    assert ledger.book().tally.total() == 3
+    assert ledger.state().charges.total() == 3
 
 
 def test_a_study_gets_no_more_than_its_plan_but_its_last_reply_can_still_be_fetched(ledger):
@@ -158,7 +158,7 @@ def test_a_withdrawal_names_nobody_and_cannot_be_seen_by_retrying(ledger):
         b"made with them",
     ]
     assert before is not None
-    assert reopened(ledger).book().withdrawn == {ledger.pseudonym("patient-0042")}
+    assert reopened(ledger).state().withdrawn == {ledger.pseudonym("patient-0042")}
     assert b"patient-0042" not in ledger.path.read_bytes()
 
 

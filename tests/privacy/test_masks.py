@@ -7,7 +7,7 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from sottovoce.privacy.accounting import Release
-from sottovoce.privacy.budget import Cap, Filter, Group, epsilon_spent, trusted_tally
+from sottovoce.privacy.budget import Cap, Group, PrivacyFilter, epsilon_spent, trusted_charges
 from sottovoce.privacy.masks import Masks, decoded, encoded, key_fault, public_key
 from sottovoce.privacy.statement import SIMULATION, statement
 from sottovoce.strategies import aggregation_for
@@ -121,11 +121,14 @@ def test_someone_at_two_sites_moves_one_sum_twice_as_far():
 def test_five_studies_fit_the_trusted_cap_and_one_fills_the_no_trust_cap():
     one, cap = charges_of(secure(7, 2)), Cap(epsilon=8, delta=1e-5)
     five = {charge: steps for name in "abcde" for charge, steps in charges_of(secure(7, 2, name)).items()}
-    assert round(Filter().share(one, Group.TRAINING, cap), 2) == 0.93
-    assert [up(epsilon_spent(t, Group.TRAINING, 1e-5)) for t in (trusted_tally(five), five)] == [7.67, 21.15]
-    assert "their lifetime epsilon of 8" in Filter().refusal({}, five, cap)
+    assert round(PrivacyFilter().share(one, Group.TRAINING, cap), 2) == 0.93
+    assert [up(epsilon_spent(t, Group.TRAINING, 1e-5)) for t in (trusted_charges(five), five)] == [
+        7.67,
+        21.15,
+    ]
+    assert "their lifetime epsilon of 8" in PrivacyFilter().refusal({}, five, cap)
     for colluders, fits in [(2, True), (3, False)]:  # under the policy's minimum, a charge counts as no-trust
-        refusal = Filter().refusal(
+        refusal = PrivacyFilter().refusal(
             {}, five, Cap(epsilon=25, delta=1e-5, trusted_epsilon=8, colluders=colluders)
         )
         assert refusal is None if fits else "trusted lifetime epsilon of 8" in refusal

@@ -115,7 +115,7 @@ def only_cap(kept):
 
 
 def old_cap_as_trusted(real, self, tally):
-    return real(self, tally) | {"lifetime epsilon": (budget.trusted_tally(tally), self)}
+    return real(self, tally) | {"lifetime epsilon": (budget.trusted_charges(tally), self)}
 
 
 def share_times(factor):
@@ -192,7 +192,7 @@ BUGS = {
     "duplicate keys": (roster_check(lambda roster, *rest: (list(set(roster)), *rest)), "rosters", "twice"),
     "more than the largest roster": (roster_check(lambda *given: (*given[:3], 30)), "rosters", "too many"),
     "m for m squared": (
-        around(statement, "trusted_tally", sites_compose_in_sequence),
+        around(statement, "trusted_charges", sites_compose_in_sequence),
         "both epsilons",
         "trusted_epsilon is 4.46, not 6.71",
     ),

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from flwr.app import MessageType
+from sottovoce.client.gradients import Gradients, People
 
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.audio.frontend import FrontEnd
@@ -14,7 +15,6 @@ from sottovoce.audio.sources import AudioFile
 from sottovoce.audit.rig import flat, nudged_weights
 from sottovoce.client import prepare as opening
 from sottovoce.client.folder import withdraw
-from sottovoce.client.gradients import Gradients, People
 from sottovoce.corpora.speech import Speaker
 from sottovoce.errors import SottovoceError
 from sottovoce.privacy.budget import Group
@@ -109,8 +109,8 @@ def test_malformed_requests_touch_no_data_and_cost_nothing(tmp_path, cohort, mon
 
 def test_a_request_cannot_set_the_noise(tmp_path, cohort):
     probe = opened(new_folder(tmp_path), STUDY, cohort)
-    probe.send(MessageType.TRAIN, nudged_weights(STUDY), leg=0, round=0, noise_multiplier=0.0, seed=1)
-    (charged,) = probe.site.folder.ledger.book().tally
+    probe.send(MessageType.TRAIN, nudged_weights(STUDY), part=0, round=0, noise_multiplier=0.0, seed=1)
+    (charged,) = probe.site.folder.ledger.state().charges
     assert charged.private and charged.noise_multiplier == pytest.approx(1.3906 * math.sqrt(3), rel=1e-4)
 
 
@@ -215,7 +215,7 @@ def test_evaluation_is_charged_to_the_held_out_alone_once_and_exact_figures_stay
     assert flat(probe.evaluate(weights)).tolist() == flat(first).tolist()
     other = ensemble_weights([{name: value + 1 for name, value in weights.items()}])
     assert probe.send(MessageType.EVALUATE, other).error.code == Refusal.ROUND_SPENT
-    assert [(charge.group, count) for charge, count in folder.ledger.book().tally.items()] == [
+    assert [(charge.group, count) for charge, count in folder.ledger.state().charges.items()] == [
         (Group.HELD_OUT, 1)
     ]
     (report,) = (folder.path / "reports").iterdir()
@@ -233,7 +233,7 @@ def test_a_site_does_not_join_a_study_that_it_could_not_finish(tmp_path, cohort,
     forbid_data(monkeypatch)
     with pytest.raises(RefusedError, match="does not fit"):
         opened(folder, quick_study(privacy={"epsilon": 3}), cohort)
-    assert not folder.ledger.book().tally
+    assert not folder.ledger.state().charges
 
 
 def test_a_file_lost_before_a_withdrawal_causes_no_refusal(tmp_path, cohort):

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from sottovoce.client.gradients import Gradients
 
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.audit.rig import nudged_weights
-from sottovoce.client.gradients import Gradients
 from sottovoce.corpora.speech import find_speech
 from sottovoce.methods.learner import Learner
 from sottovoce.methods.objective import OBJECTIVES

@@ -28,10 +28,13 @@ def summed(people, scales=(1.0, 1.0), **how):
 
 @settings(deadline=None, database=None)
 @given(st.tuples(*[st.floats(width=32)] * 3), st.tuples(*[st.floats(1e-4, 1e4)] * 2), st.booleans())
-def test_whatever_a_person_holds_and_however_blocks_are_scaled_the_bound_holds(person, scales, vetted):
+def test_whatever_a_person_holds_and_however_blocks_are_scaled_the_bound_holds(
+    person, scales, stateless_loss
+):
     others = [(3.0, -4.0, 0.5), (0.1, 0.0, 0.0)]
     assert (
-        summed([*others, person], scales, vetted=vetted) - summed(others, scales, vetted=vetted)
+        summed([*others, person], scales, stateless_loss=stateless_loss)
+        - summed(others, scales, stateless_loss=stateless_loss)
     ).norm() <= 2 * (1 + 1e-12)
 
 
@@ -54,7 +57,7 @@ def test_a_loss_may_not_draw_its_own_random_numbers():
 def test_a_loss_that_uses_no_trained_weight_adds_zero():
     batches, scales = [{"row": torch.ones(2)}], dict.fromkeys(WEIGHTS, 1)
     assert not clipped_sum(
-        lambda _, data: data["row"], WEIGHTS, batches, clip_norm=1, scales=scales, vetted=True
+        lambda _, data: data["row"], WEIGHTS, batches, clip_norm=1, scales=scales, stateless_loss=True
     ).any()
 
 

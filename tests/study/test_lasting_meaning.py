@@ -8,8 +8,8 @@ import yaml
 from pydantic import Field
 
 from sottovoce.errors import SottovoceError
-from sottovoce.methods.build import resolve_study
 from sottovoce.models.public import SHIPPED
+from sottovoce.resolver import resolve
 from sottovoce.study import load
 from sottovoce.study.schema import Study
 from sottovoce.study.section import added
@@ -18,9 +18,7 @@ RELEASED = Path(__file__).parents[1] / "released/0.1/run/study.yaml"
 
 
 def test_the_schemas_own_defaults_have_the_digest_that_the_release_gave_them():
-    assert (
-        resolve_study(Study()).digest() == "b1d38d44791573ea558c8bd6cc0532b5ca2a50e4d3a08c8f9a53b184995137a5"
-    )
+    assert resolve(Study()).digest() == "b1d38d44791573ea558c8bd6cc0532b5ca2a50e4d3a08c8f9a53b184995137a5"
 
 
 def test_an_added_setting_moves_the_digest_only_when_it_is_used():
@@ -36,7 +34,7 @@ def test_an_added_setting_moves_the_digest_only_when_it_is_used():
 
 def test_new_defaults_reach_a_hand_written_study_and_not_a_resolved_one(tmp_path, monkeypatch):
     def resolved(source):
-        return load.load_study(source, {}, resolve_study)
+        return load.load_study(source, {})
 
     before = resolved(str(RELEASED))
     (tmp_path / "default.yaml").write_text("front_end: {mels: 80}\nmethods: {vib: {}}")

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sottovoce.errors import SottovoceError
-from sottovoce.methods.build import resolve_study
-from sottovoce.study.load import load_study, presets, study_yaml
+from sottovoce.resolver import load_study
+from sottovoce.study.load import presets, study_yaml
 from sottovoce.study.schema import Study
 
 STUDY = """\
@@ -27,7 +27,7 @@ stages:
 def load(tmp_path):
     def load(text, encoding="utf-8", **flags):
         (path := tmp_path / "s.yaml").write_bytes(text.encode(encoding))
-        return load_study(str(path), flags, resolve_study)
+        return load_study(str(path), flags)
 
     return load
 
@@ -122,7 +122,7 @@ def test_flags_beat_the_file_and_the_file_beats_its_preset(load):
 
 @pytest.mark.parametrize("preset", presets())
 def test_the_resolved_study_reads_back_the_same(load, preset):
-    study = load_study(preset, {"epsilon": math.inf}, resolve_study)
+    study = load_study(preset, {"epsilon": math.inf})
     assert load(study_yaml(study)).digest() == study.digest()
 
 
@@ -143,7 +143,7 @@ def test_every_voter_gets_a_share_of_the_budget(load):
 def test_any_slip_of_the_hand_gives_a_study_or_a_message_with_the_file(tmp_path_factory, at, lost, typed):
     (path := tmp_path_factory.getbasetemp() / "slip.yaml").write_text(STUDY[:at] + typed + STUDY[at + lost :])
     try:
-        assert load_study(str(path), resolve=resolve_study).privacy.epsilon > 0
+        assert load_study(str(path)).privacy.epsilon > 0
     except SottovoceError as error:
         assert "slip.yaml" in str(error)
 

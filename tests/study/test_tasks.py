@@ -4,8 +4,9 @@ import pytest
 
 from sottovoce.client.policy import Policy
 from sottovoce.errors import SottovoceError
-from sottovoce.methods.build import build_learner, resolve_study
-from sottovoce.study.load import load_study, study_yaml
+from sottovoce.methods.build import build_learner
+from sottovoce.resolver import load_study
+from sottovoce.study.load import study_yaml
 
 STUDY = """\
 tasks:
@@ -21,7 +22,7 @@ attributes:
 def load(tmp_path):
     def load(text):
         (path := tmp_path / "s.yaml").write_text(text)
-        return load_study(str(path), {}, resolve_study)
+        return load_study(str(path), {})
 
     return load
 

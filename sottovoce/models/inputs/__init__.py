@@ -8,8 +8,7 @@ import torch
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.audio.frontend import FrontEnd
 from sottovoce.errors import SottovoceError
-from sottovoce.models.backbones.whisper import WhisperTiny
-from sottovoce.models.earlier import earlier_model, load_encoder
+from sottovoce.models.encoders.registry import ENCODERS
 from sottovoce.models.inputs import compare16
 from sottovoce.models.inputs.base import Input
 from sottovoce.models.inputs.mel import EncodedMel, Mel
@@ -20,6 +19,7 @@ from sottovoce.models.inputs.raw import Raw
 from sottovoce.models.inputs.wav2vec2 import Wav2Vec2, wav2vec2_columns
 from sottovoce.models.public import PublicWeights, study_weights
 from sottovoce.models.tflite.encoder import encoder_tflite
+from sottovoce.models.warm_start import earlier_model, load_encoder
 from sottovoce.study.schema import Study
 
 __all__ = ["DEFAULT_WAV2VEC2", "Input", "input_columns", "open_input", "study_input", "with_projection"]
@@ -56,11 +56,11 @@ def input_columns(kind: str, front_end: FrontEnd, wav2vec2_model: str = DEFAULT_
 def study_input(study: Study) -> Input:
     """Return what the study's model hears, ready to use."""
     front_end = study.front_end
-    if study.model.backbone == "whisper-tiny" and study.has_frozen_encoder:
+    if ENCODERS[study.model.backbone].caches_embeddings and study.has_frozen_encoder:
         earlier = earlier_model(study)
         start, *others = {member.encoder for member in earlier.members} if earlier else {study_weights(study)}
         if not others:
-            return _encoded_mel(front_end.frames, start)
+            return _encoded_mel(study.model.backbone, front_end.frames, start)
     if study.model.backbone != "pretrained":
         return open_input(front_end.input, front_end.frames, wav2vec2_model=front_end.wav2vec2_model)
     if (earlier := earlier_model(study)) and earlier.outside:
@@ -71,10 +71,10 @@ def study_input(study: Study) -> Input:
 
 
 @lru_cache(maxsize=2)
-def _encoded_mel(front_end: FrontEnd, start: PublicWeights | bytes) -> EncodedMel:
+def _encoded_mel(backbone: str, front_end: FrontEnd, start: PublicWeights | bytes) -> EncodedMel:
     """An earlier bundle's encoder is written afresh from its weights, since its own graph is never run."""
     with torch.random.fork_rng(devices=[]):
-        encoder = WhisperTiny(front_end.mels)
+        encoder = ENCODERS[backbone].build("mel", front_end.mels)
     if isinstance(start, bytes):
         load_encoder(encoder, start)
     else:

@@ -10,7 +10,7 @@ from sottovoce.audio.frontend import Floats, FrontEnd
 from sottovoce.audio.sources import Source
 from sottovoce.audio.windows import cut, levelled, window_starts
 from sottovoce.errors import SottovoceError
-from sottovoce.models.backbones.base import WIDTH
+from sottovoce.models.encoders.base import WIDTH
 from sottovoce.models.inputs.base import Input
 from sottovoce.runtime.litert import LiteEncoder
 

@@ -11,7 +11,7 @@ from sottovoce.audio.cache import CacheEntry, FeatureCache
 from sottovoce.audio.frontend import Floats, FrontEnd
 from sottovoce.audio.sources import Source
 from sottovoce.audio.windows import window_starts
-from sottovoce.models.backbones.base import WIDTH
+from sottovoce.models.encoders.base import WIDTH
 from sottovoce.models.inputs.base import Input
 from sottovoce.models.inputs.networks import Description, load_network, pooled_states
 from sottovoce.models.inputs.projection import Projection, refuse_if_unsuited

@@ -16,7 +16,7 @@ from sottovoce.audio.frontend import SAMPLE_RATE, Floats
 from sottovoce.corpora.synthetic.augment import augmented
 from sottovoce.corpora.synthetic.voices import State, random_voice, speak
 from sottovoce.errors import SottovoceError
-from sottovoce.models.backbones.base import WIDTH
+from sottovoce.models.encoders.base import WIDTH
 from sottovoce.models.inputs.networks import Description, Network, load_network, pooled_states
 from sottovoce.storage.formats import Format
 

@@ -1,22 +1,17 @@
 """A backbone as the file that a device runs: INT8 weights, float arithmetic, no calibration data."""
 
-from collections.abc import Callable
-from typing import Any
-
 from sottovoce.errors import SottovoceError
-from sottovoce.models.backbones.base import WIDTH, Backbone
-from sottovoce.models.backbones.compact import Compact
-from sottovoce.models.backbones.mobilenet import MobileNetV3
-from sottovoce.models.backbones.whisper import WhisperTiny
+from sottovoce.models.encoders.base import WIDTH, Backbone
+from sottovoce.models.encoders.compact import Compact
+from sottovoce.models.encoders.mobilenet import MobileNetV3
 from sottovoce.models.tflite.graph import Graph, Value
 from sottovoce.models.tflite.layers import lower
 from sottovoce.models.tflite.operators import arithmetic, average_pool, mean, relu, reshape
-from sottovoce.models.tflite.whisper import whisper_embedding
 
 
 def can_export(backbone: Backbone) -> bool:
     """Say whether this backbone can go to a device."""
-    return type(backbone) in _STEPS
+    return bool(backbone.spec and backbone.spec.exporter)
 
 
 def encoder_tflite(
@@ -27,14 +22,14 @@ def encoder_tflite(
     Each output channel's weights are rounded to the nearest multiple of max|w| / 127. The same backbone
     always gives the same bytes.
     """
-    if not can_export(backbone):
+    if backbone.spec is None or not can_export(backbone):
         raise SottovoceError(
             f"The {type(backbone).__name__} backbone cannot go to a device. "
             "Set model.backbone to whisper-tiny, compact or mobilenetv3."
         )
     _refuse_non_finite(backbone)
     graph = graph_type((1, frames, columns))
-    steps = _STEPS[type(backbone)](graph, backbone)
+    steps = backbone.spec.write_graph(graph, backbone)
     return graph.to_bytes(reshape(graph, mean(graph, steps), (1, WIDTH)))
 
 
@@ -46,7 +41,8 @@ def _refuse_non_finite(backbone: Backbone) -> None:
             )
 
 
-def _compact_steps(graph: Graph, net: Compact) -> Value:
+def compact_steps(graph: Graph, net: Compact) -> Value:
+    """Follow the compact encoder's forward pass, as far as the map whose mean is the embedding."""
     detail = relu(graph, lower(graph, net.stem, reshape(graph, graph.input, (1, *graph.input.shape))))
     hidden = lower(graph, net.reduce, detail)
     for block in net.blocks:
@@ -55,13 +51,6 @@ def _compact_steps(graph: Graph, net: Compact) -> Value:
     return arithmetic(graph, "Add", deep, lower(graph, net.shortcut, average_pool(graph, detail, 4)))
 
 
-def _mobilenet_steps(graph: Graph, net: MobileNetV3) -> Value:
+def mobilenet_steps(graph: Graph, net: MobileNetV3) -> Value:
+    """Do the same for MobileNetV3."""
     return lower(graph, net.layers, reshape(graph, graph.input, (*graph.input.shape, 1)))
-
-
-# Each follows its backbone's forward pass, as far as the map whose mean is the embedding.
-_STEPS: dict[type[Backbone], Callable[[Graph, Any], Value]] = {
-    WhisperTiny: whisper_embedding,
-    Compact: _compact_steps,
-    MobileNetV3: _mobilenet_steps,
-}

@@ -4,7 +4,7 @@ import numpy as np
 from ai_edge_litert.schema_py_generated import Padding
 from torch import Tensor, nn
 
-from sottovoce.models.backbones.mobilenet import Bottleneck, ChannelGate
+from sottovoce.models.encoders.mobilenet import Bottleneck, ChannelGate
 from sottovoce.models.tflite import operators
 from sottovoce.models.tflite.graph import Graph, Value, options
 from sottovoce.models.tflite.operators import arithmetic, mean

@@ -7,7 +7,7 @@ import torch
 from ai_edge_litert import schema_py_generated as schema
 from torch import Tensor, nn
 
-from sottovoce.models.backbones.base import Backbone
+from sottovoce.models.encoders.base import Backbone
 
 _OPERATORS = schema.BuiltinOperator
 _AFTER_RSQRT = {"weight": 1, "bias": 3}  # how many operators later a norm uses each of its parameters

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from sottovoce.models.backbones import whisper
-from sottovoce.models.backbones.whisper import HEADS, MODEL, STEP_FRAMES, Layer, WhisperTiny
+from sottovoce.models.encoders import whisper
+from sottovoce.models.encoders.whisper import HEADS, MODEL, STEP_FRAMES, Layer, WhisperTiny
 from sottovoce.models.tflite.graph import Graph, Value, options
 from sottovoce.models.tflite.layers import lower
 from sottovoce.models.tflite.operators import arithmetic, average_pool, mean, reshape, standardised
@@ -14,18 +14,22 @@ def whisper_embedding(graph: Graph, net: WhisperTiny) -> Value:
     frames = reshape(graph, graph.input, (1, *graph.input.shape))
     detail = _gelu(graph, lower(graph, net.stem, frames))
     hidden = _gelu(graph, lower(graph, net.join, detail))
-    middle = graph.apply(
-        "SLICE", [detail, *map(graph.integers, [(0, 0, 0, MODEL), hidden.shape])], hidden.shape
-    )
+    middle = None if net.reads_first_layer else _middle_frames(graph, detail, hidden.shape)
     hidden = arithmetic(graph, "Add", hidden, graph.floats(whisper.positions(hidden.shape[2]).numpy()))
     hidden, early = (average_pool(graph, value, STEP_FRAMES) for value in _layer(graph, net.first, hidden))
-    _, late = _layer(graph, net.second, arithmetic(graph, "Add", hidden, lower(graph, net.narrow, early)))
+    hidden = arithmetic(graph, "Add", hidden, lower(graph, net.narrow, early))
+    _, late = _layer(graph, net.second, hidden)
     weights = _weights(graph, frames)
-    values = average_pool(graph, middle, STEP_FRAMES), early, late
+    lowest = _normed(graph, hidden) if middle is None else average_pool(graph, middle, STEP_FRAMES)
+    values = lowest, early, late
     pooled = [mean(graph, arithmetic(graph, "Mul", value, weights)) for value in values]
     shape = (1, 1, 1, net.readout.in_channels)
     joined = graph.apply("CONCATENATION", pooled, shape, options("Concatenation", axis=3))
     return lower(graph, net.readout, joined)
+
+
+def _middle_frames(graph: Graph, detail: Value, shape: Sequence[int]) -> Value:
+    return graph.apply("SLICE", [detail, *map(graph.integers, [(0, 0, 0, MODEL), shape])], shape)
 
 
 def _weights(graph: Graph, frames: Value) -> Value:

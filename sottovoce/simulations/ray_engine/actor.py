@@ -10,6 +10,7 @@ from flwr.clientapp.typing import ClientAppCallable
 
 from sottovoce.client.app import client_app
 from sottovoce.client.folder import SiteFolder
+from sottovoce.client.prepare import site_of
 from sottovoce.client.site import Site
 from sottovoce.methods.objective import load_plugins
 from sottovoce.progress import Progress
@@ -25,7 +26,7 @@ def actors_app(job: Job, recipes: list[Recipe]) -> ClientApp:
     stored_job, stored = ray.put(job), [ray.put(recipe) for recipe in recipes]
     logs = [recipe.faults for recipe in recipes]
 
-    def site_of(context: Context) -> Site:
+    def site_for(context: Context) -> Site:
         return _opened(stored_job, stored[int(context.node_config[PARTITION])])
 
     def telling_faults(message: Message, context: Context, answer: ClientAppCallable) -> Message:
@@ -35,7 +36,7 @@ def actors_app(job: Job, recipes: list[Recipe]) -> ClientApp:
             logs[int(context.node_config[PARTITION])].write_text("\n".join(log.lines), errors="replace")
         return reply
 
-    return client_app(site_of, mods=[telling_faults])
+    return client_app(site_for, mods=[telling_faults])
 
 
 class _Log(Progress):
@@ -58,4 +59,4 @@ def _started(stored: Reference) -> Job:
 def _opened(stored_job: Reference, stored: Reference) -> Site:
     job, recipe = _started(stored_job), cast(Recipe, ray.get(stored))
     folder = SiteFolder(recipe.folder, recipe.marks)
-    return Site(job.study, job.tasks, recipe.people, folder, shared_batches=True, device=job.engine.device)
+    return site_of(job.study, job.tasks, recipe.people, folder, shared_batches=True, device=job.engine.device)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sottovoce.client.folder import SiteFolder
-from sottovoce.client.gradients import People
+from sottovoce.client.prepare import People
 from sottovoce.progress import Progress
 from sottovoce.server.checkpoints import CheckpointFile
 from sottovoce.simulations.engine import Engine

@@ -13,7 +13,7 @@ from sottovoce.methods.objective import OBJECTIVES
 from sottovoce.models.inputs import study_input
 from sottovoce.models.text import text_model
 from sottovoce.progress import Progress
-from sottovoce.server.app import Trained
+from sottovoce.server.run import Trained
 from sottovoce.simulations.engine import on_a_cluster
 from sottovoce.simulations.local_engine import OnRound
 from sottovoce.simulations.network_namespace import ray_process

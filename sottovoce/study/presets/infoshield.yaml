@@ -16,6 +16,7 @@ stages:
     optimizer: adam
     learning_rate: 0.0001
     momentum: 0.9
+    noise_drift: 0.07
     tail: 0
     train: {encoder: 1, state: 1, heads: 1, vib: 1, vib.core: 1, mine: 2, mine.core: 2}
     objectives: {task: 1, vib: 0.001, mine: 0.01}

@@ -23,6 +23,7 @@ stages:
     optimizer: adam
     learning_rate: 0.0001
     momentum: 0.9
+    noise_drift: 0.07
     tail: 0
     train: {encoder: 1, tmae: 1, tmae.core: 1}
     objectives: {tmae: 1}
@@ -34,6 +35,7 @@ stages:
     optimizer: adam
     learning_rate: 0.001
     momentum: 0.9
+    noise_drift: 0.07
     tail: 0
     train: {encoder: 1, trait: 1, state: 1, fusion: 1, heads: 1, opl: 1}
     objectives: {task: 1, stability: 0.5, smoothness: 0.3, opl: 1}

@@ -14,6 +14,7 @@ stages:
     optimizer: adam
     learning_rate: 0.001
     momentum: 0.9
+    noise_drift: 0.07
     tail: 0
     train: {encoder: 1, state: 1, heads: 1}
     objectives: {task: 1, ussd: 0.000004}

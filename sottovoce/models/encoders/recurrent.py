@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sottovoce.models.backbones.base import WIDTH, Backbone, Encoded
-from sottovoce.models.backbones.stems import FrameStem, WaveformStem, filter_bank
+from sottovoce.models.encoders.base import WIDTH, Backbone, Encoded
+from sottovoce.models.encoders.stems import FrameStem, WaveformStem, filter_bank
 
 POOL = 3
 _WIDE = 256
@@ -52,19 +52,19 @@ class LSTMLayer(nn.Module):
         return _unroll(drives + (feedback - feedback.detach()), *fixed)
 
 
-def cnn_lstm(columns: int, *, waveform: bool) -> Recurrent:
+def cnn_lstm(kind: str, columns: int) -> Recurrent:
     """Return two LSTM layers of 128 behind one convolution, or behind two for a waveform."""
     stem = (
         WaveformStem(_block(filter_bank(WIDTH)), _block(nn.Conv1d(WIDTH, WIDTH, 3, padding=1)))
-        if waveform
+        if kind == "raw"
         else FrameStem(_block(nn.Conv1d(columns, WIDTH, 3, padding=1)))
     )
     return Recurrent(stem, channels=WIDTH, width=WIDTH, layers=2)
 
 
-def wide_lstm(columns: int, *, deep: bool) -> Recurrent:
-    """Return two LSTM layers of 256 behind a convolution, or six with none."""
-    if deep:
+def wide_lstm(kind: str, columns: int) -> Recurrent:
+    """Return two LSTM layers of 256 behind a convolution, or for wav2vec 2.0 states six with none."""
+    if kind == "wav2vec2":
         return Recurrent(FrameStem(), channels=columns, width=_WIDE, layers=6)
     stem = FrameStem(_block(nn.Conv1d(columns, _WIDE, 3, padding=1)))
     return Recurrent(stem, channels=_WIDE, width=_WIDE, layers=2)

@@ -1,8 +1,9 @@
-"""Whether this machine's kernels give a person the same gradient, bit for bit, whatever other lanes hold.
+"""Whether this machine's kernels give a person the same gradient, bit for bit, whatever else is in a batch.
 
 It is tried on synthetic people, so neither the answer nor the time that it takes says anything of a cohort.
 """
 
+import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,11 +13,11 @@ import torch
 from torch import Tensor
 
 from sottovoce.audio.cache import FeatureCache
-from sottovoce.client import SITE_LOG
 from sottovoce.corpora.read import read_corpus
 from sottovoce.corpora.speech import find_speech
 from sottovoce.corpora.synthetic.cohort import write_small_cohort
-from sottovoce.methods.batches import Sample, drawn, lane_count, stacked
+from sottovoce.methods.batches import Sample, drawn, slot_count, stacked
+from sottovoce.methods.closed_form import has_closed_form
 from sottovoce.methods.learner import Learner
 from sottovoce.methods.window_samples import speech_windows
 from sottovoce.models.inputs import study_input
@@ -30,9 +31,13 @@ _GAINS = (1, 100)  # the second makes the weights as a hostile coordinator might
 _NUDGE = 0.05
 
 
-def safe_lanes(study: Study, learner: Learner, declared_size: int, summed: Summed) -> list[int]:
-    """Return the lanes for each of the study's stages: 1 wherever more could not be shown to be safe."""
-    front_end, lanes = study.front_end.frames, [1] * len(study.stages)
+def safe_batch_slots(study: Study, learner: Learner, declared_size: int, summed: Summed) -> list[int]:
+    """Return the slots for each of the study's stages: 1 wherever more could not be shown to be safe."""
+    front_end = study.front_end.frames
+    slots = [1] * len(study.stages)
+    batched = [index for index, stage in enumerate(study.stages) if not has_closed_form(learner, stage)]
+    if not batched:
+        return slots
     try:
         with TemporaryDirectory(prefix="sottovoce-") as scratch:
             cache = FeatureCache(Path(scratch) / "cache")
@@ -43,14 +48,15 @@ def safe_lanes(study: Study, learner: Learner, declared_size: int, summed: Summe
             ]
             for person in people:
                 person.encode(learner.model.encoder)
-            for index, stage in enumerate(study.stages):
+            for index in batched:
+                stage = study.stages[index]
                 first, other = (_labelled(drawn(one, learner, stage, b""), learner) for one in people)
-                count = lane_count(learner, stage, first, declared_size)
+                count = slot_count(learner, stage, first, declared_size)
                 if count > 1 and _unaffected(stage, learner, summed, [first] * count, other):
-                    lanes[index] = count
+                    slots[index] = count
     except Exception:  # such as a plug-in that cannot describe a synthetic person
-        SITE_LOG.debug("The lanes could not be tried", exc_info=True)
-    return lanes
+        logging.getLogger(__name__).debug("The slots could not be tried", exc_info=True)
+    return slots
 
 
 def _labelled(sample: Sample, learner: Learner) -> Sample:
@@ -58,7 +64,7 @@ def _labelled(sample: Sample, learner: Learner) -> Sample:
 
 
 def _unaffected(stage: Stage, learner: Learner, summed: Summed, rows: list[Sample], other: Sample) -> bool:
-    """Keep every second lane, then the rest, while the others hold padding, another person or NaN."""
+    """Keep every second slot, then the rest, while the others hold padding, another person or NaN."""
     broken = {name: v * np.float32("nan") if v.dtype.kind == "f" else v for name, v in other.items()}
     rng, start = np.random.default_rng(0), learner.arrays([stage])
     for gain in _GAINS:

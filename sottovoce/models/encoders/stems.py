@@ -2,7 +2,8 @@
 
 from torch import Tensor, nn
 
-WAVEFORM_STRIDE = 512
+from sottovoce.models.encoders.registry import WAVEFORM_STRIDE
+
 _WAVEFORM_KERNEL = 1024
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from sottovoce.models.backbones.base import WIDTH, Backbone, Encoded
+from sottovoce.models.encoders.base import WIDTH, Backbone, Encoded
 
 
 class _Shape(NamedTuple):
@@ -38,6 +38,11 @@ class MobileNetV3(Backbone):
     """Reads a window as an image, and gives one step for every 32 frames."""
 
     cells_at_once = 1_600_000  # its many small layers make each pass dear and each window cheap
+
+    @classmethod
+    def for_input(cls, kind: str, columns: int) -> "MobileNetV3":
+        """Return the encoder, which takes frames of any width."""
+        return cls()
 
     def __init__(self) -> None:
         super().__init__()

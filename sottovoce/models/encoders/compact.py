@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sottovoce.models.backbones.base import WIDTH, Backbone, Encoded
+from sottovoce.models.encoders.base import WIDTH, Backbone, Encoded
 
 _HIDDEN = 384
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from sottovoce.models.backbones.base import WIDTH, Backbone, Encoded
+from sottovoce.models.encoders.base import WIDTH, Backbone, Encoded
 
 _LAYERS = 4
 _HEADS = 8

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from sottovoce.protocol.messages import Arrays
-from sottovoce.strategies.aggregation import Average
+from sottovoce.strategies.releases.base import NoisedSum
 from sottovoce.study.schema import Stage
 
 _ADAM_DECAY = 0.99
@@ -24,11 +24,12 @@ class ServerOptimizer:
         self._tail_sum = {name: np.zeros(weights[name].shape) for name in scales}
         self._round = 0
 
-    def step(self, averages: Mapping[str, Average]) -> None:
+    def step(self, sums: Mapping[str, NoisedSum]) -> None:
         """Take one round's step. A tensor that no site sent stays where it is."""
         self._round += 1
-        for name, mean in averages.items():
-            moved = self.weights[name] - self._scales[name] * self._change(name, mean)
+        for name, noised in sums.items():
+            change = self._change(name, noised.total / noised.people, noised.noise / noised.people)
+            moved = self.weights[name] - self._scales[name] * change
             self.weights[name] = np.asarray(moved, dtype=np.float32)
         if self._tail_rounds:
             for name, total in self._tail_sum.items():
@@ -69,15 +70,16 @@ class ServerOptimizer:
     def _tail_rounds(self) -> int:
         return max(0, self._round - math.floor(self._stage.rounds * (1 - self._stage.tail)))
 
-    def _change(self, name: str, mean: Average) -> np.ndarray:
+    def _change(self, name: str, gradient: np.ndarray, noise: float) -> np.ndarray:
+        """Return the step for a mean gradient with noise of this deviation. Both are in clip norms."""
         stage = self._stage
-        self._velocity[name] = stage.momentum * self._velocity[name] + (1 - stage.momentum) * mean.gradient
-        direction, noise = self._velocity[name] / (1 - stage.momentum**self._round), mean.noise
+        self._velocity[name] = stage.momentum * self._velocity[name] + (1 - stage.momentum) * gradient
+        direction = self._velocity[name] / (1 - stage.momentum**self._round)
         if stage.optimizer == "adam":
-            self._power[name] = _ADAM_DECAY * self._power[name] + (1 - _ADAM_DECAY) * mean.gradient**2
+            self._power[name] = _ADAM_DECAY * self._power[name] + (1 - _ADAM_DECAY) * gradient**2
             direction = direction / (np.sqrt(self._power[name] / (1 - _ADAM_DECAY**self._round)) + 1e-12)
             noise = float(noise > 0)  # Adam brings noise of any size to about 1
         # Noise alone would walk a weight rate x noise x sqrt(rounds) away. Capping that distance lets one
-        # study suit a large federation and a small one, where a long stride would lose the public start.
+        # study suit a large federation and a small one, where large steps would undo the public weights.
         limit = stage.noise_drift / (noise * math.sqrt(stage.rounds)) if noise else math.inf
         return min(stage.learning_rate, limit) * direction

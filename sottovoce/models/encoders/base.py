@@ -1,8 +1,10 @@
 """What every encoder offers to the rest of the model."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from torch import Tensor, nn
+
+from sottovoce.models.encoders.registry import EncoderSpec
 
 WIDTH = 128
 
@@ -22,6 +24,12 @@ class Backbone(nn.Module):
     """
 
     cells_at_once = 300_000  # of input in one training pass, whose activations must all be kept
+    spec: EncoderSpec | None = None  # the registry's entry that built it
+
+    @classmethod
+    def for_input(cls, kind: str, columns: int) -> Self:
+        """Return the encoder for frames of this kind and width."""
+        return cls(columns)
 
     def forward(self, windows: Tensor) -> Encoded:
         """Encode (windows, frames, columns)."""

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from sottovoce.models.backbones.base import WIDTH, Backbone, Encoded
-from sottovoce.models.backbones.stems import FrameStem, WaveformStem, filter_bank
+from sottovoce.models.encoders.base import WIDTH, Backbone, Encoded
+from sottovoce.models.encoders.stems import FrameStem, WaveformStem, filter_bank
 
 _DILATIONS = (2, 3, 4)
 _SCALE = 8
@@ -14,6 +14,11 @@ _SMALLEST_VARIANCE = 1e-6  # the square root has no finite gradient at zero
 
 class EcapaTdnn(Backbone):
     """The steps are the last block's output; the embedding pools all three blocks by attention."""
+
+    @classmethod
+    def for_input(cls, kind: str, columns: int) -> "EcapaTdnn":
+        """Return the encoder for frames or for a waveform."""
+        return cls(columns, waveform=kind == "raw")
 
     def __init__(self, columns: int, *, waveform: bool) -> None:
         super().__init__()

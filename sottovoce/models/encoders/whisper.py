@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sottovoce.models.backbones.base import WIDTH, Backbone, Encoded
-from sottovoce.models.backbones.compact import Convolution
+from sottovoce.models.encoders.base import WIDTH, Backbone, Encoded
+from sottovoce.models.encoders.compact import Convolution
 
 MODEL, HEADS, HIDDEN = 384, 6, 1536
 STEP_FRAMES = 2  # the second layer hears pairs of frames, which halves its cost and loses nothing measurable
@@ -27,6 +27,7 @@ class WhisperTiny(Backbone):
     """Gives one step for every two frames. The readout is linear, and weighs each step by its level."""
 
     cells_at_once = 100_000
+    reads_first_layer = False
 
     def __init__(self, columns: int) -> None:
         super().__init__()
@@ -49,10 +50,18 @@ class WhisperTiny(Backbone):
         detail = functional.gelu(self.stem(windows.mT))
         hidden = functional.gelu(self.join(detail)).mT
         hidden, early = map(_paired, self.first(hidden + positions(hidden.shape[1]).to(hidden)))
-        _, late = self.second(hidden + _pointwise(self.narrow, early))
+        hidden = hidden + _pointwise(self.narrow, early)
+        _, late = self.second(hidden)
         weights = _paired(((windows.amax(dim=2, keepdim=True) - HALF_WEIGHT_LEVEL) * WEIGHT_SLOPE).sigmoid())
-        values = torch.cat([_paired(detail.mT[..., MODEL : 2 * MODEL]), early, late], dim=-1)
+        lowest = _normed(hidden) if self.reads_first_layer else _paired(detail.mT[..., MODEL : 2 * MODEL])
+        values = torch.cat([lowest, early, late], dim=-1)
         return Activations(values, weights / weights.mean(dim=1, keepdim=True))
+
+
+class WhisperClinical(WhisperTiny):
+    """The same layers, with a readout that takes the first layer's output in place of the stem's."""
+
+    reads_first_layer = True
 
 
 class Layer(nn.Module):

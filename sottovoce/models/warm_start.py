@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from sottovoce.errors import SottovoceError
-from sottovoce.models.backbones.base import Backbone
+from sottovoce.models.encoders.base import Backbone
 from sottovoce.models.heads import BIAS_GAIN
 from sottovoce.models.tflite.weights import load_tflite
 from sottovoce.models.voice import VoiceModel
@@ -27,8 +27,12 @@ from sottovoce.study.schema import Study
 from sottovoce.study.section import Section
 
 _PLACE = ("model", "weights")
-_MAY_CHANGE = ("window_frames", "gate", "state_width", "state_norm", "dynamic_precision", "trait_noise")
-_PASSED_ON = {"synthetic": "on synthetic data", "simulation": "in a simulation"}
+_MAY_CHANGE = ("window_frames", "gate", "state_width", "state_norm", "dynamic_precision")
+_PASSED_ON = {
+    "synthetic": "trained on synthetic data",
+    "simulation": "trained in a simulation",
+    "adapted_from": "adapted to one site's people",
+}
 
 
 def earlier_model(study: Study) -> Packed | None:
@@ -108,10 +112,7 @@ def _shape(earlier: Packed) -> dict[str, Any]:
         "code": "narrow" if _slots(earlier) else "shared",
         "head_width": max(hidden, default=0),
         "state_width": "fp16" if settings.state_bits == FLOAT_BITS else f"int{settings.state_bits}",
-        **{
-            name: getattr(settings, name)
-            for name in ("state_norm", "fusion", "dynamic_precision", "trait_noise")
-        },
+        **{name: getattr(settings, name) for name in ("state_norm", "fusion", "dynamic_precision")},
     }
 
 
@@ -140,7 +141,7 @@ def start_from(earlier: Packed, model: VoiceModel, member: int) -> None:
     with _whole():
         if stored.encoder:
             load_tflite(model.encoder, stored.encoder)
-        for name in ("adapter", "trait", *["fusion"] * earlier.settings.fusion):
+        for name in ("adapter", "trait", *(["fusion"] if earlier.settings.fusion else [])):
             _load(getattr(model, name), under(f"{name}."))
         packed = tensors["state.weight"]
         levels = unpack_nibbles(packed) if packed.dtype == np.uint8 else packed
@@ -171,25 +172,27 @@ def with_earlier(study: Study, privacy: dict[str, Any]) -> dict[str, Any]:
     return composed(privacy, earlier.privacy, study=_name(earlier), sha256=earlier.digest)
 
 
-def inherited_facts(study: Study) -> dict[str, bool]:
-    """Return what any earlier model passes on to a bundle's ``about``. Its silence counts against it."""
-    if not (earlier := earlier_model(study)):
+def inherited_facts(study: Study) -> dict[str, Any]:
+    """Return what any earlier model passes on to a bundle's ``about``.
+
+    If the earlier bundle omits ``simulation``, assume that it is true.
+    """
+    earlier = earlier_model(study)
+    if not earlier:
         return {}
-    facts = {"synthetic": earlier.about.get("synthetic"), "simulation": earlier.about.get("simulation", True)}
-    return {name: True for name, holds in facts.items() if holds}
+    facts = {name: earlier.about.get(name) for name in ("synthetic", "adapted_from")}
+    facts["simulation"] = earlier.about.get("simulation", True)
+    return {name: value for name, value in facts.items() if value}
 
 
 def study_warnings(study: Study) -> list[str]:
-    """Return what a report must say of a study's model, and of any earlier one."""
-    idle = ["model.trait_noise protects nothing, since no command gives out a trait. Remove it."]
-    return idle * bool(study.model.trait_noise) + _inherited_warnings(study)
-
-
-def _inherited_warnings(study: Study) -> list[str]:
-    if not (earlier := earlier_model(study)):
+    """Return what a report must say of the model that a study starts from."""
+    earlier = earlier_model(study)
+    if not earlier:
         return []
-    faults = [f"was trained {_PASSED_ON[name]}" for name in inherited_facts(study)]
-    faults += ["has no DP guarantee"] * (earlier.privacy.get("guarantee") is not True)
+    faults = [f"was {_PASSED_ON[name]}" for name in inherited_facts(study)]
+    if earlier.privacy.get("guarantee") is not True:
+        faults.append("has no DP guarantee")
     return [f"The earlier model, {_name(earlier)}, {fault}. That passes to the new one." for fault in faults]
 
 

@@ -1,0 +1,159 @@
+"""Privacy units: the ids that count as one person.
+
+User-level DP bounds what one unit adds. Someone who trained under two ids would add twice as much, so ids
+are merged if they have the same canonical form or share a recording. Only the operator can say otherwise, by
+listing ids as distinct.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import combinations
+from math import inf
+
+from sottovoce.audio.decode import Spans
+from sottovoce.audio.sources import AudioFile, Source, file_digest
+from sottovoce.corpora.cohort import Participant, Recording
+from sottovoce.corpora.ids import canonical_id
+from sottovoce.errors import UnusableAudioError
+
+# The turns of two speakers in one file overlap a little. Two listings of one turn overlap by more than this.
+_SAME_SPEECH = 0.5
+_WHOLE_FILE: Spans = ((0.0, None),)
+
+Link = tuple[int, int]  # the positions of two participants who are one person
+
+
+def privacy_units(people: Sequence[Participant], distinct: Collection[str] = ()) -> list[Participant]:
+    """Return one participant for each person. No two of the ``distinct`` ids are ever merged."""
+    by_id = links_by_key([canonical_id(person.id)] for person in people)
+    return merged(people, [*by_id, *_links_by_recording(people)], distinct)
+
+
+def links_by_key(keys: Iterable[Iterable[Hashable]]) -> Iterator[Link]:
+    """Link the participants who have a key in common, given the keys of each."""
+    first_with: dict[Hashable, int] = {}
+    for index, own in enumerate(keys):
+        for key in own:
+            yield first_with.setdefault(key, index), index
+
+
+def merged(
+    people: Sequence[Participant], links: Iterable[Link], distinct: Collection[str] = ()
+) -> list[Participant]:
+    """Merge each set of linked participants into one, in the order of their first appearance."""
+    members = {index: [index] for index in range(len(people))}
+    leader = list(range(len(people)))
+
+    def is_listed(unit: int) -> bool:
+        return any(id_ in distinct for member in members[unit] for id_ in people[member].ids)
+
+    for one, other in links:
+        kept, absorbed = sorted((leader[one], leader[other]))
+        if kept == absorbed or (is_listed(kept) and is_listed(absorbed)):
+            continue
+        for member in members.pop(absorbed):
+            leader[member] = kept
+            members[kept].append(member)
+    return [_joined([people[member] for member in unit]) for unit in members.values()]
+
+
+def has_sound(source: Source) -> bool:
+    """Say whether a recording can be read and is not silent.
+
+    An empty file or a placeholder is the same for everyone who has one, so it identifies nobody.
+    """
+    try:
+        if source.has_waveform:
+            return any(block.any() for block in source.samples())
+        return bool(source.power().size)
+    except UnusableAudioError:
+        return False
+
+
+def digest_of(recording: Recording) -> str | None:
+    """Return the hash of a recording's content, or ``None`` if it cannot be read."""
+    try:
+        return recording.source.digest()
+    except UnusableAudioError:
+        return None
+
+
+def _links_by_recording(people: Sequence[Participant]) -> Iterator[Link]:
+    for listings in _listings_of_one_file(people):
+        first_listing: dict[tuple[Spans, object], tuple[int, AudioFile]] = {}
+        pairs = []
+        for owner, file in listings:
+            first = first_listing.setdefault((file.spans, file.channel), (owner, file))
+            pairs.append((first, (owner, file)))
+        pairs += [
+            pair for pair in combinations(first_listing.values(), 2) if _overlap(pair[0][1], pair[1][1])
+        ]
+        for (first_owner, first_file), (owner, _) in pairs:
+            if first_owner != owner and has_sound(first_file):
+                yield first_owner, owner
+
+
+def _listings_of_one_file(people: Sequence[Participant]) -> Iterator[list[tuple[int, AudioFile]]]:
+    """Yield the listings of each file that several participants have, under any name.
+
+    Only files of equal size are hashed, so most are never opened.
+    """
+    by_size: dict[int, list[tuple[int, AudioFile]]] = defaultdict(list)
+    for owner, person in enumerate(people):
+        for recording in person.recordings:
+            if isinstance(recording.source, AudioFile):
+                with suppress(OSError, ValueError):
+                    by_size[recording.source.path.stat().st_size].append((owner, recording.source))
+    for same_size in filter(_has_several_owners, by_size.values()):
+        by_content: dict[str, list[tuple[int, AudioFile]]] = defaultdict(list)
+        for owner, file in same_size:
+            with suppress(UnusableAudioError):
+                by_content[file_digest(file.path)].append((owner, file))
+        yield from filter(_has_several_owners, by_content.values())
+
+
+def _has_several_owners(listings: list[tuple[int, AudioFile]]) -> bool:
+    return len({owner for owner, _ in listings}) > 1
+
+
+def _overlap(one: AudioFile, other: AudioFile) -> bool:
+    """Say whether two parts of one file are mostly the same speech."""
+    if isinstance(one.channel, int) and isinstance(other.channel, int) and one.channel != other.channel:
+        return False
+    ours, theirs = _intervals(one), _intervals(other)
+    common = sum(
+        max(0.0, min(our_end, their_end) - max(our_start, their_start))
+        for our_start, our_end in ours
+        for their_start, their_end in theirs
+    )
+    shorter = min(sum(end - start for start, end in intervals) for intervals in (ours, theirs))
+    return common >= _SAME_SPEECH * shorter
+
+
+def _intervals(file: AudioFile) -> list[tuple[float, float]]:
+    return [(start, inf if end is None else end) for start, end in file.spans or _WHOLE_FILE]
+
+
+def _joined(parts: list[Participant]) -> Participant:
+    """Return one participant with every id and recording. Any other fact comes from the first who has it."""
+    if len(parts) == 1:
+        return parts[0]
+    parts = sorted(parts, key=lambda part: (canonical_id(part.id), part.id))
+    recordings: dict[object, Recording] = {}
+    for part in parts:
+        for recording in part.recordings:
+            recordings.setdefault(digest_of(recording) or recording.source, recording)
+    attributes = {name: value for part in reversed(parts) for name, value in part.attributes}
+
+    def first_known(fact: str) -> object:
+        return next((getattr(part, fact) for part in parts if getattr(part, fact) is not None), None)
+
+    return replace(
+        parts[0],
+        other_ids=tuple(id_ for part in parts for id_ in part.ids)[1:],
+        recordings=tuple(recordings.values()),
+        attributes=tuple(attributes.items()),
+        **{fact: first_known(fact) for fact in ("sex", "age", "site", "split", "fold")},  # type: ignore[arg-type]
+    )
