@@ -17,7 +17,7 @@ Secure aggregation adds ``trusted_epsilon``, ``assumption`` and ``largest_roster
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from sottovoce.client.folder import SiteFolder
@@ -175,7 +175,9 @@ def _stages(study: Study, cards: Sequence[SiteCard]) -> tuple[list[dict[str, Any
             {
                 "name": stage_run.stage.name
                 + (f", member {stage_run.member + 1}" if len(learners) > 1 else ""),
-                **asdict(release),
+                "noise_multiplier": part.noise_multiplier,
+                "sample_rate": release.sample_rate,
+                "steps": release.steps,
                 "weights": sum(weight.numel() for weight in weights.values()),
                 "noise_to_signal": math.sqrt(variance / release.steps) / release.sample_rate,
             }

@@ -20,10 +20,19 @@ from sottovoce.study.schema import Stage
 from sottovoce.tasks import BUILT_IN
 
 # The encoder and the adapter stay as they are, so that the sites' adapter starts as no change at all.
-_STAGE = Stage(
+STAGE = Stage(
     windows_per_person=48,
     train={"state": 1.0, "trait": 1.0, "mine.core": 1.0, "tmae.core": 0.1},
-    objectives=Stage().objectives | {"mine": 0.01, "opl": 0.005, "stability": 0.3},
+    objectives={
+        "task": 1.0,
+        "tmae": 0.1,
+        "vib": 0.001,
+        "mine": 0.01,
+        "ussd": 0.01,
+        "opl": 0.005,
+        "stability": 0.3,
+        "smoothness": 0.003,
+    },
 )
 _VOICES_A_STEP = 16
 _RIDGE = 0.25  # on the state's weights, since a handful of actors must not settle them
@@ -51,7 +60,7 @@ def disentangle(
         ]
         return _RIDGE * torch.cat(rows).square().sum()
 
-    train_heads(learner, _STAGE, [pools], penalty, steps=steps, rng=rng, progress=progress)
+    train_heads(learner, STAGE, [pools], penalty, steps=steps, rng=rng, progress=progress)
 
 
 def train_heads(
@@ -93,7 +102,7 @@ def voice_windows(
     name: str, clips: Sequence[Clip], voices: Floats, read: Callable[[Rows], Floats]
 ) -> PersonWindows:
     """Return a voice as a person with two windows a crop, given each crop's clip and speaker embedding."""
-    rows = {f"facts/{objective}": np.empty((len(clips), 0), np.float32) for objective in _STAGE.active}
+    rows = {f"facts/{objective}": np.empty((len(clips), 0), np.float32) for objective in STAGE.active}
     rows["facts/mine"] = np.array([fitting_sentences(clip.speaker) for clip in clips], np.float32)
     rows["facts/ussd"] = voices
     rows |= {

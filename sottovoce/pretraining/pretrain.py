@@ -24,7 +24,7 @@ from sottovoce.models.speakers import speaker_network
 from sottovoce.models.text import embed_sentences
 from sottovoce.pretraining.clinical import clinical_weights
 from sottovoce.pretraining.crops import Clip, Crops, corpus_clips, make_crops, narrated_clips, noise_clips
-from sottovoce.pretraining.disentangle import disentangle, voice_rows
+from sottovoce.pretraining.disentangle import STAGE, disentangle, voice_rows
 from sottovoce.pretraining.distil import Axes, WhisperTeacher, distil, embeddings_of
 from sottovoce.pretraining.readout import whisper_weights
 from sottovoce.pretraining.voices import encoded_voices
@@ -117,9 +117,8 @@ def train_public_weights(
     torch.manual_seed(int(rng.integers(2**31)))
     front_end = FrontEnd()
     public = PublicWeights({"sentences": bank}, front_end, provenance)
-    setup = Setup(
-        model=ModelSettings(), frames=front_end.window_frames, columns=front_end.mels, public=public
-    )
+    model = ModelSettings(backbone="compact", code_values=1)
+    setup = Setup(model=model, frames=front_end.window_frames, columns=front_end.mels, public=public)
     encoder, tmae = Compact(front_end.mels), Tmae(TmaeSettings(), setup)
     distil(encoder, tmae, data, steps=steps, progress=progress)
     embeddings = embeddings_of(encoder, data.frames)
@@ -129,7 +128,8 @@ def train_public_weights(
     )
     public.tensors["objectives.stability.prototypes"] = _prototypes(embeddings, data, rng)
     public.tensors["embeddings"] = embeddings[:_REFERENCE_EMBEDDINGS]
-    learner = build_learner(Study(methods={"task": {DEPRESSION.name: 1}}), tuple(BUILT_IN), public=public)
+    study = Study(model=model, stages=(STAGE,), methods={"task": {DEPRESSION.name: 1}})
+    learner = build_learner(study, tuple(BUILT_IN), public=public)
     disentangle(learner, data, voices, steps=max(steps // 16, 2), rng=rng, progress=progress)
     public.tensors.update(
         {name: t for name, t in learner.state_dict().items() if not name.startswith(_PER_STUDY)}

@@ -63,7 +63,9 @@ def models(tmp_path_factory):
     from sottovoce.runtime.codes import pack_nibbles
     from sottovoce.study.schema import Study
 
-    study = Study.model_validate({"model": {"fusion": True, "dynamic_precision": True}})
+    study = Study.model_validate(
+        {"model": {"backbone": "compact", "code_values": 1, "fusion": True, "dynamic_precision": True}}
+    )
     model, front_end = build_learner(study, ("agitation",)).model, study.front_end.frames
     encoder = encoder_tflite(model.encoder, front_end.window_frames, front_end.mels)
     tensors = head_tensors(model, lambda: np.ones((1, 128), np.float32))
