@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip --quiet --disable-pip-version-check
 READY := .venv/.ready
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 # PyPI's Linux torch is a CUDA build of several GB. With no GPU, take the CPU build of the same version:
 # from pip's own sources if they have it, else from TORCH_INDEX.
@@ -11,7 +12,7 @@ cpu_torch = [ "$$(uname -s)" != Linux ] || nvidia-smi >/dev/null 2>&1 \
 	|| $(1) $(CPU_TORCH) 2>/dev/null || $(1) $(CPU_TORCH) --index-url $(TORCH_INDEX) \
 	|| echo "The CPU build of torch is out of reach, so this takes PyPI's larger one." >&2
 
-.PHONY: install dev wheels demo demo-sites demo-devices docs test lint soak
+.PHONY: install dev wheels demo demo-sites demo-devices docs quick test lint soak
 install: $(READY)
 dev: .venv/.with-dev
 
@@ -45,8 +46,11 @@ demo-devices: install
 docs: .venv/.with-docs
 	$(BIN)/mkdocs build
 
+quick: dev
+	$(PYTEST) -m "not slow and not soak"
+
 test: dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PYTEST)
 
 lint: dev
 	$(BIN)/ruff check .

@@ -1,20 +1,16 @@
 import os
 from functools import partial
-from pathlib import Path
 
 import pytest
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process that a test starts compiles the package
 
-SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
-
-
 # Workers take whole files in turn. These come first, so that none is left running alone at the end.
 LONGEST = (
     "deployment/test_running.py",
     "docs/test_commands.py",
-    "released/",
+    "migrations/",
     "simulations/",
     "privacy/",
     "hub/",
@@ -50,6 +46,13 @@ def small_cohort(small_manifest):
     from sottovoce.corpora.read import read_corpus
 
     return read_corpus(small_manifest)
+
+
+@pytest.fixture(scope="session")
+def text_model(tmp_path_factory):
+    from tests.support.tiny_models import save_tiny_text_model
+
+    return save_tiny_text_model(tmp_path_factory.mktemp("text"))
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from sklearn.metrics import roc_auc_score
 
 from sottovoce.api import Scorer
 from sottovoce.corpora.synthetic.cohort import write_small_cohort
-from tests.cli.conftest import rewritten, sottovoce
+from tests.support.cli import rewritten, sottovoce
 
 
 def by_sex(row):

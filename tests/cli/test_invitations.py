@@ -7,7 +7,7 @@ import pytest
 from sottovoce.errors import SottovoceError
 from sottovoce.net.pki import invitations
 from sottovoce.net.pki.certificates import Authority
-from tests.cli.conftest import sottovoce
+from tests.support.cli import sottovoce
 
 BEFORE = {"site": [["site", "join"], ["doctor", "--invitation"]], "device": [["edge", "enroll"]]}
 every_command = pytest.mark.parametrize(("kind", "command"), [(k, c) for k in BEFORE for c in BEFORE[k]])

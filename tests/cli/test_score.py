@@ -9,7 +9,7 @@ import soxr
 
 from sottovoce.runtime.bundle import load_bundle
 from sottovoce.tasks import logit, sigmoid
-from tests.cli.conftest import sottovoce
+from tests.support.cli import sottovoce
 
 
 @pytest.fixture

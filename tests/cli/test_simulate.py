@@ -10,16 +10,12 @@ import pytest
 
 from sottovoce.evaluation import run_folder
 from tests.audio.helpers import write
-from tests.cli.conftest import rewritten, sottovoce
-from tests.conftest import SHARED_DATA
+from tests.support.cli import report_of, rewritten, sottovoce
+from tests.support.paths import SHARED_DATA
 
 pytestmark = pytest.mark.usefixtures("brief_attackers")
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 70000\n"
-
-
-def report_of(folder):
-    return json.loads((folder / "report.json").read_text(), parse_constant=pytest.fail)
 
 
 @pytest.fixture

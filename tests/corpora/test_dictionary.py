@@ -16,7 +16,7 @@ from sottovoce.errors import SottovoceError
 from sottovoce.tasks import Attribute, Binary, DataSpec
 from tests.audio.helpers import tone, write
 from tests.corpora.helpers import labels, passed_over, read_with
-from tests.docs.pages import blocks
+from tests.support.pages import blocks
 
 MANIFEST = "Archivo,Paciente,Visita,Sexo,channel\na.wav,1,inicio,H,phone\nb.wav,2,inicio,M,\nc.wav,3,fin,9,"
 TABLE = "MRN,redcap_event_name,PHQ total,agitation\n1,v1_arm_1,14,None\n2,v1_arm_1,-99.0,3\n3,v2_arm_1,2,"

@@ -24,8 +24,8 @@ from sottovoce.server.status import status_of, status_page, status_text
 from sottovoce.server.study_queue import Rules, State, StudyQueue
 from sottovoce.study.schema import Study
 from tests.browser import browser_page
-from tests.cli.conftest import rewritten, sottovoce
 from tests.privacy.helpers import new_folder
+from tests.support.cli import rewritten, sottovoce
 
 AUTHORITY = Authority.create("test").certificate
 

@@ -16,16 +16,15 @@ from sottovoce.corpora.synthetic import androids, daic
 from sottovoce.models.public import public_weights
 from sottovoce.net.supervision import free_port, stop
 from sottovoce.progress import SILENT
-from tests.backbones.tiny import WHISPER_TINY, save_tiny
-from tests.cli.conftest import sottovoce
-from tests.cli.test_studies import text_model  # noqa: F401
-from tests.docs.pages import PAGES, ROOT, blocks, commands
 from tests.edge.conftest import voice, wav
 from tests.hub.receivers import Mailbox, Webhook
+from tests.support.cli import sottovoce
+from tests.support.pages import PAGES, ROOT, blocks, commands
+from tests.support.tiny_models import WHISPER_TINY, save_tiny
 
 pytestmark = pytest.mark.usefixtures("brief_attackers")
 
-FIRST = ROOT / "tests/released/0.1"
+FIRST = ROOT / "tests/migrations/0.1"
 # These download a model or take minutes, so their own tests run them in small.
 SLOW = ("transcribe", "audit", "bench")
 SERVICES = ("server start", "site start", "hub serve")
@@ -142,7 +141,7 @@ def test_the_pretraining_page_rebuilds_the_default_weights_alike_and_resumes(rea
     assert public_weights(str(reader.folder / "again.safetensors")).digest == built.digest
 
 
-def test_the_pretraining_page_leads_to_weights_that_start_a_study(reader, text_model, monkeypatch):  # noqa: F811
+def test_the_pretraining_page_leads_to_weights_that_start_a_study(reader, text_model, monkeypatch):
     transformers = pytest.importorskip("transformers", reason="the pretrain extra is not installed")
     if not importlib.util.find_spec("resemblyzer"):
         pytest.skip("Resemblyzer is not installed")

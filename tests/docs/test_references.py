@@ -12,7 +12,7 @@ from mkdocs.exceptions import Abort
 
 from sottovoce import __version__
 from sottovoce.cli.main import app
-from tests.docs.pages import PAGES, ROOT, commands, prose
+from tests.support.pages import PAGES, ROOT, commands, prose
 
 TOP = typer.main.get_command(app)
 every_page = pytest.mark.parametrize("page", PAGES)

@@ -21,7 +21,7 @@ from sottovoce.edge.speaker import SpeakerEncoder
 from sottovoce.edge.store import DeviceStore
 from sottovoce.runtime.bundle import StoredMember, bundle_bytes, load_bundle, read_bundle
 from sottovoce.tasks import AGITATION, DEPRESSION, Classes, Score
-from tests.cli.conftest import sottovoce
+from tests.support.cli import sottovoce
 
 NOON = 1_800_014_400.0  # 2027-01-15 12:00 UTC
 

@@ -16,8 +16,8 @@ import soundfile
 from sottovoce.audio import decode
 from sottovoce.edge.folder import Folder
 from tests.browser import browser_page
-from tests.cli.conftest import sottovoce
 from tests.edge.conftest import NOON, Device, angry, calm, voice, wav
+from tests.support.cli import sottovoce
 
 SILENCE = np.zeros(80_000, np.float32)
 

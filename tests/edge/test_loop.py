@@ -19,9 +19,9 @@ from sottovoce.edge.hub_client.model_store import ModelStore
 from sottovoce.protocol.devices import Condition
 from sottovoce.runtime.bundle import StoredMember, bundle_bytes, load_bundle
 from tests.audio.helpers import vowel
-from tests.cli.conftest import sottovoce
-from tests.conftest import SHARED_DATA
 from tests.edge.conftest import NOON, Device, angry, calm, store_models, voice, wav
+from tests.support.cli import sottovoce
+from tests.support.paths import SHARED_DATA
 
 
 def test_lasting_agitation_raises_one_flag_and_calm_clears_it(state, models):

@@ -22,8 +22,7 @@ from sottovoce.simulations.partition import partition
 from sottovoce.strategies.plan import releases_of
 from sottovoce.study.schema import Study
 from tests.browser import browser_page
-from tests.cli.conftest import rewritten, sottovoce
-from tests.cli.test_simulate import report_of
+from tests.support.cli import report_of, rewritten, sottovoce
 
 pytestmark = pytest.mark.usefixtures("brief_attackers")
 

@@ -14,8 +14,7 @@ from sottovoce import api
 from sottovoce.corpora.synthetic.cohort import write_small_cohort
 from sottovoce.runtime.bundle import load_bundle
 from tests.browser import browser_page
-from tests.cli.conftest import rewritten, sottovoce
-from tests.cli.test_simulate import report_of
+from tests.support.cli import report_of, rewritten, sottovoce
 
 pytestmark = pytest.mark.usefixtures("brief_attackers")
 

@@ -4,9 +4,8 @@ import csv
 
 import pytest
 
-from tests.cli.conftest import sottovoce
-from tests.cli.test_simulate import report_of
-from tests.conftest import SHARED_DATA
+from tests.support.cli import report_of, sottovoce
+from tests.support.paths import SHARED_DATA
 
 CREMA_D = SHARED_DATA / "cremad"
 

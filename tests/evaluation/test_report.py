@@ -27,8 +27,7 @@ from sottovoce.study.schema import Study
 from sottovoce.tasks import DEPRESSION, DataSpec
 from tests.audio.helpers import write
 from tests.browser import browser_page
-from tests.cli.conftest import rewritten, sottovoce
-from tests.cli.test_simulate import report_of
+from tests.support.cli import report_of, rewritten, sottovoce
 
 pytestmark = pytest.mark.usefixtures("brief_attackers")
 

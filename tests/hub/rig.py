@@ -25,9 +25,9 @@ from sottovoce.hub.serving import Interfaces, serve_until
 from sottovoce.hub.store import open_hub
 from sottovoce.protocol.devices import MARGIN, Condition, Consent, Health, Report
 from sottovoce.runtime.bundle import load_bundle
-from tests.cli.conftest import sottovoce
+from tests.support.cli import sottovoce
 
-SAMPLE = Path(__file__).parents[1] / "released" / "0.1" / "run" / "model.sottovoce"
+SAMPLE = Path(__file__).parents[1] / "migrations" / "0.1" / "run" / "model.sottovoce"
 SHARES_FLAGS = Consent(flags_since=1.0)
 _ONE_AT_A_TIME = threading.Lock()
 _A_FEW_AT_A_TIME = threading.Semaphore(2)

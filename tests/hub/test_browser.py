@@ -22,9 +22,9 @@ from sottovoce.edge.hub_client.joining import leave
 from sottovoce.hub import accounts, flags, fleet, repository, staff
 from sottovoce.protocol.devices import Condition, DeviceFlag
 from tests.browser import chromium, new_page
-from tests.cli.conftest import sottovoce
 from tests.hub.rig import eventually
 from tests.hub.staff import PASSWORD, call, sign_in
+from tests.support.cli import sottovoce
 
 HOSTILE = '"><img src=x onerror=alert(1)>{{7*7}}'
 BROKEN_WORDS = """() => {

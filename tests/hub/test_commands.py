@@ -23,8 +23,8 @@ from sottovoce.hub.repository import Repository
 from sottovoce.net.pki.certificates import Authority, new_key, signing_request
 from sottovoce.net.pki.invitations import read_invitation
 from sottovoce.protocol.device_calls import Call
-from tests.cli.conftest import sottovoce
 from tests.hub.rig import SAMPLE, Device, write_bundle
+from tests.support.cli import sottovoce
 
 
 @pytest.fixture

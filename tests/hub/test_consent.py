@@ -17,8 +17,8 @@ from sottovoce.edge.hub_client.joining import change_consent, join
 from sottovoce.hub import fleet
 from sottovoce.protocol.device_calls import Call
 from sottovoce.protocol.devices import Condition, Day, DeviceFlag, Hour, Reply, to_bytes
-from tests.cli.conftest import sottovoce
 from tests.hub.rig import eventually
+from tests.support.cli import sottovoce
 
 TASKS = {"depression": 0.25, "emotion.ANG": 0.5}
 

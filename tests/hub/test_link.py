@@ -30,8 +30,8 @@ from sottovoce.hub.store import DAY, Hub, open_hub
 from sottovoce.net.pki.certificates import Authority, signing_request
 from sottovoce.protocol.device_calls import Call
 from sottovoce.protocol.devices import Condition, DeviceFlag, Health, Report, to_bytes
-from tests.cli.conftest import sottovoce
 from tests.hub.rig import SAMPLE, eventually
+from tests.support.cli import sottovoce
 
 FLAG = DeviceFlag("f1a9f1a9", 1_800_000_000.0, None)
 

@@ -24,7 +24,7 @@ from sottovoce.hub.timeline import Timeline
 from sottovoce.protocol.devices import Condition, DeviceFlag
 from tests.hub.rig import SAMPLE
 from tests.hub.staff import PASSWORD, Client, call
-from tests.released.rig import unpack_stored
+from tests.support.released.rig import unpack_stored
 
 MONDAY = datetime(2026, 6, 1).timestamp()
 

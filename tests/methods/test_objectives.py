@@ -19,7 +19,7 @@ from sottovoce.protocol.messages import SiteCard
 from sottovoce.resolver import load_study
 from sottovoce.study.schema import Stage, Study
 from sottovoce.tasks import TASKS
-from tests.methods.planted import learner_for, people
+from tests.support.planted import learner_for, people
 
 
 def test_tmae_hides_three_quarters_of_the_patches_whole():

@@ -10,8 +10,8 @@ import torch
 from sottovoce.methods.window_samples import PersonWindows
 from sottovoce.models.encoders.compact import Compact
 from sottovoce.study.schema import Stage
-from tests.methods import planted
-from tests.methods.planted import codes, learner_for, people, sex_accuracy, speaker_accuracy, task_auc, train
+from tests.support import planted
+from tests.support.planted import codes, learner_for, people, sex_accuracy, speaker_accuracy, task_auc, train
 
 STATE_AND_HEADS = {"state": 1, "heads": 1}
 

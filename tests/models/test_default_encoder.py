@@ -28,7 +28,7 @@ from sottovoce.runtime.bundle import read_bundle
 from sottovoce.runtime.heads import Heads
 from sottovoce.server.results import model_facts
 from sottovoce.tasks import TASKS
-from tests.conftest import SHARED_DATA
+from tests.support.paths import SHARED_DATA
 
 FRONT_END = FrontEnd()
 EMBEDDINGS = np.random.default_rng(0).normal(size=(500, 128)).astype(np.float32)

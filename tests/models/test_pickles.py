@@ -17,7 +17,7 @@ from sottovoce.models import speakers
 from sottovoce.models.inputs.networks import describe, load_network
 from sottovoce.models.pickles import convert_model, converted_weights
 from sottovoce.models.text import embed_sentences
-from tests.backbones.tiny import save_tiny
+from tests.support.tiny_models import save_tiny
 
 SOUND = np.random.default_rng(0).normal(0, 0.1, (1, 16_000)).astype(np.float32)
 WAVLM = "microsoft/wavlm-base-plus"

@@ -19,7 +19,7 @@ from sottovoce.errors import SottovoceError
 from sottovoce.resolver import load_study
 from sottovoce.strategies.plan import charges_of
 from sottovoce.tasks import DataSpec
-from tests.cli.conftest import rewritten
+from tests.support.cli import rewritten
 
 INIT = ("site", "init", "--cohort", "St Mary", "--size", 150)
 

@@ -12,7 +12,7 @@ from sottovoce.privacy.layers import LayerGradients
 from sottovoce.privacy.step import clipped_sum
 from sottovoce.resolver import resolve
 from sottovoce.study.schema import Study
-from tests.backbones.test_backbones import COLUMNS, FRAMES, build, every_architecture, flat, loss
+from tests.support.encoders import COLUMNS, FRAMES, build, every_architecture, flat, loss
 
 
 def by_layers(net, people):

@@ -8,7 +8,7 @@ import pytest
 
 from sottovoce.bench import demo, run, site, step, study, tick
 from sottovoce.bench.measuring import DisagreementError, Measured, NoPeerError
-from tests.cli.conftest import sottovoce
+from tests.support.cli import sottovoce
 
 
 def gives(measured, *keys):

@@ -28,8 +28,8 @@ from sottovoce.simulations import network_namespace as sealed
 from sottovoce.simulations import resuming
 from sottovoce.simulations.engine import choose_engine
 from sottovoce.simulations.local_engine import InProcessGrid
-from tests.cli.conftest import rewritten, sottovoce
-from tests.docs.pages import ROOT, blocks, prose
+from tests.support.cli import rewritten, sottovoce
+from tests.support.pages import ROOT, blocks, prose
 
 WITH_SCRIPTS = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 QUICK = "holdout: 0\nstages: [{rounds: %d, objectives: {task: 1, vib: 0.01}}]\n"

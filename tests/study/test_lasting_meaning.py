@@ -14,7 +14,7 @@ from sottovoce.study import load
 from sottovoce.study.schema import Study
 from sottovoce.study.section import added
 
-RELEASED = Path(__file__).parents[1] / "released/0.1/run/study.yaml"
+RELEASED = Path(__file__).parents[1] / "migrations/0.1/run/study.yaml"
 
 
 def test_the_schemas_own_defaults_have_the_digest_that_the_release_gave_them():

@@ -10,8 +10,8 @@ import sys
 
 import pytest
 
-from tests.released import rig, surface
-from tests.released.surface import pinned, unexplained
+from tests.support.released import rig, surface
+from tests.support.released.surface import pinned, unexplained
 
 USERS_SCRIPT = """
 import json

@@ -8,9 +8,9 @@ import pytest
 from sottovoce.api import Scorer, load_study
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.audio.sources import AudioFile
-from tests.released import rig
-from tests.released.rig import read_json, rows_of
-from tests.released.surface import lost_keys
+from tests.support.released import rig
+from tests.support.released.rig import read_json, rows_of
+from tests.support.released.surface import lost_keys
 
 only_second = pytest.mark.parametrize("release", [rig.SECOND])
 

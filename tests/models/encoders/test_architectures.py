@@ -8,36 +8,7 @@ from sottovoce.errors import SottovoceError
 from sottovoce.models.encoders.recurrent import LSTMLayer
 from sottovoce.models.encoders.registry import build_backbone
 from sottovoce.models.encoders.transformer import SelfAttention
-
-COLUMNS = {"mel": 40, "raw": 320, "wav2vec2": 48, "compare16": 130}
-FRAMES = 13
-every_architecture = pytest.mark.parametrize(
-    ("name", "kind"),
-    [
-        ("whisper-tiny", "mel"),
-        ("compact", "mel"),
-        ("mobilenetv3", "mel"),
-        ("transformer", "mel"),
-        ("cnn-lstm", "mel"),
-        ("cnn-lstm", "raw"),
-        ("ecapa-tdnn", "mel"),
-        ("ecapa-tdnn", "raw"),
-        ("lstm", "compare16"),
-        ("lstm", "wav2vec2"),
-    ],
-)
-
-
-def build(name, kind, frames=FRAMES):
-    return build_backbone(name, input=kind, frames=frames, columns=COLUMNS[kind])
-
-
-def loss(encoded):
-    return encoded.embedding.sin().mean() + encoded.steps.sin().mean()
-
-
-def flat(gradients):
-    return torch.cat([gradient.flatten() for gradient in gradients])
+from tests.support.encoders import COLUMNS, FRAMES, build, every_architecture, flat, loss
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ import pytest
 
 from sottovoce.client.folder import SiteFolder
 from sottovoce.corpora.read import read_corpus
-from tests.released import rig
-from tests.released.rig import events, named, read_json
-from tests.released.surface import lost_keys
+from tests.support.released import rig
+from tests.support.released.rig import events, named, read_json
+from tests.support.released.surface import lost_keys
 
 
 def rounds_charged(today, site):

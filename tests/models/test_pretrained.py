@@ -27,10 +27,10 @@ from sottovoce.protocol.sites import sha256
 from sottovoce.server.folder import create_coordinator
 from sottovoce.server.study_queue import Rules, StudyQueue
 from sottovoce.server.submission import study_of, submit
-from tests.backbones.tiny import FAMILIES, save_tiny
-from tests.cli.conftest import rewritten, sottovoce
 from tests.deployment.test_approval import approve, offer_of, site  # noqa: F401
 from tests.privacy.helpers import quick_study
+from tests.support.cli import rewritten, sottovoce
+from tests.support.tiny_models import FAMILIES, save_tiny
 
 RULES = Rules(quorum=1, deadline_seconds=60, wait_seconds=60)
 SOUND = np.random.default_rng(0).normal(0, 0.1, (2, 96 * 320)).astype(np.float32)

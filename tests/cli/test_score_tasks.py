@@ -14,7 +14,7 @@ from sottovoce.audio.windows import cut, levelled, window_starts
 from sottovoce.methods.build import build_learner
 from sottovoce.models.shipping import exported
 from sottovoce.resolver import load_study
-from tests.cli.conftest import sottovoce
+from tests.support.cli import sottovoce
 
 TASKS = {
     "vhi": {"kind": "score", "range": [0, 120]},

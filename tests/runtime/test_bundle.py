@@ -20,16 +20,12 @@ from sottovoce.runtime.bundle import load_bundle, read_bundle
 from sottovoce.runtime.litert import LiteEncoder
 from sottovoce.study.schema import Study
 from sottovoce.tasks import TASKS
+from tests.support.bundles import members
 
 
 @pytest.fixture(scope="module")
 def bundle():
     return exported([build_learner(Study(), TASKS).model], Study(), privacy={"guarantee": False}, about={})
-
-
-def members(bundle):
-    with zipfile.ZipFile(io.BytesIO(bundle)) as archive:
-        return {name: archive.read(name) for name in archive.namelist()}
 
 
 def opened(files):

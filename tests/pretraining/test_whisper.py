@@ -10,7 +10,7 @@ from sottovoce.models.encoders.whisper import HIDDEN, MODEL
 from sottovoce.models.quantize import rounded_weight, weight_levels
 from sottovoce.pretraining.readout import Spread, _whitening
 from sottovoce.pretraining.whisper import _bands, _gptq, converted
-from tests.backbones.tiny import WHISPER_TINY, save_tiny
+from tests.support.tiny_models import WHISPER_TINY, save_tiny
 
 transformers = pytest.importorskip("transformers", reason="the pretrain extra is not installed")
 

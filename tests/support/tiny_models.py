@@ -44,3 +44,16 @@ def save_tiny(family, folder, *, seed=0, shard="1GB", **changes):
         model = kind(kind.config_class(**(_WHISPER if family == "whisper" else _CONVOLUTIONAL) | changes))
     model.save_pretrained(folder, max_shard_size=shard)
     return model.eval()
+
+
+def save_tiny_text_model(folder):
+    """Save a tiny random sentence model, so that no download is needed."""
+    transformers = pytest.importorskip("transformers", reason="the text extra is not installed")
+    pytest.importorskip("sentence_transformers", reason="the text extra is not installed")
+    letters = "abcdefghijklmnopqrstuvwxyz"
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{letter}" for letter in letters)]
+    (folder / "vocab.txt").write_text("\n".join(words))
+    transformers.BertTokenizer.from_pretrained(folder).save_pretrained(folder)
+    shape = {"hidden_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 48}
+    transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **shape)).save_pretrained(folder)
+    return str(folder)

@@ -1,4 +1,6 @@
-"""Makes ``5fa8724/`` by running that release: ``python -m tests.released.make_fixtures``, in a few minutes.
+"""Makes ``tests/migrations/5fa8724/`` by running that release, which takes a few minutes.
+
+Run it as ``python -m tests.support.released.make_fixtures``.
 
 ``572e1c9/`` was made by this script as it stood in the commit 5fa8724. Each release's folder has three files:
 
@@ -51,9 +53,9 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import soundfile
 
-from tests.released import rig, surface
-from tests.released.ports import HOST, WEBHOOK_PORT_FILE, free_ports
-from tests.released.rig import PASSWORD, Installation, named, read_json, rows_of, until
+from tests.support.released import rig, surface
+from tests.support.released.ports import HOST, WEBHOOK_PORT_FILE, free_ports
+from tests.support.released.rig import PASSWORD, Installation, named, read_json, rows_of, until
 
 RELEASE = rig.SECOND
 

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from tests.released import rig
-from tests.released.rig import CALM, named, rows_of, sign_in, until
-from tests.released.surface import lost_keys
+from tests.support.released import rig
+from tests.support.released.rig import CALM, named, rows_of, sign_in, until
+from tests.support.released.surface import lost_keys
 
 only_second = pytest.mark.parametrize("release", [rig.SECOND])
 

@@ -7,9 +7,9 @@ import pytest
 import soundfile
 
 from sottovoce import api
-from tests.cli.conftest import sottovoce
+from tests.support.cli import sottovoce
 
-FIRST = Path(__file__).parents[1] / "released" / "0.1"
+FIRST = Path(__file__).parents[1] / "migrations" / "0.1"
 
 
 def test_a_study_runs_saves_and_scores_as_the_commands_do(small_manifest, tmp_path):

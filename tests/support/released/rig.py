@@ -29,11 +29,12 @@ import httpx
 import numpy as np
 import soundfile
 
-from tests.released.ports import HOST, WEBHOOK_PORT_FILE, move_to_free_ports
+from tests.support.paths import RELEASED, ROOT
+from tests.support.released.ports import HOST, WEBHOOK_PORT_FILE, move_to_free_ports
 
 FIRST, SECOND = RELEASES = ("572e1c9", "5fa8724")  # 0.1.0 and 0.2.0
-HERE = Path(__file__).resolve().parent
-CHECKOUT = HERE.parents[1]
+HERE = RELEASED
+CHECKOUT = ROOT
 PASSWORD = "a throwaway test password"
 CALM = "corpus/audio/synthetic-002-1-1.flac"  # the wearer of the stored device
 PATIENCE = 300  # seconds; only a failure waits this long

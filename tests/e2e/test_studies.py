@@ -11,7 +11,7 @@ from sottovoce.client.site import Site
 from sottovoce.corpora.synthetic.federation import write_federation
 from sottovoce.methods.objective import OBJECTIVES
 from sottovoce.study.load import presets
-from tests.cli.conftest import rewritten, sottovoce
+from tests.support.cli import rewritten, sottovoce
 
 pytestmark = pytest.mark.usefixtures("brief_attackers")
 
@@ -37,21 +37,6 @@ def simulate(tmp_path, small_manifest):
         return done
 
     return simulate
-
-
-@pytest.fixture(scope="module")
-def text_model(tmp_path_factory):
-    """A tiny random sentence model, so that no download is needed."""
-    transformers = pytest.importorskip("transformers", reason="the text extra is not installed")
-    pytest.importorskip("sentence_transformers", reason="the text extra is not installed")
-    folder = tmp_path_factory.mktemp("text")
-    letters = "abcdefghijklmnopqrstuvwxyz"
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{letter}" for letter in letters)]
-    (folder / "vocab.txt").write_text("\n".join(words))
-    transformers.BertTokenizer.from_pretrained(folder).save_pretrained(folder)
-    shape = {"hidden_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 48}
-    transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **shape)).save_pretrained(folder)
-    return str(folder)
 
 
 def briefly(preset, **changes):

@@ -1,8 +1,8 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.released.rig")
+pytest.register_assert_rewrite("tests.support.released.rig")
 
-from tests.released import rig  # noqa: E402
+from tests.support.released import rig  # noqa: E402
 
 
 @pytest.fixture(params=rig.RELEASES)

@@ -20,12 +20,12 @@ from sottovoce.privacy.composition import composed
 from sottovoce.privacy.statement import DEPLOYMENT, SIMULATION, statement
 from sottovoce.protocol.sites import sha256
 from sottovoce.runtime.bundle import read_bundle, unpack
-from tests.cli.conftest import sottovoce
 from tests.deployment.test_approval import approve, offer_of, site  # noqa: F401
-from tests.models.test_bundle import members
 from tests.privacy.helpers import quick_study
+from tests.support.bundles import members
+from tests.support.cli import sottovoce
 
-RELEASED = Path(__file__).parents[1] / "released" / "0.1" / "run" / "model.sottovoce"
+RELEASED = Path(__file__).parents[1] / "migrations" / "0.1" / "run" / "model.sottovoce"
 DELTA = 1e-5
 VHI = {"vhi": {"kind": "score", "range": [0, 120]}}
 MOOD = {"mood": {"kind": "classes", "classes": ["low", "high"]}}

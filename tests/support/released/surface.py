@@ -22,7 +22,7 @@ from functools import cache
 
 import typer
 
-from tests.released import rig
+from tests.support.released import rig
 
 # Where 5fa8724 describes each output. Its manual includes these modules' docstrings.
 DESCRIBED_IN = {
