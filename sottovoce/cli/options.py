@@ -75,6 +75,13 @@ SiteCorpus = Annotated[
         envvar="SOTTOVOCE_CORPUS", help="The corpus folder or manifest. Default: the one that was last read."
     ),
 ]
+SiteDictionary = Annotated[
+    Path | None,
+    typer.Option(
+        help="A data dictionary, which the site uses from now on. Default: the one that was last given, or "
+        "else dictionary.yaml beside the corpus."
+    ),
+]
 
 
 def load_any_plugins(paths: list[Path] | None) -> None:

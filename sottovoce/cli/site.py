@@ -14,6 +14,7 @@ from sottovoce.cli.options import (
     InstalledPlugins,
     Last,
     SiteCorpus,
+    SiteDictionary,
     SiteFolderOption,
     TakesInvitation,
     load_any_plugins,
@@ -222,6 +223,7 @@ def approve(
     ] = None,
     settings: Annotated[bool, typer.Option("--settings", help="Also show every setting.")] = False,
     corpus: SiteCorpus = None,
+    dictionary: SiteDictionary = None,
     without_labels: Annotated[
         bool, typer.Option("--without-labels", help="Approve a study that would read none of your labels.")
     ] = False,
@@ -232,8 +234,10 @@ def approve(
     from sottovoce.client.connection import read_connection
     from sottovoce.client.decisions import chosen
     from sottovoce.client.folder import SiteFolder
+    from sottovoce.client.reading import remember_dictionary, site_corpus
 
     site, connection = SiteFolder(folder), read_connection(folder)
+    remember_dictionary(site, dictionary)
     offers = connection.offers() if study is None else [chosen(connection.offers(), study)]
     if not offers:
         typer.echo("The coordinator offers no study now.")
@@ -241,7 +245,6 @@ def approve(
 
     from sottovoce.client import approval
     from sottovoce.client.approval_text import described
-    from sottovoce.client.reading import site_corpus
 
     load_any_plugins(plugin)
     corpus = site_corpus(site, corpus)
@@ -274,12 +277,14 @@ def start(
     corpus: Annotated[
         Path, typer.Option(envvar="SOTTOVOCE_CORPUS", help="The cohort's corpus folder or manifest.")
     ],
+    dictionary: SiteDictionary = None,
     plugin: InstalledPlugins = None,
     folder: SiteFolderOption = Path("site"),
 ) -> None:
     """Run the SuperNode and the worker until stopped. They answer approved studies only."""
     from sottovoce.client.connection import RUN, read_connection, site_events
     from sottovoce.client.folder import SiteFolder
+    from sottovoce.client.reading import remember_dictionary
     from sottovoce.client.shortfalls import read_people
     from sottovoce.net.supervision import Child, claimed, free_port, supervise
     from sottovoce.storage.files import write_atomically
@@ -288,6 +293,7 @@ def start(
     connection, secret = read_connection(folder), run / "worker.secret"
     with claimed(run):
         site = SiteFolder(folder)
+        remember_dictionary(site, dictionary)
         # This leaves a good reading to fall back on, or else refuses to start.
         with ConsoleProgress() as progress:
             read_people(site, site.usual_spec(), corpus, progress)

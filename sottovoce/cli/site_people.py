@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from sottovoce.cli.console import ConsoleProgress
-from sottovoce.cli.options import SiteCorpus, SiteFolderOption
+from sottovoce.cli.options import SiteCorpus, SiteDictionary, SiteFolderOption
 from sottovoce.errors import SottovoceError
 
 if TYPE_CHECKING:
@@ -19,15 +19,17 @@ _MAX_LIST_BYTES = 10_000_000
 
 def people(
     corpus: SiteCorpus = None,
+    dictionary: SiteDictionary = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     folder: SiteFolderOption = Path("site"),
 ) -> None:
     """Say how the site would use a corpus: who trains, who is held out, and which ids are one person."""
     from sottovoce.client.folder import SiteFolder
     from sottovoce.client.people import census, place_people
-    from sottovoce.client.reading import read_site_corpus, site_corpus
+    from sottovoce.client.reading import read_site_corpus, remember_dictionary, site_corpus
 
     site = SiteFolder(folder)
+    remember_dictionary(site, dictionary)
     corpus = site_corpus(site, corpus)
     if corpus is None:
         raise SottovoceError(f"{folder}: has not read a corpus yet. Give one with --corpus.")
@@ -45,6 +47,7 @@ def withdraw(
     participant: Annotated[str, typer.Argument(help="The id. Letter case and leading zeros do not matter.")],
     folder: SiteFolderOption = Path("site"),
     corpus: SiteCorpus = None,
+    dictionary: SiteDictionary = None,
     files_gone: Annotated[
         bool, typer.Option("--files-gone", help="Accept an id that the site has never read.")
     ] = False,
@@ -53,10 +56,11 @@ def withdraw(
     from sottovoce.audio.cache import FeatureCache
     from sottovoce.client import withdrawal
     from sottovoce.client.folder import SiteFolder
-    from sottovoce.client.reading import site_corpus
+    from sottovoce.client.reading import remember_dictionary, site_corpus
     from sottovoce.protocol.sites import printable
 
     site = SiteFolder(folder)
+    remember_dictionary(site, dictionary)
     cache = FeatureCache()
     with ConsoleProgress() as progress:
         corpus = site_corpus(site, corpus)

@@ -50,7 +50,7 @@ def refuse_if_unfit(folder: SiteFolder, offer: Offer) -> None:
 
 def refuse_without_labels(folder: SiteFolder, offer: Offer, corpus: Path | None, *, confirmed: bool) -> None:
     """Raise if a study would read none of the site's labels, unless the operator has confirmed that."""
-    no_labels, _ = shortfalls(folder, offered_study(offer), corpus)
+    no_labels = shortfalls(folder, offered_study(offer), corpus).no_labels
     if no_labels and not confirmed:
         raise SottovoceError(
             f"The study would read none of this site's labels, and the site would still pay. {no_labels} "

@@ -9,7 +9,9 @@ from sottovoce.client.approval import approved_digests, models_to_fetch, refuse_
 from sottovoce.client.decisions import Decisions, offered_study
 from sottovoce.client.folder import SiteFolder
 from sottovoce.client.shortfalls import shortfalls
+from sottovoce.corpora.cohort import Cohort
 from sottovoce.corpora.labels import is_depression
+from sottovoce.corpora.summary import account_lines
 from sottovoce.errors import SottovoceError
 from sottovoce.privacy.budget import Group, epsilon_spent, trusted_charges
 from sottovoce.privacy.statement import assumption, at_several_sites
@@ -45,13 +47,15 @@ def described(folder: SiteFolder, offer: Offer, *, settings: bool = False, corpu
 def _rows(folder: SiteFolder, offer: Offer, study: Study, corpus: Path | None) -> list[Row]:
     short_hash = offer.study[:HASH_DIGITS]
     standing = Decisions(folder.path).standing(offer)
-    no_labels, warnings = shortfalls(folder, study, corpus)
+    no_labels, warnings, cohort = shortfalls(folder, study, corpus)
     rows = []
     if no_labels:
         rows.append(("NO LABELS", f"This study would read none of this site's labels. {no_labels}"))
     rows.append(("Study", f"{study.name} ({standing})"))
     rows.append(("Hash", short_hash))
     rows.append(("Data", _data(folder, study)))
+    if cohort:
+        rows += _mapping(cohort)
     rows.append(("Model", _model(study)))
     rows += _methods(study)
     rows += _fetched(folder, offer, study)
@@ -74,6 +78,13 @@ def _rows(folder: SiteFolder, offer: Offer, study: Study, corpus: Path | None) -
             command += " --without-labels"
         rows.append(("To approve", command))
     return rows
+
+
+def _mapping(cohort: Cohort) -> list[Row]:
+    """Say what the data dictionary declares, and which columns and values the study would be given."""
+    columns = [line.strip() for account in cohort.accounts for line in account_lines(account.facts())]
+    sections = {"Dictionary": cohort.mapping, "Reads": columns}
+    return [("" if n else label, line) for label, lines in sections.items() for n, line in enumerate(lines)]
 
 
 def _wrapped(label: str, text: str) -> str:

@@ -16,8 +16,9 @@ from pathlib import Path
 from filelock import FileLock
 
 from sottovoce.client.folder import SiteFolder
-from sottovoce.client.register import read_register
+from sottovoce.client.register import read_register, updating_register
 from sottovoce.corpora.cohort import Cohort
+from sottovoce.corpora.dictionary import read_dictionary
 from sottovoce.corpora.faults import misfits_as_blanks
 from sottovoce.corpora.read import manifest_of, read_corpus
 from sottovoce.corpora.table_copies import tables_redirected
@@ -38,15 +39,26 @@ def site_corpus(folder: SiteFolder, given: Path | None) -> Path | None:
     return given or read_register(folder.path).corpus
 
 
+def remember_dictionary(folder: SiteFolder, given: Path | None) -> None:
+    """Have every later reading use a data dictionary, so that the site trains as its operator was shown."""
+    if given is None:
+        return
+    with misfits_as_blanks():
+        read_dictionary(given).doubts()  # a faulty one, or a draft, must not replace one that works
+    with updating_register(folder.path) as register:
+        register.dictionary = given.absolute()
+
+
 def read_site_corpus(folder: SiteFolder, corpus: Path, spec: DataSpec, progress: Progress) -> Cohort:
     """Read a corpus, or its last good reading. Raise only if there is neither."""
     copies = folder.path / _LAST_READING
+    dictionary = read_register(folder.path).dictionary
     with FileLock(f"{copies}.lock", mode=0o600):
         try:
-            cohort, faults = _read_and_copy(corpus.absolute(), spec, copies)
+            cohort, faults = _read_and_copy(corpus.absolute(), spec, dictionary, copies)
         except SottovoceError as error:
             try:
-                cohort, faults, time = _read_copies(corpus.absolute(), spec, copies)
+                cohort, faults, time = _read_copies(corpus.absolute(), spec, dictionary, copies)
             except (SottovoceError, OSError):
                 raise error from None
             progress.warn(f"The corpus cannot be read, so the site uses its tables as of {time}. {error}")
@@ -55,15 +67,19 @@ def read_site_corpus(folder: SiteFolder, corpus: Path, spec: DataSpec, progress:
             len(set(faults)), "cell or row does not fit, and is", "cells or rows do not fit, and are"
         )
         progress.warn(f"{cells} left out. The first: {faults[0]}")
+    for message in cohort.passed_over:
+        progress.warn(message)
     return cohort
 
 
-def _read(corpus: Path, spec: DataSpec) -> tuple[Cohort, list[str]]:
+def _read(corpus: Path, spec: DataSpec, dictionary: Path | None) -> tuple[Cohort, list[str]]:
     with misfits_as_blanks() as faults:
-        return read_corpus(corpus, spec=spec, needed=()), faults
+        return read_corpus(corpus, spec=spec, needed=(), dictionary=dictionary), faults
 
 
-def _read_and_copy(corpus: Path, spec: DataSpec, copies: Path) -> tuple[Cohort, list[str]]:
+def _read_and_copy(
+    corpus: Path, spec: DataSpec, dictionary: Path | None, copies: Path
+) -> tuple[Cohort, list[str]]:
     tables: list[Path] = []
 
     def noted(table: Path) -> Path:
@@ -71,7 +87,7 @@ def _read_and_copy(corpus: Path, spec: DataSpec, copies: Path) -> tuple[Cohort, 
         return table
 
     with tables_redirected(noted):
-        cohort, faults = _read(corpus, spec)
+        cohort, faults = _read(corpus, spec, dictionary)
     with suppress(OSError):  # on a full disk, the earlier copies stay
         _store_copies(corpus, tables, copies)
     return cohort, faults
@@ -102,11 +118,13 @@ def _store_copies(corpus: Path, tables: Iterable[Path], copies: Path) -> None:
             file.unlink()
 
 
-def _read_copies(corpus: Path, spec: DataSpec, copies: Path) -> tuple[Cohort, list[str], str]:
+def _read_copies(
+    corpus: Path, spec: DataSpec, dictionary: Path | None, copies: Path
+) -> tuple[Cohort, list[str], str]:
     with _FORMAT.read(copies / _INDEX) as index:
         sources = {Path(table): copies / name for table, name in index["tables"].items()}
         if str(corpus) not in (index["given"], index["corpus"]):
             raise SottovoceError("The copies are of another corpus.")
     with tables_redirected(lambda table: sources.get(table.absolute(), table)):
-        cohort, faults = _read(Path(index["corpus"]), spec)
+        cohort, faults = _read(Path(index["corpus"]), spec, dictionary)
     return cohort, faults, index["time"]

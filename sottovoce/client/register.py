@@ -3,7 +3,8 @@
 A spreadsheet may respell an id, so a person is recognised by any of their aliases: keyed hashes of each id as
 written, of its canonical form, and of each recording.
 
-``register.json`` has ``version`` (1), ``sha256``, the ``corpus`` that the site last read, and ``people``.
+``register.json`` has ``version`` (1), ``sha256``, the ``corpus`` that the site last read, any data
+``dictionary`` that it was given, and ``people``.
 Each person has a ``group``, their ``ids`` and ``recordings`` as aliases, and the ``cached`` prefixes of their
 entries in the feature cache. ``totals`` is a copy of the ledger's key and withdrawals, for ``site recover``.
 """
@@ -83,6 +84,7 @@ class Register:
     corpus: Path | None = None
     people: list[Record] = field(default_factory=list)
     totals: Totals | None = None
+    dictionary: Path | None = None
 
     def __post_init__(self) -> None:
         self._by_alias: dict[str, list[Record]] = {}
@@ -150,7 +152,9 @@ def read_register(site: Path) -> Register:
     with _FORMAT.read(site / REGISTER) as stored:
         people = [Record(**record | {"group": Group(record["group"])}) for record in stored["people"]]
         corpus = Path(stored["corpus"]) if stored["corpus"] else None
-        return Register(corpus, people, Totals.from_stored(stored["totals"]) if stored["totals"] else None)
+        totals = Totals.from_stored(stored["totals"]) if stored["totals"] else None
+        dictionary = Path(stored["dictionary"]) if stored.get("dictionary") else None
+        return Register(corpus, people, totals, dictionary)
 
 
 @contextmanager
@@ -161,6 +165,7 @@ def updating_register(site: Path) -> Iterator[Register]:
         yield register
         fields = {
             "corpus": str(register.corpus) if register.corpus else None,
+            "dictionary": str(register.dictionary) if register.dictionary else None,
             "people": [asdict(record) for record in register.people],
             "totals": register.totals.stored() if register.totals else None,
         }

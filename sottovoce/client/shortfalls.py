@@ -1,6 +1,8 @@
 """Reading a site's people for a study, and telling its operator how the corpus falls short of it."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from sottovoce.client.folder import SiteFolder, too_few
 from sottovoce.client.people import Placement, place_people
@@ -31,8 +33,16 @@ def read_people(folder: SiteFolder, spec: DataSpec, corpus: Path, progress: Prog
     return placement
 
 
-def shortfalls(folder: SiteFolder, study: Study, corpus: Path | None) -> tuple[str | None, list[str]]:
-    """Say why a study would read none of the site's labels, if so; and how else the corpus falls short."""
+class Fit(NamedTuple):
+    """How a site's corpus suits a study."""
+
+    no_labels: str | None  # why the study would read none of the site's labels, if so
+    warnings: Sequence[str] = ()
+    cohort: Cohort | None = None  # as the study would read it
+
+
+def shortfalls(folder: SiteFolder, study: Study, corpus: Path | None) -> Fit:
+    """Read the corpus as a study would, and say how it falls short."""
     spec = folder.policy().data_spec(study, folder.labels())
     columns = " or ".join(task.column for task in study.task_list)
     no_labels = None
@@ -41,12 +51,12 @@ def shortfalls(folder: SiteFolder, study: Study, corpus: Path | None) -> tuple[s
             f"The policy does not allow {columns} as a label. To allow it, add it to tasks in policy.yaml."
         )
     if corpus is None:
-        return no_labels, []
+        return Fit(no_labels)
     log = Recorder(SILENT)
     try:
         cohort = read_site_corpus(folder, corpus, spec, log)
     except SottovoceError as error:
-        return no_labels or f"The corpus cannot be read. {error}", []
+        return Fit(no_labels or f"The corpus cannot be read. {error}")
     unlabelled = [task.column for task in spec.tasks if not _has_label(cohort, task.name)]
     if spec.tasks and len(unlabelled) == len(spec.tasks):
         no_labels = f"No recording of {corpus} has a label for {' or '.join(unlabelled)}."
@@ -55,7 +65,7 @@ def shortfalls(folder: SiteFolder, study: Study, corpus: Path | None) -> tuple[s
             log.warn(f"The policy offers {column}, and no recording has that label.")
     if few := too_few(folder, round(len(cohort.participants) * (1 - folder.ledger.opening.holdout))):
         log.warn(few)
-    return no_labels, log.warnings
+    return Fit(no_labels, log.warnings, cohort)
 
 
 def _has_label(cohort: Cohort, task: str) -> bool:

@@ -18,6 +18,7 @@ from sottovoce.corpora.faults import at_a_real_site, misfit, misfits_as_blanks
 from sottovoce.corpora.joins import joined
 from sottovoce.corpora.labels import LabelReader, targets_of
 from sottovoce.corpora.rows import Header, Row, row_of
+from sottovoce.corpora.table_copies import table_source
 from sottovoce.corpora.tables import LARGEST_TABLE_BYTES, MOST_CELLS, Table, read_table, sheets_of
 from sottovoce.corpora.text import counted, letters_and_digits
 from sottovoce.corpora.tree import Tree
@@ -176,11 +177,12 @@ def _turn_times(tree: Tree) -> dict[str, Row]:
     path = tree.table("interview_timedata")
     if path is None:
         return {}
-    if is_workbook(path):
-        lines = [record for sheet in sheets_of(path) for record in (*sheet.top, *sheet.rest)]
+    source = table_source(path)
+    if is_workbook(source):
+        lines = [record for sheet in sheets_of(source) for record in (*sheet.top, *sheet.rest)]
     else:
         lines = []
-        for number, text in enumerate(read_lines(path, LARGEST_TABLE_BYTES, MOST_CELLS), 1):
+        for number, text in enumerate(read_lines(source, LARGEST_TABLE_BYTES, MOST_CELLS), 1):
             delimiter = next((mark for mark in "\t;|" if mark in text), ",")
             lines.append(next(records([text], delimiter))._replace(line=number))
     times = {}

@@ -7,8 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from sottovoce.corpora.labels import counted
-from sottovoce.corpora.tables import plain, same_text, shown
+from sottovoce.corpora.text import counted, plain, same_text, shown
 
 _MONTH = (  # as spreadsheets shorten them in English, German, Spanish, Italian and French
     "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|mrz|mär|mai|okt|dez|ene|abr|ago|dic"

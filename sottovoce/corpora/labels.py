@@ -8,7 +8,6 @@ from sottovoce.corpora import redcap
 from sottovoce.corpora.accounts import Account, Doubt, Reading
 from sottovoce.corpora.cohort import Cohort
 from sottovoce.corpora.faults import NotIsolatedError, at_a_real_site, misfit
-from sottovoce.corpora.faults import misfits_as_blanks as misfits_as_blanks
 from sottovoce.corpora.rows import Row
 from sottovoce.corpora.text import counted
 from sottovoce.corpora.values import AGE, PHQ8, SEX, Target, reading_of

@@ -14,8 +14,8 @@ from sottovoce.audio.cache import FeatureCache
 from sottovoce.corpora.cohort import Cohort
 from sottovoce.corpora.confounds import confound_warnings
 from sottovoce.corpora.exclusions import excluded_from
-from sottovoce.corpora.labels import counted
 from sottovoce.corpora.speech import Speaker, pass_on_warnings, with_speech
+from sottovoce.corpora.text import counted
 from sottovoce.errors import SottovoceError
 from sottovoce.evaluation.baselines import attribute_scores, baseline_scores
 from sottovoce.evaluation.conditions import Conditions, under_conditions
