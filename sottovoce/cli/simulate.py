@@ -58,6 +58,9 @@ def simulate(
         Literal["cpu", "cuda", "auto"],
         typer.Option(help="Where sites train; auto takes CUDA if it is there."),
     ] = "cpu",
+    private_report: Annotated[
+        bool, typer.Option("--private-report", help="Also write the report that a real consortium would get.")
+    ] = False,
     resume: Annotated[
         bool, typer.Option(help="Go on from where a killed run of the same study stopped.")
     ] = True,
@@ -92,7 +95,7 @@ def simulate(
             settings, cohorts, progress, retrain_baselines=retrain_baselines, engine=chosen, resume=resume
         ) as outcome,
     ):
-        files = outcome.files()
+        files = outcome.files(private_report=private_report)
         if outcome.bundle and not corpus and AGITATION.name in settings.task_names:
             files[EXAMPLE] = example.example_recording()
         folder = write_run(folder, files, overwrite=overwrite)

@@ -30,7 +30,7 @@ from sottovoce.strategies.aggregation import Aggregation
 from sottovoce.strategies.aggregations import aggregation_for
 from sottovoce.strategies.plan import Part, in_running_order, plan_of
 from sottovoce.strategies.releases.base import RunState, SiteStep
-from sottovoce.strategies.releases.histograms import Evaluation
+from sottovoce.strategies.releases.evaluation import Evaluation
 from sottovoce.study.schema import Study
 
 _NO_SUCH_ROUND = "The study has no such round for this site."

@@ -3,13 +3,14 @@
 A person's entries are not negative and add up to at most 1. Everything after the noise is post-processing.
 """
 
-from dataclasses import astuple, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 from scipy.optimize import least_squares, minimize
 
 from sottovoce.protocol.messages import Arrays
-from sottovoce.tasks import Calibration, Classes, Numbers, Score, Task, logit, sigmoid
+from sottovoce.tasks import Binary, Calibration, Classes, Numbers, Score, Task, logit, sigmoid
 
 # A logit is shared between the two knots beside it, so a mean is kept however close the scores lie.
 KNOTS = np.array([-6, -4.5, -3.5, -2.75, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 2.75, 3.5, 4.5, 6])
@@ -19,6 +20,76 @@ _SLOPE_PRIOR, _OFFSET_PRIOR = 1.0, 2.0
 _CHANCE_PEOPLE = 2  # noise alone can pass for a sample of this size
 _MISFIT = 0.25  # how far a knot's true count may be from a binormal one, as a share of it
 _LEAST_SPREAD = 0.05
+# With fewer people than this for each unit of noise, a threshold often puts nearly everybody on one side.
+_PEOPLE_FOR_A_THRESHOLD = 9
+
+
+@dataclass(frozen=True, eq=False)
+class PersonCases:
+    """One person's (cases,) labels and (cases, outputs) scores for a task."""
+
+    labels: Numbers
+    scores: Numbers
+
+    @property
+    def weight(self) -> float:
+        """What each case counts for, so that the person counts once."""
+        return 1 / max(len(self.labels), 1)
+
+
+def person_cases(
+    task: Task, labels: Sequence[float | None], scores: Sequence[Mapping[str, float]]
+) -> PersonCases:
+    """Return a person's usable cases, given the label and the scores of each of their recordings."""
+    truth = np.array(labels, np.float64)
+    given = np.array([[one.get(name, np.nan) for name in task.outputs] for one in scores])
+    given = given.reshape(-1, len(task.outputs))
+    if task.per == "person":
+        distinct = np.unique(truth[np.isfinite(truth)])
+        means = [given[truth == label].mean(axis=0) for label in distinct]
+        truth = distinct
+        given = np.reshape(means, (-1, len(task.outputs)))
+    usable = np.isfinite(truth) & np.isfinite(given).all(axis=1)
+    return PersonCases(truth[usable], given[usable])
+
+
+@dataclass(frozen=True, eq=False)
+class ScoreDistribution:
+    """How many training people have each outcome, at each uncalibrated logit of a fine grid.
+
+    Args:
+        noise: The deviation of the noise in each cell of the histogram that it was fitted to.
+    """
+
+    no: Numbers
+    yes: Numbers
+    noise: float
+
+    @property
+    def rarer_class(self) -> float:
+        """The number of people with the rarer outcome."""
+        return float(min(self.no.sum(), self.yes.sum()))
+
+    def share_below(self, task: Task, score: float) -> float:
+        """Return the share under a calibrated score, where the two outcomes count equally."""
+        return float(np.interp(score, _grid_scores(task), self._cumulative()))
+
+    def quantiles(self, task: Task, shares: Numbers) -> Numbers:
+        """Undo ``share_below``."""
+        return np.interp(shares, self._cumulative(), _grid_scores(task))
+
+    def _cumulative(self) -> Numbers:
+        return (self.no.cumsum() / self.no.sum() + self.yes.cumsum() / self.yes.sum()) / 2
+
+
+def _grid_scores(task: Task) -> Numbers:
+    return task.calibrated(task.from_share(sigmoid(_GRID)))
+
+
+def score_distribution(counts: Numbers, noise: float) -> ScoreDistribution:
+    """Return the distribution behind summed ``calibration_counts`` that have noise of this deviation."""
+    no, yes = _denoised(counts, noise)
+    return ScoreDistribution(no, yes, noise)
 
 
 def calibration_counts(task: Task, labels: Numbers, scores: Numbers) -> Numbers:
@@ -33,15 +104,20 @@ def calibration_counts(task: Task, labels: Numbers, scores: Numbers) -> Numbers:
     return np.stack([1.0 - outcomes, 1.0 * outcomes]) @ _spread(logits)
 
 
-def fit_calibration(task: Task, counts: Numbers, noise: float, target: str) -> Calibration:
+def fit_calibration(task: Task, counts: Numbers, noise: float, target: str) -> Calibration | None:
     """Fit summed ``calibration_counts`` that have noise of this deviation in each cell.
 
     Args:
         target: ``balanced``, or such as ``sensitivity 0.8``.
+
+    Returns:
+        ``None`` if the task needs a threshold and the noise swamps the counts.
     """
     no, yes = _denoised(counts, noise)
-    # The noise leaves as much doubt as a smaller sample would, so the prior counts for more.
     people = (no + yes).sum()
+    if isinstance(task, Binary) and people < _PEOPLE_FOR_A_THRESHOLD * noise:
+        return None
+    # The noise leaves as much doubt as a smaller sample would, so the prior counts for more.
     trust = max(0, people / (people + counts.size * noise**2 + 1e-9) - _CHANCE_PEOPLE / people)
 
     def offset_of(fitted: Numbers) -> float:

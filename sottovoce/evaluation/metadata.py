@@ -13,6 +13,7 @@ from sottovoce.corpora.speech import Speaker
 from sottovoce.evaluation.metrics import Cases, Numbers, cases_of
 from sottovoce.tasks import Attribute, DataSpec, Task
 
+SEXES = ("female", "male")
 AGE_BANDS = ("30 or under", "31 to 45", "46 or over")  # InfoShield's
 _AGE_EDGES = (31, 46)
 _HEX_ID = re.compile(r"[0-9a-f]{8}[0-9a-f-]*", re.IGNORECASE)
@@ -80,20 +81,15 @@ def metadata_of(sites: BySite, spec: DataSpec) -> Metadata:
     people = [speaker.participant for speakers in sites.values() for speaker in speakers]
     person = np.repeat(np.arange(len(people)), [len(p.recordings) for p in people])
     labels = {task.name: [r.label(task.name) for p in people for r in p.recordings] for task in spec.tasks}
-    groups: dict[str, Sequence[str | None]] = {
-        "sex": [p.sex for p in people],
-        "age": [_age_band(p.age) for p in people],
-    }
-    groups |= {attribute.name: [_group(p, attribute) for p in people] for attribute in spec.attributes}
+    groups = [groups_of(one, spec.attributes) for one in people]
+    names = ("sex", "age", *(attribute.name for attribute in spec.attributes))
     return Metadata(
         tasks={task.name: uncalibrated(task) for task in spec.tasks},
         person=person,
         site=np.array([site for site, speakers in sites.items() for _ in speakers])[person],
         visit=np.array([visit for p in people for visit in visits_of(p)]),
         years=np.array([p.age for p in people], np.float64)[person],
-        attributes={
-            name: np.array([group or "" for group in column])[person] for name, column in groups.items()
-        },
+        attributes={name: np.array([own[name] for own in groups])[person] for name in names},
         labels={name: np.array(column, np.float64) for name, column in labels.items()},
     )
 
@@ -101,6 +97,12 @@ def metadata_of(sites: BySite, spec: DataSpec) -> Metadata:
 def uncalibrated(task: Task) -> Task:
     """Return the task as a study declares it."""
     return replace(task, calibration=None)
+
+
+def groups_of(person: Participant, attributes: Sequence[Attribute]) -> dict[str, str]:
+    """Return a person's sex, age band and class of each attribute. An unknown one is empty."""
+    groups = {"sex": person.sex or "", "age": _age_band(person.age)}
+    return groups | {attribute.name: _group(person, attribute) for attribute in attributes}
 
 
 def _group(person: Participant, attribute: Attribute) -> str:

@@ -18,15 +18,15 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _Data = Mapping[str, Any]
-_BLUE, _GREY, _FAINT, _ORANGE = "#1f5fa8", "#8b95a3", "#d5dae1", "#c26a1b"
+BLUE, GREY, FAINT, ORANGE = "#1f5fa8", "#8b95a3", "#d5dae1", "#c26a1b"
 _LINES = {
-    "model": (_BLUE, "-"),
+    "model": (BLUE, "-"),
     "with_text": ("#7a4fb0", "-"),
-    "public_start": (_GREY, "--"),
+    "public_start": (GREY, "--"),
     "pooled_no_dp": ("#1b8a6b", "-."),
-    "loudness": (_ORANGE, ":"),
+    "loudness": (ORANGE, ":"),
 }
-_VERDICTS = {"leaks": _ORANGE, "inconclusive": _GREY, "none found": "#1b8a6b"}
+_VERDICTS = {"leaks": ORANGE, "inconclusive": GREY, "none found": "#1b8a6b"}
 _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "sottovoce",
@@ -136,7 +136,7 @@ def _short(name: str) -> str:
 
 
 def _roc(result: _Data, axes: "Axes") -> None:
-    axes.plot([0, 1], [0, 1], color=_FAINT, linewidth=1)
+    axes.plot([0, 1], [0, 1], color=FAINT, linewidth=1)
     kind, curves = result["task"]["kind"], []
     for name, curve in result["roc"].items():
         points = [0, *np.linspace(0, 1, len(curve))], [0, *curve]
@@ -148,7 +148,7 @@ def _roc(result: _Data, axes: "Axes") -> None:
     if kind == "binary":
         figures = result["figures"]["model"]
         axes.plot(
-            1 - figures["specificity"], figures["sensitivity"], "o", color=_BLUE, mec="white", ms=8, zorder=4
+            1 - figures["specificity"], figures["sensitivity"], "o", color=BLUE, mec="white", ms=8, zorder=4
         )
     axes.set(xlabel="False alarms (1 - specificity)", ylabel="Sensitivity")
     if len(curves) <= 10:  # after that the colours repeat
@@ -158,12 +158,20 @@ def _roc(result: _Data, axes: "Axes") -> None:
 
 def _calibration(result: _Data, axes: "Axes") -> None:
     ends, bands = result["task"]["range"], result["calibration"]
-    axes.plot(ends, ends, color=_FAINT, linewidth=1)
-    axes.plot([band["score"] for band in bands], [band["label"] for band in bands], "o-", color=_BLUE)
+    axes.plot(ends, ends, color=FAINT, linewidth=1)
+    axes.plot([band["score"] for band in bands], [band["label"] for band in bands], "o-", color=BLUE)
     if result["task"]["kind"] == "classes":
         axes.set(xlabel="Probability of the likeliest class", ylabel="Share that is right")
     else:
         axes.set(xlabel="Mean score", ylabel="Mean label")
+
+
+def calibration_points(axes: "Axes", scores: Sequence[float], labels: Sequence[_Data]) -> None:
+    """Draw the mean label at each score, with its interval."""
+    axes.plot(scores, [label["value"] for label in labels], "o-", color=BLUE)
+    for score, label in zip(scores, labels, strict=True):
+        if label["low"] is not None:
+            axes.vlines(score, label["low"], label["high"], BLUE, linewidth=0.8)
 
 
 def _by_label(result: _Data, axes: "Axes") -> None:
@@ -171,8 +179,8 @@ def _by_label(result: _Data, axes: "Axes") -> None:
     label, score, deviation = (
         [band[k] for band in result["by_label"]] for k in ("label", "score", "deviation")
     )
-    axes.plot(ends, ends, color=_FAINT, linewidth=1)
-    axes.errorbar(label, score, deviation, fmt="o-", color=_BLUE, elinewidth=0.8)
+    axes.plot(ends, ends, color=FAINT, linewidth=1)
+    axes.errorbar(label, score, deviation, fmt="o-", color=BLUE, elinewidth=0.8)
     axes.set(xlabel="Label", ylabel="Score")
 
 
@@ -196,16 +204,16 @@ def _interval(axes: "Axes", row: int, figure: _Data, colour: str) -> None:
 
 
 def _baselines(figures: Mapping[str, _Data], key: str, axes: "Axes") -> None:
-    axes.axvline(0.5 if key == "auc" else 0, color=_FAINT, linewidth=1)
+    axes.axvline(0.5 if key == "auc" else 0, color=FAINT, linewidth=1)
     for row, (name, figure) in enumerate(figures.items()):
-        _interval(axes, row, figure, _BLUE if name == PREDICTORS["model"] else _GREY)
+        _interval(axes, row, figure, BLUE if name == PREDICTORS["model"] else GREY)
     axes.set_yticks(range(len(figures)), list(figures))
     axes.set(xlabel=f"{FIGURES[key]}, with its 95% interval", ylim=(len(figures) - 0.5, -0.5))
 
 
 def _leakage(attacks: Mapping[str, _Data], axes: "Axes") -> None:
     rows = [(name, attack, when) for name, attack in attacks.items() for when in attack["observations"]]
-    axes.axvline(0, color=_FAINT, linewidth=1)
+    axes.axvline(0, color=FAINT, linewidth=1)
     names = []
     for row, (name, attack, when) in enumerate(rows):
         seen, reach = attack["observations"][when], (attack["metric"] != "eer") - attack["chance"]
@@ -222,7 +230,7 @@ def _leakage(attacks: Mapping[str, _Data], axes: "Axes") -> None:
 
 def _curve(points: Sequence[_Data], key: str, axes: "Axes") -> None:
     values = np.array([point[key] for point in points], np.float64)
-    axes.plot([point["round"] for point in points], values, "o-", color=_BLUE, markersize=3)
+    axes.plot([point["round"] for point in points], values, "o-", color=BLUE, markersize=3)
     axes.set(xlabel="Rounds done", ylabel=FIGURES[key])
     axes.locator_params(axis="x", integer=True)
 
@@ -232,9 +240,9 @@ def frontier(points: Sequence[_Data], x_label: str, y_label: str) -> Plot:
 
     def draw(axes: "Axes") -> None:
         best = sorted((point["x"]["value"], point["y"]["value"]) for point in points if point["on_frontier"])
-        axes.plot(*zip(*best, strict=True), color=_GREY, linestyle="--", linewidth=1)
+        axes.plot(*zip(*best, strict=True), color=GREY, linestyle="--", linewidth=1)
         for point in points:
-            x, y, colour = point["x"], point["y"], _BLUE if point["private"] else _ORANGE
+            x, y, colour = point["x"], point["y"], BLUE if point["private"] else ORANGE
             if x["low"] is not None:
                 axes.hlines(y["value"], x["low"], x["high"], colour, alpha=0.25)
             if y["low"] is not None:

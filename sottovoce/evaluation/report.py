@@ -2,7 +2,8 @@
 
 ``report.json`` has version 1. A *figure* is ``value``, ``low`` and ``high``. ``null`` is not measurable, and
 a whole part that is missing has ``not_measurable`` with the reason. A deployment's report has ``simulation:
-false``, an empty ``results``, and none of the exact parts.
+false``, an empty ``results``, and none of the exact parts. ``private-report.json`` is the same, except that
+``results.TASK`` holds each figure of ``private_results.TASK.figures``.
 
 - ``data``: corpora, counts, ``synthetic``, and each site's declared ``size`` and ``tasks``.
 - ``data.excluded.TASK.LABEL``: ``recordings``, ``excluded_recordings``, ``people`` and ``excluded_people``,
@@ -31,8 +32,11 @@ false``, an empty ``results``, and none of the exact parts.
   ``label`` and ``people`` by band.
 - ``results.TASK.beats_chance``, ``.not_measurable``: whether AUC or Spearman is clear of chance; the reason
   for each missing figure.
-- ``private_results.TASK``: ``sites``, ``people`` (noised), ``noise``, ``counts``, and the ``figures`` ``auc``
-  and ``macro_f1``.
+- ``private_results.TASK``: ``sites``, ``people`` (noised), ``noise``, ``counts``, ``threshold``, ``roc``,
+  ``calibration``, ``groups``, and the ``figures`` ``auc``, ``sensitivity``, ``specificity`` and ``macro_f1``.
+  A task of classes has ``auc``, ``accuracy`` and ``macro_f1``.
+- ``cohort``, ``cohort_sites``: in a deployment, the noised cohort table and the sites that are in it. A row
+  has ``variable``, ``value``, ``count``, ``low``, ``high`` and ``swamped``.
 - ``leakage.attacks.ATTACK``: for each attribute, ``speaker`` and ``membership``, its ``metric``, ``chance``,
   ``people`` and ``observations``. Each of those (``window``, ``clip``, ``long``) has ``verdict``, ``reason``
   and ``views``. A view has ``figure``, ``attacker``, ``attackers``, ``luck`` and ``found``. Attributes add
@@ -68,7 +72,8 @@ from sottovoce.evaluation import formatting, plots
 from sottovoce.evaluation.estimates import FEWEST_PEOPLE
 from sottovoce.evaluation.exports import Prediction, metrics_jsonl, predictions_csv
 from sottovoce.evaluation.metrics import HEADLINE, PRIMARY
-from sottovoce.evaluation.run_folder import METRICS, PREDICTIONS
+from sottovoce.evaluation.private.plots import private_plots
+from sottovoce.evaluation.run_folder import METRICS, PREDICTIONS, PRIVATE_JSON, PRIVATE_PAGE
 from sottovoce.evaluation.summary import confound_lines, is_held_out, summary_of
 from sottovoce.runtime.bundle import MODEL
 from sottovoce.study.load import study_yaml
@@ -76,7 +81,17 @@ from sottovoce.study.schema import Study
 
 REPORT_VERSION = 1
 # What only some kinds of report have: a deployment's has no exact figure, and an evaluation's no training.
-_OPTIONAL = ("simulation", "evaluation", "leakage", "maps", "curves", "comparisons", "conditions")
+_OPTIONAL = (
+    "simulation",
+    "preview",
+    "cohort",
+    "evaluation",
+    "leakage",
+    "maps",
+    "curves",
+    "comparisons",
+    "conditions",
+)
 
 
 def report_json(report: dict[str, Any]) -> bytes:
@@ -105,6 +120,7 @@ def render(template: str, **data: Any) -> bytes:
     )
     pages.globals |= {
         "formatting": formatting,
+        "private_plots": private_plots,
         "headline": HEADLINE,
         "primary": PRIMARY,
         "fewest": FEWEST_PEOPLE,
@@ -116,12 +132,28 @@ def render(template: str, **data: Any) -> bytes:
 
 def study_files(study: Study, report: dict[str, Any], bundle: bytes | None) -> dict[str, bytes]:
     """Return the files that a simulated or a deployed study ends with, by name."""
-    mark = "# This study was run on synthetic data.\n" if report["data"]["synthetic"] else ""
+    mark = _synthetic_mark(report)
     return ({MODEL: bundle} if bundle else {}) | {
         "study.yaml": (mark + study_yaml(study)).encode(),
         "report.json": report_json(report),
         "report.html": report_html(report, mark + study_yaml(study.portable())),
     }
+
+
+def private_json(report: dict[str, Any]) -> dict[str, bytes]:
+    """Return a deployment's report with its private figures under ``results``, by file name."""
+    results = {task: result["figures"] for task, result in report["private_results"].items()}
+    return {PRIVATE_JSON: report_json(report | {"results": results})}
+
+
+def preview_files(study: Study, report: dict[str, Any]) -> dict[str, bytes]:
+    """Return the report that a deployment of a simulated study would have had, by file name."""
+    page = report_html(report, _synthetic_mark(report) + study_yaml(study.portable()))
+    return {PRIVATE_PAGE: page} | private_json(report)
+
+
+def _synthetic_mark(report: dict[str, Any]) -> str:
+    return "# This study was run on synthetic data.\n" if report["data"]["synthetic"] else ""
 
 
 def export_files(report: dict[str, Any], predictions: Sequence[Prediction]) -> dict[str, bytes]:

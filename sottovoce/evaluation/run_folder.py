@@ -11,9 +11,10 @@ from sottovoce.storage.files import write_atomically
 
 EXAMPLE = "synthetic-example.wav"
 PREDICTIONS, METRICS = "predictions.csv", "metrics.jsonl"
+PRIVATE_PAGE, PRIVATE_JSON = "private-report.html", "private-report.json"
 _PLOTS = ("roc", "calibration", "by-label", "confusion", "baselines", "training-*", "attacks")
 EXPORTS = (PREDICTIONS, METRICS, *(f"figures/*-{plot}.{kind}" for plot in _PLOTS for kind in ("svg", "png")))
-_OURS = (MODEL, "report.html", "report.json", "study.yaml", EXAMPLE, *EXPORTS)
+_OURS = (MODEL, "report.html", "report.json", "study.yaml", EXAMPLE, PRIVATE_PAGE, PRIVATE_JSON, *EXPORTS)
 
 
 def choose_folder(out: Path | None, *, overwrite: bool, default: str = "run") -> Path:

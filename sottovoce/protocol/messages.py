@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from enum import IntEnum, StrEnum
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -55,13 +55,6 @@ class RoundRequest:
     round: int
     weights: Arrays
     roster: tuple[str, ...] = ()  # for secure aggregation, the public key of each site in the round
-
-
-class Purpose(StrEnum):
-    """Why a site is asked for histograms of scores."""
-
-    EVALUATION = "evaluation"  # of its held-out people
-    CALIBRATION = "calibration"  # of its training people
 
 
 class Refusal(IntEnum):

@@ -65,6 +65,8 @@ def _model(about: _Facts, settings: HeadSettings) -> list[str]:
 
 def _task(task: Task) -> str:
     call = "the highest is the call" if len(task.outputs) > 1 else f"positive above {task.threshold:.3g}"
+    if task.kind == "binary" and not task.calibration:
+        call = "no threshold is stored"
     return f"{task.described()}; {'calibrated' if task.calibration else 'not calibrated'}; {call}"
 
 

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from sottovoce import __version__
-from sottovoce.evaluation.report import study_files
+from sottovoce.evaluation.report import private_json, study_files
 from sottovoce.methods.build import build_learner
 from sottovoce.methods.learner import Learner
 from sottovoce.models import warm_start
@@ -63,19 +63,49 @@ def result_files(
         "private_results": trained.private_results,
     }
     bundle, _ = ship(study, trained.speech, privacy=privacy, about=about)
-    report = {
+    report = deployment_report(study, trained, privacy, bundle, synthetic=synthetic, warnings=warnings)
+    return study_files(study, report, bundle) | private_json(report)
+
+
+def deployment_report(
+    study: Study,
+    trained: Trained,
+    privacy: dict[str, Any],
+    bundle: bytes | None,
+    *,
+    synthetic: bool,
+    warnings: Sequence[str] = (),
+) -> dict[str, Any]:
+    """Return the report of a study, from its noised sums and what its sites declared."""
+    checkpoint = trained.checkpoint
+    return {
         "written_by": __version__,
         "study": study.name,
         "simulation": False,
         "data": {"corpora": [], "synthetic": synthetic, "sites": [asdict(card) for card in checkpoint.cards]},
         "results": {},
-        "private_results": trained.private_results,
+        "private_results": {},
+        "cohort": [],
+        **trained.results,
         "privacy": privacy,
-        "model": model,
+        "model": model_facts(study, build_learner(study, checkpoint.tasks)),
         "bundle": bundle and {"bytes": len(bundle), "correlation_with_torch": None},
-        "warnings": [*_missed_rounds(study, checkpoint), *warm_start.study_warnings(study), *warnings],
+        "warnings": [
+            *threshold_warnings(trained),
+            *_missed_rounds(study, checkpoint),
+            *warm_start.study_warnings(study),
+            *warnings,
+        ],
     }
-    return study_files(study, report, bundle)
+
+
+def threshold_warnings(trained: Trained) -> list[str]:
+    """Return a warning for each task whose calibration the noise swamped."""
+    return [
+        f"The model has no threshold for {task}, and its scores are not calibrated, because there were too "
+        "few training people for the noise. Any sensitivity or specificity is at a score of 0.5."
+        for task in trained.results.get("without_threshold", ())
+    ]
 
 
 def _privacy(study: Study, checkpoint: Checkpoint) -> dict[str, Any]:

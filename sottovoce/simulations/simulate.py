@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from sottovoce.corpora.exclusions import excluded_from
 from sottovoce.corpora.speech import pass_on_warnings
 from sottovoce.evaluation.dataset import Dataset
 from sottovoce.evaluation.exports import Prediction
-from sottovoce.evaluation.report import export_files, study_files
+from sottovoce.evaluation.report import export_files, preview_files, study_files
 from sottovoce.methods.build import build_learner, untrained_blocks
 from sottovoce.methods.learner import Learner
 from sottovoce.models.inputs import study_input
@@ -29,7 +29,8 @@ from sottovoce.models.warm_start import study_warnings
 from sottovoce.privacy.threads import thread_pool
 from sottovoce.progress import SILENT, Progress, Recorder
 from sottovoce.runtime.scorer import Scorer
-from sottovoce.server.results import model_facts
+from sottovoce.server.results import deployment_report, model_facts, threshold_warnings
+from sottovoce.server.run import Trained
 from sottovoce.simulations.declarations import exact_card
 from sottovoce.simulations.engine import LOCAL, Engine
 from sottovoce.simulations.partition import Enrolled, enrol, idle_warnings, partition
@@ -46,11 +47,15 @@ class Outcome:
     study: Study  # as it was run, with its aggregation settled
     report: dict[str, Any]
     bundle: bytes | None
+    private_report: dict[str, Any]  # what a real deployment would have reported
     predictions: Sequence[Prediction] = ()  # of the held-out people, whom they name
 
-    def files(self) -> dict[str, bytes]:
+    def files(self, *, private_report: bool = False) -> dict[str, bytes]:
         """Return the files of a run's folder, by name."""
-        return study_files(self.study, self.report, self.bundle) | export_files(self.report, self.predictions)
+        files = study_files(self.study, self.report, self.bundle)
+        if private_report:
+            files |= preview_files(self.study, self.private_report)
+        return files | export_files(self.report, self.predictions)
 
 
 @contextmanager
@@ -91,6 +96,8 @@ def simulation(
         on_round = (snapshots := Snapshots(study)).on_round
     with kept_until_done(cache.unfinished, study, enrolled, log, resume=resume) as kept:
         trained, privacy = train(study, enrolled, cache, log, on_round, engine=engine, checkpoints=kept)
+        for warning in threshold_warnings(trained):
+            log.warn(warning)
         synthetic = any(cohort.synthetic for cohort in cohorts)
         model = model_facts(study, build_learner(study, trained.checkpoint.tasks))
         about: dict[str, Any] = {
@@ -132,7 +139,11 @@ def simulation(
             "confounds": confound_warnings(cohorts),
             "warnings": log.warnings,
         }
-        yield Outcome(study, report, bundle, predictions)
+        numbered = _with_numbered_sites(trained, [site["name"] for site in privacy["sites"]])
+        private_report = deployment_report(
+            study, numbered, _without_site_names(privacy), bundle, synthetic=synthetic
+        )
+        yield Outcome(study, report, bundle, private_report | {"preview": True}, predictions)
 
 
 def simulate(study: Study, cohorts: Sequence[Cohort], **options: Any) -> Outcome:
@@ -149,6 +160,24 @@ def _without_site_names(privacy: Any) -> Any:
     if isinstance(privacy, dict) and "this_study" in privacy:
         privacy = privacy | {"this_study": _without_site_names(privacy["this_study"])}
     return privacy
+
+
+def _with_numbered_sites(trained: Trained, names: Sequence[str]) -> Trained:
+    """Do the same for what the coordinator knows."""
+    checkpoint = trained.checkpoint
+    numbered = {name: f"site-{number}" for number, name in enumerate(names, 1)}
+    results = dict(trained.results)
+    results["cohort_sites"] = [numbered[name] for name in results.get("cohort_sites", ())]
+    results["private_results"] = {
+        task: result | {"sites": [numbered[name] for name in result["sites"]]}
+        for task, result in trained.private_results.items()
+    }
+    checkpoint = replace(
+        checkpoint,
+        cards=[replace(card, name=numbered[card.name]) for card in checkpoint.cards],
+        used={numbered[name]: rounds for name, rounds in checkpoint.used.items()},
+    )
+    return replace(trained, checkpoint=checkpoint, results=results)
 
 
 def _announce(study: Study, cohorts: Sequence[Cohort], learner: Learner, progress: Progress) -> None:

@@ -141,11 +141,8 @@ class ModelSettings(Section):
 class PrivacySettings(Section):
     """The budget of the whole study, at each site."""
 
-    SHARES: ClassVar[tuple[str, ...]] = (
-        "calibration",
-        "centring",
-        "site_counts",
-    )  # what training does not get
+    # The shares of the budget that training does not get.
+    SHARES: ClassVar[tuple[str, ...]] = ("calibration", "centring", "cohort_table", "site_counts")
 
     epsilon: Epsilon = 3.0
     """Each site's budget for the whole study, from 0.01 to 100. ``inf`` clips and adds no noise. Where the
@@ -173,6 +170,8 @@ class PrivacySettings(Section):
     centring: Share = 0.04
     """The share that finds the mean and the spread of the cohort's embeddings, before training. By default it
     is 0, unless a frozen encoder and a narrow code serve only the study's own tasks."""
+    cohort_table: Share = 0.04
+    """The share that counts people by label, sex, age band and each attribute. Held-out people pay it too."""
     site_counts: Share = 0.01
     """In a simulation, the share that counts each site's people. A real site declares its size instead."""
 

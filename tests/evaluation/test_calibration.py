@@ -7,7 +7,7 @@ import pytest
 from scipy.special import expit, softmax
 
 from sottovoce.evaluation.calibration import KNOTS, calibration_counts, fit_calibration
-from sottovoce.tasks import AGITATION, DEPRESSION, Classes
+from sottovoce.tasks import AGITATION, DEPRESSION, Classes, Score
 
 
 def timid_head(rng, people):
@@ -62,8 +62,11 @@ def test_classes_get_a_temperature():
     assert sure.mean() == pytest.approx(right, abs=0.04) and scores.max(axis=1).mean() < right - 0.15
 
 
+SHARE = Score(name="share", column="share", range=(0, 1))  # a binary task would get no calibration at all
+
+
 def test_counts_that_are_all_noise_leave_the_scores_near_where_they_were():
     rng = np.random.default_rng(4)
-    fits = [fitted(DEPRESSION, *timid_head(rng, 5), 20, rng).calibration for _ in range(9)]
+    fits = [fitted(SHARE, *timid_head(rng, 5), 20, rng).calibration for _ in range(9)]
     assert np.median([abs(np.log(fit.slope)) for fit in fits]) < 0.05
     assert np.median([abs(fit.offset) for fit in fits]) < 0.05

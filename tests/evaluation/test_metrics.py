@@ -212,6 +212,6 @@ def test_a_linear_head_learns_from_its_training_people_alone():
 
 
 def test_what_a_site_imports_is_light():
-    modules = "sottovoce.evaluation.heldout, sottovoce.evaluation.histograms"
+    modules = "sottovoce.evaluation.heldout, sottovoce.evaluation.private.figures"
     check = f"import sys, {modules}; sys.exit(bool({{'torch', 'sklearn', 'matplotlib'}} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", check], timeout=120).returncode == 0

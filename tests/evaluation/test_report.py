@@ -16,7 +16,8 @@ from sottovoce.corpora.speech import find_speech
 from sottovoce.corpora.synthetic.cohort import write_small_cohort
 from sottovoce.evaluation.conditions import Degraded, telephone
 from sottovoce.evaluation.dataset import Dataset
-from sottovoce.evaluation.histograms import private_figures
+from sottovoce.evaluation.private.figures import private_figures
+from sottovoce.evaluation.private.tables import plain_design
 from sottovoce.evaluation.report import report_html, report_json, study_files
 from sottovoce.evaluation.summary import printed
 from sottovoce.models.inputs.mel import Mel
@@ -201,6 +202,8 @@ def test_holdout_0_measures_nothing(small_cohort):
 def test_a_real_deployments_report_has_only_private_figures(run, people):
     simulated = report_of(run)
     counts = np.array([np.linspace(2, 0, 10), np.linspace(0, 2, 10)]) * (people or 0) / 20
+    design = plain_design(DEPRESSION)
+    figures = private_figures(DEPRESSION, design, {"all": counts[None] @ design.encoder}, 1.0, None)
     site = {"name": HOSTILE, "delta": 1e-5, "guarantee": True, "epsilon": 2.999, "releases": [{"steps": 40}]}
     report = {key: simulated[key] for key in ("written_by", "study", "model")} | {
         "simulation": False,
@@ -210,7 +213,7 @@ def test_a_real_deployments_report_has_only_private_figures(run, people):
             "sites": [{"name": HOSTILE, "size": 150, "tasks": ["agitation"]}],
         },
         "results": {},
-        "private_results": {} if people is None else {"agitation": private_figures(DEPRESSION, counts, 1.0)},
+        "private_results": {} if people is None else {"agitation": figures | {"threshold": 0.5}},
         "privacy": simulated["privacy"] | {"guarantee": True, "summary": "At epsilon 3.", "sites": [site]},
         "bundle": {"bytes": 468_000, "correlation_with_torch": None},
         "warnings": [],

@@ -38,10 +38,21 @@ def upgrade_checkpoint(
             purpose, task, site = name.split("/", 2)
             steps_done[purpose] = 1
             replied[purpose] = sorted({*replied.get(purpose, ()), site})
-            total = f"{purpose}:total/{task}"
-            upgraded[total] = upgraded.get(total, 0) + value.astype(np.float64)
-            deviation = f"{purpose}:noise/{task}"
+            table, counts = task, value.astype(np.float64)
+            if purpose == "evaluation":
+                table, counts, upgraded[f"evaluation:design/{task}"] = _plain_histogram(task, counts)
+            total = f"{purpose}:total/{table}"
+            upgraded[total] = upgraded.get(total, 0) + counts
+            deviation = f"{purpose}:noise/{table}"
             own_noise = noise[purpose] * math.sqrt(len(tasks_at[site]))
             upgraded[deviation] = np.hypot(upgraded.get(deviation, 0.0), own_noise)
     kept = {name: facts[name] for name in ("study", "tasks", "cards", "used")}
     return kept | {"steps_done": steps_done, "replied": replied, "roster": facts.get("roster", {})}, upgraded
+
+
+def _plain_histogram(task: str, counts: np.ndarray) -> tuple[str, np.ndarray, np.ndarray]:
+    """Return the name, counts and design of an evaluation that had one table, whose bands did not overlap."""
+    no_edges_or_overlap = [0.0] * 10
+    if counts.shape == (2, 10):
+        return f"{task}/all", counts[None], np.array([*no_edges_or_overlap, 1, 0, 0, 0])
+    return f"{task}/confusion", counts, np.array([*no_edges_or_overlap, 0, 0, 0, 1])

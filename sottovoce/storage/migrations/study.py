@@ -87,6 +87,7 @@ _LATER: dict[str, dict[str, Any]] = {
         "no_trust_epsilon": math.inf,
         "shared_releases": "gradients",
         "centring": 0,
+        "cohort_table": 0,
         "site_counts": 0,
     },
 }
