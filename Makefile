@@ -28,10 +28,10 @@ $(READY): pyproject.toml constraints.txt | $(BIN)/pip
 	$(PIP) install -c constraints.txt -e ".[$*]"
 	touch $@
 
-# All that `pip install --no-index --find-links wheels sottovoce` needs.
+# All that `pip install --no-index --find-links wheels sottovoce` needs. EXTRAS=pretrained,text adds theirs.
 wheels: | $(BIN)/pip
 	@$(call cpu_torch,$(PIP) download --dest wheels)
-	$(PIP) wheel -c constraints.txt --find-links wheels --wheel-dir wheels .
+	$(PIP) wheel -c constraints.txt --find-links wheels --wheel-dir wheels ".$(if $(EXTRAS),[$(EXTRAS)])"
 
 demo: install
 	$(BIN)/sottovoce simulate --aggregation secure

@@ -23,7 +23,7 @@ nav:
   - Researchers: [data.md, dictionary.md, audio.md, tasks.md, simulate.md, backbones.md, evaluate.md]
   - Reviewers: [results.md, methods.md, pretraining.md, performance.md]
   - Privacy officers: [privacy.md, site.md, secure-aggregation.md]
-  - Hospital IT: [deploy.md, deploy-server.md, deploy-site.md, hub.md, pi.md, devices.md]
+  - Hospital IT: [deploy.md, deploy-server.md, deploy-site.md, hub.md, containers.md, pi.md, devices.md, licences.md]
   - To print: [ward.md, wearer.md]
   - Reference: [reference.md, study.md, formats.md, limits.md, glossary.md, architecture.md]
   - Project: [CHANGELOG.md, SECURITY.md]

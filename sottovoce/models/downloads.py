@@ -79,7 +79,9 @@ def _convert(name: str) -> str:
 
 
 def _reason(error: Exception) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+    """Return the first sentence of a library's error."""
+    first_line = (str(error).strip().splitlines() or [type(error).__name__])[0]
+    return first_line.partition(". ")[0][:200].rstrip(".") + "."
 
 
 def models_folder() -> Path:

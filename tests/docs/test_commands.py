@@ -92,8 +92,8 @@ def reader(tmp_path, monkeypatch, small_manifest):
 
 def test_no_page_with_commands_is_left_out():
     together = {"tutorial", "pretraining", "deploy-server", "deploy-site", "hub", "devices", "pi"}
-    downloading = {"backbones"}  # tests/models/test_pickles.py runs its command
-    assert {page for page in PAGES if commands(page)} <= {*ALONE, *together, *downloading}
+    elsewhere = {"backbones", "licences"}  # tests/models/test_pickles.py and tests/test_sbom.py run theirs
+    assert {page for page in PAGES if commands(page)} <= {*ALONE, *together, *elsewhere}
 
 
 @pytest.mark.parametrize("page", [page for page in ALONE if page in PAGES and commands(page)])

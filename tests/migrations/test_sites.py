@@ -8,6 +8,7 @@ import pytest
 from sottovoce.client.folder import SiteFolder
 from sottovoce.corpora.read import read_corpus
 from tests.support.released import rig
+from tests.support.released.ports import edit_coordinator
 from tests.support.released.rig import events, named, read_json
 from tests.support.released.surface import lost_keys
 
@@ -91,40 +92,40 @@ def test_a_finished_study_cannot_be_submitted_again(today, facts):
 
 
 def test_unfinished_studies_finish_and_a_finished_one_never_spends_again(today, root, facts, release):
-    """The sites take long to start, so they serve both halves."""
+    """The parties take long to start, so they serve both halves."""
     sites = list(facts["groups"])
+    # The coordinator forgets the finished study, so that only the sites' ledgers can stop a second charge.
+    edit_coordinator(root / "coordinator/coordinator.sqlite", "DELETE FROM studies WHERE name = 'finished'")
+    shutil.rmtree(root / "coordinator/studies" / facts["hashes"]["finished"])
+
     with ExitStack() as services:
         for site in sites:
             services.enter_context(today.site(site))
-        with today.coordinator():
-            finish_what_the_release_began(today, facts, sites)
-            assert not lost_keys(release, "server status", today.json("server status"))
-            assert not lost_keys(release, "doctor", today.json("doctor --site north --server coordinator"))
-            report = read_json(today.finished(facts["hashes"]["midway"]) / "report.json")
-            assert not lost_keys(release, "deployed report", report)
+        services.enter_context(today.coordinator())
+        finish_what_the_release_began(today, facts, sites)
+        assert not lost_keys(release, "server status", today.json("server status"))
+        assert not lost_keys(release, "doctor", today.json("doctor --site north --server coordinator"))
+        report = read_json(today.finished(facts["hashes"]["midway"]) / "report.json")
+        assert not lost_keys(release, "deployed report", report)
 
-            today.run("site init --site west --cohort west --size 10")
-            assert " as west." in today.run("site join site.invitation --site west")
+        today.run("site init --site west --cohort west --size 10")
+        assert " as west." in today.run("site join site.invitation --site west")
+        today.run("server revoke west")
 
         submit_the_finished_study_again(today, facts, sites)
 
 
 def submit_the_finished_study_again(today, facts, sites):
-    """The coordinator is put back to before any study, so only the ledgers can stop a second charge."""
-    root = today.root
     hash_ = facts["hashes"]["finished"]
-    shutil.rmtree(root / "coordinator")
-    (root / "coordinator-backup").rename(root / "coordinator")
     spent_before = {site: spent(today, site) for site in sites}
-    sent_before = {site: replies(root / site, hash_) for site in sites}
+    sent_before = {site: replies(today.root / site, hash_) for site in sites}
 
     assert today.submit("studies/finished.yaml", f"--quorum {len(sites)} --wait 120") == hash_
-    with today.coordinator():
-        today.ended(hash_)
+    today.ended(hash_)
 
     for site in sites:
         assert spent(today, site) == spent_before[site]
-        sent = replies(root / site, hash_)
+        sent = replies(today.root / site, hash_)
         assert len(sent) > len(sent_before[site]), "the site was never asked"
         assert set(sent) - {None} == set(sent_before[site]) - {None}
 
@@ -132,7 +133,7 @@ def submit_the_finished_study_again(today, facts, sites):
 def finish_what_the_release_began(today, facts, sites):
     """Every site paid for round 3 of ``midway`` and of ``cancelled``, which was never checkpointed."""
     hashes = facts["hashes"]
-    rounds = {"finished": 2, "midway": 5, "waiting": 1}
+    rounds = {"midway": 5, "waiting": 1}
     if "cancelled" in hashes:
         assert today.submit("studies/cancelled.yaml", f"--quorum {len(sites)}") == hashes["cancelled"]
         rounds["cancelled"] = 4
@@ -147,4 +148,4 @@ def finish_what_the_release_began(today, facts, sites):
         used = {site["name"]: site["rounds"] for site in studies[name]["sites"] if site["rounds"]}
         assert used == dict.fromkeys(sites, count)
     for site in sites:
-        assert rounds_charged(today, site) == rounds | {"declined": 0}
+        assert rounds_charged(today, site) == rounds | {"finished": 2, "declined": 0}

@@ -26,7 +26,7 @@ def free_ports(count):
 def move_to_free_ports(root):
     gateway, devices, enrolment, staff, webhook = free_ports(5)
     for path in root.glob("*/coordinator.sqlite"):
-        _move_coordinator(path, gateway)
+        edit_coordinator(path, "UPDATE settings SET port = ?", gateway)
     for path in root.glob("*/connection.json"):
         connection = json.loads(path.read_bytes())  # its checksum leaves out the port
         path.write_text(json.dumps(connection | {"port": gateway}, indent=1))
@@ -42,9 +42,10 @@ def _version(database):
     return database.execute("PRAGMA user_version").fetchone()[0]
 
 
-def _move_coordinator(path, port):
+def edit_coordinator(path, statement, *values):
+    """Change a coordinator's database, which today's code has not yet opened."""
     with closing(sqlite3.connect(path)) as database, database:
-        database.execute("UPDATE settings SET port = ?", (port,))
+        database.execute(statement, values)
         if _version(database) == 1:
             return
         tables = ("settings", "sites", "studies", "invitations")
