@@ -141,14 +141,13 @@ def test_a_site_s_service_reads_only_what_was_converted_before(tmp_path, monkeyp
     torch.save({"weight": torch.zeros(2)}, other)
     converted_weights(approved)
 
-    def work(*_):
+    def first_use(*_):
         assert converted_weights(approved)["weight"].tolist() == [1, 1]
         converted_weights(other)
 
     monkeypatch.setattr(os, "environ", os.environ.copy())
     monkeypatch.setattr(torch, "load", pytest.fail)
-    monkeypatch.setattr(worker, "deployed_app", lambda *_: None)
-    monkeypatch.setattr(worker, "work", work)
+    monkeypatch.setattr(worker, "DeployedSite", first_use)
     with pytest.raises(SottovoceError, match="a site's service never opens"):
         worker.serve("site", "corpus", "0", "secret")
 
