@@ -43,7 +43,7 @@ app = typer.Typer(
 for command in (
     *(simulate.simulate, score.score, embed.embed, evaluate.evaluate, compare.compare, adapt.adapt),
     *(data.check, data.synth, data.transcribe, pretrain.pretrain, convert.convert_model),
-    *(privacy.plan, privacy.audit, bench.bench, sbom.sbom),
+    *(privacy.plan, privacy.ethics, privacy.audit, bench.bench, sbom.sbom),
 ):
     app.command()(command)
 app.command(cls=TakesInvitation)(doctor.doctor)

@@ -1,4 +1,4 @@
-"""``sottovoce plan`` and ``sottovoce audit``."""
+"""``sottovoce plan``, ``sottovoce ethics`` and ``sottovoce audit``."""
 
 import json
 from dataclasses import asdict
@@ -64,6 +64,19 @@ def plan(
         typer.echo(f"Warning: {warning}", err=True)
     if any(one["refusals"] and one["ledger"] == "real" for one in found["sites"]):
         raise typer.Exit(1)
+
+
+def ethics(
+    sites: Annotated[int, typer.Option(min=1, max=1000, help="How many sites will take part.")],
+    study: _Study = None,
+    plugin: _Plugins = None,
+) -> None:
+    """Print a description of a study for an ethics board, in Markdown, from its actual settings."""
+    settings = _loaded(study, {}, plugin)
+
+    from sottovoce.planning.ethics import ethics_description
+
+    typer.echo(ethics_description(settings, sites))
 
 
 def audit(study: _Study = None, plugin: _Plugins = None, as_json: _Json = False) -> None:

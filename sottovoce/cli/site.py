@@ -196,6 +196,7 @@ def pin(
 ) -> None:
     """Allow secure aggregation with these sites. Never take their keys from the coordinator."""
     from sottovoce.client import peers
+    from sottovoce.client.capacity import capacity_with_peers
     from sottovoce.client.folder import POLICY, SiteFolder
 
     site = SiteFolder(folder)
@@ -209,6 +210,7 @@ def pin(
     typer.echo(
         f"Caps: trusted epsilon {policy.trusted_cap:g} and no-trust epsilon {policy.lifetime_epsilon:g}."
     )
+    typer.echo(capacity_with_peers(site))
 
 
 @site_app.command()

@@ -39,16 +39,16 @@ def model_card(privacy: _Facts, about: _Facts, settings: HeadSettings) -> str:
         "Training": _training(privacy, about),
         "Performance": _performance(publishable(privacy, about).get("private_results", {})),
         "Privacy": [
-            _plain(privacy.get("summary", "It states no DP guarantee.")),
+            markdown_text(privacy.get("summary", "It states no DP guarantee.")),
             *_limits(privacy),
             _LEAKAGE,
         ],
     }
     if credits := about.get("model", {}).get("credits"):
-        listed = "\n".join(f"- {_plain(source)}" for source in credits)
+        listed = "\n".join(f"- {markdown_text(source)}" for source in credits)
         sections["Credits"] = ["This backbone's shipped weights were made from:", listed]
     parts = [f"## {title}\n\n" + "\n\n".join(paragraphs) for title, paragraphs in sections.items()]
-    return "\n\n".join([f"# Model card: {_plain(about.get('study', 'unnamed'))}", *parts]) + "\n"
+    return "\n\n".join([f"# Model card: {markdown_text(about.get('study', 'unnamed'))}", *parts]) + "\n"
 
 
 def _model(about: _Facts, settings: HeadSettings) -> list[str]:
@@ -60,7 +60,7 @@ def _model(about: _Facts, settings: HeadSettings) -> list[str]:
         "Objectives": ", ".join(model.get("objectives", ())),
         **{kind.capitalize(): name for kind, name in model.get("sources", {}).items()},
     }
-    return ["\n".join(f"- {name}: {_plain(value)}" for name, value in facts.items() if value)]
+    return ["\n".join(f"- {name}: {markdown_text(value)}" for name, value in facts.items() if value)]
 
 
 def _task(task: Task) -> str:
@@ -73,8 +73,8 @@ def _task(task: Task) -> str:
 def _training(privacy: _Facts, about: _Facts) -> list[str]:
     where = "in a simulation on one machine" if about.get("simulation") else "by a federation"
     data = ", on **synthetic data**, so it says nothing about patients" if about.get("synthetic") else ""
-    sites = ", ".join(_plain(site["name"]) for site in privacy.get("sites", ()))
-    earlier = ", then ".join(_plain(study["study"]) for study in privacy.get("earlier", ()))
+    sites = ", ".join(markdown_text(site["name"]) for site in privacy.get("sites", ()))
+    earlier = ", then ".join(markdown_text(study["study"]) for study in privacy.get("earlier", ()))
     trained = (
         f"It goes on from {earlier}. Counting what it started from, it was trained" if earlier else "Trained"
     )
@@ -117,9 +117,9 @@ def _figure(figure: _Facts | None) -> str:
 def _limits(privacy: _Facts) -> list[str]:
     if not privacy.get("guarantee"):
         return []
-    return ["Not covered:", "\n".join(f"- {_plain(line)}" for line in privacy.get("not_covered", ()))]
+    return ["Not covered:", "\n".join(f"- {markdown_text(line)}" for line in privacy.get("not_covered", ()))]
 
 
-def _plain(value: object) -> str:
+def markdown_text(value: object) -> str:
     """Keep a name as text wherever the Markdown is shown."""
     return re.sub(r"[\\`*_\[\]<>|#&]", r"\\\g<0>", " ".join(str(value).split()))
