@@ -8,7 +8,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process that a test s
 
 # Workers take whole files in turn. These come first, so that none is left running alone at the end.
 LONGEST = (
-    "deployment/test_running.py",
+    "e2e/",
     "docs/test_commands.py",
     "migrations/",
     "simulations/",

@@ -27,13 +27,18 @@ from sottovoce.protocol.sites import sha256
 from sottovoce.server.folder import create_coordinator
 from sottovoce.server.study_queue import Rules, StudyQueue
 from sottovoce.server.submission import study_of, submit
-from tests.deployment.test_approval import approve, offer_of, site  # noqa: F401
 from tests.privacy.helpers import quick_study
 from tests.support.cli import rewritten, sottovoce
+from tests.support.offers import approve, joined_site, offer_of
 from tests.support.tiny_models import FAMILIES, save_tiny
 
 RULES = Rules(quorum=1, deadline_seconds=60, wait_seconds=60)
 SOUND = np.random.default_rng(0).normal(0, 0.1, (2, 96 * 320)).astype(np.float32)
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    return joined_site(tmp_path, monkeypatch)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -267,7 +272,7 @@ def coordinator(tmp_path):
 
 def test_a_site_takes_the_coordinators_projection_and_only_the_approved_weights(
     coordinator,
-    site,  # noqa: F811
+    site,
     copied,
     monkeypatch,
 ):
@@ -287,7 +292,7 @@ def test_a_site_takes_the_coordinators_projection_and_only_the_approved_weights(
             use()
 
 
-def test_an_offer_cannot_bring_in_a_model_through_an_earlier_bundle(run, site, monkeypatch):  # noqa: F811
+def test_an_offer_cannot_bring_in_a_model_through_an_earlier_bundle(run, site, monkeypatch):
     site.served.append(data := (run / "model.sottovoce").read_bytes())
     offer = offer_of(model={"weights": sha256(data)})
     monkeypatch.setattr("sottovoce.methods.build.describe", None)
@@ -307,7 +312,7 @@ def outside(request, tmp_path):
     return quick_study(voting={"text_model": str(folder)}), folder
 
 
-def test_every_outside_model_is_named_by_hash_when_a_study_is_submitted(coordinator, site, outside):  # noqa: F811
+def test_every_outside_model_is_named_by_hash_when_a_study_is_submitted(coordinator, site, outside):
     study, folder = outside
     offer = submit(coordinator, study, RULES)
     digest = sha256((folder / "model.safetensors").read_bytes())
@@ -318,7 +323,7 @@ def test_every_outside_model_is_named_by_hash_when_a_study_is_submitted(coordina
     assert not Decisions(site.path).all()
 
 
-def test_a_study_with_no_hash_goes_on_and_is_pinned_at_its_next_approval(coordinator, site, outside):  # noqa: F811
+def test_a_study_with_no_hash_goes_on_and_is_pinned_at_its_next_approval(coordinator, site, outside):
     study, folder = outside
     StudyQueue(coordinator).submit(study.name, offer := offer_of(study), RULES)
     assert submit(coordinator, study, RULES).study == offer.study

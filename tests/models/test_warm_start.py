@@ -20,15 +20,20 @@ from sottovoce.privacy.composition import composed
 from sottovoce.privacy.statement import DEPLOYMENT, SIMULATION, statement
 from sottovoce.protocol.sites import sha256
 from sottovoce.runtime.bundle import read_bundle, unpack
-from tests.deployment.test_approval import approve, offer_of, site  # noqa: F401
 from tests.privacy.helpers import quick_study
 from tests.support.bundles import members
 from tests.support.cli import sottovoce
+from tests.support.offers import approve, joined_site, offer_of
 
 RELEASED = Path(__file__).parents[1] / "migrations" / "0.1" / "run" / "model.sottovoce"
 DELTA = 1e-5
 VHI = {"vhi": {"kind": "score", "range": [0, 120]}}
 MOOD = {"mood": {"kind": "classes", "classes": ["low", "high"]}}
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    return joined_site(tmp_path, monkeypatch)
 
 
 def spent(noise, *, held_out=None, sites=("a",), setting=DEPLOYMENT, attended=1, seeded=False, secure=None):
@@ -231,7 +236,7 @@ def test_a_deployments_model_is_no_fitter_for_devices_than_what_it_started_from(
     assert done.status == 1 and "--allow-simulation" in done.err
 
 
-def test_a_site_fetches_it_by_hash_and_never_runs_its_graph(site, monkeypatch):  # noqa: F811
+def test_a_site_fetches_it_by_hash_and_never_runs_its_graph(site, monkeypatch):
     study = quick_study(model={"weights": str(RELEASED)})
     site.served.append(RELEASED.read_bytes())
     monkeypatch.setattr("sottovoce.runtime.bundle.LiteEncoder", None)

@@ -1,7 +1,7 @@
 """The package's SQL must run on SQLite 3.34, which RHEL 9 ships.
 
 Developers' machines have later versions, so these tests read the source. To try the real library, put
-conda-forge's ``sqlite=3.34`` on ``LD_LIBRARY_PATH`` and run ``tests/hub`` and ``tests/deployment``.
+conda-forge's ``sqlite=3.34`` on ``LD_LIBRARY_PATH`` and run ``tests/hub`` and ``tests/e2e``.
 """
 
 import ast

@@ -1,6 +1,6 @@
 """Seven sites, each in a network namespace whose only link is to the coordinator's, which has no other.
 
-It must itself run in a new namespace: unshare --net --map-root-user python -m tests.deployment.namespaces DIR
+It must itself run in a new namespace: unshare --net --map-root-user python -m tests.support.namespaces DIR
 """
 
 import json
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sottovoce.corpora.synthetic.cohort import write_small_cohort
 from sottovoce.net.supervision import stop
-from tests.deployment.rig import NOISELESS, PEOPLE_AT_A_SITE, Rig, largest_gap
+from tests.support.deployment import NOISELESS, PEOPLE_AT_A_SITE, Rig, largest_gap
 
 GATEWAY = "192.0.2.1"
 SITES = [f"site-{number}" for number in range(1, 8)]

@@ -37,6 +37,8 @@ def unexpected_in(path, body, blocks):
         return {"body"} if body else set()
     if path == "/v1/enrol":
         return json.loads(body).keys() - {"secret"}
+    if path == "/v1/keys":
+        return json.loads(body).keys() - {"key", "peers"}
     return _in_proto(_CALLS[path.removeprefix("/v1/fleet/")].FromString(body), blocks)
 
 

@@ -9,19 +9,21 @@ import numpy as np
 
 from sottovoce.client.site import Site
 
-_honest = Site._step
+_honest_reply = Site._noised_reply
 
 
-def _step(self, request, *rest):
+def _noised_reply(self, part, aggregation, request, *rest):
     order = self.folder.path.with_suffix(".fault")
     kind, number = order.read_text().split() if order.exists() else ("", -1)
-    reply = _honest(self, request, *rest)
+    reply = _honest_reply(self, part, aggregation, request, *rest)
     if int(number) != request.round + 1:
         return reply
     order.with_suffix(".reached").touch()
     while kind == "hold" and order.exists():
         time.sleep(0.05)
-    return {name: value * np.float32("nan") for name, value in reply.items()} if kind == "nan" else reply
+    if kind == "nan":
+        return {name: value * np.float32("nan") for name, value in reply.items()}
+    return reply
 
 
-Site._step = _step
+Site._noised_reply = _noised_reply

@@ -23,16 +23,33 @@ from sottovoce.net.pki.identity import signed_headers
 from sottovoce.net.supervision import running, stop
 from sottovoce.privacy.accounting import Release, epsilon_of
 from sottovoce.protocol.messages import Refusal, unpacked
-from sottovoce.protocol.sites import sha256
+from sottovoce.protocol.sites import PROTOCOL, sha256
 from sottovoce.runtime.bundle import load_bundle
 from sottovoce.server.grid import LinkGrid
 from sottovoce.server.link import Link
 from sottovoce.server.roster import Roster
 from tests.browser import browser_page
-from tests.deployment.rig import NOISELESS, largest_gap
-from tests.deployment.traffic import HEADERS, listening, unexpected_in
+from tests.support.deployment import NOISELESS, Rig, largest_gap
+from tests.support.proxy import Proxy
+from tests.support.traffic import HEADERS, listening, unexpected_in
 
+pytestmark = pytest.mark.slow
 ALL = {"north": 3, "south": 3, "west": 3}
+
+
+@pytest.fixture(scope="module")
+def federation(tmp_path_factory, small_manifest):
+    """A running coordinator and three sites of four synthetic people. West is behind a proxy."""
+    with Rig(tmp_path_factory.mktemp("federation")) as rig:
+        rig.partition(small_manifest, ["north", "south", "west"])
+        rig.run("hub", "init", "--host", rig.host, "--port", 0, "--hub", rig.root / "hub")
+        rig.start_coordinator("--publish-to", rig.root / "hub")
+        rig.proxy = Proxy(rig.folder)
+        for site in rig.sites:
+            rig.add_test_site(site, *(["--proxy", rig.proxy.url] if site == "west" else []))
+            rig.start_test_site(site)
+        yield rig
+        rig.proxy.close()
 
 
 @pytest.fixture
@@ -389,7 +406,7 @@ def test_a_running_site_is_cut_off_by_revocation_and_returns_with_a_new_key(rig)
     rig.run("server", "renew", "--host", "127.0.0.1", "--host", "localhost")
     assert rig.finished(rig.begin(rig.write_study("returned", 1), "--quorum", 3)) == dict.fromkeys(ALL, 1)
     assert [rig.processes(site) for site in ("north", "west")] == others
-    assert replace(rig.folder.route(), host="localhost").ask("/v1/hello")["protocol"] == 1
+    assert replace(rig.folder.route(), host="localhost").ask("/v1/hello")["protocol"] == PROTOCOL
 
 
 def test_bad_requests_get_a_quick_refusal(rig):

@@ -1,10 +1,9 @@
-"""The coordinator's books, the event log and the grid's distrust, with no service running."""
+"""The coordinator's commands, with no service running."""
 
 import json
 import shlex
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -21,39 +20,6 @@ from sottovoce.server.roster import Roster
 from sottovoce.server.service import listener
 from sottovoce.server.study_queue import State, StudyQueue
 from sottovoce.simulations.local_engine import InProcessGrid
-from sottovoce.storage.event_log import EventLog
-
-
-@pytest.fixture
-def log(tmp_path):
-    log = EventLog(tmp_path / "events.jsonl")
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda number: log.add("counted", number=number, text="é\n"), range(20)))
-    return log
-
-
-def test_a_log_keeps_every_writers_events_and_survives_a_torn_line(log):
-    assert sorted(event["facts"]["number"] for event in log.read()) == list(range(20))
-    log.path.write_bytes(log.path.read_bytes()[:-30])
-    assert log.count() == 19
-    log.add("after")
-    assert log.count() == 20 and log.path.stat().st_mode & 0o077 == 0
-
-
-@pytest.mark.parametrize(
-    ("change", "said"),
-    [
-        (lambda lines: [*lines[:4], lines[4].replace("counted", "other"), *lines[5:]], "line 5 was altered"),
-        (lambda lines: lines[:4] + lines[5:], "line 5 was altered"),
-        (lambda lines: lines[1:], "line 1 was altered"),
-        (lambda lines: [*lines, "[]\n"], "line 21 was altered"),
-        (lambda lines: [lines[0].replace('"version": 1', '"version": 2')], "newer Sottovoce"),
-    ],
-)
-def test_a_changed_log_is_noticed(log, change, said):
-    log.path.write_text("".join(change(log.path.read_text().splitlines(keepends=True))))
-    with pytest.raises(SottovoceError, match=said):
-        log.count()
 
 
 @pytest.mark.parametrize(
@@ -132,7 +98,7 @@ def test_a_study_does_not_go_on_with_other_public_weights_or_start_too_large(idl
         submission.study_of(idle.folder, queue.next())
     monkeypatch.setattr(submission, "MAX_MESSAGE_BYTES", 1000)
     with pytest.raises(SottovoceError, match="Train fewer blocks"):
-        idle.submit(idle.write_study("two"))
+        idle.submit(idle.write_study("two", stage={"train": {"encoder": 1}}))
 
 
 def test_a_reply_counts_as_from_whoever_was_asked_and_brings_no_text():
@@ -146,7 +112,7 @@ def test_a_reply_counts_as_from_whoever_was_asked_and_brings_no_text():
 
 
 def test_only_the_runner_and_a_worker_with_a_study_load_torch():
-    modules = ["cli.main", "supervision", "server.gateway", "server.link", "client.status"]
+    modules = ["cli.main", "net.supervision", "server.gateway", "server.link", "client.status"]
     modules += ["client.node", "client.worker", "client.deployed_app", "corpora.read"]
     code = f"import sys, {', '.join(f'sottovoce.{name}' for name in modules)}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
@@ -160,3 +126,18 @@ def test_the_systemd_units_run_real_commands(role):
     command = get_command(app).commands[group].commands[name]
     options = {option for parameter in command.params for option in parameter.opts}
     assert name == "start" and {word for word in words if word.startswith("--")} <= options
+
+
+def test_a_secure_study_keeps_its_roster_and_hash_when_it_is_submitted_again(idle):
+    study = idle.write_study("shared", privacy={"aggregation": "secure"})
+    for name in ("a", "b"):
+        idle.run("server", "invite", name)
+    with pytest.raises(SottovoceError, match="needs 3 to 30 sites, and there are 2"):
+        idle.submit(study)
+    idle.run("server", "invite", "c")
+    said = idle.run("server", "submit", study)
+    assert "trusted epsilon 3.00 and no-trust epsilon" in said and "at most 1 other site colludes" in said
+    idle.run("server", "invite", "d")
+    assert idle.submit(study) == said.split()[-1]
+    shown = idle.study(said.split()[-1])
+    assert 4 < shown["epsilon"] < 4.47 and shown["trusted_epsilon"] == 3 and shown["assumption"] in said

@@ -1,4 +1,4 @@
-"""The long forms. Their short ones are in test_running.py."""
+"""The long forms. Their short ones are in test_deployment.py."""
 
 import json
 import shutil
@@ -19,7 +19,7 @@ def test_seven_sites_in_their_own_namespaces_give_the_simulations_weights(tmp_pa
         or subprocess.run([*ALONE, "true"]).returncode
     ):
         pytest.skip("network namespaces cannot be made here")
-    command = [*ALONE, sys.executable, "-m", "tests.deployment.namespaces", tmp_path]
+    command = [*ALONE, sys.executable, "-m", "tests.support.namespaces", tmp_path]
     print(output := subprocess.check_output(command, cwd=ROOT, timeout=3600, text=True))
     found = json.loads(output)
     assert list(found["used"].values()) == list(found["charged"].values()) == [10] * 7

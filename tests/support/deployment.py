@@ -11,7 +11,8 @@ from pathlib import Path
 
 import safetensors.numpy
 import yaml
-from typer.testing import CliRunner
+from click.testing import CliRunner
+from typer.main import get_command
 
 from examples.deployment import COORDINATOR, LocalDeployment
 from sottovoce.cli.main import app
@@ -24,8 +25,9 @@ from sottovoce.server.folder import CoordinatorFolder
 from sottovoce.server.status import status_of
 from sottovoce.simulations.simulate import simulate
 
-FAULTS = Path(__file__).with_name("faults.py")
+FAULTS = Path(__file__).with_name("site_faults.py")
 PEOPLE_AT_A_SITE = 4
+_COMMAND = get_command(app)
 QUICK = {"windows_per_person": 8, "objectives": {"task": 1}, "train": {"adapter": 1, "state": 1, "heads": 1}}
 NOISELESS = {"privacy": {"epsilon": "inf"}, "seed": 0, "holdout": 0}
 
@@ -41,7 +43,9 @@ class Rig(LocalDeployment):
 
     def invoke(self, *arguments):
         environment = dict.fromkeys(os.environ) | self.environment
-        return CliRunner().invoke(app, list(map(str, arguments)), env=environment, catch_exceptions=False)
+        return CliRunner().invoke(
+            _COMMAND, list(map(str, arguments)), env=environment, catch_exceptions=False
+        )
 
     def run(self, *arguments):
         if (result := self.invoke(*arguments)).exit_code:
@@ -68,7 +72,7 @@ class Rig(LocalDeployment):
     def add_test_site(self, site, *joining):
         options = ["--size", PEOPLE_AT_A_SITE, "--holdout", 0, "--cap", "inf", "--test-data"]
         self.add_site(site, *options, joining=joining)
-        self.set_policy(site, minimum_cohort=1)
+        self.set_policy(site, minimum_cohort=1, reply_time_scale=0.001)
 
     def start_test_site(self, site, under=()):
         self.start_site(site, self.root / f"{site}.csv", "--plugin", FAULTS, under=under)
@@ -79,9 +83,10 @@ class Rig(LocalDeployment):
         path.with_suffix(".new").replace(path)
 
     def write_study(self, name, rounds=3, stage=QUICK, **settings):
-        """It has no calibration unless that is asked for, so a site's charges are its rounds."""
+        """Unless asked, it has local noise and no histograms, so a site's charges are its rounds."""
         path = self.root / f"{name}.yaml"
-        settings["privacy"] = {"calibration": 0} | settings.get("privacy", {})
+        plain = {"calibration": 0, "private_evaluation": False, "aggregation": "local"}
+        settings["privacy"] = plain | settings.get("privacy", {})
         settings.setdefault("model", {"backbone": "compact"})  # which starts sooner
         path.write_text(yaml.safe_dump({"name": name, "stages": [stage | {"rounds": rounds}], **settings}))
         return path

@@ -3,61 +3,31 @@
 import json
 from dataclasses import replace
 
-import numpy as np
 import pytest
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from sottovoce.audit.rig import nudged_weights
 from sottovoce.client import approval
-from sottovoce.client.approval import described
-from sottovoce.client.connection import CONNECTION, read_connection
+from sottovoce.client.approval_text import described
 from sottovoce.client.decisions import Decisions, chosen
 from sottovoce.client.peers import pin, set_rules
-from sottovoce.client.prepare import open_site
 from sottovoce.errors import SottovoceError
-from sottovoce.models.public import SHIPPED, public_weights
-from sottovoce.net.pki.certificates import Authority, new_key
-from sottovoce.privacy.ledger import Ledger
-from sottovoce.protocol.messages import Refusal, RefusedError, RoundRequest
-from sottovoce.protocol.route import Route
-from sottovoce.protocol.sites import Offer, sha256
+from sottovoce.models.public import COMPACT
+from sottovoce.privacy.masks import public_key
+from sottovoce.protocol.sites import sha256
 from sottovoce.study.schema import Study
-from sottovoce.tasks import TASKS
-from tests.privacy.helpers import new_folder, quick_study
-from tests.privacy.test_masks import KEYS
+from tests.support.offers import STAGE, approve, connect, joined_site, offer_of
 
-STUDY = quick_study()
-
-
-def connect(site):
-    route = {"host": "127.0.0.1", "port": 1, "authority": Authority.create("test").certificate.decode()}
-    (site.path / CONNECTION).write_text(
-        json.dumps({"version": 1, "name": "n", "key": new_key().decode()} | route)
-    )
+SHIPPED = COMPACT.path
 
 
 @pytest.fixture
 def site(tmp_path, monkeypatch):
-    """A site that has joined. Any call that it makes is answered from ``site.served``."""
-    folder = new_folder(tmp_path)
-    connect(folder)
-    folder.served = []
-    monkeypatch.setattr(Route, "fetch", lambda *_: folder.served.pop())
-    return folder
-
-
-def offer_of(study=STUDY, **changes):
-    settings = study.model_dump() | changes
-    digest = sha256(repr(Study.model_validate(settings).model_dump()).encode())
-    return Offer(study=digest, settings=json.dumps(settings), public_weights=public_weights("public").digest)
-
-
-def approve(site, offer, *allowed):
-    return approval.approve(site, read_connection(site.path), offer, allowed)
+    return joined_site(tmp_path, monkeypatch)
 
 
 def test_the_description_says_what_is_used_done_sent_and_spent(site):
     text = " ".join(
-        described(site, offer_of(quick_study(stage={"objectives": {"task": 1, "mine": 1}}))).split()
+        described(site, offer_of(stages=[STAGE | {"objectives": {"task": 1, "mine": 1}}])).split()
     )
     used = "labels for agitation and depression; sex and age; phq8, only as 10 or more."
     for fact in (used, "task: learn", "each of 3 rounds"):
@@ -79,7 +49,10 @@ def test_the_description_says_what_is_used_done_sent_and_spent(site):
         (offer_of(stages=[{"objectives": {"theirs": 1}}]), "Code is never taken"),
         (offer_of(privacy={"epsilon": float("inf")}), "it has no noise"),
         (offer_of(seed=1), "it has a seed"),
-        (offer_of(stages=[{"sample_rate": 0.05, "rounds": 3}]), "no credit for sampling"),
+        (
+            offer_of(stages=[{"sample_rate": 0.05, "rounds": 3}], privacy={"calibration": 0}),
+            "no credit for sampling",
+        ),
         (offer_of(privacy={"epsilon": 9}), "lifetime epsilon of 8"),
     ],
 )
@@ -95,9 +68,9 @@ def test_an_unfit_offer_is_shown_as_refused_and_cannot_be_approved(site, offer, 
     [
         {"voting": {"text_model": "theirs"}},
         {"front_end": {"input": "wav2vec2", "wav2vec2_model": "theirs"}},
-        {"stages": [{}], "methods": {"mine": {"text_model": "theirs"}}},
-        {"stages": [{}], "methods": {"mine": {"source": "transcripts"}}},
-        {"stages": [{}], "methods": {"ussd": {"speaker_model": "ecapa"}}},
+        {"stages": [{"objectives": {"mine": 1}}], "methods": {"mine": {"text_model": "theirs"}}},
+        {"stages": [{"objectives": {"mine": 1}}], "methods": {"mine": {"source": "transcripts"}}},
+        {"stages": [{"objectives": {"ussd": 1}}], "methods": {"ussd": {"speaker_model": "ecapa"}}},
     ],
 )
 def test_no_outside_model_is_touched_until_it_is_allowed_by_name(site, monkeypatch, changes):
@@ -106,7 +79,7 @@ def test_no_outside_model_is_touched_until_it_is_allowed_by_name(site, monkeypat
 
     monkeypatch.setattr(approval, "runnable", touched)
     offer = offer_of(**changes)
-    (name,) = approval.outside_models(Study.model_validate(json.loads(offer.settings)))
+    (name,) = approval.models_to_fetch(Study.model_validate(json.loads(offer.settings)))
     assert f"Fetches     {name}" in described(site, offer)
     with pytest.raises(SottovoceError, match="--allow-model"):
         approve(site, offer, "another")
@@ -115,7 +88,7 @@ def test_no_outside_model_is_touched_until_it_is_allowed_by_name(site, monkeypat
 
 
 def test_a_weights_file_is_fetched_once_and_checked_by_hash_at_every_use(site):
-    offer = offer_of(model={"weights": sha256(weights := SHIPPED.read_bytes())})
+    offer = offer_of(model={"backbone": "compact", "weights": sha256(weights := SHIPPED.read_bytes())})
     site.served += [weights, weights + b" "]
     with pytest.raises(SottovoceError, match="other weights"):
         approve(site, offer)
@@ -143,32 +116,11 @@ def test_a_hash_may_be_pasted_untidily_but_not_shortened():
             chosen([offer], given)
 
 
-def test_no_round_is_charged_twice_after_a_crash_or_for_other_weights(site, small_cohort, monkeypatch):
-    opened, weights = open_site(site, STUDY, TASKS, small_cohort), nudged_weights(STUDY)
-
-    def answer(number, scale=1):
-        scaled = {name: value * np.float32(scale) for name, value in weights.items()}
-        try:
-            return opened.answer(
-                RoundRequest(study=STUDY.digest(), stage_run=0, round=number, weights=scaled)
-            )
-        except RefusedError as error:
-            return error.refusal
-
-    with monkeypatch.context() as crash, pytest.raises(ZeroDivisionError):
-        crash.setattr(Ledger, "store", lambda *_: 1 / 0)
-        answer(0)
-    assert answer(0) == Refusal.ROUND_SPENT
-    assert all(np.array_equal(*both) for both in zip(answer(1).values(), answer(1).values(), strict=True))
-    assert answer(1, scale=2) == Refusal.ROUND_SPENT
-    assert site.ledger.state().charges.total() == 2
-
-
 def test_a_secure_study_is_described_with_both_epsilons_both_caps_and_the_assumption(site, small_manifest):
     offer = offer_of(privacy={"aggregation": "secure", "colluders": 2, "largest_roster": 7})
     with pytest.raises(SottovoceError, match="no peer is pinned"):
         approve(site, offer)
-    pin(site, [f"north={KEYS[0]}", f"south={KEYS[1]}"])
+    pin(site, [f"{name}={public_key(X25519PrivateKey.generate())}" for name in ("north", "south")])
     set_rules(site, lifetime_epsilon=25)
     approve(site, offer)
     text = " ".join(described(site, offer, corpus=small_manifest).split())
@@ -184,20 +136,5 @@ def test_a_secure_study_is_described_with_both_epsilons_both_caps_and_the_assump
         "Its tables suit the study.",
     ):
         assert fact in text
-    twice = offer_of(privacy={"aggregation": "secure", "largest_roster": 7, "max_sites_per_participant": 2})
+    twice = offer_of(privacy={"aggregation": "secure", "largest_roster": 3, "max_sites_per_participant": 2})
     assert "Someone at 2 sites has trusted epsilon 6.7" in " ".join(described(site, twice).split())
-
-
-def test_a_secure_study_keeps_its_roster_and_hash_when_it_is_submitted_again(idle):
-    study = idle.write_study("shared", privacy={"aggregation": "secure"})
-    for name in ("a", "b"):
-        idle.run("server", "invite", name)
-    with pytest.raises(SottovoceError, match="needs 3 to 30 sites, and there are 2"):
-        idle.submit(study)
-    idle.run("server", "invite", "c")
-    said = idle.run("server", "submit", study)
-    assert "trusted epsilon 3 and no-trust epsilon" in said and "at most 1 other site colludes" in said
-    idle.run("server", "invite", "d")
-    assert idle.submit(study) == said.split()[-1]
-    shown = idle.study(said.split()[-1])
-    assert 4 < shown["epsilon"] < 4.47 and shown["trusted_epsilon"] == 3 and shown["assumption"] in said

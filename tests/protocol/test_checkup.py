@@ -15,6 +15,14 @@ from sottovoce.errors import SottovoceError
 from sottovoce.net.pki.certificates import Authority, new_key
 from sottovoce.net.pki.invitations import read_invitation
 from sottovoce.protocol.checkup import versions
+from tests.support.deployment import Rig
+
+
+@pytest.fixture
+def idle(tmp_path):
+    """A coordinator that is not running."""
+    with Rig(tmp_path) as rig:
+        yield rig
 
 
 @pytest.fixture
