@@ -122,18 +122,19 @@ def _plan(job: Job) -> dict[str, Any]:
         fault = f"this version cannot read its settings: {error} Upgrade Sottovoce"
         return {"rounds": None, "epsilon": None, "epsilon_spent": None, "unreadable": fault}
     private = math.isfinite(study.privacy.epsilon) and study.seed is None
-    shared = private and study.privacy.shares_noise
-    trusted = {
-        "trusted_epsilon": math.ceil(progress.get("trusted_epsilon", study.privacy.epsilon) * 100) / 100,
-        "trusted_epsilon_spent": progress.get("trusted_epsilon_spent", 0.0),
-        "assumption": progress.get("assumption"),
-    }
-    return {
+    plan = {
         "rounds": sum(stage_run.stage.rounds for stage_run in study.stage_runs()),
-        "epsilon": progress["no_trust_epsilon"] if shared else study.privacy.epsilon if private else None,
+        "epsilon": study.privacy.epsilon if private else None,
         "epsilon_spent": progress.get("epsilon_spent", 0.0) if private else None,
-        **(trusted if shared else {}),
     }
+    if private and study.privacy.shares_noise:
+        plan["epsilon"] = progress["no_trust_epsilon"]
+        plan["trusted_epsilon"] = (
+            math.ceil(progress.get("trusted_epsilon", study.privacy.epsilon) * 100) / 100
+        )
+        plan["trusted_epsilon_spent"] = progress.get("trusted_epsilon_spent", 0.0)
+        plan["assumption"] = progress.get("assumption")
+    return plan
 
 
 def _summary(study: dict[str, Any]) -> str:

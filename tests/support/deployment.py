@@ -85,7 +85,7 @@ class Rig(LocalDeployment):
     def write_study(self, name, rounds=3, stage=QUICK, **settings):
         """Unless asked, it has local noise and no histograms, so a site's charges are its rounds."""
         path = self.root / f"{name}.yaml"
-        plain = {"calibration": 0, "private_evaluation": False, "aggregation": "local"}
+        plain = {"calibration": 0, "cohort_table": 0, "private_evaluation": False, "aggregation": "local"}
         settings["privacy"] = plain | settings.get("privacy", {})
         settings.setdefault("model", {"backbone": "compact"})  # which starts sooner
         path.write_text(yaml.safe_dump({"name": name, "stages": [stage | {"rounds": rounds}], **settings}))
