@@ -25,6 +25,7 @@ import typer
 from pydantic import BaseModel
 
 from sottovoce.api import load_study
+from sottovoce.study.section import AUTO
 
 ROOT = Path(__file__).resolve().parents[1]
 _PART = re.compile(
@@ -102,6 +103,8 @@ def _settings(section: type[BaseModel], prefix: str, defaults: BaseModel | None)
             values = default if isinstance(default, subsection) else None
             subsections.append((subsection, prefix + key + step, values))
             default = None
+        if AUTO in field.metadata:
+            default = AUTO
         shown = "required" if field.is_required() else _shown(default)
         rows.append((f"`{key}`", shown, f"{meanings[key]} {_allowed(field)}"))
     if prefix:

@@ -7,7 +7,6 @@ for a study that names a weights file or an outside model.
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from sottovoce.errors import SottovoceError
 from sottovoce.models.encoders.registry import ENCODERS, SHIPPED_FRONT_END, check_encoder
 from sottovoce.storage.migrations.study import upgrade_study
 from sottovoce.study.faults import SettingError, unknown, validated
-from sottovoce.study.load import PINNED_WEIGHTS, StudyFile, read_study_file
+from sottovoce.study.load import PINNED_WEIGHTS, StudyFile, read_study_file, typed_path
 from sottovoce.study.objectives import KNOWN_OBJECTIVES, MODEL_BLOCKS
 from sottovoce.study.schema import Stage, Study
 
@@ -32,7 +31,7 @@ _TORCH_NAMES = """add_module apply bfloat16 buffers call_super_init children cle
 
 
 def load_study(source: str | Mapping[str, Any] | None, flags: Mapping[str, object] | None = None) -> Study:
-    """Read and resolve a preset, a file or a mapping. A fault names its flag, or its file and line."""
+    """Read and resolve a preset, a file or a mapping. An error names its flag, or its file and line."""
     file = read_study_file(source, flags)
     try:
         return resolve(parse_file(file))
@@ -49,8 +48,8 @@ def parse_file(file: StudyFile) -> Study:
         pinned = settings["model"].pop(PINNED_WEIGHTS, None)
     study = with_weights_found(validated(Study, settings), file.weights_folder)
     if pinned and pinned != study.portable().model.weights:
-        fault = "is not the file that this study ran with. Put that one back, or remove this line."
-        raise SettingError(("model", PINNED_WEIGHTS), f"{study.model.weights} {fault}")
+        message = "is not the file that this study ran with. Put that one back, or remove this line."
+        raise SettingError(("model", PINNED_WEIGHTS), f"{study.model.weights} {message}")
     return study
 
 
@@ -60,7 +59,7 @@ def parse_offered(settings: object) -> Study:
 
 
 def resolve(study: Study) -> Study:
-    """Choose the defaults that depend on other settings, and check all that the schema cannot.
+    """Choose each setting that is ``auto``, and check all that the schema cannot.
 
     Raises:
         SettingError: A setting is wrong.
@@ -68,8 +67,10 @@ def resolve(study: Study) -> Study:
     _check_names(study)
     try:
         study = _with_model_files(study)
-        study = _with_encoder(_with_stages(study))
-        study = _with_objective_settings(_with_centring(study))
+        study = _with_stages(study)
+        study = _with_encoder(study)
+        study = _with_centring(study)
+        study = _with_objective_settings(study)
         _check_encoder(study)
         if _names_files(study):
             from sottovoce.methods.file_checks import check_files
@@ -84,9 +85,11 @@ def with_weights_found(study: Study, folder: Path) -> Study:
     """Take a weights file's path from the study's folder. An outside model moves to ``model.pretrained``."""
     model = study.model
     if model.weights.lower() in _NO_FILE:
-        unused = {"pretrained": None} if model.backbone != "pretrained" and model.pretrained else {}
-        return study.with_weights(model.weights.lower(), **unused)
-    path = (folder / Path(model.weights.replace("\\", "/")).expanduser()).absolute()
+        study = study.with_weights(model.weights.lower())
+        if model.pretrained and model.backbone != "pretrained":  # inherited from a study with another encoder
+            study = study.with_weights(study.model.weights, pretrained=None)
+        return study
+    path = typed_path(folder, model.weights).absolute()
     is_ours = path.suffix in (".sottovoce", ".safetensors") or (path / "model.sottovoce").is_file()
     if model.backbone == "pretrained" and not path.is_file() and not is_ours:
         name = model.weights if _HUB_NAME.fullmatch(model.weights) and not path.is_dir() else str(path)
@@ -108,20 +111,15 @@ def _check_names(study: Study) -> None:
         _refuse_unknown(("stages", index, "objectives"), "objective", stage.objectives, [*KNOWN_OBJECTIVES])
         _refuse_unknown(("stages", index, "train"), "block", stage.train, blocks)
         if not any(stage.train.get(block) for block in MODEL_BLOCKS if block != "fusion"):
-            fault = "this stage trains no part of the model. Add state: 1."
-            raise SettingError(("stages", index, "train"), fault)
+            message = "this stage trains no part of the model. Add state: 1."
+            raise SettingError(("stages", index, "train"), message)
     _refuse_unknown(("methods",), "objective", study.methods, [*KNOWN_OBJECTIVES])
     if study.model.backbone not in ENCODERS:
         raise unknown(("model", "backbone"), "backbone", ENCODERS, study.model.backbone)
     for name in study.tasks:
-        if name in _torch_names() or name.startswith("register_"):
-            fault = f"{name} cannot name a task. Choose another, with column: {name}."
-            raise SettingError(("tasks", name), fault)
-
-
-@cache
-def _torch_names() -> frozenset[str]:
-    return frozenset(_TORCH_NAMES.split())
+        if name in _TORCH_NAMES.split() or name.startswith("register_"):
+            message = f"{name} cannot name a task. Choose another, with column: {name}."
+            raise SettingError(("tasks", name), message)
 
 
 def _refuse_unknown(
@@ -154,24 +152,31 @@ def _with_model_files(study: Study) -> Study:
 
 
 def _with_stages(study: Study) -> Study:
-    """Leave out the stages that cannot affect the model, and train any head that has something to learn."""
+    """Choose the stages, and the blocks that each trains."""
     model = study.model
-    stages = study.stages
-    if "stages" not in study.model_fields_set:
-        has_no_decoder = model.backbone in ("pretrained", "whisper-clinical")
-        only_fits_tasks = study.has_only_own_tasks and model.code == "narrow" and not study.attributes
-        if only_fits_tasks or model.backbone == "whisper-clinical":
-            stages = (Stage(),)
-        elif has_no_decoder:
-            stages = tuple(stage for stage in stages if "tmae" not in stage.active)
-    if model.code == "shared" or model.head_width:
-        with_heads = {"train": {**Stage().train, "heads": _HEADS_SCALE}}
-        stages = tuple(
-            s if "train" in s.model_fields_set else s.model_copy(update=with_heads) for s in stages
-        )
+    stages = _usual_stages(study) if study.is_auto("stages") else study.stages
+    blocks = Stage().train
+    if model.code == "shared" or model.head_width:  # any other head has nothing to learn
+        blocks = blocks | {"heads": _HEADS_SCALE}
+    chosen = []
+    for index, stage in enumerate(stages):
+        if stage.is_auto("train"):
+            stage = stage.model_copy(update={"train": blocks})
+        if model.backbone == "pretrained":
+            stage = _for_frozen_encoder(stage, index)
+        chosen.append(stage)
+    return study.model_copy(update={"stages": tuple(chosen)})
+
+
+def _usual_stages(study: Study) -> tuple[Stage, ...]:
+    """Return the schema's three stages, less those that cannot affect this model."""
+    model = study.model
+    only_fits_tasks = study.has_only_own_tasks and model.code == "narrow" and not study.attributes
+    if only_fits_tasks or model.backbone == "whisper-clinical":
+        return (Stage(),)
     if model.backbone == "pretrained":
-        stages = tuple(_for_frozen_encoder(stage, index) for index, stage in enumerate(stages))
-    return study.model_copy(update={"stages": stages})
+        return tuple(stage for stage in study.stages if "tmae" not in stage.active)
+    return study.stages
 
 
 def _for_frozen_encoder(stage: Stage, index: int) -> Stage:
@@ -187,41 +192,47 @@ def _for_frozen_encoder(stage: Stage, index: int) -> Stage:
 
 
 def _with_encoder(study: Study) -> Study:
+    """Choose the encoder, and the rank of a shared code that its public weights fit."""
     model = study.model
-    chosen: dict[str, Any] = {}
-    if "backbone" not in model.model_fields_set:
-        if not study.has_frozen_encoder:
-            chosen["backbone"] = "compact"
-        elif study.has_only_own_tasks and model.code == "narrow" and study.objective_names == ["task"]:
-            chosen["backbone"] = "whisper-clinical"
-    if "code_rank" not in model.model_fields_set and chosen.get("backbone", model.backbone) != "whisper-tiny":
-        chosen["code_rank"] = _FULL_RANK
-    return study.with_weights(model.weights, **chosen)
+    backbone = _usual_backbone(study) if model.is_auto("backbone") else model.backbone
+    code_rank = model.code_rank
+    if model.is_auto("code_rank") and backbone != "whisper-tiny":
+        code_rank = _FULL_RANK
+    return study.with_weights(model.weights, backbone=backbone, code_rank=code_rank)
+
+
+def _usual_backbone(study: Study) -> str:
+    if not study.has_frozen_encoder:
+        return "compact"
+    if study.has_only_own_tasks and study.model.code == "narrow" and study.objective_names == ["task"]:
+        return "whisper-clinical"
+    return "whisper-tiny"
 
 
 def _with_centring(study: Study) -> Study:
-    """Centring moves every embedding, which would spoil a head that is already trained."""
+    """Choose whether to centre. That moves every embedding, which would spoil a trained head."""
     from_bundle = False
     if study.model.weights not in _NO_FILE:
         from sottovoce.runtime.bundle import is_bundle
 
         from_bundle = is_bundle(Path(study.model.weights))
     can_centre = study.has_frozen_encoder and not from_bundle
-    if "centring" not in study.privacy.model_fields_set:
+    if study.privacy.is_auto("centring"):
         is_needed = study.has_only_own_tasks and study.model.code == "narrow"
-        return study if can_centre and is_needed else study.with_privacy(centring=0.0)
+        return study.with_privacy(centring=study.privacy.centring if can_centre and is_needed else 0.0)
     if study.privacy.centring and not can_centre:
-        fault = "centring needs a frozen encoder, and no earlier model. Set it to 0."
-        raise SettingError(("privacy", "centring"), fault)
+        message = "centring needs a frozen encoder, and no earlier model. Set it to 0."
+        raise SettingError(("privacy", "centring"), message)
     return study
 
 
 def _with_objective_settings(study: Study) -> Study:
-    """Spell out each objective's settings."""
+    """Spell out the settings of each objective that is used, and check those of the others."""
     methods = {}
     for name in dict.fromkeys([*study.objective_names, *study.methods]):
         settings = validated(KNOWN_OBJECTIVES[name].settings, study.methods.get(name), ("methods", name))
-        methods[name] = settings.model_dump()
+        if name in study.objective_names or study.version == 1:  # version 1 hashed the unused ones too
+            methods[name] = settings.model_dump()
     return study.model_copy(update={"methods": methods})
 
 
@@ -235,10 +246,10 @@ def _check_encoder(study: Study) -> None:
             raise SettingError(("model", "backbone"), str(error)) from error
     if model.weights != "public" or model.backbone == "pretrained":
         return
-    cure = "Set model.weights to none and train the encoder, as the papers' presets do."
+    hint = "Set model.weights to none and train the encoder, as the papers' presets do."
     if not ENCODERS[model.backbone].weights:
         shipped = ", ".join(name for name, spec in ENCODERS.items() if spec.weights)
-        raise SettingError(("model", "backbone"), f"only these have public weights: {shipped}. {cure}")
+        raise SettingError(("model", "backbone"), f"only these have public weights: {shipped}. {hint}")
     trained_on = replace(SHIPPED_FRONT_END, window_frames=front_end.window_frames, gate=front_end.frames.gate)
     if front_end.input != "mel" or front_end.frames != trained_on:
-        raise SettingError(("front_end",), f"the public weights were trained on another front end. {cure}")
+        raise SettingError(("front_end",), f"the public weights were trained on another front end. {hint}")

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cache
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,10 +34,6 @@ class FrontEnd:
     def __post_init__(self) -> None:
         if self.gate not in get_args(Gate):
             raise ValueError(f"gate must be one of {get_args(Gate)}")
-
-    def stored(self) -> dict[str, Any]:
-        """Return the settings for a file. The default gate is left out, so that version 0.1 reads it."""
-        return {name: value for name, value in asdict(self).items() if (name, value) != ("gate", "speech")}
 
     @property
     def hop_seconds(self) -> float:

@@ -145,7 +145,7 @@ def run_heads(scorer: Scorer, embeddings: Floats, context: Floats | None = None)
     readings = scorer.read(fusion_context(context, embeddings) if scorer.settings.fusion else embeddings)
     windows = {name: np.array([one.scores[name][-count:] for one in readings]) for name in readings[0].scores}
     scores = scorer.verdict(scorer.votes(windows))
-    trait = scorer.members[0].heads.exact_traits(embeddings[0]).mean(axis=0)
+    trait = scorer.members[0].heads.traits(embeddings[0]).mean(axis=0)
     return Inference(embeddings, scores.pop(TASK), trait, scores)
 
 

@@ -98,6 +98,9 @@ def _adapted(
             )
             threshold = sigmoid(cut)
         tasks.append(replace(task, calibration=Calibration(threshold=float(threshold))))
+    if penalties and not own_rows and settings.architecture.code == "narrow":  # each head now reads it all
+        shared = replace(settings.architecture, code="shared", code_rank=codes.STATE_VALUES)
+        settings = replace(settings, architecture=shared)
     return _Adapted(tensors, replace(settings, task_list=tuple(tasks)), penalties)
 
 

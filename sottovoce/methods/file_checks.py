@@ -53,12 +53,12 @@ def _has_weights_file(study: Study) -> bool:
 def _shaped_as_weights(study: Study) -> Study:
     """Give a study that names a file of ``pretrain`` the file's encoder, and its code's rank."""
     model = study.model
-    if "backbone" in model.model_fields_set or not _has_weights_file(study):
+    if not model.is_auto("backbone") or not _has_weights_file(study):
         return study
     public = study_weights(study)
     shape: dict[str, Any] = {"backbone": public.backbone}
     rows = public.under(SHARED_ROWS)
-    if rows and "code_rank" not in model.model_fields_set:
+    if rows and model.is_auto("code_rank"):
         shape["code_rank"] = len(rows["bias"])
     return study.with_weights(model.weights, **shape)
 
@@ -67,12 +67,12 @@ def _check_weights_file(study: Study) -> None:
     public = study_weights(study)
     front_end = study.front_end
     if study.model.backbone != public.backbone:
-        fault = f"these weights are for {public.backbone}. Set it so, or leave it out."
-        raise SettingError(("model", "backbone"), fault)
+        message = f"these weights are for {public.backbone}. Set it so, or leave it out."
+        raise SettingError(("model", "backbone"), message)
     trained_on = replace(public.front_end, window_frames=front_end.window_frames, gate=front_end.frames.gate)
     if front_end.input != "mel" or front_end.frames != trained_on:
-        cure = "Set model.weights to none and train the encoder, as the papers' presets do."
-        raise SettingError(("front_end",), f"the public weights were trained on another front end. {cure}")
+        hint = "Set model.weights to none and train the encoder, as the papers' presets do."
+        raise SettingError(("front_end",), f"the public weights were trained on another front end. {hint}")
 
 
 def _with_pretrained(study: Study) -> Study:

@@ -21,14 +21,17 @@ from sottovoce.tasks import TASKS
 
 _HELPER_SCALE = 0.01  # a critic is pretrained, and must not use up the clip norm
 _ENCODER = "model.encoder."
+# In a person's data, which also has each task's labels under the task's name.
+MASKED = ("tmae/window", "tmae/mask", "tmae/steps")
 _DROPOUT = "state dropout"  # has a space, so that no objective can have this name
 
 
 @cache
 def block_of(parameter: str) -> str:
     """Return the name by which a stage trains this parameter."""
-    _, part, *rest = parameter.split(".")
-    return f"{part}.core" if "core" in rest else part
+    owner, part, *rest = parameter.split(".")
+    is_core = owner == "objectives" and "core" in rest
+    return f"{part}.core" if is_core else part
 
 
 @cache
@@ -169,7 +172,7 @@ class Learner(nn.Module):
             noise=torch.empty(0),
             progress=progress,
             model=model,
-            masked=tuple(data[name] for name in ("unmasked", "mask", "masked_steps") if name in data),
+            masked=tuple(data[name] for name in MASKED if name in data),
         )
 
 

@@ -119,9 +119,9 @@ class PersonWindows:
             singles = singles[:_WINDOWS_WITH_STEPS_IF_COSTLY]  # the rest repeat these
         arrays = {name: self._encoded[name][singles] for name in ("windows", "steps")}
         if self.mask is not None:
-            arrays["unmasked"] = self._encoded["windows"][_FIRST]
-            arrays["mask"] = self.mask
-            arrays["masked_steps"] = self._encoded["masked_steps"][_FIRST]
+            arrays["tmae/window"] = self._encoded["windows"][_FIRST]
+            arrays["tmae/mask"] = self.mask
+            arrays["tmae/steps"] = self._encoded["masked_steps"][_FIRST]
         return arrays
 
     @cached_property

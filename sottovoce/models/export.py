@@ -1,6 +1,7 @@
 """From a trained model to the tensors that the runtime reads."""
 
 from collections.abc import Callable
+from dataclasses import fields
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from sottovoce.models.heads import TaskHead
 from sottovoce.models.quantize import weight_levels
 from sottovoce.models.voice import VoiceModel
 from sottovoce.runtime.codes import FLOAT_BITS, pack_nibbles
-from sottovoce.runtime.heads import Heads, HeadSettings
+from sottovoce.runtime.heads import Architecture, Heads, HeadSettings
 from sottovoce.study.schema import Voting
 
 _DROPOUT_MASKS, _DROPOUT = 10, 0.1
@@ -21,13 +22,14 @@ _UNSURE_PERCENTILE = 88
 
 def head_settings(model: VoiceModel, voting: Voting) -> HeadSettings:
     """Return how the runtime is to run this model."""
+    shape = {field.name: getattr(model.settings, field.name) for field in fields(Architecture)}
     return HeadSettings(
         task_list=model.task_list,
+        architecture=Architecture(**shape),
         state_bits=model.settings.state_bits,
         state_norm=model.settings.state_norm,
         fusion=model.settings.fusion,
         dynamic_precision=model.settings.dynamic_precision,
-        trait_noise=0.0,
         voting=voting.rule,
     )
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -104,7 +104,7 @@ def _read(path: Path, _modified: int, expected_digest: str | None = None) -> Pub
 
 def write_public_weights(weights: PublicWeights, path: Path) -> None:
     """Store the tensors as FP16, but the weights of a Whisper encoder as the INT8 that they are."""
-    about = {"front_end": weights.front_end.stored(), "provenance": weights.provenance}
+    about = {"front_end": asdict(weights.front_end), "provenance": weights.provenance}
     tensors = {name: tensor.detach().half() for name, tensor in weights.tensors.items()}
     rounded = [
         n

@@ -5,6 +5,7 @@ At a site the bundle comes from the coordinator, so it is only read. Its graph i
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import asdict
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,15 @@ from sottovoce.study.schema import Study
 from sottovoce.study.section import Section
 
 _PLACE = ("model", "weights")
-_MAY_CHANGE = ("window_frames", "gate", "state_width", "state_norm", "dynamic_precision")
+_MAY_CHANGE = (
+    "window_frames",
+    "gate",
+    "code_values",
+    "code_rank",
+    "state_width",
+    "state_norm",
+    "dynamic_precision",
+)
 _PASSED_ON = {
     "synthetic": "trained on synthetic data",
     "simulation": "trained in a simulation",
@@ -64,7 +73,7 @@ def shaped_as_earlier(study: Study) -> Study:
     if not (earlier := earlier_model(study)):
         return study
     with _whole():
-        wanted = {"front_end": {"input": "mel", **earlier.front_end.stored()}, "model": _shape(earlier)}
+        wanted = {"front_end": {"input": "mel", **asdict(earlier.front_end)}, "model": _shape(earlier)}
         composed(
             _NOTHING, earlier.privacy, study=""
         )  # a fault in its statement must not show only at the end
@@ -88,11 +97,9 @@ _NOTHING = {"guarantee": True, "delta": 1e-5, "ledger": "site", "sites": [], "no
 
 
 def _inherited(section: Section, wanted: dict[str, Any], place: str) -> Section:
-    given = section.model_fields_set
-    if not given >= section.model_dump().keys():  # a resolved study is whole, and takes nothing
-        section = validated(
-            type(section), wanted | {name: getattr(section, name) for name in given}, (place,)
-        )
+    """Fill in what a section leaves out, and refuse what it gives otherwise unless that may change."""
+    given = {name: getattr(section, name) for name in section.model_fields_set}
+    section = validated(type(section), wanted | given, (place,))
     for name, value in wanted.items():
         if name not in _MAY_CHANGE and getattr(section, name) != value:
             raise SettingError(
@@ -102,18 +109,15 @@ def _inherited(section: Section, wanted: dict[str, Any], place: str) -> Section:
 
 
 def _shape(earlier: Packed) -> dict[str, Any]:
-    tensors, settings, outside = earlier.members[0].tensors, earlier.settings, earlier.outside
-    hidden = [len(values) for name, values in tensors.items() if name.endswith(".hidden.bias")]
-    return {
-        "backbone": "pretrained" if outside else earlier.about.get("model", {}).get("backbone", "compact"),
-        "pretrained": outside and outside.name,
-        "layer": outside and outside.layer,
-        "adapter_rank": len(tensors["adapter.down"]),
-        "code": "narrow" if _slots(earlier) else "shared",
-        "head_width": max(hidden, default=0),
-        "state_width": "fp16" if settings.state_bits == FLOAT_BITS else f"int{settings.state_bits}",
-        **{name: getattr(settings, name) for name in ("state_norm", "fusion", "dynamic_precision")},
-    }
+    """Return the earlier model's shape, as a study's ``model`` settings."""
+    settings = earlier.settings
+    shape = asdict(settings.architecture)
+    shape["pretrained"] = earlier.outside.name if earlier.outside else None
+    shape["layer"] = earlier.outside.layer if earlier.outside else None
+    shape["state_width"] = "fp16" if settings.state_bits == FLOAT_BITS else f"int{settings.state_bits}"
+    for name in ("state_norm", "fusion", "dynamic_precision"):
+        shape[name] = getattr(settings, name)
+    return shape
 
 
 def _slots(earlier: Packed) -> dict[str, Slots]:

@@ -34,6 +34,8 @@ STAGE = Stage(
         "smoothness": 0.003,
     },
 )
+# An acted emotion labels each clip, so the loss is taken a window at a time.
+TASK_SETTINGS = {"depression": 1, "pooled": False}
 _VOICES_A_STEP = 16
 _RIDGE = 0.25  # on the state's weights, since a handful of actors must not settle them
 _STEP_OFFSETS = (0, 4)  # the two windows of a crop

@@ -24,14 +24,14 @@ from sottovoce.models.speakers import speaker_network
 from sottovoce.models.text import embed_sentences
 from sottovoce.pretraining.clinical import clinical_weights
 from sottovoce.pretraining.crops import Clip, Crops, corpus_clips, make_crops, narrated_clips, noise_clips
-from sottovoce.pretraining.disentangle import STAGE, disentangle, voice_rows
+from sottovoce.pretraining.disentangle import STAGE, TASK_SETTINGS, disentangle, voice_rows
 from sottovoce.pretraining.distil import Axes, WhisperTeacher, distil, embeddings_of
 from sottovoce.pretraining.readout import whisper_weights
 from sottovoce.pretraining.voices import encoded_voices
 from sottovoce.progress import Progress
 from sottovoce.study.objectives import DEFAULT_TEXT_MODEL
 from sottovoce.study.schema import ModelSettings, Study
-from sottovoce.tasks import BUILT_IN, DEPRESSION
+from sottovoce.tasks import BUILT_IN
 
 _CLINICAL_LAYOUTS = ("bridge2ai-voice", "androids", "daic-woz", "e-daic")
 _PER_STUDY = ("model.heads", "model.centre")
@@ -128,7 +128,7 @@ def train_public_weights(
     )
     public.tensors["objectives.stability.prototypes"] = _prototypes(embeddings, data, rng)
     public.tensors["embeddings"] = embeddings[:_REFERENCE_EMBEDDINGS]
-    study = Study(model=model, stages=(STAGE,), methods={"task": {DEPRESSION.name: 1}})
+    study = Study(model=model, stages=(STAGE,), methods={"task": TASK_SETTINGS})
     learner = build_learner(study, tuple(BUILT_IN), public=public)
     disentangle(learner, data, voices, steps=max(steps // 16, 2), rng=rng, progress=progress)
     public.tensors.update(

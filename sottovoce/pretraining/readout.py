@@ -24,7 +24,7 @@ from sottovoce.models.heads import BIAS_GAIN, TRAIT_VALUES
 from sottovoce.models.public import PublicWeights, public_weights
 from sottovoce.models.quantize import rounded_weight
 from sottovoce.models.voice import VoiceModel
-from sottovoce.pretraining.disentangle import train_heads, voice_windows
+from sottovoce.pretraining.disentangle import TASK_SETTINGS, train_heads, voice_windows
 from sottovoce.pretraining.voices import Voice
 from sottovoce.privacy.step import Tensors
 from sottovoce.progress import Progress
@@ -234,8 +234,8 @@ def whisper_weights(
     for code in ("narrow", "shared"):
         study = load_study(
             {
-                "model": {"code": code},
-                "methods": {"task": {DEPRESSION.name: 1}},
+                "model": {"backbone": "whisper-tiny", "code": code},
+                "methods": {"task": TASK_SETTINGS},
                 "stages": [{"objectives": _OBJECTIVES}],
             }
         )

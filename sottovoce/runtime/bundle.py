@@ -11,7 +11,7 @@ import re
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -25,20 +25,21 @@ from sottovoce.audio.sources import Source
 from sottovoce.audio.windows import cut, levelled
 from sottovoce.errors import SottovoceError
 from sottovoce.runtime.card import model_card, publishable
-from sottovoce.runtime.heads import Heads, HeadSettings
+from sottovoce.runtime.heads import Architecture, Heads, HeadSettings
 from sottovoce.runtime.litert import LiteEncoder
 from sottovoce.runtime.scorer import EnsembleMember, Scorer
 from sottovoce.storage.formats import require_version
-from sottovoce.tasks import BUILT_IN, task_facts, task_from
+from sottovoce.storage.migrations.bundle import upgrade_manifest
+from sottovoce.tasks import task_facts, task_from
 
-BUNDLE_VERSION = 2
+BUNDLE_VERSION = 3
 MODEL = "model.sottovoce"  # the name under which a study writes its bundle
 _FORMAT = "sottovoce-bundle"
 _PROJECTION = "projection.safetensors"
-_FIRST_FRONT_END = {"fft_samples", "hann_samples", "hop_samples", "mels", "floor_db", "window_frames"}
+_HEAD_SETTINGS = ("state_bits", "state_norm", "fusion", "dynamic_precision", "voting")
 _MAX_UNPACKED_BYTES = 64_000_000
 _TOLERANCE = 0.01
-_CURE = "Copy it again from the run that made it."
+_HINT = "Copy it again from the run that made it."
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ class Bundle:
     digest: str  # the file's SHA-256
     encoder_digest: str  # the same for two models whose encoders give the same output
     outside: OutsideInput | None = None
-    wearer_check: bool = False  # whether a device checks for its wearer unasked; earlier bundles do not say
+    wearer_check: bool = False  # whether a device checks for its wearer unasked
 
 
 def bundle_bytes(
@@ -116,15 +117,15 @@ def bundle_bytes(
     outside: OutsideInput | None = None,
 ) -> bytes:
     """Pack trained models. ``privacy`` and ``about`` travel with them, so they hold public facts only."""
-    heads = {name: value for name, value in vars(settings).items() if name != "task_list"}
     manifest: dict[str, Any] = {
         "format": _FORMAT,
         "version": BUNDLE_VERSION,
         "written_by": __version__,
-        "front_end": front_end.stored(),
-        "heads": {"tasks": settings.tasks, **heads},
+        "front_end": asdict(front_end),
+        "architecture": asdict(settings.architecture),
+        "heads": {name: getattr(settings, name) for name in _HEAD_SETTINGS},
         "tasks": [task_facts(task) for task in settings.task_list],
-        "voters": len(stored),
+        "voters": len(stored),  # earlier releases read this before they can say that the version is too new
         "wearer_check": True,
         "privacy": privacy,
         "about": publishable(privacy, about),
@@ -133,15 +134,15 @@ def bundle_bytes(
     if outside:
         manifest["pretrained"] = {name: getattr(outside.stored, name) for name in ("name", "sha256", "layer")}
         files[_PROJECTION] = safetensors.save(outside.stored.projection)
-    elif _suits_first_release(manifest, settings):
-        manifest["version"] = 1
     known = {"samples": _test_sound()}
     for index, model in enumerate(stored):
-        files |= {} if outside else {f"encoder-{index}.tflite": model.encoder}
+        if not outside:
+            files[f"encoder-{index}.tflite"] = model.encoder
         files[f"heads-{index}.safetensors"] = safetensors.save(model.tensors)
         member = _member(model, settings)
         embedding = _embedding_of(known["samples"], member, front_end, outside)
-        known |= {f"embedding-{index}": embedding, f"answer-{index}": _answer(embedding, member)}
+        known[f"embedding-{index}"] = embedding
+        known[f"answer-{index}"] = _answer(embedding, member)
     files["known.safetensors"] = safetensors.save(known)
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
@@ -149,14 +150,6 @@ def bundle_bytes(
         for name, data in ({"manifest.json": listed} | files).items():
             archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
     return buffer.getvalue()
-
-
-def _suits_first_release(manifest: dict[str, Any], settings: HeadSettings) -> bool:
-    """It knows six front-end settings, and two tasks by their names. It passes over their calibration."""
-    return manifest["front_end"].keys() <= _FIRST_FRONT_END and all(
-        (usual := BUILT_IN.get(task.name)) and (usual.kind, usual.bounds) == (task.kind, task.bounds)
-        for task in settings.task_list
-    )
 
 
 def is_bundle(path: Path) -> bool:
@@ -183,7 +176,8 @@ def load_bundle(path: Path, open_outside: OpenOutside | None = None) -> Bundle:
 
 def read_bundle(file: io.BufferedIOBase, name: str, open_outside: OpenOutside | None = None) -> Bundle:
     """Do what ``load_bundle`` does, on an open file."""
-    packed, outside = unpack(file, name), None
+    packed = unpack(file, name)
+    outside = None
     if packed.outside:
         if open_outside is None:
             raise SottovoceError(
@@ -205,11 +199,11 @@ def read_bundle(file: io.BufferedIOBase, name: str, open_outside: OpenOutside | 
             ):
                 raise SottovoceError(
                     f"{name}: does not give its known output for its known input, so its scores would be "
-                    f"wrong. {_CURE} If that fails, upgrade {'torch' if outside else 'ai-edge-litert'}."
+                    f"wrong. {_HINT} If that fails, upgrade {'torch' if outside else 'ai-edge-litert'}."
                 )
-    hearing = (outside.level, outside.uncached) if outside else ()
+    model_input = (outside.level, outside.uncached) if outside else ()
     return Bundle(
-        scorer=Scorer(members, packed.front_end, packed.settings, *hearing),
+        scorer=Scorer(members, packed.front_end, packed.settings, *model_input),
         privacy=packed.privacy,
         about=packed.about,
         digest=packed.digest,
@@ -223,36 +217,51 @@ def unpack(file: io.BufferedIOBase, name: str) -> Packed:
     """Read a bundle as data."""
     with _damage_named(name), zipfile.ZipFile(file) as archive:
         file.seek(0)
-        digest, files = hashlib.file_digest(file, "sha256").hexdigest(), _members(archive)
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+        files = _unzipped(archive)
         manifest = json.loads(files["manifest.json"])
-        if manifest["format"] != _FORMAT or not 1 <= manifest["voters"] <= len(files):
+        if manifest["format"] != _FORMAT:
             raise ValueError("another format")
         require_version(manifest["version"], BUNDLE_VERSION, name)
-        names, outside = manifest["heads"].pop("tasks"), _outside_of(manifest, files)
-        tasks = map(task_from, manifest["tasks"]) if "tasks" in manifest else map(BUILT_IN.__getitem__, names)
+        outside = _outside_of(manifest, files)
         members = [
-            StoredMember(
-                b"" if outside else files[f"encoder-{index}.tflite"],
-                safetensors.load(files[f"heads-{index}.safetensors"]),
-            )
-            for index in range(manifest["voters"])
+            _stored_member(files, index, has_encoder=not outside) for index in range(manifest["voters"])
         ]
-        if not (outside or all(member.encoder for member in members)):
-            raise ValueError("no encoder")
-        encoders = hashlib.sha256(json.dumps(manifest["front_end"], sort_keys=True).encode())
-        encoders.update(files[_PROJECTION] if outside else b"".join(member.encoder for member in members))
+        manifest = upgrade_manifest(manifest, members[0].tensors)
+        settings = HeadSettings(
+            task_list=tuple(task_from(facts) for facts in manifest["tasks"]),
+            architecture=Architecture(**manifest["architecture"]),
+            **manifest["heads"],
+        )
+        encoders = files[_PROJECTION] if outside else b"".join(member.encoder for member in members)
         return Packed(
             members=members,
             outside=outside,
             front_end=FrontEnd(**manifest["front_end"]),
-            settings=HeadSettings(task_list=tuple(tasks), **manifest["heads"]),
+            settings=settings,
             known=safetensors.load(files["known.safetensors"]),
             privacy=dict(manifest["privacy"]),
             about=dict(manifest["about"]),
             digest=digest,
-            encoder_digest=encoders.hexdigest(),
-            wearer_check=manifest.get("wearer_check") is True,
+            encoder_digest=_encoder_digest(manifest["front_end"], encoders),
+            wearer_check=manifest["wearer_check"] is True,
         )
+
+
+def _stored_member(files: dict[str, bytes], index: int, *, has_encoder: bool) -> StoredMember:
+    encoder = files[f"encoder-{index}.tflite"] if has_encoder else b""
+    if has_encoder and not encoder:
+        raise ValueError("no encoder")
+    return StoredMember(encoder, safetensors.load(files[f"heads-{index}.safetensors"]))
+
+
+def _encoder_digest(front_end: dict[str, Any], encoders: bytes) -> str:
+    """Return the hash under which a device keeps its wearer's onboarding, so it must never change.
+
+    The default gate is left out, because earlier bundles did not state it.
+    """
+    hashed = {name: value for name, value in front_end.items() if (name, value) != ("gate", "speech")}
+    return hashlib.sha256(json.dumps(hashed, sort_keys=True).encode() + encoders).hexdigest()
 
 
 @contextmanager
@@ -264,7 +273,7 @@ def _damage_named(name: str) -> Iterator[None]:
     except Exception as error:  # zip, JSON, safetensors and LiteRT each fail in ways of their own
         raise SottovoceError(
             f"{name}: is not a Sottovoce model, or is damaged. Give a model.sottovoce file first. "
-            f"If this is one, it may be cut short. {_CURE}"
+            f"If this is one, it may be cut short. {_HINT}"
         ) from error
 
 
@@ -284,15 +293,17 @@ def _member(stored: StoredMember, settings: HeadSettings) -> EnsembleMember:
     return EnsembleMember(encode, Heads(stored.tensors, settings))
 
 
-def _members(archive: zipfile.ZipFile) -> dict[str, bytes]:
-    """Count the bytes as they unpack, since the zip's directory may understate them."""
-    files, left = {}, _MAX_UNPACKED_BYTES
+def _unzipped(archive: zipfile.ZipFile) -> dict[str, bytes]:
+    """Return every file. Bytes are counted as they unpack, since the zip's directory may understate them."""
+    files = {}
+    left = _MAX_UNPACKED_BYTES
     for entry in archive.infolist():
         if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # others unpack unbounded
             raise ValueError("another compression")
         with archive.open(entry) as file:
             files[entry.filename] = file.read(left + 1)
-        if (left := left - len(files[entry.filename])) < 0:
+        left -= len(files[entry.filename])
+        if left < 0:
             raise ValueError("too large for a model")
     return files
 

@@ -20,15 +20,27 @@ Slots = list[list[int]]  # a task's places in a narrow code: for each copy, one 
 
 
 @dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """The model's shape, as the study's settings of these names gave it. A later study starts from it."""
+
+    backbone: str
+    adapter_rank: int
+    code: Literal["narrow", "shared"]
+    code_values: int
+    code_rank: int
+    head_width: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class HeadSettings:
     """How to run a model's tensors. A bundle stores these."""
 
     task_list: tuple[Task, ...]
+    architecture: Architecture
     state_bits: int
     state_norm: bool
     fusion: bool
     dynamic_precision: bool
-    trait_noise: float
     voting: Literal["mean", "majority"]
 
     @property
@@ -58,7 +70,8 @@ class Heads:
             name: values.astype(np.float32) if values.dtype == np.float16 else values
             for name, values in tensors.items()
         }
-        self.stored, self._settings = tensors, settings
+        self.stored = tensors
+        self._settings = settings
         stored = tensors["state.weight"]
         levels = codes.unpack_nibbles(stored) if stored.dtype == np.uint8 else stored
         self._state_weight = levels.astype(np.float32) * tensors["state.scale"][:, None]
@@ -87,16 +100,8 @@ class Heads:
             code[unsure] = codes.quantized_state(state[unsure], _WIDER_BITS)
         return state, code
 
-    def traits(self, embeddings: Floats) -> NDArray[np.float16]:
-        """Return each window's 64 trait values. They are a biometric; the optional noise is not DP."""
-        traits = self.exact_traits(embeddings)
-        if self._settings.fusion:
-            traits = _trailing_means(traits).mean(axis=1)
-        noise = np.random.default_rng().normal(0, self._settings.trait_noise, traits.shape)
-        return (traits + noise).astype(np.float16)
-
-    def exact_traits(self, embeddings: Floats) -> Floats:
-        """Return each window's own trait values with no noise, for use where they never leave the machine."""
+    def traits(self, embeddings: Floats) -> Floats:
+        """Return each window's 64 trait values. They are a biometric, and must not leave the machine."""
         return _normed(self._linear("trait", self.adapted(embeddings)))
 
     def uncertainty(self, embeddings: Floats) -> Floats:
@@ -120,8 +125,8 @@ class Heads:
             self._linear(f"fusion.{name}", scales).reshape(*scales.shape[:2], FUSION_HEADS, -1)
             for name in ("query", "key", "value")
         )
-        likeness = (query[:, :1] * key).sum(axis=-1, keepdims=True) / key.shape[-1] ** 0.5
-        attention = np.exp(likeness - likeness.max(axis=1, keepdims=True))
+        scores = (query[:, :1] * key).sum(axis=-1, keepdims=True) / key.shape[-1] ** 0.5
+        attention = np.exp(scores - scores.max(axis=1, keepdims=True))
         mixed = (attention * value).sum(axis=1) / attention.sum(axis=1)
         change = self._linear("fusion.out", mixed.reshape(len(state), -1))
         return scales.mean(axis=1) + change * self._tensors["state.live"]
@@ -129,7 +134,7 @@ class Heads:
     def logits(self, task: str, code: Floats) -> Floats:
         """Return (windows, outputs) for a task."""
         logit = self._linear(f"heads.{task}.direct", code)
-        if f"heads.{task}.hidden.weight" in self._tensors:
+        if self._settings.architecture.head_width:
             hidden = np.maximum(self._linear(f"heads.{task}.hidden", code), 0)
             logit = logit + self._linear(f"heads.{task}.out", hidden)
         return logit
@@ -144,16 +149,9 @@ def slots_by_task(places: Sequence[int], tasks: Sequence[Task]) -> dict[str, Slo
 
 def narrow_slots(tensors: dict[str, np.ndarray], settings: HeadSettings) -> dict[str, Slots]:
     """Return the values of a stored code that each task has. In a shared code none has any to itself."""
-    live = np.flatnonzero(tensors["state.live"]).tolist()
-    if not settings.outputs or len(live) % len(settings.outputs):
+    if settings.architecture.code == "shared" or not settings.task_list:
         return {}
-    slots = slots_by_task(live, settings.task_list)
-    own = (
-        (tensors["state.weight"][taken] == tensors["state.weight"][taken[0]]).all()
-        and not np.delete(tensors[f"heads.{task}.direct.weight"], np.ravel(taken), axis=1).any()
-        for task, taken in slots.items()
-    )
-    return slots if all(own) else {}
+    return slots_by_task(np.flatnonzero(tensors["state.live"]).tolist(), settings.task_list)
 
 
 def _normed(values: Floats) -> Floats:

@@ -1,4 +1,4 @@
-"""A setting that is wrong, in words that say how to put it right."""
+"""Errors in a study's settings, with messages that say how to correct them."""
 
 import re
 from collections.abc import Iterable
@@ -9,94 +9,120 @@ from pydantic import BaseModel, ValidationError
 
 from sottovoce.storage.document import Place
 
-Settings = TypeVar("Settings", bound=BaseModel)
+Schema = TypeVar("Schema", bound=BaseModel)
+
+_LONGEST_QUOTE = 60  # characters of a user's text that a message repeats
 
 
 class SettingError(Exception):
-    """A fault at one place in a study. The loader adds the file and the line."""
+    """An error at one place in a study. The loader adds the file and the line."""
 
-    def __init__(self, place: Place, fault: str) -> None:
-        super().__init__(fault)
+    def __init__(self, place: Place, message: str) -> None:
+        super().__init__(message)
         self.place = place
 
 
 def unknown(place: Place, kind: str, known: Iterable[str], name: str | None = None) -> SettingError:
-    """Describe a name that is not known, with the nearest one that is."""
-    name, choices = (name or str(place[-1]))[:60], list(known)
-    if nearest := get_close_matches(name, choices, n=1):
-        return SettingError(place, f"there is no {kind} named {name}. Did you mean {nearest[0]}?")
-    cure = f"Choose from {', '.join(choices)}." if choices else "Remove it."
-    return SettingError(place, f"there is no {kind} named {name}. {cure}")
+    """Return the error for a name that is not known, which suggests the nearest one that is.
+
+    Args:
+        name: By default, the last key of ``place``.
+    """
+    name = (name or str(place[-1]))[:_LONGEST_QUOTE]
+    choices = list(known)
+    nearest = get_close_matches(name, choices, n=1)
+    if nearest:
+        hint = f"Did you mean {nearest[0]}?"
+    elif choices:
+        hint = f"Choose from {', '.join(choices)}."
+    else:
+        hint = "Remove it."
+    return SettingError(place, f"there is no {kind} named {name}. {hint}")
 
 
-def validated(schema: type[Settings], data: Any, place: Place = ()) -> Settings:
-    """Check ``data``, which stands at ``place`` in the study, and raise its first fault."""
+def validated(schema: type[Schema], data: Any, place: Place = ()) -> Schema:
+    """Check ``data``, which stands at ``place`` in the study, and raise its first error."""
     try:
-        return schema.model_validate(_tidied(schema, data))
+        return schema.model_validate(_normalised(schema, data))
     except ValidationError as error:
         first = error.errors()[0]
     where = (*place, *first["loc"])
     if first["type"] == "extra_forbidden":
         raise _unknown_key(schema, first["loc"], where)
-    name = next((str(key) for key in reversed(where) if isinstance(key, str)), "the study")
+    keys = [key for key in where if isinstance(key, str)]
+    name = keys[-1] if keys else "the study"
     raise SettingError(where, f"{name} {_rule(first['type'], first['msg'])}{_given(first['input'])}")
 
 
 def _rule(kind: str, message: str) -> str:
+    """Turn pydantic's message into the rest of a sentence that begins with the setting's name."""
     if kind in ("model_type", "dict_type"):
         return "must hold lines of key: value, indented under it"
     if kind == "tuple_type":
         return "must be a list, with a dash before each item"
     message = re.sub(r", unable to .*|, got a number.*| after validation.*", "", message)
-    return re.sub(r"^Value error, ", "", re.sub(r"^\w+ should", "must", message)).replace("valid ", "")
+    message = re.sub(r"^\w+ should", "must", message)
+    return message.removeprefix("Value error, ").replace("valid ", "")
 
 
 def _given(value: object) -> str:
+    """Return the end of that sentence, which quotes what was written."""
     if isinstance(value, dict | list | tuple):
         return "."
     if value is None:
         return ", but is blank."
-    text = f"{value:g}" if isinstance(value, float) else str(value)[:60]
-    hint = (
-        " Write numbers with a decimal point and no commas." if re.fullmatch(r"[\d.]+,[\d,.]+", text) else ""
-    )
-    return f", not {text}.{hint}"
+    text = f"{value:g}" if isinstance(value, float) else str(value)[:_LONGEST_QUOTE]
+    if re.fullmatch(r"[\d.]+,[\d,.]+", text):
+        return f", not {text}. Write numbers with a decimal point and no commas."
+    return f", not {text}."
 
 
 def _section_of(annotation: Any) -> type[BaseModel] | None:
-    inner = {tuple: get_args(annotation)[:1], dict: get_args(annotation)[1:]}.get(
-        get_origin(annotation), [annotation]
-    )[0]
-    return inner if isinstance(inner, type) and issubclass(inner, BaseModel) else None
+    """Return the section that a field holds, by itself, in a list or under names."""
+    inner = annotation
+    if get_origin(annotation) is tuple:
+        inner = get_args(annotation)[0]
+    elif get_origin(annotation) is dict:
+        inner = get_args(annotation)[1]
+    is_section = isinstance(inner, type) and issubclass(inner, BaseModel)
+    return inner if is_section else None
 
 
-def _tidied(schema: type[BaseModel], data: Any) -> Any:
+def _normalised(schema: type[BaseModel], data: Any) -> Any:
     """Accept choices in any letter case, YAML's own spelling of infinity, and sections left empty."""
+    if data is None:
+        return {}
     if isinstance(data, list):
-        return [_tidied(schema, item) for item in data]
+        return [_normalised(schema, item) for item in data]
     if not isinstance(data, dict):
-        return {} if data is None else data
-    tidy = dict(data)
+        return data
+    normal = dict(data)
     for key in data.keys() & schema.model_fields.keys():
-        annotation, value = schema.model_fields[key].annotation, data[key]
-        section = _section_of(annotation)
-        if section and get_origin(annotation) is dict and isinstance(value, dict):
-            tidy[key] = {name: _tidied(section, settings) for name, settings in value.items()}
-        elif section:
-            tidy[key] = _tidied(section, value)
-        elif isinstance(value, str):
-            choices = {str(c): c for c in get_args(annotation) if isinstance(c, str | int)} | {".inf": "inf"}
-            tidy[key] = choices.get(value.lower(), value)
-    return tidy
+        normal[key] = _normalised_value(schema.model_fields[key].annotation, data[key])
+    return normal
+
+
+def _normalised_value(annotation: Any, value: Any) -> Any:
+    section = _section_of(annotation)
+    if section and get_origin(annotation) is dict and isinstance(value, dict):
+        return {name: _normalised(section, settings) for name, settings in value.items()}
+    if section:
+        return _normalised(section, value)
+    if not isinstance(value, str):
+        return value
+    spellings = {str(choice): choice for choice in get_args(annotation) if isinstance(choice, str | int)}
+    spellings[".inf"] = "inf"
+    return spellings.get(value.lower(), value)
 
 
 def _unknown_key(schema: type[BaseModel], inside: Place, where: Place) -> SettingError:
-    section = schema
-    for key in inside[:-1]:
-        if key in section.model_fields:
-            section = _section_of(section.model_fields[str(key)].annotation) or section
+    """Return the error for a key that its section lacks. It may belong to another section."""
     for name, field in schema.model_fields.items():
         home = _section_of(field.annotation)
         if home and inside[-1] in home.model_fields and get_origin(field.annotation) is not dict:
             return SettingError(where, f"{inside[-1]} belongs under {name}. Move it there, indented.")
+    section = schema
+    for key in inside[:-1]:
+        if key in section.model_fields:
+            section = _section_of(section.model_fields[str(key)].annotation) or section
     return unknown(where, "setting", section.model_fields)

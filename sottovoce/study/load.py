@@ -3,6 +3,7 @@
 ``sottovoce.resolver`` turns that into a ``Study``.
 """
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,13 +53,22 @@ class StudyFile:
         """Return the error for a user, which names the flag or the file and line."""
         if error.place in self.flagged:
             return SottovoceError(f"--{error.place[-1]}: {error}")
-        document = self._document_with(error.place) or next(iter(self.documents), None)
-        if document is None:
+        if not self.documents:
             return SottovoceError(f"{'.'.join(map(str, error.place))}: {error}")
+        document = self._nearest_document(error.place)
         return SottovoceError(f"{document.locate(error.place) or document.path}: {error}")
 
+    def _nearest_document(self, place: Place) -> Document:
+        """Return the file that gives a setting, or else the smallest section around it."""
+        if place[:1] == ("stages",):  # one file gives them all
+            place = place[:1]
+        for length in range(len(place), 0, -1):
+            if document := self._document_with(place[:length]):
+                return document
+        return self.documents[0]
+
     def _document_with(self, place: Place) -> Document | None:
-        """Return the user's file that sets something. A fault in a preset's setting lies in their own."""
+        """Return the user's file that sets something. A preset is never the file to correct."""
         own = (document for document in self.documents if document.path.parent != _PRESETS)
         return next((document for document in own if place in document.lines), None)
 
@@ -81,19 +91,34 @@ def read_study_file(
     settings = file.settings
     flagged = {_FLAGS[flag]: value for flag, value in (flags or {}).items() if value is not None}
     for place, value in flagged.items():
-        settings = _merged(settings, {str(place[0]): {place[1]: value} if place[1:] else value})
+        settings = _merged(settings, _nested(place, value))
     return StudyFile(settings=settings, documents=file.documents, flagged=frozenset(flagged))
 
 
 def study_yaml(study: Study) -> str:
-    """Write a resolved study, which means the same for good, whatever the defaults become."""
+    """Return a resolved study as YAML, which means the same for good, whatever the defaults become."""
     data = study.model_dump()
+    if not study.dropped:
+        del data["dropped"]
     digest = study.portable().model.weights
     if digest != study.model.weights:
         data["model"][PINNED_WEIGHTS] = digest
     elif study.model.pretrained and digest == "public":
         data["model"]["weights"] = data["model"].pop("pretrained")
     return yaml.safe_dump(data, sort_keys=False, allow_unicode=True)
+
+
+def typed_path(folder: Path, text: str) -> Path:
+    """Return the path that a study in this folder names, as typed on Windows too."""
+    # Path.expanduser would raise for a user who has no account on this machine.
+    return folder / os.path.expanduser(text.replace("\\", "/"))  # noqa: PTH111
+
+
+def _nested(place: Place, value: Any) -> dict[str, Any]:
+    """Return the settings that give one value at this place."""
+    for key in reversed(place):
+        value = {key: value}
+    return value
 
 
 def _find(source: str) -> Path:
@@ -107,24 +132,37 @@ def _find(source: str) -> Path:
     raise SottovoceError(f"{source}: is not a study file, and {unknown((source,), 'preset', known)}")
 
 
-def _with_parents(file: StudyFile, depth: int = 0) -> StudyFile:
-    """Merge a study over the preset or the file that it extends."""
+def _with_parents(file: StudyFile, children: tuple[Path, ...] = ()) -> StudyFile:
+    """Merge a study over the preset or the file that it extends.
+
+    Args:
+        children: The files through which this one was reached.
+    """
+    own_path = file.documents[0].path if file.documents else None
+    chain = (*children, own_path.resolve()) if own_path else children
     try:
         settings = _in_todays_terms(file.settings)
-        parent_path = _take_parent(settings, file.documents[0].path.parent if file.documents else Path())
-        if parent_path and depth >= _MOST_PARENTS:
-            fault = f"extends goes through more than {_MOST_PARENTS} files. Check that it makes no circle."
-            raise SettingError(("extends",), fault)
+        parent_path = _take_parent(settings, own_path.parent if own_path else Path())
+        if parent_path is None:
+            return StudyFile(settings=settings, documents=file.documents)
+        _check_chain(chain, parent_path)
     except SettingError as error:
         raise file.located(error) from None
-    if parent_path is None:
-        return StudyFile(settings=settings, documents=file.documents)
     document = read_document(parent_path)
-    parent = _with_parents(StudyFile(settings=document.data, documents=(document,)), depth + 1)
+    parent = _with_parents(StudyFile(settings=document.data, documents=(document,)), chain)
     inherited = {key: value for key, value in parent.settings.items() if key not in ("version", "dropped")}
     if isinstance(settings.get("model"), dict) and "weights" in settings["model"]:
         inherited = _without_pinned_weights(inherited)
     return StudyFile(settings=_merged(inherited, settings), documents=(*file.documents, *parent.documents))
+
+
+def _check_chain(chain: tuple[Path, ...], parent: Path) -> None:
+    if parent.resolve() in chain:
+        message = f"extends leads back to {parent}, which makes a circle. Name another study, or remove this."
+        raise SettingError(("extends",), message)
+    if len(chain) > _MOST_PARENTS:
+        message = f"extends goes through more than {_MOST_PARENTS} files. Merge some of them."
+        raise SettingError(("extends",), message)
 
 
 def _in_todays_terms(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -143,17 +181,20 @@ def _take_parent(settings: dict[str, Any], folder: Path) -> Path | None:
         raise SettingError(("preset",), "preset and extends mean the same. Keep only extends.")
     if not keys:
         return None
-    name = settings.pop(keys[0])
-    if not isinstance(name, str):
-        raise SettingError((keys[0],), f"{keys[0]} must name one preset or one study file.")
+    (key,) = keys
+    name = settings.pop(key)
+    if not isinstance(name, str) or not name.isprintable():
+        raise SettingError((key,), f"{key} must name one preset or one study file.")
     if name.lower() in presets():
         return presets()[name.lower()]
-    path = folder / Path(name.replace("\\", "/")).expanduser()
+    path = typed_path(folder, name)
     if path.is_file():
         return path
+    if path.is_dir():
+        raise SettingError((key,), f"{path} is a folder. Name a file, such as {path / 'study.yaml'}.")
     if path.suffix:
-        raise SettingError((keys[0],), f"{path} does not exist. Give its path from this file's folder.")
-    raise unknown((keys[0],), "preset", presets(), name)
+        raise SettingError((key,), f"{path} does not exist. Give its path from this file's folder.")
+    raise unknown((key,), "preset", presets(), name)
 
 
 def _without_pinned_weights(settings: dict[str, Any]) -> dict[str, Any]:
@@ -164,6 +205,7 @@ def _without_pinned_weights(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings with these changes. Sections merge key by key, and lists are replaced whole."""
     merged = dict(base)
     for key, value in changes.items():
         if isinstance(merged.get(key), dict) and isinstance(value, dict | None):

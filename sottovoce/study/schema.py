@@ -1,6 +1,8 @@
 """The settings of a study, and the default of each. Their docstrings make the study reference.
 
-A few defaults depend on other settings. ``sottovoce.resolver`` chooses those, and their docstrings say how.
+A few defaults are ``auto``: they depend on other settings. ``sottovoce.resolver`` chooses those, and their
+docstrings say how. So make a study with ``load_study`` or ``resolve``, and never use a bare ``Study()``.
+
 A resolved study spells out every setting, so changing a default never changes a study that was stored.
 Adding a setting needs a line in ``storage.migrations.study``.
 """
@@ -19,7 +21,7 @@ from sottovoce.audio.frontend import FrontEnd
 from sottovoce.privacy.masks import FEWEST_SITES, MOST_SITES
 from sottovoce.storage.migrations.study import version_1_digest
 from sottovoce.study.faults import SettingError
-from sottovoce.study.section import Number, Section, Weight, Whole, as_typed
+from sottovoce.study.section import AUTO, Number, Section, Weight, Whole, as_typed
 from sottovoce.study.tasks import AttributeSettings, TaskSettings, Text, attributes_of
 from sottovoce.tasks import BUILT_IN, DataSpec, Task
 
@@ -32,7 +34,8 @@ USUAL_LIFETIME_EPSILON = 8.0  # a site's cap, unless its policy sets another
 
 
 def _sha256(text: object) -> str:
-    if not re.fullmatch("[0-9a-f]{64}", digest := str(text).strip().lower()):
+    digest = str(text).strip().lower()
+    if not re.fullmatch("[0-9a-f]{64}", digest):
         raise ValueError("must be a SHA-256, as 64 hexadecimal digits")
     return digest
 
@@ -76,21 +79,21 @@ class FrontEndSettings(Section):
 
     @property
     def frames(self) -> FrontEnd:
-        """The part that the audio code and the bundle use."""
+        """The settings that the audio code and the bundle use."""
         return FrontEnd(**self.model_dump(exclude={"input", "wav2vec2_model"}))
 
 
 class ModelSettings(Section):
     """The shape and precision of the model."""
 
-    backbone: Annotated[str, BeforeValidator(_lower_case)] = "whisper-tiny"
-    """The [encoder](backbones.md). Unless one is named, a study that trains it or has ``weights: none`` gets
-    ``compact``, and a study that only fits a narrow code to its own tasks gets ``whisper-clinical``."""
+    backbone: Annotated[str, BeforeValidator(_lower_case), AUTO] = "whisper-tiny"
+    """The [encoder](backbones.md). ``auto`` is usually ``whisper-tiny``, or ``whisper-clinical`` for a
+    study's own tasks."""
     weights: str = "public"
     """``public``, ``none``, a file from ``pretrain`` or an earlier bundle, relative to the study. For the
     ``pretrained`` backbone, a Hugging Face name or a folder."""
     pretrained: str | None = Field(default=None, max_length=1000)
-    """Where a resolved study keeps that name, if ``weights`` is a file."""
+    """A resolved study keeps the pretrained encoder's name here, if ``weights`` is a file."""
     layer: Whole | None = Field(default=None, ge=0, le=100)
     """The layer of a pretrained encoder; by default, a third of the way up."""
     adapter_rank: Whole = Field(default=4, ge=1, le=128)
@@ -99,9 +102,9 @@ class ModelSettings(Section):
     """``narrow`` has one state value a task or class; ``shared`` gives all 32 to every task."""
     code_values: Whole = Field(default=4, ge=1, le=4)
     """The most values that one score has in a narrow code. They are dithered copies, to round it finely."""
-    code_rank: Whole = Field(default=8, ge=1, le=_STATE_VALUES)
-    """The dimensions that a shared code spans. Each one more tells more of the speaker. With any encoder
-    but ``whisper-tiny``, the default is all 32."""
+    code_rank: Annotated[Whole, AUTO] = Field(default=8, ge=1, le=_STATE_VALUES)
+    """The dimensions that a shared code spans. Each one more tells more of the speaker. ``auto`` is 8 with
+    ``whisper-tiny``, and 32 with any other encoder."""
     state_width: Literal["int2", "int3", "int4", "int5", "int6", "int7", "int8", "fp16"] = "int4"
     """The precision of the state's weights and values."""
     state_norm: bool = False
@@ -116,7 +119,7 @@ class ModelSettings(Section):
     state_quantization: Literal["qat", "ptq"] = "qat"
     """``qat`` rounds in training, straight-through; ``ptq`` rounds only at export."""
     encoder_quantization: Literal["ptq", "qat"] = "ptq"
-    """Likewise, for a trained encoder's INT8 weights."""
+    """The same choice, for a trained encoder's INT8 weights."""
     fusion: bool = False
     """Attention over the last 1, 3 and 16 windows. Add ``fusion`` to ``train``."""
     dynamic_precision: bool = False
@@ -167,9 +170,9 @@ class PrivacySettings(Section):
     """Held-out people release noised histograms of their scores, at the same epsilon."""
     calibration: Share = 0.06
     """The share of the budget that calibrates the scores."""
-    centring: Share = 0.04
-    """The share that finds the mean and the spread of the cohort's embeddings, before training. By default it
-    is 0, unless a frozen encoder and a narrow code serve only the study's own tasks."""
+    centring: Annotated[Share, AUTO] = 0.04
+    """The share that finds the mean and the spread of the cohort's embeddings, before training. ``auto`` is
+    0.04 where a frozen encoder and a narrow code serve only the study's own tasks, and otherwise 0."""
     cohort_table: Share = 0.04
     """The share that counts people by label, sex, age band and each attribute. Held-out people pay it too."""
     site_counts: Share = 0.01
@@ -178,7 +181,9 @@ class PrivacySettings(Section):
     @field_validator("epsilon", "no_trust_epsilon")
     @classmethod
     def _usable(cls, epsilon: float | None) -> float | None:
-        if epsilon not in (None, math.inf) and not MIN_EPSILON <= (epsilon or 0) <= MAX_EPSILON:
+        if epsilon is None or epsilon == math.inf:
+            return epsilon
+        if not MIN_EPSILON <= epsilon <= MAX_EPSILON:
             raise ValueError(f"must be from {MIN_EPSILON} to {MAX_EPSILON}, or inf to train without privacy")
         return epsilon
 
@@ -226,8 +231,9 @@ class Stage(Section):
     """The optimiser's momentum."""
     tail: Number = Field(default=0.25, ge=0, le=1)
     """The stage ends on the mean weights of this last share of its rounds."""
-    train: dict[str, Weight] = {"state": 1.0}
-    """The blocks to train, each with a scale."""
+    train: Annotated[dict[str, Weight], AUTO] = {"state": 1.0}
+    """The blocks to train, each with a scale. ``auto`` is ``{state: 1}``, with ``heads: 0.2`` as well for a
+    shared code or a ``head_width``."""
     objectives: dict[str, Weight] = {"task": 1.0}
     """The objectives' weights. 0 turns one off."""
 
@@ -307,11 +313,10 @@ class Study(Section):
     """The model's shape and precision."""
     privacy: PrivacySettings = PrivacySettings()
     """The budget."""
-    stages: tuple[Stage, ...] = Field(default=_FOUR_METHODS, min_length=1, max_length=20)
-    """They run in order. By default T-MAE comes first, then the other methods, then the tasks alone. A study
-    of its own tasks that has a narrow code and no ``attributes`` gets only the last."""
+    stages: Annotated[tuple[Stage, ...], AUTO] = Field(default=_FOUR_METHODS, min_length=1, max_length=20)
+    """They run in order. ``auto`` is usually three stages: T-MAE, the other methods, and the tasks alone."""
     methods: dict[str, dict[str, Any]] = {}
-    """Each objective's own settings, by its name."""
+    """Each [objective's](methods.md) own settings, by its name."""
     voting: Voting = Voting()
     """Ensembles."""
     tasks: dict[str, TaskSettings] = Field(default={}, max_length=16)
@@ -334,26 +339,29 @@ class Study(Section):
     @model_validator(mode="after")
     def _tasks_fit(self) -> Self:
         spec = self.data_spec()
-        for name in self.attributes.keys() & self.task_names:
-            raise SettingError(
-                ("attributes", name), f"{name} cannot be both predicted and hidden. Remove one."
-            )
-        if self.model.code == "narrow" and sum(len(task.outputs) for task in spec.tasks) > _STATE_VALUES:
+        for name in self.attributes:
+            if name in self.task_names:
+                message = f"{name} cannot be both predicted and hidden. Remove one."
+                raise SettingError(("attributes", name), message)
+        outputs = sum(len(task.outputs) for task in spec.tasks)
+        if self.model.code == "narrow" and outputs > _STATE_VALUES:
             raise SettingError(("tasks",), f"over {_STATE_VALUES} tasks and classes need model.code: shared.")
         return self
 
     @property
     def task_list(self) -> tuple[Task, ...]:
-        """Its tasks, in order. A study that names none has agitation and depression."""
-        return tuple(one.task(name) for name, one in self.tasks.items()) or tuple(BUILT_IN.values())
+        """The study's tasks, in order. A study that names none has agitation and depression."""
+        if not self.tasks:
+            return tuple(BUILT_IN.values())
+        return tuple(settings.task(name) for name, settings in self.tasks.items())
 
     @property
     def task_names(self) -> tuple[str, ...]:
-        """Their names."""
+        """The names of the study's tasks, in order."""
         return tuple(self.tasks or BUILT_IN)
 
     def data_spec(self, labels: Path | None = None) -> DataSpec:
-        """Return what it reads from a corpus, and from any second table of labels."""
+        """Return what the study reads from a corpus, and from any second table of labels."""
         return DataSpec(
             tasks=self.task_list,
             attributes=attributes_of(self.attributes),
@@ -378,7 +386,8 @@ class Study(Section):
 
     def stage_runs(self) -> list[StageRun]:
         """Return the study's parts in the order they run. Every member gets an equal share of the budget."""
-        total, seeds = sum(stage.share for stage in self.stages), self.voting.seeds
+        total = sum(stage.share for stage in self.stages)
+        seeds = self.voting.seeds
         stage_runs = [
             StageRun(member, False, stage, stage.share / total)
             for member in range(seeds)
@@ -401,9 +410,8 @@ class Study(Section):
         if self.version == 1:
             return version_1_digest(settings)
         settings["tasks"] = list(settings["tasks"].items())
-        return hashlib.sha256(
-            json.dumps(settings, sort_keys=True, separators=(",", ":")).encode()
-        ).hexdigest()
+        canonical = json.dumps(settings, sort_keys=True, separators=(",", ":"))
+        return hashlib.sha256(canonical.encode()).hexdigest()
 
     def portable(self) -> "Study":
         """Return the study with any weights file named by its SHA-256, the same wherever it is kept."""

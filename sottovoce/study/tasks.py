@@ -19,14 +19,15 @@ _TAKEN = frozenset(
 
 
 def _as_written(names: object) -> object:
-    """Another YAML reader may have taken yes and no for flags."""
+    """Turn flags back into yes and no, since another YAML reader may have converted them."""
     if not isinstance(names, list | tuple):
         return names
     return [("no", "yes")[name] if isinstance(name, bool) else name for name in names]
 
 
 def _distinct(names: tuple[str, ...]) -> tuple[str, ...]:
-    if len({class_key(name) for name in names}) < len(names) or not all(map(str.isprintable, names)):
+    keys = {class_key(name) for name in names}
+    if len(keys) < len(names) or not all(name.isprintable() for name in names):
         raise ValueError("must all differ, even in lower case, and be plain text")
     return names
 
@@ -77,37 +78,52 @@ class TaskSettings(Section):
         return self
 
     def task(self, name: str) -> Task:
-        """Return the task, or raise ``SettingError``."""
-
-        def fault(key: str, text: str) -> SettingError:
-            return SettingError(("tasks", name, key), f"the task {name} {text}.")
-
+        """Return the task that these settings declare, or raise ``SettingError``."""
         _check_name("tasks", name)
-        usual = BUILT_IN.get(name)
-        if (kind := KINDS.get(self.kind or (usual.kind if usual else ""))) is None:
-            raise fault("kind", f"needs a kind: {', '.join(KINDS)}")
-        given: dict[str, Any] = self.model_dump(
-            include={"column", "per", "range", "cutoff", "classes"}, exclude_none=True
-        )
-        for key in given.keys() - {field.name for field in fields(kind)}:
-            raise fault(key, f"is of kind {kind.kind}, which has no {key}. Remove it")
-        if usual and (kind is not type(usual) or given.get("range", usual.bounds) != usual.bounds):
-            raise fault("kind", f"is always {usual.described()}. Choose another name, with column: {name}")
-        for field in () if usual else fields(kind):
-            if field.default is MISSING and field.name not in ("name", "column", *given):
-                raise fault(field.name, f"needs its {field.name}, as a list")
-        task = (
-            replace(usual, **given) if usual else kind(name=name, column=given.pop("column", name), **given)
-        )
-        if self.cutoff is not None and not task.bounds[0] < self.cutoff <= task.bounds[1]:
-            raise fault("cutoff", "needs a cutoff within its range")
-        if self.class_weights and len(self.class_weights) != max(2, len(task.outputs)):
-            raise fault(
-                "class_weights", f"needs {max(2, len(task.outputs))} class_weights, in the classes' order"
-            )
-        if self.target != "balanced" and len(task.outputs) > 1:
-            raise fault("target", "calls its most probable class, so it has no target. Use class_weights")
+        given = self.model_dump(include={"column", "per", "range", "cutoff", "classes"}, exclude_none=True)
+        built_in = BUILT_IN.get(name)
+        kind = KINDS.get(self.kind or (built_in.kind if built_in else ""))
+        if kind is None:
+            raise _task_error(name, "kind", f"needs a kind: {', '.join(KINDS)}")
+        allowed = {field.name for field in fields(kind)}
+        for key in given:
+            if key not in allowed:
+                raise _task_error(name, key, f"is of kind {kind.kind}, which has no {key}. Remove it")
+        task = _built_in_task(built_in, kind, given) if built_in else _own_task(name, kind, given)
+        self._check_against(task)
         return task
+
+    def _check_against(self, task: Task) -> None:
+        lowest, highest = task.bounds
+        if self.cutoff is not None and not lowest < self.cutoff <= highest:
+            raise _task_error(task.name, "cutoff", "needs a cutoff within its range")
+        classes = max(2, len(task.outputs))
+        if self.class_weights and len(self.class_weights) != classes:
+            message = f"needs {classes} class_weights, in the classes' order"
+            raise _task_error(task.name, "class_weights", message)
+        if self.target != "balanced" and len(task.outputs) > 1:
+            message = "calls its most probable class, so it has no target. Use class_weights"
+            raise _task_error(task.name, "target", message)
+
+
+def _built_in_task(task: Task, kind: type[Task], given: dict[str, Any]) -> Task:
+    """Return agitation or depression. A study cannot change their kinds or ranges."""
+    if kind is not type(task) or given.get("range", task.bounds) != task.bounds:
+        message = f"is always {task.described()}. Choose another name, with column: {task.name}"
+        raise _task_error(task.name, "kind", message)
+    return replace(task, **given)
+
+
+def _own_task(name: str, kind: type[Task], given: dict[str, Any]) -> Task:
+    values: dict[str, Any] = {"name": name, "column": name} | given
+    for field in fields(kind):
+        if field.default is MISSING and field.name not in values:
+            raise _task_error(name, field.name, f"needs its {field.name}, as a list")
+    return kind(**values)
+
+
+def _task_error(name: str, key: str, message: str) -> SettingError:
+    return SettingError(("tasks", name, key), f"the task {name} {message}.")
 
 
 class AttributeSettings(Section):
@@ -116,7 +132,7 @@ class AttributeSettings(Section):
     column: Text | None = None
     """Where tables hold it; by default, under the attribute's name."""
     classes: Annotated[ClassNames, Field(max_length=12)]
-    """Its classes."""
+    """The attribute's classes."""
 
 
 def attributes_of(settings: Mapping[str, AttributeSettings]) -> tuple[Attribute, ...]:

@@ -115,7 +115,5 @@ def test_each_gate_has_its_own_cache_entry(tmp_path):
 
 
 def test_only_a_gate_that_is_not_the_default_is_stored():
-    assert "gate" not in SPEECH.stored()
-    assert FrontEnd(**VOICE.stored()) == VOICE
     with pytest.raises(ValueError, match="gate"):
         replace(SPEECH, gate="vowels")

@@ -47,10 +47,10 @@ def wav(path, *parts):
 
 
 def without_wearer_check(data):
-    """The same bundle, with a manifest that does not mention the check, as a released one does not."""
+    """The same bundle, but it does not ask for the check, as one of 0.1.0 does not."""
     with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(out := io.BytesIO(), "w") as new:
         for name in old.namelist():
-            new.writestr(name, old.read(name).replace(b'"wearer_check": true,', b""))
+            new.writestr(name, old.read(name).replace(b'"wearer_check": true', b'"wearer_check": false'))
     return out.getvalue()
 
 
@@ -109,7 +109,6 @@ def models(tmp_path_factory):
         "dynamic precision": packed(dynamic_precision=True),
         "more tasks": packed(more, task_list=(AGITATION, vhi, emotion)),
         "percent": packed(task_list=(replace(AGITATION, range=(0, 100)),)),
-        "noisy traits": without_wearer_check(packed(trait_noise=25.3)),
         "synthetic": packed({"state.bias": bias + 3}, about={"synthetic": True}),
         "depression": packed(depression, task_list=(DEPRESSION,)),
     }

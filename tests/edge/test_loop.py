@@ -1,5 +1,4 @@
 import gc
-import json
 import tracemalloc
 import zipfile
 from dataclasses import replace
@@ -72,7 +71,6 @@ def test_a_dc_offset_in_a_stream_changes_no_score(state, models):
 
 def test_a_bundle_keeps_its_gate_and_the_loop_follows_it(state, models, tmp_path):
     with zipfile.ZipFile(models["first"]) as archive:
-        assert "gate" not in json.loads(archive.read("manifest.json"))["front_end"]
         member = StoredMember(archive.read("encoder-0.tflite"), load(archive.read("heads-0.safetensors")))
     scorer = load_bundle(models["first"]).scorer
     front_end = replace(scorer.front_end, gate="voice")
@@ -101,16 +99,13 @@ def test_dynamic_precision_widens_the_code(state, models):
     assert 0 < max(abs(a.agitation - b.agitation) for a, b in zip(plain, wider, strict=True)) < 0.3
 
 
-@pytest.mark.parametrize("kind", ["released", "noisy traits"])
-def test_a_released_bundles_trait_check_leaves_out_another_voice_and_keeps_the_wearer_shouting(
-    state, models, kind
-):
+def test_a_released_bundles_trait_check_leaves_out_another_voice_and_keeps_the_wearer_shouting(state, models):
     sounds = [voice(0, 3), voice(4), voice(0, person=1)]
-    checked = Device(state, models[kind], wearer_check=True).hears(sounds)
+    checked = Device(state, models["released"], wearer_check=True).hears(sounds)
     assert [(tick.speech, tick.agitation is not None) for tick in checked] == [(True, True)] * 2 + [
         (True, False)
     ]
-    assert Device(state, models[kind]).hears(sounds)[2].agitation is not None
+    assert Device(state, models["released"]).hears(sounds)[2].agitation is not None
 
 
 def test_drift_that_lasts_asks_for_onboarding_and_outlives_a_restart(state, models, tmp_path, monkeypatch):

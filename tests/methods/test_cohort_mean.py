@@ -6,16 +6,34 @@ from sottovoce.corpora.read import read_corpus
 from sottovoce.methods.build import build_learner
 from sottovoce.models.inputs import study_input
 from sottovoce.progress import SILENT
-from sottovoce.resolver import load_study, resolve
+from sottovoce.resolver import load_study
 from sottovoce.simulations.partition import enrol
 from sottovoce.simulations.training import train
 
+# The first stage of the preset `vowels` in 0.2.0, which stored studies still have.
+CENTRING = {
+    "rounds": 2,
+    "clip_norm": 25,
+    "learning_rate": 25,
+    "noise_drift": 2,
+    "momentum": 0,
+    "tail": 0,
+    "train": {"centre": 1},
+    "objectives": {"cohort_mean": 1},
+}
 
-def test_a_study_of_vowels_centres_the_embeddings_on_its_cohorts_mean(small_manifest):
-    settings = {"tasks": {"case": {"kind": "binary", "column": "depression"}}, "front_end": {"gate": "voice"}}
-    study = load_study(settings | {"sites": 2, "holdout": 0, "privacy": {"epsilon": "inf"}}, resolve=resolve)
-    centring, tasks = study.stages
-    study = study.model_copy(update={"stages": (centring, tasks.model_copy(update={"rounds": 1}))})
+
+def test_a_stored_study_of_vowels_centres_the_embeddings_on_its_cohorts_mean(small_manifest):
+    study = load_study(
+        {
+            "tasks": {"case": {"kind": "binary", "column": "depression"}},
+            "front_end": {"gate": "voice"},
+            "sites": 2,
+            "holdout": 0,
+            "privacy": {"epsilon": "inf", "centring": 0, "calibration": 0, "cohort_table": 0},
+            "stages": [CENTRING],
+        }
+    )
     cache, cohort = FeatureCache(), read_corpus(small_manifest, spec=study.data_spec())
     sites, _ = enrol([cohort], study, build_learner(study, ["case"]), cache, SILENT)
     people = [

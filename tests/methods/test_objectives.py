@@ -3,7 +3,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from sottovoce.client.gradients import Gradients
 from torch.func import grad
 
 from sottovoce.audio.cache import FeatureCache
@@ -14,10 +13,13 @@ from sottovoce.methods import Objective, ParticipantAudio
 from sottovoce.methods.batches import batches
 from sottovoce.methods.build import build_learner, untrained_blocks
 from sottovoce.methods.sentences import ATTRIBUTE_SENTENCES, fitting_sentences
+from sottovoce.methods.site_data import Preparer
+from sottovoce.methods.site_gradients import SiteGradients
+from sottovoce.privacy.budget import Group
 from sottovoce.progress import SILENT
 from sottovoce.protocol.messages import SiteCard
 from sottovoce.resolver import load_study
-from sottovoce.study.schema import Stage, Study
+from sottovoce.study.schema import Stage
 from sottovoce.tasks import TASKS
 from tests.support.planted import learner_for, people
 
@@ -82,7 +84,7 @@ def test_mines_weight_ramps_up_for_the_model_and_not_for_the_critic():
 
 def test_a_person_without_labels_adds_nothing_to_the_task():
     pool = people(1).pools()[0]
-    learner, stage = learner_for(["task"]), Stage(objectives={"task": 1})
+    learner, stage = learner_for(["task"]), Stage()
     assert any(g.any() for g in _gradients(learner, stage, pool).values())
     pool.rows["agitation"][:] = np.nan
     assert not any(g.any() for g in _gradients(learner, stage, pool).values())
@@ -97,12 +99,12 @@ def test_the_default_study_trains_a_few_thousand_weights_from_a_public_start():
 
 
 def test_a_block_left_random_is_pointed_out():
-    study = Study(methods={"tmae": {"layers": 3}})
+    study = load_study({"methods": {"tmae": {"layers": 3}}})
     assert untrained_blocks(study, build_learner(study, TASKS)) == ["tmae.core"]
 
 
 def test_a_site_trains_only_its_own_tasks_blocks():
-    learner = build_learner(Study(), TASKS)
+    learner = build_learner(load_study(None), TASKS)
     own = learner.scales(Stage(), ["depression"])
     assert "model.state.rows.depression.weight" in own
     assert not [name for name in own if "agitation" in name]
@@ -132,12 +134,35 @@ def test_a_speaker_model_tells_synthetic_voices_apart(model, small_cohort):
     assert model in ussd.sources()["speaker model"]
 
 
-def test_one_persons_lost_features_cost_nobody_elses_gradient(small_cohort, tmp_path):
-    study, cache = Study(), FeatureCache(tmp_path)
+def test_features_that_are_purged_in_mid_study_are_computed_again(small_cohort, tmp_path):
+    study = load_study({"stages": [{"windows_per_person": 2, "train": {"encoder": 1, "state": 1}}]})
+    cache = FeatureCache(tmp_path)
     speakers, _ = find_speech(small_cohort.participants[:2], study.front_end.frames, cache, SILENT)
-    gradients = Gradients(study, TASKS, SiteCard(name="a", size=2, tasks=TASKS), speakers, cache)
-    weights = {name: w.numpy() for name, w in build_learner(study, TASKS).weights(study.stages).items()}
-    speakers[0].entries[0].path.unlink()
-    with pytest.raises(SottovoceError, match="removed or damaged"):
-        gradients.clipped_sum(study.stage_runs()[0], 0, weights, [0, 1], b"")
-    assert gradients.clipped_sum(study.stage_runs()[0], 0, weights, [1], b"").norm() > 0
+    people = [Preparer(study, TASKS, cache).prepared(speaker, Group.TRAINING) for speaker in speakers]
+    card = SiteCard(name="a", size=2, tasks=TASKS)
+    gradients = SiteGradients(study, TASKS, card, cache, shared_batches=True)
+    weights = build_learner(study, TASKS).arrays(study.stages)
+    before = gradients.clipped_sum(study.stage_runs()[0], 0, weights, people, b"")
+    cache.purge()
+    assert before.any()
+    np.testing.assert_array_equal(
+        gradients.clipped_sum(study.stage_runs()[0], 0, weights, people, b""), before
+    )
+
+
+@pytest.mark.parametrize("name", ["core", "mask", "unmasked", "masked_steps", "weight", "task", "tmae"])
+def test_a_task_that_shares_its_name_with_a_part_of_the_model_trains_like_any_other(small_cohort, name):
+    def total(task):
+        stage = {"objectives": {"task": 1, "tmae": 0.1}, "windows_per_person": 4}
+        study = load_study({"tasks": {task: {"kind": "binary"}}, "stages": [stage]})
+        cache = FeatureCache()
+        person = small_cohort.participants[0]
+        person = replace(person, recordings=(person.recordings[0].with_labels({task: 1.0}),))
+        (speaker,), _ = find_speech([person], study.front_end.frames, cache, SILENT)
+        prepared = Preparer(study, [task], cache).prepared(speaker, Group.TRAINING)
+        card = SiteCard(name="a", size=1, tasks=(task,))
+        gradients = SiteGradients(study, [task], card, cache, shared_batches=True)
+        weights = build_learner(study, [task]).arrays(study.stages)
+        return gradients.clipped_sum(study.stage_runs()[0], 0, weights, [prepared], b"")
+
+    np.testing.assert_array_equal(total(name), total("disorder"))

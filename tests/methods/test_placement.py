@@ -3,15 +3,17 @@
 import numpy as np
 import pytest
 import torch
-from sottovoce.client.gradients import Gradients
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from sottovoce.audio.cache import FeatureCache
-from sottovoce.audit.rig import nudged_weights
 from sottovoce.corpora.speech import find_speech
 from sottovoce.methods import disk_cache as spill
+from sottovoce.methods.build import build_learner
 from sottovoce.methods.objective import OBJECTIVES
+from sottovoce.methods.site_data import Preparer
+from sottovoce.methods.site_gradients import SiteGradients
+from sottovoce.privacy.budget import Group
 from sottovoce.progress import SILENT
 from sottovoce.protocol.messages import SiteCard
 from sottovoce.resolver import resolve
@@ -20,7 +22,7 @@ from sottovoce.tasks import TASKS
 
 OURS = {name: 1 for name, kind in OBJECTIVES.items() if kind.__module__.startswith("sottovoce.")}
 STUDIES = [
-    Study(stages=[{"objectives": OURS}]),
+    Study(model={"backbone": "compact"}, stages=[{"objectives": OURS, "train": {"adapter": 1, "state": 1}}]),
     Study(
         model={"backbone": "mobilenetv3", "weights": "none", "code": "shared", "fusion": True},
         stages=[{"objectives": OURS, "windows_per_person": 4, "train": {"encoder": 1, "state": 1}}],
@@ -35,8 +37,11 @@ def total(small_cohort):
 
     def total(study=STUDIES[0], device="cpu"):
         study, card = resolve(study), SiteCard(name="a", size=3, tasks=TASKS)
-        gradients = Gradients(study, TASKS, card, speakers, cache, device)
-        return gradients.clipped_sum(study.stage_runs()[0], 20, nudged_weights(study), [0, 1, 2], b"")
+        preparer = Preparer(study, TASKS, cache, device)
+        people = [preparer.prepared(speaker, Group.TRAINING) for speaker in speakers]
+        gradients = SiteGradients(study, TASKS, card, cache, device, shared_batches=True)
+        weights = build_learner(study, TASKS).arrays(study.stages)
+        return torch.from_numpy(gradients.clipped_sum(study.stage_runs()[0], 20, weights, people, b""))
 
     return total
 
@@ -76,7 +81,7 @@ class OneDevice(TorchDispatchMode):
 @pytest.mark.filterwarnings("ignore:.*meta")
 def test_no_tensor_is_left_behind_on_another_device(total, study):
     with OneDevice():
-        assert total(study, "meta").device.type == "cpu"
+        assert total(study, "meta").shape == total(study).shape
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")

@@ -9,7 +9,7 @@ import torch
 
 from sottovoce.methods.window_samples import PersonWindows
 from sottovoce.models.encoders.compact import Compact
-from sottovoce.study.schema import Stage
+from sottovoce.study.schema import Study
 from tests.support import planted
 from tests.support.planted import codes, learner_for, people, sex_accuracy, speaker_accuracy, task_auc, train
 
@@ -28,8 +28,12 @@ def test_at_the_default_weights_it_is_the_narrow_code_that_hides_people_and_not_
     voices = np.zeros((32, 128))
     voices[:, planted.IDENTITY] = group.embeddings[..., planted.IDENTITY].mean(axis=1)
     pools = group.pools({"mine": np.eye(2)[group.male].repeat(3, axis=1), "ussd": voices})
-    stage = Stage().model_dump() | {"windows_per_person": planted.RECORDINGS * planted.WINDOWS}
-    del stage["objectives"]["tmae"]  # it needs spectrograms, and these people are embeddings
+    disentangling, last = Study().stages[1:]
+    stage = last.model_dump() | {
+        "windows_per_person": planted.RECORDINGS * planted.WINDOWS,
+        "objectives": disentangling.objectives,
+        "train": disentangling.train | {"heads": 0.2},
+    }
     narrow, shared = (
         train(learner_for(stage["objectives"], code=code), pools, **stage) for code in ("narrow", "shared")
     )

@@ -17,11 +17,10 @@ from sottovoce.evaluation.conditions import Degraded
 from sottovoce.methods.batches import drawn, stacked
 from sottovoce.methods.build import build_learner, untrained_blocks
 from sottovoce.methods.window_samples import speech_windows
+from sottovoce.models.encoders.registry import ENCODERS
 from sottovoce.models.export import head_settings, head_tensors
 from sottovoce.models.inputs import study_input
-from sottovoce.models.public import SHIPPED_FILES
 from sottovoce.models.shipping import device_scorer, exported
-from sottovoce.models.warm_start import study_warnings
 from sottovoce.progress import SILENT
 from sottovoce.resolver import load_study
 from sottovoce.runtime.bundle import read_bundle
@@ -31,6 +30,7 @@ from sottovoce.tasks import TASKS
 from tests.support.paths import SHARED_DATA
 
 FRONT_END = FrontEnd()
+SHIPPED_FILES = {name: spec.weights[-1].path for name, spec in ENCODERS.items() if spec.weights}
 EMBEDDINGS = np.random.default_rng(0).normal(size=(500, 128)).astype(np.float32)
 
 
@@ -61,7 +61,6 @@ def speaker(small_cohort):
 
 
 def test_the_bundle_is_under_three_megabytes_and_credits_its_sources(bundle):
-
     card = zipfile.ZipFile(io.BytesIO(bundle)).read("MODEL_CARD.md").decode()
     assert len(bundle) < 3_000_000
     assert all(name in card for name in ("LibriSpeech", "speechocean762", "EmoDB", "ESC-10", "Whisper-tiny"))
@@ -78,6 +77,7 @@ def test_all_shipped_weights_stay_under_twelve_megabytes():
         ({}, "whisper-tiny"),
         ({"model": {"code": "shared"}}, "whisper-tiny"),
         ({"model": {"backbone": "compact"}}, "compact"),
+        ({"tasks": {"case": {"kind": "binary"}}}, "whisper-clinical"),
         ({"model": {"weights": "none"}}, "compact"),
         ({"stages": [{"train": {"encoder": 1, "state": 1}}]}, "compact"),
         *(({"model": {"weights": str(path)}}, name) for name, path in SHIPPED_FILES.items()),
@@ -98,26 +98,16 @@ def test_no_block_starts_at_random(code):
     assert not untrained_blocks(study, build_learner(study, TASKS))
 
 
-def test_a_study_of_vowels_first_finds_the_mean_and_its_bundle_needs_no_centre():
-    own = {"tasks": {"case": {"kind": "binary"}}, "front_end": {"gate": "voice"}}
-    assert [len(study_of(**own | other).stages) for other in ({}, {"tasks": {}}, {"front_end": {}})] == [
-        2,
-        1,
-        1,
-    ]
-    learner = build_learner(study := study_of(**own), ["case"])
-    assert list(learner.scales(study.stages[0])) == ["model.centre.mean"]
+def test_a_centred_models_bundle_needs_no_centre():
+    study = study_of(tasks={"case": {"kind": "binary"}})
+    learner = build_learner(study, ["case"])
     model, generator = learner.model, torch.Generator().manual_seed(0)
     model.centre.mean.normal_(0, 3, generator=generator)
+    model.centre.gain.uniform_(0.5, 2, generator=generator)
     model.state.rows["case"].weight.normal_(0, 0.1, generator=generator)
     heard = torch.from_numpy(EMBEDDINGS) + model.centre.mean
     stored = Heads(head_tensors(model, lambda: EMBEDDINGS), head_settings(model, study.voting))
     np.testing.assert_allclose(stored._state(heard.numpy()), model.state_of(heard, None), atol=1e-4)
-
-
-def test_trait_noise_earns_a_warning():
-    assert not study_warnings(study_of())
-    assert "protects nothing" in study_warnings(study_of(model={"trait_noise": 1}))[0]
 
 
 def test_dithered_copies_round_a_score_by_under_a_tenth():
@@ -143,8 +133,15 @@ def test_a_shared_code_uses_every_value_and_spans_its_rank():
     assert torch.linalg.matrix_rank(build_learner(study, TASKS).model.state.affine()[0]) == 8
 
 
-@pytest.mark.parametrize("code", ["narrow", "shared"])
-def test_a_study_goes_on_from_its_bundle(tmp_path, speaker, code):
+@pytest.mark.parametrize(
+    ("code", "changes", "tolerance"),
+    [
+        ("narrow", {}, 1e-4),
+        ("shared", {"code_rank": 32}, 1e-4),
+        ("shared", {}, 0.05),  # rounded weights are brought back to their rank, and rounded again
+    ],
+)
+def test_a_study_goes_on_from_its_bundle(tmp_path, speaker, code, changes, tolerance):
     first = study_of(model={"code": code})
     model, features = build_learner(first, TASKS).model, speaker.entries[0].load()
     privacy = {
@@ -155,14 +152,14 @@ def test_a_study_goes_on_from_its_bundle(tmp_path, speaker, code):
         "not_covered": [],
         "summary": "",
     }
-    about = {"model": {"backbone": "whisper-tiny"}}
-    (path := tmp_path / "m.sottovoce").write_bytes(exported([model], first, privacy=privacy, about=about))
-    second = study_of(model={"weights": str(path)})
+    (path := tmp_path / "m.sottovoce").write_bytes(exported([model], first, privacy=privacy, about={}))
+    second = study_of(model={"weights": str(path), **changes})
+    assert second.model.code_rank == changes.get("code_rank", 8)
     before, after = (
         device_scorer(study, [build_learner(study, TASKS).model]).score(features.frames, features.voiced)
         for study in (first, second)
     )
-    assert after.scores == pytest.approx(before.scores, abs=1e-4)
+    assert after.scores == pytest.approx(before.scores, abs=tolerance)
 
 
 def test_training_hears_what_the_bundle_does_and_encodes_it_once(scorer, speaker, monkeypatch):

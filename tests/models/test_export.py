@@ -11,18 +11,20 @@ from sottovoce.models.export import head_settings, head_tensors
 from sottovoce.models.quantize import rounded_state, weight_levels
 from sottovoce.models.shipping import exported
 from sottovoce.models.voice import Unchanged, VoiceModel
+from sottovoce.resolver import load_study
 from sottovoce.runtime import codes
 from sottovoce.runtime.bundle import read_bundle
 from sottovoce.runtime.heads import Heads
-from sottovoce.study.schema import ModelSettings, Study, Voting
+from sottovoce.study.schema import ModelSettings, Voting
 from sottovoce.tasks import AGITATION, DEPRESSION, TASKS
 
 EMBEDDINGS = np.random.default_rng(0).normal(size=(400, 128)).astype(np.float32)
+FULL = {"code_rank": 32, "code_values": 1}
 WIDTHS = ["int2", "int3", "int4", "int5", "int6", "int7", "int8", "fp16"]
 
 
 def model_with(**settings):
-    model = VoiceModel(Unchanged(), ModelSettings(**settings), TASKS).requires_grad_(False)
+    model = VoiceModel(Unchanged(), ModelSettings(**FULL | settings), TASKS).requires_grad_(False)
     for weight in model.parameters():
         weight.normal_(0, 0.1)
     return model
@@ -37,6 +39,8 @@ def heads_of(model):
     [{"code": "shared", "state_width": width} for width in WIDTHS]
     + [
         {},
+        {"code_values": 4},
+        {"code": "shared", "code_rank": 8},
         {"fusion": True},
         {"head_width": 8},
         {"code": "shared", "state_norm": True, "fusion": True, "head_width": 8},
@@ -101,22 +105,16 @@ def test_fusion_looks_back_sixteen_windows_and_never_ahead():
 def test_dynamic_precision_widens_the_least_sure_eighth_and_never_the_exported_code():
     model = model_with(code="shared", dynamic_precision=True)
     dynamic = heads_of(model).read(EMBEDDINGS)
-    model.settings = ModelSettings(code="shared")
+    model.settings = ModelSettings(code="shared", **FULL)
     fixed = heads_of(model).read(EMBEDDINGS)
     assert np.mean(dynamic.scores["agitation"] != fixed.scores["agitation"]) == pytest.approx(0.12, abs=0.01)
     assert np.array_equal(dynamic.codes, fixed.codes)
 
 
-def test_traits_are_fp16_and_their_noise_leaves_the_state_alone():
+def test_the_runtimes_traits_agree_with_torch():
     model = model_with()
-    clean = heads_of(model)
     expected = model.trait(model.adapter(torch.from_numpy(EMBEDDINGS)))
-    assert clean.traits(EMBEDDINGS)[0].nbytes == 128
-    np.testing.assert_allclose(clean.traits(EMBEDDINGS), expected, atol=5e-3)
-    model.settings = ModelSettings(trait_noise=2)
-    noisy = heads_of(model)
-    assert np.std(noisy.traits(EMBEDDINGS) - expected.numpy()) == pytest.approx(2, rel=0.05)
-    assert np.array_equal(noisy.read(EMBEDDINGS).codes, clean.read(EMBEDDINGS).codes)
+    np.testing.assert_allclose(heads_of(model).traits(EMBEDDINGS), expected, atol=5e-3)
 
 
 def test_a_majority_counts_heads_where_a_mean_weighs_them():
@@ -126,7 +124,7 @@ def test_a_majority_counts_heads_where_a_mean_weighs_them():
 
 
 def test_a_bundle_of_several_voters_gives_each_ones_vote():
-    study = Study(model={"code": "shared"}, voting={"seeds": 3})
+    study = load_study({"model": {"backbone": "compact", "code": "shared"}, "voting": {"seeds": 3}})
     models = [build_learner(study, TASKS, member).model for member in range(3)]
     bundle = read_bundle(io.BytesIO(exported(models, study, privacy={}, about={})), "")
     scored = bundle.scorer.score(np.float32(20 * EMBEDDINGS[:, :64]), np.ones(400, bool))

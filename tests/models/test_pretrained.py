@@ -295,7 +295,7 @@ def test_a_site_takes_the_coordinators_projection_and_only_the_approved_weights(
 def test_an_offer_cannot_bring_in_a_model_through_an_earlier_bundle(run, site, monkeypatch):
     site.served.append(data := (run / "model.sottovoce").read_bytes())
     offer = offer_of(model={"weights": sha256(data)})
-    monkeypatch.setattr("sottovoce.methods.build.describe", None)
+    monkeypatch.setattr("sottovoce.methods.file_checks.describe", None)
     with pytest.raises(SottovoceError, match="the earlier model has backbone: pretrained"):
         approve(site, offer)
 

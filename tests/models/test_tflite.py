@@ -10,7 +10,7 @@ from sottovoce.errors import SottovoceError
 from sottovoce.models.encoders.registry import build_backbone
 from sottovoce.models.tflite.encoder import can_export, encoder_tflite
 
-EXPORTED = ["whisper-tiny", "compact", "mobilenetv3"]
+EXPORTED = ["whisper-tiny", "whisper-clinical", "compact", "mobilenetv3"]
 
 
 def backbone(name, frames=64, columns=64):
@@ -78,7 +78,7 @@ def test_rounding_keeps_what_tells_windows_apart(name):
 def test_the_same_weights_give_the_same_small_file(name):
     content = encoder_tflite(backbone(name), 64, 64)
     assert content == encoder_tflite(backbone(name), 64, 64)
-    assert len(content) < (4_400_000 if name == "whisper-tiny" else 560_000)
+    assert len(content) < (4_400_000 if name.startswith("whisper") else 560_000)
 
 
 def test_a_channel_of_zeros_survives():

@@ -12,7 +12,7 @@ import torch
 
 from sottovoce.api import SottovoceError, load_study, simulate
 from sottovoce.methods.build import build_learner, build_learners
-from sottovoce.models import earlier
+from sottovoce.models import warm_start
 from sottovoce.models.shipping import exported
 from sottovoce.privacy.accounting import Release, epsilon_of, gaussian_epsilon
 from sottovoce.privacy.budget import Charge, Group
@@ -134,8 +134,7 @@ def stored(folder, settings, tasks=None, **facts):
     for weight in (weight for model in models for weight in model.parameters()):
         weight.add_(0.02 * torch.randn(weight.shape, generator=generator))
     path = folder / "model.sottovoce"
-    about = {"model": {"backbone": study.model.backbone}} | facts.pop("about", {})
-    path.write_bytes(exported(models, study, **{"privacy": {}, "about": about} | facts))
+    path.write_bytes(exported(models, study, **{"privacy": {}, "about": {}} | facts))
     return path
 
 
@@ -155,12 +154,14 @@ def assert_same_weights(path, again):
 
 
 def test_a_released_bundle_is_taken_whole():
-    assert_same_weights(RELEASED, continued(RELEASED, model={"code_values": 1}))
+    assert_same_weights(RELEASED, continued(RELEASED))
 
 
 @pytest.mark.parametrize(
     "settings",
     [
+        {"model": {"code": "shared", "code_rank": 32}},
+        {"model": {"code_values": 2}},
         {"voting": {"seeds": 2}, "model": {"state_width": "fp16", "adapter_rank": 2, "head_width": 3}},
         {
             "front_end": {"mels": 32, "window_frames": 32},
@@ -227,7 +228,7 @@ def test_a_simulation_reports_both_studies(tmp_path, small_manifest):
 def test_a_deployments_model_is_no_fitter_for_devices_than_what_it_started_from(tmp_path):
     study = load_study({"model": {"weights": str(RELEASED)}})
     model, about = build_learner(study, study.task_names).model, {"simulation": False, "synthetic": False}
-    data = exported([model], study, privacy=earlier.with_earlier(study, spent(3)), about=about)
+    data = exported([model], study, privacy=warm_start.with_earlier(study, spent(3)), about=about)
     bundle = read_bundle(io.BytesIO(data), "model")
     assert bundle.about["synthetic"]
     (tmp_path / "model.sottovoce").write_bytes(data)

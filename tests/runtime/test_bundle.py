@@ -14,18 +14,21 @@ from sottovoce.audio.frontend import FrontEnd
 from sottovoce.audio.windows import cut, levelled, window_starts
 from sottovoce.errors import SottovoceError
 from sottovoce.methods.build import build_learner
-from sottovoce.models.public import SHIPPED, public_weights
+from sottovoce.models.encoders.registry import COMPACT
+from sottovoce.models.public import public_weights
 from sottovoce.models.shipping import exported
+from sottovoce.resolver import load_study
 from sottovoce.runtime.bundle import load_bundle, read_bundle
 from sottovoce.runtime.litert import LiteEncoder
-from sottovoce.study.schema import Study
 from sottovoce.tasks import TASKS
 from tests.support.bundles import members
+
+STUDY = load_study({"model": {"backbone": "compact"}})
 
 
 @pytest.fixture(scope="module")
 def bundle():
-    return exported([build_learner(Study(), TASKS).model], Study(), privacy={"guarantee": False}, about={})
+    return exported([build_learner(STUDY, TASKS).model], STUDY, privacy={"guarantee": False}, about={})
 
 
 def opened(files):
@@ -36,7 +39,7 @@ def opened(files):
     return read_bundle(buffer, "the.sottovoce")
 
 
-def test_the_default_bundle_fits_the_papers_size_even_unpacked_and_holds_no_pickle(bundle):
+def test_the_compact_bundle_fits_the_papers_size_even_unpacked_and_holds_no_pickle(bundle):
     files = members(bundle)
     assert sum(map(len, files.values())) < 617_000
     assert sorted(files) == [
@@ -56,13 +59,13 @@ def test_the_bundles_scores_follow_the_torch_models(bundle, small_cohort):
         windows.append(cut(features.frames, np.arange(0, 60, 10), front_end.window_frames))
     heard, member = levelled(np.concatenate(windows), front_end), opened(members(bundle)).scorer.members[0]
     found = member.heads.read(member.encode(heard)).scores
-    for task, expected in build_learner(Study(), TASKS).model(torch.from_numpy(heard)).items():
+    for task, expected in build_learner(STUDY, TASKS).model(torch.from_numpy(heard)).items():
         # Untrained heads span few steps of the code, so a flipped step costs more than after training.
         assert np.corrcoef(found[task], expected)[0, 1] > 0.97
 
 
 def test_the_shipped_weights_stay_under_five_megabytes():
-    assert SHIPPED.stat().st_size < 5_000_000
+    assert COMPACT.path.stat().st_size < 5_000_000
 
 
 def test_a_runtime_that_returns_nonsense_is_caught(bundle, monkeypatch):
@@ -85,7 +88,7 @@ def test_changed_head_weights_are_caught(bundle):
     ("change", "message"),
     [
         (lambda manifest: manifest["front_end"].update(floor_db=30), "known output"),
-        (lambda manifest: manifest.update(version=3), "version 3.*Upgrade"),
+        (lambda manifest: manifest.update(version=4), "version 4.*Upgrade"),
         (lambda manifest: manifest.pop("privacy"), "damaged"),
     ],
 )

@@ -11,6 +11,7 @@ every_architecture = pytest.mark.parametrize(
     ("name", "kind"),
     [
         ("whisper-tiny", "mel"),
+        ("whisper-clinical", "mel"),
         ("compact", "mel"),
         ("mobilenetv3", "mel"),
         ("transformer", "mel"),

@@ -16,7 +16,7 @@ from sottovoce.methods.window_samples import PersonWindows
 from sottovoce.models.public import public_weights
 from sottovoce.models.voice import Unchanged, VoiceModel
 from sottovoce.privacy.step import clipped_sum
-from sottovoce.strategies.aggregation import Average
+from sottovoce.strategies.releases.base import NoisedSum
 from sottovoce.strategies.releases.optimizer import ServerOptimizer
 from sottovoce.study.schema import ModelSettings, Stage
 
@@ -65,7 +65,7 @@ def people(count=32, seed=0, *, sex=0.0, identity=0.0, channel=0.0, flicker=0.0,
 
 def learner_for(names, *, methods=None, encoder=None, shape=(1, 128), **model):
     torch.manual_seed(0)
-    settings = ModelSettings(**{"code": "shared"} | model)
+    settings = ModelSettings(**{"code": "shared", "code_rank": 32, "code_values": 1} | model)
     setup = Setup(model=settings, frames=shape[0], columns=shape[1], public=public_weights("public"))
     own = {name: OBJECTIVES[name].settings_type(**(methods or {}).get(name, {})) for name in names}
     terms = {name: OBJECTIVES[name](own[name], setup) for name in names}
@@ -74,7 +74,7 @@ def learner_for(names, *, methods=None, encoder=None, shape=(1, 128), **model):
 
 def train(learner, pools, objectives, train, **settings):
     """The sites' own step and the coordinator's own optimiser, without noise."""
-    defaults = {"rounds": 80, "windows_per_person": 12, "clip_norm": 10, "learning_rate": 0.02, "tail": 0.25}
+    defaults = {"rounds": 80, "windows_per_person": 12, "clip_norm": 10, "learning_rate": 0.02}
     stage = Stage(objectives=objectives, train=train, **{"optimizer": "adam"} | defaults | settings)
     if "encoder" not in train:
         for pool in pools:
@@ -87,11 +87,13 @@ def train(learner, pools, objectives, train, **settings):
         weights = {name: torch.tensor(optimizer.weights[name]) for name in scales}
         loss, data = (
             learner.person_loss(stage, number / stage.rounds),
-            batches(pools, learner, stage, bytes([number % 256]), lanes=None),
+            batches(pools, learner, stage, bytes([number % 256]), slots=None),
         )
-        total = clipped_sum(loss, weights, data, clip_norm=stage.clip_norm, scales=scales) / len(pools)
+        total = clipped_sum(loss, weights, data, clip_norm=stage.clip_norm, scales=scales)
         parts = zip(weights.items(), total.split([w.numel() for w in weights.values()]), strict=True)
-        optimizer.step({name: Average(part.reshape(w.shape).numpy(), 0.0) for (name, w), part in parts})
+        optimizer.step(
+            {name: NoisedSum(part.reshape(w.shape).numpy(), 0.0, len(pools)) for (name, w), part in parts}
+        )
     learner.load_state_dict({name: torch.tensor(w) for name, w in optimizer.result().items()}, strict=False)
     return learner.model
 

@@ -124,7 +124,8 @@ def upgrade_study(settings: Mapping[str, Any]) -> dict[str, Any]:
             name: _LATER.get(f"methods.{name}", {}) | own if isinstance(own, dict) else own
             for name, own in upgraded["methods"].items()
         }
-    return _LATER["study"] | upgraded
+    omitted = {name: value for name, value in _STUDY.items() if value is not _ALWAYS}
+    return _LATER["study"] | omitted | {"dropped": {}} | upgraded
 
 
 def version_1_digest(settings: Mapping[str, Any]) -> str:

@@ -5,7 +5,7 @@ name: infoshield
 front_end: {hop_samples: 160, mels: 80, window_frames: 128}
 model: {backbone: transformer, weights: none, code: shared, state_width: fp16}
 methods:
-  task: {depression: 1}
+  task: {depression: 1, pooled: false}
   mine: {source: transcripts, critic: [256, 128, 64]}
 stages:
   - name: infoshield

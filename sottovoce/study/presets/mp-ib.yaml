@@ -11,7 +11,7 @@ model:
   fusion: true
   dynamic_precision: true
 methods:
-  task: {agitation_loss: squared, depression: 1}
+  task: {agitation_loss: squared, depression: 1, pooled: false}
   tmae: {layers: 4, width: 256, heads: 4}
   opl: {rank: 32}
 stages:

@@ -3,7 +3,7 @@ name: ussd
 front_end: {fft_samples: 1024, hann_samples: 1024, hop_samples: 512, mels: 40, window_frames: 120}
 model: {backbone: cnn-lstm, weights: none, code: shared, state_width: fp16}
 methods:
-  task: {depression: 1}
+  task: {depression: 1, pooled: false}
 voting: {seeds: 5, rule: majority}
 stages:
   - name: ussd

@@ -132,7 +132,7 @@ def test_the_transformer_hears_the_order_of_frames():
 @pytest.mark.parametrize(
     ("name", "kind", "columns", "cure"),
     [
-        ("resnet", "mel", 64, "model.backbone to one of: whisper-tiny, compact, mobilenetv3"),
+        ("resnet", "mel", 64, "model.backbone to one of: whisper-tiny, whisper-clinical, compact"),
         ("compact", "raw", 320, "front_end.input to mel, or model.backbone to cnn-lstm or ecapa-tdnn."),
         ("mobilenetv3", "wav2vec2", 768, "front_end.input to mel, or model.backbone to transformer"),
         ("lstm", "mfcc", 13, "front_end.input to mel or wav2vec2 or compare16."),
