@@ -2,9 +2,8 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from sottovoce.errors import SottovoceError
 from sottovoce.models.encoders.registry import shipped_digests
@@ -18,6 +17,7 @@ from sottovoce.server.progress import planned_cost
 from sottovoce.server.roster import Member
 from sottovoce.server.study_queue import Job, Rules, State, StudyQueue
 from sottovoce.storage.files import write_atomically
+from sottovoce.storage.migrations.resubmission import resolved_in_version_1_to
 from sottovoce.strategies.federation import for_real_sites, for_sites
 from sottovoce.strategies.plan import charges_of
 from sottovoce.strategies.roster import agreed_roster
@@ -44,11 +44,12 @@ def submitted_before(folder: CoordinatorFolder, study: Study, written: Study) ->
             continue
         if job.state is State.CANCELLED and not (job.folder / CHECKPOINT).exists():
             continue  # it cost nothing
+        federated = _as_federated(study, earlier)
         if earlier.version < study.version:
-            given = written.portable().model_dump(exclude_unset=True, exclude={"version"})
-            is_same = earlier.name == study.name and _agrees(given, earlier.model_dump())
+            given = written.model_dump(exclude_unset=True)
+            is_same = resolved_in_version_1_to(given, federated.portable().model_dump(), earlier.model_dump())
         else:
-            is_same = _as_federated(study, earlier).digest() == job.offer.study
+            is_same = federated.digest() == job.offer.study
         if is_same:
             return job
     return None
@@ -132,17 +133,6 @@ def _as_federated(study: Study, earlier: Study) -> Study:
     if study.model.pretrained and study.model.weights == "public":
         study = study.with_weights(earlier.model.weights)  # its projection
     return study.model_copy(update={"outside_models": earlier.outside_models | study.outside_models})
-
-
-def _agrees(given: Any, stored: Any) -> bool:
-    """Say whether every setting that is given has that value among the stored ones."""
-    if isinstance(given, Mapping) and isinstance(stored, Mapping):
-        return all(key in stored and _agrees(value, stored[key]) for key, value in given.items())
-    if isinstance(given, list | tuple) and isinstance(stored, list | tuple):
-        return len(given) == len(stored) and all(map(_agrees, given, stored))
-    if isinstance(given, str) and isinstance(stored, int | float):  # an objective's setting, as typed
-        return given == str(stored) or given == f"{stored:g}"
-    return bool(given == stored)
 
 
 def _with_files(folder: CoordinatorFolder, study: Study, start_is_public: bool) -> Study:

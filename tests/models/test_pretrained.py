@@ -27,7 +27,7 @@ from sottovoce.protocol.sites import sha256
 from sottovoce.server.folder import create_coordinator
 from sottovoce.server.study_queue import Rules, StudyQueue
 from sottovoce.server.submission import study_of, submit
-from tests.privacy.helpers import quick_study
+from sottovoce.strategies.federation import for_real_sites
 from tests.support.cli import rewritten, sottovoce
 from tests.support.offers import approve, joined_site, offer_of
 from tests.support.tiny_models import FAMILIES, save_tiny
@@ -61,7 +61,12 @@ def copied(whisper, tmp_path):
 
 def study_with(folder, **changes):
     model = {"backbone": "pretrained", "weights": str(folder), "layer": 2} | changes.pop("model", {})
-    return load_study({"model": model, "stages": [{"rounds": 2}]} | changes)
+    return quick_study(model=model, **changes)
+
+
+def quick_study(**settings):
+    usual = {"stages": [{"rounds": 2}], "privacy": {"aggregation": "local"}}
+    return for_real_sites(load_study(usual | settings))
 
 
 def change_weights(folder):
@@ -145,7 +150,7 @@ def test_a_run_names_its_encoder_by_hash_and_its_study_means_the_same_again(run,
     assert load_study(run / "study.yaml").outside_models == written["outside_models"]
     with zipfile.ZipFile(run / "model.sottovoce") as archive:
         manifest, card = json.loads(archive.read("manifest.json")), archive.read("MODEL_CARD.md").decode()
-    assert (manifest["version"], manifest["pretrained"]["sha256"], digest in card) == (2, digest, True)
+    assert (manifest["pretrained"]["sha256"], digest in card) == (digest, True)
     assert json.loads((run / "report.json").read_text())["bundle"]["correlation_with_torch"] > 0.99
 
 

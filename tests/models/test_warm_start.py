@@ -20,7 +20,7 @@ from sottovoce.privacy.composition import composed
 from sottovoce.privacy.statement import DEPLOYMENT, SIMULATION, statement
 from sottovoce.protocol.sites import sha256
 from sottovoce.runtime.bundle import read_bundle, unpack
-from tests.privacy.helpers import quick_study
+from sottovoce.strategies.federation import for_real_sites
 from tests.support.bundles import members
 from tests.support.cli import sottovoce
 from tests.support.offers import approve, joined_site, offer_of
@@ -213,7 +213,8 @@ def test_a_damaged_one_is_refused_before_anything_is_spent(tmp_path, part):
 def test_a_simulation_reports_both_studies(tmp_path, small_manifest):
     about = {"study": "first", "simulation": True, "synthetic": True}
     path = stored(tmp_path, {}, privacy=spent(2, setting=SIMULATION), about=about)
-    study = load_study({"model": {"weights": str(path)}, "sites": 2, "holdout": 0, "stages": [{"rounds": 2}]})
+    brief = {"sites": 2, "holdout": 0, "stages": [{"rounds": 2}], "privacy": {"aggregation": "local"}}
+    study = load_study({"model": {"weights": str(path)}} | brief)
     run = simulate(study, small_manifest)
     folder, privacy = run.save(tmp_path / "run"), run.report["privacy"]
     assert privacy["this_study"]["epsilon"] <= 3 and 3.5 < privacy["epsilon"] < 5
@@ -238,7 +239,9 @@ def test_a_deployments_model_is_no_fitter_for_devices_than_what_it_started_from(
 
 
 def test_a_site_fetches_it_by_hash_and_never_runs_its_graph(site, monkeypatch):
-    study = quick_study(model={"weights": str(RELEASED)})
+    study = for_real_sites(
+        load_study({"model": {"weights": str(RELEASED)}, "privacy": {"aggregation": "local"}})
+    )
     site.served.append(RELEASED.read_bytes())
     monkeypatch.setattr("sottovoce.runtime.bundle.LiteEncoder", None)
     here = approve(site, offer_of(study.portable()))
