@@ -23,6 +23,7 @@ from sottovoce.methods.window_samples import speech_windows
 from sottovoce.models.inputs import study_input
 from sottovoce.privacy.step import PRESENT, Tensors
 from sottovoce.progress import SILENT
+from sottovoce.protocol.messages import Arrays
 from sottovoce.study.schema import Stage, Study
 
 Summed = Callable[[Stage, Tensors, Sequence[Tensors]], Tensor]  # weights and batches, to a clipped sum
@@ -60,32 +61,37 @@ def safe_batch_slots(study: Study, learner: Learner, declared_size: int, summed:
 
 
 def _labelled(sample: Sample, learner: Learner) -> Sample:
+    """Give a synthetic person labels for every task, so that each head has a gradient."""
     return sample | {task: (sample["recording"] % 2).astype(np.float32) for task in learner.model.tasks}
 
 
 def _unaffected(stage: Stage, learner: Learner, summed: Summed, rows: list[Sample], other: Sample) -> bool:
-    """Keep every second slot, then the rest, while the others hold padding, another person or NaN."""
-    broken = {name: v * np.float32("nan") if v.dtype.kind == "f" else v for name, v in other.items()}
-    rng, start = np.random.default_rng(0), learner.arrays([stage])
+    """Say whether the sum over some slots stays the same, bit for bit, whatever the other slots hold.
+
+    It keeps every second slot and then the rest, while the others hold padding, another person or NaN.
+    """
+    not_finite = {
+        name: values * np.float32("nan") if values.dtype.kind == "f" else values
+        for name, values in other.items()
+    }
+    rng = np.random.default_rng(0)
     for gain in _GAINS:
-        weights = {
-            name: torch.tensor(
-                (w + rng.normal(0, _NUDGE, w.shape)) * gain ** (w.ndim > 1), dtype=torch.float32
-            )
-            for name, w in start.items()
-        }
-        for kept in (torch.arange(len(rows)) % 2 == parity for parity in (0, 1)):
-            first, *rest = (
-                summed(
-                    stage,
-                    weights,
-                    [
-                        stacked([r if k else beside for r, k in zip(rows, kept, strict=True)])
-                        | {PRESENT: kept}
-                    ],
-                )
-                for beside in (None, other, broken)
-            )
-            if not all(torch.equal(first, total) for total in rest):
+        weights = _nudged(learner.arrays([stage]), gain, rng)
+        for parity in (0, 1):
+            kept = torch.arange(len(rows)) % 2 == parity
+            totals = []
+            for neighbour in (None, other, not_finite):
+                filled = [row if is_kept else neighbour for row, is_kept in zip(rows, kept, strict=True)]
+                totals.append(summed(stage, weights, [stacked(filled) | {PRESENT: kept}]))
+            if not all(torch.equal(totals[0], total) for total in totals[1:]):
                 return False
     return True
+
+
+def _nudged(start: Arrays, gain: float, rng: np.random.Generator) -> Tensors:
+    """Return the weights with a little noise, and with each matrix multiplied by ``gain``."""
+    weights = {}
+    for name, weight in start.items():
+        nudged = weight + rng.normal(0, _NUDGE, weight.shape)
+        weights[name] = torch.tensor(nudged * gain if weight.ndim > 1 else nudged, dtype=torch.float32)
+    return weights

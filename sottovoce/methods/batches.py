@@ -38,13 +38,14 @@ def batches(
     if slots is None:
         samples = (drawn(person, learner, stage, key) for person in people)
         for first in samples:
-            yield stacked([first, *itertools.islice(samples, batch_limit(learner, stage, first) - 1)])
+            others = itertools.islice(samples, batch_limit(learner, stage, first) - 1)
+            yield stacked([first, *others])
         return
     queues = defaultdict(list)
     for person in people:
         queues[slot_of(person.id, key, slots)].append(person)
-    for row in itertools.zip_longest(*(queues[slot] for slot in range(slots))):
-        yield stacked([drawn(one, learner, stage, key) if one is not None else None for one in row])
+    for batch in itertools.zip_longest(*(queues[slot] for slot in range(slots))):
+        yield stacked([None if person is None else drawn(person, learner, stage, key) for person in batch])
 
 
 def slot_of(person: str, key: bytes, slots: int) -> int:
@@ -54,7 +55,8 @@ def slot_of(person: str, key: bytes, slots: int) -> int:
 
 def slot_count(learner: Learner, stage: Stage, sample: Sample, declared_size: int) -> int:
     """Return the quickest number of slots, from public facts: more mean fewer batches but more padding."""
-    wanted = 2 ** round(math.log2(1.3 * math.sqrt(max(1, declared_size * stage.sample_rate))))
+    expected_people = max(1, declared_size * stage.sample_rate)
+    wanted = 2 ** round(math.log2(1.3 * math.sqrt(expected_people)))
     return min(wanted, batch_limit(learner, stage, sample))
 
 
@@ -62,22 +64,29 @@ def batch_limit(learner: Learner, stage: Stage, sample: Sample) -> int:
     """Return how many people fit in memory at once. Only the shape of ``sample`` counts."""
     trained = sum(weight.numel() for weight in learner.weights([stage]).values())
     cells = sample["windows"].size if stage.train.get("encoder") else 1
-    fitting = learner.model.encoder.cells_at_once // cells, _GRADIENT_VALUES_AT_ONCE // trained
-    return max(1, min(_PEOPLE_AT_ONCE, *fitting))
+    by_activations = learner.model.encoder.cells_at_once // cells
+    by_gradients = _GRADIENT_VALUES_AT_ONCE // trained
+    return max(1, min(_PEOPLE_AT_ONCE, by_activations, by_gradients))
 
 
 def drawn(person: PersonWindows, learner: Learner, stage: Stage, key: bytes) -> Sample:
     """Return one person's windows and random numbers for a round."""
-    rng, sizes = generator_for(key, person.id), learner.noise_sizes(stage)
+    rng = generator_for(key, person.id)
+    sizes = learner.noise_sizes(stage)
     noise = {f"noise/{name}": rng.standard_normal(size, np.float32) for name, size in sizes.items()}
-    return person.sample(stage, max(FUSION_SPANS) if learner.model.fusion else 2, rng) | noise
+    run_length = max(FUSION_SPANS) if learner.model.fusion else 2
+    return person.sample(stage, run_length, rng) | noise
 
 
 def stacked(rows: Sequence[Sample | None]) -> Tensors:
     """Return a batch. An empty row is padded with zeros, and marked so that the step discards it."""
-    padding = {name: np.zeros_like(values) for name, values in next(filter(None, rows)).items()}
-    batch = {  # in one memory layout, since strides choose the kernel and a neighbour must not
-        name: torch.from_numpy(np.stack([(row or padding)[name] for row in rows])).contiguous()
-        for name in padding
-    }
-    return batch if all(rows) else batch | {PRESENT: torch.tensor(list(map(bool, rows)))}
+    example = next(row for row in rows if row)
+    padding = {name: np.zeros_like(values) for name, values in example.items()}
+    batch = {}
+    for name in padding:
+        values = np.stack([(row or padding)[name] for row in rows])
+        # Strides choose the kernel, so a neighbour's memory layout must not change the batch's.
+        batch[name] = torch.from_numpy(values).contiguous()
+    if not all(rows):
+        batch[PRESENT] = torch.tensor([bool(row) for row in rows])
+    return batch

@@ -17,5 +17,8 @@ class CohortMean(Objective):
     uses_steps = False
 
     def loss(self, person: Person) -> Tensor:
-        """Half the squared distance. A step lands on the mean if the learning rate equals the clip norm."""
+        """Return half the squared distance to the centre.
+
+        A step lands on the mean if the learning rate equals the clip norm.
+        """
         return person.model.centre(person.embedding.detach().mean(dim=0)).square().sum() / 2

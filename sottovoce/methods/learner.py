@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from sottovoce.methods.objective import Objective, Person
+from sottovoce.models.encoders.base import Encoded
 from sottovoce.models.quantize import rounded_weight
 from sottovoce.models.voice import VoiceModel
 from sottovoce.privacy.step import BatchedEncoder, PersonLoss, Tensors
@@ -36,10 +37,11 @@ def block_of(parameter: str) -> str:
 
 @cache
 def _task_of(parameter: str) -> str | None:
-    found = re.match(
-        rf"model\.(?:state\.rows|heads)\.(\w+)\.|objectives\..*\.({'|'.join(TASKS)})\.", parameter
-    )
-    return found[1] or found[2] if found else None
+    """Return the task that a parameter serves alone, if there is one."""
+    of_model = re.match(r"model\.(?:state\.rows|heads)\.(\w+)\.", parameter)
+    of_objective = re.match(rf"objectives\..*\.({'|'.join(TASKS)})\.", parameter)
+    found = of_model or of_objective
+    return found[1] if found else None
 
 
 class Learner(nn.Module):
@@ -55,17 +57,17 @@ class Learner(nn.Module):
 
     def scales(self, stage: Stage, tasks: Sequence[str] | None = None) -> dict[str, float]:
         """Return the parameters that a site with these tasks trains in this stage, each with its scale."""
-        wanted = dict.fromkeys(stage.active, _HELPER_SCALE) | stage.train
-        resting = self.terms.keys() - stage.active.keys()
-        wanted = {
-            block: scale for block, scale in wanted.items() if block.removesuffix(".core") not in resting
-        }
-        others = set() if tasks is None else set(self.model.tasks) - set(tasks)
-        return {
-            name: scale
-            for name in self._parameters_by_name
-            if (scale := wanted.get(block_of(name))) and not (others and _task_of(name) in others)
-        }
+        block_scales = dict.fromkeys(stage.active, _HELPER_SCALE) | stage.train
+        for inactive in self.terms.keys() - stage.active.keys():
+            block_scales.pop(inactive, None)
+            block_scales.pop(f"{inactive}.core", None)
+        other_tasks = set() if tasks is None else set(self.model.tasks) - set(tasks)
+        scales = {}
+        for name in self._parameters_by_name:
+            scale = block_scales.get(block_of(name))
+            if scale and _task_of(name) not in other_tasks:
+                scales[name] = scale
+        return scales
 
     def shapes(self, stage: Stage, tasks: Sequence[str] | None = None) -> Shapes:
         """Return the shapes of those parameters, in the same order."""
@@ -113,44 +115,59 @@ class Learner(nn.Module):
     def batched_encoder(self, stage: Stage) -> BatchedEncoder | None:
         """Return the encoder, for the step to run over many people at once, if this stage trains it."""
 
+        if not stage.train.get("encoder"):
+            return None
+
         def encode(weights: Tensors, windows: Tensor) -> Tensors:
-            inner = {
-                n.removeprefix(_ENCODER): w
-                for n, w in self._as_run(weights).items()
-                if n.startswith(_ENCODER)
+            encoder_weights = {
+                name.removeprefix(_ENCODER): weight
+                for name, weight in self._as_run(weights).items()
+                if name.startswith(_ENCODER)
             }
-            encoded = functional_call(self.model.encoder, inner, windows.flatten(0, 1), tie_weights=False)
-            steps, embedding = (values.unflatten(0, windows.shape[:2]) for values in encoded)
+            people_and_windows = windows.shape[:2]
+            inputs = windows.flatten(0, 1)
+            encoded = functional_call(self.model.encoder, encoder_weights, inputs, tie_weights=False)
+            steps = encoded.steps.unflatten(0, people_and_windows)
+            embedding = encoded.embedding.unflatten(0, people_and_windows)
             return {"embedding": embedding, "steps": steps[:, : detail_count(stage)]}
 
         reused = any(type(self.terms[name]).__dict__.get("uses_encoder", True) for name in stage.active)
-        if not stage.train.get("encoder"):
-            return None
         return BatchedEncoder(network=self.model.encoder, prefix=_ENCODER, encode=encode, reused=reused)
 
     def _as_run(self, weights: Tensors) -> Tensors:
+        """Round the encoder's weights as a bundle will, if the study trains with that rounding."""
         if self.model.settings.encoder_quantization != "qat":
             return weights
-        layers = {n: w for n, w in weights.items() if n.startswith(_ENCODER) and w.dim() > 1}
-        return weights | {n: rounded_weight(w, 8) for n, w in layers.items() if n.endswith("weight")}
+        rounded = dict(weights)
+        for name, weight in weights.items():
+            if name.startswith(_ENCODER) and name.endswith("weight") and weight.dim() > 1:
+                rounded[name] = rounded_weight(weight, 8)
+        return rounded
 
     def forward(self, data: Tensors, stage: Stage, progress: float) -> Tensor:
         """Return one person's loss."""
         person = self._person(data, stage, progress)
-        cut_off, total = person.detached(), torch.zeros(())
+        detached = person.detached()
+        total = torch.zeros(())
         for name, weight in stage.active.items():
-            facts, noise = data[f"facts/{name}"], data[f"noise/{name}"]
+            facts = data[f"facts/{name}"]
+            noise = data[f"noise/{name}"]
             total = total + weight * self.terms[name].loss(replace(person, facts=facts, noise=noise))
-            total = total + self.terms[name].helper_loss(replace(cut_off, facts=facts, noise=noise))
+            total = total + self.terms[name].helper_loss(replace(detached, facts=facts, noise=noise))
         return total
 
     def _person(self, data: Tensors, stage: Stage, progress: float) -> Person:
-        model, windows = self.model, data["windows"]
+        """Run the model on one person's data, and return all that the objectives may see."""
+        model = self.model
         # Mostly the encoder has been run already: once for all rounds if frozen, else for a whole batch.
-        steps, embedding = (data["steps"], data["embedding"]) if "steps" in data else model.encoder(windows)
-        steps, windows = steps[: detail_count(stage)], windows[: detail_count(stage)]
-        embedding = model.adapter(embedding)
-        sampled = state = model.state_of(embedding, data["follows"])
+        encoded = (
+            Encoded(data["steps"], data["embedding"]) if "steps" in data else model.encoder(data["windows"])
+        )
+        steps = encoded.steps[: detail_count(stage)]
+        windows = data["windows"][: detail_count(stage)]
+        embedding = model.adapter(encoded.embedding)
+        state = model.state_of(embedding, data["follows"])
+        sampled = state
         for name in stage.active:
             sampled = self.terms[name].perturb(sampled, embedding, data[f"noise/{name}"]) * model.state.live
         code = model.code_of(sampled)
@@ -182,4 +199,8 @@ def detail_count(stage: Stage) -> int:
 
 
 def _dropped_out(code: Tensor, noise: Tensor, rate: float) -> Tensor:
-    return code * (noise.reshape(code.shape) > float(ndtri(rate))) / (1 - rate) if rate else code
+    """Apply dropout, with a mask made from standard normal numbers."""
+    if not rate:
+        return code
+    is_kept = noise.reshape(code.shape) > float(ndtri(rate))
+    return code * is_kept / (1 - rate)

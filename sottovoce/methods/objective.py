@@ -79,8 +79,11 @@ class Person:
     def detached(self) -> "Person":
         """Return the same values, cut off from the model's gradient."""
         values = {one.name: getattr(self, one.name) for one in fields(self)}
-        cut: dict[str, Any] = {name: v.detach() for name, v in values.items() if isinstance(v, Tensor)}
-        return replace(self, logits={task: v.detach() for task, v in self.logits.items()}, **cut)
+        changes: dict[str, Any] = {
+            name: value.detach() for name, value in values.items() if isinstance(value, Tensor)
+        }
+        changes["logits"] = {task: logits.detach() for task, logits in self.logits.items()}
+        return replace(self, **changes)
 
 
 class Objective(nn.Module):
@@ -93,19 +96,23 @@ class Objective(nn.Module):
     name: ClassVar[str]
     settings_type: ClassVar[type[Settings]] = Settings
     needs_neighbours: ClassVar[bool] = False  # it is idle unless some recording has two windows
-    uses_encoder: ClassVar[bool] = True  # false in a class itself, not inherited, allows a quicker step
-    uses_steps: ClassVar[bool] = True  # likewise, if it reads neither ``Person.windows`` nor ``steps``
+    # Setting either of these to false allows a quicker step. A subclass does not inherit that.
+    uses_encoder: ClassVar[bool] = True  # whether it calls the encoder itself
+    uses_steps: ClassVar[bool] = True  # whether it reads ``Person.windows`` or ``Person.steps``
 
     def __init_subclass__(cls) -> None:
-        if name := cls.__dict__.get("name"):
-            taken = name in (*MODEL_BLOCKS, *TASKS, "core") or hasattr(nn.ModuleDict(), name)
-            if taken or not (name.isidentifier() and name.islower()):
-                raise SottovoceError(f"{name!r} cannot name an objective. Choose another lower-case word.")
-            if OBJECTIVES.get(name, cls).__module__ != cls.__module__:
-                raise SottovoceError(f"There is already an objective named {name}. Choose another name.")
-            OBJECTIVES[name] = cls
-            if name not in BUILT_IN_OBJECTIVES:
-                KNOWN_OBJECTIVES[name] = ObjectiveSpec(cls.settings_type, "a plug-in of your own")
+        """Register a subclass that has a name of its own."""
+        name = cls.__dict__.get("name")
+        if not name:
+            return
+        is_taken = name in (*MODEL_BLOCKS, *TASKS, "core") or hasattr(nn.ModuleDict(), name)
+        if is_taken or not (name.isidentifier() and name.islower()):
+            raise SottovoceError(f"{name!r} cannot name an objective. Choose another lower-case word.")
+        if name in OBJECTIVES and OBJECTIVES[name].__module__ != cls.__module__:
+            raise SottovoceError(f"There is already an objective named {name}. Choose another name.")
+        OBJECTIVES[name] = cls
+        if name not in BUILT_IN_OBJECTIVES:
+            KNOWN_OBJECTIVES[name] = ObjectiveSpec(cls.settings_type, "a plug-in of your own")
 
     def __init__(self, settings: Any, setup: Setup) -> None:
         super().__init__()
@@ -127,12 +134,12 @@ class Objective(nn.Module):
         """Return how many random numbers the loss needs for this many windows; it may draw none itself."""
         return 0
 
-    def describe(self, heard: ParticipantAudio) -> np.ndarray:
+    def describe(self, audio: ParticipantAudio) -> np.ndarray:
         """Return a row of numbers for each of one person's recordings. It runs once, before training."""
-        return np.empty((len(heard.participant.recordings), 0), np.float32)
+        return np.empty((len(audio.participant.recordings), 0), np.float32)
 
     def lacks(self, people: Sequence[Participant]) -> str | None:
-        """Say what a site is missing altogether, with the cure. The study is then refused."""
+        """Say what a site is missing altogether, and how to correct that. The study is then refused."""
         return None
 
     def idle(self, people: Sequence[Participant]) -> str | None:
@@ -140,7 +147,7 @@ class Objective(nn.Module):
         return None
 
     def sources(self) -> dict[str, str]:
-        """Name the public models that this objective leans on, for the report and the bundle."""
+        """Name the public models that this objective uses, for the report and the bundle."""
         return {}
 
 
@@ -165,6 +172,7 @@ def load_plugins(paths: Iterable[str | Path] | None) -> None:
         try:
             runpy.run_path(str(path), run_name=f"sottovoce_plugin_{path.stem}")
         except Exception as error:
-            lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
+            frames = traceback.extract_tb(error.__traceback__)
+            lines = [frame.lineno for frame in frames if frame.filename == str(path)]
             place = f"{path}, line {lines[-1]}" if lines else path
             raise SottovoceError(f"{place}: {type(error).__name__}: {error}") from error

@@ -13,7 +13,7 @@ from sottovoce.study.schema import Study
 
 
 def missing_inputs(study: Study, learner: Learner, people: Sequence[Participant]) -> list[str]:
-    """Name each input that the study asks for and these people lack, with the cure."""
+    """Name each input that the study asks for and these people lack, and how to correct that."""
     missing = [_missing_audio(study, people), _missing_text(study, people)]
     missing += [objective.lacks(people) for objective in learner.terms.values()]
     return [text for text in missing if text]
@@ -24,12 +24,14 @@ def idle_objectives(learner: Learner, speakers: Sequence[Speaker], front_end: Fr
     people = [speaker.participant for speaker in speakers]
     reasons = {name: objective.idle(people) for name, objective in learner.terms.items()}
     needing_neighbours = [name for name, objective in learner.terms.items() if objective.needs_neighbours]
-    entries = (entry for speaker in speakers for entry in speaker.entries)
-    if needing_neighbours and all(
-        len(window_starts(entry.load().voiced, front_end)) < 2 for entry in entries
-    ):
+    if needing_neighbours and not _has_neighbouring_windows(speakers, front_end):
         reasons |= dict.fromkeys(needing_neighbours, "no recording has more speech than one window holds")
     return {name: reason for name, reason in reasons.items() if reason}
+
+
+def _has_neighbouring_windows(speakers: Sequence[Speaker], front_end: FrontEnd) -> bool:
+    entries = (entry for speaker in speakers for entry in speaker.entries)
+    return any(len(window_starts(entry.load().voiced, front_end)) > 1 for entry in entries)
 
 
 def _missing_audio(study: Study, people: Sequence[Participant]) -> str | None:

@@ -45,12 +45,14 @@ def fitting_sentences(participant: Participant) -> np.ndarray:
     """Mark each attribute sentence that may be true of this person. The less is known, the more may be."""
     sexes = [participant.sex in (sex, None) for sex in _SEXES]
     band = None if participant.age is None else int(participant.age >= 31) + int(participant.age >= 46)
-    return np.outer(sexes, [band in (index, None) for index in range(len(_AGES))]).ravel()
+    ages = [band in (index, None) for index in range(len(_AGES))]
+    return np.outer(sexes, ages).ravel()
 
 
 def fitting_classes(participant: Participant, attributes: Sequence[Attribute]) -> np.ndarray:
-    """Do the same for each class of a study's own attributes."""
-    known = [(participant.attribute(one.name), one.classes) for one in attributes]
-    return np.array(
-        [theirs in (index, None) for theirs, classes in known for index in range(len(classes))], bool
-    )
+    """Mark each class of a study's own attributes that may be true of this person."""
+    fitting = []
+    for attribute in attributes:
+        own_class = participant.attribute(attribute.name)
+        fitting += [own_class in (index, None) for index in range(len(attribute.classes))]
+    return np.array(fitting, bool)

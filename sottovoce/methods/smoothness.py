@@ -14,5 +14,6 @@ class Smoothness(Objective):
     needs_neighbours = True
 
     def loss(self, person: Person) -> Tensor:
-        """The mean squared step between neighbours."""
-        return masked_mean(person.state.diff(dim=0).square().sum(dim=-1), person.follows[1:].float())
+        """Return the mean squared step between neighbours."""
+        squared_steps = person.state.diff(dim=0).square().sum(dim=-1)
+        return masked_mean(squared_steps, person.follows[1:].float())

@@ -27,21 +27,25 @@ class Stability(Objective):
 
     def __init__(self, settings: StabilitySettings, setup: Setup) -> None:
         super().__init__(settings, setup)
-        # Public voices as the public encoder hears them; random directions for an encoder that starts afresh.
+        # Public weights replace these with the embeddings of public voices.
         self.register_buffer("prototypes", torch.randn(PROTOTYPES, WIDTH))
 
     def loss(self, person: Person) -> Tensor:
-        """InfoNCE for each window that has a positive."""
+        """Return the mean InfoNCE loss over each window that has a positive."""
         other_visit = person.visit[:, None] != person.visit
-        partners = torch.where(other_visit.any(), other_visit, person.recording[:, None] != person.recording)
+        other_recording = person.recording[:, None] != person.recording
+        partners = torch.where(other_visit.any(), other_visit, other_recording)
         trait = unit_vectors(person.trait)
         positive = unit_vectors(partners.float() @ trait, shortest=1e-3)
         # The prototypes pass through the live heads, so giving everyone the same trait earns nothing.
-        strangers = unit_vectors(person.model.trait(person.model.adapter(self.prototypes)))
-        likeness = torch.cat([(trait * positive).sum(dim=-1, keepdim=True), trait @ strangers.T], dim=1)
-        surprise = -(likeness / self.settings.temperature).log_softmax(dim=1)[:, 0]
-        return masked_mean(surprise, partners.any(dim=1).float())
+        negatives = unit_vectors(person.model.trait(person.model.adapter(self.prototypes)))
+        to_positive = (trait * positive).sum(dim=-1, keepdim=True)
+        similarities = torch.cat([to_positive, trait @ negatives.T], dim=1)
+        losses = -(similarities / self.settings.temperature).log_softmax(dim=1)[:, 0]
+        return masked_mean(losses, partners.any(dim=1).float())
 
     def idle(self, people: Sequence[Participant]) -> str | None:
-        """It needs two recordings of one person."""
-        return None if any(len(p.recordings) > 1 for p in people) else "nobody has a second recording"
+        """Say so if nobody has the two recordings that it needs."""
+        if any(len(person.recordings) > 1 for person in people):
+            return None
+        return "nobody has a second recording"

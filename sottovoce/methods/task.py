@@ -46,19 +46,18 @@ class TaskLoss(Objective):
                 own_logits = _pooled(task, own_logits, labels[task.name], known[task.name])
             errors = self._errors(task, own_logits, labels[task.name])
             if declared.class_weights:
-                errors = errors * (
-                    _memberships(task, labels[task.name]) @ torch.tensor(declared.class_weights)
-                )
+                class_weights = _memberships(task, labels[task.name]) @ torch.tensor(declared.class_weights)
+                errors = errors * class_weights
             weight = declared.weight * self._usual_weight(task)
             windows = known[task.name].sum(dim=-1).clamp(min=1)
             total = total + weight * (errors * known[task.name]).sum(dim=-1) / windows
         return total
 
     def idle(self, people: Sequence[Participant]) -> str | None:
-        """A site without labels still serves the other objectives."""
-        return (
-            None if labelled_tasks(people, tuple(self._declared or BUILT_IN)) else "no recording has a label"
-        )
+        """Say so if a site has no labels. It still serves the other objectives."""
+        if labelled_tasks(people, tuple(self._declared or BUILT_IN)):
+            return None
+        return "no recording has a label"
 
     def _usual_weight(self, task: Task) -> float:
         if task.name in BUILT_IN:
@@ -66,7 +65,7 @@ class TaskLoss(Objective):
         return self.settings.per_person if task.per == "person" else 1.0
 
     def _errors(self, task: Task, logits: Tensor, labels: Tensor) -> Tensor:
-        """Cross-entropy, with a score's share of its range as a soft label."""
+        """Return each window's cross-entropy. A score's share of its range is a soft label."""
         if len(task.outputs) > 1:
             return -(logits.log_softmax(dim=-1) * _memberships(task, labels)).sum(dim=-1)
         if task.name == AGITATION.name and self.settings.agitation_loss == "squared":
@@ -90,4 +89,5 @@ def _memberships(task: Task, labels: Tensor) -> Tensor:
 
 def labelled_tasks(people: Sequence[Participant], tasks: Sequence[str]) -> tuple[str, ...]:
     """Return those of the tasks for which some recording has a label."""
-    return tuple(t for t in tasks if any(r.label(t) is not None for p in people for r in p.recordings))
+    recordings = [recording for person in people for recording in person.recordings]
+    return tuple(task for task in tasks if any(one.label(task) is not None for one in recordings))

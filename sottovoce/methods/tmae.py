@@ -27,11 +27,11 @@ class Tmae(Objective):
         self.level = nn.Parameter(torch.zeros(setup.columns))  # takes up a cohort's own microphones
 
     def noise_size(self, windows: int) -> int:
-        """One number a patch, whose order picks the mask."""
+        """Ask for one number a patch. Their order picks the mask."""
         return math.prod(self._grid)
 
     def loss(self, person: Person) -> Tensor:
-        """The error on one of the person's windows."""
+        """Return the error on one of the person's windows."""
         model = person.model
         if person.masked:
             window, hidden, steps = person.masked
@@ -47,7 +47,8 @@ class Tmae(Objective):
 
     def error_of(self, steps: Tensor, windows: Tensor, hidden: Tensor) -> Tensor:
         """Return that error, given the steps of the masked windows."""
-        return masked_mean((self._cells(self.core(steps)) + self.level - windows).square(), hidden.float())
+        rebuilt = self._cells(self.core(steps)) + self.level
+        return masked_mean((rebuilt - windows).square(), hidden.float())
 
     def mask(self, noise: Tensor) -> Tensor:
         """Return (windows, frames, columns), with 1 in each hidden cell."""
@@ -56,7 +57,9 @@ class Tmae(Objective):
         return self._cells(hidden.float()[..., None].expand(-1, -1, self.settings.patch**2))
 
     def _cells(self, patches: Tensor) -> Tensor:
-        side, (frames, columns) = self.settings.patch, self._shape
+        """Lay patches out as (windows, frames, columns)."""
+        side = self.settings.patch
+        frames, columns = self._shape
         tiles = patches.reshape(-1, *self._grid, side, side).transpose(2, 3)
         return tiles.reshape(-1, self._grid[0] * side, self._grid[1] * side)[:, :frames, :columns]
 
@@ -68,7 +71,9 @@ class _Decoder(nn.Module):
         super().__init__()
         self.queries = nn.Parameter(torch.randn(patches, settings.width))
         self.memory = nn.Linear(WIDTH, settings.width)
-        self.layers = nn.ModuleList(_Layer(settings.width, settings.heads) for _ in range(settings.layers))
+        self.layers = nn.ModuleList(
+            _DecoderLayer(settings.width, settings.heads) for _ in range(settings.layers)
+        )
         self.cells = nn.Linear(settings.width, settings.patch**2)
 
     def forward(self, steps: Tensor) -> Tensor:
@@ -79,11 +84,14 @@ class _Decoder(nn.Module):
         return self.cells(normed(tokens))
 
 
-class _Layer(nn.Module):
+class _DecoderLayer(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.among, self.across = _Attention(width, heads), _Attention(width, heads)
-        self.widen, self.narrow = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
+        # Public weights are stored under these names.
+        self.among = _Attention(width, heads)  # self-attention
+        self.across = _Attention(width, heads)  # cross-attention to the encoder's steps
+        self.widen = nn.Linear(width, 2 * width)
+        self.narrow = nn.Linear(2 * width, width)
 
     def forward(self, tokens: Tensor, memory: Tensor) -> Tensor:
         tokens = tokens + self.across(normed(tokens), memory)
@@ -93,20 +101,25 @@ class _Layer(nn.Module):
 
 
 class _Attention(nn.Module):
-    """Written out, because torch's fused attention has no rule for ``vmap`` on a CPU."""
+    """Multi-head attention, written out because torch's fused form has no rule for ``vmap`` on a CPU."""
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self._heads = heads
-        self.query, self.key, self.value, self.out = (nn.Linear(width, width) for _ in range(4))
+        self.query = nn.Linear(width, width)
+        self.key = nn.Linear(width, width)
+        self.value = nn.Linear(width, width)
+        self.out = nn.Linear(width, width)
 
     def forward(self, tokens: Tensor, memory: Tensor) -> Tensor:
-        query, key, value = (
-            values.unflatten(-1, (self._heads, -1)).transpose(1, 2)
-            for values in (self.query(tokens), self.key(memory), self.value(memory))
-        )
+        query = self._by_head(self.query(tokens))
+        key = self._by_head(self.key(memory))
+        value = self._by_head(self.value(memory))
         attention = (query @ key.mT / key.shape[-1] ** 0.5).softmax(dim=-1)
         return self.out((attention @ value).transpose(1, 2).flatten(2))
+
+    def _by_head(self, values: Tensor) -> Tensor:
+        return values.unflatten(-1, (self._heads, -1)).transpose(1, 2)
 
 
 def _positions(steps: int, width: int, device: torch.device) -> Tensor:

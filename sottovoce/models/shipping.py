@@ -53,8 +53,10 @@ def exported(
     models: Sequence[VoiceModel], study: Study, *, privacy: dict[str, Any], about: dict[str, Any]
 ) -> bytes:
     """Return the bundle of a study's ensemble."""
-    front_end, heard = study.front_end.frames, study_input(study)
-    outside, about = heard if isinstance(heard, Pretrained) else None, about | inherited_facts(study)
+    front_end = study.front_end.frames
+    model_input = study_input(study)
+    outside = model_input if isinstance(model_input, Pretrained) else None
+    about = about | inherited_facts(study)
     stored = [
         StoredMember(
             b"" if outside else encoder_tflite(model.encoder, front_end.window_frames, front_end.mels),
@@ -101,8 +103,9 @@ def _scorer(
 
 def device_scorer(study: Study, models: Sequence[VoiceModel]) -> Scorer:
     """Return what a device would run."""
-    if isinstance(heard := study_input(study), EncodedMel):  # it holds the exported encoder already
-        return _scorer(study, models, [heard.encode] * len(models))
+    model_input = study_input(study)
+    if isinstance(model_input, EncodedMel):  # it holds the exported encoder already
+        return _scorer(study, models, [model_input.encode] * len(models))
     return ship(study, models, privacy={}, about={})[1]
 
 
@@ -110,10 +113,13 @@ def public_embeddings(study: Study, model: VoiceModel) -> Floats:
     """Return the public encoder's stored embeddings or, for any other, those of synthetic voices."""
     if study.has_frozen_encoder and ENCODERS[study.model.backbone].weights and not earlier_model(study):
         return study_weights(study).tensors["embeddings"].numpy()
-    front_end, model_input, encode = study.front_end.frames, study_input(study), torch_encoder(model)
+    front_end = study.front_end.frames
+    model_input = study_input(study)
+    encode = torch_encoder(model)
+    embeddings = []
     with TemporaryDirectory() as scratch:
         cohort = read_corpus(write_small_cohort(Path(scratch) / "voices", people=_SYNTHETIC_PEOPLE))
-        cache, embeddings = FeatureCache(Path(scratch) / "cache"), []
+        cache = FeatureCache(Path(scratch) / "cache")
         for speaker in find_speech(cohort.participants, front_end, cache, SILENT)[0]:
             windows = [
                 cut(

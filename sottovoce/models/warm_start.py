@@ -16,7 +16,7 @@ from torch import nn
 
 from sottovoce.errors import SottovoceError
 from sottovoce.models.encoders.base import Backbone
-from sottovoce.models.heads import BIAS_GAIN
+from sottovoce.models.heads import BIAS_GAIN, StateHead
 from sottovoce.models.tflite.weights import load_tflite
 from sottovoce.models.voice import VoiceModel
 from sottovoce.privacy.composition import composed
@@ -59,7 +59,7 @@ def _read(path: Path, _modified: int) -> Packed:
 
 
 @contextmanager
-def _whole() -> Iterator[None]:
+def _damage_named() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # flatbuffers, NumPy and torch each fail in ways of their own
@@ -70,27 +70,38 @@ def _whole() -> Iterator[None]:
 
 def shaped_as_earlier(study: Study) -> Study:
     """Give a study the earlier model's front end and shape where it names none, and refuse any other."""
-    if not (earlier := earlier_model(study)):
+    earlier = earlier_model(study)
+    if not earlier:
         return study
-    with _whole():
-        wanted = {"front_end": {"input": "mel", **asdict(earlier.front_end)}, "model": _shape(earlier)}
-        composed(
-            _NOTHING, earlier.privacy, study=""
-        )  # a fault in its statement must not show only at the end
-    study = study.model_copy(update={k: _inherited(getattr(study, k), v, k) for k, v in wanted.items()})
-    for task in earlier.settings.task_list:
-        for again in (one for one in study.task_list if one.name == task.name):
-            if (again.kind, again.outputs, again.bounds) != (task.kind, task.outputs, task.bounds):
-                raise SettingError(
-                    ("tasks", task.name),
-                    f"in the earlier model, {task.name} is {task.described()}. "
-                    f"Declare it so, or give it another name with column: {again.column}.",
-                )
-    if outside := earlier.outside:
-        if study.outside_models.get(outside.name, outside.sha256) != outside.sha256:
-            raise SettingError(("outside_models", outside.name), f"the earlier model has {outside.sha256}.")
-        return study.with_outside_models({outside.name: outside.sha256})
-    return study
+    with _damage_named():
+        front_end = {"input": "mel", **asdict(earlier.front_end)}
+        model = _shape(earlier)
+        composed(_NOTHING, earlier.privacy, study="")  # a damaged statement must not show only at the end
+    inherited = {
+        "front_end": _inherited(study.front_end, front_end, "front_end"),
+        "model": _inherited(study.model, model, "model"),
+    }
+    study = study.model_copy(update=inherited)
+    _check_tasks(study, earlier)
+    encoder = earlier.outside
+    if not encoder:
+        return study
+    if study.outside_models.get(encoder.name, encoder.sha256) != encoder.sha256:
+        raise SettingError(("outside_models", encoder.name), f"the earlier model has {encoder.sha256}.")
+    return study.with_outside_models({encoder.name: encoder.sha256})
+
+
+def _check_tasks(study: Study, earlier: Packed) -> None:
+    """Refuse a task that has the name of one of the earlier model's, but another kind, range or classes."""
+    earlier_tasks = {task.name: task for task in earlier.settings.task_list}
+    for task in study.task_list:
+        before = earlier_tasks.get(task.name, task)
+        if (task.kind, task.outputs, task.bounds) != (before.kind, before.outputs, before.bounds):
+            raise SettingError(
+                ("tasks", task.name),
+                f"in the earlier model, {task.name} is {before.described()}. "
+                f"Declare it so, or give it another name with column: {task.column}.",
+            )
 
 
 _NOTHING = {"guarantee": True, "delta": 1e-5, "ledger": "site", "sites": [], "not_covered": [], "summary": ""}
@@ -120,13 +131,9 @@ def _shape(earlier: Packed) -> dict[str, Any]:
     return shape
 
 
-def _slots(earlier: Packed) -> dict[str, Slots]:
-    return narrow_slots(earlier.members[0].tensors, earlier.settings)
-
-
 def load_encoder(encoder: Backbone, flatbuffer: bytes) -> None:
     """Give an encoder the weights of an earlier bundle's."""
-    with _whole():
+    with _damage_named():
         load_tflite(encoder, flatbuffer)
 
 
@@ -136,33 +143,44 @@ def start_from(earlier: Packed, model: VoiceModel, member: int) -> None:
 
     The weights are those that the earlier bundle runs, so they are rounded. Members are taken in turn.
     """
-    stored, slots = earlier.members[member % len(earlier.members)], _slots(earlier)
+    stored = earlier.members[member % len(earlier.members)]
     tensors = stored.tensors
-
-    def under(prefix: str) -> dict[str, np.ndarray]:
-        return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
-
-    with _whole():
+    with _damage_named():
+        slots = narrow_slots(tensors, earlier.settings)
         if stored.encoder:
             load_tflite(model.encoder, stored.encoder)
-        for name in ("adapter", "trait", *(["fusion"] if earlier.settings.fusion else [])):
-            _load(getattr(model, name), under(f"{name}."))
-        packed = tensors["state.weight"]
-        levels = unpack_nibbles(packed) if packed.dtype == np.uint8 else packed
-        weight, bias = levels * tensors["state.scale"][:, None], tensors["state.bias"] / BIAS_GAIN
-        everything = [list(range(STATE_VALUES))]
-        if (mix := model.state.mix) is not None:
-            weight, bias = (np.linalg.pinv(mix.numpy()) @ part for part in (weight, bias))
-        for name, taken in (slots or {"shared": [list(range(len(bias)))]}).items():
-            if name in model.state.rows:
-                _load(model.state.rows[name], {"weight": weight[taken[0]], "bias": bias[taken].mean(axis=0)})
+        _load(model.adapter, _under(tensors, "adapter."))
+        _load(model.trait, _under(tensors, "trait."))
+        if model.fusion:
+            _load(model.fusion, _under(tensors, "fusion."))
+        _load_state(model.state, tensors, slots)
+        whole_code = [list(range(STATE_VALUES))]
         for task in set(model.tasks) & set(earlier.settings.tasks):
-            head = under(f"heads.{task}.")
-            for name in head.keys() & {"direct.weight", "hidden.weight"}:
-                head[name] = head[name][:, slots.get(task, everything)].sum(axis=1)
+            head = _under(tensors, f"heads.{task}.")
+            for name in head.keys() & {"direct.weight", "hidden.weight"}:  # a bundle's read all 32 values
+                head[name] = head[name][:, slots.get(task, whole_code)].sum(axis=1)
             _load(model.heads[task], head)
         if not all(value.isfinite().all() for value in model.state_dict().values()):
             raise ValueError("a weight is not finite")
+
+
+def _load_state(state: StateHead, tensors: Mapping[str, np.ndarray], slots: Mapping[str, Slots]) -> None:
+    """Turn a bundle's 32 rows back into the rows that are trained."""
+    packed = tensors["state.weight"]
+    levels = unpack_nibbles(packed) if packed.dtype == np.uint8 else packed
+    weight = levels * tensors["state.scale"][:, None]
+    bias = tensors["state.bias"] / BIAS_GAIN
+    if state.mix is not None:
+        unmix = np.linalg.pinv(state.mix.numpy())
+        weight = unmix @ weight
+        bias = unmix @ bias
+    for name, copies in (slots or {"shared": [list(range(len(bias)))]}).items():
+        if name in state.rows:
+            _load(state.rows[name], {"weight": weight[copies[0]], "bias": bias[copies].mean(axis=0)})
+
+
+def _under(tensors: Mapping[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
+    return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
 
 
 def _load(module: nn.Module, arrays: Mapping[str, np.ndarray]) -> None:
@@ -171,7 +189,8 @@ def _load(module: nn.Module, arrays: Mapping[str, np.ndarray]) -> None:
 
 def with_earlier(study: Study, privacy: dict[str, Any]) -> dict[str, Any]:
     """Return a study's finished statement, covering any earlier model too."""
-    if not (earlier := earlier_model(study)):
+    earlier = earlier_model(study)
+    if not earlier:
         return privacy
     return composed(privacy, earlier.privacy, study=_name(earlier), sha256=earlier.digest)
 
@@ -194,10 +213,10 @@ def study_warnings(study: Study) -> list[str]:
     earlier = earlier_model(study)
     if not earlier:
         return []
-    faults = [f"was {_PASSED_ON[name]}" for name in inherited_facts(study)]
+    caveats = [f"was {_PASSED_ON[name]}" for name in inherited_facts(study)]
     if earlier.privacy.get("guarantee") is not True:
-        faults.append("has no DP guarantee")
-    return [f"The earlier model, {_name(earlier)}, {fault}. That passes to the new one." for fault in faults]
+        caveats.append("has no DP guarantee")
+    return [f"The earlier model, {_name(earlier)}, {text}. That passes to the new one." for text in caveats]
 
 
 def described(study: Study, earlier: Packed) -> str:

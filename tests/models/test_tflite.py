@@ -91,7 +91,7 @@ def test_a_channel_of_zeros_survives():
 def test_a_backbone_that_cannot_go_to_a_device_says_so(name):
     net = backbone(name)
     assert not can_export(net)
-    with pytest.raises(SottovoceError, match="compact or mobilenetv3"):
+    with pytest.raises(SottovoceError, match="compact, mobilenetv3"):
         encoder_tflite(net, 64, 64)
 
 

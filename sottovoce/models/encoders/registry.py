@@ -118,9 +118,8 @@ ENCODERS = {
         builder="encoders.ecapa:EcapaTdnn.for_input", inputs=(*_FRAMES, "raw"), shortest=2
     ),
     "lstm": EncoderSpec(builder="encoders.recurrent:wide_lstm", inputs=_FRAMES, shortest=3),
-    "pretrained": EncoderSpec(
-        builder="encoders.pooled:Pooled.for_input"
-    ),  # the log-mels only say where the speech is
+    # For this one, the log-mels only say where the speech is.
+    "pretrained": EncoderSpec(builder="encoders.pooled:Pooled.for_input"),
 }
 SHIPPED_FRONT_END = FrontEnd()  # every shipped file was trained on it
 
@@ -132,7 +131,7 @@ def build_backbone(name: str, *, input: str, frames: int, columns: int) -> Any:
 
 
 def check_encoder(name: str, *, input: str, frames: int, columns: int) -> None:
-    """Raise, with the cure, unless there is such an encoder and it can take these windows."""
+    """Raise unless there is such an encoder and it can take these windows."""
     if name not in ENCODERS:
         raise SottovoceError(
             f"There is no backbone called {name!r}. Set model.backbone to one of: {', '.join(ENCODERS)}."

@@ -4,6 +4,7 @@ from sottovoce.errors import SottovoceError
 from sottovoce.models.encoders.base import WIDTH, Backbone
 from sottovoce.models.encoders.compact import Compact
 from sottovoce.models.encoders.mobilenet import MobileNetV3
+from sottovoce.models.encoders.registry import ENCODERS
 from sottovoce.models.tflite.graph import Graph, Value
 from sottovoce.models.tflite.layers import lower
 from sottovoce.models.tflite.operators import arithmetic, average_pool, mean, relu, reshape
@@ -23,9 +24,10 @@ def encoder_tflite(
     always gives the same bytes.
     """
     if backbone.spec is None or not can_export(backbone):
+        able = ", ".join(name for name, spec in ENCODERS.items() if spec.exporter)
         raise SottovoceError(
             f"The {type(backbone).__name__} backbone cannot go to a device. "
-            "Set model.backbone to whisper-tiny, compact or mobilenetv3."
+            f"Set model.backbone to one of: {able}."
         )
     _refuse_non_finite(backbone)
     graph = graph_type((1, frames, columns))
