@@ -8,12 +8,15 @@ import platform
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENAS = -1, -3, -8  # glibc's names for them
 _KEPT_BYTES, _LARGEST_BLOCK_BYTES = 1 << 30, 32 << 20
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def tune_for_training() -> None:
     """Call this before torch is imported."""
     # By default torch's idle threads spin, which makes a run several times slower on a shared machine.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # Imports make a million lasting objects, and by default the collector keeps searching them for cycles.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)  # or Python would spend half a second taking torch's objects apart
     # glibc hands large freed blocks back to the system, and each batch then pays to have them mapped again.
     if platform.libc_ver()[0] == "glibc":

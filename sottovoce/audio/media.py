@@ -35,6 +35,9 @@ _FORMATS = (
     "ogg,mov,matroska,asf,avi,flv,mpeg,mpegts,mxf,rm"
 )
 _OPTIONS = {"protocol_whitelist": "file,subfile", "format_whitelist": _FORMATS, "max_pixels": "1"}
+# FFmpeg searches a WAV's first 32 packets for a compressed stream, which takes longer than decoding a short
+# file. One large packet is enough for that search, and large packets are quicker to decode too.
+_WAV_OPTIONS = {"max_size": "32768", "max_probe_packets": "1"}
 # PyAV 18 fails on a tag that is not UTF-8, unless it is told not to. Later ones neither fail nor take this.
 _LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
 _BEGINNINGS = (
@@ -101,7 +104,9 @@ class Track:
 
     def _open(self, start: int, end: int, **options: str) -> None:
         url = f"subfile,,start,{start},end,{end},,:" * (len(self._parts) > 1) + f"file:{self._path}"
-        self._container = av.open(url, options=_OPTIONS | options, **_LENIENT_TAGS)
+        is_wav = _read(self._path, start, start + 4) == b"RIFF"
+        usual = _OPTIONS | _WAV_OPTIONS if is_wav else _OPTIONS
+        self._container = av.open(url, options=usual | options, **_LENIENT_TAGS)
         tracks = self._container.streams.audio
         if fault := _fault(tracks, self._number):
             self.close()
@@ -255,6 +260,8 @@ def open_track(path: Path, number: int, notes: set[str]) -> "closing[AnyTrack]":
 
 def _samples(frame: av.AudioFrame) -> Floats:
     """Return (samples, channels), with full scale at 1."""
+    if frame.format.name == "fltp" and len(frame.planes) == 1:  # most lossy mono, in many small frames
+        return np.frombuffer(frame.planes[0], np.float32, frame.samples)[:, None]  # type: ignore[call-overload]
     raw = frame.to_ndarray()
     raw = raw.T if frame.format.is_planar else raw.reshape(frame.samples, -1)
     with np.errstate(over="ignore", invalid="ignore"):  # the caller refuses what is not finite

@@ -7,7 +7,6 @@ from typing import cast
 import numpy as np
 import soundfile
 import soxr
-from scipy.signal import fftconvolve
 
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats
 
@@ -90,6 +89,8 @@ def _in_a_room(
     echo = rng.normal(size=len(time)) * 10 ** (-3 * time / decay_seconds)
     echo *= 10 ** (rng.uniform(-15, loudest_db) / 20) / np.linalg.norm(echo)
     echo[0] = 1
+    from scipy.signal import fftconvolve  # it takes most of a second to import
+
     return fftconvolve(sound, echo.astype(np.float32))[: len(sound)]
 
 
