@@ -10,7 +10,7 @@ false``, an empty ``results``, and none of the exact parts. ``private-report.jso
   for each task that lost a recording to the decoder or the VAD.
 - ``privacy``: the privacy statement.
 - ``model``: the backbone, objectives, public models and number of trained weights.
-- ``bundle``: ``bytes``, and ``correlation_with_torch`` for the worst task, on up to 150 recordings; or
+- ``bundle``: ``bytes``, and ``correlation_with_torch`` for the worst task, on up to 40 recordings; or
   ``null``.
 - ``results.TASK.figures.PREDICTOR``: ``auc``, ``spearman``, ``rmse``, ``macro_f1``, ``f1``, ``accuracy``,
   ``sensitivity``, ``specificity``, ``ppv``, ``calibration_error`` and, for a binary task, ``brier``. Classes

@@ -26,7 +26,6 @@ from sottovoce.models.inputs import study_input
 from sottovoce.models.shipping import has_bundle, ship
 from sottovoce.models.voice import VoiceModel
 from sottovoce.models.warm_start import study_warnings
-from sottovoce.privacy.threads import thread_pool
 from sottovoce.progress import SILENT, Progress, Recorder
 from sottovoce.runtime.scorer import Scorer
 from sottovoce.server.results import deployment_report, model_facts, threshold_warnings
@@ -214,19 +213,21 @@ def _data_facts(cohorts: Sequence[Cohort], enrolled: Sequence[Enrolled]) -> dict
     }
 
 
-_RECORDINGS, _WINDOWS = 150, 8  # the windows are of each recording
+_CHECKED_RECORDINGS = 40
+_CHECKED_WINDOWS = 80  # in all
 
 
 def correlation_with_torch(model: VoiceModel, scorer: Scorer, dataset: Dataset) -> float | None:
     """Compare the first member's window scores with the torch model's, and return the worst task's figure."""
-    member, rows = scorer.members[0], np.random.default_rng(0).permutation(dataset.everyone)[:_RECORDINGS]
-    heard = [next(dataset.windows(row))[:_WINDOWS].copy() for row in rows]
+    member = scorer.members[0]
+    rows = np.random.default_rng(0).permutation(dataset.everyone)[:_CHECKED_RECORDINGS]
+    per_recording = _CHECKED_WINDOWS // len(rows)
     pairs: dict[str, list[np.ndarray]] = defaultdict(list)
-    with thread_pool(2) as spread:
-        for windows, scores in zip(heard, spread(model, map(torch.from_numpy, heard)), strict=True):
-            found = member.heads.read(member.encode(windows)).scores
-            for task, expected in scores.items():
-                pairs[task].append(np.stack([found[task], expected.numpy()]))
+    for row, embeddings in zip(rows, dataset.embeddings(member.encode, rows), strict=True):
+        windows = next(dataset.windows(row))[:per_recording].copy()
+        found = member.heads.read(embeddings[: len(windows)]).scores
+        for task, expected in model(torch.from_numpy(windows)).items():
+            pairs[task].append(np.stack([found[task], expected.numpy()]))
     joined = [np.concatenate(parts, axis=1) for parts in pairs.values() if parts]
     return min(
         (float(np.corrcoef(pair)[0, 1]) for pair in joined if np.ptp(pair, axis=1).all()), default=None

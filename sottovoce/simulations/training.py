@@ -18,6 +18,7 @@ from sottovoce.client.prepare import People, site_of
 from sottovoce.client.site import Site
 from sottovoce.models.warm_start import with_earlier
 from sottovoce.privacy.budget import PrivacyFilter
+from sottovoce.privacy.memory_ledger import MemoryLedger
 from sottovoce.privacy.statement import SIMULATION, statement
 from sottovoce.progress import Progress
 from sottovoce.protocol.messages import SiteCard
@@ -110,6 +111,8 @@ def train(
                 job, list(map(Recipe.of, folders, people)), progress, on_round
             )
         else:
+            for folder in folders:
+                folder.ledger = MemoryLedger(folder.ledger)
             sites = [
                 site_of(study, tasks, group, folder, shared_batches=True, device=engine.device)
                 for group, folder in progress.track(
