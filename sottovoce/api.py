@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -9,11 +10,11 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from sottovoce.audio.features import extract
 from sottovoce.audio.sources import AudioArray, AudioFile
-from sottovoce.errors import SottovoceError
+from sottovoce.errors import SottovoceError, UnusableAudioError
 from sottovoce.models.loading import open_model
-from sottovoce.progress import SILENT
+from sottovoce.progress import SILENT, ProgressBars
+from sottovoce.runtime.recordings import encode_recordings
 
 if TYPE_CHECKING:
     from sottovoce.study.schema import Study
@@ -57,8 +58,13 @@ def simulate(
     engine: Literal["local", "ray"] = "local",
     device: Literal["cpu", "cuda", "auto"] = "cpu",
     resume: bool = False,
+    progress: bool = True,
 ) -> Run:
-    """Do what ``sottovoce simulate`` does, silently. With no corpus it uses synthetic data."""
+    """Do what ``sottovoce simulate`` does. With no corpus it uses synthetic data.
+
+    Args:
+        progress: Show long work and the time left on standard error. Warnings go to the report alone.
+    """
     from sottovoce.simulations import example
     from sottovoce.simulations import simulate as simulation
     from sottovoce.simulations.engine import choose_engine
@@ -67,8 +73,11 @@ def simulate(
     chosen = choose_engine(engine, device, ())
     table = Path(labels) if labels else None
     mapping = Path(dictionary) if dictionary else None
-    with example.corpora(paths, study, SILENT, labels=table, dictionary=mapping) as cohorts:
-        outcome = simulation.simulate(study, cohorts, engine=chosen, resume=resume)
+    with (
+        ProgressBars() if progress else nullcontext(SILENT) as shown,
+        example.corpora(paths, study, shown, labels=table, dictionary=mapping) as cohorts,
+    ):
+        outcome = simulation.simulate(study, cohorts, progress=shown, engine=chosen, resume=resume)
     return Run(outcome.report, outcome.files(), [row._asdict() for row in outcome.predictions])
 
 
@@ -98,20 +107,26 @@ class Scorer:
         self._scorer = bundle.scorer
         self.privacy: dict[str, Any] = bundle.privacy
 
-    def score(self, audio: AnyPath | NDArray[np.number], rate: int | None = None) -> Score:
-        """Score the speech in an audio file, or in an array of samples.
+    def score(
+        self, audio: AnyPath | NDArray[np.number], rate: int | None = None, *, progress: bool = True
+    ) -> Score:
+        """Score the speech in an audio file, or in an array of samples. The feature cache is only read.
 
         Args:
             audio: A path, or integers or floats at any scale, as (samples,) or with an axis of channels.
             rate: An array's samples a second, from 2,000 to 768,000. A file states its own.
+            progress: Show the time left on standard error, for a long recording.
         """
         path = audio if isinstance(audio, str | os.PathLike) else None
         try:
             if path is not None and rate is not None:
                 raise SottovoceError("a file states its own rate. Give a rate only with an array.")
             source = AudioArray(np.asarray(audio), rate) if path is None else AudioFile(Path(path))
-            features = extract(source, self._scorer.front_end)
-            scored = self._scorer.score(self._scorer.frames(source, features), features.voiced)
+            with ProgressBars() if progress else nullcontext(SILENT) as shown:
+                [encoded] = encode_recordings(self._scorer, [source], shown)
+            if isinstance(encoded, UnusableAudioError):
+                raise encoded
+            scored = encoded.scored_by(self._scorer)
         except SottovoceError as error:
             raise SottovoceError(f"{'The array' if path is None else path}: {error}") from error
         scores = {name: scored.scores.get(name) for name in self._scorer.settings.outputs}

@@ -7,31 +7,36 @@ file name, id or label.
 import hashlib
 import json
 import math
+import mmap
 import os
 import re
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
+from itertools import compress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import safetensors.numpy
 
 from sottovoce.audio.features import Features, extract, extract_many, refuse_unsuited
 from sottovoce.audio.frontend import FrontEnd
+from sottovoce.audio.quality import Quality
 from sottovoce.audio.sources import Source
 from sottovoce.errors import SottovoceError, UnusableAudioError
 from sottovoce.progress import SILENT, Progress
 from sottovoce.storage.files import PARTIAL_SUFFIX, atomic_writer
 
-_VERSION = 2  # raise it whenever decoding, the front end or a VAD would give other numbers
+# Raise this whenever decoding, the front end, a VAD or the quality meter would give other numbers.
+_VERSION = 3
 _GATE_VERSIONS = {"speech": "", "voice": "voice 2", "none": "none"}  # or change one, if only that gate would
 _FAMILY = 20  # a key starts with this many digits that all entries made from one recording share
 _ENTRY = r"[0-9a-f]{40}\.arrays"
 _OURS = re.compile(rf"{_ENTRY}|\.{_ENTRY}\.[0-9a-f]+{re.escape(PARTIAL_SUFFIX)}")
-_DAMAGE = (OSError, ValueError, LookupError, TypeError, SyntaxError)
+_DAMAGE = (OSError, ValueError, OverflowError, LookupError, TypeError, SyntaxError)
 
 
 @dataclass(frozen=True)
@@ -48,10 +53,12 @@ class CacheEntry:
     def load(self) -> Features:
         """Map the features, read-only."""
         try:
-            frames, voiced, times = _read(self.path)
+            frames, voiced, times, quality_json = _read(self.path)
+            measured = json.loads(quality_json.tobytes())
+            quality = Quality(**measured | {"notes": tuple(measured["notes"])})
         except _DAMAGE as error:
             return self._computed_again(error)
-        return Features(frames, voiced, float(times[0]), float(times[1]))
+        return Features(frames, voiced, float(times[0]), float(times[1]), quality)
 
     def _computed_again(self, damage: Exception) -> Features:
         if self.origin is None or _features_key(*self.origin) != self.key:
@@ -67,7 +74,16 @@ class CacheEntry:
     def store(self, features: Features) -> None:
         """Write the features, whole or not at all."""
         times = np.array([features.seconds, features.speech_seconds])
-        _write(self.path, [features.frames, features.voiced, times])
+        quality_json = np.frombuffer(json.dumps(asdict(features.quality)).encode(), np.uint8)
+        _write(self.path, [features.frames, features.voiced, times, quality_json])
+
+
+class Reading(NamedTuple):
+    """A recording's features, and the entry in which they are or would be cached."""
+
+    features: Features
+    entry: CacheEntry
+    is_cached: bool
 
 
 class FeatureCache:
@@ -99,20 +115,49 @@ class FeatureCache:
                 failures[entry] = features
             else:
                 entry.store(features)
-                mended.update(features.warnings)
+                mended.update(features.quality.notes)
         for text, count in mended.items():  # without names, some of which give away a diagnosis
             progress.note(f"Of {count} of the recordings, which `sottovoce check` names: {text}")
         return [failures.get(entry, entry) if isinstance(entry, CacheEntry) else entry for entry in results]
+
+    def read(
+        self, sources: Sequence[Source], front_end: FrontEnd, progress: Progress = SILENT
+    ) -> Iterator[Reading | UnusableAudioError]:
+        """Yield each source's features in order, from the cache where it has them. Nothing is written."""
+        refuse_unsuited(sources, front_end)
+        looked_up = progress.track(sources, "Looking in the cache", len(sources))
+        entries = [self._entry_for(source, front_end) for source in looked_up]
+        is_missing = [isinstance(entry, CacheEntry) and not _is_intact(entry.path) for entry in entries]
+        computed = extract_many(compress(sources, is_missing), front_end)
+        pairs = zip(entries, is_missing, strict=True)
+        for entry, missing in progress.track(pairs, "Reading audio", len(entries)):
+            if isinstance(entry, UnusableAudioError):
+                yield entry
+                continue
+            features = next(computed) if missing else entry.load()
+            if isinstance(features, UnusableAudioError):
+                yield features
+            else:
+                yield Reading(features, entry, is_cached=not missing)
 
     def derived(self, entry: CacheEntry, name: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
         """Return another array for a recording, read-only, computing it the first time.
 
         ``name`` must change whenever ``compute`` would give other numbers.
         """
-        path = self._entry(_key(entry.key[:_FAMILY], f"{entry.key} {name}")).path
-        if not _is_intact(path):
-            _write(path, [np.asarray(compute())])
+        stored = self.find_derived(entry, name)
+        if stored is not None:
+            return stored
+        path = self._derived_path(entry, name)
+        _write(path, [np.asarray(compute())])
         return _read(path)[0]
+
+    def find_derived(self, entry: CacheEntry, name: str) -> np.ndarray | None:
+        """Return what ``derived`` has stored under this name, if anything."""
+        try:
+            return _read(self._derived_path(entry, name), verify=True)[0]
+        except _DAMAGE:
+            return None
 
     def usage(self) -> tuple[int, int]:
         """Return the number of entries and their size in bytes."""
@@ -152,6 +197,9 @@ class FeatureCache:
             return replace(self._entry(_features_key(source, front_end)), origin=(source, front_end))
         except UnusableAudioError as error:
             return error
+
+    def _derived_path(self, entry: CacheEntry, name: str) -> Path:
+        return self._entry(_key(entry.key[:_FAMILY], f"{entry.key} {name}")).path
 
     def _entry(self, key: str) -> CacheEntry:
         return CacheEntry(key, self._folder / key[:2] / f"{key}.arrays")
@@ -207,9 +255,10 @@ def _write(path: Path, arrays: Sequence[np.ndarray]) -> None:
 
 def _read(path: Path, *, verify: bool = False) -> list[np.ndarray]:
     """Map an entry's arrays, read-only. safetensors' own reader would copy an hour to give one window."""
-    data = np.asarray(np.memmap(path, mode="r"))
-    start = 8 + int(data[:8].view("<u8")[0])
-    header = json.loads(data[8:start].tobytes())
+    with path.open("rb", buffering=0) as file:
+        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    start = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:start])
     about = json.loads(header["__metadata__"]["sottovoce"])
     arrays = []
     for number, dtype in enumerate(about["types"]):

@@ -69,7 +69,9 @@ class QualityMeter:
         for block in fixed_blocks(self._source.samples_noting(self._notes), vad.BLOCK_SAMPLES):
             self._add(power_spectrogram(block, _FRAMING))
             self._count += len(block)
-            clipped, snr_db = _against_ceiling(block) + _against_ceiling(-block), _snr_db(self._levels[-1])
+            ordered = np.sort(block)
+            clipped = _against_ceiling(ordered) + _against_ceiling(-ordered[::-1])
+            snr_db = _snr_db(self._levels[-1])
             # A held vowel has no pauses, and its even crests pile up too.
             if (clipped or (snr_db or math.inf) < 2 * _LEAST_SNR_DB) and steady_pitch(block).mean() > 0.6:
                 self._held += len(block)
@@ -94,23 +96,16 @@ class QualityMeter:
         self._levels.append(whole.sum(axis=1, dtype=np.float64).reshape(-1, _FRAMES_AVERAGED).mean(axis=1))
 
 
-def measure(source: Source) -> Quality:
-    """Read a source and return its quality. Raises ``UnusableAudioError`` for one that cannot be read."""
-    meter = QualityMeter(source)
-    for _ in meter.blocks():
-        pass
-    return meter.quality()
-
-
-def _against_ceiling(block: Floats) -> int:
-    """Count the samples that pile up at the top, at whatever gain. In a clean voice they thin out.
+def _against_ceiling(ordered: Floats) -> int:
+    """Count the sorted samples that pile up at the top, at whatever gain. In a clean voice they thin out.
 
     Resampling and lossy codecs blur a flat top, so this looks for a pile and not for equal values.
     """
-    top = float(np.percentile(block, 99.9))
+    top = float(ordered[round(0.999 * (len(ordered) - 1))])
     if not top > 0:
         return 0
-    counts = np.histogram(block, 12, (0.4 * top, 1.0001 * top))[0]
+    edges = np.linspace(0.4 * top, 1.0001 * top, 13, dtype=np.float32)
+    counts = np.diff(np.searchsorted(ordered, edges))
     fewest = np.minimum.accumulate(counts)  # it is 0 in a recording so faint that it has few values
     return int((counts - fewest).sum()) if ((counts > 2.5 * fewest + 25) & (fewest > 0)).any() else 0
 

@@ -25,15 +25,30 @@ _BATCH_SECONDS = 3  # work handed out at once, which bounds the results that wai
 _IDLE_SECONDS = 10  # then a worker ends, and frees its memory for training
 
 
+def worker_count() -> int:
+    """Return how many jobs to run at once: ``$SOTTOVOCE_WORKERS``, or the cores that this process may use."""
+    import joblib
+
+    return _asked_workers() or joblib.cpu_count()
+
+
+def _asked_workers() -> int | None:
+    asked = os.environ.get("SOTTOVOCE_WORKERS")
+    if not asked:
+        return None
+    if not (asked.isdecimal() and int(asked)):
+        raise SottovoceError(f"SOTTOVOCE_WORKERS is {asked!r}. Set it to a whole number from 1, or unset it.")
+    return int(asked)
+
+
 def parallel_map(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
     """Yield ``function(item)`` in order. Work moves to other processes if enough is seen to remain."""
-    asked, spent = os.environ.get("SOTTOVOCE_WORKERS"), 0.0
-    if asked and not (asked.isdecimal() and int(asked)):
-        raise SottovoceError(f"SOTTOVOCE_WORKERS is {asked!r}. Set it to a whole number from 1, or unset it.")
+    _asked_workers()  # a wrong value is refused however little work there is
+    spent = 0.0
     for done, item in enumerate(items):
         left = len(items) - done
         if left > 1 and spent > _TRIAL_SECONDS and spent / done * left > _WORTH_WORKERS_SECONDS:
-            yield from _map_in_workers(function, items[done:], int(asked or 0), spent / done)
+            yield from _map_in_workers(function, items[done:], worker_count(), spent / done)
             return
         started = time.perf_counter()
         result = function(item)
@@ -46,7 +61,7 @@ def _map_in_workers(function: Callable[[T], R], items: Sequence[T], count: int, 
 
     # Work can arrive while an idle worker is ending. joblib starts another and loses nothing, but warns.
     warnings.filterwarnings("ignore", "A worker stopped while some jobs", UserWarning, "joblib")
-    count = min(count or joblib.cpu_count(), len(items))
+    count = min(count, len(items))
     size = count * max(4, int(_BATCH_SECONDS / cost))
     options = {"initializer": _follow_parent, "initargs": (os.getpid(), Path.cwd())}
     try:

@@ -42,15 +42,16 @@ def check(
 ) -> None:
     """Read a corpus and say what it holds, what was skipped and what looks wrong."""
     from sottovoce.cli.console import ConsoleProgress
+    from sottovoce.client.withdrawal import without_withdrawn
     from sottovoce.corpora.read import read_corpora
     from sottovoce.corpora.summary import summary
     from sottovoce.corpora.survey import survey
+    from sottovoce.progress import SILENT
+    from sottovoce.resolver import load_study
     from sottovoce.tasks import DataSpec
 
     spec, front_end = DataSpec(labels=labels), None
     if study:
-        from sottovoce.resolver import load_study  # which a light install lacks
-
         settings = load_study(study)
         spec, front_end = settings.data_spec(labels), settings.front_end.frames
     if draft_dictionary:
@@ -68,7 +69,7 @@ def check(
         [path], spec=spec, sites=sites, dictionary=dictionary, time_corrections=time_corrections
     )
     with ConsoleProgress() as progress:
-        found = survey(cohorts, progress, front_end)
+        found = survey(cohorts, progress, front_end, to_cache=without_withdrawn(cohorts, SILENT))
         for warning in found["warnings"]:
             progress.warn(warning)
     typer.echo(json.dumps(found, indent=2) if as_json else summary(found))

@@ -5,7 +5,7 @@ import sys
 
 from sottovoce.cli.console import ConsoleProgress
 from sottovoce.cli.options import DictionaryFile
-from sottovoce.cli.score import Audio, ChannelName, Model, opened, speech_in
+from sottovoce.cli.score import Audio, ChannelName, KeepInCache, Model, opened, speech_in
 from sottovoce.storage.files import csv_text
 
 _WIDTH = 128
@@ -15,19 +15,22 @@ _WARNING = (
 )
 
 
-def embed(model: Model, audio: Audio, channel: ChannelName = "", dictionary: DictionaryFile = None) -> None:
+def embed(
+    model: Model,
+    audio: Audio,
+    channel: ChannelName = "",
+    dictionary: DictionaryFile = None,
+    keep: KeepInCache = False,
+) -> None:
     """Print each recording's mean encoder output, as CSV. These identify people."""
-    from sottovoce.audio.windows import window_starts
-
     bundle, items = opened(model, audio, channel, dictionary)
-    scorer, rows = bundle.scorer, csv.writer(sys.stdout, lineterminator="\n")
+    rows = csv.writer(sys.stdout, lineterminator="\n")
     rows.writerow(["path", *(f"e{index}" for index in range(_WIDTH))])
     with ConsoleProgress(bars=not sys.stdout.isatty()) as progress:
         progress.warn(_WARNING)
-        for name, _, heard in speech_in(bundle, items, progress):
+        for name, _, encoded in speech_in(bundle, items, progress, keep=keep):
             cells = [""] * _WIDTH
-            if heard:
-                frames, voiced = heard
-                first_member = scorer.embed(frames, window_starts(voiced, scorer.front_end))[0]
+            if encoded and encoded.embeddings is not None:
+                first_member = encoded.embeddings[0]
                 cells = [f"{value:.5f}" for value in first_member.mean(axis=0)]
             rows.writerow([csv_text(name), *cells])

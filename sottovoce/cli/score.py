@@ -17,20 +17,17 @@ from sottovoce.errors import SottovoceError, UnusableAudioError
 from sottovoce.storage.files import csv_text
 
 if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
-
-    from sottovoce.audio.frontend import Floats
     from sottovoce.audio.sources import AudioFile
     from sottovoce.runtime.bundle import Bundle
+    from sottovoce.runtime.recordings import EncodedRecording
     from sottovoce.runtime.scorer import Scored
 
 _Item = tuple[str, "AudioFile"]  # a recording, and its name as the user gave it
 
 _RELEASED = ("agitation", "depression")  # always columns, whichever tasks a model has
-_NO_SPEECH = (
-    "the VAD passed too little of it to score.",
-    "the VAD's gate leaves it out. Held vowels need a model trained with `front_end: {gate: voice}`.",
+_TOO_LITTLE = "the VAD passed too little of it to score."
+_NOT_SPEECH = (
+    "the VAD's gate leaves it out. Held vowels need a model trained with `front_end: {gate: voice}`."
 )
 
 
@@ -44,6 +41,14 @@ ChannelName = Annotated[
         show_default="wherever the voice is",
     ),
 ]
+KeepInCache = Annotated[
+    bool,
+    typer.Option(
+        "--cache",
+        help="Add these recordings' features to the feature cache, so that they are quick to use again. "
+        "Without it, the cache is only read.",
+    ),
+]
 
 
 class By(StrEnum):
@@ -54,11 +59,11 @@ class By(StrEnum):
 
 
 class Speech(NamedTuple):
-    """One recording as a model hears it. ``seconds`` is ``None`` if it could not be read."""
+    """One recording and its speech. ``seconds`` is ``None`` if it could not be read."""
 
     name: str
     seconds: float | None
-    heard: "tuple[Floats, NDArray[np.bool_]] | None"  # its frames and which are voiced, if it has speech
+    encoded: "EncodedRecording | None"  # if it has speech
 
 
 def score(
@@ -72,21 +77,27 @@ def score(
     ] = By.RECORDING,
     channel: ChannelName = "",
     dictionary: DictionaryFile = None,
+    keep: KeepInCache = False,
 ) -> None:
     """Score recordings with a trained model, as CSV."""
     if windows and by is By.PARTICIPANT:
         raise typer.BadParameter("cannot go with --windows. Leave out one of them.", param_hint="--by")
     bundle, items = opened(model, audio, channel, dictionary)
-    scorer, rows = bundle.scorer, csv.writer(sys.stdout, lineterminator="\n")
-    people = (
-        [person for name in audio for person in _people(name, dictionary)] if by is By.PARTICIPANT else None
-    )
+    scorer = bundle.scorer
+    people = []
+    if by is By.PARTICIPANT:
+        people = [person for name in audio for person in _people(name, dictionary)]
     outputs = [name for name in scorer.settings.outputs if name not in _RELEASED]
     first = ["participant", "recordings"] if people else ["path"]
-    header = [*first, "start" if windows else "speech_seconds", *_RELEASED, *["code"] * windows, *outputs]
+    if windows:
+        header = [*first, "start", *_RELEASED, "code", *outputs]
+    else:
+        header = [*first, "speech_seconds", *_RELEASED, *outputs]
+    rows = csv.writer(sys.stdout, lineterminator="\n")
     rows.writerow(map(csv_text, header))
     with ConsoleProgress(bars=not sys.stdout.isatty()) as progress:
-        each = ((one, one.heard and scorer.score(*one.heard)) for one in speech_in(bundle, items, progress))
+        recordings = speech_in(bundle, items, progress, keep=keep)
+        each = ((one, one.encoded.scored_by(scorer) if one.encoded else None) for one in recordings)
         if people:
             rows.writerows(_person_rows(zip(people, items, each, strict=True), outputs))
             return
@@ -109,36 +120,44 @@ def opened(
         chosen = parse_channel(channel)
     except SottovoceError as error:
         raise typer.BadParameter(str(error), param_hint="--channel") from error
-    bundle, items = open_model(model), [item for name in audio for item in _items(name, dictionary)]
+    bundle = open_model(model)
+    items = [item for name in audio for item in _items(name, dictionary)]
     return bundle, [(name, replace(source, channel=source.channel or chosen)) for name, source in items]
 
 
-def speech_in(bundle: "Bundle", items: list[_Item], progress: ConsoleProgress) -> Iterator[Speech]:
+def speech_in(
+    bundle: "Bundle", items: list[_Item], progress: ConsoleProgress, *, keep: bool
+) -> Iterator[Speech]:
     """Yield each recording in order, and tell of its faults. Raise at the end if none could be read."""
     from sottovoce.audio.channels import SEVERAL_VOICES
     from sottovoce.audio.decode import SILENT_AUDIO
-    from sottovoce.audio.features import extract_many
-    from sottovoce.audio.windows import window_starts
+    from sottovoce.runtime.recordings import encode_recordings
 
-    scorer, skipped = bundle.scorer, 0
     for warning in model_warnings(bundle):
         progress.warn(warning)
-    results = extract_many([source for _, source in items], scorer.front_end, progress, quality=True)
-    for (name, source), features in zip(items, results, strict=True):
-        if isinstance(features, UnusableAudioError):
-            silent = str(features) == SILENT_AUDIO  # a true answer: there is no speech in it
-            skipped += not silent
-            flag = " --channel names it too." * str(features).startswith(SEVERAL_VOICES)
-            progress.note(f"{'No speech in' if silent else 'Skipped'} {name}: {features}{flag}")
-            yield Speech(name, 0 if silent else None, None)
+    skipped = 0
+    results = encode_recordings(bundle.scorer, [source for _, source in items], progress, keep=keep)
+    for (name, _), result in zip(items, results, strict=True):
+        if isinstance(result, UnusableAudioError):
+            reason = str(result)
+            if reason == SILENT_AUDIO:  # a true answer: there is no speech in it
+                progress.note(f"No speech in {name}: {reason}")
+                yield Speech(name, 0, None)
+                continue
+            if reason.startswith(SEVERAL_VOICES):
+                reason += " --channel names it too."
+            skipped += 1
+            progress.note(f"Skipped {name}: {reason}")
+            yield Speech(name, None, None)
             continue
-        for warning in features.warnings:
+        for warning in result.features.warnings:
             progress.warn(f"{name}: {warning}")
-        if len(window_starts(features.voiced, scorer.front_end)):
-            yield Speech(name, features.speech_seconds, (scorer.frames(source, features), features.voiced))
-        else:
-            progress.note(f"No speech in {name}: {_NO_SPEECH[scorer.front_end.gate == 'speech']}")
+        if result.embeddings is None:
+            reason = _NOT_SPEECH if bundle.scorer.front_end.gate == "speech" else _TOO_LITTLE
+            progress.note(f"No speech in {name}: {reason}")
             yield Speech(name, 0, None)
+        else:
+            yield Speech(name, result.features.speech_seconds, result)
     if skipped == len(items):
         raise SottovoceError("No recording could be read. Cure the faults above, and run again.")
     if skipped:
@@ -206,8 +225,11 @@ def _person_rows(
     """A person's score is the mean of their recordings'. One that is listed twice counts once."""
     people: dict[str, dict[AudioFile, tuple[float, dict[str, float]]]] = {}
     for person, (_, source), (speech, scored) in each:
-        people.setdefault(person, {}).update({source: (speech.seconds or 0, scored.scores)} if scored else {})
+        recordings = people.setdefault(person, {})
+        if scored:
+            recordings[source] = (speech.seconds or 0, scored.scores)
     for person, recordings in people.items():
-        seconds, scores = sum(one[0] for one in recordings.values()), [one[1] for one in recordings.values()]
+        seconds = sum(length for length, _ in recordings.values())
+        scores = [own for _, own in recordings.values()]
         means = {name: fmean(one[name] for one in scores) for name in (scores[0] if scores else ())}
         yield [csv_text(person), str(len(scores)), f"{seconds:.2f}", *_cells(means, outputs)]

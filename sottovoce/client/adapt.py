@@ -50,9 +50,9 @@ def adapt_model(
     (cohort,) = without_withdrawn([cohort], progress)
     pass_on_warnings([cohort], progress)
     speakers = list(with_speech([cohort], bundle.scorer.front_end, cache, progress)[1].values())
-    dataset = Dataset(
-        {"": speakers}, cohort.spec, bundle.scorer.front_end, bundle_input(bundle), cache, progress
-    )
+    model_input = bundle_input(bundle)
+    model_input.prepare(speakers, cache, progress)
+    dataset = Dataset({"": speakers}, cohort.spec, bundle.scorer.front_end, model_input, cache, progress)
     scorer, penalties = adapted_scorer(bundle.scorer, dataset, dataset.everyone, target)
     if not penalties:
         columns = " or ".join(task.column for task in scorer.settings.task_list)

@@ -26,6 +26,7 @@
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from statistics import fmean
@@ -34,12 +35,12 @@ from typing import Any
 import numpy as np
 
 from sottovoce.audio import vad
-from sottovoce.audio.frontend import SAMPLE_RATE, Floats, FrontEnd
+from sottovoce.audio.cache import FeatureCache
+from sottovoce.audio.features import Features
+from sottovoce.audio.frontend import FrontEnd, fixed_blocks
 from sottovoce.audio.phonation import held_vowel
-from sottovoce.audio.quality import QualityMeter
 from sottovoce.audio.sources import AudioFile, Source
 from sottovoce.audio.windows import window_starts
-from sottovoce.audio.workers import parallel_map
 from sottovoce.corpora.cohort import Cohort, Participant, Recording, Skipped
 from sottovoce.corpora.confounds import label_warnings
 from sottovoce.corpora.exclusions import excluded_from, exclusion_warnings, label_name
@@ -61,99 +62,74 @@ _MISHAPS = {
 @dataclass(frozen=True)
 class _Measure:
     seconds: float
-    digest: bytes  # of what was decoded, so that a copy in another container or with other tags is seen
+    digest: bytes  # of its log-mels, so that a copy in another container or with other tags is seen
     faults: frozenset[str]  # keys of _FAULTS and _MISHAPS
     notes: tuple[str, ...]
-
-
-class _GateTrial:
-    """Runs the VAD on a recording's blocks, only until it has passed enough for the model to score."""
-
-    def __init__(self, front_end: FrontEnd) -> None:
-        self._front_end = front_end
-        self._chunks = np.zeros(0, bool)
-        self._samples = 0
-        self.passed = False
-        self.has_vowel = False  # which the speech gate left out
-
-    def add_samples(self, block: Floats) -> None:
-        """Judge the next block of a waveform."""
-        if self.passed:
-            return
-        self._add(vad.voiced_chunks(block, self._front_end.gate), len(block))
-        if not (self.passed or self.has_vowel) and self._front_end.gate == "speech":
-            self.has_vowel = bool(held_vowel(block).mean() > 0.5)
-
-    def add_power(self, power: Floats) -> None:
-        """Judge a whole spectrogram."""
-        for start in range(0, len(power), vad.BLOCK_FRAMES):
-            if not self.passed:
-                block = power[start : start + vad.BLOCK_FRAMES]
-                samples = (len(block) - (start == 0)) * vad.HOP_SAMPLES
-                self._add(vad.voiced_chunks_of_power(block, self._front_end.gate), samples)
-
-    def _add(self, chunks: np.ndarray, samples: int) -> None:
-        self._chunks = np.append(self._chunks, chunks)
-        self._samples += samples
-        hop = self._front_end.hop_samples
-        voiced = vad.voiced_frames(self._chunks, 1 + self._samples // hop, hop)
-        self.passed = len(window_starts(voiced, self._front_end)) > 0
 
 
 _Heard = tuple[Participant, Recording, _Measure]
 
 
 def survey(
-    cohorts: Sequence[Cohort], progress: Progress = SILENT, front_end: FrontEnd | None = None
+    cohorts: Sequence[Cohort],
+    progress: Progress = SILENT,
+    front_end: FrontEnd | None = None,
+    *,
+    to_cache: Sequence[Cohort] = (),
 ) -> dict[str, Any]:
-    """Decode everything, and describe it as plain data. Several corpora give totals and ``corpora``.
+    """Read every recording, and describe it all as plain data. Several corpora give totals and ``corpora``.
 
     Args:
         front_end: The study's, whose VAD decides which recordings are excluded.
+        to_cache: The people whose features are left in the cache, so that a study need not read them again.
     """
-    measures = _measure_all(cohorts, progress, front_end or FrontEnd())
+    kept = {recording.source for cohort in to_cache for recording in cohort.recordings}
+    measures = _measure_all(cohorts, progress, front_end or FrontEnd(), kept)
     described = [_describe([cohort], measures) for cohort in cohorts]
     return described[0] if len(cohorts) == 1 else _describe(cohorts, measures) | {"corpora": described}
 
 
 def _measure_all(
-    cohorts: Sequence[Cohort], progress: Progress, front_end: FrontEnd
+    cohorts: Sequence[Cohort], progress: Progress, front_end: FrontEnd, kept: set[Source]
 ) -> dict[Source, _Measure | str]:
     listed = (r.source for cohort in cohorts for r in cohort.recordings)
     sources = sorted(dict.fromkeys(listed), key=lambda source: source.reading_order())
-    measures = progress.track(
-        parallel_map(partial(_measure, front_end=front_end), sources), "Opening recordings", len(sources)
-    )
-    return {source: measure for measure, source in zip(measures, sources, strict=True)}
+    measures: dict[Source, _Measure | str] = {}
+    for reading, source in zip(FeatureCache().read(sources, front_end, progress), sources, strict=True):
+        if isinstance(reading, UnusableAudioError):
+            measures[source] = str(reading)
+            continue
+        if source in kept and not reading.is_cached:
+            with suppress(SottovoceError):  # a cache that cannot be written only makes the next command slow
+                reading.entry.store(reading.features)
+        measures[source] = _measure(source, reading.features, front_end)
+    return measures
 
 
-def _measure(source: Source, front_end: FrontEnd) -> _Measure | str:
-    digest = hashlib.sha256()
-    meter = QualityMeter(source)
-    gate = _GateTrial(front_end)
-    count = 0
-    try:
-        for block in meter.blocks():
-            digest.update(block.tobytes())
-            if source.has_waveform:
-                count += len(block)
-                gate.add_samples(block)
-            else:
-                count += (len(block) - 1) * vad.HOP_SAMPLES
-                gate.add_power(block)
-    except UnusableAudioError as error:
-        return str(error)
-    quality, seconds = meter.quality(), count / SAMPLE_RATE
+def _measure(source: Source, features: Features, front_end: FrontEnd) -> _Measure:
+    quality = features.quality
+    seconds = features.seconds
+    found = {}
+    if quality.notes:
+        found["mended"] = " ".join(quality.notes)
     asked = sum((end or start) - start for start, end in source.spans) if isinstance(source, AudioFile) else 0
-    mishaps = {
-        "mended": " ".join(quality.notes),
-        "short": f"it lasts {seconds:.1f} s, not the {asked:.1f} s that its times give."
-        * (asked > seconds + 1),
-    }
-    if not gate.passed:
-        mishaps["vowel" if gate.has_vowel else "no voice"] = "the VAD's gate leaves it out."
-    found = {kind: note for kind, note in mishaps.items() if note} | quality.faults
-    return _Measure(seconds, digest.digest(), frozenset(found), tuple(found.values()))
+    if asked > seconds + 1:
+        found["short"] = f"it lasts {seconds:.1f} s, not the {asked:.1f} s that its times give."
+    if not len(window_starts(features.voiced, front_end)):
+        is_vowel = front_end.gate == "speech" and _has_held_vowel(source)
+        found["vowel" if is_vowel else "no voice"] = "the VAD's gate leaves it out."
+    found |= quality.faults
+    digest = hashlib.sha256(features.frames.tobytes()).digest()
+    return _Measure(seconds, digest, frozenset(found), tuple(found.values()))
+
+
+def _has_held_vowel(source: Source) -> bool:
+    if not source.has_waveform:
+        return False
+    with suppress(UnusableAudioError):  # the file has changed since it was read
+        blocks = fixed_blocks(source.samples(), vad.BLOCK_SAMPLES)
+        return any(held_vowel(block).mean() > 0.5 for block in blocks)
+    return False
 
 
 def _usable(cohort: Cohort, measures: dict[Source, _Measure | str]) -> Cohort:

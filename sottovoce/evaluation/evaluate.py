@@ -198,7 +198,9 @@ def evaluate(
     known, _ = _speakers_by_site(trained_on, bundle, cache, log)
     apart = _are_apart(tested, known, log)
     sites = {name: [*tested.get(name, ()), *known.get(name, ())] for name in tested | known}
-    dataset = Dataset(sites, cohorts[0].spec, scorer.front_end, bundle_input(bundle), cache, log)
+    model_input = bundle_input(bundle)
+    model_input.prepare([speaker for group in sites.values() for speaker in group], cache, log)
+    dataset = Dataset(sites, cohorts[0].spec, scorer.front_end, model_input, cache, log)
     split = dataset.split(speaker for group in tested.values() for speaker in group) if known else None
     evaluation = Evaluation(dataset, scorer, split)
     found = evaluation.report(References(), log)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, cast
 from sottovoce.audio.frontend import FrontEnd
 from sottovoce.errors import SottovoceError
 from sottovoce.runtime.bundle import Bundle, OutsideEncoder, OutsideInput, load_bundle
+from sottovoce.runtime.litert import LiteEncoder
 
 if TYPE_CHECKING:
     from sottovoce.models.inputs.base import Input
@@ -30,7 +31,10 @@ def open_outside(encoder: OutsideEncoder, front_end: FrontEnd) -> OutsideInput:
 
 
 def bundle_input(bundle: Bundle) -> "Input":
-    """Return what a bundle's model hears."""
-    from sottovoce.models.inputs.mel import Mel
+    """Return the input of a bundle's model. It caches the embeddings of the first member's encoder."""
+    from sottovoce.models.inputs.mel import EncodedMel
 
-    return cast("Input", bundle.outside or Mel(bundle.scorer.front_end))
+    encoder = bundle.scorer.members[0].encode
+    if isinstance(encoder, LiteEncoder):
+        return EncodedMel(bundle.scorer.front_end, encoder)
+    return cast("Input", bundle.outside)

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sottovoce.audio.cache import CacheEntry, FeatureCache
-from sottovoce.audio.features import fixed_blocks
-from sottovoce.audio.frontend import SAMPLE_RATE, Floats
+from sottovoce.audio.frontend import SAMPLE_RATE, Floats, fixed_blocks
 from sottovoce.audio.sources import Source
 from sottovoce.audio.windows import cut, levelled, window_starts
 from sottovoce.errors import SottovoceError

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from sottovoce.audio.decode import audio_files
-from sottovoce.audio.features import fixed_blocks
-from sottovoce.audio.frontend import SAMPLE_RATE, Floats, FrontEnd, log_mel
+from sottovoce.audio.frontend import SAMPLE_RATE, Floats, FrontEnd, fixed_blocks, log_mel
 from sottovoce.audio.sources import AudioFile, Source
 from sottovoce.corpora.audio_paths import AudioFinder
 from sottovoce.corpora.cohort import Cohort, Participant, Recording, Sex

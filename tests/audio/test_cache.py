@@ -41,6 +41,7 @@ def test_an_entry_holds_the_features_and_is_computed_once(cache, source, monkeyp
     np.testing.assert_array_equal(loaded.frames, expected.frames)
     np.testing.assert_array_equal(loaded.voiced, expected.voiced)
     assert (loaded.seconds, loaded.speech_seconds) == (expected.seconds, expected.speech_seconds)
+    assert loaded.quality == expected.quality
     assert not loaded.frames.flags.writeable
 
 
@@ -128,6 +129,14 @@ def test_purge_removes_only_its_own_entries(source):
     assert "Removed 2 entries" in CliRunner().invoke(cache_app, ["purge"]).stdout
     assert {path for path in cache.root.rglob("*") if path.is_file()} == set(others)
     assert cache.purge() == (0, 0)
+
+
+def test_an_entry_purged_while_in_use_is_computed_again_unless_its_recording_changed(cache, source):
+    [entry] = cache.fill([source], DEFAULT)
+    cache.purge()
+    assert entry.load().seconds == 2
+    cache.purge()
+    write(source.path, speech(3))
     with pytest.raises(SottovoceError, match="Run the command again"):
         entry.load()
 

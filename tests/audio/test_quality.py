@@ -4,13 +4,16 @@ import soxr
 
 from sottovoce.audio.features import extract
 from sottovoce.audio.frontend import FrontEnd
-from sottovoce.audio.quality import measure
 from sottovoce.audio.sources import AudioFile
 from tests.audio.helpers import RATE, speech, vowel, write
 from tests.audio.test_vad import Spectrogram
 
 CLEAN = speech(6) / np.abs(speech(6)).max() / 2
 NOISE = np.random.default_rng(0).normal(0, CLEAN.std(), len(CLEAN))
+
+
+def measure(source):
+    return extract(source, FrontEnd()).quality
 
 
 @pytest.mark.parametrize(
@@ -40,8 +43,8 @@ def test_a_spectrogram_shows_all_but_clipping():
     assert (quality.clipped, list(quality.faults)) == (None, ["noisy"])
 
 
-def test_measuring_changes_no_feature(tmp_path):
-    source = AudioFile(write(tmp_path / "a.wav", np.clip(10 * CLEAN, -1, 1)))
-    plain, measured = extract(source, FrontEnd()), extract(source, FrontEnd(), quality=True)
-    np.testing.assert_array_equal(plain.frames, measured.frames)
-    assert not plain.warnings and "clipped" in measured.warnings[-1]
+def test_a_fault_is_a_warning_only_where_there_is_speech(tmp_path):
+    clipped = extract(AudioFile(write(tmp_path / "a.wav", np.clip(10 * CLEAN, -1, 1))), FrontEnd())
+    assert "clipped" in clipped.warnings[-1]
+    noise = extract(AudioFile(write(tmp_path / "b.wav", NOISE)), FrontEnd())
+    assert noise.quality.faults and not noise.warnings

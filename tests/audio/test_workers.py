@@ -62,6 +62,7 @@ def test_little_work_stays_in_this_process():
     assert set(workers.parallel_map(lambda _: os.getpid(), range(100))) == {os.getpid()}
 
 
+@pytest.mark.slow
 def test_workers_give_the_same_features_in_order(tmp_path, eager):
     sources = [AudioFile(write(tmp_path / f"{n}.wav", speech(0.5 + n / 10))) for n in range(5)]
     *results, missing = extract_many([*sources, AudioFile(tmp_path / "missing.wav")], FrontEnd())
@@ -87,11 +88,13 @@ def test_a_bad_worker_count_is_refused(monkeypatch):
         list(workers.parallel_map(int, []))
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard(tmp_path):
     process = script(tmp_path, "print(list(workers.parallel_map(jobs.describe, range(3)))[1:])")
     assert process.communicate(timeout=60) == ("[('1', False), ('1', False)]\n", "")
 
 
+@pytest.mark.slow
 def test_work_that_arrives_while_an_idle_worker_ends_is_done_without_a_warning(tmp_path):
     process = script(
         tmp_path,
@@ -107,6 +110,7 @@ print(list(workers._map_in_workers(int, "3456", 2, 1)))
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_workers_end_quietly_with_their_parent(tmp_path, ending):
     process = script(
         tmp_path,

@@ -20,6 +20,7 @@ from sottovoce.models.inputs.wav2vec2 import Wav2Vec2, wav2vec2_columns
 from sottovoce.models.public import PublicWeights, study_weights
 from sottovoce.models.tflite.encoder import encoder_tflite
 from sottovoce.models.warm_start import earlier_model, load_encoder
+from sottovoce.runtime.litert import LiteEncoder
 from sottovoce.study.schema import Study
 
 __all__ = ["DEFAULT_WAV2VEC2", "Input", "input_columns", "open_input", "study_input", "with_projection"]
@@ -79,7 +80,9 @@ def _encoded_mel(backbone: str, front_end: FrontEnd, start: PublicWeights | byte
         load_encoder(encoder, start)
     else:
         encoder.load_state_dict(start.under("model.encoder"))
-    return EncodedMel(front_end, encoder_tflite(encoder, front_end.window_frames, front_end.mels))
+    return EncodedMel(
+        front_end, LiteEncoder(encoder_tflite(encoder, front_end.window_frames, front_end.mels))
+    )
 
 
 def with_projection(study: Study, folder: Path) -> Study:

@@ -1,8 +1,5 @@
 """Log-mels: the default input, and the only one that a device computes."""
 
-import hashlib
-import threading
-
 import numpy as np
 
 from sottovoce.audio.cache import CacheEntry, FeatureCache
@@ -13,6 +10,7 @@ from sottovoce.errors import SottovoceError
 from sottovoce.models.encoders.base import WIDTH
 from sottovoce.models.inputs.base import Input
 from sottovoce.runtime.litert import LiteEncoder
+from sottovoce.runtime.recordings import embeddings_name
 
 
 class Mel(Input):
@@ -38,23 +36,18 @@ class EncodedMel(Mel):
 
     is_slow = True
 
-    def __init__(self, front_end: FrontEnd, flatbuffer: bytes) -> None:
+    def __init__(self, front_end: FrontEnd, encoder: LiteEncoder) -> None:
         super().__init__(front_end)
-        self._flatbuffer, self._of_thread = flatbuffer, threading.local()
-        self._name = f"embeddings 1 {hashlib.sha256(flatbuffer).hexdigest()} {front_end.floor_db}"
-
-    def encode(self, windows: Floats) -> Floats:
-        """Return (windows, 128), as a bundle would."""
-        if not hasattr(self._of_thread, "encoder"):
-            self._of_thread.encoder = LiteEncoder(self._flatbuffer)
-        return self._of_thread.encoder(windows)
+        self.encode = encoder
+        self._name = embeddings_name(encoder, front_end)
 
     def embeddings(self, entry: CacheEntry, cache: FeatureCache) -> Floats:
         """Return (windows, 128) for every window of a recording."""
 
         def compute() -> Floats:
             features = entry.load()
-            starts, width = window_starts(features.voiced, self._front_end), self._front_end.window_frames
+            starts = window_starts(features.voiced, self._front_end)
+            width = self._front_end.window_frames
             each = [self.encode(self.level(cut(features.frames, start, width))) for start in starts[:, None]]
             return np.array(each, np.float32).reshape(-1, WIDTH)
 

@@ -8,8 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from sottovoce.audio.cache import CacheEntry, FeatureCache
-from sottovoce.audio.features import fixed_blocks
-from sottovoce.audio.frontend import SAMPLE_RATE, Floats, FrontEnd
+from sottovoce.audio.frontend import SAMPLE_RATE, Floats, FrontEnd, fixed_blocks
 from sottovoce.audio.sources import Source
 from sottovoce.models.inputs.base import Input
 
