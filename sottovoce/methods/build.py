@@ -102,6 +102,8 @@ def untrained_blocks(study: Study, learner: Learner) -> list[str]:
     ignored = set(MODEL_BLOCKS) if earlier_model(study) else set()
     if study.objective_names == ["task"]:
         ignored.add("trait")  # nothing reads it
+    if study.model.code == "narrow" and not study.model.head_width:
+        ignored.add("heads")  # each starts as a multiple of the identity
     blocks = []
     for name, value in learner.named_parameters():
         if name in trained or block_of(name) in ignored:

@@ -188,7 +188,7 @@ def _announce(study: Study, cohorts: Sequence[Cohort], learner: Learner, progres
     if not has_bundle(learner.model):
         progress.warn(
             f"The {study.model.backbone} backbone cannot go to a device. This run makes a report, "
-            "but no model.sottovoce. For a bundle, choose whisper-tiny, compact, mobilenetv3 or pretrained."
+            "but no model.sottovoce. For a bundle, choose a backbone that runs on a device, or pretrained."
         )
     if blocks := untrained_blocks(study, learner):
         progress.warn(

@@ -98,6 +98,12 @@ def test_the_default_study_trains_a_few_thousand_weights_from_a_public_start():
     assert untrained_blocks(study, learner) == []
 
 
+@pytest.mark.parametrize("task", [{"kind": "binary"}, {"kind": "classes", "classes": ["a", "b", "c"]}])
+def test_a_study_of_its_own_tasks_leaves_no_block_random(task):
+    study = load_study({"tasks": {"own": task}})
+    assert untrained_blocks(study, build_learner(study, ["own"])) == []
+
+
 def test_a_block_left_random_is_pointed_out():
     study = load_study({"methods": {"tmae": {"layers": 3}}})
     assert untrained_blocks(study, build_learner(study, TASKS)) == ["tmae.core"]
