@@ -12,7 +12,6 @@ theme:
   highlightjs: false  # it would be fetched from a CDN
   prev_next_buttons_location: none
 extra_css: [manual.css]
-not_in_nav: /CONTRIBUTING.md
 hooks: [docs/hooks.py]
 exclude_docs: |
   *.py
@@ -26,4 +25,4 @@ nav:
   - Hospital IT: [deploy.md, deploy-server.md, deploy-site.md, hub.md, containers.md, pi.md, devices.md, licences.md]
   - To print: [ward.md, wearer.md]
   - Reference: [reference.md, study.md, formats.md, limits.md, glossary.md, architecture.md]
-  - Project: [CHANGELOG.md, SECURITY.md]
+  - Project: [CHANGELOG.md, SECURITY.md, CONTRIBUTING.md]

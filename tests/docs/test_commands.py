@@ -11,11 +11,13 @@ import time
 import nbclient
 import nbformat
 import pytest
+import yaml
 
 from sottovoce.corpora.synthetic import androids, daic
 from sottovoce.models.public import public_weights
 from sottovoce.net.supervision import free_port, stop
 from sottovoce.progress import SILENT
+from sottovoce.resolver import load_study
 from tests.edge.conftest import voice, wav
 from tests.hub.receivers import Mailbox, Webhook
 from tests.support.cli import sottovoce
@@ -141,6 +143,22 @@ def test_the_pretraining_page_rebuilds_the_default_weights_alike_and_resumes(rea
     assert public_weights(str(reader.folder / "again.safetensors")).digest == built.digest
 
 
+def test_the_pretraining_page_rebuilds_the_clinical_readout(reader):
+    words = commands("pretraining")[1]
+    del words[words.index("--corpus") : words.index("--corpus") + 4]  # one corpus stands for the three
+    reader.names["SPEECHOCEAN/manifest.csv"] = reader.names["CORPUS"]
+    reader.types(words, "--crops", 256)
+    built = public_weights(str(reader.folder / words[-1]))
+    assert built.tensors.keys() == public_weights("public", "whisper-clinical").tensors.keys()
+    study = load_study({"model": {"weights": words[-1]}, "tasks": {"case": {"kind": "binary"}}})
+    assert study.model.backbone == "whisper-clinical"
+
+
+def test_every_study_in_the_pages_on_studies_is_valid():
+    for text in [*blocks("study", "yaml"), *blocks("tasks", "yaml")]:
+        assert load_study(yaml.safe_load(text)).stages
+
+
 def test_the_pretraining_page_leads_to_weights_that_start_a_study(reader, text_model, monkeypatch):
     transformers = pytest.importorskip("transformers", reason="the pretrain extra is not installed")
     if not importlib.util.find_spec("resemblyzer"):
@@ -152,7 +170,7 @@ def test_the_pretraining_page_leads_to_weights_that_start_a_study(reader, text_m
     (reader.folder / "SOUNDS").mkdir()
     shutil.copy(FIRST / "synthetic.flac", "SOUNDS")
     reader.names["EMODB/manifest.csv"] = manifest = reader.names["CORPUS"]
-    _, words = commands("pretraining")
+    *_, words = commands("pretraining")
     reader.types(words, "--teacher", "whisper", "--sentences", 0, "--crops", 256, "--steps", 8)
     built, shipped = public_weights(str(reader.folder / words[-1])), public_weights("public")
     assert built.tensors.keys() == shipped.tensors.keys() and built.provenance["noise_clips"] == 1
