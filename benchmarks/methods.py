@@ -13,7 +13,7 @@ import yaml
 
 from sottovoce.cli.console import ConsoleProgress
 from sottovoce.models.public import write_public_weights
-from sottovoce.pretraining.pretrain import Recipe, public_speech
+from sottovoce.pretraining.pretrain import PretrainingRecipe, public_speech
 from sottovoce.pretraining.readout import whisper_weights
 from sottovoce.pretraining.voices import encoded_voices
 
@@ -31,7 +31,7 @@ def pretrain_without_each(files: dict[str, Path], noise: Path, public: list[Path
     if not (missing := [name for name, path in files.items() if not path.exists()]):
         return
     settings = {"teacher": TEACHER, "crops": CROPS, "seed": SEED}
-    recipe = Recipe(
+    recipe = PretrainingRecipe(
         corpora=public,
         backbone="whisper-tiny",
         noise=noise,

@@ -37,10 +37,10 @@ def pretrain(
     dictionary: DictionaryFile = None,
 ) -> None:
     """Build public starting weights from public speech."""
-    from sottovoce.pretraining.pretrain import Recipe
+    from sottovoce.pretraining.pretrain import PretrainingRecipe
     from sottovoce.pretraining.pretrain import pretrain as run
 
-    recipe = Recipe(
+    recipe = PretrainingRecipe(
         corpora=corpus,
         dictionary=dictionary,
         backbone=backbone,

@@ -1,4 +1,4 @@
-"""Optional libraries and outside models: where a model's files are, their hash, and a cure when one lacks."""
+"""Optional libraries and outside models: where their files are, their hashes, and what to do without one."""
 
 import hashlib
 import importlib

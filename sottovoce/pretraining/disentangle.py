@@ -52,9 +52,9 @@ def disentangle(
     learner: Learner, data: Crops, voices: Tensor, *, steps: int, rng: np.random.Generator, progress: Progress
 ) -> None:
     """Train the heads and the objectives' helpers. ``voices`` are the crops' speaker embeddings."""
-    pools = [_pool(name, rows, data, voices) for name, rows in voice_rows(data).items()]
-    for pool in pools:
-        pool.encode(learner.model.encoder)
+    people = [_person_windows(name, rows, data, voices) for name, rows in voice_rows(data).items()]
+    for person in people:
+        person.encode(learner.model.encoder)
 
     def penalty(weights: Tensors) -> Tensor:
         rows = [
@@ -62,7 +62,7 @@ def disentangle(
         ]
         return _RIDGE * torch.cat(rows).square().sum()
 
-    train_heads(learner, STAGE, [pools], penalty, steps=steps, rng=rng, progress=progress)
+    train_heads(learner, STAGE, [people], penalty, steps=steps, rng=rng, progress=progress)
 
 
 def train_heads(
@@ -82,7 +82,7 @@ def train_heads(
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for step in progress.track(range(steps), "Training the heads", steps):
         share = _VOICES_A_STEP // len(kinds)
-        chosen = [pools[index] for pools in kinds for index in rng.permutation(len(pools))[:share]]
+        chosen = [people[index] for people in kinds for index in rng.permutation(len(people))[:share]]
         batch = next(batches(chosen, learner, stage, rng.bytes(16), slots=None))
         loss = vmap(learner.person_loss(stage, step / steps), in_dims=(None, 0))(weights, batch).mean()
         optimizer.zero_grad()
@@ -91,7 +91,7 @@ def train_heads(
         schedule.step()
 
 
-def _pool(name: str, crops: Rows, data: Crops, voices: Tensor) -> PersonWindows:
+def _person_windows(name: str, crops: Rows, data: Crops, voices: Tensor) -> PersonWindows:
     def read(rows: Rows) -> Floats:
         frames = data.frames[crops[rows // 2]]
         first, second = (windows_at(frames, step).numpy() for step in _STEP_OFFSETS)

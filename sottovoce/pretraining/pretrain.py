@@ -39,7 +39,7 @@ _REFERENCE_EMBEDDINGS = 256
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class PretrainingRecipe:
     """What to pretrain on, and for how long."""
 
     corpora: Sequence[Path]
@@ -54,7 +54,7 @@ class Recipe:
     dictionary: Path | None = None
 
 
-def pretrain(recipe: Recipe, out: Path, progress: Progress) -> None:
+def pretrain(recipe: PretrainingRecipe, out: Path, progress: Progress) -> None:
     """Write public weights. They have no privacy guarantee, so the corpus must be public."""
     if out.exists() or not out.absolute().parent.is_dir():
         raise SottovoceError(f"{out}: already exists, or its folder does not. Choose another --out.")
@@ -80,7 +80,9 @@ def pretrain(recipe: Recipe, out: Path, progress: Progress) -> None:
     write_public_weights(weights, out)
 
 
-def public_speech(recipe: Recipe, progress: Progress) -> tuple[list[Clip], list[Floats], dict[str, Any]]:
+def public_speech(
+    recipe: PretrainingRecipe, progress: Progress
+) -> tuple[list[Clip], list[Floats], dict[str, Any]]:
     """Return a recipe's speech and background sounds, and a record of them for the weights file."""
     clips, speakers = [], 0
     for number, corpus in enumerate(recipe.corpora):

@@ -25,7 +25,7 @@ from sottovoce.models.public import PublicWeights, public_weights
 from sottovoce.models.quantize import rounded_weight
 from sottovoce.models.voice import VoiceModel
 from sottovoce.pretraining.disentangle import TASK_SETTINGS, train_heads, voice_windows
-from sottovoce.pretraining.voices import Voice
+from sottovoce.pretraining.voices import EncodedVoice
 from sottovoce.privacy.step import Tensors
 from sottovoce.progress import Progress
 from sottovoce.resolver import load_study
@@ -65,7 +65,7 @@ _OBJECTIVES = {
 class Spread:
     """The second moments of (crops, 2, values), by what causes them."""
 
-    def __init__(self, values: Tensor, voices: Sequence[Voice]) -> None:
+    def __init__(self, values: Tensor, voices: Sequence[EncodedVoice]) -> None:
         clean, degraded = values.unbind(dim=1)
         by_voice = clean.split([len(voice.clips) for voice in voices])
         self.means = torch.stack([some.mean(dim=0) for some in by_voice])
@@ -108,7 +108,7 @@ def discriminants(wanted: Tensor, unwanted: Tensor, count: int, *, shrinkage: fl
     return (whitening.T @ torch.linalg.eigh(whitening @ wanted @ whitening.T)[1].flip(1)[:, :count]).float()
 
 
-def fit_readout(encoder: WhisperTiny, voices: Sequence[Voice]) -> tuple[Tensor, Tensor]:
+def fit_readout(encoder: WhisperTiny, voices: Sequence[EncodedVoice]) -> tuple[Tensor, Tensor]:
     """Give the encoder its readout. Return (crops, 2, 128) embeddings, and their whitening's inverse."""
     activations = torch.from_numpy(np.concatenate([voice.activations for voice in voices])).float()
     mean, deviation = activations.mean(dim=(0, 1)), activations.std(dim=(0, 1)) + 1e-6
@@ -170,7 +170,7 @@ def _speaker_axes(spread: Spread) -> Tensor:
     return discriminants(spread.means.T.cov().double(), unwanted, _SPEAKER_VALUES, shrinkage=0.03)
 
 
-def _probe(embeddings: Tensor, unwhitening: Tensor, voices: Sequence[Voice], task: str) -> Tensor:
+def _probe(embeddings: Tensor, unwhitening: Tensor, voices: Sequence[EncodedVoice], task: str) -> Tensor:
     """Return the 128 weights and the stored bias of a logistic regression, or zeros without labels.
 
     It is fitted before the whitening, where a handful of actors' probe carries better to other studios.
@@ -209,7 +209,7 @@ def _start(model: VoiceModel, probes: dict[str, Tensor], spread: Spread, embeddi
 
 def whisper_weights(
     encoder: WhisperTiny,
-    voices: Sequence[Voice],
+    voices: Sequence[EncodedVoice],
     provenance: dict[str, Any],
     *,
     steps: int,
@@ -230,7 +230,7 @@ def whisper_weights(
         "model.trait.bias": torch.zeros(TRAIT_VALUES),
     }
     probes = {task: _probe(embeddings, unwhitening, voices, task) for task in BUILT_IN}
-    public, pools = PublicWeights(tensors, FrontEnd(), provenance), list[PersonWindows]()
+    public, people = PublicWeights(tensors, FrontEnd(), provenance), list[PersonWindows]()
     for code in ("narrow", "shared"):
         study = load_study(
             {
@@ -240,12 +240,12 @@ def whisper_weights(
             }
         )
         learner = build_learner(study, tuple(BUILT_IN), public=public)
-        if not pools:
+        if not people:
             each = zip(voices, embeddings.split([len(voice.clips) for voice in voices]), strict=True)
-            pools = [_pool(str(number), voice, own) for number, (voice, own) in enumerate(each)]
-            for pool in progress.track(pools, "Encoding masked windows", len(pools)):
-                pool.mask = fixed_mask(learner, pool.id)
-                pool.encode(encoder)
+            people = [_person_windows(str(number), voice, own) for number, (voice, own) in enumerate(each)]
+            for person in progress.track(people, "Encoding masked windows", len(people)):
+                person.mask = fixed_mask(learner, person.id)
+                person.encode(encoder)
         _start(learner.model, probes, spread, embeddings)
         # T-MAE's decoder and the trait head serve both codes, so only the first trains them.
         idle = {*without, *(("tmae", "stability") if code == "shared" else ())}
@@ -266,7 +266,7 @@ def whisper_weights(
 
         acted = [any(clip.shares for clip in voice.clips) for voice in voices]
         kinds = [
-            [pool for pool, is_acted in zip(pools, acted, strict=True) if is_acted == kind]
+            [person for person, is_acted in zip(people, acted, strict=True) if is_acted == kind]
             for kind in sorted({*acted})
         ]
         train_heads(learner, stage, kinds, penalty, steps=max(steps // 16, 2), rng=rng, progress=progress)
@@ -275,10 +275,10 @@ def whisper_weights(
     return public
 
 
-def _pool(name: str, voice: Voice, embeddings: Tensor) -> PersonWindows:
+def _person_windows(name: str, voice: EncodedVoice, embeddings: Tensor) -> PersonWindows:
     """Only the first and the last window are ever read, for the objectives that need unpooled steps."""
-    pool = voice_windows(
+    person = voice_windows(
         name, voice.clips, voice.speaker_embeddings, lambda rows: voice.end_windows[np.sign(rows)]
     )
-    pool.embeddings = embeddings.flatten(0, 1).numpy
-    return pool
+    person.embeddings = embeddings.flatten(0, 1).numpy
+    return person

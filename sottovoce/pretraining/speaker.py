@@ -38,11 +38,11 @@ from sottovoce.models.tflite.operators import arithmetic
 from sottovoce.storage.files import write_atomically
 
 _ADULT_YEARS = 18
-_STRETCHES_A_SPEAKER = 6  # of one who acts no emotions
+_SEGMENTS_A_SPEAKER = 6  # of one who acts no emotions
 _SHORTEST_SAMPLES = SAMPLE_RATE
 _AXES, _SHRINKAGE = 40, 10
 _PERCENTILES = {
-    "alike": ("stretch", 95),
+    "alike": ("segment", 95),
     "alike_pool": ("pool", 98),
     "sure": ("other", 98),
     "strict": ("other", 95),
@@ -55,8 +55,8 @@ _CREDIT = (
 
 
 @dataclass(frozen=True, eq=False)
-class Heard:
-    """Resemblyzer's embeddings of one public stretch."""
+class Segment:
+    """Resemblyzer's embeddings of one public segment."""
 
     corpus: int
     speaker: str
@@ -112,7 +112,7 @@ def _lstm_step(weights: Mapping[str, Floats]) -> bytes:
     return graph.to_bytes(joined(*states))
 
 
-def public_stretches(manifests: Sequence[Path], sounds: Path, model: SpeakerEncoder) -> Iterator[Heard]:
+def public_segments(manifests: Sequence[Path], sounds: Path, model: SpeakerEncoder) -> Iterator[Segment]:
     """Embed adults' speech in each of four ways."""
     rng, taken = np.random.default_rng(0), Counter[str]()
     noises = [np.concatenate(list(decode(path))) for path in audio_files(sounds)]
@@ -121,18 +121,18 @@ def public_stretches(manifests: Sequence[Path], sounds: Path, model: SpeakerEnco
             speaker, emotion = row["participant"], row.get("emotion", "")
             if float(row.get("age") or _ADULT_YEARS) < _ADULT_YEARS:
                 continue
-            for stretch in _stretches_of(manifest.parent / row["path"]):
-                if taken[speaker] >= _STRETCHES_A_SPEAKER and not emotion:
+            for samples in _segments_of(manifest.parent / row["path"]):
+                if taken[speaker] >= _SEGMENTS_A_SPEAKER and not emotion:
                     break
                 taken[speaker] += 1
                 plain, far, also_far = map(
-                    input_power, (stretch, *(_in_a_room(stretch, noises, rng) for _ in range(2)))
+                    input_power, (samples, *(_in_a_room(samples, noises, rng) for _ in range(2)))
                 )
                 powers = plain, far, _raised(plain, rng), _raised(also_far, rng)
-                yield Heard(corpus, speaker, row["sex"], emotion, np.array(list(map(model.raw, powers))))
+                yield Segment(corpus, speaker, row["sex"], emotion, np.array(list(map(model.raw, powers))))
 
 
-def _stretches_of(path: Path) -> Iterator[Floats]:
+def _segments_of(path: Path) -> Iterator[Floats]:
     samples = np.concatenate(list(decode(path)))
     for at in range(0, len(samples), TICK_SAMPLES):
         tick = samples[at : at + TICK_SAMPLES]
@@ -142,12 +142,12 @@ def _stretches_of(path: Path) -> Iterator[Floats]:
 
 def _in_a_room(sound: Floats, noises: Sequence[Floats], rng: np.random.Generator) -> Floats:
     """Add a synthetic echo, an everyday sound and a microphone's uneven response."""
-    heard = reverberant(sound, rng)
+    degraded = reverberant(sound, rng)
     noise = np.resize(np.roll(noises[int(rng.integers(len(noises)))], rng.integers(TICK_SAMPLES)), len(sound))
-    heard += noise * (heard.std() / (noise.std() + 1e-9) * 10 ** (-rng.uniform(7, 30) / 20))
+    degraded += noise * (degraded.std() / (noise.std() + 1e-9) * 10 ** (-rng.uniform(7, 30) / 20))
     octaves = np.log2(np.fft.rfftfreq(len(sound), 1 / SAMPLE_RATE).clip(min=50) / 1000)
     decibels = np.interp(octaves, np.linspace(-4.3, 3, 8), rng.normal(0, 2, 8)) + rng.normal() * octaves
-    return np.fft.irfft(np.fft.rfft(heard) * 10 ** (decibels / 20), len(sound)).astype(np.float32)
+    return np.fft.irfft(np.fft.rfft(degraded) * 10 ** (decibels / 20), len(sound)).astype(np.float32)
 
 
 def _raised(power: Floats, rng: np.random.Generator) -> Floats:
@@ -161,13 +161,13 @@ def _raised(power: Floats, rng: np.random.Generator) -> Floats:
     return np.exp(formants + harmonics + tilt).astype(np.float32)
 
 
-def fitted(heard: Sequence[Heard]) -> dict[str, Floats]:
+def fitted(segments: Sequence[Segment]) -> dict[str, Floats]:
     """Return the projection, by linear discriminant analysis, and the cohort for score normalisation.
 
     It keeps what tells the speakers of one corpus apart, and not what a room or a raised voice changes.
     """
     people: dict[tuple[int, str], list[Floats]] = {}
-    for one in heard:
+    for one in segments:
         people.setdefault((one.corpus, one.speaker), []).append(one.ways)
     corpus, ways = np.array([key[0] for key in people]), [np.array(rows) for rows in people.values()]
     means = np.array([rows.mean(axis=0) for rows in ways])
@@ -180,32 +180,32 @@ def fitted(heard: Sequence[Heard]) -> dict[str, Floats]:
     return {name: np.ascontiguousarray(values, np.float32) for name, values in tensors.items()}
 
 
-def likenesses(heard: Sequence[Heard], model: SpeakerEncoder) -> dict[str, list[float]]:
-    """Onboard each actor from three neutral stretches, and try all of their sex, calm and angry."""
+def trial_scores(segments: Sequence[Segment], model: SpeakerEncoder) -> dict[str, list[float]]:
+    """Onboard each actor from three neutral segments, and try all of their sex, calm and angry."""
     acted: dict[tuple[str, str, str], list[Floats]] = {}
-    for one in (one for one in heard if one.emotion in ("neutral", "anger")):
+    for one in (one for one in segments if one.emotion in ("neutral", "anger")):
         acted.setdefault((one.speaker, one.sex, one.emotion), []).append(model.projected(one.ways[:2]))
-    found: dict[str, list[float]] = {"own": [], "other": [], "stretch": [], "pool": []}
+    found: dict[str, list[float]] = {"own": [], "other": [], "segment": [], "pool": []}
     for (wearer, sex, emotion), onboarding in acted.items():
         for first in range(0, len(onboarding) - 2, 3) if emotion == "neutral" else ():
             profiles = unit(np.sum(onboarding[first : first + 3], axis=0))
             for (speaker, their_sex, their_emotion), rows in acted.items():
                 if their_sex == sex and (speaker, their_emotion) != (wearer, emotion):
-                    pools = unit(np.sum(rows, axis=0))
+                    voices = unit(np.sum(rows, axis=0))
                     kind = "own" if speaker == wearer else "other"
-                    found[kind] += [(profiles @ voice).max() - model.cohort_score(voice) for voice in pools]
+                    found[kind] += [(profiles @ voice).max() - model.cohort_score(voice) for voice in voices]
                     if speaker != wearer:
-                        found["stretch"] += (
+                        found["segment"] += (
                             np.sum(np.array(rows) * onboarding[first], axis=2).ravel().tolist()
                         )
                         found["pool"] += np.sum(np.array(rows) * profiles, axis=2).ravel().tolist()
     return found
 
 
-def whole_model(heard: Sequence[Heard], network: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+def whole_model(segments: Sequence[Segment], network: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Add the projection to the network, and then the wearer check's thresholds."""
-    tensors = network | fitted(heard)
-    found = likenesses(heard, SpeakerEncoder(tensors))
+    tensors = network | fitted(segments)
+    found = trial_scores(segments, SpeakerEncoder(tensors))
     limits = [
         np.percentile(found[kind], share) for kind, share in (_PERCENTILES[name] for name in Limits._fields)
     ]
@@ -226,8 +226,8 @@ def main() -> None:
     parser.add_argument("manifests", type=Path, nargs="+", help="PUBLIC speech")
     parser.add_argument("--out", type=Path, default=WEIGHTS)
     arguments, network = parser.parse_args(), network_tensors()
-    heard = list(public_stretches(arguments.manifests, arguments.sounds, SpeakerEncoder(network)))
-    write(whole_model(heard, network), arguments.out)
+    segments = list(public_segments(arguments.manifests, arguments.sounds, SpeakerEncoder(network)))
+    write(whole_model(segments, network), arguments.out)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Public voices as the whisper-tiny backbone hears them: each crop once clean, and once degraded."""
+"""Public voices encoded by the whisper-tiny backbone: each crop once clean, and once degraded."""
 
 import hashlib
 import itertools
@@ -34,7 +34,7 @@ _ROUNDING_VOICES = 100
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Voice:
+class EncodedVoice:
     """One speaker at one speed."""
 
     clips: Sequence[Clip]  # for each crop
@@ -52,16 +52,16 @@ def encoded_voices(
     crops: int,
     seed: int,
     progress: Progress,
-) -> tuple[WhisperTiny, list[Voice]]:
-    """Return the rounded encoder and what it hears. Each voice is kept in the cache, so a run can resume."""
+) -> tuple[WhisperTiny, list[EncodedVoice]]:
+    """Return the rounded encoder and the voices. Each is kept in the cache, so that a run can resume."""
     encoder, speakers = converted(teacher, _FRONT_END), Distilled(public_weights("public"))
     plan = _planned(clips, crops, np.random.default_rng(seed))
     rng = np.random.default_rng(seed)
     sampled = [plan[index] for index in rng.permutation(len(plan))[:_ROUNDING_VOICES]]
-    heard = [
+    windows = [
         crop_views(some[0], speed, rng.random() < _TELEPHONE_SHARE, noises, rng) for some, speed in sampled
     ]
-    round_weights(encoder, torch.from_numpy(np.concatenate(heard)))
+    round_weights(encoder, torch.from_numpy(np.concatenate(windows)))
     key = hashlib.sha256(
         f"{crops} {seed} {[(c.speaker.id, c.emotion) for c in clips]}".encode(errors="replace")
     )
@@ -72,10 +72,10 @@ def encoded_voices(
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     @torch.no_grad()
-    def voice(index: int) -> Voice:
+    def voice(index: int) -> EncodedVoice:
         (some, speed), path = plan[index], folder / f"{index}.safetensors"
         with suppress(FileNotFoundError, DamagedError), _FORMAT.read_arrays(path) as (_, arrays):
-            return Voice(clips=some, **arrays)
+            return EncodedVoice(clips=some, **arrays)
         rng = np.random.default_rng([seed, index])
         by_telephone = rng.random(len(some)) < _TELEPHONE_SHARE
         views = np.array(
@@ -90,7 +90,7 @@ def encoded_voices(
             "end_windows": views[[0, -1], [0, 1]],
         }
         _FORMAT.write_arrays(path, {}, arrays)
-        return Voice(clips=some, **arrays)
+        return EncodedVoice(clips=some, **arrays)
 
     with thread_pool(len(plan) + 1024) as spread:  # one torch thread each, so that rounding is repeatable
         return encoder, list(progress.track(spread(voice, range(len(plan))), "Encoding voices", len(plan)))

@@ -55,7 +55,7 @@ class HeadSettings:
 
 
 @dataclass(frozen=True, eq=False)
-class Reading:
+class HeadOutputs:
     """What one model makes of consecutive windows."""
 
     codes: NDArray[np.int8]  # (windows, 32), always within INT4
@@ -76,7 +76,7 @@ class Heads:
         levels = codes.unpack_nibbles(stored) if stored.dtype == np.uint8 else stored
         self._state_weight = levels.astype(np.float32) * tensors["state.scale"][:, None]
 
-    def read(self, embeddings: Floats) -> Reading:
+    def read(self, embeddings: Floats) -> HeadOutputs:
         """Score the consecutive windows of one recording."""
         state, code = self._state_and_code(embeddings)
         scores = {
@@ -84,7 +84,7 @@ class Heads:
             for task in self._settings.task_list
             for name, column in zip(task.outputs, task.scores(self.logits(task.name, code)).T, strict=True)
         }
-        return Reading(codes.state_levels(state, min(self._settings.state_bits, 4)), scores)
+        return HeadOutputs(codes.state_levels(state, min(self._settings.state_bits, 4)), scores)
 
     def code(self, embeddings: Floats) -> Floats:
         """Return (windows, 32): the state code as the task heads see it."""

@@ -11,7 +11,7 @@ from sottovoce.audio.features import Features
 from sottovoce.audio.frontend import Floats, FrontEnd
 from sottovoce.audio.sources import Source
 from sottovoce.audio.windows import cut, levelled, window_starts
-from sottovoce.runtime.heads import Heads, HeadSettings, Reading
+from sottovoce.runtime.heads import HeadOutputs, Heads, HeadSettings
 from sottovoce.tasks import Numbers, Task
 
 _WINDOWS_AT_ONCE = 64
@@ -97,7 +97,7 @@ class Scorer:
             embeddings.append([member.encode(windows) for member in self.members])
         return np.concatenate(embeddings, axis=1)
 
-    def read(self, embeddings: Floats) -> list[Reading]:
+    def read(self, embeddings: Floats) -> list[HeadOutputs]:
         """Return what each member's heads make of its own encoder's outputs."""
         return [member.heads.read(rows) for member, rows in zip(self.members, embeddings, strict=True)]
 

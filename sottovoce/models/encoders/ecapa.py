@@ -43,7 +43,7 @@ class EcapaTdnn(Backbone):
 
 
 class _Res2(nn.Module):
-    """Splits the channels into groups, each of which also hears the one before, and so a longer span."""
+    """Splits the channels into groups, each of which also takes the one before, and so a longer span."""
 
     def __init__(self, dilation: int) -> None:
         super().__init__()

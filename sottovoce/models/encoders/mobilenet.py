@@ -50,7 +50,7 @@ class MobileNetV3(Backbone):
         self.layers = nn.Sequential(
             _normed(1, _STEM, kernel=3, stride=2),
             nn.Hardswish(),
-            *map(Bottleneck, inputs, _BLOCKS),
+            *map(InvertedResidual, inputs, _BLOCKS),
             _normed(inputs[-1], _LAST),
             nn.Hardswish(),
             nn.Conv2d(_LAST, WIDTH, 1),
@@ -62,7 +62,7 @@ class MobileNetV3(Backbone):
         return Encoded(steps, steps.mean(dim=1))
 
 
-class Bottleneck(nn.Module):
+class InvertedResidual(nn.Module):
     """Widens, filters each channel by itself, and narrows. It adds its input where the shapes agree."""
 
     def __init__(self, inputs: int, shape: _Shape) -> None:

@@ -10,14 +10,14 @@ from sottovoce.models.encoders.base import WIDTH, Backbone, Encoded
 from sottovoce.models.encoders.compact import Convolution
 
 MODEL, HEADS, HIDDEN = 384, 6, 1536
-STEP_FRAMES = 2  # the second layer hears pairs of frames, which halves its cost and loses nothing measurable
+STEP_FRAMES = 2  # the second layer takes pairs of frames, which halves its cost and loses nothing measurable
 NORM_EPSILON = 1e-5
 # A step counts half where its loudest band is 30 dB under the window's peak, so that pauses count little.
 HALF_WEIGHT_LEVEL, WEIGHT_SLOPE = 0.5, 5.0
 
 
 class Activations(NamedTuple):
-    """What the readout hears of some windows."""
+    """The readout's input for some windows."""
 
     values: Tensor  # (windows, steps, MODEL + 2 x HIDDEN): the stem's activations, then each layer's
     weights: Tensor  # (windows, steps, 1), with a mean of 1

@@ -34,7 +34,7 @@ class Input(ABC):
         """Return (T, columns), read-only: one row for each log-mel frame of ``entry``, at the same time."""
 
     def prepare(self, speakers: Sequence[Speaker], cache: FeatureCache, progress: Progress) -> None:
-        """Fill the cache ahead of the first round, if this input is slow. A fault is left for later."""
+        """Fill the cache ahead of the first round, if this input is slow. An error is left for later."""
         if not self.is_slow:
             return
 

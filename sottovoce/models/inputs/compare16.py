@@ -32,7 +32,7 @@ _DELTA_UNIT = 0.25  # as a share of its descriptor's
 
 
 class ComParE16(WaveformInput):
-    """A recording is brought to a fixed peak before openSMILE hears it, which removes microphone gain."""
+    """A recording is brought to a fixed peak before openSMILE gets it, which removes microphone gain."""
 
     def __init__(self, front_end: FrontEnd) -> None:
         opensmile = optional_module("opensmile", extra="compare16")

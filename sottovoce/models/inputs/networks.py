@@ -75,7 +75,7 @@ def describe(name: str, sha256: str | None = None) -> Description:
     )
 
 
-class Network(nn.Module):
+class PretrainedNetwork(nn.Module):
     """Turns (windows, samples) at 16 kHz into (windows, steps, ``width``). Gain changes nothing."""
 
     width: int
@@ -87,7 +87,7 @@ class Network(nn.Module):
 
 
 @lru_cache(maxsize=2)
-def load_network(model: Description, layer: int) -> Network:
+def load_network(model: Description, layer: int) -> PretrainedNetwork:
     """Return a model as far as ``layer``, which is 0 for its convolutions alone. The rest is never read."""
     transformers = optional_module("transformers", extra="pretrained")
     with fetching(model.name), torch.random.fork_rng(devices=[]):
@@ -116,7 +116,7 @@ def _weights(model: Description, encoder: nn.Module) -> dict[str, Tensor]:
     return found
 
 
-class _Whisper(Network):
+class _Whisper(PretrainedNetwork):
     def __init__(self, transformers: Any, config: Any, layer: int) -> None:
         super().__init__()
         whole, config.encoder_layers = layer == config.encoder_layers, layer
@@ -145,7 +145,7 @@ class _Whisper(Network):
         return self.encoder.layer_norm(hidden)
 
 
-class _Wav2Vec2(Network):
+class _Wav2Vec2(PretrainedNetwork):
     """HuBERT and WavLM are built alike."""
 
     def __init__(self, transformers: Any, config: Any, layer: int) -> None:
@@ -164,6 +164,6 @@ class _Wav2Vec2(Network):
 
 
 @torch.inference_mode()
-def pooled_states(network: Network, samples: Floats, steps: int) -> np.ndarray:
+def pooled_states(network: PretrainedNetwork, samples: Floats, steps: int) -> np.ndarray:
     """Return (windows, steps, width): the mean state of each of ``steps`` equal parts of each window."""
     return functional.adaptive_avg_pool1d(network(samples).mT, steps).mT.numpy()

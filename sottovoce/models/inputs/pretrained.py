@@ -1,4 +1,4 @@
-"""A frozen pretrained encoder as an input: it hears each window once, and the cache keeps what it gave."""
+"""A frozen pretrained encoder as an input: it runs on each window once, and the cache keeps what it gave."""
 
 import hashlib
 from collections.abc import Iterable, Iterator
@@ -24,7 +24,7 @@ _WINDOWS_AT_ONCE = 8
 class Pretrained(Input):
     """Row t holds the steps of the window that starts at frame t, and zeros where none does.
 
-    The network hears each window alone, at a fixed level. So microphone gain changes nothing, and neither
+    The network gets each window alone, at a fixed level. So microphone gain changes nothing, and neither
     does where in a recording the window lies, which a network with a position code would otherwise show.
     """
 

@@ -17,7 +17,7 @@ from sottovoce.corpora.synthetic.augment import augmented
 from sottovoce.corpora.synthetic.voices import State, random_voice, speak
 from sottovoce.errors import SottovoceError
 from sottovoce.models.encoders.base import WIDTH
-from sottovoce.models.inputs.networks import Description, Network, load_network, pooled_states
+from sottovoce.models.inputs.networks import Description, PretrainedNetwork, load_network, pooled_states
 from sottovoce.storage.formats import Format
 
 Projection = dict[str, np.ndarray]  # ``mean``, ``matrix``, and ``known``: the network's answer to a chirp
@@ -47,7 +47,7 @@ def read_projection(path: Path) -> Projection:
         return {name: arrays[name] for name in ("mean", "matrix", "known")}
 
 
-def refuse_if_unsuited(projection: Projection, network: Network, name: str) -> None:
+def refuse_if_unsuited(projection: Projection, network: PretrainedNetwork, name: str) -> None:
     """Raise unless this network gives what the one that the axes were fitted to gave.
 
     The hash covers the weights. This covers the layer, the configuration and the library too.
@@ -64,13 +64,13 @@ def refuse_if_unsuited(projection: Projection, network: Network, name: str) -> N
         )
 
 
-def _known(network: Network) -> Floats:
+def _known(network: PretrainedNetwork) -> Floats:
     time = np.arange(SAMPLE_RATE // 4) / SAMPLE_RATE
     chirp = ((120 * time + 200 * time**2) % 1 - 0.5).astype(np.float32)
     return pooled_states(network, chirp[None], 1)[0, 0]
 
 
-def _fitted(network: Network, samples: int) -> Projection:
+def _fitted(network: PretrainedNetwork, samples: int) -> Projection:
     voices, parts = _voices(samples), []
     while some := list(islice(voices, _AT_ONCE)):
         parts.append(pooled_states(network, np.array(some), _PARTS))

@@ -19,7 +19,7 @@ _TRAINING_ONLY = {"masked_spec_embed"}
 
 
 class Wav2Vec2(WaveformInput):
-    """Each chunk is standardised before the model hears it, which removes microphone gain."""
+    """Each chunk is standardised before the model gets it, which removes microphone gain."""
 
     stored_as = np.float16
 

@@ -4,7 +4,7 @@ import numpy as np
 from ai_edge_litert.schema_py_generated import Padding
 from torch import Tensor, nn
 
-from sottovoce.models.encoders.mobilenet import Bottleneck, ChannelGate
+from sottovoce.models.encoders.mobilenet import ChannelGate, InvertedResidual
 from sottovoce.models.tflite import operators
 from sottovoce.models.tflite.graph import Graph, Value, options
 from sottovoce.models.tflite.operators import arithmetic, mean
@@ -17,7 +17,7 @@ def lower(graph: Graph, layer: nn.Module, value: Value) -> Value:
             for child in layer:
                 value = lower(graph, child, value)
             return value
-        case Bottleneck():
+        case InvertedResidual():
             output = lower(graph, layer.layers, value)
             return arithmetic(graph, "Add", value, output) if layer.residual else output
         case ChannelGate():
