@@ -30,9 +30,10 @@ from sottovoce.edge.hub_client import smoke_test, sync
 from sottovoce.edge.hub_client.client import HubClient
 from sottovoce.edge.hub_client.joining import join
 from sottovoce.edge.hub_client.model_store import ModelStore
-from sottovoce.hub import fleet, releases
+from sottovoce.hub import invitations, releases
 from sottovoce.hub.creation import create_hub, rotate_key
-from sottovoce.hub.store import Hub, open_hub
+from sottovoce.hub.database import Hub, open_hub
+from sottovoce.hub.repository import Keys
 from sottovoce.net.pki.invitations import Invitation
 from sottovoce.net.supervision import free_port, stop
 from sottovoce.protocol.devices import CATALOGUE, Condition, Health
@@ -47,7 +48,7 @@ def known_answer(path: Path) -> None:
     load_bundle(path)
 
 
-def simulate(invitations: dict[Path, Invitation], faults) -> None:
+def simulate(invited: dict[Path, Invitation], faults) -> None:
     """Enrol some devices, and keep their links up for as long as the benchmark runs."""
     turn = threading.Lock()
 
@@ -59,10 +60,10 @@ def simulate(invitations: dict[Path, Invitation], faults) -> None:
         return Health(Condition.MONITORING, next((release.digest for release in models.usable()), None), ())
 
     smoke_test.failure_of, sync.run_in_child = known_answer, in_turn
-    for state, invitation in invitations.items():
+    for state, invitation in invited.items():
         join(state, invitation, consent=True)
     with ExitStack() as stack:
-        for state in invitations:
+        for state in invited:
             stack.enter_context(HubClient(state, partial(health, ModelStore(state)), faults.put))
         multiprocessing.parent_process().join()
 
@@ -109,7 +110,7 @@ def arrivals(hub: Hub, column: str, count: int) -> list[float]:
 def new_hub():
     """Make a hub in a temporary folder."""
     with TemporaryDirectory(prefix="sottovoce-push-") as scratch:
-        create_hub(folder := Path(scratch) / "hub", "127.0.0.1", 0)
+        create_hub(folder := Path(scratch) / "hub", "127.0.0.1", 0, Path(scratch) / "root-key")
         with open_hub(folder) as hub:
             yield hub
 
@@ -129,7 +130,7 @@ def one_device(hub: Hub, model: Path) -> None:
     minute = (speak(voice, State(), 60, rng) * 32767).astype("<i2").tobytes()
     with serving(hub):
         releases.publish(hub, model, allowed=ALLOWED)
-        join(state, fleet.invite(hub, "real", 1), consent=True)
+        join(state, invitations.invite(hub, "real", 1), consent=True)
         sync.run(state)
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         subprocess.run([*edge, "onboard", *takes, "--state", state, "--accept-agitated"], check=True, **quiet)
@@ -141,7 +142,7 @@ def one_device(hub: Hub, model: Path) -> None:
                 arrivals(hub, "model", 1)
                 releases.withdraw(hub, number)
                 arrivals(hub, "nullif(model IS NULL, 0)", 1)
-                rotate_key(hub, "online")
+                rotate_key(hub, "online", Keys(hub.folder, hub.folder.parent / "root-key"))
                 releases.publish(hub, model, allowed=ALLOWED, reinstate=True)
                 arrivals(hub, "model", 1)
                 loop.stdin.write(minute)
@@ -158,8 +159,8 @@ def push(hub: Hub, model: Path, count: int) -> None:
     with serving(hub) as process, ExitStack() as stack:
         workers = []
         for first in range(PROCESSES):
-            invitations = {state: fleet.invite(hub, state.name, 1) for state in states[first::PROCESSES]}
-            worker = spawn.Process(target=simulate, args=(invitations, faults))
+            invited = {state: invitations.invite(hub, state.name, 1) for state in states[first::PROCESSES]}
+            worker = spawn.Process(target=simulate, args=(invited, faults))
             worker.start()
             stack.callback(worker.join)
             stack.callback(worker.kill)

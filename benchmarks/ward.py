@@ -26,8 +26,8 @@ from urllib.parse import urlencode
 from benchmarks.push import cpu_seconds, new_hub, peak_megabytes, serving
 from examples.ward import WARDS, populate
 from sottovoce.edge.hub_client.connection import HubConnection, HubError
-from sottovoce.hub import accounts, alerts, audit, releases
-from sottovoce.hub.store import Hub
+from sottovoce.hub import accounts, audit, channels, releases, wearers
+from sottovoce.hub.database import Hub
 from sottovoce.net.pki.certificates import AUTHORITY_CERTIFICATE, Authority, new_key, signing_request
 from sottovoce.protocol.device_calls import Call
 from sottovoce.protocol.devices import MARGIN, Condition, Consent, DeviceFlag, Health, Report, to_bytes
@@ -43,14 +43,15 @@ class Device:
         authority, key, at = Authority.load(hub.folder), new_key(), hub.address
         certificate = authority.issue_client(signing_request(key), device, days=1)
         self.line = HubConnection(at.host, at.devices, authority.certificate, key, certificate)
-        self.row = hub.row("SELECT * FROM devices WHERE id = ?", device)
-        query = "SELECT id, raised_at, cleared_at, model FROM flags WHERE device = ? ORDER BY raised_at"
+        self.wearer = wearers.get(hub, device)
+        query = "SELECT id, raised_at, cleared_at, model FROM flags WHERE wearer = ? ORDER BY raised_at"
         self.flags = [DeviceFlag(*flag) for flag in hub.rows(query, device)]
         threading.Thread(target=self._listen, daemon=True).start()
 
     def report(self) -> None:
         """Send it."""
-        model, consent = self.row["model"], Consent(self.row["enrolled_at"], self.row["trends_since"])
+        model = self.wearer.device.model
+        consent = Consent(self.wearer.enrolled_at, self.wearer.trends_since)
         health = Health(Condition.MONITORING, model, tuple(self.flags[-100:]), margin=MARGIN)
         report = Report(health=health, software="1", newest=model, update_fault=None, consent=consent)
         self.line.ask(Call.REPORT, to_bytes(report))
@@ -113,13 +114,13 @@ def time_pages(hub: Hub, process, device: str) -> None:
     admin, nurse = (
         fetch(hub, "/sign-in", form={"name": n, "password": PASSWORD})[2] for n in ("admin", "nurse")
     )
-    (flag,) = hub.row("SELECT id FROM flags WHERE device = ?", device)
+    (flag,) = hub.row("SELECT id FROM flags WHERE wearer = ?", device)
     pages = {
         "The ward, all devices": ("/", admin),
         "The ward, a third of them": ("/", nurse),
         "A wearer, 2 weeks": (f"/wearers/{device}", admin),
         "A wearer, 90 days": (f"/wearers/{device}?days=90", admin),
-        "A flag": (f"/acknowledge?device={device}&flag={flag}", admin),
+        "A flag": (f"/acknowledge?wearer={device}&flag={flag}", admin),
         "Review, all wards": ("/review", admin),
         "Review, one ward": ("/review", nurse),
         "Administration": ("/admin", admin),
@@ -150,7 +151,7 @@ def time_flags(devices: list[Device], received: queue.Queue) -> None:
         (device := rng.choice(devices)).flags.append(DeviceFlag(f"timed-{turn}", time.time(), None))
         started, title = time.monotonic(), None
         device.report()
-        while title != f"New flag: {device.row['label']}":
+        while title != f"New flag: {device.wearer.label}":
             title, arrived = received.get(timeout=60)
         times.append(arrived - started)
     print(f"A flag to the webhook: median {statistics.median(times):.2f} s, slowest {max(times):.2f} s.")
@@ -177,7 +178,7 @@ def main(model: str, count: str = "500", days: str = "90") -> None:
 
         threading.Thread(target=heartbeats, daemon=True).start()
         stack.callback(done.set)
-        alerts.set_channel(hub, "webhook", f"http://127.0.0.1:{webhook(received).server_port}/")
+        channels.store(hub, channels.Channel("webhook", f"http://127.0.0.1:{webhook(received).server_port}/"))
         time.sleep(5)  # for the alerts of the flags that were already open
         time_flags(devices, received)
         time_pages(hub, process, added[0])

@@ -28,8 +28,8 @@ from sottovoce.corpora.synthetic.cohort import write_small_cohort
 from sottovoce.corpora.synthetic.voices import State, random_voice, speak
 from sottovoce.errors import SottovoceError
 from sottovoce.hub import accounts
+from sottovoce.hub.database import open_hub
 from sottovoce.hub.overview import overview
-from sottovoce.hub.store import open_hub
 from sottovoce.net.supervision import stop
 
 _STEP_SECONDS = 600
@@ -130,7 +130,7 @@ def _train(clinic: _Clinic) -> None:
 
 
 def _enrol(clinic: _Clinic) -> None:
-    clinic.run("hub init --host 127.0.0.1 --port 0")
+    clinic.run("hub init --host 127.0.0.1 --port 0 --root-key stick")
     clinic.start("hub", "hub serve --listen 127.0.0.1")
     clinic.expect("The hub is serving.", lambda: clinic.said("hub"))
     for wearer in _WEARERS:
@@ -180,7 +180,7 @@ def _update(clinic: _Clinic) -> None:
     print("room-3 is switched off.", flush=True)
     clinic.run(f"hub publish second/model.sottovoce --allow-simulation --device {_CALM.label}")
     clinic.expect("room-1 alone runs release 2.", lambda: clinic.seen("release") == [2, 1, 1])
-    clinic.run("hub rotate release")
+    clinic.run("hub rotate release --root-key stick")
     clinic.run("hub rollout 2 --percent 100")
     clinic.expect("room-2 follows, under the new key.", lambda: clinic.seen("release") == [2, 2, 1])
     clinic.start_loop(_PRIVATE)

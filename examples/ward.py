@@ -8,10 +8,11 @@ from itertools import groupby
 from typing import Any
 
 from sottovoce import __version__
-from sottovoce.hub.accounts import ward_named
+from sottovoce.hub import flags, wards, wearers
+from sottovoce.hub.database import Hub
 from sottovoce.hub.reports import MONITORING, record
 from sottovoce.hub.repository import Repository
-from sottovoce.hub.store import DAY, Hub
+from sottovoce.hub.times import DAY
 from sottovoce.protocol.devices import MARGIN, Condition, Consent, DeviceFlag, Health, Report
 
 WARDS = ("North", "South", "Home visits")
@@ -26,13 +27,13 @@ _NOTES = {
 def populate(
     hub: Hub, devices: int, days: int, now: float, *, flags_a_day: float = 0.5, seed: int = 0
 ) -> list[str]:
-    """Add wearers as if they had been monitored until ``now``, and return their devices' ids.
+    """Add wearers as if they had been monitored until ``now``. Return their ids, which their devices share.
 
     The hub's releases share the days in turn, withdrawn ones first, and each gives fewer false flags than
     the last. Every wearer has about one gap a day, two in three share trends, and one in 25 has an open flag.
     """
-    rng, offers = random.Random(seed), Repository(hub).offers()
-    models = [offer.digest for offer in sorted(offers, key=lambda one: (not one.withdrawn, one.number))]
+    rng, releases = random.Random(seed), Repository(hub).releases()
+    models = [release.digest for release in sorted(releases, key=lambda one: (not one.withdrawn, one.number))]
     start, added = now - days * DAY, []
 
     def release_at(moment: float) -> int:
@@ -40,29 +41,38 @@ def populate(
 
     with hub.changing():
         for number in range(devices):
-            added.append(device := f"{rng.getrandbits(128):032x}")
-            _insert(
-                *(hub, "devices"),
+            device = f"{rng.getrandbits(128):032x}"
+            added.append(device)
+            hub.insert(
+                "wearers",
                 id=device,
+                device=device,
                 label=f"Synthetic {number + 1}",
-                ward=ward_named(hub, WARDS[number % len(WARDS)]),
-                standing="enrolled",
+                ward=wards.add(hub, WARDS[number % len(WARDS)]),
                 consent=True,
                 trends_since=start if number % 3 < 2 else None,
                 enrolled_at=start,
+                recorded_since=start,
+            )
+            hub.insert(
+                "devices",
+                id=device,
+                wearer=device,
+                standing=wearers.ENROLLED,
+                enrolled_at=start,
                 seen_at=now,
                 condition=MONITORING,
+                set_up=True,
                 model=models[-1],
                 newest=models[-1],
                 software=__version__,
-                adjustable=True,
                 margin_in_use=MARGIN,
                 margin_taken_at=start,
             )
             spans, raised = _spans(start, now, rng), []
             for began, ended, state in spans:
                 model = models[release_at(began)]
-                _insert(hub, "spans", device=device, began=began, ended=ended, state=state, model=model)
+                hub.insert("spans", wearer=device, began=began, ended=ended, state=state, model=model)
                 moment = began
                 while (
                     state == MONITORING
@@ -81,16 +91,16 @@ def populate(
 
 def keep_reporting(hub: Hub, devices: list[str]) -> None:
     """Report for these wearers as their devices would, taking any sensitivity that staff have set."""
-    for row in hub.rows("SELECT * FROM devices WHERE standing = 'enrolled'"):
-        if row["id"] in devices:
-            query = "SELECT id, raised_at, cleared_at FROM flags WHERE device = ? AND cleared_at IS NULL"
-            flags = tuple(DeviceFlag(*flag) for flag in hub.rows(query, row["id"]))
-            health = Health(Condition.MONITORING, row["model"], flags, margin=row["margin"])
-            consent = Consent(row["enrolled_at"], row["trends_since"])
+    for wearer in wearers.every(hub):
+        if wearer.device.id in devices and wearer.device.enrolled:
+            model = wearer.device.model
+            up = tuple(DeviceFlag(flag.id, flag.raised_at, None) for flag in flags.up_now(hub, wearer.id))
+            health = Health(Condition.MONITORING, model, up, margin=wearer.margin)
+            consent = Consent(wearer.enrolled_at, wearer.trends_since)
             report = Report(
-                health=health, software=__version__, newest=row["model"], update_fault=None, consent=consent
+                health=health, software=__version__, newest=model, update_fault=None, consent=consent
             )
-            record(hub, row["id"], report)
+            record(hub, wearer, report)
 
 
 def _spans(start: float, now: float, rng: random.Random) -> list[tuple[float, float, str]]:
@@ -104,15 +114,26 @@ def _spans(start: float, now: float, rng: random.Random) -> list[tuple[float, fl
 
 
 def _add_flag(hub: Hub, device: str, at: float, model: str, outcome: str | None, rng: random.Random) -> None:
-    flag, seen = f"{rng.getrandbits(64):016x}", at + rng.uniform(60, 900)
-    facts: dict[str, Any] = {"cleared_at": None, "repeated_at": at + 600}
-    if outcome:
-        note = _NOTES[outcome] * (rng.random() < 0.3)
-        facts = {"cleared_at": at + rng.uniform(900, 3000), "repeated_at": at + 3600, "note": note}
-        facts |= {"acknowledged_at": seen, "acknowledged_by": "nurse", "outcome": outcome}
-    _insert(hub, "flags", device=device, id=flag, raised_at=at, received_at=at, model=model, **facts)
-    if outcome:
-        _insert(hub, "outcomes", device=device, flag=flag, at=seen, name="nurse", outcome=outcome, note=note)
+    flag = f"{rng.getrandbits(64):016x}"
+    seen = at + rng.uniform(60, 900)
+    facts: dict[str, Any] = {"raised_at": at, "began": at, "received_at": at, "model": model, "replay": False}
+    if outcome is None:
+        hub.insert(
+            "flags", wearer=device, device=device, id=flag, repeated_at=at + 600, until=at + 600, **facts
+        )
+        return
+    note = _NOTES[outcome] if rng.random() < 0.3 else ""
+    ended = at + rng.uniform(900, 3000)
+    facts |= {"cleared_at": ended, "until": ended, "repeated_at": at + 3600}
+    facts |= {
+        "acknowledged_at": seen,
+        "acknowledged_by": "nurse",
+        "note": note,
+        "note_by": "nurse" if note else None,
+    }
+    facts |= {"outcome": outcome, "outcome_at": seen, "outcome_by": "nurse"}
+    hub.insert("flags", wearer=device, device=device, id=flag, **facts)
+    hub.insert("outcomes", wearer=device, flag=flag, at=seen, name="nurse", outcome=outcome, note=note)
 
 
 def _add_trends(
@@ -137,12 +158,6 @@ def _add_trends(
     for day, group in groupby(hours, lambda hour: date.fromtimestamp(hour[0])):
         score = round(0.4 + 0.15 * math.sin(phase + day.toordinal() / 9) + rng.gauss(0, 0.03), 3)
         tasks = {"depression": score} if day < date.fromtimestamp(now) else {}
-        _insert(
-            hub, "days", device=device, date=str(day), hours=json.dumps(list(group)), tasks=json.dumps(tasks)
+        hub.insert(
+            "days", wearer=device, date=str(day), hours=json.dumps(list(group)), tasks=json.dumps(tasks)
         )
-
-
-def _insert(hub: Hub, table: str, **fields: Any) -> None:
-    hub.rows(
-        f"INSERT INTO {table} ({', '.join(fields)}) VALUES ({', '.join('?' * len(fields))})", *fields.values()
-    )

@@ -1,6 +1,8 @@
 """``sottovoce hub``: enrol devices, push signed models to them, and look after staff, alerts and records."""
 
 import json
+import os
+import re
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -14,19 +16,23 @@ import typer
 from sottovoce.errors import SottovoceError
 
 if TYPE_CHECKING:
+    from sottovoce.hub.database import Hub
     from sottovoce.protocol.devices import ModelRelease
 
 hub_app = typer.Typer(help="Enrol devices and push models to them.", no_args_is_help=True)
 
 _HUB = Path("hub")
 _Folder = Annotated[Path, typer.Option("--hub", envvar="SOTTOVOCE_HUB", help="The hub's folder.")]
-_RootKey = Annotated[Path | None, typer.Option(help="The root key's folder. Default: root-key in the hub.")]
-_Label = Annotated[str, typer.Argument(help="The clinic's own name for the device.")]
+_RootKey = Annotated[Path | None, typer.Option(help="The root key's folder. Default: encrypted, in the hub.")]
+_Label = Annotated[str, typer.Argument(help="The bed's or the room's label, or a wearer's id.")]
 _Number = Annotated[int, typer.Argument(help="The release's number.")]
 _Devices = Annotated[
     list[str] | None, typer.Option("--device", help="Offer it to the device with this label; repeat it.")
 ]
 _Out = Annotated[Path | None, typer.Option(help="The file to write. Default: standard output.")]
+_From = Annotated[str, typer.Option("--from", help="The first day, as YYYY-MM-DD.", show_default=False)]
+_To = Annotated[str, typer.Option("--to", help="The last day, as YYYY-MM-DD.", show_default=False)]
+_PASSPHRASE = "SOTTOVOCE_ROOT_PASSPHRASE"
 _PERCENT = typer.Option(min=0, max=100, help="The share of devices. Default: 100, or 0 with --device.")
 
 
@@ -54,22 +60,27 @@ def init(
     """Create a hub: its certificate authority, its signing keys and its database."""
     from sottovoce.hub.creation import create_hub
 
-    create_hub(folder, host, port, root_key)
+    passphrase = create_hub(folder, host, port, root_key)
     typer.echo(f"Created a hub in {folder}. Back it up, then run `sottovoce hub serve`.")
-    typer.echo(f"Keep {root_key or folder / 'root-key'} off this machine: only `hub rotate` needs it.")
+    if passphrase:
+        _show_passphrase(passphrase)
+    else:
+        typer.echo(f"Keep {root_key} off this machine: only `hub rotate` needs it.")
 
 
 @hub_app.command()
 def serve(
     folder: _Folder = _HUB,
     listen: Annotated[str, typer.Option(help="The interface for devices and enrolment.")] = "0.0.0.0",
-    staff_listen: Annotated[str, typer.Option(help="The interface for the staff page.")] = "127.0.0.1",
+    staff_listen: Annotated[
+        str, typer.Option(envvar="SOTTOVOCE_STAFF_LISTEN", help="The interface for the staff pages.")
+    ] = "127.0.0.1",
     staff_certificate: Annotated[Path | None, typer.Option(help="The clinic's own, for the page.")] = None,
     staff_key: Annotated[Path | None, typer.Option(help="That certificate's key.")] = None,
 ) -> None:
     """Run the hub until it is stopped. The other commands work while it runs."""
     from sottovoce.hub import serving
-    from sottovoce.hub.store import Address, open_hub
+    from sottovoce.hub.database import Address, open_hub
     from sottovoce.protocol.addresses import address
 
     if staff_key and not staff_certificate:
@@ -77,10 +88,9 @@ def serve(
     files = (staff_certificate, staff_key or staff_certificate) if staff_certificate else None
 
     def ready(at: Address) -> None:
-        page = address(at.host if staff_listen in ("0.0.0.0", "::") else staff_listen, at.staff)
         typer.echo(
             f"Serving devices at {address(at.host, at.devices)}, enrolment on port {at.enrolment}, "
-            f"and staff at https://{page}/"
+            f"and staff at https://{address(at.staff_host, at.staff)}/"
         )
 
     with open_hub(folder) as hub:
@@ -93,17 +103,34 @@ def invite(
     label: _Label,
     folder: _Folder = _HUB,
     hours: Annotated[float, typer.Option(help="How long it can be used.")] = 24,
-    ward: Annotated[str | None, typer.Option(help="The ward that the device will be in.")] = None,
+    ward: Annotated[str | None, typer.Option(help="The ward that the wearer will be in.")] = None,
+    new_patient: Annotated[
+        bool, typer.Option("--new-patient", help="End the stay of this bed's present wearer first.")
+    ] = False,
+    same_wearer: Annotated[
+        bool, typer.Option("--same-wearer", help="Replace the device of this bed's present wearer.")
+    ] = False,
 ) -> None:
     """Print a single-use invitation for one device. Send it as you would a password."""
-    from sottovoce.hub import fleet
-    from sottovoce.hub.store import open_hub
+    from sottovoce.hub import invitations, wearers
+    from sottovoce.hub.database import open_hub
 
+    if new_patient + same_wearer + bool(ward) > 1:
+        raise typer.BadParameter("give only one of --ward, --new-patient and --same-wearer.")
     if not 0 < hours <= 720:
         raise SottovoceError(f"--hours: must be above 0 and at most 720, not {hours:g}.")
     with open_hub(folder) as hub:
-        typer.echo(fleet.invite(hub, label, hours, ward).text())
-    _note(f"Within {hours:g} hours, run on the device: sottovoce edge enroll INVITATION [--consent]")
+        with hub.changing():
+            if new_patient:
+                invitation = invitations.invite_next_patient(hub, wearers.latest(hub, label), hours)
+            elif same_wearer:
+                invitation = invitations.invite_replacement(hub, wearers.latest(hub, label), hours)
+            else:
+                _add_new_wards(hub, [ward], for_wearer=True)
+                invitation = invitations.invite(hub, label, hours, ward)
+        typer.echo(invitation.text())
+        _note(f"Within {hours:g} hours, run on the device: sottovoce edge enroll INVITATION [--consent]")
+        _warn_of_wards(hub)
 
 
 @hub_app.command()
@@ -123,16 +150,15 @@ def publish(
     reinstate: Annotated[bool, typer.Option("--reinstate", help="Even if it was withdrawn.")] = False,
 ) -> None:
     """Sign a model as the next release. Devices that are online hear of it at once."""
-    from sottovoce.hub import overview, releases
-    from sottovoce.hub.store import open_hub
+    from sottovoce.hub import releases
+    from sottovoce.hub.database import open_hub
 
     if not max_epsilon > 0:
         raise SottovoceError(f"--max-epsilon: must be above 0, not {max_epsilon:g}.")
-    allowed = (
-        [releases.NO_DP] * no_dp + [releases.SIMULATION] * simulation + [releases.TRUSTED_EPSILON] * trusted
-    )
+    overrides = {releases.NO_DP: no_dp, releases.SIMULATION: simulation, releases.TRUSTED_EPSILON: trusted}
+    allowed = [caveat for caveat, given in overrides.items() if given]
     with open_hub(folder) as hub:
-        offer, new = releases.publish(
+        release, new = releases.publish(
             hub,
             bundle,
             percent=_share(percent, devices),
@@ -141,9 +167,9 @@ def publish(
             max_epsilon=max_epsilon,
             reinstate=reinstate,
         )
-        (described,) = overview.releases(hub, [offer], [])
-    typer.echo(f"{'Published' if new else 'Nothing changed: it is already'} {_offered(offer)}")
-    _note(f"It has {overview.epsilon_in_words(described).rstrip('.')}.")
+        privacy = releases.privacy_of(hub, release)
+    typer.echo(f"{'Published' if new else 'Nothing changed: it is already'} {_offered(release)}")
+    _note(f"It has {str(privacy).rstrip('.')}.")
 
 
 @hub_app.command()
@@ -154,8 +180,8 @@ def rollout(
     devices: _Devices = None,
 ) -> None:
     """Change who is offered a release. A device that already has it keeps it."""
+    from sottovoce.hub.database import open_hub
     from sottovoce.hub.releases import roll_out
-    from sottovoce.hub.store import open_hub
 
     with open_hub(folder) as hub:
         typer.echo(f"Changed {_offered(roll_out(hub, number, _share(percent, devices), devices or ()))}")
@@ -165,7 +191,7 @@ def rollout(
 def withdraw(number: _Number, folder: _Folder = _HUB) -> None:
     """Take a bad release back. Each device returns to its last good model."""
     from sottovoce.hub import releases
-    from sottovoce.hub.store import open_hub
+    from sottovoce.hub.database import open_hub
 
     with open_hub(folder) as hub:
         releases.withdraw(hub, number)
@@ -176,63 +202,123 @@ def withdraw(number: _Number, folder: _Folder = _HUB) -> None:
 def rotate(
     key: Annotated[_Key, typer.Argument(help="Which key.")], folder: _Folder = _HUB, root_key: _RootKey = None
 ) -> None:
-    """Replace a signing key that is old, lost or stolen. Devices follow by themselves."""
+    """Replace a signing key that is old, lost or stolen. Devices follow by themselves.
+
+    An encrypted root key's passphrase is asked for, piped in, or read from SOTTOVOCE_ROOT_PASSPHRASE.
+    """
     from sottovoce.hub.creation import rotate_key
-    from sottovoce.hub.store import open_hub
+    from sottovoce.hub.database import open_hub
+    from sottovoce.hub.repository import Keys, Repository, is_encrypted, new_passphrase
 
     with open_hub(folder) as hub:
-        typer.echo(f"The new {key} key is in {rotate_key(hub, key.value, root_key)}. Back the hub up again.")
+        root_file = Repository(hub, Keys(folder, root_key)).root_key_file()
+        passphrase = None
+        if is_encrypted(root_file):
+            passphrase = os.environ.get(_PASSPHRASE) or _secret("root key's passphrase")
+        elif key == _Key.ROOT and root_file.exists() and root_file.resolve().is_relative_to(folder.resolve()):
+            passphrase = new_passphrase()
+            _show_passphrase(passphrase)  # before the only key comes to depend on it
+        new_folder = rotate_key(hub, key.value, Keys(folder, root_key, passphrase))
+    typer.echo(f"The new {key} key is in {new_folder}. Back the hub up again.")
 
 
 @hub_app.command()
 def revoke(
     label: _Label,
     folder: _Folder = _HUB,
-    erase: Annotated[bool, typer.Option("--erase", help="Also delete all under this label.")] = False,
+    erase: Annotated[bool, typer.Option("--erase", help="Also delete that one wearer's records.")] = False,
     discard: Annotated[
         bool, typer.Option("--discard-open-flags", help="Erase even flags that nobody has acknowledged.")
     ] = False,
 ) -> None:
     """Cut a device off at once, or cancel its invitation."""
-    from sottovoce.hub import fleet
-    from sottovoce.hub.names import checked_name
-    from sottovoce.hub.store import open_hub
+    from sottovoce.hub import invitations, wearers
+    from sottovoce.hub.database import SCRUB_SECONDS, UNSCRUBBED, open_hub
+    from sottovoce.hub.times import when
 
-    label, lost = checked_name(label, "a label"), 0
     with open_hub(folder) as hub:
-        devices = fleet.devices_labelled(hub, label)
-        if not (fleet.cancel_invitation(hub, label) or devices):
-            raise SottovoceError(
-                f"No device or invitation is labelled {label!r}. See `sottovoce hub status`."
-            )
-        for device in devices:
-            fleet.revoke(hub, device)
+        with hub.changing():
+            found = wearers.named(hub, label)
+            invited = invitations.unused_for(hub, label)
+            if not (found or invited):
+                raise SottovoceError(
+                    f"No device or invitation is labelled {label!r}. See `sottovoce hub status`."
+                )
+            if erase and len({one.id for one in found} | {one.wearer for one in invited}) > 1:
+                choices = "".join(
+                    f"\n  {one.short_id}: enrolled {when(one.enrolled_at)}, now {one.device.standing}"
+                    for one in found
+                )
+                raise SottovoceError(
+                    f"{label} has had more than one wearer, so nothing was changed. "
+                    f"Give the id of the one to erase, in place of the label:{choices}"
+                )
+            for invitation in invited:
+                invitations.cancel(hub, invitation.wearer)
+                if erase:
+                    hub.mark_erasure()
+            for wearer in found:
+                wearers.revoke(hub, wearer.id)
         try:
-            lost = fleet.erase(hub, devices, discard_open=discard) if erase else 0
-        except fleet.OpenFlagsError as error:
+            lost = wearers.erase(hub, found[0].id, discard_open=discard) if erase and found else 0
+        except wearers.OpenFlagsError as error:
             raise SottovoceError(
                 f"{label} is revoked. {error} Have staff acknowledge each open flag and run this again, "
                 "or add --discard-open-flags."
             ) from error
-    typer.echo(f"Revoked {label}{' and erased its records' * erase}. The device itself is not erased.")
-    if lost:
-        _note(f"Warning: open flags that were deleted with it: {lost}.")
+        if lost:
+            _note(f"Warning: open flags that were deleted with it: {lost}.")
+        if erase and not hub.scrub(SCRUB_SECONDS):
+            raise SottovoceError(f"{UNSCRUBBED} So does `sottovoce hub status`, which warns until then.")
+    done = f"Revoked {label}{' and erased its records' if erase else ''}. The device itself is not erased."
+    typer.echo(done if found else f"Cancelled the invitation for {label}.")
 
 
 @hub_app.command()
 def move(
     label: _Label,
-    ward: Annotated[str, typer.Argument(help="Its new ward, or '' for none.")],
+    ward: Annotated[str, typer.Argument(help="Their new ward, or '' for none.")],
     folder: _Folder = _HUB,
 ) -> None:
-    """Put a device, with its records, in a ward."""
-    from sottovoce.hub import fleet
-    from sottovoce.hub.store import open_hub
+    """Put a wearer, with their records, in a ward."""
+    from sottovoce.hub import wearers
+    from sottovoce.hub.database import open_hub
 
     with open_hub(folder) as hub:
-        typer.echo(
-            f"{label} is now in {fleet.set_ward(hub, fleet.device_labelled(hub, label), ward) or 'no ward'}."
-        )
+        with hub.changing():
+            wearer = wearers.enrolled_as(hub, label)
+            _add_new_wards(hub, [ward], for_wearer=True)
+            moved_to = wearers.set_ward(hub, wearer.id, ward)
+        typer.echo(f"{label} is now in {moved_to or 'no ward'}.")
+        _warn_of_wards(hub)
+
+
+@hub_app.command()
+def ward(
+    name: Annotated[str, typer.Argument(help="The ward.")],
+    folder: _Folder = _HUB,
+    rename: Annotated[str | None, typer.Option(help="Its new name.")] = None,
+    merge_into: Annotated[
+        str | None, typer.Option(help="Another ward, which takes its wearers, staff and channels.")
+    ] = None,
+    remove: Annotated[bool, typer.Option("--remove", help="Remove it, if nothing uses it.")] = False,
+) -> None:
+    """Add a ward to the list, or rename, merge or remove one."""
+    from sottovoce.hub import wards
+    from sottovoce.hub.database import open_hub
+
+    if remove + (rename is not None) + (merge_into is not None) > 1:
+        raise typer.BadParameter("give only one of --rename, --merge-into and --remove.")
+    with open_hub(folder) as hub:
+        if remove:
+            wards.remove(hub, name)
+        elif rename is not None:
+            wards.rename(hub, name, rename)
+        elif merge_into is not None:
+            wards.rename(hub, name, wards.listed(hub, merge_into), merge=True)
+        else:
+            wards.add(hub, name)
+        typer.echo(f"Wards: {', '.join(wards.names(hub)) or 'none'}.")
 
 
 @hub_app.command()
@@ -253,27 +339,24 @@ def staff(
     For a login that exists, --admin, --ward and --all-wards change its access and leave its password.
     """
     from sottovoce.hub import accounts
+    from sottovoce.hub.database import open_hub
     from sottovoce.hub.names import checked_name
-    from sottovoce.hub.store import open_hub
 
     if remove + admin + all_wards + bool(wards) > 1:
         raise typer.BadParameter("give only one of --remove, --admin, --ward and --all-wards.")
-    name, sets_access, password = checked_name(name, "a login name"), admin or all_wards or wards, None
+    name = checked_name(name, "a login name")
+    sets_access = admin or all_wards or wards
     with open_hub(folder) as hub:
-        if not (remove or (sets_access and accounts.find_login(hub, name))):
-            typed = sys.stdin.isatty()
-            password = (
-                typer.prompt("Password", hide_input=True, confirmation_prompt=True)
-                if typed
-                else _piped("password")
-            )
+        keeps_password = remove or (sets_access and accounts.find_login(hub, name))
+        password = None if keeps_password else _secret("password", twice=True)
         with hub.changing():
+            _add_new_wards(hub, wards or [], for_wearer=False)
             if remove:
                 accounts.remove_login(hub, name)
             if password is not None:
                 accounts.set_password(hub, name, password)
             login = accounts.set_access(hub, name, admin=admin, only=wards or None) if sets_access else None
-    access = f" Access: {accounts.access_in_words(login)}." if login else ""
+    access = f" Access: {login.access}." if login else ""
     typer.echo(f"{name} can {'no longer' if remove else 'now'} sign in.{access}")
     if password is None and not remove:
         _note("The password is unchanged.")
@@ -291,49 +374,97 @@ def alert(
         int | None,
         typer.Option(min=1, max=10_080, help="Tell it again of a flag open this long. Default: 15."),
     ] = None,
-    link: Annotated[str | None, typer.Option(help="The staff page's address, if not the hub's host.")] = None,
+    all_wards: Annotated[
+        bool, typer.Option("--all-wards", help="Tell it of every ward, as a new channel is.")
+    ] = False,
+    link: Annotated[
+        str | None, typer.Option(help="The staff pages' address, if not where they are served. '' undoes it.")
+    ] = None,
+    heartbeat: Annotated[
+        bool,
+        typer.Option("--heartbeat", help="Send it no alerts, and call it every minute while all is well."),
+    ] = False,
     remove: Annotated[bool, typer.Option("--remove", help="Remove the channel.")] = False,
 ) -> None:
-    """Set up alerts by email or webhook, and send a test. With no URL, test the channel again."""
-    from sottovoce.hub import alerts
-    from sottovoce.hub.store import open_hub
+    """Set up alerts by email or webhook, or a heartbeat, and send a test.
 
-    if (remove and url) or (not url and (ward or overdue_minutes or link)):
-        raise typer.BadParameter("--ward, --overdue-minutes and --link go with a URL, and --remove does not.")
+    A channel that exists keeps every setting that is not given. With none, it is only tested again.
+    """
+    from sottovoce.hub import channels
+    from sottovoce.hub.database import SCRUB_SECONDS, open_hub
+
+    given = {"url": url, "ward": ward, "overdue_minutes": overdue_minutes, "link": link}
+    changes: dict[str, Any] = {setting: value for setting, value in given.items() if value is not None}
+    if (ward is not None and all_wards) or (remove and (changes or all_wards or heartbeat)):
+        raise typer.BadParameter("--ward does not go with --all-wards, nor --remove with any setting.")
+    if ward is not None and not ward.strip():
+        raise SottovoceError("--ward: is blank. Name a ward, or give --all-wards.")
+    if url:
+        changes["url"] = (_piped("URL") if url == "-" else url).strip()
+    if all_wards:
+        changes["ward"] = None
+    if heartbeat:
+        changes["heartbeat"] = True
     with open_hub(folder) as hub:
+        existing = channels.named(hub, name)
         if remove:
-            alerts.remove_channel(hub, name)
-        elif url:
-            url = _piped("URL") if url == "-" else url
-            alerts.set_channel(hub, name, url, ward=ward, overdue_minutes=overdue_minutes or 15, link=link)
+            channels.remove(hub, name)
+            hub.scrub(SCRUB_SECONDS)
+            typer.echo(f"Removed {name}.")
+            return
+        if url or (existing and changes):
+            _add_new_wards(hub, [ward], for_wearer=False)
+            channel = channels.store(
+                hub, (existing[0] if existing else channels.Channel(name, ""))._replace(**changes)
+            )
         else:
-            alerts.try_channel(hub, name)
-    typer.echo(f"Removed {name}." if remove else f"A test alert was delivered to {name}. Its alerts are on.")
+            channel = channels.test(hub, name)
+        if channel.heartbeat:
+            typer.echo(
+                f"{name} answered. The running hub calls it every minute, unless it cannot store flags."
+            )
+            return
+        scope = channel.ward or "all wards"
+        pages = channels.pages_url(hub, channel.link)
+        typer.echo(f"A test alert was delivered to {name}. It hears of {scope}, and links to {pages}/")
+        if re.match(r"https://(127\.|localhost\b|\[::1\])", pages):
+            _note("Warning: that link opens only on this machine. Serve with --staff-listen, or give --link.")
+        _warn_of_wards(hub)
 
 
 @hub_app.command()
 def export(
     folder: _Folder = _HUB,
     kind: Annotated[_Format, typer.Option("--format", help="CSV, or a FHIR R4 bundle.")] = _Format.CSV,
+    first: _From = "",
+    last: _To = "",
     out: _Out = None,
 ) -> None:
-    """Write every flag with its outcome. This is health data."""
+    """Write every flag, or those of some days, with its outcome. This is health data."""
+    from sottovoce.hub.database import open_hub
     from sottovoce.hub.export import export_flags
-    from sottovoce.hub.store import open_hub
+    from sottovoce.hub.times import Period
 
     with open_hub(folder) as hub:
-        _write(export_flags(hub, kind.value), out)
+        _write(export_flags(hub, kind.value, Period.parse(first, last)), out)
 
 
 @hub_app.command()
-def audit(folder: _Folder = _HUB, out: _Out = None) -> None:
+def audit(
+    folder: _Folder = _HUB,
+    name: Annotated[str, typer.Option(help="Only what this login did.", show_default=False)] = "",
+    first: _From = "",
+    last: _To = "",
+    out: _Out = None,
+) -> None:
     """Write the audit log as CSV, and check that no entry was changed or removed."""
-    from sottovoce.hub.audit import verify
+    from sottovoce.hub.audit import AuditFilter, verify
+    from sottovoce.hub.database import open_hub
     from sottovoce.hub.export import export_audit
-    from sottovoce.hub.store import open_hub
+    from sottovoce.hub.times import Period
 
     with open_hub(folder) as hub:
-        _write(export_audit(hub), out)
+        _write(export_audit(hub, AuditFilter(Period.parse(first, last), name)), out)
         verify(hub)
 
 
@@ -351,33 +482,49 @@ def status(
     folder: _Folder = _HUB,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Show the releases, the devices and the open flags."""
+    """Show the releases, the devices and the open flags.
+
+    The exit status is 1 if flags cannot be stored, the database is damaged, or an alert channel is failing.
+    """
+    from sottovoce.hub.database import open_hub
+    from sottovoce.hub.health import storage_errors
     from sottovoce.hub.overview import overview
-    from sottovoce.hub.store import open_hub
 
     with open_hub(folder) as hub:
-        damage = hub.verify()
+        errors = storage_errors(hub) + hub.verify()
+        hub.scrub()
         facts = overview(hub, time.time())
-    facts["warnings"] += damage
+    errors += [
+        f"The channel {one['name']} is failing. {one['error']}" for one in facts["channels"] if one["error"]
+    ]
+    facts["errors"] = errors
     typer.echo(json.dumps(facts, indent=2) if as_json else "\n".join(_described(facts)))
-    for warning in facts["warnings"]:
+    for warning in facts["warnings"] + facts["advice"]:
         _note(f"Warning: {warning}")
+    if errors:
+        raise SottovoceError(" ".join(errors))
 
 
 def _described(facts: dict[str, Any]) -> Iterator[str]:
-    from sottovoce.hub.overview import ago, epsilon_in_words, when
+    from sottovoce.hub.releases import StatedPrivacy
+    from sottovoce.hub.times import ago, when
+    from sottovoce.hub.wearers import SHORT_ID
 
     yield f"Releases: {len(facts['releases'])}"
     for one in facts["releases"]:
         reach = "withdrawn" if one["withdrawn"] else f"{one['percent']}%, offered to {one['offered']}"
         caveats = "".join(f" [{caveat}]" for caveat in one["caveats"])
         yield f"  {one['number']}  {one['digest'][:12]}  {reach}, run by {one['running']}{caveats}"
-        yield f"     {epsilon_in_words(one)}"
+        yield f"     {StatedPrivacy(one['epsilon'], one['trusted_epsilon'], one['assumption'])}"
     yield f"Devices: {len(facts['devices'])}"
     for one in facts["devices"]:
-        heard = f"heard {ago(one['seen_at'], time.time())}" if one["seen_at"] else "never heard"
-        state = "SILENT" if one["silent"] else one["standing"]
-        parts = state, heard, f"release {one['release'] or 'none'}", f"{'no ' * (not one['consent'])}consent"
+        parts = [
+            f"wearer {one['wearer'][:SHORT_ID]}",
+            "SILENT" if one["silent"] else one["standing"],
+            f"heard {ago(one['seen_at'], time.time())}" if one["seen_at"] else "never heard",
+            f"release {one['release'] or 'none'}",
+            "consent" if one["consent"] else "no consent",
+        ]
         ward = f" ({one['ward']})" if one["ward"] else ""
         yield " ".join([f"  {one['label']}{ward}: {', '.join(parts)}.", *one["notes"]])
     for one in facts["invitations"]:
@@ -385,20 +532,58 @@ def _described(facts: dict[str, Any]) -> Iterator[str]:
     flags = [flag for flag in facts["flags"] if flag["acknowledged_at"] is None]
     yield f"Open flags: {len(flags)}"
     for one in flags:
-        revoked = " (revoked)" * (one["standing"] == "revoked")
-        yield f"  {one['label']}{revoked}: {when(one['began'])}{', a test' * one['test']}"
+        standing = "" if one["standing"] == "enrolled" else f" ({one['standing']})"
+        yield f"  {one['label']}{standing}: {when(one['began'])}{', a test' if one['test'] else ''}"
     yield f"Alert channels: {len(facts['channels']) or 'none. Add one with `sottovoce hub alert NAME URL`.'}"
     for one in facts["channels"]:
-        since = one["failing_since"]
+        scope = "heartbeat" if one["heartbeat"] else f"{one['ward'] or 'all wards'}, {one['waiting']} waiting"
         state = (
-            f"FAILING since {when(since)}. {one['error']}" if since else f"last sent {when(one['sent_at'])}."
+            f"FAILING since {when(one['failing_since'])}"
+            if one["error"]
+            else f"last sent {when(one['sent_at'])}"
         )
-        yield f"  {one['name']}: {one['ward'] or 'all wards'}, {one['waiting']} waiting, {state}"
+        yield f"  {one['name']}: {scope}, {state}."
     yield f"Staff: {', '.join(facts['staff']) or 'none. Add a login with `sottovoce hub staff NAME`.'}"
 
 
+def _add_new_wards(hub: "Hub", names: Iterable[str | None], *, for_wearer: bool) -> None:
+    """Add the wards that a command names, if they are plainly new. Refuse any that may be mistyped."""
+    from sottovoce.hub import wards
+
+    for name in names:
+        if not name or not name.strip() or wards.find(hub, name):
+            continue
+        if not wards.is_plainly_new(hub, name, for_wearer=for_wearer):
+            raise SottovoceError(
+                f"There is no ward {name!r}. The wards are: {', '.join(wards.names(hub))}. "
+                "If it is a new one, add it first with `sottovoce hub ward NAME`."
+            )
+        _note(f"Adding the ward {wards.add(hub, name)}.")
+
+
+def _warn_of_wards(hub: "Hub") -> None:
+    from sottovoce.hub.overview import ward_warnings
+
+    for warning in ward_warnings(hub):
+        _note(f"Warning: {warning}")
+
+
+def _show_passphrase(passphrase: str) -> None:
+    typer.echo(f"The root key is encrypted with this passphrase: {passphrase}")
+    typer.echo(
+        "Keep it somewhere safe, away from this machine. It is not shown again, and `hub rotate` needs it."
+    )
+
+
+def _secret(what: str, *, twice: bool = False) -> str:
+    """Ask for a secret at a terminal, or else read it from the pipe."""
+    if sys.stdin.isatty():
+        return typer.prompt(what.capitalize(), hide_input=True, confirmation_prompt=twice)
+    return _piped(what)
+
+
 def _piped(what: str) -> str:
-    """One in another encoding would be stored as something that nobody can type."""
+    """Read a line of UTF-8. One in another encoding would be stored as something that nobody can type."""
     with suppress(UnicodeError):
         if b"\0" not in (line := sys.stdin.readline(4000)).encode():
             return line.lstrip("\ufeff").rstrip("\r\n")
@@ -409,9 +594,11 @@ def _share(percent: int | None, devices: list[str] | None) -> int:
     return percent if percent is not None else 0 if devices else 100
 
 
-def _offered(offer: "ModelRelease") -> str:
-    named = f" and {len(offer.devices)} named" if offer.devices else ""
-    return f"release {offer.number} ({offer.digest[:12]}), offered to {offer.percent}% of devices{named}."
+def _offered(release: "ModelRelease") -> str:
+    named = f" and {len(release.devices)} named" if release.devices else ""
+    return (
+        f"release {release.number} ({release.digest[:12]}), offered to {release.percent}% of devices{named}."
+    )
 
 
 def _note(text: str) -> None:

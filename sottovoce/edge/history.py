@@ -12,15 +12,17 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from sottovoce.errors import SottovoceError
 from sottovoce.protocol.devices import Condition, DeviceFlag
 from sottovoce.storage.formats import require_version
+from sottovoce.storage.migrations import device_store
 
 HISTORY = "history"  # the folder's name, in the device's
 MINUTES_A_FILE = 24 * 60
 KEEP_DAYS = 90
-_VERSION = 2  # a line of version 1 has no checksum
+_VERSION = 2
 _LONGEST_LINE = 65_536
 
 
@@ -134,9 +136,9 @@ def _crc(fields: dict[str, object]) -> int:
 
 
 def _minute(line: bytes, path: Path) -> Minute:
-    fields = json.loads(line)
+    fields: Any = device_store.upgraded_minute(json.loads(line))
     require_version(fields["version"], _VERSION, path)
-    if fields["version"] != 1 and fields.pop("crc") != _crc(fields):
+    if fields.pop("crc") != _crc(fields):
         raise ValueError("the checksum differs")
     del fields["version"]
     minute = Minute(**fields | {"condition": Condition(fields["condition"])})

@@ -17,6 +17,7 @@ from sottovoce.edge.wearer import Drift
 from sottovoce.errors import SottovoceError
 from sottovoce.protocol.devices import MARGIN, MAX_FLAGS, Condition, DeviceFlag, Health, checked_margin
 from sottovoce.storage.formats import DamagedError, Format
+from sottovoce.storage.migrations import device_store
 
 _HUB_FAULTS = ("link_error", "update_error", "consent_error")
 _LOW_BYTES = 1_000_000
@@ -61,12 +62,13 @@ class Status:
 def load_status(folder: Folder, log: Callable[[str], None]) -> Status:
     """Return the stored status. If it is damaged, its flags are read back from the history."""
     try:
-        with _FORMAT.read(folder.status) as fields:
+        with _FORMAT.read(folder.status) as stored:
+            fields = device_store.upgraded_status(stored)
             for name in ("updated", "baseline", "threshold", "median"):
                 fields[name] = None if fields[name] is None else float(fields[name])
             DeviceFlag("updated", fields["updated"], None)  # raises for a time that is out of range
             fields["flags"] = tuple(DeviceFlag(**flag) for flag in fields["flags"])
-            fields["margin"] = checked_margin(fields.get("margin", MARGIN))
+            fields["margin"] = checked_margin(fields["margin"])
             fields["drift"] = tuple(map(float, fields["drift"]))
             fields["condition"] = Condition(fields["condition"])
             return Status(**fields)

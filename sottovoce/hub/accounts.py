@@ -1,4 +1,4 @@
-"""Staff logins, their wards and their sessions. Only hashes of passwords (scrypt) and tokens are stored."""
+"""Staff logins and their sessions. Only hashes of passwords (scrypt) and tokens are stored."""
 
 import hashlib
 import hmac
@@ -7,26 +7,37 @@ import secrets
 import time
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from sottovoce.hub import audit
+from sottovoce.hub import audit, wards
+from sottovoce.hub.database import Hub
 from sottovoce.hub.names import InputError, checked_name, folded, natural
-from sottovoce.hub.store import Hub
+from sottovoce.hub.times import DAY
 
 SESSION_SECONDS = 12 * 3600
+WALL_SECONDS = 30 * DAY  # after a wall screen's last request
 MIN_PASSWORD, MAX_PASSWORD = 12, 1000
-MAX_WARDS = 200
 _NOBODY: dict[str, Any] = {"name": "", "salt": bytes(16), "hash": b""}
 
 
-@dataclass(frozen=True)
-class Login:
+class Login(NamedTuple):
     """A member of staff. ``wards`` is ``None`` for all of them, as it always is for an administrator."""
 
     name: str
     admin: bool
     wards: tuple[str, ...] | None
+    wall: bool = False  # this session is a wall screen's, which may only read the ward page
+
+    def sees(self, ward: str | None) -> bool:
+        """Say whether this login sees the wearers of a ward, or those in no ward."""
+        return self.wards is None or ward in self.wards
+
+    @property
+    def access(self) -> str:
+        """What it may do, in words."""
+        if self.admin:
+            return "administrator"
+        return "all wards" if self.wards is None else ", ".join(self.wards)
 
 
 def logins(hub: Hub) -> list[Login]:
@@ -40,73 +51,47 @@ def find_login(hub: Hub, name: str) -> Login | None:
     return row and _login(row)
 
 
-def wards(hub: Hub) -> list[str]:
-    """Return every ward's name, in order."""
-    return sorted((name for (name,) in hub.rows("SELECT name FROM wards")), key=natural)
-
-
-def ward_named(hub: Hub, given: str | None) -> str | None:
-    """Return a ward as it was first spelled, adding it if it is new. A blank is no ward."""
-    if not (given and given.strip()):
-        return None
-    name, known = checked_name(given, "a ward"), wards(hub)
-    if same := next((ward for ward in known if folded(ward) == folded(name)), None):
-        return same
-    if len(known) >= MAX_WARDS:
-        raise InputError(f"There are already {MAX_WARDS} wards, which is the limit. Choose one of them.")
-    hub.rows("INSERT INTO wards (name) VALUES (?)", name)
-    return name
-
-
 def set_password(hub: Hub, name: str, password: str) -> None:
     """Add a login that sees every ward, or change its password and end its sessions."""
-    name, salt = checked_name(name, "a login name"), secrets.token_bytes(16)
+    name = checked_name(name, "a login name")
     if not MIN_PASSWORD <= len(password) <= MAX_PASSWORD:
         raise InputError(
             f"The password is too {'short' if len(password) < MIN_PASSWORD else 'long'}. "
             f"Give at least {MIN_PASSWORD} characters, and at most {MAX_PASSWORD:,}."
         )
+    salt = secrets.token_bytes(16)
     hashed = _hashed(password, salt)
     with hub.changing():
-        if known := find_login(hub, name):
-            hub.rows("UPDATE staff SET salt = ?, hash = ? WHERE name = ?", salt, hashed, known.name)
-            hub.rows("DELETE FROM sessions WHERE name = ?", known.name)
+        known = find_login(hub, name)
+        if known:
+            hub.change("UPDATE staff SET salt = ?, hash = ? WHERE name = ?", salt, hashed, known.name)
+            hub.change("DELETE FROM sessions WHERE name = ?", known.name)
+            audit.record(hub, "set a password", detail=known.name)
         else:
-            hub.rows("INSERT INTO staff (name, salt, hash) VALUES (?, ?, ?)", name, salt, hashed)
-        audit.record(
-            hub, "set a password" if known else "added a login", detail=known.name if known else name
-        )
+            hub.insert("staff", name=name, salt=salt, hash=hashed)
+            audit.record(hub, "added a login", detail=name)
 
 
 def set_access(hub: Hub, name: str, *, admin: bool, only: Sequence[str] | None) -> Login:
     """Make a login an administrator's or not, and set the ``only`` wards it sees. ``None`` is all."""
+    if admin and only is not None:
+        raise InputError("An administrator sees every ward. Choose either that role or some wards.")
+    if only is not None and not only:
+        raise InputError("No ward was chosen. Choose at least one, or all of them.")
     with hub.changing():
         name = _required(hub, name).name
-        if admin and only is not None:
-            raise InputError("An administrator sees every ward. Choose either that role or some wards.")
-        chosen = only and sorted(
-            {ward_named(hub, checked_name(ward, "a ward")) or "" for ward in only}, key=natural
-        )
-        if only is not None and not chosen:
-            raise InputError("No ward was chosen. Choose at least one, or all of them.")
-        hub.rows(
-            "UPDATE staff SET admin = ?, wards = ? WHERE name = ?", admin, chosen and json.dumps(chosen), name
-        )
+        chosen = only and json.dumps(sorted({wards.listed(hub, ward) for ward in only}, key=natural))
+        hub.change("UPDATE staff SET admin = ?, wards = ? WHERE name = ?", admin, chosen, name)
         login = _required(hub, name)
-        audit.record(hub, "set a login's access", detail=f"{name}: {access_in_words(login)}")
+        audit.record(hub, "set a login's access", detail=f"{name}: {login.access}")
     return login
-
-
-def access_in_words(login: Login) -> str:
-    """Say what a login may do."""
-    return "administrator" if login.admin else "all wards" if login.wards is None else ", ".join(login.wards)
 
 
 def remove_login(hub: Hub, name: str) -> None:
     """Remove a login, and end its sessions."""
     with hub.changing():
         name = _required(hub, name).name
-        hub.rows("DELETE FROM staff WHERE name = ?", name)
+        hub.change("DELETE FROM staff WHERE name = ?", name)
         audit.record(hub, "removed a login", detail=name)
 
 
@@ -118,23 +103,41 @@ def has_password(hub: Hub, name: str, password: str) -> bool:
 
 def sign_in(hub: Hub, name: str, password: str, address: str) -> str | None:
     """Return a new session's token, or ``None``. An unknown name takes as long as a wrong password."""
-    login, token = _row(hub, name) or _NOBODY, secrets.token_urlsafe(32)
+    login = _row(hub, name) or _NOBODY
+    token = secrets.token_urlsafe(32)
     right = hmac.compare_digest(_hashed(password, login["salt"]), login["hash"])
     hub.actor = ("page", login["name"])  # what was typed for an unknown name may be a password
     with hub.changing():
-        started = right and hub.change(  # the password may have been changed meanwhile
-            "INSERT INTO sessions SELECT ?, name, ? FROM staff WHERE name = ? AND hash = ?",
-            *(_digest(token), time.time() + SESSION_SECONDS, login["name"], login["hash"]),
-        )
-        audit.record(hub, "signed in" if started else "failed to sign in", detail=f"from {address}")
-    return token if started else None
+        unchanged = hub.row("SELECT 1 FROM staff WHERE name = ? AND hash = ?", login["name"], login["hash"])
+        if not (right and unchanged):
+            audit.record(hub, "failed to sign in", detail=f"from {address}")
+            return None
+        hub.insert("sessions", hash=_digest(token), name=login["name"], expires=time.time() + SESSION_SECONDS)
+        audit.record(hub, "signed in", detail=f"from {address}")
+    return token
 
 
 def signed_in(hub: Hub, token: str) -> Login | None:
-    """Return whose live session this is."""
-    query = "SELECT staff.* FROM sessions JOIN staff USING (name) WHERE sessions.hash = ? AND expires > ?"
+    """Return whose live session this is. A wall screen's has no administrator's rights."""
+    query = (
+        "SELECT staff.*, wall FROM sessions JOIN staff USING (name) WHERE sessions.hash = ? AND expires > ?"
+    )
     row = hub.row(query, _digest(token), time.time())
+    if row and row["wall"]:
+        return _login(row)._replace(admin=False, wall=True)
     return row and _login(row)
+
+
+def keep_as_wall_screen(hub: Hub, token: str) -> None:
+    """Make a session read-only for good, and extend it. It is written at most once a day."""
+    expires = time.time() + WALL_SECONDS
+    due = "hash = ? AND (NOT wall OR expires < ?)"
+    session = hub.row(f"SELECT wall FROM sessions WHERE {due}", _digest(token), expires - DAY)
+    if session:
+        with hub.changing():
+            hub.change("UPDATE sessions SET wall = 1, expires = ? WHERE hash = ?", expires, _digest(token))
+            if not session["wall"]:
+                audit.record(hub, "started a wall screen")
 
 
 def sign_out(hub: Hub, token: str) -> None:
@@ -144,19 +147,15 @@ def sign_out(hub: Hub, token: str) -> None:
             audit.record(hub, "signed out")
 
 
-def form_token(token: str) -> str:
-    """Return what a session's forms carry, which another site cannot know."""
-    return _digest(f"form {token}")
-
-
 def _row(hub: Hub, name: str) -> Any:
-    """The first release let Élodie and élodie be two logins, so the nearer spelling wins."""
+    """Return a login's row. Where a hub holds both Élodie and élodie, the nearer spelling wins."""
     name = " ".join(name.split())
     return hub.row("SELECT * FROM staff WHERE folded(name) = ? ORDER BY name = ? DESC", folded(name), name)
 
 
 def _required(hub: Hub, name: str) -> Login:
-    if (login := find_login(hub, checked_name(name, "a login name"))) is None:
+    login = find_login(hub, checked_name(name, "a login name"))
+    if login is None:
         raise InputError(f"There is no login {name!r}. Check the list of staff.")
     return login
 

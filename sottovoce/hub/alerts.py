@@ -1,293 +1,297 @@
-"""Alerts by email and webhook, through Apprise. One says its kind, a label and a link, and no more.
+"""Decides which alerts are called for, and keeps trying until each channel has had them.
 
-The hub's state says which alerts are called for, and the ``alerts`` table which of them each channel has
-had. So an alert outlasts a restart or an outage, is sent once for each cause, and is dropped if its cause
-ends before it could be sent.
+The alerts are worked out afresh from the wearers and flags, and only deliveries are stored. So an alert
+outlasts a restart or an outage, goes once for each cause, and is dropped if its cause ends before it could be
+sent. Sending needs no write, so it works on a full disk too.
 """
 
-import re
+import hashlib
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
-from urllib.parse import parse_qsl, urlencode
+from dataclasses import dataclass
+from typing import NamedTuple
+from urllib.parse import urlencode
 
-from sottovoce.errors import SottovoceError
-from sottovoce.hub import audit, flags
-from sottovoce.hub.accounts import ward_named
-from sottovoce.hub.names import checked_name, folded, natural
-from sottovoce.hub.overview import is_silent
-from sottovoce.hub.reports import STOPPED
-from sottovoce.hub.store import Hub
-from sottovoce.protocol.addresses import address
+from sottovoce.hub import channels, delivery, flags, wearers
+from sottovoce.hub.channels import Channel, Sent
+from sottovoce.hub.database import Hub
+from sottovoce.hub.delivery import AlertMessage
+from sottovoce.hub.flags import Flag
+from sottovoce.hub.health import StorageMonitor
+from sottovoce.hub.names import natural
+from sottovoce.hub.times import in_utc, when
+from sottovoce.hub.wearers import STOPPED, Wearer
 from sottovoce.protocol.devices import Condition, UpdateFault
 
-HEADINGS = {  # the most urgent first
-    "flag": "New flag",
-    "overdue": "Flag not acknowledged",
-    "test": "Test flag",
-    "fault": "Device faulty",
-    "silent": "Device silent",
+KINDS = {  # each with its heading, and the word before its time
+    "flag": ("New flag", "Raised"),
+    "overdue": ("Flag not acknowledged", "Raised"),
+    "test": ("Test flag", "Raised"),
+    "storage": ("Flags cannot be stored", "Since"),
+    "protocol": ("Device refused, so its flags do not arrive", "Last report"),
+    "fault": ("Device faulty", "Since"),
+    "silent": ("Device silent", "Last heard"),
+    "setup": ("Device not set up", "Enrolled"),
 }
-MAX_RECIPIENTS = 50  # over all channels
-_MAX_URL = 2000
-_SINGLY, _IN_A_DIGEST = 10, 100  # more alerts than the first at once go out as one message
 _SCAN_SECONDS = 0.5
+_HEARTBEAT_SECONDS = 60
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 2.0, 60.0
-_SEND_SECONDS = 30
-_START_SECONDS = 180  # after the hub starts, devices get this long to report before they count as silent
+_RETRIES_AT_ONCE = 10  # for each channel; a first attempt never waits
+_SINGLY, _IN_A_DIGEST = 10, 100  # more alerts of one kind than the first go out as one message
+_DIGEST_ATTEMPTS = 3  # after that each goes alone, in case the receiver refuses one of them
+_START_SECONDS = 180  # once the hub takes reports, devices get this long before they count as silent
 _QUIET_SECONDS = 1800  # a fault that returns within this is the same one
+_SETUP_SECONDS = 2 * 3600  # for a new device to get its model and its onboarding
+_CLOCK_SECONDS = 600  # for a device to reach a time server after it starts
+_MOST_THREADS = 1000
 _NO_FAULT = (None, STOPPED, Condition.MONITORING, Condition.PAUSED, UpdateFault.DOWNLOAD)
-
-Cause = tuple[str, str, str]  # a device, a kind of alert, and what tells one episode from the next
-
-
-def set_channel(
-    hub: Hub,
-    name: str,
-    url: str,
-    *,
-    ward: str | None = None,
-    overdue_minutes: float = 15,
-    link: str | None = None,
-) -> None:
-    """Send a test to an address and, if that works, store it as a channel in place of any of that name.
-
-    Args:
-        url: An Apprise URL, or the ``http(s)`` address of a webhook.
-        ward: The one ward that it hears of. Without one it hears of all.
-        overdue_minutes: How long a flag may wait before it is told again, once.
-        link: Where staff reach the page, if not at the hub's host and staff port.
-    """
-    name, url = checked_name(name, "a channel's name"), _apprise_url(url.strip())
-    if link is not None and not re.fullmatch(r"https://[^\s/?#@]{1,260}/?", link):
-        raise SottovoceError(
-            "--link: must be the staff page's address, such as https://hub.clinic.example:8453"
-        )
-    if not (link or hub.address.staff):
-        raise SottovoceError(f"{hub.folder}: has not chosen its ports. Start `sottovoce hub serve` first.")
-    # Each recipient of a mail is a row, so that one bad address does not repeat alerts to the others.
-    recipients = list(range(len(_service(url).targets))) if url.startswith("mailto") else [None]
-    (others,) = hub.row("SELECT count(*) FROM channels WHERE folded(name) != ?", folded(name))
-    if not 0 < len(recipients) <= MAX_RECIPIENTS - others:
-        raise SottovoceError(
-            f"Give a mail at least one address with to=, and all channels at most {MAX_RECIPIENTS}."
-        )
-    if error := _send(url, None, "Test alert", _page(hub, link)):
-        raise SottovoceError(f"The test alert was not delivered, so nothing was changed. {error}")
-    with hub.changing():
-        ward, replaced = ward_named(hub, ward), [row["id"] for row in _channel(hub, name)]
-        for recipient in recipients:
-            hub.change(
-                "INSERT INTO channels (name, url, recipient, ward, overdue_minutes, link, sent_at) "
-                "VALUES (?, ?, ?, ?, ?, ?, ?)",
-                *(name, url, recipient, ward, overdue_minutes, link, time.time()),
-            )
-            (added,) = hub.row("SELECT last_insert_rowid()")
-            hub.rows(  # a new password is no cause to say everything again
-                "INSERT INTO alerts (channel, device, kind, cause, sent_at, ended_at) "
-                "SELECT ?, device, kind, cause, sent_at, ended_at FROM alerts WHERE channel = ?",
-                *(added, replaced[0] if replaced else None),
-            )
-        hub.database.executemany("DELETE FROM channels WHERE id = ?", [(one,) for one in replaced])
-        audit.record(hub, "set an alert channel", detail=f"{name}: {ward or 'all wards'}")
+_PART_OF_SETUP = (Condition.NO_MODEL, Condition.NEEDS_ONBOARDING)
 
 
-def try_channel(hub: Hub, name: str) -> None:
-    """Send a test through a stored channel, and raise if it is not delivered."""
-    errors = []
-    for channel in _required(hub, name):
-        errors.append(_send(channel["url"], channel["recipient"], "Test alert", _page(hub, channel["link"])))
-        _note_result(hub, channel["id"], errors[-1], time.time())
-    if error := next(filter(None, errors), None):
-        raise SottovoceError(f"The test alert was not delivered. {error}")
+class Alert(NamedTuple):
+    """One thing to tell. The first three fields identify it, and ``wearer`` is blank for the hub's own."""
+
+    wearer: str
+    kind: str
+    cause: str  # what tells one episode from the next
+    label: str
+    ward: str | None
+    at: float
+    path: str  # of the page that shows it
+
+    @property
+    def id(self) -> str:
+        """What a receiver can drop repeats by. A fault that comes back much later gets a new one."""
+        episode = self.at if self.kind in ("fault", "storage") else ""
+        return _short_hash(f"{self.wearer} {self.kind} {self.cause} {episode}")
 
 
-def remove_channel(hub: Hub, name: str) -> None:
-    """Remove a channel, with the alerts that wait for it."""
-    with hub.changing():
-        hub.database.executemany(
-            "DELETE FROM channels WHERE id = ?", [(c["id"],) for c in _required(hub, name)]
-        )
-        audit.record(hub, "removed an alert channel", detail=name)
-    hub.scrub()
+def flag_alert(flag: Flag, kind: str) -> Alert:
+    """Return an alert that links to a flag's own page."""
+    path = f"/acknowledge?{urlencode({'wearer': flag.wearer, 'flag': flag.id})}"
+    return Alert(flag.wearer, kind, flag.id, flag.label, flag.ward, flag.began, path)
+
+
+def device_alerts(wearer: Wearer, now: float) -> Iterator[Alert]:
+    """Yield the alerts that the state of a wearer's device calls for."""
+    device = wearer.device
+
+    def alert(kind: str, cause: str, at: float | None) -> Alert:
+        path = f"/wearers/{wearer.id}"
+        return Alert(wearer.id, kind, cause, wearer.label, wearer.ward, at or device.enrolled_at, path)
+
+    if device.is_silent(now):
+        yield alert("silent", str(device.seen_at), device.seen_at)
+    if device.wrong_protocol:
+        yield alert("protocol", str(device.seen_at), device.seen_at)
+    if not device.enrolled:
+        return
+    if device.condition in _PART_OF_SETUP and not device.set_up:
+        if now - device.enrolled_at > _SETUP_SECONDS:
+            yield alert("setup", device.id, device.enrolled_at)
+    elif device.condition not in _NO_FAULT:
+        just_started = now - (device.condition_since or 0) < _CLOCK_SECONDS
+        if not (device.condition == Condition.CLOCK_UNSET and just_started):
+            yield alert("fault", str(device.condition), device.condition_since)
+    if device.update_fault not in _NO_FAULT:
+        yield alert("fault", str(device.update_fault), device.condition_since)
+
+
+def message_of(alerts: list[Alert], pages_url: str) -> AlertMessage:
+    """Return the message for some alerts of one kind. Each has only a label, a time, a link and an id."""
+    heading, word = KINDS[alerts[0].kind]
+    subject = alerts[0].label if len(alerts) == 1 else f"{len(alerts)} alerts"
+    title = f"{heading}: {subject}".replace("=?", "= ?")  # or a mail program would decode a label
+    texts = [f"{one.label}\n{word} {when(one.at)}\n{pages_url}{one.path}\nAlert {one.id}" for one in alerts]
+    facts = tuple(
+        {
+            "id": one.id,
+            "kind": one.kind,
+            "label": one.label,
+            "time": in_utc(one.at),
+            "link": pages_url + one.path,
+        }
+        for one in alerts
+    )
+    message_id = alerts[0].id if len(alerts) == 1 else _short_hash(" ".join(one.id for one in alerts))
+    return AlertMessage(message_id, title, "\n\n".join(texts), facts)
+
+
+@dataclass
+class _Attempts:
+    """How the sending of one alert through one channel has gone."""
+
+    failures: int = 0
+    failed_at: float = 0
+    sending: bool = False
+
+    def is_due(self, now: float) -> bool:
+        pause = min(_FIRST_RETRY_SECONDS * 2 ** min(self.failures - 1, 10), _LAST_RETRY_SECONDS)
+        return not self.sending and (not self.failures or abs(now - self.failed_at) >= pause)
+
+
+class _Outbox:
+    """One channel's alerts. Each is tried by itself, so one that fails or hangs holds back no other."""
+
+    def __init__(self, stored: Sent) -> None:
+        self.stored = stored
+        self.unstored: Channel | None = None  # its state, until that is in the database
+        self.sent = dict(stored)
+        self.waiting: dict[tuple[str, str, str], _Attempts] = {}
+        self.in_flight: list[tuple[Future[str | None], list[Alert]]] = []
+
+    def collect(self, channel: Channel, now: float) -> Channel:
+        """Take in the sends that have ended, and return the channel as they leave it."""
+        channel = self.unstored or channel
+        for result, batch in [flight for flight in self.in_flight if flight[0].done()]:
+            self.in_flight.remove((result, batch))
+            error = result.result()
+            for alert in batch:
+                failures = self.waiting.pop(alert[:3], _Attempts()).failures
+                if error:
+                    self.waiting[alert[:3]] = _Attempts(failures + 1, now)
+                else:
+                    self.sent[alert[:3]] = None
+            if error or not any(attempts.failures for attempts in self.waiting.values()):
+                channel = channels.after_attempt(channel, error, now)
+        return channel
+
+    def follow(self, alerts: list[Alert], now: float) -> None:
+        """Make these the alerts that are called for, and forget those whose cause has ended."""
+        current = {alert[:3] for alert in alerts}
+        for key, ended_at in list(self.sent.items()):
+            if key in current:
+                self.sent[key] = None
+            elif key[1] in ("fault", "storage") and now - (ended_at or now) <= _QUIET_SECONDS:
+                self.sent[key] = ended_at or now
+            else:
+                del self.sent[key]
+        self.waiting = {key: self.waiting.get(key) or _Attempts() for key in current - self.sent.keys()}
+
+    def due_batches(self, alerts: list[Alert], now: float) -> Iterator[list[Alert]]:
+        """Yield the alerts to send now, a message at a time."""
+        due = [one for one in alerts if one[:3] in self.waiting and self.waiting[one[:3]].is_due(now)]
+        due.sort(key=lambda alert: (self.waiting[alert[:3]].failed_at, natural(alert.label)))
+        for kind in dict.fromkeys(alert.kind for alert in due):
+            alike = [alert for alert in due if alert.kind == kind]
+            digest = [alert for alert in alike if self.waiting[alert[:3]].failures < _DIGEST_ATTEMPTS]
+            if len(digest) > _SINGLY:
+                yield from (digest[at : at + _IN_A_DIGEST] for at in range(0, len(digest), _IN_A_DIGEST))
+            for alert in alike:
+                attempts = self.waiting[alert[:3]]
+                if not attempts.sending and (not attempts.failures or len(self.in_flight) < _RETRIES_AT_ONCE):
+                    yield [alert]
 
 
 class Dispatcher:
-    """Call ``step`` often, and ``close`` at the end. Channels send side by side, in threads."""
+    """Call ``step`` often, and ``close`` at the end. Every message is sent in a thread of its own."""
 
-    def __init__(self, hub: Hub, log: Callable[[str], None], clock: Callable[[], float] = time.time) -> None:
-        self._hub, self._log, self._clock = hub, log, clock
-        self._started, self._scanned = clock(), 0.0
-        self._threads = ThreadPoolExecutor(MAX_RECIPIENTS + 1, "alerts")
-        self._sending: dict[int, tuple[Future[str | None], list[Any]]] = {}
-        self._retries: dict[
-            int, tuple[float, float]
-        ] = {}  # when a channel last failed, and the wait after it
-        self._loaded = False
+    def __init__(
+        self,
+        hub: Hub,
+        storage: StorageMonitor,
+        log: Callable[[str], None],
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        self._hub = hub
+        self._storage = storage
+        self._log = log
+        self._clock = clock
+        self._taking_reports_since = clock()
+        self._scanned_at = 0.0
+        self._threads = ThreadPoolExecutor(_MOST_THREADS, "alerts")
+        self._outboxes: dict[int, _Outbox] = {}
 
-    def step(self) -> None:
-        """Record what was delivered, look for new causes, and start on what waits. This never blocks."""
-        channels, now = self._hub.rows("SELECT * FROM channels"), self._clock()
-        if not channels or self._hub.is_locked():
+    def step(self, *, urgent: bool = False) -> None:
+        """Record what was delivered, and start on what waits. It looks twice a second, unless ``urgent``."""
+        now = self._clock()
+        if not urgent and abs(now - self._scanned_at) < _SCAN_SECONDS:
             return
-        if not self._loaded:  # Apprise takes a second to load, which the first flag should not wait for
-            self._loaded = bool(self._threads.submit(_service, channels[0]["url"]))
-        self._collect(now)
-        if abs(now - self._scanned) >= _SCAN_SECONDS:
-            self._scanned = now
-            self._scan(channels, now)
-        for channel in channels:
-            failed, wait = self._retries.get(channel["id"], (now, 0))
-            if channel["id"] not in self._sending and abs(now - failed) >= wait:
-                self._start(channel)
+        self._scanned_at = now
+        if self._storage.failing_since:
+            self._taking_reports_since = now
+        listed = channels.every(self._hub)
+        self._outboxes = {one.id: self._outboxes.get(one.id) or self._new_outbox(one) for one in listed}
+        if not listed:
+            return
+        open_flags = flags.unacknowledged(self._hub)
+        common = [flag_alert(flag, "test" if flag.replay else "flag") for flag in open_flags]
+        common += [alert for wearer in wearers.every(self._hub) for alert in device_alerts(wearer, now)]
+        changes = []
+        for channel in listed:
+            outbox = self._outboxes[channel.id]
+            updated = outbox.collect(channel, now)
+            alerts = self._alerts_for(channel, common, open_flags, now)
+            outbox.follow(alerts, now)
+            if abs(now - self._taking_reports_since) < _START_SECONDS:
+                alerts = [alert for alert in alerts if alert.kind != "silent"]
+            for batch in outbox.due_batches(alerts, now):
+                self._start(channel, outbox, batch)
+            changes.append((channel, updated._replace(waiting=len(outbox.waiting))))
+        self._store(changes)
 
     def close(self) -> None:
         """Wait for what is being sent and record it, so that the next start does not send it again."""
         self._threads.shutdown()
-        self._collect(self._clock())
+        listed = [channel for channel in channels.every(self._hub) if channel.id in self._outboxes]
+        self._store([(one, self._outboxes[one.id].collect(one, self._clock())) for one in listed])
 
-    def _scan(self, channels: list[Any], now: float) -> None:
-        hub = self._hub
-        devices = {row["id"]: row for row in hub.rows("SELECT * FROM devices")}
-        waiting = hub.rows(f"SELECT device, id, test, received_at FROM flags WHERE {flags.OPEN}")
-        common = {
-            *_device_causes(devices, now),
-            *((f[0], "test" if f["test"] else "flag", f[1]) for f in waiting),
-        }
-        starting = abs(now - self._started) < _START_SECONDS
-        with hub.changing(durable=False):  # unless something has changed, this writes nothing
-            for channel in channels:
-                limit = now - 60 * channel["overdue_minutes"]
-                late = {
-                    (f[0], "overdue", f[1]) for f in waiting if f["received_at"] <= limit and not f["test"]
-                }
-                causes = {one for one in common | late if channel["ward"] in (None, devices[one[0]]["ward"])}
-                query = "SELECT device, kind, cause, rowid, sent_at, ended_at FROM alerts WHERE channel = ?"
-                known = {tuple(row)[:3]: row for row in hub.rows(query, channel["id"])}
-                hub.database.executemany(
-                    "INSERT INTO alerts (channel, device, kind, cause) SELECT ?1, ?2, ?3, ?4 "
-                    "WHERE EXISTS (SELECT 1 FROM channels WHERE id = ?1)",
-                    [
-                        (channel["id"], *one)
-                        for one in causes - known.keys()
-                        if not (starting and one[1] == "silent")
-                    ],
-                )
-                for cause, alert in known.items():
-                    ended = None if cause in causes else alert["ended_at"] or now
-                    if ended and (alert["sent_at"] is None or now - ended > _QUIET_SECONDS):
-                        hub.rows("DELETE FROM alerts WHERE rowid = ?", alert["rowid"])
-                    elif ended != alert["ended_at"]:
-                        hub.rows("UPDATE alerts SET ended_at = ? WHERE rowid = ?", ended, alert["rowid"])
+    def _new_outbox(self, channel: Channel) -> _Outbox:
+        self._threads.submit(
+            delivery.is_plain_webhook, channel.url
+        )  # so that no flag waits for Apprise to load
+        return _Outbox(channels.sent(self._hub, channel))
 
-    def _start(self, channel: Any) -> None:
-        waiting = self._hub.rows(
-            "SELECT channel, device, kind, cause, label FROM alerts JOIN devices ON device = devices.id "
-            "WHERE channel = ? AND sent_at IS NULL",
-            channel["id"],
-        )
-        if not waiting:
-            return
-        waiting.sort(key=lambda alert: (list(HEADINGS).index(alert["kind"]), natural(alert["label"])))
-        alike = [alert for alert in waiting if alert["kind"] == waiting[0]["kind"]]
-        batch = alike[: _IN_A_DIGEST if len(alike) > _SINGLY else 1]
-        page = _page(self._hub, channel["link"])
-        subject = batch[0]["label"] if len(batch) == 1 else f"{len(batch)} alerts"
-        body = "\n\n".join(f"{alert['label']}\n{page}wearers/{alert['device']}" for alert in batch)
-        title = f"{HEADINGS[batch[0]['kind']]}: {subject}".replace("=?", "= ?")  # or mail decodes a label
-        self._sending[channel["id"]] = (
-            self._threads.submit(_send, channel["url"], channel["recipient"], title, body),
-            batch,
-        )
+    def _alerts_for(
+        self, channel: Channel, common: list[Alert], open_flags: list[Flag], now: float
+    ) -> list[Alert]:
+        failing_since = self._storage.failing_since
+        if channel.heartbeat:
+            beat = Alert("", "heartbeat", str(now // _HEARTBEAT_SECONDS), "", None, now, "")
+            return [] if failing_since else [beat]
+        limit = now - 60 * channel.overdue_minutes
+        late = [
+            flag_alert(flag, "overdue")
+            for flag in open_flags
+            if flag.received_at <= limit and not flag.replay
+        ]
+        alerts = [alert for alert in common + late if channel.hears_of(alert.ward)]
+        if failing_since:
+            alerts.append(Alert("", "storage", "", "Sottovoce hub", None, failing_since, "/"))
+        return alerts
 
-    def _collect(self, now: float) -> None:
-        for channel, (sent, batch) in list(self._sending.items()):
-            if not sent.done():
+    def _start(self, channel: Channel, outbox: _Outbox, batch: list[Alert]) -> None:
+        if channel.heartbeat:
+            result = self._threads.submit(delivery.ping, channel.url)
+        else:
+            message = message_of(batch, channels.pages_url(self._hub, channel.link))
+            result = self._threads.submit(delivery.send, channel.url, channel.recipient, message)
+        outbox.in_flight.append((result, batch))
+        for alert in batch:
+            outbox.waiting[alert[:3]].sending = True
+
+    def _store(self, changes: list[tuple[Channel, Channel]]) -> None:
+        """Store each channel's progress, given how it was and how it is. What fails is stored next time."""
+        for before, after in changes:
+            outbox = self._outboxes[after.id]
+            if (before, outbox.stored) == (after, outbox.sent):
+                outbox.unstored = None
                 continue
-            error = sent.result()
-            with self._hub.changing() as database:
-                _note_result(self._hub, channel, error, now)
-                database.executemany(
-                    "UPDATE alerts SET sent_at = ? WHERE (channel, device, kind, cause) = (?, ?, ?, ?)",
-                    [] if error else [(now, *tuple(alert)[:4]) for alert in batch],
-                )
-            del self._sending[channel]  # only now, or a full disk would have it sent over and over
-            _, wait = self._retries.pop(channel, (0, 0))
-            if error:
-                self._retries[channel] = now, min(max(2 * wait, _FIRST_RETRY_SECONDS), _LAST_RETRY_SECONDS)
-            if bool(error) != bool(wait):
+            outbox.unstored = after
+            if self._hub.is_locked():
+                continue
+            with self._hub.changing():
+                channels.store_progress(self._hub, after, outbox.stored, outbox.sent)
+            outbox.stored = dict(outbox.sent)
+            outbox.unstored = None
+            if bool(before.error) != bool(after.error):
                 self._log(
-                    f"Warning: an alert channel is failing. {error}"
-                    if error
+                    f"Warning: an alert channel is failing. {after.error}"
+                    if after.error
                     else "An alert channel works again."
                 )
 
 
-def _device_causes(devices: dict[str, Any], now: float) -> Iterator[Cause]:
-    for device, row in devices.items():
-        if is_silent(row, now):
-            yield device, "silent", str(row["seen_at"])
-        for fault in (row["condition"], row["update_fault"]) if row["standing"] == "enrolled" else ():
-            if fault not in _NO_FAULT:
-                yield device, "fault", fault
-
-
-def _note_result(hub: Hub, channel: int, error: str | None, now: float) -> None:
-    change = "failing_since = coalesce(failing_since, ?)" if error else "failing_since = NULL, sent_at = ?"
-    hub.rows(f"UPDATE channels SET {change}, error = ? WHERE id = ?", now, error, channel)
-
-
-def _channel(hub: Hub, name: str) -> list[Any]:
-    return hub.rows("SELECT * FROM channels WHERE folded(name) = ?", folded(name))
-
-
-def _required(hub: Hub, name: str) -> list[Any]:
-    if not (rows := _channel(hub, checked_name(name, "a channel's name"))):
-        raise SottovoceError(
-            f"There is no alert channel {name!r}. To set one up, give its URL after the name."
-        )
-    return rows
-
-
-def _page(hub: Hub, link: str | None) -> str:
-    return f"{link.rstrip('/')}/" if link else f"https://{address(hub.address.host, hub.address.staff)}/"
-
-
-def _apprise_url(url: str) -> str:
-    """Write a webhook's address as Apprise does, which marks the query's own parameters with a hyphen."""
-    if re.match("https?://", url):
-        start, _, query = url.partition("?")
-        query = urlencode([(f"-{name}", value) for name, value in parse_qsl(query, keep_blank_values=True)])
-        url = f"json{start.removeprefix('http')}?{query}".removesuffix("?")
-    _service(url)
-    return url
-
-
-def _service(url: str) -> Any:
-    import apprise
-
-    asset = apprise.AppriseAsset(app_id="Sottovoce", app_desc="Sottovoce", app_url="", http_redirects=False)
-    service = apprise.Apprise.instantiate(url, asset) if len(url) <= _MAX_URL and url.isprintable() else None
-    if service is None:  # the URL may hold a password, so it is not repeated
-        raise SottovoceError(
-            "The channel's URL cannot be used. Give https://HOST/PATH for a webhook, or "
-            f"mailtos://USER:PASSWORD@HOST?from=ADDRESS&to=ADDRESS for email, "
-            f"in at most {_MAX_URL:,} characters."
-        )
-    return service
-
-
-def _send(url: str, recipient: int | None, title: str, body: str) -> str | None:
-    """Return why a message was not delivered, or ``None`` if it was."""
-    import apprise
-
-    try:
-        service = _service(url)
-        if recipient is not None:
-            service.targets = [service.targets[recipient]]
-        result = apprise.Apprise(service).notify(body, title, body_format="text", timeout=_SEND_SECONDS)
-    except Exception as error:  # a plug-in's failure must not end the hub; its text could hold the URL
-        return f"It could not be sent ({type(error).__name__}). Set the channel up again."
-    said = [" ".join(entry.message.split()).rstrip(".") + "." for entry in result.logs()]
-    return None if result else (said[0] if said else "There was no answer in time.")[:300]
+def _short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

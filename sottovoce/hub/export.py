@@ -2,10 +2,12 @@
 
 - The CSV has a row a flag: ``label``, ``ward``, ``device``, ``flag``, ``raised_at``, ``cleared_at``,
   ``received_at``, ``test``, ``release``, ``model``, ``outcome``, ``note``, ``acknowledged_at``,
-  ``acknowledged_by``. Text that starts like a formula gets a leading ``'``.
-- FHIR is a collection Bundle. Each wearer is a Patient known only by label, with a Device, and each flag is
-  an Observation whose value is the outcome. A test has the security label ``HTEST``. The codes are
-  Sottovoce's own, and ids are the same in every export.
+  ``acknowledged_by``, ``wearer``, ``outcome_at``, ``outcome_by`` and ``note_by``. The last three name whoever
+  recorded the outcome and the note that stand now. Text that starts like a formula gets a leading ``'``.
+- FHIR is a transaction Bundle. Each wearer is a Patient, each device a Device, and each flag an Observation
+  whose value is the outcome. Their identifiers are in a system of this hub's own, and every request is
+  conditional on one, so a second import updates the first. A test has the security label ``HTEST``. The codes
+  are Sottovoce's own.
 """
 
 import csv
@@ -14,12 +16,17 @@ import json
 import time
 import uuid
 from collections.abc import Iterable, Iterator
-from datetime import UTC, datetime
+from functools import cache
 from typing import Any
+from urllib.parse import quote
 
-from sottovoce.hub import audit, flags
+from sottovoce.hub import audit, flags, wearers
+from sottovoce.hub.audit import AuditFilter
+from sottovoce.hub.database import Hub
+from sottovoce.hub.flags import Flag
 from sottovoce.hub.repository import Repository
-from sottovoce.hub.store import Hub
+from sottovoce.hub.times import Period, in_utc
+from sottovoce.net.pki.certificates import AUTHORITY_CERTIFICATE, fingerprint
 from sottovoce.storage.files import csv_text
 
 _FLAG_COLUMNS = (
@@ -35,48 +42,66 @@ _FLAG_COLUMNS = (
         "release",
         "model",
     ),
-    *("outcome", "note", "acknowledged_at", "acknowledged_by"),
+    *(
+        "outcome",
+        "note",
+        "acknowledged_at",
+        "acknowledged_by",
+        "wearer",
+        "outcome_at",
+        "outcome_by",
+        "note_by",
+    ),
 )
 _AUDIT_COLUMNS = ("id", "at", "via", "name", "action", "label", "subject", "detail", "chain")
-_NAMESPACE = uuid.UUID("5b0f6c1e-8d0a-4c57-9a53-2f6d3f0e7a41")
-_SYSTEM = f"urn:uuid:{_NAMESPACE}"  # of Sottovoce's codes and identifiers: no standard has them
+# ``Observation.note`` is Markdown, so the note goes in a component, where it stays text.
+_COMPONENTS = (
+    *("label", "ward", "release", "model", "note", "note_by"),
+    *("outcome_at", "outcome_by", "acknowledged_at", "acknowledged_by"),
+)
+_NAMESPACE = uuid.UUID("5b0f6c1e-8d0a-4c57-9a53-2f6d3f0e7a41")  # of Sottovoce's codes: no standard has them
 _TEST_DATA = {"system": "http://terminology.hl7.org/CodeSystem/v3-ActReason", "code": "HTEST"}
 
 
-def export_flags(hub: Hub, kind: str, device: str | None = None) -> Iterator[bytes]:
-    """Return the flags that ``hub`` may see, or one device's, as ``csv`` or ``fhir``. This is audited.
+def export_flags(hub: Hub, kind: str, period: Period, wearer: str | None = None) -> Iterator[bytes]:
+    """Return a period's flags that ``hub`` may see, or one wearer's, as ``csv`` or ``fhir``. This is audited.
 
     The pieces are written as they are taken, which needs no open hub.
     """
-    numbers = {offer.digest: offer.number for offer in Repository(hub).offers()}
-    found = flags.find(hub, "device = coalesce(?, device)", device, order="began")
-    rows = (
-        flag
-        | {"flag": flag["id"], "release": numbers.get(flag["model"]), "test": int(flag["test"])}
-        | {"raised_at": _time(flag["began"]), "cleared_at": _time(flag["ended"])}
-        | {name: _time(flag[name]) for name in ("received_at", "acknowledged_at")}
-        for flag in found
-    )
+    numbers: dict[str | None, int] = {one.digest: one.number for one in Repository(hub).releases()}
+    found = flags.in_period(hub, period, wearer)
     with hub.changing():
-        audit.record(hub, "exported flags", device or "", f"{len(found)} as {kind.upper()}")
-    return _fhir(rows) if kind == "fhir" else _csv(_FLAG_COLUMNS, rows)
+        audit.record(hub, "exported flags", wearer or "", f"{len(found)} as {kind.upper()}, {period}")
+    rows = (_row(flag, numbers.get(flag.model)) for flag in found)
+    if kind == "csv":
+        return _csv(_FLAG_COLUMNS, rows)
+    # The authority lasts as long as the hub does, through every restore and rotation.
+    system = uuid.uuid5(_NAMESPACE, fingerprint((hub.folder / AUTHORITY_CERTIFICATE).read_bytes()))
+    return _bundle(_entries(rows, system, enrolled=set(wearers.margins(hub))))
 
 
-def export_audit(hub: Hub, since: float = 0) -> Iterator[bytes]:
-    """Return the lines of the audit log from a Unix time on. This too is audited."""
+def export_audit(hub: Hub, wanted: AuditFilter) -> Iterator[bytes]:
+    """Return the wanted lines of the audit log. This too is audited."""
     with hub.changing():
         audit.record(hub, "exported the audit log")
-    return _csv(_AUDIT_COLUMNS, (entry | {"at": _time(entry["at"])} for entry in audit.entries(hub, since)))
+    return _csv(
+        _AUDIT_COLUMNS, (one._asdict() | {"at": in_utc(one.at)} for one in audit.entries(hub, wanted))
+    )
 
 
-def _time(moment: float | None) -> str | None:
-    return None if moment is None else datetime.fromtimestamp(moment, UTC).isoformat(timespec="seconds")
+def _row(flag: Flag, release: int | None) -> dict[str, Any]:
+    row: dict[str, Any] = flag._asdict() | {"flag": flag.id, "release": release, "test": int(flag.test)}
+    row |= {"raised_at": flag.began, "cleared_at": flag.ended}
+    for name in ("raised_at", "cleared_at", "received_at", "acknowledged_at", "outcome_at"):
+        row[name] = row[name] and in_utc(row[name])
+    return row
 
 
 def _csv(columns: tuple[str, ...], rows: Iterable[dict[str, Any]]) -> Iterator[bytes]:
-    """The byte-order mark is how Excel knows UTF-8."""
+    """Yield a table a line at a time. The byte-order mark is how Excel knows UTF-8."""
     yield f"\ufeff{','.join(columns)}\r\n".encode()
-    writer = csv.writer(line := io.StringIO())
+    line = io.StringIO()
+    writer = csv.writer(line)
     for row in rows:
         cells = (row[column] for column in columns)
         writer.writerow([csv_text(cell) if isinstance(cell, str) else cell for cell in cells])
@@ -84,55 +109,62 @@ def _csv(columns: tuple[str, ...], rows: Iterable[dict[str, Any]]) -> Iterator[b
         line.truncate(line.seek(0))
 
 
-def _fhir(rows: Iterable[dict[str, Any]]) -> Iterator[bytes]:
-    """A Bundle, an entry at a time: one call for all of it would hold up the hub's other threads."""
-    yield f'{{"resourceType": "Bundle", "type": "collection", "timestamp": "{_time(time.time())}"'.encode()
+def _bundle(entries: Iterable[dict[str, Any]]) -> Iterator[bytes]:
+    """Yield a Bundle an entry at a time. One call for all of it would hold up the hub's other threads."""
+    yield f'{{"resourceType": "Bundle", "type": "transaction", "timestamp": "{in_utc(time.time())}"'.encode()
     count = 0
-    for count, (url, resource) in enumerate(_resources(rows), 1):
-        entry = {"fullUrl": url, "resource": resource | {"id": url.removeprefix("urn:uuid:")}}
+    for count, entry in enumerate(entries, 1):
         yield (b",\n" if count > 1 else b', "entry": [\n') + json.dumps(entry).encode()
     yield b"]}\n" if count else b"}\n"
 
 
-def _resources(rows: Iterable[dict[str, Any]]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield a Patient known only by label and a Device for each wearer, and an Observation for each flag."""
-    urls: dict[str, tuple[str, str]] = {}
+def _entries(
+    rows: Iterable[dict[str, Any]], system: uuid.UUID, enrolled: set[str]
+) -> Iterator[dict[str, Any]]:
+    """Yield an Observation for each flag, after its Patient and its Device if those have not come yet."""
+    references: dict[tuple[str, str], dict[str, str]] = {}
     for row in rows:
-        if row["device"] not in urls:
-            patient, device = urls[row["device"]] = (
-                _url("Patient", row["device"]),
-                _url("Device", row["device"]),
-            )
-            yield patient, {"resourceType": "Patient", "identifier": [_identifier("label", row["label"])]}
-            facts = {
-                "identifier": [_identifier("device", row["device"])],
-                "status": "active" if row["standing"] == "enrolled" else "inactive",
-                "type": {"text": "Sottovoce speech monitor"},
-                "patient": {"reference": patient},
-            }
-            yield device, {"resourceType": "Device", **facts}
-        yield _url("Observation", row["device"], row["flag"]), _observation(row, *urls[row["device"]])
+        if ("Patient", row["wearer"]) not in references:
+            yield (entry := _entry("Patient", system, row["wearer"], {}))
+            references["Patient", row["wearer"]] = {"reference": entry["fullUrl"]}
+        patient = references["Patient", row["wearer"]]
+        if ("Device", row["device"]) not in references:
+            status = "active" if row["device"] in enrolled else "inactive"
+            facts = {"status": status, "type": {"text": "Sottovoce speech monitor"}, "patient": patient}
+            yield (entry := _entry("Device", system, row["device"], facts))
+            references["Device", row["device"]] = {"reference": entry["fullUrl"]}
+        facts = _observation(row) | {"subject": patient, "device": references["Device", row["device"]]}
+        yield _entry("Observation", system, f"{row['wearer']}.{row['flag']}", facts)
 
 
-def _observation(row: dict[str, Any], patient: str, device: str) -> dict[str, Any]:
-    # ``Observation.note`` is Markdown, so the note goes in a component, where it stays text.
-    parts = ("ward", "release", "model", "note", "acknowledged_at", "acknowledged_by")
+def _entry(kind: str, system: uuid.UUID, identifier: str, facts: dict[str, Any]) -> dict[str, Any]:
+    """Return a request that creates a resource or updates it, by its identifier."""
+    search = f"identifier={system.urn}{quote('|')}{identifier}"
+    request = {"method": "PUT", "url": f"{kind}?{search}"}
+    if kind == "Patient":  # one that exists is left alone, with whatever the clinic has added to it
+        request = {"method": "POST", "url": kind, "ifNoneExist": search}
+    resource = {"resourceType": kind, "identifier": [{"system": system.urn, "value": identifier}], **facts}
+    return {
+        "fullUrl": uuid.uuid5(system, f"{kind}/{identifier}").urn,
+        "resource": resource,
+        "request": request,
+    }
+
+
+def _observation(row: dict[str, Any]) -> dict[str, Any]:
     outcome = row["outcome"]
     return _filled(
         {
-            "resourceType": "Observation",
-            "meta": (row["test"] or outcome == "test") and {"security": [_TEST_DATA]},
-            "identifier": [_identifier("flag", f"{row['device']}/{row['flag']}")],
+            "meta": row["test"] and {"security": [_TEST_DATA]},
             "status": "final" if row["acknowledged_at"] else "preliminary",
             "code": _concept("agitation-flag", "Review flag for agitated speech; not a diagnosis"),
-            "subject": {"reference": patient},
-            "device": {"reference": device},
             "effectivePeriod": _filled({"start": row["raised_at"], "end": row["cleared_at"]}),
             "issued": row["received_at"],
+            "performer": row["outcome_by"] and [{"display": row["outcome_by"]}],
             "valueCodeableConcept": outcome and _concept(outcome, flags.OUTCOMES[outcome]),
             "component": [
                 {"code": _concept(name, name.replace("_", " ").capitalize()), "valueString": str(row[name])}
-                for name in parts
+                for name in _COMPONENTS
                 if row[name]
             ],
         }
@@ -140,18 +172,10 @@ def _observation(row: dict[str, Any], patient: str, device: str) -> dict[str, An
 
 
 def _filled(fields: dict[str, Any]) -> dict[str, Any]:
-    """FHIR allows no null and no empty list."""
+    """Drop what is empty, since FHIR allows no null and no empty list."""
     return {name: value for name, value in fields.items() if value}
 
 
-def _url(*parts: str) -> str:
-    """The same in every export, so that a second import can update the first."""
-    return uuid.uuid5(_NAMESPACE, "/".join(parts)).urn
-
-
-def _identifier(kind: str, value: str) -> dict[str, Any]:
-    return {"type": {"text": f"Sottovoce {kind}"}, "system": _SYSTEM, "value": value}
-
-
+@cache
 def _concept(code: str, text: str) -> dict[str, Any]:
-    return {"coding": [{"system": _SYSTEM, "code": code}], "text": text}
+    return {"coding": [{"system": _NAMESPACE.urn, "code": code}], "text": text}

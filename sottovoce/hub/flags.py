@@ -4,152 +4,222 @@ import math
 import time
 import unicodedata
 from collections import Counter, defaultdict
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from sottovoce.hub import audit
-from sottovoce.hub.names import InputError
-from sottovoce.hub.reports import MONITORING, STOPPED
-from sottovoce.hub.store import Hub
+from sottovoce.hub import audit, reports
+from sottovoce.hub.database import Hub
+from sottovoce.hub.names import ConflictError, InputError, NotFoundError
+from sottovoce.hub.times import Period
+from sottovoce.hub.wearers import ENROLLED, STOPPED
 
+TEST = "test"
 OUTCOMES = {
     "confirmed": "Confirmed",
     "false_alarm": "False alarm",
     "another_voice": "Another voice",
-    "test": "Test",
+    TEST: "Test",
 }
 MAX_NOTE = 1000
 MAX_CORRECTIONS = 100
-OPEN = "acknowledged_at IS NULL"
-# The device's last report had it, with no end. A replay that is over has no flag up.
-UP = (
-    "cleared_at IS NULL AND repeated_at >= seen_at AND standing = 'enrolled' "
-    f"AND NOT (test AND condition = '{STOPPED}')"
-)
 _SKEW_SECONDS = 120
-_FLAGS = "FROM flags JOIN visible ON device = visible.id"
 
 
-class AlreadyRecordedError(InputError):
-    """Someone else recorded an outcome after this form was opened."""
+class Flag(NamedTuple):
+    """One flag, with what staff last recorded for it. Times are Unix seconds."""
+
+    wearer: str
+    id: str
+    label: str
+    ward: str | None
+    standing: str  # of the wearer's latest device
+    device: str  # the one that raised it
+    model: str | None
+    replay: bool
+    raised_at: float | None  # by the device's clock, as ``cleared_at`` is
+    cleared_at: float | None
+    received_at: float
+    began: float  # never later than the hub heard of it
+    until: float  # its end, or else the last time that it was reported as up
+    up: bool  # the device's last report had it, with no end
+    acknowledged_at: float | None
+    acknowledged_by: str | None
+    outcome: str | None  # a replay's is always a test
+    outcome_at: float | None
+    outcome_by: str | None  # whoever acknowledged it, or last corrected the outcome
+    note: str
+    note_by: str | None
+
+    @property
+    def ended(self) -> float | None:
+        """When it ended, if the device has said so."""
+        return None if self.cleared_at is None else self.until
+
+    @property
+    def test(self) -> bool:
+        """Whether it came from a replayed recording, or staff recorded it as a test."""
+        return bool(self.replay) or self.outcome == TEST
+
+    @property
+    def misdated(self) -> bool:
+        """Whether the device dated it in the future."""
+        return (self.raised_at or 0) > self.received_at + _SKEW_SECONDS
+
+    @property
+    def category(self) -> str:
+        """What it counts as: an outcome, ``open``, or ``none`` if it was acknowledged without one."""
+        if self.test:
+            return TEST
+        return self.outcome or ("none" if self.acknowledged_at else "open")
 
 
-def find(
-    hub: Hub, where: str = "1", *values: Any, order: str = "began DESC", limit: int = -1, offset: int = 0
-) -> list[dict[str, Any]]:
-    """Return the flags that meet a condition in SQL, of the wards that ``hub`` may see.
+class OutcomeEntry(NamedTuple):
+    """A flag's acknowledgement, or a correction of it."""
 
-    ``raised_at`` and ``cleared_at`` are as the device gave them. ``began`` and ``ended`` are never later
-    than the hub heard of them: a replay on a device of the first release dates its flags in the future.
-    """
-    rows = hub.rows(
-        "SELECT label, standing, ward, device, flags.id, raised_at, cleared_at, received_at, "
-        f"acknowledged_at, acknowledged_by, outcome, note, test, flags.model, {UP} AS up, "
-        "min(coalesce(raised_at, received_at), received_at) AS began, "
-        "min(cleared_at - max(coalesce(raised_at, 0) - received_at, 0), repeated_at) AS ended "
-        f"{_FLAGS} WHERE {where} ORDER BY {order} LIMIT ? OFFSET ?",
-        *(*values, limit, offset),
-    )
-    return [
-        dict(
-            row,
-            test=bool(row["test"]),
-            up=bool(row["up"]),
-            ended=row["ended"] and max(row["ended"], row["began"]),
-            misdated=(row["raised_at"] or 0) > row["received_at"] + _SKEW_SECONDS,
-        )
-        for row in rows
-    ]
+    at: float
+    name: str
+    outcome: str | None
+    note: str
 
 
-def count_open(hub: Hub) -> int:
-    """Return how many flags wait for someone, in the wards that ``hub`` may see."""
-    return hub.row(f"SELECT count(*) {_FLAGS} WHERE {OPEN}")[0]
+# A replay that is over has no flag up.
+_UP = (
+    f"cleared_at IS NULL AND repeated_at >= seen_at AND standing = '{ENROLLED}' "
+    f"AND NOT (flags.replay AND condition = '{STOPPED}')"
+)
+_IN_PERIOD = "until >= ? AND began < ?"
+_EXPRESSIONS = {"label": "label", "ward": "ward", "standing": "standing", "up": _UP}
+_COLUMNS = ", ".join(_EXPRESSIONS.get(name, f"flags.{name}") for name in Flag._fields)
+# CROSS JOIN has SQLite start from the flags, whose indexes then pick out the few that are wanted.
+_TABLES = "flags CROSS JOIN visible ON flags.wearer = visible.id JOIN devices ON devices.id = visible.device"
 
 
-def history(hub: Hub, device: str, flag: str) -> list[Any]:
+def get(hub: Hub, wearer: str, flag: str) -> Flag:
+    """Return one flag, or raise if ``hub`` may not see it. All that follows keeps to its wards too."""
+    found = _select(hub, "flags.wearer = ? AND flags.id = ?", wearer, flag)
+    if not found:
+        raise NotFoundError
+    return found[0]
+
+
+def unacknowledged(hub: Hub, wearer: str | None = None, *, limit: int = -1, offset: int = 0) -> list[Flag]:
+    """Return the flags that wait for someone, or those of one wearer, newest first."""
+    condition = f"{_whose(wearer)} AND acknowledged_at IS NULL"
+    return _select(hub, f"{condition} ORDER BY began DESC LIMIT ? OFFSET ?", wearer, limit, offset)
+
+
+def count_unacknowledged(hub: Hub) -> int:
+    """Return how many flags wait for someone."""
+    return hub.value(f"SELECT count(*) FROM {_TABLES} WHERE acknowledged_at IS NULL")
+
+
+def up_now(hub: Hub, wearer: str | None = None) -> list[Flag]:
+    """Return the flags that were up at their device's last report, or those of one wearer, newest first."""
+    return _select(hub, f"{_whose(wearer)} AND {_UP} ORDER BY began DESC", wearer)
+
+
+def last_acknowledged(hub: Hub, count: int) -> list[Flag]:
+    """Return the flags that were acknowledged last, latest first."""
+    return _select(hub, "acknowledged_at IS NOT NULL ORDER BY acknowledged_at DESC LIMIT ?", count)
+
+
+def in_period(hub: Hub, period: Period, wearer: str | None = None) -> list[Flag]:
+    """Return the flags that were up at some time in a period, or those of one wearer, oldest first."""
+    return _select(hub, f"{_whose(wearer)} AND {_IN_PERIOD} ORDER BY began", wearer, period.start, period.end)
+
+
+def history(hub: Hub, flag: Flag) -> list[OutcomeEntry]:
     """Return a flag's acknowledgement and its corrections, oldest first."""
-    return hub.rows("SELECT * FROM outcomes WHERE device = ? AND flag = ? ORDER BY rowid", device, flag)
+    query = "SELECT at, name, outcome, note FROM outcomes WHERE wearer = ? AND flag = ? ORDER BY rowid"
+    return list(map(OutcomeEntry._make, hub.rows(query, flag.wearer, flag.id)))
 
 
 def acknowledge(
-    hub: Hub, device: str, flag: str, name: str, outcome: str | None = None, note: str = "", *, seen: int = 0
+    hub: Hub, wearer: str, flag_id: str, name: str, outcome: str, note: str = "", *, seen: int = 0
 ) -> None:
     """Record an outcome, or correct one. What was recorded before is kept, and a repeat changes nothing.
 
     Args:
-        outcome: One of ``OUTCOMES``. Without one, as the first release's form is sent, the first to
-            acknowledge a flag stands.
+        outcome: One of ``OUTCOMES``.
         note: Up to ``MAX_NOTE`` characters.
         seen: How much of the flag's ``history`` the person had before them. If there is more by now,
-            ``AlreadyRecordedError`` is raised.
+            ``ConflictError`` is raised.
     """
     note = note.replace("\r\n", "\n").strip()
-    if outcome is not None and outcome not in OUTCOMES:
-        raise InputError("That is not an outcome. Choose one of the four.")
+    if outcome not in OUTCOMES:
+        raise InputError("That is not an outcome. Choose what you found.")
     if len(note) > MAX_NOTE or any(unicodedata.category(one) == "Cc" and one not in "\n\t" for one in note):
         raise InputError(f"The note was not saved. Give plain text of at most {MAX_NOTE:,} characters.")
     with hub.changing():
-        if not find(hub, "device = ? AND flags.id = ?", device, flag):
-            raise InputError("That flag is not in your wards, or has been erased.")
-        earlier, now = history(hub, device, flag), time.time()
-        if earlier and (outcome is None or (outcome, note) == (earlier[-1]["outcome"], earlier[-1]["note"])):
+        flag = get(hub, wearer, flag_id)
+        entries = history(hub, flag)
+        outcome = TEST if flag.replay else outcome
+        if (outcome, note) == (flag.outcome, flag.note):
             return
-        if len(earlier) != seen:
-            who = earlier[-1]["name"] if earlier else "Someone"
-            raise AlreadyRecordedError(
-                f"Not saved: {who} has just recorded an outcome. Save again to correct it."
-            )
-        if len(earlier) > MAX_CORRECTIONS:
+        if len(entries) != seen:
+            who = entries[-1].name if entries else "Someone"
+            raise ConflictError(f"Not saved: {who} has just recorded an outcome. Save again to correct it.")
+        if len(entries) > MAX_CORRECTIONS:
             raise InputError(f"This flag has been corrected {MAX_CORRECTIONS} times, which is the limit.")
-        hub.rows(
-            "INSERT INTO outcomes (device, flag, at, name, outcome, note) VALUES (?, ?, ?, ?, ?, ?)",
-            *(device, flag, now, name, outcome, note),
+        now = time.time()
+        hub.insert("outcomes", wearer=wearer, flag=flag.id, at=now, name=name, outcome=outcome, note=note)
+        changes: dict[str, Any] = {}
+        if flag.acknowledged_at is None:
+            changes |= {"acknowledged_at": now, "acknowledged_by": name}
+        if outcome != flag.outcome:
+            changes |= {"outcome": outcome, "outcome_at": now, "outcome_by": name}
+        if note != flag.note:
+            changes |= {"note": note, "note_by": name if note else None}
+        assignments = ", ".join(f"{column} = ?" for column in changes)
+        hub.change(
+            f"UPDATE flags SET {assignments} WHERE wearer = ? AND id = ?", *changes.values(), wearer, flag.id
         )
-        hub.rows(
-            "UPDATE flags SET acknowledged_at = coalesce(acknowledged_at, ?), "
-            "acknowledged_by = coalesce(acknowledged_by, ?), outcome = ?, note = ? "
-            "WHERE device = ? AND id = ?",
-            *(now, name, outcome, note, device, flag),
+        audit.record(
+            hub, "corrected an outcome" if entries else "acknowledged a flag", wearer, OUTCOMES[outcome]
         )
-        action = "corrected an outcome" if earlier else "acknowledged a flag"
-        audit.record(hub, action, device, OUTCOMES.get(outcome or "", "No outcome"))
 
 
-def by_model(hub: Hub, since: float) -> dict[str | None, dict[str, Any]]:
-    """Count the outcomes of flags received since a Unix time, by the digest of the model that raised them.
+@dataclass
+class ModelFigures:
+    """How one model did in a period. ``counts`` is by outcome, with ``none`` for a flag that has none."""
 
-    Returns:
-        For each model, the count of each outcome and of flags with ``none``; ``share``, the confirmed among
-        confirmed and false, with its 95% Wilson ``interval``; and ``hours`` monitored with consent to flags.
-        A replay's flag counts as a test, whatever was recorded for it.
-    """
-    counts: dict[str | None, Counter[str]] = defaultdict(Counter)
-    # Both queries walk an index in its order. The + keeps SQLite from going device by device, and sorting.
-    for model, test, outcome, count in hub.rows(
-        "SELECT model, test, outcome, count(*) FROM flags WHERE received_at >= ? "
-        "AND +device IN (SELECT id FROM visible) GROUP BY model, test, outcome",
-        since,
-    ):
-        counts[model]["test" if test else outcome or "none"] += count
+    counts: Counter[str] = field(default_factory=Counter)
+    hours: float = 0  # monitored, with consent to flags
+
+    @property
+    def false_flags(self) -> int:
+        """False alarms and other voices."""
+        return self.counts["false_alarm"] + self.counts["another_voice"]
+
+    def share_confirmed(self, z: float = 1.96) -> tuple[float, float, float] | None:
+        """Return the share of confirmed among confirmed and false flags, and its 95% Wilson interval."""
+        hits = self.counts["confirmed"]
+        count = hits + self.false_flags
+        if not count:
+            return None
+        middle = hits + z * z / 2
+        half = z * math.sqrt(hits * (count - hits) / count + z * z / 4)
+        return hits / count, max(middle - half, 0) / (count + z * z), (middle + half) / (count + z * z)
+
+
+def by_model(hub: Hub, period: Period) -> dict[str | None, ModelFigures]:
+    """Count the flags that ``in_period`` gives, by the digest of the model that raised them."""
+    figures: dict[str | None, ModelFigures] = defaultdict(ModelFigures)
+    # This walks an index in its order. The + keeps SQLite from going wearer by wearer, and sorting.
     query = (
-        "SELECT model, sum(ended - max(began, ?1)) / 3600 FROM spans WHERE state = ?2 AND ended > ?1 "
-        "AND +device IN (SELECT id FROM visible WHERE consent) GROUP BY model"
+        f"SELECT model, replay, outcome, count(*) FROM flags WHERE {_IN_PERIOD} "
+        "AND +wearer IN (SELECT id FROM visible) GROUP BY model, replay, outcome"
     )
-    hours = dict(map(tuple, hub.rows(query, since, MONITORING)))
-    return {model: _figures(counts[model], hours.get(model, 0)) for model in {*counts, *hours}}
+    for model, replay, outcome, count in hub.rows(query, period.start, period.end):
+        figures[model].counts[TEST if replay else outcome or "none"] += count
+    for model, hours in reports.hours_by_model(hub, period).items():
+        figures[model].hours = hours
+    return dict(figures)
 
 
-def _figures(counts: Counter[str], hours: float) -> dict[str, Any]:
-    false = counts["false_alarm"] + counts["another_voice"]
-    judged = counts["confirmed"] + false
-    return {name: counts[name] for name in (*OUTCOMES, "none")} | {
-        "share": counts["confirmed"] / judged if judged else None,
-        "interval": _wilson(counts["confirmed"], judged) if judged else None,
-        "hours": hours,
-        "false_rate": 1000 * false / hours if hours >= 1 else None,
-    }
+def _whose(wearer: str | None) -> str:
+    return "flags.wearer = ?" if wearer else "? IS NULL"
 
 
-def _wilson(hits: int, count: int, z: float = 1.96) -> tuple[float, float]:
-    middle, half = hits + z * z / 2, z * math.sqrt(hits * (count - hits) / count + z * z / 4)
-    return max(middle - half, 0) / (count + z * z), (middle + half) / (count + z * z)
+def _select(hub: Hub, clauses: str, *values: Any) -> list[Flag]:
+    return list(map(Flag._make, hub.rows(f"SELECT {_COLUMNS} FROM {_TABLES} WHERE {clauses}", *values)))

@@ -12,6 +12,17 @@ class InputError(SottovoceError):
     """What someone asked for is refused. The message names no command, so that a page can show it."""
 
 
+class NotFoundError(InputError):
+    """There is no such thing, or it is in another ward. The two look the same."""
+
+    def __init__(self) -> None:
+        super().__init__("That is not in your wards, or it has been erased.")
+
+
+class ConflictError(InputError):
+    """Someone else has changed the thing since the person last saw it."""
+
+
 def checked_name(given: str, what: str) -> str:
     """Return a name with its white space tidied."""
     name = " ".join(given.split())

@@ -5,14 +5,12 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sottovoce.errors import SottovoceError
-from sottovoce.hub import audit
-from sottovoce.hub.fleet import device_labelled
-from sottovoce.hub.overview import epsilon_in_words
+from sottovoce.hub import audit, wearers
+from sottovoce.hub.database import Hub
 from sottovoce.hub.repository import Repository
-from sottovoce.hub.store import Hub
 from sottovoce.protocol.devices import MAX_TARGET_BYTES, ModelRelease, require_agitation
 from sottovoce.runtime.bundle import Bundle, load_bundle, read_bundle
 
@@ -23,6 +21,28 @@ _REASONS = {
     NO_DP: "states no DP guarantee, so it may reveal the people who trained it",
     SIMULATION: "comes from a simulation, or does not say that it came from a deployment",
 }
+
+
+class StatedPrivacy(NamedTuple):
+    """What a bundle says of its own privacy, with ``None`` for whatever it does not say."""
+
+    epsilon: float | None = None
+    trusted_epsilon: float | None = None
+    assumption: str | None = None
+
+    def __str__(self) -> str:
+        """Write the epsilon. One that rests on trust stands beside the other, with its assumption."""
+        plain = "no epsilon on record" if self.epsilon is None else f"epsilon {_rounded_up(self.epsilon):g}"
+        if self.trusted_epsilon is None:
+            return plain
+        trusted = _rounded_up(self.trusted_epsilon)
+        return f"{plain} with no trust, or {trusted:g} if this holds: {self.assumption}"
+
+
+def privacy_of(hub: Hub, release: ModelRelease) -> StatedPrivacy:
+    """Return what a release's bundle stated when it was published."""
+    query = "SELECT epsilon, trusted_epsilon, assumption FROM statements WHERE digest = ?"
+    return StatedPrivacy(*hub.row(query, release.digest) or ())
 
 
 def publish(
@@ -46,12 +66,12 @@ def publish(
         )
     repository = Repository(hub)
     with hub.changing():
-        offers = repository.verified_offers()
-        hub.rows(
+        releases = repository.verified_releases()
+        hub.change(
             "INSERT OR REPLACE INTO statements VALUES (?, ?, ?, ?, NULL)",
-            *(bundle.digest, *stated.values()),
+            *(bundle.digest, *stated),
         )
-        if same := next((offer for offer in offers if offer.digest == bundle.digest), None):
+        if same := next((release for release in releases if release.digest == bundle.digest), None):
             if not same.withdrawn:
                 return same, False
             if not reinstate:
@@ -60,23 +80,20 @@ def publish(
                     "If that was a mistake, add --reinstate."
                 )
         new = ModelRelease(
-            number=len(offers) + 1,
+            number=len(releases) + 1,
             digest=bundle.digest,
             encoder=bundle.encoder_digest,
             percent=percent,
             devices=_ids(hub, labels),
             caveats=caveats,
         )
-        repository.offer([new, *offers], new=data)
-        audit.record(hub, "published a release", detail=f"{new.number}: {epsilon_in_words(stated)}")
+        repository.sign_catalogue([new, *releases], new=data)
+        audit.record(hub, "published a release", detail=f"{new.number}: {stated}")
     return new, True
 
 
-def stated_privacy(bundle: Bundle) -> dict[str, Any]:
-    """Return a bundle's ``epsilon``, ``trusted_epsilon`` and ``assumption``, or ``None`` where it has none.
-
-    A figure that rests on trust counts only if the bundle says what must be trusted.
-    """
+def stated_privacy(bundle: Bundle) -> StatedPrivacy:
+    """Read a bundle's claims. A figure that rests on trust counts only if it says what must be trusted."""
     privacy = bundle.privacy if bundle.privacy.get("guarantee") is True else {}
     epsilon, trusted = (
         float(value) if type(value) in (int, float) and 0 <= value < math.inf else None
@@ -84,35 +101,31 @@ def stated_privacy(bundle: Bundle) -> dict[str, Any]:
     )
     assumption = privacy.get("assumption")
     if trusted is None or not (isinstance(assumption, str) and assumption.strip()):
-        return {"epsilon": epsilon, "trusted_epsilon": None, "assumption": None}
-    return {
-        "epsilon": epsilon,
-        "trusted_epsilon": trusted,
-        "assumption": "".join(filter(str.isprintable, " ".join(assumption.split()))),
-    }
+        return StatedPrivacy(epsilon)
+    return StatedPrivacy(epsilon, trusted, "".join(filter(str.isprintable, " ".join(assumption.split()))))
 
 
 def _caveats(
-    bundle: Bundle, stated: dict[str, Any], limit: float, allowed: Collection[str], path: Path
+    bundle: Bundle, stated: StatedPrivacy, limit: float, allowed: Collection[str], path: Path
 ) -> tuple[str, ...]:
     """Return why a bundle should not go to patients. Whatever it does not state counts against it."""
     plain, trusted = (
-        stated[name] is not None and stated[name] <= limit + _ROUNDING
-        for name in ("epsilon", "trusted_epsilon")
+        epsilon is not None and epsilon <= limit + _ROUNDING
+        for epsilon in (stated.epsilon, stated.trusted_epsilon)
     )
     on_trust = not plain and trusted and TRUSTED_EPSILON in allowed
-    if not (plain or on_trust or (stated["epsilon"] is None and not trusted)):
-        cure = f"add --allow-{TRUSTED_EPSILON}, or " * trusted
+    if not (plain or on_trust or (stated.epsilon is None and not trusted)):
+        hint = f"add --allow-{TRUSTED_EPSILON}, or " if trusted else ""
         raise SottovoceError(
-            f"{path}: is over the limit of epsilon {limit:g}. To send it to devices anyway, {cure}raise "
-            f"--max-epsilon. It has {epsilon_in_words(stated)}"
+            f"{path}: is over the limit of epsilon {limit:g}. To send it to devices anyway, {hint}raise "
+            f"--max-epsilon. It has {stated}"
         )
-    faults = {
+    found_caveats = {
         NO_DP: not (plain or on_trust),
         SIMULATION: bundle.about.get("simulation") is not False,
         TRUSTED_EPSILON: on_trust,
     }
-    return tuple(caveat for caveat, found in faults.items() if found)
+    return tuple(caveat for caveat, found in found_caveats.items() if found)
 
 
 def roll_out(hub: Hub, number: int, percent: int, labels: Sequence[str] = ()) -> ModelRelease:
@@ -128,20 +141,24 @@ def withdraw(hub: Hub, number: int) -> ModelRelease:
 def _change(hub: Hub, number: int, **changes: Any) -> ModelRelease:
     repository = Repository(hub)
     with hub.changing():
-        offers = {offer.number: offer for offer in repository.verified_offers()}
-        if number not in offers:
+        releases = {release.number: release for release in repository.verified_releases()}
+        if number not in releases:
             raise SottovoceError(f"There is no release {number}. `sottovoce hub status` lists them.")
-        if offers[number].withdrawn and "withdrawn" not in changes:
+        if releases[number].withdrawn and "withdrawn" not in changes:
             raise SottovoceError(f"Release {number} was withdrawn. To send it again, publish --reinstate.")
-        offers[number] = replace(offers[number], **changes)
-        repository.offer(list(offers.values()))
-        action = "withdrew a release" if offers[number].withdrawn else "changed a rollout"
+        releases[number] = replace(releases[number], **changes)
+        repository.sign_catalogue(list(releases.values()))
+        action = "withdrew a release" if releases[number].withdrawn else "changed a rollout"
         audit.record(hub, action, detail=str(number))
-    return offers[number]
+    return releases[number]
+
+
+def _rounded_up(epsilon: float) -> float:
+    return math.ceil(round(100 * epsilon, 3)) / 100
 
 
 def _ids(hub: Hub, labels: Sequence[str]) -> tuple[str, ...]:
-    return tuple(device_labelled(hub, label) for label in labels)
+    return tuple(wearers.enrolled_as(hub, label).device.id for label in labels)
 
 
 def _bundle_at(path: Path) -> tuple[Bundle, bytes]:

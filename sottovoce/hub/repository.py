@@ -5,58 +5,93 @@ the only one that the service reads, says that they are current. Callers hold ``
 """
 
 import hashlib
+import os
+import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
 from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives.serialization import load_pem_private_key
+from cryptography.hazmat.primitives.serialization import (
+    BestAvailableEncryption,
+    Encoding,
+    PrivateFormat,
+    load_pem_private_key,
+)
 from securesystemslib.exceptions import UnverifiedSignatureError
 from securesystemslib.signer import CryptoSigner, Signer
 from tuf.api.exceptions import RepositoryError
 from tuf.api.metadata import Metadata, MetaFile, Root, Signed, Snapshot, TargetFile, Targets, Timestamp
 
 from sottovoce.errors import SottovoceError
-from sottovoce.hub.store import DATABASE, Hub
+from sottovoce.hub.database import DATABASE, Hub
 from sottovoce.protocol.devices import CATALOGUE, ModelRelease, catalogue_bytes, read_catalogue
 from sottovoce.storage.files import write_atomically
 
 ROLES = {"root": ("root",), "release": ("targets",), "online": ("snapshot", "timestamp")}  # TUF's, by key
+_LETTERS = "abcdefghijkmnpqrstuvwxyz23456789"  # none that looks like another
+
+
+def new_passphrase() -> str:
+    """Return a passphrase of 120 random bits, to be written down."""
+    return "-".join("".join(secrets.choice(_LETTERS) for _ in range(4)) for _ in range(6))
+
+
+def is_encrypted(key_file: Path) -> bool:
+    """Say whether a key's file is there, and needs a passphrase."""
+    return os.access(key_file, os.R_OK) and b"ENCRYPTED" in key_file.read_bytes()
 
 
 @dataclass(frozen=True)
 class Keys:
-    """Where a hub's keys are. The root key may be elsewhere, such as on a stick that is kept in a safe.
+    """Where a hub's keys are. The root key is either elsewhere, such as on a stick in a safe, or encrypted.
 
     A file is named for its key, so a rotation that is cut off leaves the old one in place.
     """
 
     hub: Path
     root: Path | None = None
+    passphrase: str | None = field(default=None, repr=False)  # the root key's
 
     def create(self, kind: str) -> CryptoSigner:
         """Make and store a new key."""
         signer = CryptoSigner.generate_ed25519()
+        pem = signer.private_bytes
+        if kind == "root" and self.passphrase:
+            encryption = BestAvailableEncryption(self._password)
+            pem = load_pem_private_key(pem, None).private_bytes(Encoding.PEM, PrivateFormat.PKCS8, encryption)
         self.folder(kind).mkdir(0o700, parents=True, exist_ok=True)
-        write_atomically(self.path(kind, signer.public_key.keyid), signer.private_bytes, private=True)
+        write_atomically(self.path(kind, signer.public_key.keyid), pem, private=True)
         return signer
 
     def load(self, kind: str, key_id: str) -> CryptoSigner:
         """Read a key."""
         path = self.path(kind, key_id)
+        encrypted = is_encrypted(path)
         try:
-            signer = CryptoSigner(load_pem_private_key(path.read_bytes(), password=None))
+            signer = CryptoSigner(
+                load_pem_private_key(path.read_bytes(), self._password if encrypted else None)
+            )
             if signer.public_key.keyid != key_id:
                 raise ValueError("it is another key")
             return signer
         except (OSError, ValueError, TypeError, UnsupportedAlgorithm) as error:
-            cure = f"Restore it, or replace it with `sottovoce hub rotate {kind}`."
+            if encrypted:
+                raise SottovoceError(
+                    f"{path}: the passphrase is wrong. Give the one that was printed when the key was made."
+                ) from error
+            hint = f"Restore it, or replace it with `sottovoce hub rotate {kind}`."
             raise SottovoceError(
                 f"{path}: the {kind} key is missing, unreadable or damaged. "
-                + ("Give the folder that holds it with --root-key." if kind == "root" else cure)
+                + ("Give the folder that holds it with --root-key." if kind == "root" else hint)
             ) from error
+
+    @property
+    def _password(self) -> bytes:
+        """The passphrase, however its letters were spaced or capitalised when it was typed back."""
+        return "".join(filter(str.isalnum, self.passphrase or "")).lower().encode()
 
     def folder(self, kind: str) -> Path:
         """Return the folder of the root, release or online key."""
@@ -87,27 +122,27 @@ class Repository:
         self._sign(root, signers["root"])
         self._list(Targets(), [], signers["release"])
 
-    def offers(self) -> list[ModelRelease]:
+    def releases(self) -> list[ModelRelease]:
         """Return the releases, newest first, for display."""
-        return self._offers_in(self._latest("targets").signed)
+        return self._releases_in(self._latest("targets").signed)
 
-    def verified_offers(self) -> list[ModelRelease]:
+    def verified_releases(self) -> list[ModelRelease]:
         """Return the releases as the release key last signed them.
 
         So someone who can write the database, but has no key, cannot get a model signed along with the next.
         """
-        return self._offers_in(self._signed_by("targets", self._signer("release")))
+        return self._releases_in(self._signed_by("targets", self._signer("release")))
 
-    def offer(self, offers: Sequence[ModelRelease], *, new: bytes | None = None) -> None:
-        """Sign a changed catalogue. ``new`` is the bundle of the first offer, if that has just been added."""
+    def sign_catalogue(self, releases: Sequence[ModelRelease], *, new: bytes | None = None) -> None:
+        """Sign a changed catalogue. ``new`` is the bundle of the first release, if that was just added."""
         signer = self._signer("release")
         targets = self._signed_by("targets", signer)
         if new is not None:
-            self._add(targets, offers[0].target, new)
-        for offer in offers:
-            if offer.withdrawn and (gone := targets.targets.pop(offer.target, None)):
+            self._add(targets, releases[0].target, new)
+        for release in releases:
+            if release.withdrawn and (gone := targets.targets.pop(release.target, None)):
                 self._hub.database.execute("DELETE FROM files WHERE name = ?", (_stored_as(gone),))
-        self._list(targets, offers, signer)
+        self._list(targets, releases, signer)
 
     def rotate(self, kind: str) -> str:
         """Replace a key, and sign afresh what it signed. Return the old key's id."""
@@ -139,6 +174,19 @@ class Repository:
         """Return a short name that changes with every stamp."""
         return hashlib.sha256(self._read("latest/timestamp")).digest()[:16]
 
+    def piece(self, name: str, start: int, size: int) -> bytes | None:
+        """Return part of a file, or ``None`` if there is no such file. A whole bundle is never in memory."""
+        row_id = self._hub.value("SELECT rowid FROM files WHERE name = ?", name)
+        if row_id is None:
+            return None
+        with self._hub.database.blobopen("files", "data", row_id, readonly=True) as blob:
+            blob.seek(min(start, len(blob)))
+            return blob.read(size)
+
+    def root_key_file(self) -> Path:
+        """Return where the root key that is in force should be."""
+        return self._keys.path("root", self._latest("root").signed.roles["root"].keyids[0])
+
     def root(self, digest: str | None = None) -> bytes | None:
         """Return the signing root with this SHA-256, or the newest one."""
         if digest is None:
@@ -155,8 +203,8 @@ class Repository:
             if (days := self._days_left(ROLES[kind][0])) < _WARNING_DAYS
         ]
 
-    def _list(self, targets: Targets, offers: Sequence[ModelRelease], signer: Signer) -> None:
-        self._add(targets, CATALOGUE, catalogue_bytes(offers))
+    def _list(self, targets: Targets, releases: Sequence[ModelRelease], signer: Signer) -> None:
+        self._add(targets, CATALOGUE, catalogue_bytes(releases))
         self._sign(targets, signer)
         self.stamp()
 
@@ -164,7 +212,7 @@ class Repository:
         targets.targets[name] = TargetFile.from_data(name, data, ["sha256"])
         self._write(_stored_as(targets.targets[name]), data)
 
-    def _offers_in(self, targets: Targets) -> list[ModelRelease]:
+    def _releases_in(self, targets: Targets) -> list[ModelRelease]:
         listed = targets.targets[CATALOGUE]
         data = self._read(_stored_as(listed))
         if hashlib.sha256(data).hexdigest() != listed.hashes["sha256"]:

@@ -5,30 +5,29 @@ import resource
 import signal
 import socket
 import sqlite3
-import ssl
 import time
-from collections.abc import Callable
-from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from tempfile import NamedTemporaryFile
-from typing import Any, Self
+from typing import Any
 
 from sottovoce.errors import SottovoceError
 from sottovoce.hub.alerts import Dispatcher
-from sottovoce.hub.fleet import drop_old_records
+from sottovoce.hub.database import Address, Hub
+from sottovoce.hub.health import StorageMonitor
 from sottovoce.hub.repository import Repository
-from sottovoce.hub.service import Service
-from sottovoce.hub.staff import staff_app
-from sottovoce.hub.store import Address, Hub
+from sottovoce.hub.service import Service, scrubbed
+from sottovoce.hub.wearers import drop_old_records
+from sottovoce.hub.web.app import StaffApp
+from sottovoce.hub.web.server import StaffServer, pages_host
 from sottovoce.net.pki.certificates import Authority, new_key
-from sottovoce.net.web import web_server
 from sottovoce.protocol.addresses import address
 from sottovoce.protocol.device_calls import MAX_MESSAGE_BYTES, grpc
-from sottovoce.storage.files import write_atomically
 
 _POLL_SECONDS = 0.2
 _UPKEEP_SECONDS = 3600
+_SCRUB_AGAIN_SECONDS = 10
 _SERVER_DAYS = 3650  # its key is made at each start, and is never written down
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second hub would silently share the port
@@ -74,36 +73,63 @@ async def serve_until(
     for warning in hub.verify():
         log(f"Warning: {warning}")
     _upkeep(hub, log)
-    service, wanted, authority, key = Service(hub, log), hub.address, Authority.load(hub.folder), new_key()
+    storage = StorageMonitor(hub.folder, log)
+    service = Service(hub, storage, log)
+    wanted = hub.address
+    authority = Authority.load(hub.folder)
+    key = new_key()
     identity = [(key, authority.issue_server(key, [wanted.host], days=_SERVER_DAYS))]
     mutual = grpc.ssl_server_credentials(identity, authority.certificate, require_client_auth=True)
     one_way = grpc.ssl_server_credentials(identity)
     async with AsyncExitStack() as stack:
-        devices = await _start(stack, service.device_handler(), on.devices, wanted.devices, mutual)
-        enrolment = await _start(stack, service.enrolment_handler(), on.devices, wanted.enrolment, one_way)
+        devices = await _start(stack, service.device_handlers(), on.devices, wanted.devices, mutual)
+        enrolment = await _start(stack, service.enrolment_handlers(), on.devices, wanted.enrolment, one_way)
         listener = stack.enter_context(_listener(on.staff, wanted.staff))
-        staff = await stack.enter_async_context(StaffServer(hub, listener, on.staff_files, log))
-        hub.settle_at(replace(wanted, devices=devices, enrolment=enrolment, staff=listener.getsockname()[1]))
-        alerts, fault = Dispatcher(hub, log), None
-        stack.callback(alerts.close)
-        ready(hub.address)
+        staff_host = pages_host(wanted.host, on.staff, own_certificate=on.staff_files is not None)
+        bound = Address(wanted.host, devices, enrolment, listener.getsockname()[1], staff_host)
+        app = StaffApp(hub.folder, storage, log).routes
+        staff = await stack.enter_async_context(StaffServer(app, listener, hub.folder, bound, on.staff_files))
+        if bound != wanted:
+            hub.set_address(bound)
+        alerts = Dispatcher(hub, storage, log)
+        stack.callback(storage.reset)
+        stack.callback(_noting_failure(storage)(alerts.close))
+        stack.callback(asyncio.create_task(_finish_erasures(hub)).cancel)
+        ready(bound)
         due = time.monotonic() + _UPKEEP_SECONDS
         while not stop.is_set():
             if time.monotonic() > due:
                 due = time.monotonic() + _UPKEEP_SECONDS
-                _upkeep(hub, log, staff.renew_certificate)
-            service.notice_changes()
-            try:
-                alerts.step()
-            except sqlite3.Error as error:
-                if fault != (fault := str(error)):
-                    log(f"Warning: alerts wait, because the database failed ({error}). Check the free space.")
+                _upkeep(hub, log, staff.load_certificate)
+            with _noting_failure(storage):
+                service.notice_changes()
+                storage.check(hub)
+            with _noting_failure(storage):
+                urgent, service.flag_up = service.flag_up, False
+                alerts.step(urgent=urgent)
             with suppress(TimeoutError):
                 await asyncio.wait_for(stop.wait(), _POLL_SECONDS)
 
 
+async def _finish_erasures(hub: Hub) -> None:
+    """Keep trying to scrub the files after an erasure that a reader held up."""
+    while True:
+        await asyncio.sleep(_SCRUB_AGAIN_SECONDS)
+        with suppress(sqlite3.Error):
+            if hub.needs_scrub:
+                await scrubbed(hub.folder)
+
+
+@contextmanager
+def _noting_failure(storage: StorageMonitor) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.Error as error:
+        storage.failed(error)
+
+
 def _upkeep(hub: Hub, log: Callable[[str], None], *more: Callable[[], None]) -> None:
-    """A chore that fails is reported, and tried again in an hour: flags must still get through."""
+    """Do the hourly chores. One that fails is only logged, since flags must still get through."""
     repository = Repository(hub)
 
     def stamp() -> None:
@@ -120,8 +146,8 @@ def _upkeep(hub: Hub, log: Callable[[str], None], *more: Callable[[], None]) -> 
         log(f"Warning: {warning}")
 
 
-async def _start(stack: AsyncExitStack, handler: Any, host: str, port: int, credentials: Any) -> int:
-    server = grpc.aio.server(handlers=[handler], options=_OPTIONS)
+async def _start(stack: AsyncExitStack, handlers: list[Any], host: str, port: int, credentials: Any) -> int:
+    server = grpc.aio.server(handlers=handlers, options=_OPTIONS)
     try:
         bound = server.add_secure_port(address(host, port), credentials)
     except RuntimeError as error:
@@ -143,56 +169,3 @@ def _taken(host: str, port: int) -> SottovoceError:
         f"Cannot listen on {address(host, port)}. Check that the hub is not already running, "
         "and that the address is this machine's."
     )
-
-
-_MOST_CONNECTIONS = 200
-_CERTIFICATE_DAYS = 90  # browsers refuse long ones, so the upkeep renews it
-
-
-class StaffServer:
-    """Uses the clinic's certificate and key if given, or else one from the hub's own authority."""
-
-    def __init__(
-        self, hub: Hub, listener: socket.socket, files: tuple[Path, Path] | None, log: Callable[[str], None]
-    ) -> None:
-        self._hub, self._listener, self._files = hub, listener, files
-        self._tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-        self.renew_certificate()
-        self._server = web_server(
-            staff_app(hub.folder, log),
-            connections=_MOST_CONNECTIONS,
-            log_config=None,
-            timeout_graceful_shutdown=1,
-        )
-        self._server.config.ssl = self._tls
-
-    async def __aenter__(self) -> Self:
-        self._task = asyncio.create_task(self._server.serve([self._listener]))
-        return self
-
-    async def __aexit__(self, *error: object) -> None:
-        self._server.should_exit = True
-        await self._task
-
-    def renew_certificate(self) -> None:
-        """Read the clinic's files again, or issue a new certificate."""
-        certificate, key = self._files or self._issued_files()
-        try:
-            # A load that fails leaves its context with no key, so a spare one tries the same bytes first.
-            with NamedTemporaryFile(dir=self._hub.folder) as copy:
-                copy.write(certificate.read_bytes() + b"\n" + key.read_bytes())
-                copy.flush()
-                for context in (ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self._tls):
-                    context.load_cert_chain(copy.name, password="")
-        except OSError as error:
-            raise SottovoceError(
-                f"{certificate} and {key}: are not a certificate and its key. Give both as PEM files, "
-                "the key without a password."
-            ) from error
-
-    def _issued_files(self) -> tuple[Path, Path]:
-        key, path = new_key(), self._hub.folder / "staff-page.pem"
-        hosts = list(dict.fromkeys([self._hub.address.host, "localhost", "127.0.0.1"]))
-        certificate = Authority.load(self._hub.folder).issue_server(key, hosts, days=_CERTIFICATE_DAYS)
-        write_atomically(path, certificate + key, private=True)
-        return path, path

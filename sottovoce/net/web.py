@@ -1,6 +1,7 @@
 """The web server behind the gateway, the status page and the hub's staff page, and its rate limit."""
 
 import asyncio
+import math
 import threading
 import time
 from collections import deque
@@ -62,11 +63,22 @@ _EVERYONE_OVER_ONE = 20
 class Throttle:
     """Allows each caller so many attempts in a sliding window, and all callers twenty times as many.
 
-    The second limit bounds the memory, and stops someone who has many addresses.
+    The second limit bounds the memory, and stops someone who has many addresses. But whoever reaches it
+    locks everyone out, so turn ``shared_limit`` off where something else bounds the rate of attempts.
     """
 
-    def __init__(self, attempts: int, seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
-        self._attempts, self._seconds, self._clock = attempts, seconds, clock
+    def __init__(
+        self,
+        attempts: int,
+        seconds: float,
+        clock: Callable[[], float] = time.monotonic,
+        *,
+        shared_limit: bool = True,
+    ) -> None:
+        self._attempts = attempts
+        self._in_all = attempts * _EVERYONE_OVER_ONE if shared_limit else math.inf
+        self._seconds = seconds
+        self._clock = clock
         self._recent: deque[tuple[float, str]] = deque()
         self._lock = threading.Lock()
 
@@ -77,7 +89,7 @@ class Throttle:
             while self._recent and self._recent[0][0] <= now - self._seconds:
                 self._recent.popleft()
             count = sum(name == caller for _, name in self._recent)
-            if count >= self._attempts or len(self._recent) >= self._attempts * _EVERYONE_OVER_ONE:
+            if count >= self._attempts or len(self._recent) >= self._in_all:
                 return False
             self._recent.append((now, caller))
             return True

@@ -10,7 +10,10 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 import grpc as grpc
 
-SERVICE = "sottovoce.hub.v1"
+from sottovoce.protocol.devices import PROTOCOL
+
+SERVICE_PREFIX = "sottovoce.hub.v"
+SERVICE = f"{SERVICE_PREFIX}{PROTOCOL}"
 MAX_MESSAGE_BYTES = 256_000
 
 
@@ -21,7 +24,7 @@ class Call(StrEnum):
     LISTEN = "Listen"  # the revision that the device knows, for another as soon as there is one
     FETCH = "Fetch"  # a TUF file's name, for its bytes in pieces
     REPORT = "Report"  # a Report, for a Reply
-    CONSENT = "Consent"  # a Consent, for nothing
+    CONSENT = "Consent"  # a Consent, for any warning
     TRENDS = "Trends"  # a Day, for nothing
     RENEW = "Renew"  # a certificate request, for a certificate
-    LEAVE = "Leave"  # nothing, for nothing; the hub erases the device's flags
+    LEAVE = "Leave"  # nothing, for any warning; the hub erases the wearer's records

@@ -1,8 +1,7 @@
 """What a hub and its devices tell each other. No message has a field for free text, audio or a trait.
 
-Either party may be older than the other. So a reader passes over fields that it does not know, and an
-added field has a default. ``Condition`` and ``Offer`` cannot grow: the first release refuses anything new
-in them. The list of releases is a TUF target, so who is offered what is signed as a model is.
+A hub and a device work together only at the same ``PROTOCOL``. The list of releases is a TUF target,
+so who is offered what is signed as a model is.
 """
 
 import hashlib
@@ -18,6 +17,7 @@ from typing import Any, Self
 from sottovoce.errors import SottovoceError
 from sottovoce.storage.formats import require_version
 
+PROTOCOL = 2  # raise it with any change to a call or a message
 MAX_FLAGS = 100  # in one report
 MAX_TASKS = 200  # in one day's trends, counting each class of a task
 # How far above the wearer's baseline the threshold lies, on the scale of 0 to 4, and what staff may set.
@@ -105,38 +105,35 @@ class Report:
     software: str
     newest: str | None  # the digest of the newest model that the device holds, run or not
     update_fault: UpdateFault | None
-    consent: Consent | None = None  # ``None`` from the first release, whose consent is its enrolment's
+    consent: Consent
     stopped: bool = False  # the loop is ending, and this is its last report
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
         """Read a report, keeping only the fields above. Raise ``ValueError`` for anything else."""
         with _parsed(data) as fields:
-            health, fault, consent = fields["health"], fields["update_fault"], fields.get("consent")
+            health = fields["health"]
             if len(health["flags"]) > MAX_FLAGS or not _SOFTWARE.fullmatch(fields["software"]):
                 raise ValueError("too many flags, or no version")
             return cls(
                 health=Health(
                     Condition(health["condition"]),
                     _digest(health["model"]),
-                    tuple(
-                        DeviceFlag(f["id"], f["raised_at"], f["cleared_at"], f.get("model"))
-                        for f in health["flags"]
-                    ),
-                    replay=health.get("replay") is True,
-                    margin=None if health.get("margin") is None else checked_margin(health["margin"]),
+                    tuple(DeviceFlag(**flag) for flag in health["flags"]),
+                    replay=health["replay"] is True,
+                    margin=None if health["margin"] is None else checked_margin(health["margin"]),
                 ),
                 software=fields["software"],
                 newest=_digest(fields["newest"]),
-                update_fault=None if fault is None else UpdateFault(fault),
-                consent=None if consent is None else Consent(consent["flags_since"], consent["trends_since"]),
-                stopped=fields.get("stopped") is True,
+                update_fault=None if fields["update_fault"] is None else UpdateFault(fields["update_fault"]),
+                consent=Consent(**fields["consent"]),
+                stopped=fields["stopped"] is True,
             )
 
 
 @dataclass(frozen=True)
 class Reply:
-    """The hub's answer to a report. A hub of the first release gives none."""
+    """The hub's answer to a report."""
 
     margin: float  # what staff have set
     last_day: str | None  # the latest date that it has trends for
@@ -261,9 +258,9 @@ class ModelRelease:
         return not self.withdrawn and (draw < self.percent or device in self.devices)
 
 
-def catalogue_bytes(offers: Sequence[ModelRelease]) -> bytes:
+def catalogue_bytes(releases: Sequence[ModelRelease]) -> bytes:
     """Return the file."""
-    return json.dumps({"version": _VERSION, "releases": [asdict(offer) for offer in offers]}).encode()
+    return json.dumps({"version": _VERSION, "releases": [asdict(release) for release in releases]}).encode()
 
 
 def read_catalogue(data: bytes) -> list[ModelRelease]:
@@ -271,12 +268,12 @@ def read_catalogue(data: bytes) -> list[ModelRelease]:
     try:
         fields = json.loads(data)
         require_version(fields["version"], _VERSION, "The list of releases")
-        offers = [
+        releases = [
             ModelRelease(**one | {"devices": tuple(one["devices"]), "caveats": tuple(one["caveats"])})
             for one in fields["releases"]
         ]
-        if not all(DIGEST.fullmatch(offer.digest) for offer in offers):  # a digest names a file
+        if not all(DIGEST.fullmatch(release.digest) for release in releases):  # a digest names a file
             raise ValueError("not a digest")
-        return sorted(offers, key=lambda offer: -offer.number)
+        return sorted(releases, key=lambda release: -release.number)
     except (ValueError, KeyError, TypeError) as error:
         raise SottovoceError("The list of releases is signed, but cannot be read.") from error

@@ -52,7 +52,7 @@ class Reader:
         self.names = dict.fromkeys(["CORPUS", "${CORPUS}", "CREMA-D", "train.csv", "/data/corpus"], manifest)
         self.names |= dict.fromkeys(["some.wav", "UNSEEN...", "long.wav"], FIRST / "synthetic.flac")
         self.names |= dict.fromkeys(["fl.example.org", "hub.clinic.example"], "127.0.0.1")
-        self.names |= {"P0042": "synthetic-001", "/media/stick/root-key": folder / "root-key"}
+        self.names |= {"P0042": "synthetic-001"}
         (folder / "study.yaml").write_text("stages: [{rounds: 2}]")
 
     def types(self, words, *more):
@@ -201,7 +201,7 @@ def test_the_hubs_and_the_devices_pages_lead_to_a_timeline(reader, monkeypatch, 
     request.addfinalizer(hook.stop)
     request.addfinalizer(mail.stop)
     alerts = [words[3] for words in commands("hub") if words[1] == "alert"]
-    reader.names |= dict(zip(alerts, [hook.url, mail.url], strict=True))
+    reader.names |= dict(zip(alerts, [hook.url, mail.url, hook.url], strict=True))
     # There is no microphone here, and the sample model is from a simulation.
     more = {
         ("hub", "publish", "model.sottovoce"): ["--allow-simulation"],

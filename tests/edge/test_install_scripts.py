@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from sottovoce.hub.creation import create_hub
-from sottovoce.hub.store import open_hub
+from sottovoce.hub.database import open_hub
 from sottovoce.runtime.bundle import load_bundle
 from tests.hub.rig import Served
 

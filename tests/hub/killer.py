@@ -15,7 +15,7 @@ from pathlib import Path
 from sottovoce.edge import records
 from sottovoce.edge.hub_client import smoke_test
 from sottovoce.edge.hub_client.updates import Updates
-from sottovoce.hub.store import open_hub
+from sottovoce.hub.database import open_hub
 from tests.hub.rig import Device, failure_in_this_process
 
 FILE_CALLS = {"open", "write", "replace", "unlink", "remove", "symlink"}

@@ -5,9 +5,11 @@ import hashlib
 import io
 import json
 import queue
+import secrets
 import threading
 import time
 import zipfile
+from contextlib import contextmanager
 from pathlib import Path
 
 from sottovoce.edge.hub_client import sync
@@ -18,11 +20,12 @@ from sottovoce.edge.hub_client.joining import join
 from sottovoce.edge.hub_client.model_store import ModelStore
 from sottovoce.edge.hub_client.updates import Updates
 from sottovoce.errors import SottovoceError
-from sottovoce.hub import fleet, releases, reports
+from sottovoce.hub import invitations, releases, reports, wards, wearers
+from sottovoce.hub.creation import create_hub, rotate_key
+from sottovoce.hub.database import open_hub
 from sottovoce.hub.overview import overview
-from sottovoce.hub.repository import Repository
+from sottovoce.hub.repository import Keys, Repository
 from sottovoce.hub.serving import Interfaces, serve_until
-from sottovoce.hub.store import open_hub
 from sottovoce.protocol.devices import MARGIN, Condition, Consent, Health, Report
 from sottovoce.runtime.bundle import load_bundle
 from tests.support.cli import sottovoce
@@ -80,15 +83,18 @@ class Served:
 
     def __init__(self, hub, scratch):
         self.hub, self.scratch, self.log, self._thread = hub, scratch, [], None
+        self.keys = Keys(hub.folder, hub.folder.with_name("root-key"))
+        self.starts = 0
 
     def start(self, **listening):
         started = queue.Queue()
+        self.starts += 1
 
         async def run():
             stop, loop = asyncio.Event(), asyncio.get_running_loop()
             self._stop = lambda: loop.call_soon_threadsafe(stop.set)
             with open_hub(self.hub.folder) as hub:
-                on = Interfaces(devices="127.0.0.1", staff="127.0.0.1", **listening)
+                on = Interfaces(**{"devices": "127.0.0.1", "staff": "127.0.0.1"} | listening)
                 await serve_until(stop, hub, on, started.put, self.log.append)
 
         self._thread = threading.Thread(target=asyncio.run, args=(run(),), daemon=True)
@@ -101,30 +107,41 @@ class Served:
             self._thread.join(60)
             self._thread = None
 
+    def restart(self, **listening):
+        self.stop()
+        self.start(**listening)
+
+    def rotate(self, kind):
+        rotate_key(self.hub, kind, self.keys)
+
     def publish(self, name, *, encoder=0, **options):
         path = write_bundle(self.scratch / f"{name}.sottovoce", encoder=encoder)
         return releases.publish(self.hub, path, **options)[0]
 
-    def device(self, label="Room 1", *, consent=True):
+    def device(self, label="Room 1", *, consent=True, ward=None):
         state = self.scratch / f"device-{hashlib.sha256(label.encode()).hexdigest()[:8]}"
-        join(state, fleet.invite(self.hub, label, 1), consent=consent)
-        return Device(state)
+        invitation = invitations.invite(self.hub, label, 1, ward and wards.add(self.hub, ward))
+        enrolment = join(state, invitation, consent=consent)
+        return Device(state, wearers.of_device(self.hub, enrolment.device).id)
 
     def add(self, label, *flags, ward=None, **health):
-        """Admit a device with no folder or certificate, have it report, and return its id."""
-        device = hashlib.sha256(label.encode()).hexdigest()[:32]
-        self.hub.rows(
-            "INSERT INTO devices (id, label, standing, consent, enrolled_at) VALUES (?, ?, 'enrolled', 1, ?)",
-            *(device, label, time.time()),
-        )
-        fleet.set_ward(self.hub, device, ward)
-        self.report(device, *flags, **health)
-        return device
+        """Admit a wearer whose device has no folder or certificate, and have it report. Return their id."""
+        wearer = secrets.token_hex(16)
+        device = secrets.token_hex(16)
+        now = reports.time.time()
+        with self.hub.changing():
+            placed = {"label": label, "ward": ward and wards.add(self.hub, ward), "consent": True}
+            self.hub.insert(
+                "wearers", id=wearer, device=device, enrolled_at=now, recorded_since=now, **placed
+            )
+            self.hub.insert("devices", id=device, wearer=wearer, standing="enrolled", enrolled_at=now)
+        self.report(wearer, *flags, **health)
+        return wearer
 
     def report(
-        self, device, *flags, condition=Condition.MONITORING, consent=SHARES_FLAGS, stopped=False, **health
+        self, wearer, *flags, condition=Condition.MONITORING, consent=SHARES_FLAGS, stopped=False, **health
     ):
-        newest = next((offer.digest for offer in Repository(self.hub).offers()), None)
+        newest = next((offer.digest for offer in Repository(self.hub).releases()), None)
         health = Health(condition, **{"model": newest, "flags": flags, "margin": MARGIN} | health)
         facts = {
             "software": "1",
@@ -133,7 +150,7 @@ class Served:
             "consent": consent,
             "stopped": stopped,
         }
-        return reports.record(self.hub, device, Report(health=health, **facts))
+        return reports.record(self.hub, wearers.get(self.hub, wearer), Report(health=health, **facts))
 
     def command(self, *arguments):
         return sottovoce("hub", *arguments, "--hub", self.hub.folder)
@@ -153,10 +170,23 @@ class Served:
             database.executemany("INSERT OR REPLACE INTO files VALUES (?, ?)", files.items())
 
 
+@contextmanager
+def new_hub(folder):
+    """Make a hub, which is not served yet, and its root key's folder beside it."""
+    create_hub(folder / "hub", "127.0.0.1", 0, folder / "root-key")
+    with open_hub(folder / "hub") as hub:
+        rig = Served(hub, folder)
+        try:
+            yield rig
+        finally:
+            rig.stop()
+
+
 class Device:
     """A state folder, with a stand-in for the loop that runs the newest model on the models."""
 
-    def __init__(self, state):
+    def __init__(self, state, wearer=None):
+        self.wearer = wearer
         self.state, self.models = state, ModelStore(state)
         self.condition, self.flags, self.log = Condition.MONITORING, (), []
         self.margin = MARGIN

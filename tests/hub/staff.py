@@ -11,12 +11,13 @@ from sottovoce.net.pki.certificates import AUTHORITY_CERTIFICATE
 PASSWORD = "a long enough pässword"
 
 
-def call(served, path="/", form=None, authority=None, **headers):
+def call(served, path="/", form=None, authority=None, source="127.0.0.1", **headers):
     """A request that checks the page's certificate."""
     trust = ssl.create_default_context(cafile=authority or served.hub.folder / AUTHORITY_CERTIFICATE)
-    with closing(http.client.HTTPSConnection("127.0.0.1", served.address.staff, context=trust)) as line:
+    options = {"context": trust, "source_address": (source, 0)}
+    with closing(http.client.HTTPSConnection("127.0.0.1", served.address.staff, **options)) as line:
         named = {name.replace("_", "-"): value for name, value in headers.items()}
-        line.request("GET" if form is None else "POST", path, form and urlencode(form), named)
+        line.request("GET" if form is None else "POST", path, form and urlencode(form, doseq=True), named)
         answer = line.getresponse()
         answer.text = answer.read().decode()
     return answer

@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import json
+import re
 import sqlite3
 import stat
 import sys
@@ -12,18 +13,20 @@ from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from sottovoce.edge.hub_client import connection
 from sottovoce.edge.hub_client.connection import HubConnection, HubError
 from sottovoce.edge.hub_client.enrolment import Enrolment, read_enrolment
-from sottovoce.edge.hub_client.joining import join
+from sottovoce.edge.hub_client.joining import join, leave
 from sottovoce.errors import SottovoceError
-from sottovoce.hub import accounts, fleet
+from sottovoce.hub import accounts, flags, invitations, wearers
 from sottovoce.hub.repository import Repository
 from sottovoce.net.pki.certificates import Authority, new_key, signing_request
 from sottovoce.net.pki.invitations import read_invitation
 from sottovoce.protocol.device_calls import Call
-from tests.hub.rig import SAMPLE, Device, write_bundle
+from sottovoce.protocol.devices import DeviceFlag
+from tests.hub.rig import SAMPLE, Device, eventually, write_bundle
 from tests.support.cli import sottovoce
 
 
@@ -115,7 +118,7 @@ def test_enrolling_under_a_1970_clock_says_so(served, hub, enroll, monkeypatch):
 
 
 def test_the_secret_is_not_shown_to_a_server_that_the_invitation_does_not_pin(served, tmp_path):
-    invitation = fleet.invite(served.hub, "Room 1", 1)
+    invitation = invitations.invite(served.hub, "Room 1", 1)
     expecting_another = dataclasses.replace(invitation, authority=Authority.create("Other").certificate)
     with pytest.raises(HubError, match="no valid certificate"):
         join(tmp_path / "pi", expecting_another, consent=False)
@@ -123,7 +126,7 @@ def test_the_secret_is_not_shown_to_a_server_that_the_invitation_does_not_pin(se
 
 
 def test_a_signing_root_that_the_invitation_does_not_pin_is_refused(served, tmp_path, monkeypatch):
-    invitation = fleet.invite(served.hub, "Room 1", 1)
+    invitation = invitations.invite(served.hub, "Room 1", 1)
     monkeypatch.setattr(Repository, "root", lambda *_: b"{}")
     with pytest.raises(HubError, match="another signing root"):
         join(tmp_path / "pi", invitation, consent=False)
@@ -133,7 +136,7 @@ def test_a_signing_root_that_the_invitation_does_not_pin_is_refused(served, tmp_
 def test_an_invitation_outlasts_a_rotation(served, hub, enroll):
     served.publish("first")
     invitation = hub("invite", "Room 1").out
-    assert hub("rotate", "root").status == 0
+    assert hub("rotate", "root", "--root-key", served.keys.root).status == 0
     assert "Release 1 is ready" in enroll(invitation).out
 
 
@@ -295,7 +298,7 @@ def test_a_release_that_fails_half_way_leaves_no_trace(unserved):
 
 def test_a_damaged_or_newer_database_is_refused(tmp_path):
     with closing(sqlite3.connect(tmp_path / "hub.sqlite")) as database:
-        database.execute("PRAGMA user_version = 3")
+        database.execute("PRAGMA user_version = 4")
     refused(sottovoce("hub", "status", "--hub", tmp_path), "newer Sottovoce")
     for junk in (b"", b"not a database" * 99):
         (tmp_path / "hub.sqlite").write_bytes(junk)
@@ -318,3 +321,110 @@ def test_a_piped_password_must_be_long_and_is_not_stored(unserved, hub, monkeypa
     assert all(b"much longer" not in path.read_bytes() for path in unserved.hub.folder.glob("hub.sqlite*"))
     assert hub("staff", "Nurse", "--remove").status == 0
     refused(hub("staff", "nurse", "--remove"), "no login")
+
+
+def test_by_default_the_root_key_is_encrypted_and_its_passphrase_is_stored_nowhere(tmp_path, monkeypatch):
+    at = ("--hub", tmp_path / "hub")
+    passphrase = re.search(r"passphrase: (\S+)", sottovoce("hub", "init", "--host", "hub.example", *at).out)[
+        1
+    ]
+    for typed, status in (("", 1), ("a guess", 1), (f" {passphrase.upper().replace('-', ' ')}\r\n", 0)):
+        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+        done = sottovoce("hub", "rotate", "root", *at)
+        assert (done.status, "passphrase is wrong" in done.err) == (status, bool(status))
+        (key,) = (tmp_path / "hub/root-key").iterdir()
+        with pytest.raises(TypeError, match="encrypted"):
+            load_pem_private_key(key.read_bytes(), None)
+    monkeypatch.setenv("SOTTOVOCE_ROOT_PASSPHRASE", passphrase)
+    assert sottovoce("hub", "rotate", "release", *at).status == 0
+    stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    assert passphrase.encode() not in stored and passphrase.replace("-", "").encode() not in stored
+
+
+def test_a_root_key_that_is_in_the_hub_unencrypted_is_pointed_out_and_can_be_replaced(unserved, hub):
+    unserved.keys.root.rename(unserved.hub.folder / "root-key")
+    assert "unencrypted" in hub("status").err
+    assert hub("rotate", "online").status == 0
+    assert "with this passphrase" in hub("rotate", "root").out
+    assert "unencrypted" not in hub("status").err
+
+
+def test_a_mistyped_ward_is_refused_by_every_command(served, hub, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("a long enough one\n" * 3))
+    assert hub("invite", "Room 1", "--ward", "North").status == 0
+    assert hub("staff", "nurse", "--ward", "North", "--ward", "Ward 3").status == 0
+    assert "Adding the ward Ward 4" in hub("staff", "night", "--ward", "Ward 4").err
+    served.add("Room 2", ward="North")
+    for command in (
+        ("invite", "Room 3", "--ward", "Nroth"),
+        ("invite", "Room 3", "--ward", "N"),
+        ("move", "Room 2", "North wing"),
+        ("staff", "nurse", "--ward", "Norht"),
+        ("alert", "pager", "http://127.0.0.1:9/", "--ward", "Nort"),
+    ):
+        refused(hub(*command), "The wards are: North, Ward 3, Ward 4.")
+    assert "Wards: N, North" in hub("ward", "N").out
+    assert "Only administrators see these wards: N." in hub("move", "Room 2", "n").err
+    refused(hub("ward", "N", "--remove"), "still has wearers")
+    refused(hub("ward", "N", "--rename", "north"), "already a ward 'North'")
+    assert "Wards: North, Ward 3" in hub("ward", "N", "--merge-into", "north").out
+    assert (served.seen("Room 2")["ward"], served.status()["warnings"]) == ("North", [])
+
+
+def test_the_command_that_forget_recommends_erases_that_wearer_and_not_the_beds_next(served, hub, enroll):
+    first = served.device("Bed 4")
+    served.report(first.wearer, DeviceFlag("old", None, None))
+    flags.acknowledge(served.hub, first.wearer, "old", "nurse", "confirmed")
+    invitation = hub("invite", "Bed 4", "--new-patient").out
+    refused(sottovoce("edge", "enroll", invitation, "--replace", "--state", first.state), "edge forget")
+    said = sottovoce("edge", "forget", "--yes", "--state", first.state).err
+    refused(hub("revoke", "Bed 4", "--erase"), "more than one wearer")
+    assert enroll(invitation, "--consent").status == 0
+    second = wearers.enrolled_as(served.hub, "Bed 4").id
+    served.report(second, DeviceFlag("new", None, None))
+    before = served.status()
+    refused(hub("revoke", "Bed 4", "--erase", "--discard-open-flags"), first.wearer[:8])
+    assert served.status() == before
+    assert hub(*re.search("`sottovoce hub (.*)`", said)[1].split()).status == 0
+    after = served.status()
+    assert [(device["wearer"], device["standing"]) for device in after["devices"]] == [(second, "enrolled")]
+    assert [flag["id"] for flag in after["flags"]] == ["new"]
+
+
+def test_a_replacement_device_carries_on_the_same_wearers_record(served, hub, enroll, tmp_path):
+    old = served.device()
+    served.report(old.wearer, DeviceFlag("before", None, None))
+    wearers.set_margin(served.hub, old.wearer, 0.6)
+    with old.link():
+        eventually(lambda: old.margin == 0.6)
+        assert enroll(hub("invite", "Room 1", "--same-wearer").out, "--consent").status == 0
+        assert "revoked" in eventually(lambda: old.described("link_error"))
+    (device,) = served.status()["devices"]
+    assert (device["wearer"], device["id"]) == (old.wearer, read_enrolment(tmp_path / "pi").device)
+    assert (device["margin"], len(served.status()["flags"])) == (0.6, 1)
+
+
+@pytest.mark.parametrize("by_device", [False, True])
+def test_an_erasure_that_a_reader_holds_up_says_so_and_is_finished_later(served, hub, monkeypatch, by_device):
+    monkeypatch.setattr("sottovoce.hub.database.SCRUB_SECONDS", 0.1)
+    monkeypatch.setattr("sottovoce.hub.service.SCRUB_SECONDS", 0.1)
+    monkeypatch.setattr("sottovoce.hub.serving._SCRUB_AGAIN_SECONDS", 0.1)
+    served.restart()
+    device = served.device("Mrs Example")
+    served.report(device.wearer, DeviceFlag("one", None, None))
+    flags.acknowledge(served.hub, device.wearer, "one", "nurse", "confirmed", "A private note.")
+
+    def left_in_the_files():
+        stored = b"".join(path.read_bytes() for path in served.hub.folder.glob("hub.sqlite*"))
+        return b"A private note" in stored or (b"Mrs Example" in stored and not by_device)
+
+    with closing(sqlite3.connect(served.hub.folder / "hub.sqlite", isolation_level=None)) as backup:
+        backup.executescript("BEGIN; SELECT * FROM flags")
+        if by_device:
+            assert "copies remain" in leave(device.state)
+        else:
+            refused(hub("revoke", "Mrs Example", "--erase"), "copies remain")
+        assert left_in_the_files() and "copies remain" in hub("status").err
+        backup.execute("COMMIT")
+        eventually(lambda: not served.hub.needs_scrub)
+        assert not left_in_the_files() and "copies remain" not in hub("status").err

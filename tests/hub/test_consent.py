@@ -14,7 +14,7 @@ from sottovoce.edge.history import History, Minute
 from sottovoce.edge.hub_client import client, joining
 from sottovoce.edge.hub_client.connection import HubConnection, HubError, connect
 from sottovoce.edge.hub_client.joining import change_consent, join
-from sottovoce.hub import fleet
+from sottovoce.hub import invitations
 from sottovoce.protocol.device_calls import Call
 from sottovoce.protocol.devices import Condition, Day, DeviceFlag, Hour, Reply, to_bytes
 from tests.hub.rig import eventually
@@ -130,7 +130,7 @@ def test_enrolment_takes_either_consent_and_a_new_one_inherits_neither(served, t
     done = sottovoce("edge", "enroll", invitation, "--consent-trends", "--state", tmp_path / "pi")
     assert "hourly and daily scores, but no flags" in done.out
     assert served.seen()["trends_since"] and not served.seen()["consent"]
-    join(tmp_path / "pi", fleet.invite(served.hub, "Room 2", 1), consent=False, replace=True)
+    join(tmp_path / "pi", invitations.invite(served.hub, "Room 2", 1), consent=False, replace=True)
     assert "health alone" in sottovoce("edge", "consent", "--state", tmp_path / "pi").out
 
 

@@ -13,7 +13,7 @@ import pytest
 import soundfile
 
 from sottovoce.corpora.synthetic.voices import State, random_voice, speak
-from sottovoce.hub import fleet, releases
+from sottovoce.hub import releases, wearers
 from sottovoce.net.supervision import stop
 from tests.browser import browser_page
 from tests.hub.rig import eventually
@@ -46,7 +46,7 @@ def test_the_loop_follows_its_hub_and_outlives_it(served, device, tmp_path):
             served.publish("new encoder", encoder=1)
             eventually(lambda: "Release 3 waits for those recordings." in served.seen()["notes"])
             assert served.seen()["release"] == 2
-            fleet.set_margin(served.hub, device.enrolment.device, 0.6)
+            wearers.set_margin(served.hub, device.wearer, 0.6)
             eventually(lambda: served.seen()["margin_in_use"] == 0.6)
             releases.withdraw(served.hub, 2)
             eventually(lambda: served.seen()["release"] == 1)

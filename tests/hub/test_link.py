@@ -23,22 +23,22 @@ from sottovoce.edge.hub_client.enrolment import describe
 from sottovoce.edge.hub_client.joining import join, leave
 from sottovoce.edge.hub_client.sync import run_in_child
 from sottovoce.edge.hub_client.updates import UpdateError
-from sottovoce.hub import flags, fleet, reports
+from sottovoce.hub import flags, invitations, reports, wearers
+from sottovoce.hub.database import Hub, open_hub
 from sottovoce.hub.repository import Repository
-from sottovoce.hub.service import Service
-from sottovoce.hub.store import DAY, Hub, open_hub
+from sottovoce.hub.times import DAY
 from sottovoce.net.pki.certificates import Authority, signing_request
 from sottovoce.protocol.device_calls import Call
-from sottovoce.protocol.devices import Condition, DeviceFlag, Health, Report, to_bytes
-from tests.hub.rig import SAMPLE, eventually
+from sottovoce.protocol.devices import Condition, Consent, DeviceFlag, Health, Report, to_bytes
+from tests.hub.rig import SAMPLE, SHARES_FLAGS, eventually
 from tests.support.cli import sottovoce
 
 FLAG = DeviceFlag("f1a9f1a9", 1_800_000_000.0, None)
 
 
-def report(*flags):
+def report(*flags, consent=SHARES_FLAGS):
     health = Health(Condition.MONITORING, None, flags)
-    return to_bytes(Report(health=health, software="1.0", newest=None, update_fault=None))
+    return to_bytes(Report(health=health, software="1.0", newest=None, update_fault=None, consent=consent))
 
 
 def on_disk(served):
@@ -105,7 +105,7 @@ def test_a_command_that_holds_the_database_delays_reports_and_nothing_else(serve
 def test_a_report_does_not_wait_for_the_disk_but_the_next_change_does(served, device):
     statements = []
     served.hub.database.set_trace_callback(statements.append)
-    reports.record(served.hub, device.enrolment.device, Report.from_bytes(report()))
+    reports.record(served.hub, wearers.get(served.hub, device.wearer), Report.from_bytes(report()))
     assert statements.index("PRAGMA synchronous = 1") < statements.index("COMMIT")
     assert served.hub.row("PRAGMA synchronous")[0] == 2
 
@@ -191,8 +191,8 @@ def test_without_consent_a_flag_changes_neither_what_is_sent_nor_when(served, se
 
 def test_consent_given_later_does_not_send_the_flags_that_ended_before_it(served):
     device, now = served.device(consent=False), time.time()
-    fleet.revoke(served.hub, device.enrolment.device)
-    join(device.state, fleet.invite(served.hub, "Room 1", 1), consent=True, replace=True)
+    wearers.revoke(served.hub, device.wearer)
+    join(device.state, invitations.invite(served.hub, "Room 1", 1), consent=True, replace=True)
     device.flags = (
         DeviceFlag("before", now - 900, now),
         DeviceFlag("since", now, time.time()),
@@ -205,8 +205,8 @@ def test_consent_given_later_does_not_send_the_flags_that_ended_before_it(served
 def test_the_hub_too_refuses_flags_without_consent(served):
     with connect(served.device(consent=False).enrolment) as hub:
         with pytest.raises(HubError, match="may not be sent"):
-            hub.ask(Call.REPORT, report(FLAG))
-        hub.ask(Call.REPORT, report())
+            hub.ask(Call.REPORT, report(FLAG, consent=Consent()))
+        hub.ask(Call.REPORT, report(consent=Consent()))
     assert FLAG.id.encode() not in on_disk(served)
 
 
@@ -243,12 +243,12 @@ def test_a_repeated_flag_stays_acknowledged_and_only_acknowledged_ones_age_out(s
     other = dataclasses.replace(FLAG, id="other")
     with connect(device.enrolment) as hub:
         hub.ask(Call.REPORT, report(FLAG, other))
-        flags.acknowledge(served.hub, device.enrolment.device, FLAG.id, "nurse")
+        flags.acknowledge(served.hub, device.wearer, FLAG.id, "nurse", "test")
         hub.ask(Call.REPORT, report(dataclasses.replace(FLAG, cleared_at=1_800_000_600.0), other))
     held = {flag["id"]: (flag["acknowledged_by"], flag["cleared_at"]) for flag in served.status()["flags"]}
     assert held == {FLAG.id: ("nurse", 1_800_000_600), "other": (None, None)}
     for days, kept in ((89, 2), (91, 1)):
-        fleet.drop_old_records(served.hub, time.time() + days * DAY)
+        wearers.drop_old_records(served.hub, time.time() + days * DAY)
         assert len(served.status()["flags"]) == kept
     assert served.status()["flags"][0]["id"] == "other"
 
@@ -256,7 +256,7 @@ def test_a_repeated_flag_stays_acknowledged_and_only_acknowledged_ones_age_out(s
 def test_revoking_cuts_a_live_stream_and_every_call(served, device):
     with device.link():
         eventually(lambda: served.seen()["seen_at"])
-        fleet.revoke(served.hub, device.enrolment.device)
+        wearers.revoke(served.hub, device.wearer)
         assert "revoked" in eventually(lambda: device.described("link_error"))
     with connect(device.enrolment) as hub:
         for call in (Call.REPORT, Call.RENEW, Call.LEAVE):
@@ -269,15 +269,15 @@ def test_revoking_cuts_a_live_stream_and_every_call(served, device):
 
 def test_revoking_cuts_a_download_that_has_begun(served, device, monkeypatch):
     served.publish("second")
-    piece = Service._piece
+    piece = Repository.piece
 
-    def revoking(self, name, start):
+    def revoking(self, name, start, size):
         if name.endswith(".sottovoce") and not start:
             with open_hub(served.hub.folder) as hub:
-                fleet.revoke(hub, device.enrolment.device)
-        return piece(self, name, start)
+                wearers.revoke(hub, device.wearer)
+        return piece(self, name, start, size)
 
-    monkeypatch.setattr(Service, "_piece", revoking)
+    monkeypatch.setattr(Repository, "piece", revoking)
     with pytest.raises(UpdateError, match="revoked"):
         device.update()
     assert device.numbers() == [1]
@@ -306,7 +306,7 @@ def test_erasure_leaves_no_flag_in_the_hubs_files(served, device, by_device):
 
 def test_leaving_a_dead_hub_erases_the_device_and_says_what_is_left(served, device):
     served.stop()
-    assert "revoke LABEL --erase" in leave(device.state)
+    assert f"hub revoke {device.enrolment.device} --erase" in leave(device.state)
     assert (describe(device.state), list(device.state.iterdir())) == (None, [])
 
 
@@ -327,7 +327,7 @@ def test_a_damaged_enrolment_is_reported_and_a_running_link_picks_up_the_new_one
     with device.link():
         assert "enroll --replace" in eventually(lambda: device.log)[0]
         assert ("damaged" in device.described("link_error"), device.runs()) == (True, 1)
-        join(device.state, fleet.invite(served.hub, "Room 2", 1), consent=False, replace=True)
+        join(device.state, invitations.invite(served.hub, "Room 2", 1), consent=False, replace=True)
         eventually(lambda: served.seen("Room 2")["release"] == 1)
 
 
@@ -374,3 +374,10 @@ def test_a_link_with_no_enrolment_writes_nothing_and_imports_nothing_heavy(tmp_p
         [sys.executable, "-c", script, tmp_path], capture_output=True, text=True, timeout=60
     )
     assert (done.stdout, done.stderr, list(tmp_path.iterdir())) == ("set()\n", "", [])
+
+
+def test_a_hub_of_an_older_release_is_named_as_the_cause(served, device, monkeypatch):
+    monkeypatch.setattr(connection, "SERVICE", "a.service.that.it.lacks")
+    with device.link():
+        assert "runs an older release" in eventually(lambda: device.described("link_error"))
+    assert "No flag reaches staff" in sottovoce("edge", "status", "--state", device.state).out

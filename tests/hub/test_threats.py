@@ -20,9 +20,7 @@ from sottovoce.edge.hub_client.connection import HubConnection
 from sottovoce.edge.hub_client.updates import UpdateError
 from sottovoce.errors import SottovoceError
 from sottovoce.hub import releases
-from sottovoce.hub.creation import rotate_key
 from sottovoce.hub.repository import Keys, Repository
-from sottovoce.hub.service import Service
 from sottovoce.protocol.devices import CATALOGUE, ModelRelease, UpdateFault, catalogue_bytes
 from tests.hub.rig import write_bundle
 
@@ -35,7 +33,7 @@ def refuses(device, fault, saying, still_runs=1):
 
 
 def stolen(served, kind):
-    (path,) = Keys(served.hub.folder).folder(kind).iterdir()
+    (path,) = served.keys.folder(kind).iterdir()
     return CryptoSigner(load_pem_private_key(path.read_bytes(), password=None))
 
 
@@ -70,7 +68,7 @@ def forge(served, release_key, online_key, *, offers=None, bundles=(), leap=1):
 def planted(served, number=9):
     data = write_bundle(served.scratch / "planted.sottovoce").read_bytes()
     offer = ModelRelease(number=number, digest=hashlib.sha256(data).hexdigest(), encoder="", percent=100)
-    return {"offers": [offer, *Repository(served.hub).offers()], "bundles": {offer.target: data}}
+    return {"offers": [offer, *Repository(served.hub).releases()], "bundles": {offer.target: data}}
 
 
 def test_arbitrary_installation(served, device):
@@ -101,7 +99,7 @@ def test_fast_forward(served, device):
     device.update()
     served.publish("second")
     refuses(device, UpdateFault.UNTRUSTED, "version")
-    rotate_key(served.hub, "online")
+    served.rotate("online")
     device.update()
     assert device.runs() == 2
 
@@ -129,18 +127,18 @@ def test_mix_and_match(served, device):
 @pytest.mark.parametrize("ending", ["2.root.json", "timestamp.json", "targets.json", CATALOGUE, ".sottovoce"])
 def test_endless_data(served, device, monkeypatch, ending):
     served.publish("second")
-    honest, sent = Service._piece, itertools.count()
+    honest, sent = Repository.piece, itertools.count()
 
-    def endless(self, name, start):
-        return bytes(64_000 + 0 * next(sent)) if name.endswith(ending) else honest(self, name, start)
+    def endless(self, name, start, size):
+        return bytes(64_000 + 0 * next(sent)) if name.endswith(ending) else honest(self, name, start, size)
 
-    monkeypatch.setattr(Service, "_piece", endless)
+    monkeypatch.setattr(Repository, "piece", endless)
     refuses(device, UpdateFault.UNTRUSTED, "maximum allowed length")
     assert next(sent) < 1000
 
 
 def test_a_signed_catalogue_past_the_limit_is_not_fetched(served, device):
-    padded = catalogue_bytes(Repository(served.hub).offers()).ljust(1_000_001)
+    padded = catalogue_bytes(Repository(served.hub).releases()).ljust(1_000_001)
     forge(served, stolen(served, "release"), stolen(served, "online"), bundles={CATALOGUE: padded})
     refuses(device, UpdateFault.UNTRUSTED, "over 1,000,000 bytes")
 
@@ -162,15 +160,15 @@ def test_extraneous_dependencies(served, device, monkeypatch):
 def test_malicious_mirror(served, device, monkeypatch):
     """A server that stalls cannot hold the device for ever, or hide that it has."""
     served.publish("second")
-    honest, released = Service._piece, threading.Event()
+    honest, released = Repository.piece, threading.Event()
 
-    def stalling(self, name, start):
+    def stalling(self, name, start, size):
         if start:
             released.wait(60)
-        return honest(self, name, start)
+        return honest(self, name, start, size)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Service, "_piece", stalling)
+        patch.setattr(Repository, "piece", stalling)
         patch.setattr(updates, "_DOWNLOAD_SECONDS", 1)
         refuses(device, UpdateFault.DOWNLOAD, "took over")
     released.set()
@@ -187,7 +185,7 @@ def test_key_compromise(served, device):
     device.update()
     assert device.runs() == 9  # both keys do, until they are replaced
     for kind in ("online", "release", "root"):
-        rotate_key(served.hub, kind)
+        served.rotate(kind)
     device.update()
     assert (device.runs(), device.numbers()) == (1, [1])
 
@@ -208,7 +206,7 @@ def test_the_operator_is_not_tricked_into_signing_a_planted_catalogue(served, de
     online = stolen(served, "online")
     forge(served, online, online, **planted(served))
     served.put({"latest/targets": served.files()["metadata/3.targets.json"]})
-    for act in (lambda: served.publish("second"), lambda: rotate_key(served.hub, "release")):
+    for act in (lambda: served.publish("second"), lambda: served.rotate("release")):
         with pytest.raises(SottovoceError, match="damaged or altered"):
             act()
 

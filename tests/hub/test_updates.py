@@ -14,7 +14,6 @@ from sottovoce.edge.hub_client.smoke_test import failure_of
 from sottovoce.edge.hub_client.updates import UpdateError
 from sottovoce.errors import SottovoceError
 from sottovoce.hub import releases, repository
-from sottovoce.hub.creation import rotate_key
 from sottovoce.hub.repository import Repository
 from sottovoce.protocol.devices import ModelRelease, UpdateFault, read_catalogue
 from sottovoce.runtime import bundle
@@ -22,7 +21,7 @@ from tests.hub.rig import write_bundle
 
 
 def after_each_kill(served, device, *options):
-    rotate_key(served.hub, "online")
+    served.rotate("online")
     served.publish("second")
     command = [sys.executable, "-m", "tests.hub.killer", device.state, served.hub.folder, *options]
     done = subprocess.run(
@@ -178,7 +177,7 @@ def test_a_full_card_leaves_the_old_model_and_the_update_finishes_later(served, 
 
 @pytest.mark.parametrize("junk", [b"", b"[]", b'{"version": 1, "releases": 3, "digests": 3}'])
 def test_damage_to_any_file_but_the_enrolment_is_repaired(served, device, junk):
-    rotate_key(served.hub, "root")
+    served.rotate("root")
     device.update()
     for path in (device.state / "link").rglob("*"):
         if path.is_file() and path.name != "enrolment.json":
@@ -197,18 +196,18 @@ def test_a_model_that_rots_on_the_card_is_fetched_again(device):
 
 def test_a_device_that_slept_through_several_rotations_catches_up(served, device):
     for kind in ("root", "release", "root", "online"):
-        rotate_key(served.hub, kind)
+        served.rotate(kind)
     served.publish("second")
     device.update()
     assert device.runs() == 2
-    assert len(list(served.hub.folder.glob("*-key/*"))) == 3
+    assert len(list(served.scratch.rglob("*-key/*"))) == 3
 
 
 @pytest.mark.parametrize("missed", [0, 1])
 def test_after_a_restore_from_backup_rotating_the_online_key_wins_devices_back(served, device, missed):
     backup = served.files()
     for _ in range(missed):
-        rotate_key(served.hub, "online")
+        served.rotate("online")
     for name in ("second", "third"):
         served.publish(name)
     device.update()
@@ -217,10 +216,10 @@ def test_after_a_restore_from_backup_rotating_the_online_key_wins_devices_back(s
     served.put(backup)
     served.start()
     for _ in range(1 + missed):
-        rotate_key(served.hub, "online")
+        served.rotate("online")
     served.publish("fourth")
     device.update()
-    assert device.models.usable()[0].digest == Repository(served.hub).offers()[0].digest
+    assert device.models.usable()[0].digest == Repository(served.hub).releases()[0].digest
 
 
 def test_a_hub_that_was_down_for_a_week_stamps_afresh_with_the_online_key_alone(served, device, monkeypatch):
@@ -231,7 +230,7 @@ def test_a_hub_that_was_down_for_a_week_stamps_afresh_with_the_online_key_alone(
         device.update()
     served.stop()
     for kind in ("root", "release"):
-        (served.hub.folder / f"{kind}-key").rename(served.scratch / kind)
+        served.keys.folder(kind).rename(served.scratch / kind)
     served.start()
     device.update()
     assert served.log[1:] == []
@@ -242,7 +241,7 @@ def test_a_signature_that_is_running_out_is_announced_and_rotation_renews_it(ser
         patch.setitem(repository._LIFETIME_DAYS, "targets", 30)
         served.publish("first")
     assert "expires in 30 days" in served.status()["warnings"][0]
-    rotate_key(served.hub, "release")
+    served.rotate("release")
     assert served.status()["warnings"] == []
 
 

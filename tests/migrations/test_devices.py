@@ -28,7 +28,8 @@ def test_the_hub_opens_whole(today, facts, release):
             assert kept.items() <= named(now[topic], key)[name].items(), (topic, name)
     assert now["staff"] == then["staff"]
     assert [invitation["label"] for invitation in now["invitations"]] == ["room-2"]
-    assert not now["warnings"]
+    assert not now["errors"]
+    assert all("these wards: South." in warning for warning in now["warnings"])  # it has no nurse
     assert not lost_keys(release, "hub status", now)
 
 

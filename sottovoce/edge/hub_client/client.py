@@ -21,7 +21,6 @@ from sottovoce.edge.hub_client.model_store import ModelStore
 from sottovoce.edge.trends import summarised
 from sottovoce.errors import SottovoceError
 from sottovoce.protocol.devices import (
-    MARGIN,
     MAX_FLAGS,
     Condition,
     Consent,
@@ -45,10 +44,6 @@ _SAVE_SECONDS = 600  # between writes of the last contact, to spare the card
 _PARTING_SECONDS = 3
 _SETTLE_SECONDS = 120  # by then, an hour's last minute is in the history
 _TRENDS_RETRY_SECONDS = 300
-_OLD_HUB = (
-    "The hub runs an older Sottovoce, which takes no trends, and flags only if --consent was given at "
-    "enrolment. Ask its operator to upgrade."
-)
 
 
 class HubClient:
@@ -65,8 +60,13 @@ class HubClient:
         log: Callable[[str], None],
         set_margin: Callable[[float], None] = lambda _: None,
     ) -> None:
-        self._state, self._health, self._log, self._set_margin = state, health, log, set_margin
-        self._stop, self._wake, self._noting = threading.Event(), threading.Event(), threading.Lock()
+        self._state = state
+        self._health = health
+        self._log = log
+        self._set_margin = set_margin
+        self._stop = threading.Event()
+        self._wake = threading.Event()
+        self._noting = threading.Lock()
         self._thread = threading.Thread(target=self._run, name="link", daemon=True)
         self._contact = read_contact(state)
         self._update_fault: UpdateFault | None = None
@@ -105,7 +105,7 @@ class HubClient:
                     pause = _LOOK_SECONDS
             except Exception as error:
                 if not self._stop.is_set():
-                    self._note(link_error=_said(error))
+                    self._note(link_error=_in_words(error))
                 if time.monotonic() - started > _LAST_RETRY_SECONDS:
                     retries = _pauses(_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS)
                 pause = next(retries)
@@ -119,28 +119,24 @@ class HubClient:
         if self._update_fault or enrolment.device != self._device:
             self._device, self._revision = enrolment.device, None  # look for updates at once
         ended: list[Exception] = []
-        sent, reply, follower = None, None, None
+        sent: Report | None = None
+        last_day: str | None = None  # of the trends that the hub holds
+        follower: threading.Thread | None = None
         try:
             with connect(enrolment) as self._hub:
                 while read_enrolment(self._state) == enrolment:
                     self._wake.clear()
-                    last, consent = self._stop.is_set(), read_consent(self._state, enrolment)[0]
-                    # An older hub refuses the whole report for a flag that the enrolment did not cover.
-                    report = self._report(consent, with_flags=enrolment.consent or bool(reply), stopped=last)
+                    last = self._stop.is_set()
+                    consent, _ = read_consent(self._state, enrolment)
+                    report = self._report(consent, stopped=last)
                     # Without consent, even the timing of a report must not give a flag away.
                     if report != sent or time.monotonic() >= self._report_at:
                         self._report_at = time.monotonic() + _HEARTBEAT_SECONDS
-                        answer = self._hub.ask(Call.REPORT, to_bytes(report))
-                        sent, reply = report, Reply.from_bytes(answer) if answer else None
-                        self._set_margin(reply.margin if reply else MARGIN)
-                        unheard = not reply and (
-                            consent.trends_since or (consent.flags_since and not enrolment.consent)
-                        )
-                        self._note(
-                            link_error=None,
-                            consent_error=_OLD_HUB if unheard else None,
-                            last_contact=time.time(),
-                        )
+                        reply = Reply.from_bytes(self._hub.ask(Call.REPORT, to_bytes(report)))
+                        sent = report
+                        last_day = reply.last_day
+                        self._set_margin(reply.margin)
+                        self._note(link_error=None, last_contact=time.time())
                     if last:
                         return
                     if ended:
@@ -150,8 +146,8 @@ class HubClient:
                             target=self._await_updates, args=(self._hub, ended), daemon=True
                         )
                         follower.start()
-                    if reply and consent.trends_since:
-                        self._start_trends(self._hub, enrolment, consent.trends_since, reply.last_day)
+                    if consent.trends_since:
+                        self._start_trends(self._hub, enrolment, consent.trends_since, last_day)
                     self._wake.wait(min(_LOOK_SECONDS, self._report_at - time.monotonic()))
         finally:
             self._hub = None
@@ -214,13 +210,13 @@ class HubClient:
         self._trends = threading.Thread(target=send, daemon=True)
         self._trends.start()
 
-    def _report(self, consent: Consent, *, with_flags: bool, stopped: bool) -> Report:
+    def _report(self, consent: Consent, *, stopped: bool) -> Report:
         try:
             health = self._health()
         except Exception:  # the hub should hear of a loop that cannot describe itself
             health = Health(Condition.FAULT, None, ())
         return Report(
-            health=replace(health, flags=_consented(health.flags, consent.flags_since) if with_flags else ()),
+            health=replace(health, flags=_consented(health.flags, consent.flags_since)),
             software=__version__,
             newest=next((release.digest for release in ModelStore(self._state).usable()), None),
             update_fault=self._update_fault,
@@ -233,13 +229,12 @@ class HubClient:
         with self._noting, suppress(Exception):
             old, new = self._contact, replace(self._contact, **changes)
             self._contact = new
-            for name, cured in (
+            for name, recovery in (
                 ("link_error", "The hub answers again."),
                 ("update_error", "Updates work again."),
-                ("consent_error", "The hub takes all that is shared."),
             ):
                 if getattr(new, name) != getattr(old, name):
-                    self._log(getattr(new, name) or cured)
+                    self._log(getattr(new, name) or recovery)
             stored = read_contact(self._state)
             stale = abs((new.last_contact or 0) - (stored.last_contact or 0)) > _SAVE_SECONDS
             if stale or replace(new, last_contact=stored.last_contact) != stored:
@@ -261,5 +256,5 @@ def _pauses(first: float, last: float) -> Iterator[float]:
         first = min(2 * first, last)
 
 
-def _said(error: Exception) -> str:
+def _in_words(error: Exception) -> str:
     return str(error) if isinstance(error, SottovoceError) else f"The link to the hub failed: {error!r}."

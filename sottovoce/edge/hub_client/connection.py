@@ -9,6 +9,7 @@ from sottovoce.edge.hub_client.enrolment import Enrolment
 from sottovoce.errors import SottovoceError
 from sottovoce.protocol.addresses import address
 from sottovoce.protocol.device_calls import MAX_MESSAGE_BYTES, SERVICE, Call, grpc
+from sottovoce.protocol.devices import PROTOCOL
 
 _CALL_SECONDS = 20
 _OPTIONS = [
@@ -51,10 +52,6 @@ class HubConnection:
         except (grpc.RpcError, ValueError) as error:  # a ValueError says that the channel was closed
             raise self._explained(error) from error
 
-    def leave(self) -> None:
-        """Have the hub erase this device's flags, and refuse it from now on."""
-        self.ask(Call.LEAVE)
-
     def await_news(self, known: bytes | None, seconds: float) -> bytes | None:
         """Hold a call open until the hub's revision is not ``known``, or time is up. Return the revision.
 
@@ -88,10 +85,11 @@ class HubConnection:
     def _explained(self, error: Any) -> HubError:
         details = "".join(filter(str.isprintable, (_code(error) and error.details()) or ""))
         if _code(error) in _REFUSALS:
-            return HubError(f"The hub at {self._address} refused: {details[:200]}")
+            return HubError(f"The hub at {self._address} refused: {details[:300]}")
         if _code(error) == _Status.UNIMPLEMENTED:
             return HubError(
-                f"The hub at {self._address} runs an older Sottovoce. Ask its operator to upgrade."
+                f"The hub at {self._address} runs an older release of Sottovoce, without protocol "
+                f"{PROTOCOL}. No flag reaches staff until its operator upgrades it."
             )
         if "CERTIFICATE_VERIFY_FAILED" in details or "verification" in details.lower():
             return HubError(

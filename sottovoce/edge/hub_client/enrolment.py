@@ -10,6 +10,7 @@ from sottovoce.errors import SottovoceError
 from sottovoce.protocol.addresses import address
 from sottovoce.protocol.devices import Consent
 from sottovoce.storage.formats import Format
+from sottovoce.storage.migrations import device_store
 
 ENROLMENT, CONSENT, _CONTACT = "enrolment.json", "consent.json", "contact.json"
 _FORMAT = Format(version=2, cure="Ask for a new invitation, and run `sottovoce edge enroll --replace`.")
@@ -45,7 +46,6 @@ class Contact:
     last_contact: float | None = None
     link_error: str | None = None
     update_error: str | None = None
-    consent_error: str | None = None
 
     def save(self, state: Path) -> None:
         """Store it if the card allows."""
@@ -76,7 +76,7 @@ def read_consent(state: Path, enrolment: Enrolment) -> tuple[Consent, str | None
 def read_contact(state: Path) -> Contact:
     """Return what was last stored, or nothing if that is lost."""
     try:
-        return Contact(**read_record(link_folder(state) / _CONTACT))
+        return Contact(**device_store.upgraded_contact(read_record(link_folder(state) / _CONTACT)))
     except (SottovoceError, OSError, TypeError):
         return Contact()
 
@@ -86,16 +86,22 @@ def describe(state: Path) -> dict[str, Any] | None:
     try:
         enrolment = read_enrolment(state)
     except SottovoceError as error:
-        unknown = {"hub": None, "label": None, "consent": False, "trends_consent": False}
+        unknown = {
+            "hub": None,
+            "label": None,
+            "consent": False,
+            "trends_consent": False,
+            "consent_error": None,
+        }
         return unknown | asdict(Contact(link_error=str(error)))
     if enrolment is None:
         return None
-    (consent, fault), contact = read_consent(state, enrolment), read_contact(state)
+    consent, consent_error = read_consent(state, enrolment)
     return {
         "hub": address(enrolment.host, enrolment.port),
         "label": enrolment.label,
         "consent": consent.flags_since is not None,
         "trends_consent": consent.trends_since is not None,
-        **asdict(contact),
-        "consent_error": fault or contact.consent_error,
+        **asdict(read_contact(state)),
+        "consent_error": consent_error,
     }

@@ -34,7 +34,13 @@ _RENEWAL_SECONDS = 30 * 86_400
 def join(state: Path, invitation: Invitation, *, consent: bool, replace: bool = False) -> Enrolment:
     """Redeem an invitation. After any failure, the same command can be run again."""
     digest = hashlib.sha256(invitation.secret.encode(errors="replace")).hexdigest()
-    if existing := _enrolled_by(state, digest):
+    existing = _readable_enrolment(state)
+    if existing and existing.device in invitation.terms.get("erase_first", ()):
+        raise SottovoceError(
+            f"{state}: still holds the voice and the history of this bed's last patient. "
+            "Run `sottovoce edge forget`, and then enrol it."
+        )
+    if existing and existing.invitation == digest:
         if existing.consent != consent:
             raise SottovoceError(
                 f"{state}: was enrolled {'with' if existing.consent else 'without'} --consent by this "
@@ -70,7 +76,7 @@ def join(state: Path, invitation: Invitation, *, consent: bool, replace: bool = 
             **_identity(key, str(given["certificate"]).encode()),
         )
     except (ValueError, KeyError, TypeError) as error:
-        raise HubError("The hub's answer cannot be read. Upgrade Sottovoce on both.") from error
+        raise HubError("The hub's answer cannot be read. Tell its operator.") from error
     if hashlib.sha256(enrolment.root.encode()).hexdigest() != pin:
         raise HubError("The hub sent another signing root than the invitation names. Tell its operator.")
     with locked(state):
@@ -108,7 +114,9 @@ def change_consent(state: Path, *, flags: bool | None = None, trends: bool | Non
         )
     try:
         with connect(enrolment) as hub:
-            hub.ask(Call.CONSENT, to_bytes(new))
+            left_at_hub = _as_warning(hub.ask(Call.CONSENT, to_bytes(new)))
+        if left_at_hub:
+            warnings.append(left_at_hub)
     except HubError as error:
         warnings.append(
             f"The change holds on this device, and the loop will tell the hub when it can. {error}"
@@ -129,10 +137,14 @@ def renew_if_due(state: Path, enrolment: Enrolment, hub: HubConnection) -> None:
             renewed.save(state)
 
 
-def _enrolled_by(state: Path, invitation: str) -> Enrolment | None:
-    with suppress(SottovoceError):  # a damaged enrolment is for --replace to cure
-        if (enrolment := read_enrolment(state)) and enrolment.invitation == invitation:
-            return enrolment
+def _as_warning(answer: bytes) -> str | None:
+    """Return what the hub says is left of something that it was to erase."""
+    return "".join(filter(str.isprintable, answer.decode(errors="replace")))[:300] or None
+
+
+def _readable_enrolment(state: Path) -> Enrolment | None:
+    with suppress(SottovoceError):  # a damaged enrolment is for --replace to mend
+        return read_enrolment(state)
     return None
 
 
@@ -156,21 +168,26 @@ def _kept_key(path: Path) -> bytes:
 
 
 def leave(state: Path) -> str | None:
-    """Ask the hub to erase this device's flags, then erase the key, the enrolment and the models.
+    """Ask the hub to erase the wearer's records, then erase the key, the enrolment and the models.
 
-    Return a warning if the hub could not be told.
+    Return a warning if anything is left at the hub.
     """
     if not link_folder(state).exists():
         return None
-    warning = None
+    enrolment = warning = None
     try:
-        if enrolment := read_enrolment(state):
+        enrolment = read_enrolment(state)
+        if enrolment:
             with connect(enrolment) as hub:
-                hub.leave()
+                warning = _as_warning(hub.ask(Call.LEAVE))
     except SottovoceError as error:
+        # The label is no way to name the wearer, because the bed may have another patient by then.
+        hint = "to erase them from this wearer's page"
+        if enrolment:
+            hint = f"to run `sottovoce hub revoke {enrolment.device} --erase`"
         warning = (
-            f"The hub was not told, and keeps this device's flags. ({error}) "
-            "Ask its operator to run `sottovoce hub revoke LABEL --erase`."
+            f"The hub was not told, and keeps this wearer's records. ({error}) "
+            f"If they should go too, ask its operator {hint}."
         )
     with locked(state):
         (link_folder(state) / ENROLMENT).unlink(missing_ok=True)  # first, so that a running link stops

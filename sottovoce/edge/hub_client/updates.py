@@ -117,50 +117,52 @@ class Updates:
             updater.download_target(target, str(path))
         return read_catalogue(path.read_bytes())
 
-    def _fetch_releases(self, updater: Updater, offers: list[ModelRelease]) -> str | None:
+    def _fetch_releases(self, updater: Updater, releases: list[ModelRelease]) -> str | None:
         """Return why a newer release than those taken was passed over, if one was."""
         before, held = [release.digest for release in self._models.usable()], self._models.in_use()
-        had = [offer for offer in offers if offer.digest in before and not offer.withdrawn]
-        had = [offer for offer in had if updater.find_cached_target(*self._place(updater, offer))]
+        had = [release for release in releases if release.digest in before and not release.withdrawn]
+        had = [release for release in had if updater.find_cached_target(*self._place(updater, release))]
         self._set_usable(had)  # a withdrawal holds even if no download succeeds
         device = self._enrolment.device
-        open_to_us = [o for o in offers if o.reaches(device) or (o.digest in before and not o.withdrawn)]
-        encoders = {offer.encoder for offer in offers if offer.digest in (held[:1] or before)}
+        open_to_us = [o for o in releases if o.reaches(device) or (o.digest in before and not o.withdrawn)]
+        encoders = {release.encoder for release in releases if release.digest in (held[:1] or before)}
         chosen, failures = [], []
         for line in (open_to_us, *([o for o in open_to_us if o.encoder == encoder] for encoder in encoders)):
-            for offer in line:
-                if offer in had or not (failure := self._fetched(updater, offer)):
-                    chosen.append(offer)
-                    had = [one for one in offers if one in had or one == offer]
+            for release in line:
+                if release in had or not (failure := self._fetched(updater, release)):
+                    chosen.append(release)
+                    had = [one for one in releases if one in had or one == release]
                     self._set_usable(had)
                     break
-                failures.append(f"Release {offer.number} failed its check here, and is not used. {failure}")
-        self._set_usable([*had[:_NEWEST_KEPT], *chosen, *(offer for offer in had if offer.digest in held)])
+                failures.append(f"Release {release.number} failed its check here, and is not used. {failure}")
+        self._set_usable(
+            [*had[:_NEWEST_KEPT], *chosen, *(release for release in had if release.digest in held)]
+        )
         return next(iter(failures), None)
 
-    def _fetched(self, updater: Updater, offer: ModelRelease) -> str | None:
+    def _fetched(self, updater: Updater, release: ModelRelease) -> str | None:
         """Put a bundle's file in place, or return why it cannot be run."""
-        if offer.digest not in self._failures:
-            (target, path), incoming = self._place(updater, offer), self._models.folder / "incoming"
+        if release.digest not in self._failures:
+            (target, path), incoming = self._place(updater, release), self._models.folder / "incoming"
             updater.download_target(target, str(incoming))
             flush(incoming)
             if failure := smoke_test.failure_of(incoming):
-                self._failures[offer.digest] = failure
+                self._failures[release.digest] = failure
             else:
                 incoming.replace(path)
                 flush(self._models.folder)
-        return self._failures.get(offer.digest)
+        return self._failures.get(release.digest)
 
-    def _place(self, updater: Updater, offer: ModelRelease) -> tuple[TargetFile, str]:
-        target = _target(updater, offer.target, MAX_TARGET_BYTES)
-        if target.hashes.get("sha256") != offer.digest:
+    def _place(self, updater: Updater, release: ModelRelease) -> tuple[TargetFile, str]:
+        target = _target(updater, release.target, MAX_TARGET_BYTES)
+        if target.hashes.get("sha256") != release.digest:
             raise exceptions.RepositoryError(
-                f"release {offer.number} is not the file that the catalogue names"
+                f"release {release.number} is not the file that the catalogue names"
             )
-        return target, str(self._models.path_of(offer.digest))
+        return target, str(self._models.path_of(release.digest))
 
-    def _set_usable(self, offers: Iterable[ModelRelease]) -> None:
-        self._models.set_usable({offer.digest: offer.number for offer in offers})
+    def _set_usable(self, releases: Iterable[ModelRelease]) -> None:
+        self._models.set_usable({release.digest: release.number for release in releases})
 
 
 def _target(updater: Updater, name: str, max_bytes: int) -> TargetFile:

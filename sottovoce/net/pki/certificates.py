@@ -69,7 +69,7 @@ class Authority:
     ) -> bytes:
         """Certify a server's private key for these host names and addresses."""
         builder = _builder("Sottovoce server", _private(key).public_key(), days, now).add_extension(
-            x509.SubjectAlternativeName([_alternative_name(host) for host in hosts]), critical=False
+            x509.SubjectAlternativeName([alternative_name(host) for host in hosts]), critical=False
         )
         return self._signed(builder, ExtendedKeyUsageOID.SERVER_AUTH)
 
@@ -124,7 +124,7 @@ def validity(certificate: bytes) -> tuple[datetime, datetime]:
 def dialled_host(text: str) -> str:
     """Return a host that others can call, as typed with or without brackets."""
     host = text.strip().removeprefix("[").removesuffix("]")
-    name = _alternative_name(host).value
+    name = alternative_name(host).value
     if getattr(name, "is_unspecified", False):
         raise SottovoceError(
             f"--host: nobody can call {host}. Give this machine's name or address. To listen on every "
@@ -162,7 +162,8 @@ def _key_usage(*, authority: bool) -> x509.KeyUsage:
     )
 
 
-def _alternative_name(host: str) -> x509.GeneralName:
+def alternative_name(host: str) -> x509.GeneralName:
+    """Return a host name or an address as a certificate holds it."""
     try:
         return x509.IPAddress(ipaddress.ip_address(host))
     except ValueError:

@@ -124,12 +124,12 @@ class InvitationBook:
             "(hash TEXT PRIMARY KEY, guest TEXT NOT NULL, expires REAL NOT NULL, used_by TEXT)"
         )
 
-    def issue(self, guest: str, *, expires: float) -> str:
-        """Return a new secret for this guest. Any earlier one of theirs stops working."""
+    def issue(self, guest: str, *, expires: float, secret: str | None = None) -> str:
+        """Return this guest's secret, a new one unless it is given. Any earlier one stops working."""
         self.withdraw(guest)
-        secret = secrets.token_urlsafe(24)
+        secret = secret or secrets.token_urlsafe(24)
         self._database.execute(
-            "INSERT INTO invitations VALUES (?, ?, ?, NULL)", (_hash(secret), guest, expires)
+            "INSERT INTO invitations VALUES (?, ?, ?, NULL)", (secret_hash(secret), guest, expires)
         )
         return secret
 
@@ -144,10 +144,10 @@ class InvitationBook:
         """
         self._database.execute(
             "UPDATE invitations SET used_by = ? WHERE hash = ? AND used_by IS NULL AND expires > ?",
-            (holder, _hash(secret), now),
+            (holder, secret_hash(secret), now),
         )
         query = "SELECT guest, expires, used_by FROM invitations WHERE hash = ?"
-        if (row := self._database.execute(query, (_hash(secret),)).fetchone()) is None:
+        if (row := self._database.execute(query, (secret_hash(secret),)).fetchone()) is None:
             raise InvitationRefusedError("The invitation is unknown or was withdrawn. Ask for a new one.")
         guest, expires, used_by = row
         if used_by not in (None, holder):
@@ -159,5 +159,6 @@ class InvitationBook:
         return str(guest)
 
 
-def _hash(secret: str) -> str:
+def secret_hash(secret: str) -> str:
+    """Return what the book keeps of a secret."""
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()

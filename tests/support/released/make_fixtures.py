@@ -383,8 +383,9 @@ class Maker:
         self._publish_a_later_format()
 
     def _publish_a_later_format(self):
-        from sottovoce.hub.repository import Repository
         from sottovoce.hub.store import open_hub
+
+        from sottovoce.hub.repository import Repository
         from sottovoce.protocol.sites import sha256
 
         later = io.BytesIO()
@@ -423,8 +424,9 @@ class Maker:
 
     def _earlier_records(self):
         """Give the hub what only a live microphone sends: real flags and trends. Staff then work on them."""
-        from sottovoce.hub import reports
         from sottovoce.hub.store import open_hub
+
+        from sottovoce.hub import reports
         from sottovoce.protocol.devices import Condition, Day, Flag, Health, Hour, Report
 
         status = self.release.json("hub status")

@@ -275,7 +275,8 @@ def hidden_fields(html):
 
 def record_outcome(page, flag, outcome, note=""):
     """Fill in the form of a flag, as ``hub status --json`` lists it."""
-    form = page.get("/acknowledge", params={"device": flag["device"], "flag": flag["id"]})
+    owner = "wearer" if "wearer" in flag else "device"  # the fixtures are made through 0.2's form
+    form = page.get("/acknowledge", params={owner: flag[owner], "flag": flag["id"]})
     saved = page.post("/acknowledge", data=hidden_fields(form.text) | {"outcome": outcome, "note": note})
     assert saved.status_code == 303, saved.text
 
