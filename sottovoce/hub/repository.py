@@ -134,7 +134,7 @@ class Repository:
         return self._releases_in(self._signed_by("targets", self._signer("release")))
 
     def sign_catalogue(self, releases: Sequence[ModelRelease], *, new: bytes | None = None) -> None:
-        """Sign a changed catalogue. ``new`` is the bundle of the first release, if that was just added."""
+        """Sign a changed catalogue. ``new`` is the bundle of ``releases[0]``, if that was just added."""
         signer = self._signer("release")
         targets = self._signed_by("targets", signer)
         if new is not None:

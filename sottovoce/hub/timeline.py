@@ -24,7 +24,7 @@ _KINDS = {MONITORING: "monitored", UNSHARED: "unshared"}  # any other state is a
 
 
 @dataclass
-class Column:
+class DayColumn:
     """One day. A block is a kind, a top and a height, and a mark a flag and its top, in shares of a day."""
 
     date: date
@@ -59,7 +59,7 @@ class Timeline:
         self.period = Period.last_days(days, now)
         dates = [date.fromtimestamp(now) + timedelta(offset) for offset in range(1 - days, 2)]
         self._midnights = [midnight(day) for day in dates]
-        self.columns = [Column(day) for day in dates[:-1]]
+        self.columns = [DayColumn(day) for day in dates[:-1]]
         self.gaps: list[tuple[float, float, str]] = []  # each one's start, end and reason
         start = self.period.start
         for began, ended, state in _whole_record(reports.spans(hub, wearer.id), wearer, start, now):

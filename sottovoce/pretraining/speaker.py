@@ -55,7 +55,7 @@ _CREDIT = (
 
 
 @dataclass(frozen=True, eq=False)
-class Segment:
+class PublicSegment:
     """Resemblyzer's embeddings of one public segment."""
 
     corpus: int
@@ -112,7 +112,9 @@ def _lstm_step(weights: Mapping[str, Floats]) -> bytes:
     return graph.to_bytes(joined(*states))
 
 
-def public_segments(manifests: Sequence[Path], sounds: Path, model: SpeakerEncoder) -> Iterator[Segment]:
+def public_segments(
+    manifests: Sequence[Path], sounds: Path, model: SpeakerEncoder
+) -> Iterator[PublicSegment]:
     """Embed adults' speech in each of four ways."""
     rng, taken = np.random.default_rng(0), Counter[str]()
     noises = [np.concatenate(list(decode(path))) for path in audio_files(sounds)]
@@ -129,7 +131,9 @@ def public_segments(manifests: Sequence[Path], sounds: Path, model: SpeakerEncod
                     input_power, (samples, *(_in_a_room(samples, noises, rng) for _ in range(2)))
                 )
                 powers = plain, far, _raised(plain, rng), _raised(also_far, rng)
-                yield Segment(corpus, speaker, row["sex"], emotion, np.array(list(map(model.raw, powers))))
+                yield PublicSegment(
+                    corpus, speaker, row["sex"], emotion, np.array(list(map(model.raw, powers)))
+                )
 
 
 def _segments_of(path: Path) -> Iterator[Floats]:
@@ -161,7 +165,7 @@ def _raised(power: Floats, rng: np.random.Generator) -> Floats:
     return np.exp(formants + harmonics + tilt).astype(np.float32)
 
 
-def fitted(segments: Sequence[Segment]) -> dict[str, Floats]:
+def fitted(segments: Sequence[PublicSegment]) -> dict[str, Floats]:
     """Return the projection, by linear discriminant analysis, and the cohort for score normalisation.
 
     It keeps what tells the speakers of one corpus apart, and not what a room or a raised voice changes.
@@ -180,7 +184,7 @@ def fitted(segments: Sequence[Segment]) -> dict[str, Floats]:
     return {name: np.ascontiguousarray(values, np.float32) for name, values in tensors.items()}
 
 
-def trial_scores(segments: Sequence[Segment], model: SpeakerEncoder) -> dict[str, list[float]]:
+def trial_scores(segments: Sequence[PublicSegment], model: SpeakerEncoder) -> dict[str, list[float]]:
     """Onboard each actor from three neutral segments, and try all of their sex, calm and angry."""
     acted: dict[tuple[str, str, str], list[Floats]] = {}
     for one in (one for one in segments if one.emotion in ("neutral", "anger")):
@@ -202,7 +206,7 @@ def trial_scores(segments: Sequence[Segment], model: SpeakerEncoder) -> dict[str
     return found
 
 
-def whole_model(segments: Sequence[Segment], network: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+def whole_model(segments: Sequence[PublicSegment], network: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Add the projection to the network, and then the wearer check's thresholds."""
     tensors = network | fitted(segments)
     found = trial_scores(segments, SpeakerEncoder(tensors))

@@ -18,10 +18,10 @@ from sottovoce.models.public import public_weights
 from sottovoce.net.supervision import free_port, stop
 from sottovoce.progress import SILENT
 from sottovoce.resolver import load_study
-from tests.edge.conftest import voice, wav
-from tests.hub.receivers import Mailbox, Webhook
 from tests.support.cli import sottovoce
+from tests.support.devices import voice, wav
 from tests.support.pages import PAGES, ROOT, blocks, commands
+from tests.support.receivers import Mailbox, Webhook
 from tests.support.tiny_models import WHISPER_TINY, save_tiny
 
 pytestmark = pytest.mark.usefixtures("brief_attackers")

@@ -16,8 +16,8 @@ import soundfile
 from sottovoce.audio import decode
 from sottovoce.edge.folder import Folder
 from tests.browser import browser_page
-from tests.edge.conftest import NOON, Device, angry, calm, voice, wav
 from tests.support.cli import sottovoce
+from tests.support.devices import NOON, Device, angry, calm, voice, wav
 
 SILENCE = np.zeros(80_000, np.float32)
 

@@ -13,7 +13,7 @@ import pytest
 from sottovoce.hub.creation import create_hub
 from sottovoce.hub.database import open_hub
 from sottovoce.runtime.bundle import load_bundle
-from tests.hub.rig import Served
+from tests.support.hub import Served
 
 ROOT = Path(__file__).resolve().parents[2]
 DEBIAN = ROOT / ".venv" / "debian"

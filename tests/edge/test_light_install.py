@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.edge.conftest import voice, wav
 from tests.support.cli import sottovoce
+from tests.support.devices import voice, wav
 
 ROOT = Path(__file__).resolve().parents[2]
 ARM = ROOT / ".venv" / "arm"

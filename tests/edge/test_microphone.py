@@ -9,7 +9,7 @@ from sottovoce.edge.folder import Folder
 from sottovoce.edge.microphone import Microphone
 from sottovoce.errors import SottovoceError
 from sottovoce.protocol.devices import Condition
-from tests.edge.conftest import Device, voice
+from tests.support.devices import Device, voice
 
 
 class Hardware:

@@ -11,8 +11,8 @@ from sottovoce.edge.microphone import Microphone
 from sottovoce.edge.onboarding import OnboardingRecording, agitated, encode_recording, load_onboarding
 from sottovoce.edge.wearer import WearerProfile
 from sottovoce.runtime.bundle import load_bundle
-from tests.edge.conftest import voice, wav
 from tests.support.cli import sottovoce
+from tests.support.devices import voice, wav
 
 
 @pytest.fixture

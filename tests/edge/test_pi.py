@@ -16,8 +16,8 @@ from sottovoce.edge import clock, memory
 from sottovoce.edge.pcm import Pcm, RateCheck
 from sottovoce.edge.sources import PipeSource
 from sottovoce.protocol.devices import Condition
-from tests.edge.conftest import NOON, Device, angry, calm, voice
 from tests.support.cli import sottovoce
+from tests.support.devices import NOON, Device, angry, calm, voice
 
 ROOT = Path(__file__).resolve().parents[2]
 DAYS_OFF = 3 * 86_400

@@ -22,8 +22,8 @@ from sottovoce.protocol.devices import Condition
 from sottovoce.runtime.bundle import load_bundle
 from sottovoce.runtime.scorer import Scorer
 from tests.audio.helpers import shared
-from tests.edge.conftest import Device, angry, calm, voice, wav
 from tests.support.cli import sottovoce
+from tests.support.devices import Device, angry, calm, voice, wav
 
 MODEL = SimpleNamespace(
     limits=Limits(0.48, 0.58, sure=0.2, strict=0.14, lenient=-0.2), cohort_score=lambda _: 0.5

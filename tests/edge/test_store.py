@@ -12,8 +12,8 @@ from sottovoce.edge.folder import Folder
 from sottovoce.edge.history import History
 from sottovoce.errors import SottovoceError
 from sottovoce.protocol.devices import Condition
-from tests.edge.conftest import NOON, Device, Fed, angry, calm
 from tests.support.cli import sottovoce
+from tests.support.devices import NOON, Device, Fed, angry, calm
 
 MINUTE = [None] * 12
 YEAR = 365 * 86_400

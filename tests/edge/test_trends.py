@@ -10,8 +10,8 @@ from sottovoce.edge.history import History, Minute
 from sottovoce.edge.hub_client.smoke_test import _try
 from sottovoce.edge.trends import summarised
 from sottovoce.protocol.devices import Condition, Day, Hour
-from tests.edge.conftest import NOON, Device, calm
 from tests.support.cli import sottovoce
+from tests.support.devices import NOON, Device, calm
 
 NINE = datetime(2027, 1, 15, 9).timestamp()
 

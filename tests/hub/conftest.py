@@ -9,9 +9,9 @@ from sottovoce.edge.hub_client import client, smoke_test, sync
 from sottovoce.hub import accounts, wards
 from sottovoce.hub.web import ward_pages
 from sottovoce.protocol.devices import DeviceFlag
-from tests.hub.receivers import Mailbox, Webhook
-from tests.hub.rig import failure_in_this_process, new_hub, sync_in_this_process
-from tests.hub.staff import PASSWORD
+from tests.support.hub import failure_in_this_process, new_hub, sync_in_this_process
+from tests.support.receivers import Mailbox, Webhook
+from tests.support.staff import PASSWORD
 
 
 @pytest.fixture

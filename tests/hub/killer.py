@@ -16,7 +16,7 @@ from sottovoce.edge import records
 from sottovoce.edge.hub_client import smoke_test
 from sottovoce.edge.hub_client.updates import Updates
 from sottovoce.hub.database import open_hub
-from tests.hub.rig import Device, failure_in_this_process
+from tests.support.hub import Device, failure_in_this_process
 
 FILE_CALLS = {"open", "write", "replace", "unlink", "remove", "symlink"}
 TRACED = (

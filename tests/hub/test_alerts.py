@@ -21,9 +21,9 @@ from sottovoce.hub.web.server import pages_host
 from sottovoce.net.pki.certificates import Authority, new_key
 from sottovoce.protocol.device_calls import Call
 from sottovoce.protocol.devices import Condition, DeviceFlag, Health, Report, to_bytes
-from tests.hub.receivers import Webhook
-from tests.hub.rig import SHARES_FLAGS, eventually
-from tests.hub.staff import Client
+from tests.support.hub import SHARES_FLAGS, eventually
+from tests.support.receivers import Webhook
+from tests.support.staff import Client
 
 FLAG = DeviceFlag("one", None, None)
 

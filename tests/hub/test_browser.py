@@ -33,9 +33,9 @@ from sottovoce.net.pki.certificates import Authority, new_key
 from sottovoce.net.supervision import stop
 from sottovoce.protocol.devices import PROTOCOL, Condition, Consent, DeviceFlag
 from tests.browser import chromium, new_page
-from tests.hub.rig import eventually, write_bundle
-from tests.hub.staff import PASSWORD, Client, call, sign_in
 from tests.support.cli import sottovoce
+from tests.support.hub import eventually, write_bundle
+from tests.support.staff import PASSWORD, Client, call, sign_in
 
 HOSTILE = '"><img src=x onerror=alert(1)>{{7*7}}'
 BROKEN_WORDS = """() => {

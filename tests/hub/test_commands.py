@@ -26,8 +26,8 @@ from sottovoce.net.pki.certificates import Authority, new_key, signing_request
 from sottovoce.net.pki.invitations import read_invitation
 from sottovoce.protocol.device_calls import Call
 from sottovoce.protocol.devices import DeviceFlag
-from tests.hub.rig import SAMPLE, Device, eventually, write_bundle
 from tests.support.cli import sottovoce
+from tests.support.hub import SAMPLE, Device, eventually, write_bundle
 
 
 @pytest.fixture

@@ -17,8 +17,8 @@ from sottovoce.edge.hub_client.joining import change_consent, join
 from sottovoce.hub import invitations
 from sottovoce.protocol.device_calls import Call
 from sottovoce.protocol.devices import Condition, Day, DeviceFlag, Hour, Reply, to_bytes
-from tests.hub.rig import eventually
 from tests.support.cli import sottovoce
+from tests.support.hub import eventually
 
 TASKS = {"depression": 0.25, "emotion.ANG": 0.5}
 

@@ -16,9 +16,9 @@ from sottovoce.corpora.synthetic.voices import State, random_voice, speak
 from sottovoce.hub import releases, wearers
 from sottovoce.net.supervision import stop
 from tests.browser import browser_page
-from tests.hub.rig import eventually
-from tests.hub.staff import sign_in
 from tests.support.cli import sottovoce
+from tests.support.hub import eventually
+from tests.support.staff import sign_in
 
 
 def test_the_loop_follows_its_hub_and_outlives_it(served, device, tmp_path):

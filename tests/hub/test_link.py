@@ -30,8 +30,8 @@ from sottovoce.hub.times import DAY
 from sottovoce.net.pki.certificates import Authority, signing_request
 from sottovoce.protocol.device_calls import Call
 from sottovoce.protocol.devices import Condition, Consent, DeviceFlag, Health, Report, to_bytes
-from tests.hub.rig import SAMPLE, SHARES_FLAGS, eventually
 from tests.support.cli import sottovoce
+from tests.support.hub import SAMPLE, SHARES_FLAGS, eventually
 
 FLAG = DeviceFlag("f1a9f1a9", 1_800_000_000.0, None)
 

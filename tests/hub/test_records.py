@@ -25,8 +25,8 @@ from sottovoce.hub import accounts, audit, flags, reports, wards, wearers
 from sottovoce.hub.timeline import Timeline
 from sottovoce.hub.times import DAY, Period, lasting
 from sottovoce.protocol.devices import Condition, DeviceFlag
-from tests.hub.rig import SAMPLE, new_hub
-from tests.hub.staff import PASSWORD, Client, call
+from tests.support.hub import SAMPLE, new_hub
+from tests.support.staff import PASSWORD, Client, call
 
 MONDAY = datetime(2026, 6, 1).timestamp()
 

@@ -18,8 +18,8 @@ from sottovoce.hub.web import app as staff
 from sottovoce.net import web
 from sottovoce.net.pki.certificates import AUTHORITY_CERTIFICATE, Authority, new_key
 from sottovoce.protocol.devices import DeviceFlag
-from tests.hub.rig import eventually
-from tests.hub.staff import PASSWORD, Client, call
+from tests.support.hub import eventually
+from tests.support.staff import PASSWORD, Client, call
 
 
 def cookie_of(served):

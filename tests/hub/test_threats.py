@@ -22,7 +22,7 @@ from sottovoce.errors import SottovoceError
 from sottovoce.hub import releases
 from sottovoce.hub.repository import Keys, Repository
 from sottovoce.protocol.devices import CATALOGUE, ModelRelease, UpdateFault, catalogue_bytes
-from tests.hub.rig import write_bundle
+from tests.support.hub import write_bundle
 
 
 def refuses(device, fault, saying, still_runs=1):

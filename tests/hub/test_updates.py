@@ -17,7 +17,7 @@ from sottovoce.hub import releases, repository
 from sottovoce.hub.repository import Repository
 from sottovoce.protocol.devices import ModelRelease, UpdateFault, read_catalogue
 from sottovoce.runtime import bundle
-from tests.hub.rig import write_bundle
+from tests.support.hub import write_bundle
 
 
 def after_each_kill(served, device, *options):

@@ -10,13 +10,13 @@ from sottovoce.hub.database import RETENTION_DAYS, SCRUB_SECONDS, UNSCRUBBED
 from sottovoce.hub.export import export_audit
 from sottovoce.hub.names import InputError, NotFoundError, checked_name
 from sottovoce.hub.times import Period
-from sottovoce.hub.web.pages import Page, Visit, download, redirect
+from sottovoce.hub.web.pages import Page, PageRequest, download, redirect
 from sottovoce.hub.web.ward_pages import invite
 
 _ENTRIES_A_PAGE = 100
 
 
-def _administration(visit: Visit) -> Response:
+def _administration(visit: PageRequest) -> Response:
     hub = visit.hub
     visit.audit("viewed the administration")
     return visit.page(
@@ -30,35 +30,35 @@ def _administration(visit: Visit) -> Response:
     )
 
 
-def _invite(visit: Visit) -> Response:
+def _invite(visit: PageRequest) -> Response:
     label = visit.text("label")
     return invite(visit, label, partial(invitations.invite, visit.hub, label, ward=visit.text("ward")))
 
 
-def _replace_device(visit: Visit) -> Response:
+def _replace_device(visit: PageRequest) -> Response:
     wearer = visit.wearer()
     return invite(visit, wearer.label, partial(invitations.invite_replacement, visit.hub, wearer))
 
 
-def _cancel_invitation(visit: Visit) -> Response:
+def _cancel_invitation(visit: PageRequest) -> Response:
     invitations.cancel(visit.hub, visit.text("wearer"))
     return redirect("/admin")
 
 
-def _set_ward(visit: Visit) -> Response:
+def _set_ward(visit: PageRequest) -> Response:
     wearer = visit.wearer()
     wearers.set_ward(visit.hub, wearer.id, visit.text("ward"))
     return redirect(f"/wearers/{wearer.id}")
 
 
-def _revoke(visit: Visit) -> Response:
+def _revoke(visit: PageRequest) -> Response:
     visit.require_confirmation()
     wearer = visit.wearer()
     wearers.revoke(visit.hub, wearer.id)
     return redirect(f"/wearers/{wearer.id}")
 
 
-def _erase(visit: Visit) -> Response:
+def _erase(visit: PageRequest) -> Response:
     visit.require_confirmation()
     with visit.hub.changing():
         wearer = visit.wearer()
@@ -68,21 +68,21 @@ def _erase(visit: Visit) -> Response:
     return redirect("/" if visit.hub.scrub(SCRUB_SECONDS) else "/admin")  # which says what is left
 
 
-def _add_ward(visit: Visit) -> Response:
+def _add_ward(visit: PageRequest) -> Response:
     wards.add(visit.hub, visit.text("name"))
     return redirect("/admin#wards")
 
 
-def _rename_ward(visit: Visit) -> Response:
+def _rename_ward(visit: PageRequest) -> Response:
     wards.rename(visit.hub, visit.text("ward"), visit.text("name"), merge=bool(visit.text("merge")))
     return redirect("/admin#wards")
 
 
-def _login(visit: Visit) -> Response:
+def _login(visit: PageRequest) -> Response:
     return visit.page("login.html", member=_other_login(visit), wards=wards.names(visit.hub))
 
 
-def _add_login(visit: Visit) -> Response:
+def _add_login(visit: PageRequest) -> Response:
     name = checked_name(visit.text("name"), "a login name")
     with visit.hub.changing():  # or a refusal of the wards would leave a login that sees them all
         if accounts.find_login(visit.hub, name):
@@ -91,7 +91,7 @@ def _add_login(visit: Visit) -> Response:
         return _set_access(visit)
 
 
-def _set_access(visit: Visit) -> Response:
+def _set_access(visit: PageRequest) -> Response:
     """Set a login's access. A ticked ward always limits it, whichever button is chosen beside it."""
     role = visit.text("role")
     ticked = visit.fields.getlist("ward")
@@ -100,18 +100,18 @@ def _set_access(visit: Visit) -> Response:
     return redirect("/admin#staff")
 
 
-def _set_password(visit: Visit) -> Response:
+def _set_password(visit: PageRequest) -> Response:
     accounts.set_password(visit.hub, _other_login(visit).name, visit.new_password())
     return redirect("/admin#staff")
 
 
-def _remove_login(visit: Visit) -> Response:
+def _remove_login(visit: PageRequest) -> Response:
     visit.require_confirmation()
     accounts.remove_login(visit.hub, _other_login(visit).name)
     return redirect("/admin#staff")
 
 
-def _audit_log(visit: Visit) -> Response:
+def _audit_log(visit: PageRequest) -> Response:
     visit.audit("viewed the audit log")
     wanted = AuditFilter(visit.period(), visit.text("name"), visit.text("wearer"))
     entries = list(
@@ -127,7 +127,7 @@ def _audit_log(visit: Visit) -> Response:
     )
 
 
-def _export_audit_log(visit: Visit) -> Response:
+def _export_audit_log(visit: PageRequest) -> Response:
     period = visit.period()
     if period == Period():
         period = Period.last_days(RETENTION_DAYS, visit.now)
@@ -136,7 +136,7 @@ def _export_audit_log(visit: Visit) -> Response:
     return download(iter(lines), "audit.csv", "text/csv")
 
 
-def _other_login(visit: Visit) -> accounts.Login:
+def _other_login(visit: PageRequest) -> accounts.Login:
     """Return the login that a request names. Nobody changes their own, so an administrator is left."""
     member = accounts.find_login(visit.hub, visit.text("name"))
     if member is None:

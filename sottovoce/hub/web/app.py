@@ -28,7 +28,7 @@ from sottovoce.hub.database import Hub, open_hub
 from sottovoce.hub.health import StorageMonitor
 from sottovoce.hub.names import ConflictError, InputError, NotFoundError, folded
 from sottovoce.hub.web import admin_pages, ward_pages
-from sottovoce.hub.web.pages import Fields, Page, Visit, compile_templates, redirect, render
+from sottovoce.hub.web.pages import Fields, Page, PageRequest, compile_templates, redirect, render
 from sottovoce.net.web import Throttle
 
 Handler = Callable[[Hub, Request, Fields], Response]
@@ -153,7 +153,7 @@ class StaffApp:
             return _sign_in_page(Fields(next=f"{request.url.path}?{request.url.query}".rstrip("?")))
         hub.actor = ("page", login.name)
         hub.restrict_to(login.wards)
-        visit = Visit(hub, self._storage, login, token, fields, renewal)
+        visit = PageRequest(hub, self._storage, login, token, fields, renewal)
         try:
             _check_rights(page, visit)
             response = page.handle(visit)
@@ -183,12 +183,12 @@ class StaffApp:
         if "flag" in fields:  # they were signed out as they saved an outcome
             hub.restrict_to(login.wards)
             with suppress(NotFoundError):
-                visit = Visit(hub, self._storage, login, token, fields)
+                visit = PageRequest(hub, self._storage, login, token, fields)
                 response = ward_pages.flag_page(visit, "This is not saved yet. Check it, and save it.")
         _set_cookie(response, token)
         return response
 
-    def _change_password(self, visit: Visit) -> Response:
+    def _change_password(self, visit: PageRequest) -> Response:
         password = visit.new_password()
         if not self._guesses.allows(visit.token):
             raise InputError(_TOO_MANY)
@@ -216,7 +216,7 @@ class StaffApp:
                 audit.record_request(hub, audit.REFUSED, detail=f"{reason}, from {_address(request)}")
 
 
-def _check_rights(page: Page, visit: Visit) -> None:
+def _check_rights(page: Page, visit: PageRequest) -> None:
     if visit.login.wall and page.path != "/":
         raise ForbiddenError("This is a wall screen, which can only show the ward.")
     if page.admin and not visit.login.admin:
@@ -227,7 +227,7 @@ def _check_rights(page: Page, visit: Visit) -> None:
         raise ForbiddenError("Nothing was saved, because that page was from an earlier sign-in. Try again.")
 
 
-def _refuse(page: Page, visit: Visit, error: InputError) -> Response:
+def _refuse(page: Page, visit: PageRequest, error: InputError) -> Response:
     """Record a refusal in the audit log, and explain it. What was typed in a note is shown again."""
     status, reason = _REFUSALS.get(type(error), (400, "not valid"))
     subject = visit.text("wearer") if re.fullmatch("[0-9a-f]{32}", visit.text("wearer")) else ""

@@ -60,7 +60,7 @@ _TEMPLATES.globals |= {
 
 
 @dataclass(frozen=True)
-class Visit:
+class PageRequest:
     """One request by someone who is signed in. ``hub`` acts in their name, and sees only their wards."""
 
     hub: Hub
@@ -131,9 +131,9 @@ class Page:
 
     method: str
     path: str
-    handle: Callable[[Visit], Response]
+    handle: Callable[[PageRequest], Response]
     admin: bool = False
-    redraw: Callable[[Visit, str, int], Response] | None = None
+    redraw: Callable[[PageRequest, str, int], Response] | None = None
 
 
 def compile_templates() -> None:

@@ -14,7 +14,7 @@ from sottovoce.hub.names import ConflictError, InputError, NotFoundError
 from sottovoce.hub.repository import Repository
 from sottovoce.hub.timeline import LEAST_GAP_MINUTES, Timeline
 from sottovoce.hub.times import Period
-from sottovoce.hub.web.pages import Page, Visit, download, redirect
+from sottovoce.hub.web.pages import Page, PageRequest, download, redirect
 from sottovoce.protocol.devices import MARGIN, MAX_MARGIN, MIN_MARGIN
 
 RENEW_SECONDS = 15
@@ -25,7 +25,7 @@ _EXPORTS = {"flags.csv": ("csv", "text/csv"), "fhir.json": ("fhir", "application
 _FLAGS_A_PAGE = 50
 
 
-def _ward(visit: Visit) -> Response:
+def _ward(visit: PageRequest) -> Response:
     hub = visit.hub
     login = visit.login
     visit.audit("viewed the ward", repeats=True)
@@ -59,7 +59,7 @@ def _ward(visit: Visit) -> Response:
     )
 
 
-def flag_page(visit: Visit, error: str | None = None, status: int = 200) -> Response:
+def flag_page(visit: PageRequest, error: str | None = None, status: int = 200) -> Response:
     """Show a flag with its form, which after an error holds what was typed.
 
     The form has a page to itself, so no click can land on another wearer's flag when a list moves.
@@ -73,13 +73,13 @@ def flag_page(visit: Visit, error: str | None = None, status: int = 200) -> Resp
     )
 
 
-def _acknowledge(visit: Visit) -> Response:
+def _acknowledge(visit: PageRequest) -> Response:
     wearer, flag, outcome, note = map(visit.text, ("wearer", "flag", "outcome", "note"))
     flags.acknowledge(visit.hub, wearer, flag, visit.login.name, outcome, note, seen=visit.number("seen"))
     return redirect("/")
 
 
-def _wearer(visit: Visit) -> Response:
+def _wearer(visit: PageRequest) -> Response:
     hub = visit.hub
     wearer = visit.wearer()
     days = _days(visit, 14)
@@ -100,7 +100,7 @@ def _wearer(visit: Visit) -> Response:
     )
 
 
-def _set_sensitivity(visit: Visit) -> Response:
+def _set_sensitivity(visit: PageRequest) -> Response:
     wearer = visit.wearer()
     try:
         margin = float(visit.text("margin"))
@@ -110,13 +110,13 @@ def _set_sensitivity(visit: Visit) -> Response:
     return redirect(f"/wearers/{wearer.id}#sensitivity")
 
 
-def _next_patient(visit: Visit) -> Response:
+def _next_patient(visit: PageRequest) -> Response:
     visit.require_confirmation()
     wearer = visit.wearer()
     return invite(visit, wearer.label, partial(invitations.invite_next_patient, visit.hub, wearer))
 
 
-def invite(visit: Visit, label: str, issue: Callable[..., object]) -> Response:
+def invite(visit: PageRequest, label: str, issue: Callable[..., object]) -> Response:
     """Have ``issue`` make an invitation for a label, and go to the page that shows it.
 
     The hub stores only a hash of the secret. The secret is derived from the session and the page's address,
@@ -133,7 +133,7 @@ def invite(visit: Visit, label: str, issue: Callable[..., object]) -> Response:
     return redirect(f"/invitation?key={key}")
 
 
-def _invitation(visit: Visit) -> Response:
+def _invitation(visit: PageRequest) -> Response:
     secret = visit.secret(f"invitation {visit.text('key')}")
     unused = invitations.with_secret(visit.hub, secret)
     if unused is None or unused.expires <= visit.now:
@@ -144,7 +144,7 @@ def _invitation(visit: Visit) -> Response:
     )
 
 
-def _review(visit: Visit) -> Response:
+def _review(visit: PageRequest) -> Response:
     hub = visit.hub
     period = visit.period()
     days = _days(visit, RETENTION_DAYS) if period == Period() else None
@@ -167,7 +167,7 @@ def _review(visit: Visit) -> Response:
     return visit.page("review.html", total=total, releases=published, others=others, **facts)
 
 
-def _export(visit: Visit) -> Response:
+def _export(visit: PageRequest) -> Response:
     name = visit.text("name")
     if name not in _EXPORTS:
         raise NotFoundError
@@ -176,11 +176,11 @@ def _export(visit: Visit) -> Response:
     return download(export_flags(visit.hub, kind, visit.period(), wearer), name, media_type)
 
 
-def _days(visit: Visit, default: int) -> int:
+def _days(visit: PageRequest, default: int) -> int:
     return visit.number("days") if visit.number("days") in _PERIODS else default
 
 
-def _start_wall_screen(visit: Visit) -> Response:
+def _start_wall_screen(visit: PageRequest) -> Response:
     accounts.keep_as_wall_screen(visit.hub, visit.token)
     return redirect("/")
 
