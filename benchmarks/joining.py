@@ -18,8 +18,8 @@ from sottovoce.corpora.read import read_corpus
 from sottovoce.evaluation.baselines import linear_heads
 from sottovoce.evaluation.dataset import Dataset, Outputs
 from sottovoce.methods.build import build_learner
+from sottovoce.models.export import device_scorer
 from sottovoce.models.inputs import study_input
-from sottovoce.models.shipping import device_scorer
 from sottovoce.progress import SILENT
 from sottovoce.resolver import load_study
 from sottovoce.simulations.partition import enrol

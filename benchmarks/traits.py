@@ -21,7 +21,7 @@ from sottovoce.edge.speaker import speaker_model, unit
 from sottovoce.evaluation.estimates import resamplings
 from sottovoce.evaluation.leakage.speakers import equal_error_rate
 from sottovoce.methods.build import build_learner
-from sottovoce.models.shipping import device_scorer
+from sottovoce.models.export import device_scorer
 
 ENROLLED, TRIED = 6, 2
 

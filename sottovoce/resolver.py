@@ -13,7 +13,7 @@ from typing import Any
 from sottovoce.errors import SottovoceError
 from sottovoce.models.encoders.registry import ENCODERS, SHIPPED_FRONT_END, check_encoder
 from sottovoce.storage.migrations.study import upgrade_study
-from sottovoce.study.faults import SettingError, unknown, validated
+from sottovoce.study.errors import SettingError, unknown, validated
 from sottovoce.study.load import PINNED_WEIGHTS, StudyFile, read_study_file, typed_path
 from sottovoce.study.objectives import KNOWN_OBJECTIVES, MODEL_BLOCKS
 from sottovoce.study.schema import Stage, Study

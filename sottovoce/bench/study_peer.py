@@ -30,7 +30,7 @@ from sottovoce.methods.batches import batches
 from sottovoce.methods.build import build_learner
 from sottovoce.methods.learner import Learner
 from sottovoce.methods.window_samples import PersonWindows, speech_windows
-from sottovoce.models.export import head_tensors
+from sottovoce.models.head_tensors import head_tensors
 from sottovoce.models.inputs import study_input
 from sottovoce.privacy.randomness import SeededRandomness
 from sottovoce.progress import SILENT

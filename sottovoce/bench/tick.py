@@ -12,7 +12,7 @@ from sottovoce.bench.measuring import Measured, check_same, require, side_by_sid
 from sottovoce.corpora.synthetic.voices import State, random_voice, speak
 from sottovoce.edge.inference import TASK, TICK_SAMPLES, Inference, infer, run_heads
 from sottovoce.methods.build import build_learner
-from sottovoce.models.shipping import exported
+from sottovoce.models.export import exported
 from sottovoce.models.voice import VoiceModel
 from sottovoce.resolver import load_study, resolve
 from sottovoce.runtime.bundle import read_bundle

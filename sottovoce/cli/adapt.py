@@ -37,7 +37,7 @@ def adapt(
     from sottovoce.client.folder import SiteFolder
     from sottovoce.evaluation.run_folder import choose_folder, write_run, written
     from sottovoce.runtime.bundle import MODEL
-    from sottovoce.study.faults import SettingError, validated
+    from sottovoce.study.errors import SettingError, validated
     from sottovoce.study.tasks import TaskSettings
 
     try:

@@ -52,7 +52,7 @@ def init(
     from sottovoce.client.folder import POLICY, create_site_folder
     from sottovoce.client.policy import checked_policy
     from sottovoce.privacy.budget import PrivacyFilter
-    from sottovoce.study.faults import SettingError
+    from sottovoce.study.errors import SettingError
 
     if not 0 <= holdout <= 0.9:
         raise SottovoceError(f"--holdout: must be from 0 to 0.9, not {holdout:g}.")

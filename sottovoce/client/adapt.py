@@ -71,7 +71,7 @@ def adapt_model(
         "synthetic": bundle.about.get("synthetic") or cohort.synthetic,
     }
     data = bundle_bytes(
-        members, scorer.front_end, scorer.settings, privacy=privacy, about=about, outside=bundle.outside
+        members, scorer.front_end, scorer.settings, privacy=privacy, about=about, pretrained=bundle.pretrained
     )
     return data, [
         *(f"{task}: {_outcome(penalties.get(task))}" for task in scorer.settings.tasks),

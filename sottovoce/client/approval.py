@@ -16,7 +16,7 @@ from sottovoce.models.encoders.registry import shipped_digests
 from sottovoce.protocol.sites import WEIGHTS, Offer, is_hash, printable, sha256
 from sottovoce.resolver import parse_offered, resolve
 from sottovoce.storage.files import write_atomically
-from sottovoce.study.faults import SettingError
+from sottovoce.study.errors import SettingError
 from sottovoce.study.objectives import BUILT_IN_OBJECTIVES, KNOWN_OBJECTIVES
 from sottovoce.study.outside_models import outside_models
 from sottovoce.study.schema import Study
@@ -98,7 +98,7 @@ def runnable(site: Path, offer: Offer) -> Study:
         )
     approved = approved_digests(site, offer)
     if approved or study.outside_models:
-        from sottovoce.methods.outside import verified_digests
+        from sottovoce.methods.model_digests import verified_digests
 
         verified_digests(study, approved)
     return study
@@ -119,7 +119,7 @@ def _difference(study: Study, offer: Offer) -> str | None:
 def _build_once(study: Study, approved: dict[str, str]) -> dict[str, str]:
     """Build the model, so that any download happens now. The worker makes none."""
     from sottovoce.methods.build import build_learner
-    from sottovoce.methods.outside import verified_digests
+    from sottovoce.methods.model_digests import verified_digests
     from sottovoce.models.inputs import study_input
 
     build_learner(study, study.task_names)

@@ -13,7 +13,7 @@ from sottovoce.errors import SottovoceError
 from sottovoce.protocol.sites import HASH_DIGITS, Offer, is_hash, printable, stored_offer
 from sottovoce.resolver import parse_offered
 from sottovoce.storage.formats import Format
-from sottovoce.study.faults import SettingError
+from sottovoce.study.errors import SettingError
 from sottovoce.study.schema import Study
 
 _FORMAT = Format(version=2, cure="Remove it, and approve the study again.")

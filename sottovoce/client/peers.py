@@ -19,7 +19,7 @@ from sottovoce.errors import SottovoceError
 from sottovoce.privacy.masks import key_fault, public_key
 from sottovoce.protocol.sites import KEYS, printable
 from sottovoce.storage.files import read_text, write_atomically
-from sottovoce.study.faults import SettingError
+from sottovoce.study.errors import SettingError
 
 _MAX_BYTES = 1_000_000
 _LINE = re.compile(r"([\w.-]{1,100})=([0-9a-f]{64})")

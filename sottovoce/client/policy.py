@@ -18,7 +18,7 @@ from sottovoce.privacy.masks import MOST_SITES, key_fault
 from sottovoce.protocol.messages import SiteCard
 from sottovoce.storage.document import Document, read_document
 from sottovoce.storage.formats import require_version
-from sottovoce.study.faults import SettingError, unknown, validated
+from sottovoce.study.errors import SettingError, unknown, validated
 from sottovoce.study.schema import MAX_EPSILON, MIN_EPSILON, USUAL_LIFETIME_EPSILON, PrivacySettings, Study
 from sottovoce.study.section import Number, Section, Whole
 from sottovoce.tasks import TASKS, DataSpec

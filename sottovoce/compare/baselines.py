@@ -22,7 +22,7 @@ from sottovoce.evaluation.metadata import Rows
 from sottovoce.evaluation.metrics import shares_of
 from sottovoce.methods.build import build_learner
 from sottovoce.models.encoders.base import WIDTH
-from sottovoce.models.export import torch_encoder
+from sottovoce.models.head_tensors import torch_encoder
 from sottovoce.models.heads import normed
 from sottovoce.models.quantize import rounded_state, straight_through
 from sottovoce.study.schema import Study

@@ -16,7 +16,7 @@ from sottovoce.errors import SottovoceError
 from sottovoce.resolver import load_study, resolve, with_weights_found
 from sottovoce.storage.document import Place, read_document
 from sottovoce.storage.formats import require_version
-from sottovoce.study.faults import SettingError, unknown, validated
+from sottovoce.study.errors import SettingError, unknown, validated
 from sottovoce.study.schema import Study
 from sottovoce.study.section import Section, Whole
 

@@ -22,9 +22,9 @@ from sottovoce.evaluation.heldout import Bootstrap
 from sottovoce.evaluation.leakage.attacks import Target, attack
 from sottovoce.evaluation.metadata import Split, each_recording
 from sottovoce.methods.build import build_learner
+from sottovoce.models.export import device_scorer
 from sottovoce.models.inputs import study_input
 from sottovoce.models.quantize import rounded_state
-from sottovoce.models.shipping import device_scorer
 from sottovoce.models.voice import VoiceModel
 from sottovoce.progress import Progress
 from sottovoce.simulations.partition import Enrolled, enrol, pooled

@@ -15,7 +15,7 @@ from sottovoce.models.inputs.pretrained import STEPS
 from sottovoce.models.public import PublicWeights, study_weights
 from sottovoce.models.voice import Unchanged, VoiceModel
 from sottovoce.models.warm_start import earlier_model, start_from
-from sottovoce.study.faults import validated
+from sottovoce.study.errors import validated
 from sottovoce.study.objectives import MODEL_BLOCKS
 from sottovoce.study.schema import ModelSettings, Study
 

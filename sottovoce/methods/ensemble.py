@@ -7,8 +7,8 @@ import numpy as np
 from sottovoce.evaluation.calibration import calibration_array, with_calibration
 from sottovoce.methods.build import build_learners
 from sottovoce.models.encoders.base import WIDTH
+from sottovoce.models.export import device_scorer
 from sottovoce.models.public import study_weights
-from sottovoce.models.shipping import device_scorer
 from sottovoce.models.voice import VoiceModel
 from sottovoce.protocol.messages import Arrays, of_member, under
 from sottovoce.runtime.scorer import Scorer

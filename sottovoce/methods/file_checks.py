@@ -5,13 +5,13 @@ from typing import Any
 
 from sottovoce.errors import SottovoceError
 from sottovoce.methods.build import SHARED_ROWS, build_learner
-from sottovoce.methods.outside import check_named_digests
+from sottovoce.methods.model_digests import check_named_digests
 from sottovoce.models.encoders.registry import check_encoder
 from sottovoce.models.inputs import input_columns
 from sottovoce.models.inputs.networks import describe
 from sottovoce.models.public import study_weights
 from sottovoce.models.warm_start import earlier_model, shaped_as_earlier
-from sottovoce.study.faults import SettingError
+from sottovoce.study.errors import SettingError
 from sottovoce.study.schema import Study
 
 _SHORTEST_PRETRAINED_SECONDS = 0.25

@@ -1,92 +1,137 @@
-"""From a trained model to the tensors that the runtime reads."""
+"""From a study's trained models to a bundle, or to a scorer that stays on this machine.
 
-from collections.abc import Callable
-from dataclasses import fields
+Any threshold comes from public or synthetic speech, never from patients.
+"""
+
+import io
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
 
+from sottovoce.audio.cache import FeatureCache
 from sottovoce.audio.frontend import Floats
-from sottovoce.models.encoders.base import WIDTH
-from sottovoce.models.heads import TaskHead
-from sottovoce.models.quantize import weight_levels
+from sottovoce.audio.windows import cut, window_starts
+from sottovoce.corpora.read import read_corpus
+from sottovoce.corpora.speech import find_speech
+from sottovoce.corpora.synthetic.cohort import write_small_cohort
+from sottovoce.models.encoders.pooled import Pooled
+from sottovoce.models.encoders.registry import ENCODERS
+from sottovoce.models.head_tensors import head_settings, head_tensors, torch_encoder
+from sottovoce.models.inputs import study_input
+from sottovoce.models.inputs.mel import EncodedMel
+from sottovoce.models.inputs.pretrained import Pretrained
+from sottovoce.models.loading import open_pretrained
+from sottovoce.models.public import study_weights
+from sottovoce.models.tflite.encoder import can_export, encoder_tflite
 from sottovoce.models.voice import VoiceModel
-from sottovoce.runtime.codes import FLOAT_BITS, pack_nibbles
-from sottovoce.runtime.heads import Architecture, Heads, HeadSettings
-from sottovoce.study.schema import Voting
+from sottovoce.models.warm_start import earlier_model, inherited_facts
+from sottovoce.progress import SILENT
+from sottovoce.runtime.bundle import StoredMember, bundle_bytes, read_bundle
+from sottovoce.runtime.heads import Heads
+from sottovoce.runtime.scorer import EnsembleMember, Scorer
+from sottovoce.study.schema import Study
 
-_DROPOUT_MASKS, _DROPOUT = 10, 0.1
-_UNSURE_PERCENTILE = 88
+_SYNTHETIC_PEOPLE = 12
 
 
-def head_settings(model: VoiceModel, voting: Voting) -> HeadSettings:
-    """Return how the runtime is to run this model."""
-    shape = {field.name: getattr(model.settings, field.name) for field in fields(Architecture)}
-    return HeadSettings(
-        task_list=model.task_list,
-        architecture=Architecture(**shape),
-        state_bits=model.settings.state_bits,
-        state_norm=model.settings.state_norm,
-        fusion=model.settings.fusion,
-        dynamic_precision=model.settings.dynamic_precision,
-        voting=voting.rule,
+def goes_to_a_device(model: VoiceModel) -> bool:
+    """Say whether this model has a ``.tflite`` form."""
+    return can_export(model.encoder)
+
+
+def has_bundle(model: VoiceModel) -> bool:
+    """Say whether this model can be stored. A pretrained encoder is named in its bundle, and needs torch."""
+    return goes_to_a_device(model) or isinstance(model.encoder, Pooled)
+
+
+def exported(
+    models: Sequence[VoiceModel], study: Study, *, privacy: dict[str, Any], about: dict[str, Any]
+) -> bytes:
+    """Return the bundle of a study's ensemble."""
+    front_end = study.front_end.frames
+    model_input = study_input(study)
+    pretrained = model_input if isinstance(model_input, Pretrained) else None
+    about = about | inherited_facts(study)
+    stored = [
+        StoredMember(
+            b"" if pretrained else encoder_tflite(model.encoder, front_end.window_frames, front_end.mels),
+            _heads(study, model),
+        )
+        for model in models
+    ]
+    if study.attributes or study.recorded_tasks:  # so that an evaluation can read a corpus as the study did
+        attributes = [asdict(attribute) for attribute in study.data_spec().attributes]
+        about = about | {"attributes": attributes, "recorded_tasks": study.recorded_tasks}
+    return bundle_bytes(
+        stored,
+        front_end,
+        head_settings(models[0], study.voting),
+        privacy=privacy,
+        about=about,
+        pretrained=pretrained,
     )
 
 
-@torch.no_grad()
-def head_tensors(model: VoiceModel, public_embeddings: Callable[[], Floats]) -> dict[str, np.ndarray]:
-    """Return everything after the encoder. Dynamic precision takes its threshold from public speech."""
-    tensors = {"adapter.down": model.adapter.down, "adapter.up": model.adapter.up}
-    tensors |= {f"trait.{name}": value.half() for name, value in model.trait.named_parameters()}
-    if model.fusion:
-        tensors |= dict(model.fusion.named_parameters(prefix="fusion"))
-    for task, head in model.heads.items():
-        tensors |= _task_tensors(f"heads.{task}", head)
-    arrays = {name: value.detach().contiguous().numpy().copy() for name, value in tensors.items()}
-    arrays |= _state_arrays(model)
-    if model.settings.dynamic_precision:
-        kept = np.random.default_rng(0).random((_DROPOUT_MASKS, WIDTH)) >= _DROPOUT
-        arrays["precision.masks"] = (kept / (1 - _DROPOUT)).astype(np.float32)
-        doubt = Heads(arrays, head_settings(model, Voting())).uncertainty(public_embeddings())
-        arrays["precision.threshold"] = np.percentile(doubt, [_UNSURE_PERCENTILE]).astype(np.float32)
-    return arrays
+def bundle_and_scorer(
+    study: Study, models: Sequence[VoiceModel], *, privacy: dict[str, Any], about: dict[str, Any]
+) -> tuple[bytes | None, Scorer]:
+    """Return the models' bundle, if they can have one, and the scorer that stands for them.
+
+    Without a bundle, the scorer runs the encoders in torch and everything after them as a device would.
+    """
+    if has_bundle(models[0]):
+        bundle = exported(models, study, privacy=privacy, about=about)
+        return bundle, read_bundle(io.BytesIO(bundle), "The new model", open_pretrained).scorer
+    return None, _scorer(study, models, [torch_encoder(model) for model in models])
 
 
-def torch_encoder(model: VoiceModel) -> Callable[[Floats], Floats]:
-    """Return the float encoder as a function on arrays, for a model that has no ``.tflite`` form."""
-
-    @torch.no_grad()
-    def encode(windows: Floats) -> Floats:
-        return model.encoder(torch.from_numpy(windows)).embedding.numpy()
-
-    return encode
-
-
-def _task_tensors(prefix: str, head: nn.Module) -> dict[str, Tensor]:
-    """Widen a head's first layers to the whole code, so that the runtime need not know what each reads."""
-    tensors: dict[str, Tensor] = dict(head.named_parameters(prefix=prefix))
-    if isinstance(head, TaskHead):
-        for name in tensors.keys() & {f"{prefix}.direct.weight", f"{prefix}.hidden.weight"}:
-            tensors[name] = tensors[name] @ head.reads
-    return tensors
+def _scorer(
+    study: Study, models: Sequence[VoiceModel], encoders: Sequence[Callable[[Floats], Floats]]
+) -> Scorer:
+    settings = head_settings(models[0], study.voting)
+    members = [
+        EnsembleMember(encode, Heads(_heads(study, model), settings))
+        for model, encode in zip(models, encoders, strict=True)
+    ]
+    return Scorer(members, study.front_end.frames, settings, study_input(study).level)
 
 
-def _state_arrays(model: VoiceModel) -> dict[str, np.ndarray]:
-    bits, place = model.settings.state_bits, model.state.place
-    weight, bias = (place.T @ part for part in model.state.affine())
-    weight = weight * model.centre.gain
-    stored: np.ndarray
-    if bits == FLOAT_BITS:
-        stored, scale = weight.half().numpy(), torch.ones(len(weight))
-    else:
-        levels, scale = weight_levels(weight, bits)
-        stored = levels.to(torch.int8).numpy()
-    run = torch.from_numpy(stored).float() * scale.reshape(-1, 1)
-    bias = bias - run @ model.centre.mean  # so that a device needs no centre
-    return {
-        "state.weight": pack_nibbles(stored) if bits <= 4 else stored,
-        "state.scale": scale.flatten().numpy(),
-        "state.bias": (bias + model.state.dither).numpy(),
-        "state.live": model.state.live.numpy(),
-    }
+def device_scorer(study: Study, models: Sequence[VoiceModel]) -> Scorer:
+    """Return what a device would run."""
+    model_input = study_input(study)
+    if isinstance(model_input, EncodedMel):  # it holds the exported encoder already
+        return _scorer(study, models, [model_input.encode] * len(models))
+    return bundle_and_scorer(study, models, privacy={}, about={})[1]
+
+
+def public_embeddings(study: Study, model: VoiceModel) -> Floats:
+    """Return the public encoder's stored embeddings or, for any other, those of synthetic voices."""
+    if study.has_frozen_encoder and ENCODERS[study.model.backbone].weights and not earlier_model(study):
+        return study_weights(study).tensors["embeddings"].numpy()
+    front_end = study.front_end.frames
+    model_input = study_input(study)
+    encode = torch_encoder(model)
+    embeddings = []
+    with TemporaryDirectory() as scratch:
+        cohort = read_corpus(write_small_cohort(Path(scratch) / "voices", people=_SYNTHETIC_PEOPLE))
+        cache = FeatureCache(Path(scratch) / "cache")
+        for speaker in find_speech(cohort.participants, front_end, cache, SILENT)[0]:
+            windows = [
+                cut(
+                    model_input.frames(recording.source, entry, cache),
+                    window_starts(entry.load().voiced, front_end),
+                    front_end.window_frames,
+                )
+                for recording, entry in zip(speaker.participant.recordings, speaker.entries, strict=True)
+            ]
+            embeddings.append(encode(model_input.level(np.concatenate(windows, dtype=np.float32))))
+    return np.concatenate(embeddings)
+
+
+def _heads(study: Study, model: VoiceModel) -> dict[str, np.ndarray]:
+    return head_tensors(model, partial(public_embeddings, study, model))

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, cast
 
 from sottovoce.audio.frontend import FrontEnd
 from sottovoce.errors import SottovoceError
-from sottovoce.runtime.bundle import Bundle, OutsideEncoder, OutsideInput, load_bundle
+from sottovoce.runtime.bundle import Bundle, PretrainedEncoder, PretrainedInput, load_bundle
 from sottovoce.runtime.litert import LiteEncoder
 
 if TYPE_CHECKING:
@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 
 def open_model(path: Path) -> Bundle:
     """Do what ``load_bundle`` does, and find or fetch any pretrained encoder that the bundle names."""
-    return load_bundle(path, open_outside)
+    return load_bundle(path, open_pretrained)
 
 
-def open_outside(encoder: OutsideEncoder, front_end: FrontEnd) -> OutsideInput:
+def open_pretrained(encoder: PretrainedEncoder, front_end: FrontEnd) -> PretrainedInput:
     """Return a bundle's pretrained encoder, if this machine has the libraries and the very same weights."""
     try:
         from sottovoce.models.inputs.networks import describe
@@ -37,4 +37,4 @@ def bundle_input(bundle: Bundle) -> "Input":
     encoder = bundle.scorer.members[0].encode
     if isinstance(encoder, LiteEncoder):
         return EncodedMel(bundle.scorer.front_end, encoder)
-    return cast("Input", bundle.outside)
+    return cast("Input", bundle.pretrained)

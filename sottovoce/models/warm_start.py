@@ -23,7 +23,7 @@ from sottovoce.privacy.composition import composed
 from sottovoce.runtime.bundle import Packed, is_bundle, unpack
 from sottovoce.runtime.codes import FLOAT_BITS, STATE_VALUES, unpack_nibbles
 from sottovoce.runtime.heads import Slots, narrow_slots
-from sottovoce.study.faults import SettingError, validated
+from sottovoce.study.errors import SettingError, validated
 from sottovoce.study.schema import Study
 from sottovoce.study.section import Section
 
@@ -83,7 +83,7 @@ def shaped_as_earlier(study: Study) -> Study:
     }
     study = study.model_copy(update=inherited)
     _check_tasks(study, earlier)
-    encoder = earlier.outside
+    encoder = earlier.pretrained
     if not encoder:
         return study
     if study.outside_models.get(encoder.name, encoder.sha256) != encoder.sha256:
@@ -123,8 +123,8 @@ def _shape(earlier: Packed) -> dict[str, Any]:
     """Return the earlier model's shape, as a study's ``model`` settings."""
     settings = earlier.settings
     shape = asdict(settings.architecture)
-    shape["pretrained"] = earlier.outside.name if earlier.outside else None
-    shape["layer"] = earlier.outside.layer if earlier.outside else None
+    shape["pretrained"] = earlier.pretrained.name if earlier.pretrained else None
+    shape["layer"] = earlier.pretrained.layer if earlier.pretrained else None
     shape["state_width"] = "fp16" if settings.state_bits == FLOAT_BITS else f"int{settings.state_bits}"
     for name in ("state_norm", "fusion", "dynamic_precision"):
         shape[name] = getattr(settings, name)

@@ -46,12 +46,12 @@ _HINT = "Copy it again from the run that made it."
 class StoredMember:
     """One model as it is stored."""
 
-    encoder: bytes  # empty where the encoder is an outside one
+    encoder: bytes  # empty where the encoder is a pretrained one
     tensors: dict[str, np.ndarray]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class OutsideEncoder:
+class PretrainedEncoder:
     """A frozen pretrained encoder, whose weights a bundle names but does not hold."""
 
     name: str  # on the hub, or a folder
@@ -60,10 +60,10 @@ class OutsideEncoder:
     projection: dict[str, np.ndarray]
 
 
-class OutsideInput(Protocol):
-    """An outside encoder that is ready to run. That takes torch, so ``models`` supplies it."""
+class PretrainedInput(Protocol):
+    """A pretrained encoder that is ready to run. That takes torch, so ``models`` supplies it."""
 
-    stored: OutsideEncoder
+    stored: PretrainedEncoder
 
     def uncached(self, source: Source, voiced: NDArray[np.bool_]) -> np.ndarray:
         """Return the rows from which a recording's windows are cut."""
@@ -75,7 +75,7 @@ class OutsideInput(Protocol):
         """Turn (windows, samples) into (windows, steps, 128)."""
 
 
-OpenOutside = Callable[[OutsideEncoder, FrontEnd], OutsideInput]
+OpenPretrained = Callable[[PretrainedEncoder, FrontEnd], PretrainedInput]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -83,7 +83,7 @@ class Packed:
     """What a bundle holds. None of it has been run."""
 
     members: list[StoredMember]
-    outside: OutsideEncoder | None
+    pretrained: PretrainedEncoder | None
     front_end: FrontEnd
     settings: HeadSettings
     known: dict[str, np.ndarray]
@@ -103,7 +103,7 @@ class Bundle:
     about: dict[str, Any]
     digest: str  # the file's SHA-256
     encoder_digest: str  # the same for two models whose encoders give the same output
-    outside: OutsideInput | None = None
+    pretrained: PretrainedInput | None = None
     wearer_check: bool = False  # whether a device checks for its wearer unasked
 
 
@@ -114,7 +114,7 @@ def bundle_bytes(
     *,
     privacy: dict[str, Any],
     about: dict[str, Any],
-    outside: OutsideInput | None = None,
+    pretrained: PretrainedInput | None = None,
 ) -> bytes:
     """Pack trained models. ``privacy`` and ``about`` travel with them, so they hold public facts only."""
     manifest: dict[str, Any] = {
@@ -131,16 +131,18 @@ def bundle_bytes(
         "about": publishable(privacy, about),
     }
     files = {"MODEL_CARD.md": model_card(privacy, about, settings).encode(errors="replace")}
-    if outside:
-        manifest["pretrained"] = {name: getattr(outside.stored, name) for name in ("name", "sha256", "layer")}
-        files[_PROJECTION] = safetensors.save(outside.stored.projection)
+    if pretrained:
+        manifest["pretrained"] = {
+            name: getattr(pretrained.stored, name) for name in ("name", "sha256", "layer")
+        }
+        files[_PROJECTION] = safetensors.save(pretrained.stored.projection)
     known = {"samples": _test_sound()}
     for index, model in enumerate(stored):
-        if not outside:
+        if not pretrained:
             files[f"encoder-{index}.tflite"] = model.encoder
         files[f"heads-{index}.safetensors"] = safetensors.save(model.tensors)
         member = _member(model, settings)
-        embedding = _embedding_of(known["samples"], member, front_end, outside)
+        embedding = _embedding_of(known["samples"], member, front_end, pretrained)
         known[f"embedding-{index}"] = embedding
         known[f"answer-{index}"] = _answer(embedding, member)
     files["known.safetensors"] = safetensors.save(known)
@@ -158,10 +160,10 @@ def is_bundle(path: Path) -> bool:
         return file.read(4) == b"PK\3\4"
 
 
-def load_bundle(path: Path, open_outside: OpenOutside | None = None) -> Bundle:
+def load_bundle(path: Path, open_pretrained: OpenPretrained | None = None) -> Bundle:
     """Open a bundle, and check that this machine gives its known output for its known input.
 
-    Without ``open_outside``, as on a device, one that needs an outside encoder is refused.
+    Without ``open_pretrained``, as on a device, one that needs a pretrained encoder is refused.
     """
     if path.is_dir():
         raise SottovoceError(
@@ -169,23 +171,23 @@ def load_bundle(path: Path, open_outside: OpenOutside | None = None) -> Bundle:
         )
     try:
         with path.open("rb") as file:
-            return read_bundle(file, str(path), open_outside)
+            return read_bundle(file, str(path), open_pretrained)
     except OSError as error:
         raise SottovoceError(f"{path}: cannot be read ({error.strerror}). Check the path.") from error
 
 
-def read_bundle(file: io.BufferedIOBase, name: str, open_outside: OpenOutside | None = None) -> Bundle:
+def read_bundle(file: io.BufferedIOBase, name: str, open_pretrained: OpenPretrained | None = None) -> Bundle:
     """Do what ``load_bundle`` does, on an open file."""
     packed = unpack(file, name)
-    outside = None
-    if packed.outside:
-        if open_outside is None:
+    pretrained = None
+    if packed.pretrained:
+        if open_pretrained is None:
             raise SottovoceError(
-                f"{name}: cannot go to a device, because its encoder is {packed.outside.name}, "
+                f"{name}: cannot go to a device, because its encoder is {packed.pretrained.name}, "
                 "which needs torch. Use it with sottovoce score; for devices, train the default backbone."
             )
         try:
-            outside = open_outside(packed.outside, packed.front_end)
+            pretrained = open_pretrained(packed.pretrained, packed.front_end)
         except SottovoceError as error:
             raise SottovoceError(f"{name}: {error}") from error
     with _damage_named(name):
@@ -194,21 +196,23 @@ def read_bundle(file: io.BufferedIOBase, name: str, open_outside: OpenOutside | 
             # The heads start from the stored embedding, since a last bit could flip a rounded code.
             embedding = packed.known[f"embedding-{index}"]
             if not (
-                _agree(_embedding_of(packed.known["samples"], member, packed.front_end, outside), embedding)
+                _agree(
+                    _embedding_of(packed.known["samples"], member, packed.front_end, pretrained), embedding
+                )
                 and _agree(_answer(embedding, member), packed.known[f"answer-{index}"])
             ):
                 raise SottovoceError(
                     f"{name}: does not give its known output for its known input, so its scores would be "
-                    f"wrong. {_HINT} If that fails, upgrade {'torch' if outside else 'ai-edge-litert'}."
+                    f"wrong. {_HINT} If that fails, upgrade {'torch' if pretrained else 'ai-edge-litert'}."
                 )
-    model_input = (outside.level, outside.uncached) if outside else ()
+    model_input = (pretrained.level, pretrained.uncached) if pretrained else ()
     return Bundle(
         scorer=Scorer(members, packed.front_end, packed.settings, *model_input),
         privacy=packed.privacy,
         about=packed.about,
         digest=packed.digest,
         encoder_digest=packed.encoder_digest,
-        outside=outside,
+        pretrained=pretrained,
         wearer_check=packed.wearer_check,
     )
 
@@ -223,9 +227,9 @@ def unpack(file: io.BufferedIOBase, name: str) -> Packed:
         if manifest["format"] != _FORMAT:
             raise ValueError("another format")
         require_version(manifest["version"], BUNDLE_VERSION, name)
-        outside = _outside_of(manifest, files)
+        pretrained = _pretrained_of(manifest, files)
         members = [
-            _stored_member(files, index, has_encoder=not outside) for index in range(manifest["voters"])
+            _stored_member(files, index, has_encoder=not pretrained) for index in range(manifest["voters"])
         ]
         manifest = upgrade_manifest(manifest, members[0].tensors)
         settings = HeadSettings(
@@ -233,10 +237,10 @@ def unpack(file: io.BufferedIOBase, name: str) -> Packed:
             architecture=Architecture(**manifest["architecture"]),
             **manifest["heads"],
         )
-        encoders = files[_PROJECTION] if outside else b"".join(member.encoder for member in members)
+        encoders = files[_PROJECTION] if pretrained else b"".join(member.encoder for member in members)
         return Packed(
             members=members,
-            outside=outside,
+            pretrained=pretrained,
             front_end=FrontEnd(**manifest["front_end"]),
             settings=settings,
             known=safetensors.load(files["known.safetensors"]),
@@ -277,10 +281,10 @@ def _damage_named(name: str) -> Iterator[None]:
         ) from error
 
 
-def _outside_of(manifest: dict[str, Any], files: dict[str, bytes]) -> OutsideEncoder | None:
+def _pretrained_of(manifest: dict[str, Any], files: dict[str, bytes]) -> PretrainedEncoder | None:
     if "pretrained" not in manifest:
         return None
-    encoder = OutsideEncoder(**manifest["pretrained"], projection=safetensors.load(files[_PROJECTION]))
+    encoder = PretrainedEncoder(**manifest["pretrained"], projection=safetensors.load(files[_PROJECTION]))
     if not (
         encoder.name.isprintable() and re.fullmatch("[0-9a-f]{64}", encoder.sha256) and encoder.layer >= 0
     ):
@@ -316,11 +320,11 @@ def _test_sound() -> np.ndarray:
 
 
 def _embedding_of(
-    samples: np.ndarray, member: EnsembleMember, front_end: FrontEnd, outside: OutsideInput | None
+    samples: np.ndarray, member: EnsembleMember, front_end: FrontEnd, pretrained: PretrainedInput | None
 ) -> Floats:
     sound = (samples / 32768).astype(np.float32)
-    if outside:
-        return member.encode(outside.encoded(sound[None]))
+    if pretrained:
+        return member.encode(pretrained.encoded(sound[None]))
     frames = log_mel(sound, front_end)
     return member.encode(levelled(cut(frames, np.zeros(1, np.int64), front_end.window_frames), front_end))
 

@@ -10,8 +10,8 @@ from sottovoce.methods.build import build_learner
 from sottovoce.methods.learner import Learner
 from sottovoce.models import warm_start
 from sottovoce.models.encoders.registry import ENCODERS
+from sottovoce.models.export import bundle_and_scorer
 from sottovoce.models.public import study_weights
-from sottovoce.models.shipping import ship
 from sottovoce.privacy.statement import DEPLOYMENT, statement
 from sottovoce.server.checkpoints import Checkpoint
 from sottovoce.server.run import Trained
@@ -62,7 +62,7 @@ def result_files(
         "model": model,
         "private_results": trained.private_results,
     }
-    bundle, _ = ship(study, trained.speech, privacy=privacy, about=about)
+    bundle, _ = bundle_and_scorer(study, trained.speech, privacy=privacy, about=about)
     report = deployment_report(study, trained, privacy, bundle, synthetic=synthetic, warnings=warnings)
     return study_files(study, report, bundle) | private_json(report)
 

@@ -27,7 +27,7 @@ from sottovoce.server.folder import CoordinatorFolder
 from sottovoce.server.presence import Presence
 from sottovoce.server.roster import Member, Roster
 from sottovoce.server.study_queue import Job, State, StudyQueue
-from sottovoce.study.faults import SettingError
+from sottovoce.study.errors import SettingError
 
 _STATUS_VERSION = 1
 _SILENT_SECONDS = 45  # a site that is up calls at least every 25 s

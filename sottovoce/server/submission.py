@@ -21,7 +21,7 @@ from sottovoce.storage.migrations.resubmission import resolved_in_version_1_to
 from sottovoce.strategies.federation import for_real_sites, for_sites
 from sottovoce.strategies.plan import charges_of
 from sottovoce.strategies.roster import agreed_roster
-from sottovoce.study.faults import SettingError
+from sottovoce.study.errors import SettingError
 from sottovoce.study.outside_models import outside_models
 from sottovoce.study.schema import USUAL_LIFETIME_EPSILON, Study
 
@@ -136,7 +136,7 @@ def _as_federated(study: Study, earlier: Study) -> Study:
 
 
 def _with_files(folder: CoordinatorFolder, study: Study, start_is_public: bool) -> Study:
-    from sottovoce.methods.outside import pinned
+    from sottovoce.methods.model_digests import pinned
     from sottovoce.models.inputs import with_projection
     from sottovoce.models.warm_start import earlier_model
 

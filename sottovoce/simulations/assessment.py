@@ -19,9 +19,9 @@ from sottovoce.evaluation.exports import Prediction
 from sottovoce.evaluation.metadata import Split, sampled, uncalibrated
 from sottovoce.evaluation.metrics import Numbers, figures, scores_of
 from sottovoce.methods.build import build_learner
-from sottovoce.models.export import head_tensors, torch_encoder
+from sottovoce.models.export import device_scorer, public_embeddings
+from sottovoce.models.head_tensors import head_tensors, torch_encoder
 from sottovoce.models.inputs import study_input
-from sottovoce.models.shipping import device_scorer, public_embeddings
 from sottovoce.models.text import text_features
 from sottovoce.models.voice import VoiceModel
 from sottovoce.progress import Progress

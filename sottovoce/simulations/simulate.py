@@ -22,8 +22,8 @@ from sottovoce.evaluation.exports import Prediction
 from sottovoce.evaluation.report import export_files, preview_files, study_files
 from sottovoce.methods.build import build_learner, untrained_blocks
 from sottovoce.methods.learner import Learner
+from sottovoce.models.export import bundle_and_scorer, has_bundle
 from sottovoce.models.inputs import study_input
-from sottovoce.models.shipping import has_bundle, ship
 from sottovoce.models.voice import VoiceModel
 from sottovoce.models.warm_start import study_warnings
 from sottovoce.progress import SILENT, Progress, Recorder
@@ -109,7 +109,9 @@ def simulation(
             task: {key: value for key, value in result.items() if key != "sites"}
             for task, result in trained.private_results.items()
         }
-        bundle, scorer = ship(study, trained.speech, privacy=_without_site_names(privacy), about=about)
+        bundle, scorer = bundle_and_scorer(
+            study, trained.speech, privacy=_without_site_names(privacy), about=about
+        )
         speakers = {site.name: [*site.training, *site.held_out] for site in enrolled}
         dataset = Dataset(speakers, study.data_spec(), scorer.front_end, study_input(study), cache, log)
         figures: dict[str, Any] = {"results": {}}

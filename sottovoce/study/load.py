@@ -14,7 +14,7 @@ import yaml
 from sottovoce.errors import SottovoceError
 from sottovoce.storage.document import Document, Place, read_document
 from sottovoce.storage.migrations.study import upgrade_study
-from sottovoce.study.faults import SettingError, unknown
+from sottovoce.study.errors import SettingError, unknown
 from sottovoce.study.schema import STUDY_VERSION, Study
 
 PINNED_WEIGHTS = "weights_sha256"

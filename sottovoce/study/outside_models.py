@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from sottovoce.study.faults import validated
+from sottovoce.study.errors import validated
 from sottovoce.study.objectives import DEFAULT_TEXT_MODEL, MineSettings, UssdSettings
 from sottovoce.study.schema import Study
 

@@ -20,7 +20,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from sottovoce.audio.frontend import FrontEnd
 from sottovoce.privacy.masks import FEWEST_SITES, MOST_SITES
 from sottovoce.storage.migrations.study import version_1_digest
-from sottovoce.study.faults import SettingError
+from sottovoce.study.errors import SettingError
 from sottovoce.study.section import AUTO, Number, Section, Weight, Whole, as_typed
 from sottovoce.study.tasks import AttributeSettings, TaskSettings, Text, attributes_of
 from sottovoce.tasks import BUILT_IN, DataSpec, Task

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from sottovoce.study.faults import SettingError
+from sottovoce.study.errors import SettingError
 from sottovoce.study.section import Number, Section, Weight
 from sottovoce.tasks import BUILT_IN, KINDS, Attribute, Task, class_key
 

@@ -12,7 +12,7 @@ from sottovoce.audio.frontend import FrontEnd
 from sottovoce.audio.sources import AudioFile
 from sottovoce.audio.windows import cut, levelled, window_starts
 from sottovoce.methods.build import build_learner
-from sottovoce.models.shipping import exported
+from sottovoce.models.export import exported
 from sottovoce.resolver import load_study
 from tests.support.cli import sottovoce
 

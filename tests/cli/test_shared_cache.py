@@ -18,9 +18,9 @@ from sottovoce.corpora.speech import find_speech
 from sottovoce.corpora.synthetic.cohort import write_small_cohort
 from sottovoce.corpora.synthetic.voices import State, random_voice, speak
 from sottovoce.methods.build import build_learner
+from sottovoce.models.export import exported
 from sottovoce.models.inputs import study_input
 from sottovoce.models.loading import bundle_input, open_model
-from sottovoce.models.shipping import exported
 from sottovoce.privacy.budget import PrivacyFilter
 from sottovoce.progress import SILENT
 from sottovoce.resolver import load_study

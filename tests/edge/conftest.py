@@ -27,7 +27,7 @@ def without_wearer_check(data):
 def models(tmp_path_factory):
     """Bundles on the public encoder, with a head that tells a synthetic voice's calm from its agitation."""
     from sottovoce.methods.build import build_learner
-    from sottovoce.models.export import head_settings, head_tensors
+    from sottovoce.models.head_tensors import head_settings, head_tensors
     from sottovoce.models.tflite.encoder import encoder_tflite
     from sottovoce.runtime.codes import pack_nibbles
     from sottovoce.study.schema import Study

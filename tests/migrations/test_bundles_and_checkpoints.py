@@ -46,7 +46,7 @@ def test_a_bundle_keeps_its_encoder_digest_and_gains_its_architecture(
     shape = old.settings.architecture
     assert (old.encoder_digest, old.wearer_check) == (digest, release == rig.SECOND)
     assert (shape.backbone, shape.code, shape.code_values) == (backbone, "narrow", code_values)
-    if not old.outside:
+    if not old.pretrained:
         data = bundle_bytes(old.members, old.front_end, old.settings, privacy=old.privacy, about=old.about)
         new = unpacked(data)
         assert (new.encoder_digest, new.settings) == (digest, old.settings)

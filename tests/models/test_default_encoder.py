@@ -18,9 +18,9 @@ from sottovoce.methods.batches import drawn, stacked
 from sottovoce.methods.build import build_learner, untrained_blocks
 from sottovoce.methods.window_samples import speech_windows
 from sottovoce.models.encoders.registry import ENCODERS
-from sottovoce.models.export import head_settings, head_tensors
+from sottovoce.models.export import device_scorer, exported
+from sottovoce.models.head_tensors import head_settings, head_tensors
 from sottovoce.models.inputs import study_input
-from sottovoce.models.shipping import device_scorer, exported
 from sottovoce.progress import SILENT
 from sottovoce.resolver import load_study
 from sottovoce.runtime.bundle import read_bundle

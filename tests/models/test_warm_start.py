@@ -13,7 +13,7 @@ import torch
 from sottovoce.api import SottovoceError, load_study, simulate
 from sottovoce.methods.build import build_learner, build_learners
 from sottovoce.models import warm_start
-from sottovoce.models.shipping import exported
+from sottovoce.models.export import exported
 from sottovoce.privacy.accounting import Release, epsilon_of, gaussian_epsilon
 from sottovoce.privacy.budget import Charge, Group
 from sottovoce.privacy.composition import composed

@@ -15,8 +15,8 @@ from sottovoce.audio.windows import cut, levelled, window_starts
 from sottovoce.errors import SottovoceError
 from sottovoce.methods.build import build_learner
 from sottovoce.models.encoders.registry import COMPACT
+from sottovoce.models.export import exported
 from sottovoce.models.public import public_weights
-from sottovoce.models.shipping import exported
 from sottovoce.resolver import load_study
 from sottovoce.runtime.bundle import load_bundle, read_bundle
 from sottovoce.runtime.litert import LiteEncoder

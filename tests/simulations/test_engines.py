@@ -261,7 +261,9 @@ def test_a_round_that_reads_too_low_is_not_trained_again_on_top(simulate, tmp_pa
     assert {site["releases"][0]["steps"] for site in privacy(tmp_path / "run")["sites"]} == {4}
 
 
-@pytest.mark.parametrize("step", ["simulations.simulate.ship", "evaluation.run_folder.write_atomically"])
+@pytest.mark.parametrize(
+    "step", ["simulations.simulate.bundle_and_scorer", "evaluation.run_folder.write_atomically"]
+)
 @pytest.mark.parametrize("fault", [KeyboardInterrupt, OSError(28, "No space left on device")])
 def test_a_fault_after_the_last_round_costs_no_new_release(simulate, tmp_path, monkeypatch, step, fault):
     shutil.rmtree(FeatureCache().unfinished, ignore_errors=True)

@@ -64,8 +64,8 @@ def study_input(study: Study) -> Input:
             return _encoded_mel(study.model.backbone, front_end.frames, start)
     if study.model.backbone != "pretrained":
         return open_input(front_end.input, front_end.frames, wav2vec2_model=front_end.wav2vec2_model)
-    if (earlier := earlier_model(study)) and earlier.outside:
-        projection = earlier.outside.projection
+    if (earlier := earlier_model(study)) and earlier.pretrained:
+        projection = earlier.pretrained.projection
     else:
         projection = read_projection(Path(with_projection(study, FeatureCache().root / "axes").model.weights))
     return Pretrained(front_end.frames, *_network_of(study), projection)

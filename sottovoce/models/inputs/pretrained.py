@@ -15,7 +15,7 @@ from sottovoce.models.encoders.base import WIDTH
 from sottovoce.models.inputs.base import Input
 from sottovoce.models.inputs.networks import Description, load_network, pooled_states
 from sottovoce.models.inputs.projection import Projection, refuse_if_unsuited
-from sottovoce.runtime.bundle import OutsideEncoder
+from sottovoce.runtime.bundle import PretrainedEncoder
 
 STEPS = 4  # of each window, for the objectives that look within one
 _WINDOWS_AT_ONCE = 8
@@ -32,7 +32,9 @@ class Pretrained(Input):
     columns = STEPS * WIDTH
 
     def __init__(self, front_end: FrontEnd, model: Description, layer: int, projection: Projection) -> None:
-        self.stored = OutsideEncoder(name=model.name, sha256=model.sha256, layer=layer, projection=projection)
+        self.stored = PretrainedEncoder(
+            name=model.name, sha256=model.sha256, layer=layer, projection=projection
+        )
         self._front_end, self._network = front_end, load_network(model, layer)
         self._length = front_end.window_frames * front_end.hop_samples
         refuse_if_unsuited(projection, self._network, model.name)

@@ -8,7 +8,7 @@ from sottovoce.models.downloads import require_digest, weights_digest
 from sottovoce.models.inputs.networks import describe
 from sottovoce.models.speakers import published_weights, speaker_network
 from sottovoce.models.text import text_digest
-from sottovoce.study.faults import SettingError, unknown
+from sottovoce.study.errors import SettingError, unknown
 from sottovoce.study.outside_models import Kind, outside_models
 from sottovoce.study.schema import Study
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from sottovoce.methods.build import build_learner
-from sottovoce.models.export import head_settings, head_tensors
+from sottovoce.models.export import exported
+from sottovoce.models.head_tensors import head_settings, head_tensors
 from sottovoce.models.quantize import rounded_state, weight_levels
-from sottovoce.models.shipping import exported
 from sottovoce.models.voice import Unchanged, VoiceModel
 from sottovoce.resolver import load_study
 from sottovoce.runtime import codes
