@@ -37,11 +37,14 @@ def plan(
         int | None, typer.Option(help="This many sites: of one corpus, or of one --size.")
     ] = None,
     epsilon: Annotated[float | None, typer.Option(help="Try another budget than the study's.")] = None,
+    prevalence: Annotated[
+        float, typer.Option(min=0, max=1, help="The share of people who are cases, where no corpus says.")
+    ] = 0.5,
     aggregation: Aggregation = None,
     plugin: _Plugins = None,
     as_json: _Json = False,
 ) -> None:
-    """Show a study's noise, its cost and whether it can learn, without spending anything."""
+    """Show a study's budget, and what its noise would cost in accuracy, without spending anything."""
     settings = _loaded(study, {"epsilon": epsilon, "aggregation": aggregation, "sites": sites}, plugin)
 
     from sottovoce.client.folder import SiteFolder
@@ -57,6 +60,7 @@ def plan(
         settings,
         folders=folders,
         sizes=size or (),
+        prevalence=prevalence,
         cohorts=cohorts,
     )
     typer.echo(json.dumps(found, indent=2, allow_nan=False) if as_json else _described(found))
@@ -110,7 +114,7 @@ def _loaded(study: str | None, flags: dict[str, object], plugins: list[Path] | N
 
 
 def _described(found: dict[str, Any]) -> str:
-    from sottovoce.planning.learning_curve import curve_text
+    from sottovoce.planning.noise_cost import cost_text
 
     sites, shared = found["max_sites_per_participant"], "assumption" in found
     both = f"trusted epsilon {spent_text(found['trusted_epsilon'])} and no-trust " if shared else ""
@@ -130,8 +134,8 @@ def _described(found: dict[str, Any]) -> str:
             f"{stage['name']:<24}{stage['steps']:>8,}{stage['sample_rate']:>9.0%}"
             f"{stage['noise_multiplier']:>9.2f}{stage['weights']:>10,}{stage['noise_to_signal']:>14.2f}"
         )
-    lines += [f"\n{curve_text(curve)}" for curve in found["learning_curves"]]
-    if shared and found["learning_curves"]:
+    lines += [f"\n{cost_text(cost)}" for cost in found["noise_costs"]]
+    if shared and found["noise_costs"]:
         lines.append(f"Those are trusted epsilons, and no-trust ones are larger. {found['assumption']}")
     lines += ["", f"{'Site':<24}{'people':>8}{'spent':>11}{'this study':>12}{'after':>11}{'room after':>12}"]
     for site in found["sites"]:

@@ -3,8 +3,9 @@
 ``plan --json`` has ``version`` (1), ``study``, ``digest``, ``epsilon``, ``delta``,
 ``max_sites_per_participant``, ``assumptions``, ``warnings``, and:
 
-- ``learning_curves``: ``task``, ``reference``, ``start``, ``ceiling``, ``auc``, and ``points`` of ``people``,
-  ``epsilon`` and ``auc``.
+- ``noise_costs``: for each task, ``task``, ``people_by_class``, whether those were ``counted`` or assumed,
+  the AUC that noise would cost as ``low`` and ``high``, and ``typically_kept``, a share of the AUC above
+  chance. ``points`` give ``low`` and ``high`` for other ``epsilon``, and for so many ``times`` the people.
 - ``stages``: ``name``, ``noise_multiplier``, ``sample_rate``, ``steps``, ``weights`` and ``noise_to_signal``.
 - ``sites``: ``name``, ``size``, ``ledger`` (``real`` or ``assumed``), ``lifetime_epsilon``, ``spent``,
   ``epsilon``, ``held_out_epsilon``, ``after``, ``share_after``, ``room_after`` and ``refusals``.
@@ -27,7 +28,7 @@ from sottovoce.corpora.cohort import Cohort
 from sottovoce.errors import SottovoceError
 from sottovoce.methods.ensemble import Ensemble
 from sottovoce.methods.task import labelled_tasks
-from sottovoce.planning.learning_curve import learning_curve, learning_warnings
+from sottovoce.planning.noise_cost import cost_warnings, labels_of, noise_cost
 from sottovoce.privacy.budget import (
     ChargeCounts,
     Group,
@@ -44,6 +45,7 @@ from sottovoce.strategies.aggregations import aggregation_for
 from sottovoce.strategies.federation import for_real_sites, for_sites
 from sottovoce.strategies.plan import charges_of, plan_of, study_tasks
 from sottovoce.study.schema import Study
+from sottovoce.tasks import Task
 
 _VERSION = 1
 _ASSUMED_SITES, _ASSUMED_SIZE = 5, 150
@@ -65,8 +67,13 @@ def forecast(
     folders: Sequence[SiteFolder] = (),
     sizes: Sequence[int] = (),
     cohorts: Sequence[Cohort] = (),
+    prevalence: float = 0.5,
 ) -> dict[str, Any]:
-    """Return JSON data for a federation of real sites, sites of given sizes, and partitioned corpora."""
+    """Return JSON data for a federation of real sites, sites of given sizes, and partitioned corpora.
+
+    Args:
+        prevalence: The share of people who are positive, at sites that have no corpus to count them in.
+    """
     assumptions, columns = [], {task.name: task.column for task in study.task_list}
     if study.sites and len(sizes) == 1 and not cohorts:
         sizes = [*sizes] * study.sites
@@ -81,13 +88,14 @@ def forecast(
         Policy(cohort=f"new-{number}", declared_size=size, tasks=tuple(columns.values()))
         for number, size in enumerate(sizes, 1)
     ]
+    silos = partition(cohorts, study)
     policies += [
         Policy(
             cohort=silo.name,
             declared_size=len(silo.training),
             tasks=tuple(map(columns.__getitem__, labelled_tasks(silo.training, study.task_names))),
         )
-        for silo in partition(cohorts, study)
+        for silo in silos
     ]
     if policies:
         assumptions.append("A site with no folder is taken to have an empty ledger and the default policy.")
@@ -106,7 +114,18 @@ def forecast(
     has_stranger = any(not account.policy.peers for account in accounts)
     study = for_real_sites(for_sites(study, roster, pinned=0 if has_stranger else roster))
     charges, privacy = charges_of(study), study.privacy
-    stages, curves = _stages(study, [account.policy.card(study) for account in accounts])
+    cards = [account.policy.card(study) for account in accounts]
+    stages, noise_by_task = _stages(study, cards)
+    people = [person for silo in silos for person in silo.training]
+    costs = []
+    for task, noise in noise_by_task.items() if study.has_frozen_encoder else ():
+        uncounted = sum(card.size for card in cards[: len(cards) - len(silos)] if task.name in card.tasks)
+        costs.append(noise_cost(study, task, labels_of(study, task, people, uncounted, prevalence), noise))
+    if not all(cost["counted"] for cost in costs):
+        assumptions.append(
+            f"Without a corpus, each person is taken to have one label, and {100 * prevalence:g}% to be "
+            "positive. Give --prevalence or --corpus."
+        )
     sites = [_site(study, account) for account in accounts]
     attended = privacy.max_sites_per_participant  # a site that plans alone still has partners
     worst = worst_epsilon([charges] * attended, privacy.delta, attended)
@@ -127,11 +146,10 @@ def forecast(
         "delta": privacy.delta,
         "max_sites_per_participant": privacy.max_sites_per_participant,
         "stages": stages,
-        "learning_curves": curves,
+        "noise_costs": costs,
         "sites": sites,
         "assumptions": assumptions,
-        "warnings": (learning_warnings(curves) if curves else _learning_warnings(stages))
-        + _budget_warnings(sites),
+        "warnings": (cost_warnings(costs) if costs else _learning_warnings(stages)) + _budget_warnings(sites),
     }
 
 
@@ -141,8 +159,8 @@ def _roster_size(study: Study, accounts: Sequence[_Account]) -> int:
     return max(len(accounts), study.privacy.largest_roster or min(peers + 1, MOST_SITES))
 
 
-def _stages(study: Study, cards: Sequence[SiteCard]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """Return the stages and, if the study fits heads to a frozen encoder, each task's learning curve.
+def _stages(study: Study, cards: Sequence[SiteCard]) -> tuple[list[dict[str, Any]], dict[Task, float]]:
+    """Return the stages, and the noise in one value of each task's summed gradient, over the whole study.
 
     Noise to signal is the norm of the noise in a stage's mean gradient, in clip norms. The signal is at most
     one clip norm, and reaches that only if everyone's gradient agrees.
@@ -169,7 +187,7 @@ def _stages(study: Study, cards: Sequence[SiteCard]) -> tuple[list[dict[str, Any
         for task, sizes in (
             sizes_of.items() if "task" in stage_run.stage.active and not stage_run.text else ()
         ):
-            noise = aggregation.noise_in_sum(len(sizes), len(cards)) / (release.sample_rate * sum(sizes))
+            noise = aggregation.noise_in_sum(len(sizes), len(cards)) / release.sample_rate
             precisions[task] += release.steps / noise**2 if noise else math.inf
         stages.append(
             {
@@ -182,11 +200,7 @@ def _stages(study: Study, cards: Sequence[SiteCard]) -> tuple[list[dict[str, Any
                 "noise_to_signal": math.sqrt(variance / release.steps) / release.sample_rate,
             }
         )
-    return stages, [
-        learning_curve(study, task, sum(sizes_of[task]), precision**-0.5)
-        for task, precision in precisions.items()
-        if precision and study.has_frozen_encoder
-    ]
+    return stages, {task: precision**-0.5 for task, precision in precisions.items() if precision}
 
 
 def _site(study: Study, account: _Account) -> dict[str, Any]:

@@ -196,14 +196,11 @@ def test_plan_weighs_noise_against_signal(command):
     assert "The stage ussd" in command("plan", "ussd", "--size", 50)[2]
 
 
-def test_plan_draws_a_learning_curve_for_as_many_sites_as_are_asked_for(command):
-    found = json.loads(command("plan", "--size", 15, "--sites", 5, "--json")[1])
-    assert [site["size"] for site in found["sites"]] == [15] * 5
-    agitation = found["learning_curves"][0]
-    assert agitation["auc"] == pytest.approx(0.89, abs=0.015)  # as measured on CREMA-D
-    assert not any("agitation" in warning for warning in found["warnings"])
-    rises = {(point["people"], point["epsilon"]): point["auc"] for point in agitation["points"]}
-    assert rises[75, 1] < rises[75, 3] == agitation["auc"] < rises[150, 3] < agitation["ceiling"]
+def test_plan_covers_as_many_sites_as_are_asked_for(command):
+    found = json.loads(command("plan", "--size", 20, "--sites", 5, "--prevalence", 0.1, "--json")[1])
+    assert [site["size"] for site in found["sites"]] == [20] * 5
+    assert found["noise_costs"][1]["people_by_class"] == {"0": 90, "1": 10}
+    assert "The noise would cost 0." in command("plan", "--size", 20, "--sites", 5)[1]
     assert "one --size" in command("plan", "--size", 15, "--size", 9, "--sites", 5)[2]
 
 
