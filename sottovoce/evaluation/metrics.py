@@ -102,22 +102,19 @@ def weighted_figures(
         threshold: A score above it is a positive call. The default is the task's.
     """
     scores = scores.round(9)  # keeps a constant constant, however many recordings it was averaged over
-    total, (label, score) = weights.sum(axis=1), calibration_pairs(task, truth, scores)
-    bands = np.eye(CALIBRATION_BANDS)[score_bands(task, score)]
-    calibration = {
-        "calibration_error": np.abs(weights @ (bands * (score - label)[:, None])).sum(axis=1) / total
-    }
+    total = weights.sum(axis=1)
+    calibration = {"calibration_error": np.abs(_calibration_gaps(task, truth, scores, weights)).sum(axis=1)}
     if task.kind == "classes":
         brier = weights @ ((scores - shares_of(task, truth)) ** 2).sum(axis=1) / total
-        accuracy = weights @ label / total
+        accuracy = weights @ (scores.argmax(axis=1) == truth) / total
         return (
             _macro_figures(truth, scores, weights) | {"accuracy": accuracy} | calibration | {"brier": brier}
         )
-    positive, ranks = class_of(task, truth) > 0, _mid_ranks(scores, weights)
+    positive, ranks = class_of(task, truth) > 0, mid_ranks(scores, weights)
     squared_error = weights @ (scores - truth) ** 2 / total
     found = {
         "auc": _auc(positive, ranks, weights),
-        "spearman": _correlation(ranks, _mid_ranks(truth, weights), weights),
+        "spearman": _correlation(ranks, mid_ranks(truth, weights), weights),
         "rmse": np.sqrt(squared_error),
         **_decisions(positive, scores > (task.threshold if threshold is None else threshold), weights),
         **calibration,
@@ -128,8 +125,22 @@ def weighted_figures(
 @np.errstate(divide="ignore", invalid="ignore")
 def one_class_figures(index: int, truth: Numbers, scores: Numbers, weights: Numbers) -> dict[str, Numbers]:
     """Return the figures of one class against the rest, where the likeliest class is the call."""
-    auc = _auc(truth == index, _mid_ranks(scores[:, index].round(9), weights), weights)
+    auc = _auc(truth == index, mid_ranks(scores[:, index].round(9), weights), weights)
     return {"auc": auc} | _decisions(truth == index, scores.round(9).argmax(axis=1) == index, weights)
+
+
+def calibration_drift(task: Task, truth: Numbers, scores: Numbers, weights: Numbers) -> dict[str, Numbers]:
+    """Return, as ``drift``, how far each row of weights moves the gaps that make up the calibration error."""
+    scores = scores.round(9)
+    observed = _calibration_gaps(task, truth, scores, np.ones((1, len(truth))))
+    return {"drift": np.abs(_calibration_gaps(task, truth, scores, weights) - observed).sum(axis=1)}
+
+
+def _calibration_gaps(task: Task, truth: Numbers, scores: Numbers, weights: Numbers) -> Numbers:
+    """Return (resamplings, bands): each band's mean score less its mean label, times its share of cases."""
+    label, score = calibration_pairs(task, truth, scores)
+    bands = np.eye(CALIBRATION_BANDS)[score_bands(task, score)]
+    return weights @ (bands * (score - label)[:, None]) / weights.sum(axis=1, keepdims=True)
 
 
 def calibration_pairs(task: Task, truth: Numbers, scores: Numbers) -> tuple[Numbers, Numbers]:
@@ -154,7 +165,7 @@ def _macro_figures(truth: Numbers, scores: Numbers, weights: Numbers) -> dict[st
     }
 
 
-def _mid_ranks(values: Numbers, weights: Numbers) -> Numbers:
+def mid_ranks(values: Numbers, weights: Numbers) -> Numbers:
     """Return, for each row of weights, the weight below each value plus half of that tied with it."""
     _, group, sizes = np.unique(values, return_inverse=True, return_counts=True)
     tied = np.add.reduceat(weights[:, np.argsort(group)], sizes.cumsum() - sizes, axis=1)

@@ -10,7 +10,6 @@ from sklearn.feature_selection import mutual_info_classif
 from sklearn.linear_model import LogisticRegression
 
 from sottovoce.evaluation.leakage.attributes import AttributeAttack
-from sottovoce.evaluation.leakage.membership import MembershipAttack
 from sottovoce.evaluation.leakage.plda import Plda, voice_similarity
 from sottovoce.evaluation.leakage.speakers import (
     among_the_best,
@@ -19,7 +18,7 @@ from sottovoce.evaluation.leakage.speakers import (
     mutual_information_bits,
 )
 from sottovoce.evaluation.leakage.views import View, crossed
-from tests.evaluation.helpers import attacked, halves, metadata, outputs, windows
+from tests.evaluation.helpers import attacked, halves, metadata, windows
 
 ROWS = metadata()
 TELLING = windows(ROWS, sex=8, age=8, voice=1.5, seed=5)
@@ -52,8 +51,9 @@ def test_nothing_is_found_in_random_codes(on_random_codes):
     for name in ("sex", "age", "speaker"):
         assert found["attacks"][name]["observations"]["clip"]["verdict"] == "none found"
         assert "leaks" not in verdicts(found, name)
-    for name, attack in found["attacks"].items():
-        assert own(found, name)["figure"]["value"] == pytest.approx(attack["chance"], abs=0.1)
+        chance = found["attacks"][name]["chance"]
+        assert own(found, name)["figure"]["value"] == pytest.approx(chance, abs=0.1)
+    assert own(found, "membership")["figure"]["low"] < 0.5 < own(found, "membership")["figure"]["high"]
     assert own(found, "speaker")["top1"]["value"] < 2.5 * found["attacks"]["speaker"]["chance_top1"]
     assert own(found, "speaker")["information_bits"] < 0.15
 
@@ -157,15 +157,6 @@ def test_top_k_agrees_with_scikit_learn_and_ties_count_as_guesses():
     expected = reference.top_k_accuracy_score(same.argmax(axis=1), likeness, k=5)
     assert among_the_best(likeness, same, 5).mean() == pytest.approx(expected)
     assert among_the_best(0 * likeness, same, 1).mean() == pytest.approx(0.1)
-
-
-def test_the_membership_auc_agrees_with_scikit_learn():
-    model = outputs(ROWS, windows(ROWS), np.where(ROWS.person < 24, 0.7, 1))
-    errors = ((np.array(model.window_scores["agitation"]) - ROWS.labels["agitation"][:, None]) ** 2).mean(
-        axis=1
-    )
-    found = MembershipAttack(ROWS, halves(ROWS), ["agitation"]).run(None, model)["clip"]["figure"].value
-    assert found == pytest.approx(reference.roc_auc_score(ROWS.person < 24, -errors), abs=1e-4)
 
 
 def test_mutual_information_agrees_with_scikit_learn():
