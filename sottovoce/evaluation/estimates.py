@@ -56,12 +56,15 @@ class Estimate:
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        """The 95% percentile interval, unless too many resamplings have no figure."""
+        """The 95% percentile interval, unless too many resamplings have no figure.
+
+        Resampling biases some figures, so the interval is widened if it would leave out the one observed.
+        """
         drawn = self._drawn()
         if self.value is None or len(drawn) < _LEAST_SHARE_DEFINED * DRAWS:
             return None
         low, high = np.quantile(drawn, _TAILS).tolist()
-        return low, high
+        return min(low, self.value), max(high, self.value)
 
     def exceeds(self, level: float) -> bool:
         """Say whether the whole interval is above ``level``."""

@@ -8,15 +8,11 @@ import numpy as np
 
 from sottovoce.evaluation import metrics
 from sottovoce.evaluation.estimates import FEWEST_PEOPLE, Estimate, as_json, resamplings
+from sottovoce.evaluation.measurable import Sample
 from sottovoce.evaluation.metadata import AGE_BANDS, Metadata, Rows
 from sottovoce.evaluation.metrics import HEADLINE, PRIMARY, Flags, Numbers, class_names
 from sottovoce.tasks import Score, Task
 
-_OF_NO_CLASS = {  # by kind of task, the figures that do not rest on having people in each class
-    "binary": {"brier", "rmse", "calibration_error"},
-    "score": {"spearman", "rmse", "calibration_error"},
-    "classes": {"brier", "calibration_error"},
-}
 _CELLS_AT_ONCE = 500_000
 _ROC_POINTS = 51
 _LABEL_BANDS = 5
@@ -32,24 +28,25 @@ class Bootstrap:
         first = [rows[0] for rows in self.cases.rows]
         self._person = np.unique(metadata.person[first], return_inverse=True)[1]
         self._class = metrics.class_of(self.task, self.cases.truth)
-
-    @property
-    def rarer_class(self) -> int:
-        """How many people have a case in the smaller of the two largest classes."""
-        return sorted([0, 0, *(self._people(self._class == index) for index in np.unique(self._class))])[-2]
+        by_class = {index: self._people(self._class == index) for index in np.unique(self._class).tolist()}
+        self.sample = Sample(self.task.kind, self.cases.people, by_class)
 
     def estimates(self, scores: Numbers, threshold: float | None = None) -> _Estimates:
-        """Return every figure. One that rests on a class of a few people has no interval."""
+        """Return every figure. One that is not measurable has no value."""
         found = self.resampled(scores, threshold)
-        if self.rarer_class < FEWEST_PEOPLE:
-            for name in found.keys() - _OF_NO_CLASS[self.task.kind]:
-                found[name].values[1:] = np.nan
-        return found
+        return {name: self.sample.measured(name, estimate) for name, estimate in found.items()}
+
+    def figures(self, scores: Numbers) -> metrics.Figures:
+        """Return the figures that there are enough people for, without the cost of their intervals."""
+        found = metrics.figures(self.task, self.cases.truth, self._pooled(scores))
+        return {name: None if self.sample.shortfall(name) else value for name, value in found.items()}
 
     def resampled(self, scores: Numbers, threshold: float | None = None) -> _Estimates:
-        """Return every figure under each resampling. With too few people in all, there are none."""
+        """Return every figure under each resampling, measurable or not, to be averaged with other folds."""
         known = self.task, self.cases.truth, self._pooled(scores)
-        return self._each_resampling(partial(metrics.weighted_figures, *known, threshold=threshold))
+        found = self._each_resampling(partial(metrics.weighted_figures, *known, threshold=threshold))
+        drift = self._each_resampling(partial(metrics.calibration_drift, *known))["drift"]
+        return found | {"calibration_error": _either_side(found["calibration_error"], drift)}
 
     def roc(self, scores: Numbers, index: int = 1) -> list[float]:
         """Return a class's sensitivity at each of some evenly spaced false-alarm rates. No score is shown."""
@@ -88,7 +85,10 @@ class Bootstrap:
         for index in np.unique(self._class).tolist():
             cell: dict[str, Any] = {"name": class_names(self.task)[index]}
             members = self._class == index
-            if min(self._people(members), self._people(~members)) < FEWEST_PEOPLE:
+            against_the_rest = Sample(
+                "binary", self.cases.people, {0: self._people(~members), 1: self._people(members)}
+            )
+            if against_the_rest.shortfall("auc"):
                 cell["not_measurable"] = f"it or the other classes have fewer than {FEWEST_PEOPLE} people"
             else:
                 found = self._each_resampling(
@@ -99,6 +99,7 @@ class Bootstrap:
                     self._people(members),
                     (calls / calls.sum()).round(4).tolist(),
                 )
+                found = {name: against_the_rest.measured(name, estimate) for name, estimate in found.items()}
                 cell["figures"] = _shown(found, ("auc", "sensitivity", "specificity", "ppv", "f1"))
             cells.append(cell)
         return cells
@@ -119,6 +120,16 @@ class Bootstrap:
 
     def _people(self, chosen: Flags) -> int:
         return len(np.unique(self._person[chosen]))
+
+
+def _either_side(error: Estimate, drift: Estimate) -> Estimate:
+    """Return a calibration error whose draws lie as far to each side as resampling moves the bands' gaps.
+
+    The error adds up absolute gaps, so resampling raises it on average, and a percentile interval would lie
+    too high. By the triangle inequality it can be wrong by no more than the gaps' summed movement.
+    """
+    below = np.arange(len(drift.values)) <= len(drift.values) // 2
+    return Estimate((error.values[0] + np.where(below, -drift.values, drift.values)).clip(min=0))
 
 
 def task_results(
@@ -143,7 +154,9 @@ def task_results(
     each = {
         key: bootstrap.estimates(v, threshold if key == "model" else None) for key, v in predictors.items()
     }
-    model, drawable = each["model"], bootstrap.rarer_class >= FEWEST_PEOPLE
+    model = each["model"]
+    reasons = {key: bootstrap.sample.reason(key, estimate) for key, estimate in model.items()}
+    reasons["roc"] = bootstrap.sample.shortfall("auc")
 
     def gain(other: _Estimates) -> dict[str, Any]:
         return {key: model[key].against(other[key]) for key in keys}
@@ -160,17 +173,17 @@ def task_results(
             for other, e in found.items()
         ]
 
-    about = description(task, threshold)
     groupings = {"site": metadata.site, **metadata.attributes, "visit": metadata.visit}
     result: dict[str, Any] = {
-        "task": about,
+        "task": description(task, threshold),
         "people": bootstrap.cases.people,
         "recordings": sum(len(rows) for rows in bootstrap.cases.rows),
         "figures": {other: {key: e.value for key, e in found.items()} for other, found in each.items()},
         "intervals": {other: {key: e.interval for key, e in found.items()} for other, found in each.items()},
         "differences": {other: gain(found) for other, found in each.items() if other != "model"},
         "beats_chance": beats_chance(model),
-        "not_measurable": _reasons(bootstrap, model, about["threshold"]),
+        "start_beats_chance": "public_start" in each and beats_chance(each["public_start"]),
+        "not_measurable": {key: reason for key, reason in reasons.items() if reason},
         "sites_alone": beside(sites_alone),
         "attributes_alone": beside(attributes_alone),
         "groups": {
@@ -186,9 +199,8 @@ def task_results(
             if "figures" in c
         }
         return result | {"roc": curves, "by_class": cells}
-    result["roc"] = {
-        other: bootstrap.roc(s) for other, s in predictors.items() if drawable and other != "constant"
-    }
+    drawn = {} if reasons["roc"] else predictors
+    result["roc"] = {other: bootstrap.roc(values) for other, values in drawn.items() if other != "constant"}
     return result | {"by_label": bootstrap.by_label(scores)} if task.kind == "score" else result
 
 
@@ -230,21 +242,6 @@ def _shown(found: _Estimates, keys: tuple[str, ...]) -> dict[str, Any]:
     return as_json({key: found[key] for key in keys if key in found})
 
 
-def _reasons(bootstrap: Bootstrap, model: _Estimates, threshold: float | None) -> dict[str, str]:
-    """Say why each of the model's missing figures is missing."""
-    varied = np.ptp(bootstrap.cases.truth) > 0
-    particular = {"spearman": f"the {'scores' if varied else 'labels'} are all alike"}
-    if bootstrap.rarer_class and threshold is not None:
-        particular["ppv"] = f"no score is above {threshold:.3g}"
-    missing = [key for key, estimate in model.items() if estimate.value is None]
-    reasons = {key: particular.get(key, "the labels are all in one class") for key in missing}
-    if bootstrap.cases.people < FEWEST_PEOPLE:
-        reasons["intervals"] = f"fewer than {FEWEST_PEOPLE} people were tested"
-    elif bootstrap.rarer_class < FEWEST_PEOPLE:
-        reasons["roc"] = f"one class has fewer than {FEWEST_PEOPLE} people"
-    return reasons
-
-
 def _groups(
     task: str, metadata: Metadata, scores: Numbers, threshold: float | None, by: str, groups: np.ndarray
 ) -> dict[str, Any]:
@@ -277,10 +274,9 @@ def _groups(
 
 def _fault(task: str, metadata: Metadata, rows: Rows) -> str | None:
     """Say why a group's figures may not be shown."""
-    if metadata.people(rows) < FEWEST_PEOPLE:
-        return f"there are fewer than {FEWEST_PEOPLE} people in it"
-    if (
-        Bootstrap(task, metadata.take(rows)).rarer_class < 2
-    ):  # they would be one person's, or tell everyone's label
-        return "one class has fewer than 2 people in it"
+    sample = Bootstrap(task, metadata.take(rows)).sample
+    if shortfall := sample.shortfall(PRIMARY[sample.kind]):
+        return shortfall
+    if sample.rarer_class < 2:  # they would be one person's, or tell everyone's label
+        return "one class has fewer than 2 people"
     return None

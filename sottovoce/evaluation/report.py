@@ -32,6 +32,7 @@ false``, an empty ``results``, and none of the exact parts. ``private-report.jso
   ``label`` and ``people`` by band.
 - ``results.TASK.beats_chance``, ``.not_measurable``: whether AUC or Spearman is clear of chance; the reason
   for each missing figure.
+- ``results.TASK.start_beats_chance``: the same test of the model before its first round.
 - ``private_results.TASK``: ``sites``, ``people`` (noised), ``noise``, ``counts``, ``threshold``, ``roc``,
   ``calibration``, ``groups``, and the ``figures`` ``auc``, ``sensitivity``, ``specificity`` and ``macro_f1``.
   A task of classes has ``auc``, ``accuracy`` and ``macro_f1``.

@@ -4,7 +4,8 @@ Each claim of better or worse rests on a whole interval, and no sentence quotes 
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from statistics import fmean
 from typing import Any
 
 from sottovoce.corpora.exclusions import exclusion_lines
@@ -68,12 +69,7 @@ def printed(report: _Data) -> Iterator[str]:
         about = result["task"]
         threshold = f"; threshold {about['threshold']:.3g}" if about["kind"] == "binary" else ""
         yield f"{title(task)} (people {who}: {result['people']}{threshold})"
-        for name, figures in result["figures"].items():
-            cells = [
-                f"{key} {'-' if figures[key] is None else number(figures[key]):<6}"
-                for key in HEADLINE[about["kind"]]
-            ]
-            yield f"  {name:<12} {'  '.join(cells)}".rstrip()
+        yield from _printed_figures(result)
     if report["results"] and not is_held_out(report):
         yield "If these people trained the model, the figures flatter it."
     yield from exclusion_lines(report["data"].get("excluded", {}))
@@ -94,6 +90,21 @@ def printed(report: _Data) -> Iterator[str]:
         scale = f"{METRICS[attack['metric']]}, chance {chance(attack['chance'])}"
         yield f"  {name:<12} {'; '.join(cells)} ({scale})"
     yield "These figures are exact, so they are not a private release."
+
+
+def _printed_figures(result: _Data) -> Iterator[str]:
+    """Yield a line for each predictor, then the figures that are not measurable, by reason."""
+    headline = HEADLINE[result["task"]["kind"]]
+    keys = [key for key in headline if key not in result["not_measurable"]]
+    for name, figures in result["figures"].items() if keys else ():
+        cells = [f"{key} {number(figures[key]):<6}" for key in keys]
+        yield f"  {name:<12} {'  '.join(cells)}".rstrip()
+    missing = defaultdict(list)
+    for key in headline:
+        if key not in keys:
+            missing[result["not_measurable"][key]].append(key)
+    for reason, names in missing.items():
+        yield f"  {listed(names)} {NOT_MEASURABLE}: {reason}"
 
 
 def _works(report: _Data) -> list[str]:
@@ -124,8 +135,6 @@ def _task_works(result: _Data) -> str:
     figures = {name: figure_of(result, "model", name) for name in HEADLINE[about["kind"]]}
     if figures[key]["value"] is None:
         return f"not measurable, because {result['not_measurable'][key]}."
-    if figures[key]["low"] is None:
-        return "not measurable with any certainty, because there are too few people, or too few in a class."
     shown = {name: with_span(figure) for name, figure in figures.items()}
     match about["kind"]:
         case "binary":
@@ -146,38 +155,50 @@ def _task_works(result: _Data) -> str:
             if figures["auc"]["low"] is not None:
                 line += f" For labels of {about['positive_from']:g} or more, AUC is {shown['auc']}."
     doubt = "" if result["beats_chance"] else " The model is not shown to be better than chance."
-    meter = _compared(result["differences"]["loudness"][key])
-    return f"on {result['people']} people, {line}{doubt} It is {meter} a loudness meter."
+    gain = result["differences"]["loudness"][key]
+    meter = "" if gain["low"] is None else f" It is {_compared(gain)} a loudness meter."
+    return f"on {result['people']} people, {line}{doubt}{meter}"
 
 
 def _compared(difference: _Data) -> str:
-    if difference["low"] is not None and difference["low"] > 0:
+    if difference["low"] > 0:
         return "better than"
-    return "worse than" if (difference["high"] or 0) < 0 else "not measurably different from"
+    return "worse than" if difference["high"] < 0 else "not measurably different from"
 
 
 def _gains(task: str, result: _Data) -> list[str]:
+    """Compare the model with what a site could have had without it, starting with training alone.
+
+    The model before federation counts only if it knew the task. A gain over a blank one is no gain at all.
+    """
     key = PRIMARY[result["task"]["kind"]]
-    others = {"public_start": "the model before federation", "pooled_no_dp": "pooling the data without DP"}
-    parts = [
-        f"{_compared(gain)} {name} ({number(gain['value'], 2, '+')} {FIGURES[key]})"
-        for other, name in others.items()
-        if other in result["differences"] and (gain := result["differences"][other][key])["low"] is not None
-    ]
-    if not parts:
-        return []
-    line = f"{title(task)}: the model is {', and '.join(parts)}."
-    if verdicts := Counter(_compared(site["difference"][key]) for site in result["sites_alone"]):
-        tally = listed([f"{verdict} {count} of {verdicts.total()}" for verdict, count in verdicts.items()])
-        line += f" Beside the sites training alone without DP, it is {tally}."
-    gains = [
-        site["difference"] for site in result.get("joining", ()) if site["difference"]["low"] is not None
-    ]
-    if verdicts := Counter(map(_compared, gains)):
-        tally = listed([f"{verdict} alone at {count} of {len(gains)}" for verdict, count in verdicts.items()])
-        mean = number(sum(gain["value"] for gain in gains) / len(gains), 2, "+")
-        line += f" Adapted at each site, it is {tally} ({mean} {FIGURES[key]} on average)."
-    return [line]
+    sentences = []
+    if over_alone := _with_intervals(site["difference"][key] for site in result["sites_alone"]):
+        sentences.append(f"Beside a site training alone without DP, the model is {_tally(over_alone, key)}.")
+    if adapted := _with_intervals(site["difference"] for site in result.get("joining", ())):
+        sentences.append(f"Adapted at each site, it is {_tally(adapted, key)}.")
+    others = {"pooled_no_dp": "pooling the data without DP"}
+    if result["start_beats_chance"]:
+        others["public_start"] = "its public start"
+    for other, name in others.items():
+        gain = result["differences"].get(other, {}).get(key)
+        if gain and gain["low"] is not None:
+            subject = "It" if sentences else "The model"
+            size = f"{number(gain['value'], 2, '+')} {FIGURES[key]}"
+            sentences.append(f"{subject} is {_compared(gain)} {name} ({size}).")
+    return [f"{title(task)}: {' '.join(sentences)}"] if sentences else []
+
+
+def _with_intervals(differences: Iterable[_Data]) -> list[_Data]:
+    return [difference for difference in differences if difference["low"] is not None]
+
+
+def _tally(gains: list[_Data], key: str) -> str:
+    """Write such as "better at 2 of 2 sites (+0.01 AUC on average)"."""
+    verdicts = Counter(_compared(gain).rpartition(" ")[0] for gain in gains)
+    counts = [f"{verdict} at {count} of {len(gains)} sites" for verdict, count in verdicts.items()]
+    mean = number(fmean(gain["value"] for gain in gains), 2, "+")
+    return f"{listed(counts)} ({mean} {FIGURES[key]} on average)"
 
 
 def _leaks(report: _Data) -> list[str]:

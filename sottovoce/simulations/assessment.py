@@ -16,8 +16,9 @@ from sottovoce.evaluation.baselines import linear_heads
 from sottovoce.evaluation.dataset import Dataset, Outputs
 from sottovoce.evaluation.evaluate import Evaluation, References
 from sottovoce.evaluation.exports import Prediction
+from sottovoce.evaluation.heldout import Bootstrap
 from sottovoce.evaluation.metadata import Split, sampled, uncalibrated
-from sottovoce.evaluation.metrics import Numbers, figures, scores_of
+from sottovoce.evaluation.metrics import Numbers, scores_of
 from sottovoce.methods.build import build_learner
 from sottovoce.models.export import device_scorer, public_embeddings
 from sottovoce.models.head_tensors import head_tensors, torch_encoder
@@ -73,10 +74,11 @@ class Snapshots:
             (done, dataset.outputs(s, rows).scores) for done, s in self.scorers(evaluation.scorer, model)
         ]
         for task in evaluation.scorer.settings.tasks:
-            if (cases := dataset.metadata.take(rows).cases(task)).rows:
-                each = [(done, figures(cases.task, cases.truth, cases.pooled(s[task]))) for done, s in scored]
+            if (bootstrap := Bootstrap(task, dataset.metadata.take(rows))).cases.rows:
+                each = [(done, bootstrap.figures(scores[task])) for done, scores in scored]
                 curves[task] = [
-                    {"round": done} | {key: f[key] for key in _CURVES[cases.task.kind]} for done, f in each
+                    {"round": done} | {key: f[key] for key in _CURVES[bootstrap.task.kind]}
+                    for done, f in each
                 ]
         return curves
 

@@ -160,6 +160,7 @@ def test_the_summary_quotes_no_figure_that_is_inconclusive():
         "simulation": True,
         "evaluation": None,
         "leakage": leakage,
+        "data": {},
     }
     leak, *rest = summary_of(report)["What does it leak?"]
     assert "age band" in leak and "one clip" in leak and "many clips" not in leak

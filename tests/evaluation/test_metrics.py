@@ -126,12 +126,12 @@ def test_one_class_is_not_measurable_and_says_why():
     assert found["not_measurable"]["auc"] == "the labels are all in one class"
 
 
-def test_three_people_get_no_interval_group_or_curve():
+def test_three_people_get_no_figure_group_or_curve():
     rows = metadata(people=3)
     found = results(rows, rows.labels["agitation"])
-    assert set(found["intervals"]["model"].values()) == {None}
+    assert set(found["figures"]["model"].values()) == set(found["intervals"]["model"].values()) == {None}
     assert (found["roc"], found["calibration"]) == ({}, [])
-    assert "fewer than 4 people" in found["not_measurable"]["intervals"]
+    assert "fewer than 4 people" in found["not_measurable"]["rmse"]
     assert all("figures" not in cell for group in found["groups"].values() for cell in group["cells"])
 
 
@@ -159,21 +159,22 @@ def test_one_persons_figures_cannot_be_had_by_subtracting_groups(lone):
 def test_a_group_with_one_depressed_person_is_withheld():
     rows = metadata(people=8, site=["east"], depression=np.repeat([1.0] + [0.0] * 7, 8))
     (cell,) = results(rows, rows.labels["depression"], "depression")["groups"]["site"]["cells"]
-    assert cell == {"name": "east", "not_measurable": "one class has fewer than 2 people in it"}
+    assert cell == {"name": "east", "not_measurable": "one class has fewer than 4 people"}
 
 
 def test_a_group_withheld_for_its_one_depressed_person_cannot_be_had_by_subtracting():
-    sex, depression = ["female"] * 6 + ["male"] * 5, [1.0] * 3 + [0.0] * 3 + [1.0] + [0.0] * 4
-    rows = metadata(people=11, sex=np.repeat(sex, 8), depression=np.repeat(depression, 8))
+    sex, depression = ["female"] * 8 + ["male"] * 5, [1.0] * 4 + [0.0] * 4 + [1.0] + [0.0] * 4
+    rows = metadata(people=13, sex=np.repeat(sex, 8), depression=np.repeat(depression, 8))
     women, men = results(rows, rows.labels["depression"], "depression")["groups"]["sex"]["cells"]
-    assert "give away" in women["not_measurable"] and "fewer than 2" in men["not_measurable"]
+    assert "give away" in women["not_measurable"] and "fewer than 4" in men["not_measurable"]
 
 
 @pytest.mark.parametrize("depressed", [3, 4])
 def test_a_perfect_ranking_of_a_few_people_is_not_called_certain(depressed):
     rows = metadata(people=12, depression=np.repeat(np.arange(12) < depressed, 8).astype(float))
     found = results(rows, rows.labels["depression"], "depression")
-    assert found["figures"]["model"]["auc"] == 1 and found["intervals"]["model"]["brier"]
+    assert found["figures"]["model"]["auc"] == (1 if depressed == 4 else None)
+    assert found["intervals"]["model"]["brier"]
     assert found["beats_chance"] == bool(found["intervals"]["model"]["auc"]) == (depressed == 4)
 
 
