@@ -72,6 +72,7 @@ def main(out: Path, corpus: Path, noise: Path, *public: Path) -> None:
         "name": "methods",
         "set": {"privacy.epsilon": 8, "model.code": "shared"},
         "variants": variants,
+        "differ_in": ["encoder"],
         "transformer": False,
         "columns": ["auc", "sex_accuracy", "speaker_eer"],
     }

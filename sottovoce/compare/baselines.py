@@ -1,7 +1,7 @@
 """The rows of a comparison that are no study. Each is fitted on the pooled training people, without DP.
 
-The networks are those of MP-IB's tables. All but the CNN are heads on the frozen public encoder, so they
-differ from a study only in their bottleneck.
+The networks are those of MP-IB's tables. All but the CNN are heads on the study's frozen encoder, so they
+differ from the study only in their bottleneck.
 """
 
 from collections.abc import Callable, Iterable
@@ -22,7 +22,7 @@ from sottovoce.evaluation.metadata import Rows
 from sottovoce.evaluation.metrics import shares_of
 from sottovoce.methods.build import build_learner
 from sottovoce.models.encoders.base import WIDTH
-from sottovoce.models.head_tensors import torch_encoder
+from sottovoce.models.export import device_scorer
 from sottovoce.models.heads import normed
 from sottovoce.models.quantize import rounded_state, straight_through
 from sottovoce.study.schema import Study
@@ -146,18 +146,21 @@ _Inputs = Callable[[int], Iterable[np.ndarray]]  # one recording's windows, a fe
 
 
 class Baselines:
-    """Its dataset must have the default study's front end, which the public encoder was trained on."""
+    """Fits baselines on a study's dataset and, where they need one, on its encoder."""
 
-    def __init__(self, dataset: Dataset, task: str) -> None:
-        self._dataset, self._metadata, self._task = dataset, dataset.metadata, task
+    def __init__(self, study: Study, dataset: Dataset, task: str) -> None:
+        self._study = study
+        self._dataset = dataset
+        self._metadata = dataset.metadata
+        self._task = task
         self._declared = dataset.metadata.tasks[task]
         self._shares = shares_of(self._declared, dataset.metadata.labels[task])
 
     @cached_property
     def embeddings(self) -> list[np.ndarray]:
-        """The public encoder's output for every recording."""
-        encode = torch_encoder(build_learner(Study(), []).model)
-        return self._dataset.embeddings(encode, self._dataset.everyone)
+        """The output of the study's encoder before any training, as a device would run it."""
+        scorer = device_scorer(self._study, [build_learner(self._study, [self._task]).model])
+        return self._dataset.embeddings(scorer.members[0].encode, self._dataset.everyone)
 
     def outputs(self, entry: Entry, training: Rows) -> Outputs:
         """Fit one baseline on these recordings, and return what it gives for all."""
@@ -196,7 +199,7 @@ class Baselines:
             "bottleneck": partial(Bottleneck, entry.values, entry.bits),
         }
         network = makers[entry.baseline](len(self._declared.outputs))
-        inputs: _Inputs = self._dataset.windows if entry.baseline == "shallow-cnn" else self._scaled(rows)
+        inputs: _Inputs = self._dataset.mels if entry.baseline == "shallow-cnn" else self._scaled(rows)
         self._fit(network, inputs, rows)
         with torch.no_grad():
             codes = [

@@ -53,9 +53,9 @@ class Entry(Section):
         "bottleneck",
     ] = "none"
     """A model fitted on the pooled people without DP, in place of a study. ``raw-features`` and
-    ``linear-head`` are linear, on log-mel statistics and on the public encoder. ``prosody-forest`` is 100
+    ``linear-head`` are linear, on log-mel statistics and on the study's encoder. ``prosody-forest`` is 100
     trees on 23 features of pitch, energy and cepstrum, taken from log-mels. ``shallow-cnn`` is three
-    convolutions, from scratch, for at most 400 steps. The last four are bottlenecks on the frozen public
+    convolutions, from scratch, for at most 400 steps. The last four are bottlenecks on the study's frozen
     encoder, whose decoders rebuild its output."""
     values: Whole = Field(default=32, ge=2, le=256)
     """The width of a ``bottleneck``."""
@@ -88,7 +88,9 @@ class Settings(Section):
     sweep: dict[str, Any] = Field(default_factory=dict)
     """Lists of settings. Every combination runs, and no flag or variant may set them."""
     variants: tuple[Entry, ...] = ()
-    """The rows. All have the same tasks and attributes."""
+    """The rows. All have the same people, tasks and attributes."""
+    differ_in: tuple[Literal["front_end", "encoder"], ...] = ()
+    """What the rows are meant to differ in. Otherwise all must have the same front end and encoder."""
     task: str = "first"
     """One of the study's tasks; by default, the first that has labels."""
     split: Literal["people", "official", "visits"] = "people"
@@ -128,6 +130,7 @@ class Comparison:
     settings: Settings
     base: Study
     variants: list[Variant]
+    reference: Study  # whose front end and encoder the baselines use: the first row's that has a study
 
 
 def presets() -> dict[str, Path]:
@@ -151,8 +154,14 @@ def load_comparison(source: str, flags: Mapping[str, Any]) -> Comparison:
         _refuse_if_swept(flagged, settings)
         found = partial(with_weights_found, folder=document.path.parent)
         base = _changed(study, [*_changes(settings.set, ("set",)), *flagged], found)
-        variants = _variants(settings, base, lambda study: resolve(found(study)))
-        return Comparison(_with_known_names(settings, base), base, variants)
+
+        def resolved(study: Study) -> Study:
+            return resolve(found(study))
+
+        variants = _variants(settings, base, resolved)
+        studies = [variant.study for variant in variants if variant.study]
+        reference = studies[0] if studies else _changed(base, [], resolved)
+        return Comparison(_with_known_names(settings, base), base, variants, reference)
     except SettingError as error:
         flag = error.place[0] if len(error.place) == 1 and error.place[0] in given else None
         raise SottovoceError(

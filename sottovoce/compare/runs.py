@@ -1,6 +1,7 @@
 """One variant, trained without one fold and measured on it."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -13,24 +14,23 @@ from sottovoce.audio.sources import Source
 from sottovoce.compare.baselines import Baselines
 from sottovoce.compare.columns import leakage_columns
 from sottovoce.compare.file import Settings, Variant
-from sottovoce.corpora.cohort import Cohort
+from sottovoce.compare.matching import encoder_of, front_end_of
 from sottovoce.corpora.speech import Speaker
 from sottovoce.errors import SottovoceError
 from sottovoce.evaluation.dataset import Dataset, Outputs
 from sottovoce.evaluation.estimates import Estimate
 from sottovoce.evaluation.heldout import Bootstrap
 from sottovoce.evaluation.leakage.attacks import Target, attack
-from sottovoce.evaluation.metadata import Split, each_recording
-from sottovoce.methods.build import build_learner
+from sottovoce.evaluation.measurable import Sample
+from sottovoce.evaluation.metadata import BySite, Split, each_recording
 from sottovoce.models.export import device_scorer
 from sottovoce.models.inputs import study_input
 from sottovoce.models.quantize import rounded_state
 from sottovoce.models.voice import VoiceModel
 from sottovoce.progress import Progress
-from sottovoce.simulations.partition import Enrolled, enrol, pooled
+from sottovoce.simulations.partition import Enrolled, pooled
 from sottovoce.simulations.training import train
 from sottovoce.study.schema import Study
-from sottovoce.tasks import DataSpec
 
 _EXPORTED_BITS = 4
 
@@ -38,27 +38,37 @@ Fold = frozenset[tuple[str, Source]]  # the id and the source of each recording 
 
 
 class Runner:
-    """The corpora under one front end and one partition. Variants that agree on both share one."""
+    """The corpora under one front end, encoder and partition. Variants that agree on these share one."""
 
     def __init__(
-        self, study: Study, cohorts: Sequence[Cohort], settings: Settings, task: str, progress: Progress
+        self, study: Study, sites: Sequence[Enrolled], settings: Settings, task: str, progress: Progress
     ) -> None:
-        self._settings, self._task, self._progress, self._cache = settings, task, progress, FeatureCache()
-        self._sites, _ = enrol(cohorts, study, build_learner(study, study.task_names), self._cache, progress)
-        by_site = {site.name: site.training for site in self._sites}
-        self._listed = list(each_recording(by_site))
-        self._spec = study.data_spec()
+        self._study = study
+        self._sites = sites
+        self._settings = settings
+        self._task = task
+        self._progress = progress
+        self._cache = FeatureCache()
+        everyone = in_order(sites)
+        self._listed = list(each_recording(everyone))
         self._dataset = Dataset(
-            by_site, self._spec, study.front_end.frames, study_input(study), self._cache, progress
+            everyone, study.data_spec(), study.front_end.frames, study_input(study), self._cache, progress
         )
-        self._baselines = Baselines(self._dataset, task)
+        self._baselines = Baselines(study, self._dataset, task)
 
     def identity(self, variant: Variant, fold: Fold) -> str:
         """Return all that decides a run's figures, but for its noise."""
-        study = variant.study and variant.study.model_copy(update={"name": "any"}).digest()
+        if variant.study:
+            study = variant.study.model_copy(update={"name": "any"}).digest()
+        else:
+            study = ascii(front_end_of(self._study) | encoder_of(self._study))
         entry = variant.entry.model_dump(exclude={"name", "set", "without"})
         tested = self._split(fold).unseen.tolist()
         return f"{self._data_digest} {tested} {study} {entry} {self._task} {self._settings.transformer}"
+
+    def sample(self, fold: Fold) -> Sample:
+        """Return how many people the figures on these recordings rest on."""
+        return Bootstrap(self._task, self._dataset.metadata.take(self._split(fold).unseen)).sample
 
     def run(self, variant: Variant, fold: Fold) -> dict[str, Estimate]:
         """Return each figure that can be measured on this fold."""
@@ -83,25 +93,14 @@ class Runner:
 
     @cached_property
     def _data_digest(self) -> str:
-        sizes = [(site.name, len(site.training)) for site in self._sites]
-        spec = self._spec
-        facts = [
-            (
-                entry.key,
-                p.id,
-                p.sex,
-                p.age,
-                r.session,
-                *(r.label(t.name) for t in spec.tasks),
-                r.transcript,
-                *p.attributes,
-            )
-            for p, r, entry in self._listed
-        ]
-        declared = (
-            "" if spec == DataSpec() else ascii(spec)
-        )  # the default leaves older runs' names as they are
-        return hashlib.sha256((ascii((sizes, facts)) + declared).encode()).hexdigest()
+        spec = self._study.data_spec()
+        sites = [sorted(speaker.participant.id for speaker in site.training) for site in self._sites]
+        recordings = []
+        for person, recording, entry in self._listed:
+            labels = [recording.label(task.name) for task in spec.tasks]
+            about = (person.id, person.sex, person.age, person.attributes)
+            recordings.append((entry.key, about, recording.session, labels, recording.transcript))
+        return hashlib.sha256(ascii((spec, sites, recordings)).encode()).hexdigest()
 
     def _split(self, fold: Fold) -> Split:
         tested = np.array([(person.id, recording.source) in fold for person, recording, _ in self._listed])
@@ -124,6 +123,16 @@ class Runner:
         if study.model.state_bits > _EXPORTED_BITS:
             outputs = _at_full_width(outputs, trained.speech[0], embeddings)
         return Target(metadata=dataset.metadata, outputs=outputs, split=split, embeddings=embeddings)
+
+
+def in_order(sites: Sequence[Enrolled]) -> BySite:
+    """Return everyone in an order that no partition changes, so that all rows resample the same people."""
+    speakers = [speaker for site in sites for speaker in site.training]
+    speakers.sort(key=lambda speaker: (speaker.participant.id, speaker.participant.recordings[0].name))
+    by_real_site = defaultdict(list)
+    for speaker in speakers:
+        by_real_site[speaker.participant.site or ""].append(speaker)
+    return by_real_site
 
 
 @torch.no_grad()

@@ -5,15 +5,12 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import load_file
-
 from sottovoce.errors import SottovoceError
 from sottovoce.evaluation.estimates import Estimate
 from sottovoce.storage.formats import DamagedError, Format
 
 _FORMAT = Format(version=2, cure="The run is done again.")
-_METHOD = "1 0.1.0"  # change it whenever the same data and settings would give other figures
+_METHOD = "2"  # change it whenever the same data and settings would give other figures
 _RUNS = "runs"
 
 
@@ -37,12 +34,9 @@ class RunStore:
         """Return a finished run's figures. A damaged one counts as not done."""
         path = self._path(identity)
         try:
-            with safe_open(path, "numpy") as file:
-                if file.metadata() == {"version": "1"}:  # it has a plain header, and no checksum
-                    return {name: Estimate(values) for name, values in load_file(path).items()}
             with _FORMAT.read_arrays(path) as (_, arrays):
                 return {name: Estimate(values) for name, values in arrays.items()}
-        except (FileNotFoundError, SafetensorError, DamagedError):
+        except (FileNotFoundError, DamagedError):
             return None
 
     def save(self, identity: str, figures: Mapping[str, Estimate]) -> None:

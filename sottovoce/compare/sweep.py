@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,12 +10,15 @@ from typing import Any
 import numpy as np
 
 from sottovoce import __version__
+from sottovoce.audio.cache import FeatureCache
 from sottovoce.compare.file import Comparison, Variant
+from sottovoce.compare.matching import encoder_of, front_end_of, require_same_people, require_same_settings
 from sottovoce.compare.runs import Fold, Runner
 from sottovoce.compare.store import RunStore
 from sottovoce.compare.table import table_of
 from sottovoce.corpora.cohort import Cohort, Participant
 from sottovoce.corpora.confounds import confound_warnings
+from sottovoce.corpora.exclusions import excluded_from
 from sottovoce.corpora.speech import pass_on_warnings
 from sottovoce.errors import SottovoceError
 from sottovoce.evaluation.estimates import Estimate
@@ -25,13 +28,11 @@ from sottovoce.methods.build import build_learner
 from sottovoce.privacy.budget import Charge, Group, epsilon_spent, trusted_charges
 from sottovoce.privacy.statement import assumption
 from sottovoce.progress import Progress, Recorder
-from sottovoce.simulations.partition import Silo, partition, refuse_unfit, shuffled
+from sottovoce.simulations.partition import Enrolled, Silo, enrol, partition, refuse_unfit, shuffled
 from sottovoce.strategies.federation import for_sites
 from sottovoce.strategies.plan import charges_of
 from sottovoce.study.schema import Study
 from sottovoce.tasks import Task
-
-_SHARED = ("sites", "seed", "tasks", "attributes", "recorded_tasks")  # what a baseline takes from the study
 
 
 def folds_of(comparison: Comparison, silos: Sequence[Silo]) -> list[Fold]:
@@ -156,7 +157,8 @@ class Sweep:
 
     def __init__(self, comparison: Comparison, cohorts: Sequence[Cohort], progress: Progress) -> None:
         self._comparison, self._cohorts, self._log = comparison, cohorts, Recorder(progress)
-        self._runners: dict[object, Runner] = {}
+        self._runners: dict[str, Runner] = {}
+        require_same_settings(comparison)
         pass_on_warnings(cohorts, self._log)
         for variant in comparison.variants:
             if variant.study:
@@ -174,8 +176,14 @@ class Sweep:
     def run(self, store: RunStore, plugins: str = "") -> dict[str, Any]:
         """Return the report. Runs that ``store`` holds, made with the same ``plugins``, are not repeated."""
         comparison = self._comparison
-        figures = [self._each_fold(variant, store, plugins) for variant in comparison.variants]
-        table = table_of(comparison, self._task.kind, figures)
+        sites = self._enrol()
+        people = [speaker.participant for site in next(iter(sites.values())) for speaker in site.training]
+        figures = []
+        for variant in comparison.variants:
+            runner = self._runner(variant, sites)
+            figures.append(self._each_fold(runner, variant, store, plugins))
+        everyone_tested = runner.sample(frozenset().union(*self.folds))
+        table = table_of(comparison, figures, everyone_tested, [runner.sample(fold) for fold in self.folds])
         for row, variant in zip(table["variants"], comparison.variants, strict=True):
             row |= _shared_cost(variant, self._cohorts)
         return {
@@ -188,7 +196,9 @@ class Sweep:
             "transformer": comparison.settings.transformer,
             "data": {
                 "corpora": [cohort.name for cohort in self._cohorts],
-                "people": sum(len(cohort.participants) for cohort in self._cohorts),
+                "people": len(people),
+                "recordings": sum(len(person.recordings) for person in people),
+                "excluded": excluded_from(self._cohorts, people),
                 "synthetic": any(cohort.synthetic for cohort in self._cohorts),
             },
             "cost": self.cost,
@@ -197,8 +207,23 @@ class Sweep:
             "warnings": self._log.warnings,
         }
 
-    def _each_fold(self, variant: Variant, store: RunStore, plugins: str) -> list[dict[str, Estimate]]:
-        runner, each = self._runner(variant), []
+    def _enrol(self) -> dict[str, list[Enrolled]]:
+        """Return the sites under each ``_setting``. Rows of different people are refused before any runs."""
+        sites, used = {}, {}
+        for variant in self._comparison.variants:
+            study = variant.study or self._comparison.reference
+            if _setting(study) not in sites:
+                learner = build_learner(study, study.task_names)
+                enrolled, _ = enrol(self._cohorts, study, learner, FeatureCache(), self._log)
+                sites[_setting(study)] = enrolled
+                used[variant.name] = _whole(one.participant for site in enrolled for one in site.training)
+        require_same_people(used)
+        return sites
+
+    def _each_fold(
+        self, runner: Runner, variant: Variant, store: RunStore, plugins: str
+    ) -> list[dict[str, Estimate]]:
+        each = []
         for number, fold in enumerate(self.folds, 1):
             identity = plugins + runner.identity(variant, fold)
             figures, place = store.load(identity), f"{variant.name}, fold {number} of {len(self.folds)}"
@@ -208,15 +233,20 @@ class Sweep:
             each.append(figures)
         return each
 
-    def _runner(self, variant: Variant) -> Runner:
-        base = self._comparison.base
-        study = variant.study or Study(holdout=0, **{name: getattr(base, name) for name in _SHARED})
-        if (key := (study.front_end, study.sites, study.seed)) not in self._runners:
+    def _runner(self, variant: Variant, sites: Mapping[str, list[Enrolled]]) -> Runner:
+        study = variant.study or self._comparison.reference
+        setting = _setting(study)
+        if setting not in self._runners:
             self._runners = dict(list(self._runners.items())[-1:])  # each holds a whole corpus's embeddings
-            self._runners[key] = Runner(
-                study, self._cohorts, self._comparison.settings, self._task.name, self._log
+            self._runners[setting] = Runner(
+                study, sites[setting], self._comparison.settings, self._task.name, self._log
             )
-        return self._runners[key]
+        return self._runners[setting]
+
+
+def _setting(study: Study) -> str:
+    """Return a key that is the same for studies with the same sites, which give a model the same input."""
+    return ascii((front_end_of(study), encoder_of(study), study.has_frozen_encoder, study.sites, study.seed))
 
 
 def _task_of(comparison: Comparison, cohorts: Sequence[Cohort]) -> Task:

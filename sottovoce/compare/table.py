@@ -1,10 +1,12 @@
 """From each run's figures to one table, its frontier and its files.
 
 A comparison's ``report.json`` has version 1, ``comparison``, ``cost``, ``columns`` as asked for, those
-``shown``, their ``titles``, ``confounds``, ``frontier`` and ``variants``. A variant has ``name``,
-``private``, ``epsilon``, ``study``, ``on_frontier``, ``differences`` and ``figures``: the mean over folds,
-with each fold's value under ``folds``. Each leak is that of the one attacker who does best over all the
-folds, and a state wider than INT4 is attacked at its full width.
+``shown``, their ``titles``, ``confounds``, ``frontier``, ``data`` and ``variants``. ``data`` has the
+``people`` and ``recordings`` that every row uses, and those ``excluded``, as in a simulation's report. A
+variant has ``name``, ``private``, ``epsilon``, ``study``, ``encoder``, ``on_frontier``, ``differences`` and
+``figures``: the mean over folds, with each fold's value under ``folds`` if that fold alone is enough to
+measure it. Each leak is that of the one attacker who does best over all the folds, and a state wider than
+INT4 is attacked at its full width.
 """
 
 import warnings
@@ -16,11 +18,14 @@ import numpy as np
 
 from sottovoce.compare.columns import column_titles, direction, in_each_fold, shown_columns
 from sottovoce.compare.file import Comparison, Variant
+from sottovoce.compare.matching import encoder_name
+from sottovoce.corpora.exclusions import exclusion_lines
 from sottovoce.evaluation import formatting, plots
 from sottovoce.evaluation.estimates import Estimate
 from sottovoce.evaluation.exports import spreadsheet
 from sottovoce.evaluation.formatting import FIGURES
 from sottovoce.evaluation.heldout import beats_chance
+from sottovoce.evaluation.measurable import Sample
 from sottovoce.evaluation.report import render, report_json
 from sottovoce.study.load import study_yaml
 
@@ -28,16 +33,26 @@ FRONTIER = "frontier.svg"
 _Folds = Sequence[Mapping[str, Estimate]]
 
 
-def table_of(comparison: Comparison, kind: str, figures: Sequence[_Folds]) -> dict[str, Any]:
-    """Return a row for each variant, with every figure and its paired difference from the first row's."""
+def table_of(
+    comparison: Comparison, figures: Sequence[_Folds], tested: Sample, tested_by_fold: Sequence[Sample]
+) -> dict[str, Any]:
+    """Return a row for each variant, with every figure and its paired difference from the first row's.
+
+    A task's figure is measurable if the people of all folds together are enough for it.
+    """
     titles = column_titles(comparison.base.attributes)
-    apart = [{name: in_each_fold(name, folds) for name in titles} for folds in figures]
-    means = [{name: over_folds(folds) for name, folds in row.items()} for row in apart]
-    rows = [
-        _row(variant, row, means[0], folds)
-        for variant, row, folds in zip(comparison.variants, means, apart, strict=True)
-    ]
-    shown = shown_columns(comparison.settings.columns, kind)
+    rows, first = [], None
+    for variant, runs in zip(comparison.variants, figures, strict=True):
+        apart = {name: in_each_fold(name, runs) for name in titles}
+        means = {name: over_folds(folds) for name, folds in apart.items()}
+        for name in FIGURES:
+            means[name] = tested.measured(name, means[name])
+            apart[name] = [
+                s.measured(name, fold) for s, fold in zip(tested_by_fold, apart[name], strict=True)
+            ]
+        first = first or means
+        rows.append(_row(variant, means, first, apart) | {"encoder": encoder_name(variant, comparison)})
+    shown = shown_columns(comparison.settings.columns, tested.kind)
     useful = next((name for name in shown if name in FIGURES and _any_value(rows, name)), "auc")
     leak = next((name for name in shown if name not in FIGURES and _any_value(rows, name)), "speaker_eer")
     for row in rows:
@@ -94,7 +109,10 @@ def markdown(report: Mapping[str, Any]) -> str:
         cells = [formatting.with_span(row["figures"][name], 3) for name in columns]
         trusted = f" (trusted {row['trusted_epsilon']:g})" if "trusted_epsilon" in row else ""
         lines.append([name, f"{row['epsilon']:g}{trusted}" if row["private"] else "no DP", *cells])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    table = [f"| {' | '.join(line)} |" for line in lines]
+    data = report["data"]
+    people = f"Every row uses the same {data['recordings']:,} recordings of {data['people']:,} people."
+    return "\n".join([*table, "", people, *exclusion_lines(data["excluded"])])
 
 
 def _row(

@@ -109,6 +109,12 @@ class Dataset:
             self._model_input.level, self._cut(frames, window_starts(entry.load().voiced, self.front_end))
         )
 
+    def mels(self, row: int) -> Iterator[Floats]:
+        """Yield the same windows as log-mels, whatever the model takes."""
+        features = self.entries[row].load()
+        starts = window_starts(features.voiced, self.front_end)
+        return (levelled(windows, self.front_end) for windows in self._cut(features.frames, starts))
+
     def embeddings(self, encode: _Encode, rows: Rows) -> list[Floats]:
         """Return the encoder's output for each window of these recordings."""
         known = self._known_for(encode)

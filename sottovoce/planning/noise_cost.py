@@ -25,7 +25,7 @@ from scipy.special import ndtr, ndtri
 from sottovoce.corpora.cohort import Participant
 from sottovoce.corpora.exclusions import label_name
 from sottovoce.evaluation.formatting import listed
-from sottovoce.models.backbones.base import WIDTH
+from sottovoce.models.encoders.base import WIDTH
 from sottovoce.privacy.accounting import gaussian_noise
 from sottovoce.study.schema import Study
 from sottovoce.tasks import Classes, Numbers, Task
