@@ -23,12 +23,12 @@ from sottovoce.compare.file import Entry, Settings, Variant
 from sottovoce.compare.runs import Runner
 from sottovoce.corpora.cohort import Cohort, Participant
 from sottovoce.corpora.read import read_corpus
-from sottovoce.methods.build import build_learner, resolve_study
+from sottovoce.methods.build import build_learner
 from sottovoce.planning import noise_cost
 from sottovoce.planning.forecast import forecast
 from sottovoce.progress import SILENT
+from sottovoce.resolver import load_study
 from sottovoce.simulations.partition import enrol
-from sottovoce.study.load import load_study
 from sottovoce.study.schema import Study
 
 
@@ -71,7 +71,7 @@ def main() -> None:
     parser.add_argument("--aggregation")
     options = parser.parse_args()
     flags = {name: getattr(options, name) for name in ("epsilon", "sites", "aggregation")}
-    study = load_study(options.study, flags | {"holdout": 0}, resolve_study)
+    study = load_study(options.study, flags | {"holdout": 0})
     task = study.task_names[0]
     cohort = read_corpus(options.corpus, spec=study.data_spec())
     sites, _ = enrol([cohort], study, build_learner(study, study.task_names), FeatureCache(), SILENT)

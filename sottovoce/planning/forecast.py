@@ -27,7 +27,6 @@ from sottovoce.client.status import finite
 from sottovoce.corpora.cohort import Cohort
 from sottovoce.errors import SottovoceError
 from sottovoce.methods.ensemble import Ensemble
-from sottovoce.methods.task import labelled_tasks
 from sottovoce.planning.noise_cost import cost_warnings, labels_of, noise_cost
 from sottovoce.privacy.budget import (
     ChargeCounts,
@@ -92,8 +91,8 @@ def forecast(
     policies += [
         Policy(
             cohort=silo.name,
-            declared_size=len(silo.training),
-            tasks=tuple(map(columns.__getitem__, labelled_tasks(silo.training, study.task_names))),
+            declared_size=max(1, len(silo.training)),  # the hash can leave a site empty
+            tasks=tuple(columns[task] for task in silo.tasks),
         )
         for silo in silos
     ]

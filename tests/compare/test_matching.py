@@ -11,7 +11,6 @@ from sottovoce.compare.file import load_comparison
 from sottovoce.compare.store import RunStore
 from sottovoce.compare.sweep import Sweep
 from sottovoce.errors import SottovoceError
-from sottovoce.methods.build import resolve_study
 from sottovoce.progress import SILENT
 from tests.audio.helpers import write
 from tests.support.vowels import VOICES, backgrounds, held
@@ -57,7 +56,7 @@ def compare(folder, text, cohort):
     (folder / "c.yaml").write_text(COMMON + text)
     store = RunStore(folder / "out")
     store.open()
-    return Sweep(load_comparison(str(folder / "c.yaml"), {}, resolve_study), [cohort], SILENT).run(store)
+    return Sweep(load_comparison(str(folder / "c.yaml"), {}), [cohort], SILENT).run(store)
 
 
 def test_baselines_use_the_studys_people_gate_and_encoder(tmp_path, vowels, attacked):

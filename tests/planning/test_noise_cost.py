@@ -11,7 +11,7 @@ from sottovoce.planning.forecast import forecast
 from sottovoce.planning.noise_cost import cost_text, noised_auc
 from tests.privacy.helpers import quick_study
 
-STUDY = quick_study(tasks={"ill": {"kind": "binary"}}, sites=5, holdout=0)
+STUDY = quick_study(tasks={"ill": {"kind": "binary"}}, sites=5, holdout=0, privacy={"aggregation": "local"})
 
 
 def person(number, *labels):
@@ -21,8 +21,12 @@ def person(number, *labels):
 
 def planned(cases, controls, unlabelled=0, study=STUDY):
     labels = [1] * cases + [0] * controls + [None] * unlabelled
-    people = tuple(person(number, label) for number, label in enumerate(labels))
-    return forecast(study, cohorts=[Cohort(name="made up", layout="manifest", participants=people)])
+    return plan_for([person(number, label) for number, label in enumerate(labels)], study)
+
+
+def plan_for(people, study=STUDY):
+    cohort = Cohort(name="made up", layout="manifest", participants=tuple(people), found_columns=("ill",))
+    return forecast(study, cohorts=[cohort])
 
 
 def cost_of(*counts, **options):
@@ -67,10 +71,7 @@ def test_sizes_with_a_prevalence_match_a_corpus_with_those_counts():
 
 
 def test_labels_that_vary_within_each_person_cost_less():
-    cohort = Cohort(
-        name="made up", layout="manifest", participants=tuple(person(n, *[0, 1] * 8) for n in range(60))
-    )
-    varied = forecast(STUDY, cohorts=[cohort])["noise_costs"][0]
+    varied = plan_for([person(number, *[0, 1] * 8) for number in range(60)])["noise_costs"][0]
     assert varied["people_by_class"] == {"0": 60, "1": 60} and varied["high"] < cost_of(30, 30)["high"]
 
 
