@@ -5,7 +5,7 @@
 A SIZE is CASES:CONTROLS, or a number of people if labels vary within a person. So many people train the
 study's first task, once without noise and several times with it. Everyone else is tested.
 
-Each line also gives the dilution that would explain the mean cost. If those lie outside ``DILUTIONS`` in
+Each line also gives the dilution that would explain the mean cost. If those lie outside ``_DILUTIONS`` in
 ``sottovoce/planning/noise_cost.py`` after a change to the training recipe, move its ends. Use public
 corpora for that.
 """
@@ -21,15 +21,14 @@ import numpy as np
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.compare.file import Entry, Settings, Variant
 from sottovoce.compare.runs import Runner
-from sottovoce.corpora.cohort import Cohort, Participant
+from sottovoce.corpora.cohort import Participant
 from sottovoce.corpora.read import read_corpus
 from sottovoce.methods.build import build_learner
-from sottovoce.planning import noise_cost
 from sottovoce.planning.forecast import forecast
+from sottovoce.planning.noise_cost import aucs, labels_of
 from sottovoce.progress import SILENT
 from sottovoce.resolver import load_study
 from sottovoce.simulations.partition import enrol
-from sottovoce.study.schema import Study
 
 
 def drawn(people: Sequence[Participant], task: str, size: str) -> tuple[Participant, ...]:
@@ -43,20 +42,12 @@ def drawn(people: Sequence[Participant], task: str, size: str) -> tuple[Particip
     return (*positive[:cases], *negative[:controls])
 
 
-def planned(study: Study, cohort: Cohort) -> dict:
-    """Return what ``plan`` says of the study's first task."""
-    return forecast(study, cohorts=[cohort])["noise_costs"][0]
-
-
-def dilution_for(study: Study, cohort: Cohort, without: float, noised: float) -> float:
-    """Return the dilution at which the forecast for a task as clear as this one matches the runs."""
-    usual = noise_cost.AUCS_WITHOUT_NOISE, noise_cost.DILUTIONS
-    misses = {}
-    for dilution in np.geomspace(2, 2048, 21):
-        noise_cost.AUCS_WITHOUT_NOISE, noise_cost.DILUTIONS = (without, without), (dilution, dilution)
-        misses[dilution] = abs(0.5 + planned(study, cohort)["typically_kept"] * (without - 0.5) - noised)
-    noise_cost.AUCS_WITHOUT_NOISE, noise_cost.DILUTIONS = usual
-    return min(misses, key=misses.__getitem__)
+def dilution_for(signals: np.ndarray, noise: float, without: float, noised: float) -> float:
+    """Return the dilution at which the forecast's formula comes nearest to both AUCs."""
+    best, dilution = np.meshgrid(np.linspace(0.51, 0.995, 98), np.geomspace(2, 2048, 41))
+    expected = np.mean([aucs(best, dilution, signal, noise) for signal in signals], axis=0)
+    misses = np.hypot(expected[0] - without, expected[1] - noised)
+    return float(dilution.flat[misses.argmin()])
 
 
 def main() -> None:
@@ -84,13 +75,15 @@ def main() -> None:
         fold = frozenset((person.id, one.source) for person in tested for one in person.recordings)
         studies = [study.with_privacy(epsilon=math.inf, aggregation="local"), *[study] * options.runs]
         without, *noised = (runner.run(Variant("", Entry(name="run"), s), fold)["auc"].value for s in studies)
-        cost = planned(study, training)
+        cost = forecast(study, cohorts=[training])["noise_costs"][0]
+        signals = labels_of(study, study.task_list[0], training.participants, 0, 0.5).signals
+        dilution = dilution_for(signals, cost["noise"], without, float(np.mean(noised)))
         lost = [round(without - auc, 2) for auc in noised]
         inside = sum(cost["low"] <= value <= cost["high"] for value in lost)
         print(
             f"{size}: AUC {without:.2f} without noise; forecast {cost['low']:.2f} to {cost['high']:.2f}; "
             f"lost {lost}, {inside} of {len(lost)} inside; "
-            f"dilution {dilution_for(study, training, without, float(np.mean(noised))):.0f}",
+            f"dilution {dilution:.0f}",
             flush=True,
         )
 

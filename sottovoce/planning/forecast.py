@@ -5,7 +5,8 @@
 
 - ``noise_costs``: for each task, ``task``, ``people_by_class``, whether those were ``counted`` or assumed,
   the AUC that noise would cost as ``low`` and ``high``, and ``typically_kept``, a share of the AUC above
-  chance. ``points`` give ``low`` and ``high`` for other ``epsilon``, and for so many ``times`` the people.
+  chance. ``noise`` is the deviation in each weight's summed gradient, in clip norms, over the whole study.
+  ``points`` give ``low`` and ``high`` for other ``epsilon``, and for so many ``times`` the people.
 - ``stages``: ``name``, ``noise_multiplier``, ``sample_rate``, ``steps``, ``weights`` and ``noise_to_signal``.
 - ``sites``: ``name``, ``size``, ``ledger`` (``real`` or ``assumed``), ``lifetime_epsilon``, ``spent``,
   ``epsilon``, ``held_out_epsilon``, ``after``, ``share_after``, ``room_after`` and ``refusals``.

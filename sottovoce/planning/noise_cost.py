@@ -3,15 +3,15 @@
 Nothing here says how easy a task is, which only the audio can tell. The cost is worked out for many tasks,
 and given as the range that holds most of them.
 
-A head learns the direction between the classes. With n of N people in a class, the summed gradient along that
-direction grows as m = n (N - n) / N, so the rarer class decides it. Take classes that lie d deviations apart
-without noise, which is an AUC of Phi(d / sqrt 2). Noise of deviation s in each weight's summed gradient turns
-the learnt direction away, and leaves a separation of
+A head learns the direction between classes that lie d deviations apart, which at best gives an AUC of
+Phi(d / sqrt 2). With n of N people in a class, the summed gradient along that direction grows as
+m = n (N - n) / N, so the rarer class decides it. Two errors turn the learnt direction away: the chance of who
+is in the cohort, and DP noise of deviation s in each weight's summed gradient. The separation that is left is
 
-    d x a / sqrt(1 + a^2),  where  a = m d / (s K) + z / sqrt(K).
+    d a / sqrt(1 + a^2),  where  a = m d / sqrt(K m + K^2 s^2) + z / sqrt(K).
 
 K, the dilution, is an embedding's whole variance over its variance along that direction. z is a standard
-normal draw: the luck of one run. ``benchmarks/noise_cost.py`` checks the range against real runs.
+normal draw: the luck of one cohort and one run. ``benchmarks/noise_cost.py`` checks this against real runs.
 """
 
 import math
@@ -31,11 +31,12 @@ from sottovoce.study.schema import Study
 from sottovoce.tasks import Classes, Numbers, Task
 
 # The tasks that a range covers. A label may lie along a strong axis of the embedding, or an average one.
-AUCS_WITHOUT_NOISE = (0.52, 0.97)
-DILUTIONS = (WIDTH / 8, WIDTH)
+_BEST_AUCS = (0.55, 0.97)
+_DILUTIONS = (WIDTH / 8, WIDTH)
 _TAILS = (0.025, 0.975)
-_STEPS = 21  # along each of the three unknowns
+_DRAWS = 20_000
 
+_CLEARLY_NEGATIVE = -0.04
 _PEOPLE = (0.5, 1, 2, 4, 10)  # times the planned number
 _EPSILONS = (1.0, 3.0, 8.0)
 _WEAK, _HOPELESS = 0.5, 0.25  # the share of its AUC above chance that a typical task keeps
@@ -78,14 +79,28 @@ def labels_of(
             weights += math.sqrt(min(len(own), most_windows)) if len(set(own)) > 1 else 1
     shares /= max(shares.sum(), 1)
     by_class = dict(zip(names, holders.astype(int).tolist(), strict=True))
-    return Labels(by_class, (weights * shares * (1 - shares))[holders > 0], counted=not others)
+    signals = (weights * shares * (1 - shares))[holders > 0]
+    if len(signals) == 2:  # two classes share one direction
+        signals = signals[:1]
+    return Labels(by_class, signals[signals > 0], counted=not others)
 
 
-def noised_auc(auc: Any, signal_to_noise: Any, dilution: Any, luck: Any) -> Any:
-    """Return the AUC that noise leaves of one without it. ``signal_to_noise`` is m / s, and ``luck`` is z."""
-    separation = math.sqrt(2) * ndtri(auc)
-    aligned = signal_to_noise * separation / dilution + luck / np.sqrt(dilution)
-    return ndtr(ndtri(auc) * aligned / np.sqrt(1 + aligned**2))
+def aucs(best: Any, dilution: Any, signal: float, noise: float, lucks: Any = (0, 0)) -> tuple[Any, Any]:
+    """Return a task's AUC without noise and with it. The arguments may be arrays.
+
+    Args:
+        signal: m, in the formula above.
+        noise: s.
+        lucks: Standard normal draws, for the cohort and for the run's noise.
+    """
+    separation = math.sqrt(2) * ndtri(best)
+    cohort_error = np.sqrt(dilution * signal)
+    found = []
+    for noise_error in (0, dilution * noise):
+        luck = (lucks[0] * cohort_error + lucks[1] * noise_error) / np.sqrt(dilution)
+        aligned = (signal * separation + luck) / np.hypot(cohort_error, noise_error)
+        found.append(ndtr(ndtri(best) * aligned / np.sqrt(1 + aligned**2)))
+    return found[0], found[1]
 
 
 def noise_cost(study: Study, task: Task, labels: Labels, noise: float) -> dict[str, Any]:
@@ -95,7 +110,8 @@ def noise_cost(study: Study, task: Task, labels: Labels, noise: float) -> dict[s
         noise: The deviation in one value of the summed gradient, in clip norms, averaged over the study.
     """
     about = {"task": task.name, "people_by_class": labels.people_by_class, "counted": labels.counted}
-    if len(labels.signals) < 2:
+    about["noise"] = noise
+    if sum(count > 0 for count in labels.people_by_class.values()) < 2:
         return about | {"low": None, "high": None, "typically_kept": None, "points": []}
     if not noise:
         return about | {"low": 0.0, "high": 0.0, "typically_kept": 1.0, "points": []}
@@ -104,24 +120,23 @@ def noise_cost(study: Study, task: Task, labels: Labels, noise: float) -> dict[s
     for times in _PEOPLE:
         for epsilon in sorted({*_EPSILONS, privacy.epsilon}):
             more = gaussian_noise(epsilon, privacy.delta) / gaussian_noise(privacy.epsilon, privacy.delta)
-            cost = _cost(labels.signals * times / (noise * more))
+            cost = _cost(labels.signals * times, noise * more)
             points.append({"times": times, "epsilon": epsilon, "low": cost["low"], "high": cost["high"]})
-    return about | _cost(labels.signals / noise) | {"points": points}
+    return about | _cost(labels.signals, noise) | {"points": points}
 
 
-def _cost(signals_to_noise: Numbers) -> dict[str, float]:
-    """Return the range of AUC lost, rounded outwards, and the median share kept of the AUC above chance."""
-    auc, dilution, luck = np.meshgrid(
-        np.linspace(*AUCS_WITHOUT_NOISE, _STEPS),
-        np.geomspace(*DILUTIONS, _STEPS),
-        ndtri((np.arange(_STEPS) + 0.5) / _STEPS),
-    )
-    left = np.mean([noised_auc(auc, ratio, dilution, luck) for ratio in signals_to_noise], axis=0)
-    low, high = np.quantile(auc - left, _TAILS)
+def _cost(signals: Numbers, noise: float) -> dict[str, float]:
+    """Return the range of AUC lost, rounded outwards, and the share kept of the mean AUC above chance."""
+    rng = np.random.default_rng(0)
+    best = rng.uniform(*_BEST_AUCS, _DRAWS)
+    dilution = rng.choice(np.geomspace(*_DILUTIONS), _DRAWS)
+    by_class = [aucs(best, dilution, m, noise, rng.standard_normal((2, _DRAWS))) for m in signals]
+    without, noised = np.mean(by_class, axis=0)
+    low, high = np.quantile(without - noised, _TAILS)
     return {
         "low": math.floor(low * 100) / 100,
         "high": math.ceil(high * 100) / 100,
-        "typically_kept": round(float(np.median((left - 0.5) / (auc - 0.5))), 2),
+        "typically_kept": round(float((noised.mean() - 0.5) / (without.mean() - 0.5)), 2),
     }
 
 
@@ -151,6 +166,8 @@ def cost_text(cost: dict[str, Any]) -> str:
     if not cost["points"]:
         return lines[0]
     lines.append(f"The noise would cost {_span(cost)} of the AUC that this study reaches without it.")
+    if cost["low"] < _CLEARLY_NEGATIVE:
+        lines.append("A negative cost is luck: with so few in a class, any run is partly chance.")
     epsilons = dict.fromkeys(point["epsilon"] for point in cost["points"])
     lines.append(f"{'people':>10}" + "".join(f"{f'epsilon {epsilon:g}':>16}" for epsilon in epsilons))
     for times in _PEOPLE:

@@ -8,8 +8,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from sottovoce.audio.cache import FeatureCache
 from sottovoce.audio.sources import AudioFile
-from sottovoce.client.prepare import open_site
+from sottovoce.client.people import Placement
+from sottovoce.client.prepare import prepare_people
 from sottovoce.corpora.exclusions import exclusion_warnings
 from sottovoce.corpora.summary import summary
 from sottovoce.corpora.survey import survey
@@ -17,15 +19,17 @@ from sottovoce.evaluation.conditions import Conditions
 from sottovoce.evaluation.evaluate import evaluate
 from sottovoce.evaluation.report import report_html
 from sottovoce.evaluation.summary import printed
+from sottovoce.methods.site_data import Preparer
 from sottovoce.progress import Progress
+from sottovoce.resolver import load_study
 from sottovoce.runtime.bundle import read_bundle
 from sottovoce.simulations.simulate import simulate
 from sottovoce.tasks import TASKS
 from tests.audio.helpers import write
-from tests.privacy.helpers import new_folder, quick_study
 
 pytestmark = pytest.mark.usefixtures("brief_attackers")
 
+STUDY = load_study({"sites": 2, "holdout": 0, "stages": [{"rounds": 2}]})
 UNEVEN = "of the recordings with depression 1 were left out, and 0% of the others"
 
 
@@ -64,7 +68,7 @@ def expected(cohort):
 
 @pytest.fixture(scope="module")
 def outcome(cohort):
-    return simulate(quick_study(sites=2, holdout=0), [cohort])
+    return simulate(STUDY, [cohort])
 
 
 def test_check_counts_what_a_study_would_lose(cohort, expected):
@@ -103,9 +107,10 @@ def test_an_evaluation_counts_them_and_names_nobody(outcome, cohort, expected):
     assert noisy["coverage"] < 1
 
 
-def test_a_site_tells_its_own_log(cohort, tmp_path):
+def test_a_site_tells_its_own_log(cohort):
     log = Log()
-    open_site(new_folder(tmp_path), quick_study(), TASKS, cohort, log)
+    placement = Placement(training=list(cohort.participants), aliases={p.id: [] for p in cohort.participants})
+    prepare_people(STUDY, Preparer(STUDY, TASKS, FeatureCache()), placement, log)
     assert UNEVEN in " ".join(log.lines) and "Excluded with depression 1: 5 of" in " ".join(log.lines)
 
 

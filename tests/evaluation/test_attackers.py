@@ -53,7 +53,7 @@ def test_nothing_is_found_in_random_codes(on_random_codes):
         assert "leaks" not in verdicts(found, name)
         chance = found["attacks"][name]["chance"]
         assert own(found, name)["figure"]["value"] == pytest.approx(chance, abs=0.1)
-    assert own(found, "membership")["figure"]["low"] < 0.5 < own(found, "membership")["figure"]["high"]
+    assert not own(found, "membership")["found"]
     assert own(found, "speaker")["top1"]["value"] < 2.5 * found["attacks"]["speaker"]["chance_top1"]
     assert own(found, "speaker")["information_bits"] < 0.15
 

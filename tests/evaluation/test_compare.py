@@ -11,15 +11,16 @@ from sottovoce.audio.frontend import FrontEnd, log_mel
 from sottovoce.compare import runs
 from sottovoce.compare.columns import in_each_fold, leakage_columns
 from sottovoce.compare.file import load_comparison, presets
+from sottovoce.compare.matching import require_same_settings
 from sottovoce.compare.prosody import pitch_of
 from sottovoce.compare.sweep import cost_of, folds_of
 from sottovoce.compare.table import over_folds
 from sottovoce.errors import SottovoceError
 from sottovoce.evaluation.estimates import Estimate, resamplings, strongest
 from sottovoce.models.public import public_weights, write_public_weights
-from sottovoce.resolver import resolve
+from sottovoce.privacy.budget import Group
 from sottovoce.simulations.partition import partition
-from sottovoce.strategies.plan import releases_of
+from sottovoce.strategies.plan import plan_of
 from sottovoce.study.schema import Study
 from tests.browser import browser_page
 from tests.support.cli import report_of, rewritten, sottovoce
@@ -41,7 +42,7 @@ variants:
 def load(tmp_path):
     def load(text, **flags):
         (tmp_path / "c.yaml").write_text(text)
-        return load_comparison(str(tmp_path / "c.yaml"), flags, resolve)
+        return load_comparison(str(tmp_path / "c.yaml"), flags)
 
     return load
 
@@ -85,8 +86,8 @@ def test_the_report_has_paired_figures_a_frontier_and_the_cost(compared):
         (False, None),
         (False, None),
     ]
-    auc = raw["figures"]["auc"]
-    assert auc["value"] == pytest.approx(np.mean(auc["folds"])) and auc["low"] < auc["value"]
+    rmse = raw["figures"]["rmse"]
+    assert rmse["value"] == pytest.approx(np.mean(rmse["folds"])) and rmse["low"] < rmse["value"]
     assert wide["differences"]["rmse"]["value"] == pytest.approx(
         wide["figures"]["rmse"]["value"] - private["figures"]["rmse"]["value"]
     )
@@ -154,9 +155,9 @@ def test_the_cost_agrees_with_another_accountant(load):
     accounting = pytest.importorskip("dp_accounting")
     variants = load("sweep: {privacy.epsilon: [1, 2], stages.rounds: [5, 9]}").variants
     other = accounting.pld.PLDAccountant(value_discretization_interval=1e-3)
-    for release in (release for variant in variants for release in releases_of(variant.study)):
-        noise = accounting.GaussianDpEvent(release.noise_multiplier)
-        other.compose(noise, release.steps * 4)
+    for part in (part for variant in variants for part in plan_of(variant.study)):
+        if any(charge.group is Group.TRAINING for charge in part.charges):
+            other.compose(accounting.GaussianDpEvent(part.noise_multiplier), part.release.steps * 4)
     assert cost_of(variants, 4)["epsilon"] == pytest.approx(other.get_epsilon(1e-5), abs=0.05)
 
 
@@ -167,7 +168,9 @@ def test_a_seeded_run_is_not_counted_as_private(load):
 
 @pytest.mark.parametrize("name", presets())
 def test_every_preset_is_valid_and_its_rows_differ(name):
-    variants = load_comparison(name, {}, resolve).variants
+    comparison = load_comparison(name, {})
+    require_same_settings(comparison)
+    variants = comparison.variants
     rows = {
         variant.study.digest() if variant.study else repr(variant.entry)[len(variant.name) :]
         for variant in variants
@@ -209,7 +212,7 @@ sweep: {stages.objectives.opl: [0.5, 2]}
             "name: a\nsweep:\n  privacy.epsilom: [1]",
             "line 3: there is no setting named epsilom. Did you mean epsilon?",
         ),
-        ("sweep: {stages.3.rounds: [1]}", "the study has no setting stages.3.rounds"),
+        ("sweep: {stages.9.rounds: [1]}", "the study has no setting stages.9.rounds"),
         ("set: {stages.1: 5}\nsweep: {seed: [1]}", "line 1: the study has no setting stages.1"),
         ("sweep: {seed: [1]}\nset: {model.weights: gone.safetensors}", "gone.safetensors does not exist"),
         ("sweep: {seed: [1]}\nvariants: [{name: a, set: {seed: 2}}]", "line 2: the sweep already sets seed"),

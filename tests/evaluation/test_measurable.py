@@ -8,12 +8,10 @@ import pytest
 
 from sottovoce.evaluation.estimates import Estimate
 from sottovoce.evaluation.heldout import Bootstrap, task_results
-from sottovoce.evaluation.histograms import private_figures
 from sottovoce.evaluation.summary import printed, summary_of
+from sottovoce.resolver import load_study
 from sottovoce.simulations.simulate import simulate
-from sottovoce.tasks import DEPRESSION
 from tests.evaluation.helpers import metadata
-from tests.privacy.helpers import quick_study
 
 OF_CASES = ("auc", "spearman", "macro_f1", "f1", "accuracy", "sensitivity", "ppv")
 
@@ -33,9 +31,9 @@ def test_two_cases_give_no_auc_or_sensitivity_anywhere(small_cohort):
     for number, person in enumerate(small_cohort.participants):
         recordings = tuple(r.with_labels({"depression": int(number % 3 == 0)}) for r in person.recordings)
         people.append(replace(person, recordings=recordings, split="test" if number < 6 else "train"))
-    study = quick_study(sites=2)
+    study = load_study({"sites": 2, "stages": [{"rounds": 3}]})
     outcome = simulate(study, [replace(small_cohort, participants=tuple(people))])
-    files = outcome.files(study)
+    files = outcome.files()
 
     for report in (outcome.report, json.loads(files["report.json"])):
         result = report["results"]["depression"]
@@ -86,16 +84,6 @@ def test_the_calibration_interval_covers_the_true_error(error):
         low, high = Bootstrap("depression", rows).estimates(risks + error)["calibration_error"].interval
         covered.append(low <= error <= high < error + 0.4)
     assert sum(covered) >= 27
-
-
-def test_a_private_evaluation_without_noise_needs_four_cases_too():
-    counts = np.zeros((2, 10))
-    counts[0, 2] = 30
-    for cases in (3, 4):
-        counts[1, 7] = cases
-        assert private_figures(DEPRESSION, counts, 0.0)["figures"]["auc"]["value"] == (
-            1 if cases == 4 else None
-        )
 
 
 @pytest.mark.parametrize("start_knows", [0, 0.3])

@@ -283,7 +283,7 @@ def test_three_speakers_of_one_class_give_reasons_and_no_crash(evaluate, manifes
     done = evaluate(three, "--no-conditions")
     page = (tmp_path / "e" / "report.html").read_text()
     assert "Leakage: not measurable, there are fewer than 4 people" in done.out
-    assert "Depression: not measurable, because the labels are all in one class." in page
+    assert "Depression: not measurable, because fewer than 4 people were tested." in page
 
 
 def test_a_corpus_without_labels_still_gets_attacked_but_inconclusively(evaluate, small_manifest, tmp_path):

@@ -8,10 +8,10 @@ from scipy.special import ndtr, ndtri
 
 from sottovoce.corpora.cohort import Cohort, Participant, Recording
 from sottovoce.planning.forecast import forecast
-from sottovoce.planning.noise_cost import cost_text, noised_auc
-from tests.privacy.helpers import quick_study
+from sottovoce.planning.noise_cost import aucs, cost_text
+from sottovoce.resolver import load_study
 
-STUDY = quick_study(tasks={"ill": {"kind": "binary"}}, sites=5, holdout=0, privacy={"aggregation": "local"})
+STUDY = load_study({"tasks": {"ill": {"kind": "binary"}}}, {"sites": 5, "holdout": 0, "aggregation": "local"})
 
 
 def person(number, *labels):
@@ -36,7 +36,8 @@ def cost_of(*counts, **options):
 def test_three_cases_in_six_hundred_cost_far_more_than_three_hundred():
     few, many = planned(3, 597), planned(300, 300)
     assert few["noise_costs"][0]["people_by_class"] == {"0": 597, "1": 3}
-    assert few["noise_costs"][0]["high"] > 0.4 and many["noise_costs"][0]["high"] < 0.2
+    assert few["noise_costs"][0]["typically_kept"] < 0.2 and many["noise_costs"][0]["typically_kept"] > 0.7
+    assert few["noise_costs"][0]["high"] > 1.5 * many["noise_costs"][0]["high"]
     assert "ill is unlikely to learn: with 3 people in its rarest class" in few["warnings"][0]
     assert not many["warnings"]
     assert "expected" not in cost_text(few["noise_costs"][0])
@@ -75,13 +76,19 @@ def test_labels_that_vary_within_each_person_cost_less():
     assert varied["people_by_class"] == {"0": 60, "1": 60} and varied["high"] < cost_of(30, 30)["high"]
 
 
-@pytest.mark.parametrize("signal_to_noise", [5, 40, 200])
-def test_the_formula_matches_a_noised_direction_in_gaussian_classes(signal_to_noise):
-    width, auc = 64, 0.85
-    difference = np.eye(width)[0] * math.sqrt(2 / width) * ndtri(auc)  # points have unit length on average
-    noise = np.random.default_rng(0).normal(size=(4000, width))
-    heads = signal_to_noise * difference + noise
-    separations = heads @ difference / np.linalg.norm(heads, axis=1) * math.sqrt(width)
-    quantiles = np.array([0.1, 0.5, 0.9])
-    expected = noised_auc(auc, signal_to_noise, width, ndtri(quantiles))
-    np.testing.assert_allclose(np.quantile(ndtr(separations / math.sqrt(2)), quantiles), expected, atol=0.01)
+@pytest.mark.parametrize(("cases", "noise"), [(4, 1.0), (40, 1.0), (40, 0.2)])
+def test_the_formula_matches_a_noised_gradient_of_gaussian_classes(cases, noise):
+    width, people, best, runs = 32, 100, 0.9, 1500
+    rng = np.random.default_rng(0)
+    labels = np.arange(people) < cases
+    difference = np.eye(width)[0] * math.sqrt(2 / width) * ndtri(best)
+    points = rng.normal(0, width**-0.5, (runs, people, width)) + labels[:, None] * difference
+    gradients = (labels - labels.mean()) @ points
+    simulated = []
+    for heads in (gradients, gradients + rng.normal(0, noise, gradients.shape)):
+        separations = heads @ difference / np.linalg.norm(heads, axis=1) * math.sqrt(width)
+        simulated.append(ndtr(separations / math.sqrt(2)))
+    without, noised = aucs(best, width, cases * (people - cases) / people, noise, rng.normal(size=(2, runs)))
+    quantiles = [0.1, 0.5, 0.9]
+    expected = np.quantile(without - noised, quantiles)
+    np.testing.assert_allclose(np.quantile(simulated[0] - simulated[1], quantiles), expected, atol=0.015)
