@@ -36,8 +36,9 @@ wheels: | $(BIN)/pip
 demo: install
 	$(BIN)/sottovoce simulate --aggregation secure
 
+# KEEP=1 leaves the status page up to look at.
 demo-sites: install
-	$(BIN)/python -m examples.sites
+	$(BIN)/python -m examples.sites $(if $(KEEP),--keep)
 
 # KEEP=1 leaves a populated hub running to look at.
 demo-devices: install

@@ -15,26 +15,25 @@ from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from typer.testing import CliRunner
-
 from examples.deployment import COORDINATOR, LocalDeployment
 from examples.stock import shipped_app, start_stock_node
-from sottovoce.cli.main import app
+from sottovoce.client.folder import SiteFolder
+from sottovoce.client.peers import set_rules
 from sottovoce.corpora.synthetic.cohort import write_small_cohort
 from sottovoce.net.supervision import free_port, running, stop
+from sottovoce.protocol.flower.superlink import SuperLink
 from sottovoce.server.folder import CoordinatorFolder
-from sottovoce.server.link import Link
 from sottovoce.server.progress import SERVER_LOG
 from sottovoce.server.runner import Runner
 from sottovoce.server.service import link_and_gateway
-from sottovoce.server.study_queue import State, StudyQueue
+from sottovoce.server.study_queue import StudyQueue, StudyState
 
 _PEOPLE = 12
 _SAME_CLIENT_APP = """\
 import os
 from pathlib import Path
-from sottovoce.client.deployed_app import deployed_app
-client = deployed_app(Path(os.environ["SITE"]), Path(os.environ["CORPUS"]))
+from sottovoce.client.deployed_app import DeployedSite
+client = DeployedSite(Path(os.environ["SITE"]), Path(os.environ["CORPUS"])).app
 """
 
 
@@ -44,20 +43,8 @@ class _RoundEnds(logging.Handler):
         self.times: list[float] = []
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.getMessage().endswith("rounds done."):
+        if record.getMessage().endswith("rounds trained."):
             self.times.append(record.created)
-
-
-class _QuickDeployment(LocalDeployment):
-    """Its services are processes. Its short commands run here, since each would take seconds to import."""
-
-    def run(self, *arguments: object) -> str:
-        result = CliRunner().invoke(
-            app, list(map(str, arguments)), env=self.environment, catch_exceptions=False
-        )
-        if result.exit_code:
-            raise SystemExit(result.output)
-        return result.stdout
 
 
 def compare(root: Path, sites: int, rounds: int) -> dict[str, float]:
@@ -83,7 +70,7 @@ def compare(root: Path, sites: int, rounds: int) -> dict[str, float]:
 def secure_over_local(root: Path, sites: int, rounds: int) -> dict[str, float]:
     """Return the median seconds of a round with each aggregation. They take turns, so load falls on both."""
     corpus, turns = write_small_cohort(root / "corpus", _PEOPLE), ["local", "secure", "secure", "local"]
-    with _QuickDeployment(root) as deployment:
+    with LocalDeployment(root) as deployment:
         runner, names = _runner(deployment), _joined(deployment, sites)
         deployment.pin_each_other(names)
         for site in names:
@@ -124,20 +111,23 @@ def memory(root: Path, sites: int, rounds: int) -> dict[str, tuple[float, float]
 
 def _runner(deployment: LocalDeployment) -> Runner:
     """Start the SuperLink and the gateway. Rounds are run, and timed, in this process."""
-    folder, port = CoordinatorFolder(deployment.root / COORDINATOR), free_port()
+    folder = CoordinatorFolder(deployment.root / COORDINATOR)
+    socket = deployment.root / "flower"
     folder.run.mkdir()
-    children = link_and_gateway(
-        folder, link_port=port, host=deployment.host, port=deployment.port, status_port=free_port()
+    children, _ = link_and_gateway(
+        folder, socket, host=deployment.host, port=deployment.port, status_port=free_port()
     )
     deployment.services |= {child.name: child.start() for child in children}
     deployment.wait_for_gateway()
-    return Runner(Link(folder, port))
+    return Runner(folder, SuperLink(socket))
 
 
 def _joined(deployment: LocalDeployment, sites: int) -> list[str]:
     names = [f"site-{number + 1}" for number in range(sites)]
     for site in names:
         deployment.add_site(site, "--size", _PEOPLE, "--holdout", 0, "--test-data")
+        # What is measured is the cost of a round, without the wait for its time in the reply schedule.
+        set_rules(SiteFolder(deployment.root / site, deployment.root / "state/marks"), reply_time_scale=0.001)
     return names
 
 
@@ -151,13 +141,13 @@ def _approved(deployment: LocalDeployment, sites: list[str], name: str, rounds: 
 
 def _round_seconds(runner: Runner, hash_: str) -> list[float]:
     """The first round is left out, since there a site also encodes its people."""
-    queue, ends = StudyQueue(runner.link.folder), _RoundEnds()
+    queue, ends = StudyQueue(runner.folder), _RoundEnds()
     SERVER_LOG.setLevel(logging.INFO)
     SERVER_LOG.addHandler(ends)
     while job := queue.next():
         runner.conduct(job)
     SERVER_LOG.removeHandler(ends)
-    if (job := next(job for job in queue.jobs() if job.hash == hash_)).state != State.FINISHED:
+    if (job := next(job for job in queue.jobs() if job.hash == hash_)).state != StudyState.FINISHED:
         raise SystemExit(job.message)
     return [later - earlier for earlier, later in pairwise(ends.times[1:])]
 

@@ -9,6 +9,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from click.testing import CliRunner, Result
+from typer.main import get_command
+
+from sottovoce.cli.main import app
 from sottovoce.errors import SottovoceError
 from sottovoce.net.supervision import free_port, stop
 from sottovoce.protocol.checkup import route_checks
@@ -17,14 +21,19 @@ from sottovoce.server.folder import CoordinatorFolder
 T = TypeVar("T")
 COORDINATOR = "coordinator"
 _SOTTOVOCE = (sys.executable, "-m", "sottovoce")
-_COMMAND_SECONDS = 600
+_COMMAND_LINE = get_command(app)
 
 
 class LocalDeployment:
-    """Everything is kept under ``root``. Use it in a ``with`` block, which stops what was started."""
+    """Everything is kept under ``root``. Use it in a ``with`` block, which stops what was started.
+
+    The services are processes. Short commands run in this one, which saves each of them its imports.
+    """
 
     def __init__(self, root: Path, host: str = "127.0.0.1") -> None:
-        self.root, self.host, self.port = root, host, free_port()
+        self.root = root
+        self.host = host
+        self.port = free_port()
         self.services: dict[str, subprocess.Popen[bytes]] = {}
         inherited = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
         self.environment = inherited | {
@@ -41,15 +50,18 @@ class LocalDeployment:
     def __exit__(self, *error: object) -> None:
         stop(list(self.services.values()))
 
+    def invoke(self, *arguments: object) -> Result:
+        """Run a ``sottovoce`` command. Bad input raises ``SottovoceError``."""
+        environment = dict.fromkeys(os.environ) | self.environment
+        words = [str(argument) for argument in arguments]
+        return CliRunner().invoke(_COMMAND_LINE, words, env=environment, catch_exceptions=False)
+
     def run(self, *arguments: object) -> str:
-        """Run a ``sottovoce`` command, and return its output."""
-        command = [*_SOTTOVOCE, *map(str, arguments)]
-        done = subprocess.run(
-            command, env=self.environment, capture_output=True, text=True, timeout=_COMMAND_SECONDS
-        )
-        if done.returncode:
-            raise SottovoceError(f"sottovoce {arguments[0]} failed. {done.stderr.strip()}")
-        return done.stdout
+        """Run a ``sottovoce`` command that must succeed, and return its output."""
+        result = self.invoke(*arguments)
+        if result.exit_code:
+            raise SottovoceError(result.output)
+        return result.stdout
 
     def at(self, site: str, *arguments: object) -> str:
         """Run a ``sottovoce site`` command at one site."""
@@ -88,33 +100,34 @@ class LocalDeployment:
             command = [*under, *_SOTTOVOCE, *map(str, arguments)]
             self.services[name] = subprocess.Popen(command, env=self.environment, stdout=log, stderr=log)
 
-    def submit(self, study: Path, *options: object) -> str:
+    def submit(self, study: Path | str, *options: object) -> str:
         """Submit a study on synthetic data, and return its hash."""
         return self.run("server", "submit", study, "--synthetic", *options).split()[-1]
 
+    def status(self) -> dict[str, Any]:
+        """Return the coordinator's status."""
+        return json.loads(self.run("server", "status", "--json"))
+
     def study(self, hash_: str) -> dict[str, Any]:
         """Return a study's part of the coordinator's status."""
-        studies = json.loads(self.run("server", "status", "--json"))["studies"]
-        return next(study for study in studies if study["hash"] == hash_)
+        return next(study for study in self.status()["studies"] if study["hash"] == hash_)
 
     def ended(self, hash_: str, seconds: float = 600, every: float = 0.2) -> dict[str, Any]:
         """Wait until a study has finished, paused or been cancelled, and return its status."""
 
-        def over() -> dict[str, Any] | None:
-            return None if (study := self.study(hash_))["state"] in ("queued", "running") else study
+        def status_if_ended() -> dict[str, Any] | None:
+            study = self.study(hash_)
+            return None if study["state"] in ("queued", "running") else study
 
-        return self.until(over, "the study to end", seconds, every)
+        return self.until(status_if_ended, "the study to end", seconds, every)
 
     def until(self, found: Callable[[], T | None], what: str, seconds: float = 300, every: float = 0.2) -> T:
         """Return what ``found`` first gives. If it never does, the error holds the end of each log."""
         deadline = time.monotonic() + seconds
         while not (result := found()):
-            if time.monotonic() > deadline or any(
-                service.poll() is not None for service in self.services.values()
-            ):
-                logs = [
-                    f"{path.name}:\n{path.read_text()[-1500:]}" for path in sorted(self.root.glob("*.log"))
-                ]
+            has_service_ended = any(service.poll() is not None for service in self.services.values())
+            if has_service_ended or time.monotonic() > deadline:
+                logs = [f"{log.name}:\n{log.read_text()[-1500:]}" for log in sorted(self.root.glob("*.log"))]
                 raise SottovoceError("\n".join([f"Gave up waiting for {what}.", *logs]))
             time.sleep(every)
         return result

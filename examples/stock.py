@@ -5,12 +5,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 from flwr.cli.build import build_fab_from_files
 
 from examples.deployment import LocalDeployment
 from sottovoce.client.connection import read_connection
-from sottovoce.net.pki.identity import openssh_key
+from sottovoce.net.pki.identity import private_key
 from sottovoce.net.supervision import free_port
+from sottovoce.protocol.versions import RELEASE_HEADER, this_release
 
 _PROJECT = b"""\
 [project]
@@ -22,6 +24,15 @@ publisher = "sottovoce"
 serverapp = "shipped:server"
 clientapp = "shipped:client"
 """
+# The gateway refuses any caller that does not name its release, so that header is the one addition.
+_HEADERS = {RELEASE_HEADER: this_release()}
+_SUPERNODE = f"""\
+from functools import partialmethod
+import httpx
+from flwr.supernode.cli import flower_supernode
+httpx.Client.__init__ = partialmethod(httpx.Client.__init__, headers={_HEADERS!r})
+flower_supernode()
+"""
 
 
 def shipped_app(code: str) -> bytes:
@@ -31,12 +42,16 @@ def shipped_app(code: str) -> bytes:
 
 def start_stock_node(deployment: LocalDeployment, site: str, **environment: str) -> subprocess.Popen[bytes]:
     """Start a stock SuperNode with the key of a site that has joined."""
-    connection, home = read_connection(deployment.root / site), deployment.root / f"{site}-flower"
+    connection = read_connection(deployment.root / site)
+    home = deployment.root / f"{site}-flower"
     home.mkdir()
-    (home / "key").write_bytes(openssh_key(connection.key))
+    key = private_key(connection.key).private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption())
+    (home / "key").write_bytes(key)
     (home / "authority").write_text(connection.route.authority)
     command = [
-        "flower-supernode",
+        sys.executable,
+        "-c",
+        _SUPERNODE,
         f"--superlink={connection.route.address}",
         f"--root-certificates={home / 'authority'}",
         f"--auth-supernode-private-key={home / 'key'}",

@@ -24,7 +24,10 @@ def doctor(
     proxy: Proxy = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Find out why a site and its coordinator cannot talk. By default it checks ./site and ./coordinator."""
+    """Find out why a site cannot work or reach its coordinator.
+
+    By default it checks ./site and ./coordinator.
+    """
     from sottovoce.client.connection import route_of
     from sottovoce.client.status import site_checks
     from sottovoce.net.pki.invitations import read_invitation
@@ -37,7 +40,8 @@ def doctor(
             "goes with --invitation. A site uses the proxy that it joined with.", param_hint="--proxy"
         )
     if not (site or server):
-        site, server = (path if path.is_dir() else None for path in (Path("site"), Path("coordinator")))
+        site = _if_there(Path("site"))
+        server = _if_there(Path("coordinator"))
     if invitation:
         checks = list(route_checks(route_of(read_invitation(invitation, "site"), proxy)))
     else:
@@ -47,10 +51,15 @@ def doctor(
         raise SottovoceError("There is nothing to check here. Give --site, --server or --invitation.")
     passed = all(check.passed for check in checks)
     if as_json:
-        typer.echo(
-            json.dumps({"version": _VERSION, "passed": passed, "checks": list(map(asdict, checks))}, indent=2)
-        )
+        found = {"version": _VERSION, "passed": passed, "checks": [asdict(check) for check in checks]}
+        typer.echo(json.dumps(found, indent=2))
     else:
-        typer.echo("\n".join(f"{'ok' if c.passed else 'FAIL':<5} {c.name:<12} {c.detail}" for c in checks))
+        for check in checks:
+            verdict = "ok" if check.passed else "FAIL"
+            typer.echo(f"{verdict:<5} {check.name:<12} {check.detail}")
     if not passed:
         raise typer.Exit(1)
+
+
+def _if_there(folder: Path) -> Path | None:
+    return folder if folder.is_dir() else None

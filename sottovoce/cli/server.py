@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -66,18 +67,20 @@ def invite(
     folder: _Folder = _DEFAULT,
 ) -> None:
     """Print a single-use invitation for one site."""
-    from sottovoce.server.roster import Roster
+    from sottovoce.server.registry import SiteRegistry
 
-    typer.echo(Roster(_opened(folder)).invite(name, hours=hours, replace=replace).text())
+    typer.echo(SiteRegistry(_opened(folder)).invite(name, hours=hours, replace=replace).text())
     typer.echo(f"Send it as you would a password. It is good for one join, within {hours:g} hours.", err=True)
 
 
 @server_app.command()
 def revoke(name: Annotated[str, typer.Argument(help="The site.")], folder: _Folder = _DEFAULT) -> None:
     """Refuse a site's key and invitation from now on."""
-    from sottovoce.server.roster import Roster
+    from sottovoce.server.registry import SiteRegistry
 
-    typer.echo(f"{Roster(_opened(folder)).revoke(name)} is revoked. What it has sent stays in the model.")
+    typer.echo(
+        f"{SiteRegistry(_opened(folder)).revoke(name)} is revoked. What it has sent stays in the model."
+    )
 
 
 @server_app.command()
@@ -116,20 +119,24 @@ def start(
 ) -> None:
     """Run the SuperLink, the gateway and the runner until stopped. A study that was cut short goes on."""
     from sottovoce.net.supervision import Child, claimed, free_port, supervise
+    from sottovoce.protocol.flower.sockets import private_socket
     from sottovoce.server.service import link_and_gateway
 
-    opened, link_port, status_port = _opened(folder), free_port(), status_port or free_port()
-    route, page = opened.route(), f"http://127.0.0.1:{status_port}/"
-    with claimed(opened.run):
-        children = link_and_gateway(
-            opened, link_port=link_port, host=listen, port=port or route.port, status_port=status_port
+    opened = _opened(folder)
+    route = opened.route()
+    with claimed(opened.run), private_socket() as link_socket:
+        children, page = link_and_gateway(
+            opened, link_socket, host=listen, port=port or route.port, status_port=status_port or free_port()
         )
-        arguments = [opened.path, link_port, publish_to or "", *(plugin or ())]
+        arguments = [opened.path, link_socket, publish_to or "", *(plugin or ())]
         children.append(Child("runner", "sottovoce.server.runner:serve", arguments))
-        typer.echo(f"Serving sites at {route.address}. The status page is {page}", err=True)
-        supervise(
-            opened.run, [[child] for child in children], opened.events.add, page=page, link_port=link_port
-        )
+        typer.echo(f"Serving sites at {route.address}.", err=True)
+        if sys.stderr.isatty():  # the link is a secret, and others may read a service's log
+            typer.echo(f"The status page is {page}", err=True)
+        else:
+            typer.echo("Run sottovoce server status for the link to the status page.", err=True)
+        groups = [[child] for child in children]
+        supervise(opened.run, groups, opened.events.add, page=page, link_socket=str(link_socket))
 
 
 @server_app.command()
@@ -139,7 +146,11 @@ def submit(
     aggregation: Aggregation = None,
     quorum: Annotated[
         int | None,
-        typer.Option(min=1, help="The fewest sites in a round. Default: over half of those invited."),
+        typer.Option(
+            min=1,
+            help="The fewest sites in a round. Default: over half of those invited. "
+            "Sharing the noise takes at least 3.",
+        ),
     ] = None,
     deadline: Annotated[
         float, typer.Option(min=1, max=_DAY, callback=_finite, help="Seconds that a round waits for a site.")
@@ -171,31 +182,41 @@ def submit(
     from sottovoce.resolver import load_study, parse_file
     from sottovoce.server import submission
     from sottovoce.server.progress import planned_cost
-    from sottovoce.server.roster import Roster
-    from sottovoce.server.study_queue import Rules, StudyQueue
+    from sottovoce.server.registry import SiteRegistry
+    from sottovoce.server.study_queue import QuorumRules, StudyQueue
+    from sottovoce.strategies.federation import least_quorum
     from sottovoce.study.load import read_study_file
 
     opened = _opened(folder)
     flags = {"epsilon": epsilon, "aggregation": aggregation}
     load_any_plugins(plugin)
     given = load_study(study, flags)
-    members = [member for member in Roster(opened).members() if not member.revoked]
-    quorum = quorum or len(members) // 2 + 1
-    if quorum > len(members):
+    members = [member for member in SiteRegistry(opened).members() if not member.revoked]
+    wanted_quorum = quorum or len(members) // 2 + 1
+    if wanted_quorum > len(members):
         raise SottovoceError(
-            f"A quorum of {quorum} cannot be met by {len(members)} sites. "
+            f"A quorum of {wanted_quorum} cannot be met by {len(members)} sites. "
             "Run sottovoce server invite, or lower --quorum."
         )
-    rules = Rules(quorum=quorum, deadline_seconds=deadline, wait_seconds=wait, synthetic=synthetic)
     earlier = submission.submitted_before(opened, given, parse_file(read_study_file(study, flags)))
     if earlier:
         settings = submission.study_of(opened, earlier)
+    else:
+        settings = submission.for_federation(opened, given, members)
+    rules = QuorumRules(
+        quorum=least_quorum(settings, wanted_quorum),
+        deadline_seconds=deadline,
+        wait_seconds=wait,
+        synthetic=synthetic,
+    )
+    if earlier:
         offer = earlier.offer
         StudyQueue(opened).submit(settings.name, offer, rules)
     else:
-        settings = submission.for_federation(opened, given, members)
         offer = submission.submit(opened, settings, rules, start_is_public=start_is_public)
     warnings = _warnings(given, settings, len(members))
+    if quorum and quorum < rules.quorum:
+        warnings.append(f"the noise is shared among at least {rules.quorum} sites, so that is the quorum.")
     if submission.over_the_usual_cap(opened, settings):
         warnings.append(
             "a site with the default lifetime cap of 8 that takes part in every study here must refuse this "
@@ -205,7 +226,8 @@ def submit(
         warnings.append("the coordinator is not running. Run sottovoce server start.")
     for warning in warnings:
         typer.echo(f"Warning: {warning}", err=True)
-    if cost := planned_cost(settings):
+    cost = planned_cost(settings)
+    if cost:
         trusted = spent_text(cost["trusted_epsilon"])
         no_trust = spent_text(cost["no_trust_epsilon"])
         typer.echo(
@@ -213,12 +235,17 @@ def submit(
             f"{trusted} and no-trust epsilon {no_trust}. "
             f"{cost['assumption']} Their operators must pin each other's keys with sottovoce site pin."
         )
-    typer.echo(f"Submitted {settings.name}, with a quorum of {quorum}. Each site approves it with:")
+    typer.echo(f"Submitted {settings.name}, with a quorum of {rules.quorum}. Each site approves it with:")
     typer.echo(f"sottovoce site approve {offer.study[:HASH_DIGITS]}")
     if follow:
-        typer.echo(
-            StudyQueue(opened).follow(offer.study, lambda message: typer.echo(message, err=True)).message
-        )
+        _follow(opened, offer.study)
+
+
+def _follow(folder: "CoordinatorFolder", digest: str) -> None:
+    from sottovoce.server.study_queue import StudyQueue
+
+    finished = StudyQueue(folder).follow(digest, lambda message: typer.echo(message, err=True))
+    typer.echo(finished.message)
 
 
 def _warnings(given: "Study", settings: "Study", sites: int) -> list[str]:
@@ -280,9 +307,37 @@ def cancel(
     """Stop a study. What the sites have spent on it stays spent."""
     from sottovoce.server.study_queue import StudyQueue
 
-    typer.echo(
-        f"Cancelled {StudyQueue(_opened(folder)).cancel(study).name}. To go on with it, submit it again."
-    )
+    cancelled = StudyQueue(_opened(folder)).cancel(study)
+    typer.echo(f"Cancelled {cancelled.name}. To go on with it, submit it again.")
+
+
+@server_app.command()
+def finish(
+    study: Annotated[str, typer.Argument(help="Its name, or the start of its hash.")],
+    plugin: InstalledPlugins = None,
+    folder: _Folder = _DEFAULT,
+) -> None:
+    """End a study's training for good, and make the best model that its rounds so far allow.
+
+    If a quorum is online, the sites still calibrate and evaluate the model, within the approved budget.
+    """
+    from sottovoce.net.supervision import claimed, running
+    from sottovoce.server.study_queue import StudyQueue
+    from sottovoce.server.submission import request_finish
+
+    opened = _opened(folder)
+    load_any_plugins(plugin)
+    job = StudyQueue(opened).find(study, or_cancelled=True)
+    if running(opened.run):
+        job = request_finish(opened, job)
+    else:
+        from sottovoce.server.runner import Runner
+
+        with claimed(opened.run):
+            job = request_finish(opened, job)
+            typer.echo("Warning: the coordinator is not running, so no site is asked for anything.", err=True)
+            Runner(opened, link=None).finish_those_asked_for()
+    _follow(opened, job.offer.study)
 
 
 @server_app.command()

@@ -2,7 +2,6 @@
 
 import json
 import math
-import secrets
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -153,13 +152,13 @@ def join(
 ) -> None:
     """Join a coordinator, with a key that is made here and stays here."""
     from sottovoce.client import connection
+    from sottovoce.client.announcing import announce
     from sottovoce.client.folder import SiteFolder
-    from sottovoce.client.peers import announce_keys
     from sottovoce.net.pki.invitations import read_invitation
 
     site = SiteFolder(folder)
     joined = connection.join(site.path, read_invitation(invitation, "site"), proxy)
-    announce_keys(site)
+    announce(site)
     typer.echo(
         f"Joined {joined.route.address} as {joined.name}. Next, run sottovoce site start --corpus CORPUS."
     )
@@ -173,13 +172,14 @@ def key(
     folder: SiteFolderOption = Path("site"),
 ) -> None:
     """Print this site's public key for secure aggregation. Give it to the other operators directly."""
+    from sottovoce.client.announcing import announce
     from sottovoce.client.folder import SiteFolder
-    from sottovoce.client.peers import announce_keys, key_line
+    from sottovoce.client.peers import key_line
 
     site = SiteFolder(folder)
     if rotate:
         site.ledger.rotate_mask_key()
-        announce_keys(site)
+        announce(site)
         typer.echo(
             "This site is left out of masked rounds until its peers have pinned the new key.", err=True
         )
@@ -196,13 +196,14 @@ def pin(
 ) -> None:
     """Allow secure aggregation with these sites. Never take their keys from the coordinator."""
     from sottovoce.client import peers
+    from sottovoce.client.announcing import announce
     from sottovoce.client.capacity import capacity_with_peers
     from sottovoce.client.folder import POLICY, SiteFolder
 
     site = SiteFolder(folder)
     before = set(site.policy().peers)
     new = peers.pin(site, peers.lines_in(keys))
-    peers.announce_keys(site)
+    announce(site)
     policy = site.policy()
     for replaced in sorted(before - set(policy.peers)):
         typer.echo(f"The earlier key of {replaced.rpartition('=')[0]} is no longer pinned.")
@@ -246,6 +247,7 @@ def approve(
         return
 
     from sottovoce.client import approval
+    from sottovoce.client.announcing import announce
     from sottovoce.client.approval_text import described
 
     load_any_plugins(plugin)
@@ -253,6 +255,7 @@ def approve(
     if study is not None:
         approval.refuse_without_labels(site, offers[0], corpus, confirmed=without_labels)
         approval.approve(site, connection, offers[0], allow_model or ())
+        announce(site)
     typer.echo("\n\n".join(described(site, offer, settings=settings, corpus=corpus) for offer in offers))
 
 
@@ -262,8 +265,10 @@ def decline(
     folder: SiteFolderOption = Path("site"),
 ) -> None:
     """Say no to a study, or withdraw an approval from the next round on."""
+    from sottovoce.client.announcing import announce
     from sottovoce.client.connection import read_connection
     from sottovoce.client.decisions import Decisions, chosen
+    from sottovoce.client.folder import SiteFolder
 
     decisions = Decisions(folder)
     try:  # withdrawing an approval must not need the coordinator
@@ -272,6 +277,7 @@ def decline(
         offer = chosen(read_connection(folder).offers(), study)
     decisions.record(offer, approved=False)
     typer.echo("Declined. Whatever was sent for it before stays spent.")
+    announce(SiteFolder(folder))
 
 
 @site_app.command()
@@ -288,25 +294,22 @@ def start(
     from sottovoce.client.folder import SiteFolder
     from sottovoce.client.reading import remember_dictionary
     from sottovoce.client.shortfalls import read_people
-    from sottovoce.net.supervision import Child, claimed, free_port, supervise
-    from sottovoce.storage.files import write_atomically
+    from sottovoce.net.supervision import Child, claimed, supervise
+    from sottovoce.protocol.flower.sockets import private_socket
 
-    run, port = SiteFolder(folder).path / RUN, free_port()
-    connection, secret = read_connection(folder), run / "worker.secret"
-    with claimed(run):
+    run = SiteFolder(folder).path / RUN
+    connection = read_connection(folder)
+    with claimed(run), private_socket() as socket:
         site = SiteFolder(folder)
         remember_dictionary(site, dictionary)
         # This leaves a good reading to fall back on, or else refuses to start.
         with ConsoleProgress() as progress:
             read_people(site, site.usual_spec(), corpus, progress)
-        write_atomically(secret, secrets.token_hex(32).encode(), private=True)
         for check in connection.checks():
             if not check.passed:
                 typer.echo(f"Warning: {check.detail} The site will keep trying.", err=True)
-        node = Child("SuperNode", "sottovoce.client.node:serve", [folder, port, secret])
-        worker = Child(
-            "worker", "sottovoce.client.worker:serve", [folder, corpus, port, secret, *(plugin or ())]
-        )
+        node = Child("SuperNode", "sottovoce.client.node:serve", [folder, socket])
+        worker = Child("worker", "sottovoce.client.worker:serve", [folder, corpus, socket, *(plugin or ())])
         supervise(run, [[node, worker]], site_events(folder).add)
 
 
@@ -338,8 +341,9 @@ def _status_text(status: dict[str, Any]) -> str:
         cap = status[f"{kind}lifetime_epsilon"] or math.inf
         return f"spent: {training} in training and {held_out} held out, each of {cap:g}."
 
+    activity = "running" if status["service"] else "not running"
     lines = [
-        f"{status['name']}: {'running' if status['service'] else 'not running'}.",
+        f"{status['name']}: {activity if status['can_work'] else 'cannot work'}.",
         status["trouble"] or f"The coordinator at {status['coordinator']} answers.",
         f"No-trust epsilon {spent('')}\nTrusted epsilon {spent('trusted_')} {status['assumption']}"
         if "assumption" in status

@@ -13,7 +13,7 @@ from sottovoce.client.folder import SiteFolder
 from sottovoce.client.shortfalls import shortfalls
 from sottovoce.errors import SottovoceError
 from sottovoce.models.encoders.registry import shipped_digests
-from sottovoce.protocol.sites import WEIGHTS, Offer, is_hash, printable, sha256
+from sottovoce.protocol.sites import WEIGHTS, StudyOffer, is_hash, printable, sha256
 from sottovoce.resolver import parse_offered, resolve
 from sottovoce.storage.files import write_atomically
 from sottovoce.study.errors import SettingError
@@ -32,7 +32,7 @@ def models_to_fetch(study: Study) -> list[str]:
         ) from None
 
 
-def refuse_if_unfit(folder: SiteFolder, offer: Offer) -> None:
+def refuse_if_unfit(folder: SiteFolder, offer: StudyOffer) -> None:
     """Raise if this site could not run an offer, going by public facts alone."""
     study = offered_study(offer)
     if offer.public_weights != shipped_digests(study.model.backbone):
@@ -48,7 +48,9 @@ def refuse_if_unfit(folder: SiteFolder, offer: Offer) -> None:
     refuse_if_not_allowed(folder, study)
 
 
-def refuse_without_labels(folder: SiteFolder, offer: Offer, corpus: Path | None, *, confirmed: bool) -> None:
+def refuse_without_labels(
+    folder: SiteFolder, offer: StudyOffer, corpus: Path | None, *, confirmed: bool
+) -> None:
     """Raise if a study would read none of the site's labels, unless the operator has confirmed that."""
     no_labels = shortfalls(folder, offered_study(offer), corpus).no_labels
     if no_labels and not confirmed:
@@ -58,7 +60,7 @@ def refuse_without_labels(folder: SiteFolder, offer: Offer, corpus: Path | None,
         )
 
 
-def approve(folder: SiteFolder, connection: Connection, offer: Offer, allowed: Collection[str]) -> Study:
+def approve(folder: SiteFolder, connection: Connection, offer: StudyOffer, allowed: Collection[str]) -> Study:
     """Fetch what the study needs, once, and record the approval. ``allowed`` names outside models."""
     refuse_if_unfit(folder, offer)
     study = offered_study(offer)
@@ -80,7 +82,7 @@ def approve(folder: SiteFolder, connection: Connection, offer: Offer, allowed: C
     return study
 
 
-def runnable(site: Path, offer: Offer) -> Study:
+def runnable(site: Path, offer: StudyOffer) -> Study:
     """Return an approved study, if its settings and its weights are still those that were approved."""
     study = offered_study(offer)
     if is_hash(study.model.weights):
@@ -104,13 +106,13 @@ def runnable(site: Path, offer: Offer) -> Study:
     return study
 
 
-def approved_digests(site: Path, offer: Offer) -> dict[str, str]:
+def approved_digests(site: Path, offer: StudyOffer) -> dict[str, str]:
     """Return the SHA-256 of each outside model, as it was when the study was approved."""
     decision = Decisions(site).on(offer.study)
     return decision.digests if decision else {}
 
 
-def _difference(study: Study, offer: Offer) -> str | None:
+def _difference(study: Study, offer: StudyOffer) -> str | None:
     if study.digest() == offer.study and shipped_digests(study.model.backbone) == offer.public_weights:
         return None
     return "Its weights or its settings are not the same here as at the coordinator."

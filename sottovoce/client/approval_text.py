@@ -15,7 +15,7 @@ from sottovoce.corpora.summary import account_lines
 from sottovoce.errors import SottovoceError
 from sottovoce.privacy.budget import Group, epsilon_spent, trusted_charges
 from sottovoce.privacy.statement import assumption, at_several_sites
-from sottovoce.protocol.sites import HASH_DIGITS, Offer, is_hash
+from sottovoce.protocol.sites import HASH_DIGITS, StudyOffer, is_hash
 from sottovoce.strategies.plan import charges_of, in_running_order, plan_of
 from sottovoce.strategies.releases.base import Phase
 from sottovoce.study.load import study_yaml
@@ -29,7 +29,9 @@ _INDENT = 12
 Row = tuple[str, str]  # a label, and its text
 
 
-def described(folder: SiteFolder, offer: Offer, *, settings: bool = False, corpus: Path | None = None) -> str:
+def described(
+    folder: SiteFolder, offer: StudyOffer, *, settings: bool = False, corpus: Path | None = None
+) -> str:
     """Describe a study, and say how to approve it. No audio is read, and nothing is fetched.
 
     Args:
@@ -44,7 +46,7 @@ def described(folder: SiteFolder, offer: Offer, *, settings: bool = False, corpu
     return f"{text}\n\n{study_yaml(study)}" if settings else text
 
 
-def _rows(folder: SiteFolder, offer: Offer, study: Study, corpus: Path | None) -> list[Row]:
+def _rows(folder: SiteFolder, offer: StudyOffer, study: Study, corpus: Path | None) -> list[Row]:
     short_hash = offer.study[:HASH_DIGITS]
     standing = Decisions(folder.path).standing(offer)
     no_labels, warnings, cohort = shortfalls(folder, study, corpus)
@@ -155,7 +157,7 @@ def _methods(study: Study) -> list[Row]:
     return rows
 
 
-def _fetched(folder: SiteFolder, offer: Offer, study: Study) -> list[Row]:
+def _fetched(folder: SiteFolder, offer: StudyOffer, study: Study) -> list[Row]:
     digests = approved_digests(folder.path, offer) | study.outside_models
     unnamed = "The study names no hash. Approving holds this site to the weights that it finds then."
     rows = []

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sottovoce.errors import SottovoceError
 from sottovoce.net.pki.certificates import fingerprint, new_key
-from sottovoce.net.pki.identity import signed_headers
+from sottovoce.net.pki.identity import private_key
 from sottovoce.net.pki.invitations import Invitation
 from sottovoce.protocol import sites
 from sottovoce.protocol.checkup import Check, route_checks
@@ -22,7 +22,8 @@ from sottovoce.storage.formats import Format
 _FORMAT = Format(
     version=2, cure="Put back a copy, or ask for a new invitation.", editable=("host", "port", "proxy")
 )
-CONNECTION, RUN = "connection.json", "run"
+CONNECTION = "connection.json"
+RUN = "run"
 _JOINING = "joining.key"
 
 
@@ -39,11 +40,11 @@ class Connection:
         """The fingerprint of the coordinator's authority."""
         return fingerprint(self.route.authority.encode())
 
-    def offers(self) -> list[sites.Offer]:
+    def offers(self) -> list[sites.StudyOffer]:
         """Return the studies that the coordinator has open."""
         answer = self.route.ask(sites.SITE, self.key)
         try:
-            offers = [sites.Offer(**offer) for offer in answer["offers"]]
+            offers = [sites.StudyOffer(**offer) for offer in answer["offers"]]
             if all(sites.is_hash(offer.study) and isinstance(offer.settings, str) for offer in offers):
                 return offers
         except (KeyError, TypeError):
@@ -52,7 +53,8 @@ class Connection:
 
     def checks(self) -> Iterator[Check]:
         """Check the way to the coordinator, and that it still knows this site."""
-        yield from (found := list(route_checks(self.route)))
+        found = list(route_checks(self.route))
+        yield from found
         if all(check.passed for check in found):
             try:
                 self.offers()
@@ -75,7 +77,8 @@ def route_of(invitation: Invitation, proxy: str | None) -> Route:
 
 def join(site: Path, invitation: Invitation, proxy: str | None) -> Connection:
     """Enrol a new key. Until that has worked, the invitation and any earlier connection are as they were."""
-    route, pending = route_of(invitation, proxy), site / _JOINING
+    route = route_of(invitation, proxy)
+    pending = site / _JOINING
     for check in route_checks(route):
         if not check.passed:
             raise RouteError(check.name, check.detail)
@@ -92,10 +95,14 @@ def join(site: Path, invitation: Invitation, proxy: str | None) -> Connection:
 
 def read_connection(site: Path) -> Connection:
     """Return what ``join`` stored."""
-    if not (path := site / CONNECTION).exists():
+    path = site / CONNECTION
+    if not path.exists():
         raise SottovoceError(f"{site}: has not joined a coordinator. Run sottovoce site join INVITATION.")
     with _FORMAT.read(path) as stored:
-        name, key = stored.pop("name"), stored.pop("key").encode()
-        signed_headers(key), fingerprint(stored["authority"].encode())  # each raises if it is damaged
+        name = stored.pop("name")
+        key = stored.pop("key").encode()
+        # Each of these raises if its part of the file is damaged.
+        private_key(key)
+        fingerprint(stored["authority"].encode())
         proxy = str(stored.pop("proxy", None) or "").strip() or None
         return Connection(name=name, route=Route(**stored, proxy=proxy), key=key)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sottovoce.client.connection import read_connection, site_events
 from sottovoce.errors import SottovoceError
-from sottovoce.protocol.sites import HASH_DIGITS, Offer, is_hash, printable, stored_offer
+from sottovoce.protocol.sites import HASH_DIGITS, StudyOffer, is_hash, printable, stored_offer
 from sottovoce.resolver import parse_offered
 from sottovoce.storage.formats import Format
 from sottovoce.study.errors import SettingError
@@ -23,7 +23,7 @@ _FORMAT = Format(version=2, cure="Remove it, and approve the study again.")
 class Decision:
     """``coordinator`` is the fingerprint of the authority that made the offer."""
 
-    offer: Offer
+    offer: StudyOffer
     approved: bool
     coordinator: str
     digests: dict[str, str] = field(default_factory=dict)  # of the outside models' weights, when approved
@@ -55,13 +55,13 @@ class Decisions:
         """Return every decision, including those for a coordinator that the site has since left."""
         return [_read_decision(path) for path in sorted((self.site / "studies").glob("*.json"))]
 
-    def standing(self, offer: Offer) -> str:
+    def standing(self, offer: StudyOffer) -> str:
         """Say in a word or two where an offer stands."""
         decision = self.on(offer.study)
         return "awaiting approval" if decision is None else "approved" if decision.approved else "declined"
 
     def record(
-        self, offer: Offer, *, approved: bool, digests: Mapping[str, str] | None = None, **facts: object
+        self, offer: StudyOffer, *, approved: bool, digests: Mapping[str, str] | None = None, **facts: object
     ) -> None:
         """Log and store a decision. It holds from the next request."""
         decision = Decision(
@@ -83,7 +83,7 @@ def _read_decision(path: Path) -> Decision:
         return Decision(offer=stored_offer(stored.pop("offer")), **stored)
 
 
-def offered_study(offer: Offer) -> Study:
+def offered_study(offer: StudyOffer) -> Study:
     """Return an offer's settings, if they are what its hash stands for. Nothing that they name is opened."""
     fault = f"The study {offer.study[:HASH_DIGITS]} cannot be used"
     try:
@@ -101,7 +101,7 @@ def offered_study(offer: Offer) -> Study:
     return study
 
 
-def chosen(offers: list[Offer], given: str) -> Offer:
+def chosen(offers: list[StudyOffer], given: str) -> StudyOffer:
     """Return the offer whose hash was typed or pasted."""
     typed = "".join(given.lower().split()).strip("\"'`")
     if len(typed) < HASH_DIGITS:

@@ -1,76 +1,56 @@
 """The ClientApp of a real site. It serves approved studies only, on a schedule, and logs each reply."""
 
-import time
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from flwr.app import ConfigRecord, Context, Message, MessageType
+from flwr.app import ConfigRecord, Context, Error, Message, MessageType
 from flwr.clientapp.typing import ClientAppCallable
 
 from sottovoce.client import SITE_LOG
+from sottovoce.client.announcing import Announcer
 from sottovoce.client.app import client_app
 from sottovoce.client.connection import site_events
 from sottovoce.client.decisions import Decisions, offered_study
 from sottovoce.client.folder import SiteFolder
-from sottovoce.client.peers import announce_keys
 from sottovoce.client.preparation import Preparation
 from sottovoce.client.schedule import Schedule, round_allowance
 from sottovoce.errors import SottovoceError
 from sottovoce.protocol.messages import CONSTANTS, PACKED, Refusal, RefusedError, unpacked
-from sottovoce.protocol.sites import Offer, is_hash, sha256
+from sottovoce.protocol.sites import StudyOffer, is_hash, sha256
 from sottovoce.strategies.plan import Part, plan_of
 from sottovoce.study.schema import Study
 
 if TYPE_CHECKING:
     from sottovoce.client.site import Site
 
-_QUIET_SECONDS = 60  # after so long with no request, a newly approved study may take the open one's place
-_ANNOUNCE_EVERY_SECONDS = 300
-
 
 class DeployedSite:
-    """Holds one study ready at a time. ``app`` answers the coordinator."""
+    """Holds one study ready at a time, and starts to prepare it when the coordinator calls the roll."""
 
     def __init__(self, site: Path, corpus: Path) -> None:
         self.app = client_app(self._site, mods=[self._around])
         self._folder = SiteFolder(site)
+        self.announcer = Announcer(self._folder, corpus)
         self._corpus = corpus
         self._schedule = Schedule(self._note_overrun)
         self._preparation: Preparation | None = None
-        self._begun: set[str] = set()  # the studies whose preparation this process has started
         self._request: dict[str, Any] = {}
         self._is_roll_call = False
         self._due: tuple[str, float, float] | None = None  # the work in hand, its start and its allowance
-        self._last_request = -float(_QUIET_SECONDS)
         self._last_sent: dict[str, Any] = {}
-        self._next_announcement = 0.0
 
-    def while_idle(self) -> None:
-        """Tell the coordinator the site's keys, and get ready for a study that has just been approved."""
-        now = time.monotonic()
-        if self._preparation and (
-            not self._preparation.done.is_set() or now < self._last_request + _QUIET_SECONDS
-        ):
-            return
+    def answer(self, message: Message, context: Context) -> Message:
+        """Return the reply to a message. Whatever goes wrong, it holds no more than a fixed code."""
         try:
-            if now >= self._next_announcement:
-                self._next_announcement = now + _ANNOUNCE_EVERY_SECONDS
-                announce_keys(self._folder)
-            for decision in Decisions(self._folder.path).all():
-                if decision.approved and decision.offer.study not in self._begun:
-                    self._begun.add(decision.offer.study)
-                    if not any(
-                        charge.study == decision.offer.study for charge in self._folder.ledger.state().charges
-                    ):
-                        self._prepare(decision.offer)
-                        return
-        except SottovoceError:
-            SITE_LOG.debug("Nothing could be prepared. A request will meet the same fault.", exc_info=True)
+            return self.app(message, context)
+        except Exception:  # such as a kind of message that the app does not have
+            SITE_LOG.exception("A message could not be answered")
+            return Message(Error(int(Refusal.SITE_ERROR), Refusal.SITE_ERROR.name), reply_to=message)
 
     def _around(self, message: Message, context: Context, answer: ClientAppCallable) -> Message:
-        """A Flower mod. A reply that cannot be logged is not sent."""
+        """Log each reply and hold it until its time, as a Flower mod."""
         self._request = dict(message.content.config_records.get(CONSTANTS, ConfigRecord()))
         self._is_roll_call = message.metadata.message_type == MessageType.QUERY
         self._due = None
@@ -80,6 +60,8 @@ class DeployedSite:
         finally:
             if self._due:
                 self._schedule.wait(*self._due)
+        if not self._is_roll_call:
+            self.announcer.update()  # so that the coordinator hears of a fault before it chooses a roster
         return reply
 
     def _site(self, context: Context) -> "Site":
@@ -89,7 +71,8 @@ class DeployedSite:
             raise RefusedError(Refusal.NOT_APPROVED, "Its study is not approved. Run sottovoce site approve.")
         if not decision.approved:
             raise RefusedError(Refusal.OUTSIDE_POLICY, "Its study was declined.")
-        self._last_request = time.monotonic()
+        if self._is_roll_call:
+            self._refuse_if_unable()
         study, plan = _study_and_plan(decision.offer)
         tasks = self._tasks(study.task_names)
         if not set(self._folder.policy().card(study).tasks) <= set(tasks):
@@ -102,7 +85,13 @@ class DeployedSite:
             self._due = (f"{release.label} in {study.name}", self._schedule.clock(), allowance)
         return site
 
-    def _prepared(self, offer: Offer) -> Preparation:
+    def _refuse_if_unable(self) -> None:
+        """Stay out of rosters while the machine has a fault. A round that is under way is still tried."""
+        self.announcer.update()
+        if self.announcer.fault:
+            raise RefusedError(Refusal.CANNOT_WORK, self.announcer.fault)
+
+    def _prepared(self, offer: StudyOffer) -> Preparation:
         """Return a finished preparation. A round waits for it, and a roll call is told to ask again."""
         while True:
             preparation = self._preparation
@@ -119,9 +108,8 @@ class DeployedSite:
             else:
                 preparation.done.wait()
 
-    def _prepare(self, offer: Offer) -> None:
+    def _prepare(self, offer: StudyOffer) -> None:
         spec = self._folder.policy().data_spec(_study_and_plan(offer)[0], self._folder.labels())
-        self._begun.add(offer.study)
         self._preparation = Preparation(self._folder, self._corpus, offer, spec, self._schedule)
 
     def _tasks(self, known: Sequence[str]) -> tuple[str, ...]:
@@ -133,13 +121,19 @@ class DeployedSite:
         return tasks
 
     def _log(self, reply: Message) -> None:
+        """Log a reply. One that cannot be logged is not sent, unless it is only a refusal's code."""
         request = self._request
         sent = {"study": request["study"]} if is_hash(request.get("study")) else {}
         if isinstance(request.get("part"), int) and isinstance(request.get("round"), int):
             sent |= {"part": request["part"], "round": request["round"] + 1}
         sent |= _summary(reply)
-        if sent != self._last_sent or "sha256" in sent:  # a roll call is repeated for as long as it waits
+        if sent == self._last_sent and "sha256" not in sent:  # a roll call is repeated while it waits
+            return
+        try:
             site_events(self._folder.path).add("sent", **sent)
+        except (SottovoceError, OSError):
+            if not reply.has_error():
+                raise
         self._last_sent = sent
 
     def _note_overrun(self, work: str, factor: int) -> None:
@@ -153,7 +147,7 @@ class DeployedSite:
 
 
 @lru_cache(maxsize=4)
-def _study_and_plan(offer: Offer) -> tuple[Study, list[Part]]:
+def _study_and_plan(offer: StudyOffer) -> tuple[Study, list[Part]]:
     study = offered_study(offer)
     return study, plan_of(study)
 

@@ -17,7 +17,9 @@ from sottovoce.storage.files import atomic_writer
 from sottovoce.storage.formats import Format
 from sottovoce.tasks import BUILT_IN, DataSpec
 
-POLICY, LEDGER, REPORTS = "policy.yaml", "ledger.sqlite", "reports"
+POLICY = "policy.yaml"
+LEDGER = "ledger.sqlite"
+REPORTS = "reports"
 _REPORT = Format(version=1, cure="Put back a copy.")
 
 
@@ -56,7 +58,8 @@ class SiteFolder:
 
     def labels(self) -> Path | None:
         """Return the table of labels that the policy names."""
-        return self.path / Path(table).expanduser() if (table := self.policy().labels) else None
+        table = self.policy().labels
+        return self.path / Path(table).expanduser() if table else None
 
     def usual_spec(self) -> DataSpec:
         """Return what to read when no study says: those built-in labels that the policy allows."""
@@ -71,7 +74,8 @@ class SiteFolder:
 
 def too_few(folder: SiteFolder, people: int) -> str | None:
     """Return a warning for the operator if so many training participants are under the policy's minimum."""
-    if people >= (minimum := folder.policy().minimum_cohort):
+    minimum = folder.policy().minimum_cohort
+    if people >= minimum:
         return None
     return (
         f"There are {people} training participants, under the policy's minimum_cohort of {minimum}. In an "

@@ -7,17 +7,15 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import yaml
 
-from sottovoce.client.connection import read_connection
 from sottovoce.client.folder import POLICY, SiteFolder
 from sottovoce.client.policy import POLICY_VERSION, checked_policy, edited
 from sottovoce.errors import SottovoceError
 from sottovoce.privacy.masks import key_fault, public_key
-from sottovoce.protocol.sites import KEYS, printable
+from sottovoce.protocol.sites import printable
 from sottovoce.storage.files import read_text, write_atomically
 from sottovoce.study.errors import SettingError
 
@@ -29,18 +27,6 @@ def key_line(folder: SiteFolder) -> str:
     """Return ``NAME=KEY``, one word that the other operators pin."""
     name = re.sub(r"[^\w.]+", "-", folder.ledger.opening.cohort.lower())[:100].strip("-") or "site"
     return f"{name}={public_key(folder.ledger.mask_key())}"
-
-
-def announce_keys(folder: SiteFolder) -> None:
-    """Tell the coordinator whom this site has pinned, so that it knows whether a study can share the noise.
-
-    A site that has not joined, or cannot reach it, stays silent. The service tries again later.
-    """
-    pinned = folder.policy().pinned
-    keys = {"key": public_key(folder.ledger.mask_key()) if pinned else "", "peers": list(pinned)}
-    with suppress(SottovoceError):
-        connection = read_connection(folder.path)
-        connection.route.ask(KEYS, connection.key, keys)
 
 
 def lines_in(given: Sequence[str]) -> list[str]:

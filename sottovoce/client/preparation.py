@@ -9,10 +9,12 @@ from sottovoce.audio.cache import FeatureCache
 from sottovoce.client import SITE_LOG
 from sottovoce.client.eligibility import refuse_if_not_allowed
 from sottovoce.client.folder import SiteFolder
+from sottovoce.client.health import health_fault
 from sottovoce.client.schedule import Schedule, preparation_allowance
 from sottovoce.client.shortfalls import read_people
 from sottovoce.progress import Progress
-from sottovoce.protocol.sites import Offer
+from sottovoce.protocol.messages import Refusal, RefusedError
+from sottovoce.protocol.sites import StudyOffer
 from sottovoce.study.schema import Study
 from sottovoce.tasks import DataSpec
 
@@ -33,7 +35,7 @@ class Preparation:
     """Starts at once, and is ``done`` only when the schedule says so."""
 
     def __init__(
-        self, folder: SiteFolder, corpus: Path, offer: Offer, spec: DataSpec, schedule: Schedule
+        self, folder: SiteFolder, corpus: Path, offer: StudyOffer, spec: DataSpec, schedule: Schedule
     ) -> None:
         self.offer = offer
         self.spec = spec
@@ -80,6 +82,10 @@ class Preparation:
         started = schedule.clock()  # nothing before this line depends on the data
         try:
             placement = read_people(folder, self.spec, corpus, _Logged())
-            return study, prepare_people(study, preparer, placement, _Logged())
+            people = prepare_people(study, preparer, placement, _Logged())
         finally:
+            fault = health_fault(folder, corpus)
             schedule.wait(f"the preparation for {study.name}", started, allowance)
+        if fault:  # on a full disk people are left out, so the site must begin again once there is room
+            raise RefusedError(Refusal.CANNOT_WORK, fault)
+        return study, people

@@ -14,21 +14,24 @@
   ``trusted_releases``.
 - ``chain``: every entry, in an ``--export`` only.
 
-``site status --json`` has ``version`` (1), ``name``, ``coordinator``, ``trouble`` (``null`` if it answers),
-``service`` (``null`` unless running), and ``studies``: ``name``, ``hash``, ``standing``, ``rounds`` and
-``rounds_charged``. It also has the ledger's ``total``, caps, ``assumption`` and ``peers``.
+``site status --json`` has ``version`` (1), ``name``, ``coordinator``, ``can_work``, ``trouble`` (``null`` if
+all is well), ``service`` (``null`` unless running), and ``studies``: ``name``, ``hash``, ``standing``,
+``rounds`` and ``rounds_charged``. It also has the ledger's ``total``, caps, ``assumption`` and ``peers``.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from sottovoce.client.connection import CONNECTION, RUN, read_connection, site_events
 from sottovoce.client.decisions import Decisions, offered_study
 from sottovoce.client.folder import LEDGER, SiteFolder
+from sottovoce.client.health import health_checks, health_fault
 from sottovoce.client.policy import Policy
+from sottovoce.client.reading import site_corpus
 from sottovoce.errors import SottovoceError
 from sottovoce.net.supervision import running, service_fault
 from sottovoce.privacy.budget import (
@@ -42,7 +45,7 @@ from sottovoce.privacy.budget import (
 )
 from sottovoce.privacy.statement import assumption, spend_of
 from sottovoce.protocol.checkup import Check, log_check, permission_check
-from sottovoce.protocol.sites import HASH_DIGITS, Offer, printable
+from sottovoce.protocol.sites import HASH_DIGITS, StudyOffer, printable
 
 _VERSION = 1
 
@@ -119,9 +122,12 @@ _STATUS_VERSION = 1
 
 
 def site_status(folder: SiteFolder) -> dict[str, Any]:
-    """Return JSON data. If the coordinator cannot be reached, ``trouble`` says why."""
-    connection, spent, trouble = read_connection(folder.path), spending(folder), None
+    """Return JSON data. If the site cannot work or reach its coordinator, ``trouble`` says why."""
+    connection = read_connection(folder.path)
+    spent = spending(folder)
     service = running(folder.path / RUN)
+    fault = health_fault(folder, site_corpus(folder, None))
+    trouble = None
     offers = {decision.offer.study: decision.offer for decision in Decisions(folder.path).all()}
     try:
         offers |= {offer.study: offer for offer in connection.offers()}
@@ -131,7 +137,8 @@ def site_status(folder: SiteFolder) -> dict[str, Any]:
         "version": _STATUS_VERSION,
         "name": connection.name,
         "coordinator": connection.route.address,
-        "trouble": trouble or service_fault(service),
+        "can_work": fault is None,
+        "trouble": fault or trouble or service_fault(service),
         "service": service,
         "lifetime_epsilon": spent["lifetime_epsilon"],
         **(_trust(folder.policy()) if "assumption" in spent else {}),
@@ -144,11 +151,13 @@ def site_checks(path: Path) -> Iterator[Check]:
     """Check a site's own files, then its way to the coordinator."""
     yield permission_check(path, path / CONNECTION, path / LEDGER)
     try:
-        yield Check("ledger", True, f"Its {SiteFolder(path).ledger.state().entries:,} entries are verified.")
+        folder = SiteFolder(path)
+        yield from health_checks(folder, site_corpus(folder, None))
     except SottovoceError as error:
         yield Check("ledger", False, str(error))
     yield log_check(site_events(path).count)
-    if fault := service_fault(running(path / RUN)):
+    fault = service_fault(running(path / RUN))
+    if fault:
         yield Check("service", False, fault)
     try:
         yield from read_connection(path).checks()
@@ -156,17 +165,23 @@ def site_checks(path: Path) -> Iterator[Check]:
         yield Check("enrolment", False, str(error))
 
 
-def _study(folder: SiteFolder, offer: Offer) -> dict[str, Any]:
-    try:
+def _study(folder: SiteFolder, offer: StudyOffer) -> dict[str, Any]:
+    name = "(unreadable)"
+    stage_rounds = []
+    with suppress(SottovoceError):
         study = offered_study(offer)
-        name, rounds = printable(study.name), [run.stage.rounds for run in study.stage_runs()]
-    except SottovoceError:
-        name, rounds = "(unreadable)", []
-    tally = folder.ledger.state().charges
+        name = printable(study.name)
+        stage_rounds = [run.stage.rounds for run in study.stage_runs()]
+    # A study's stages are the first parts of its plan.
+    charged = sum(
+        steps
+        for charge, steps in folder.ledger.state().charges.items()
+        if charge.study == offer.study and charge.part < len(stage_rounds)
+    )
     return {
         "name": name,
         "hash": offer.study[:HASH_DIGITS],
         "standing": Decisions(folder.path).standing(offer),
-        "rounds": sum(rounds),
-        "rounds_charged": sum(n for c, n in tally.items() if c.study == offer.study and c.part < len(rounds)),
+        "rounds": sum(stage_rounds),
+        "rounds_charged": charged,
     }

@@ -9,6 +9,7 @@ false``, an empty ``results``, and none of the exact parts. ``private-report.jso
 - ``data.excluded.TASK.LABEL``: ``recordings``, ``excluded_recordings``, ``people`` and ``excluded_people``,
   for each task that lost a recording to the decoder or the VAD.
 - ``privacy``: the privacy statement.
+- ``rounds``, in a deployment: how many rounds of training were ``planned``, ``trained`` and ``lost``.
 - ``model``: the backbone, objectives, public models and number of trained weights.
 - ``bundle``: ``bytes``, and ``correlation_with_torch`` for the worst task, on up to 40 recordings; or
   ``null``.

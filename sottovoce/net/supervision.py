@@ -137,9 +137,8 @@ def supervise(
             if sum(group.tend(ended) for group in tended):
                 ids = {name: process.pid for group in tended for name, process in group.processes.items()}
                 failing = {name: at for group in tended for name, at in group.failing.items()}
-                write_atomically(
-                    run / _FACTS, json.dumps(facts | {"processes": ids, "failing": failing}).encode()
-                )
+                stored = json.dumps(facts | {"processes": ids, "failing": failing})
+                write_atomically(run / _FACTS, stored.encode(), private=True)
             time.sleep(0.2)
     finally:
         stop([process for group in tended for process in group.processes.values()])

@@ -57,6 +57,8 @@ def roster_fault(roster: Sequence[str], key: str, pinned: Collection[str], large
         return "this site is not in it"
     if any(peer != key and peer not in pinned for peer in roster):
         return "it holds a key that is not pinned under peers in the policy"
+    if len(set(roster)) == len(roster) < FEWEST_SITES:
+        return f"it has fewer than {FEWEST_SITES} sites"
     return key_fault(roster)
 
 

@@ -69,6 +69,7 @@ class Refusal(IntEnum):
     ROUND_SPENT = 107
     BAD_ROSTER = 108
     PREPARING = 109
+    CANNOT_WORK = 110
 
 
 class RefusedError(SottovoceError):

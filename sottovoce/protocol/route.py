@@ -15,15 +15,22 @@ from sottovoce.errors import SottovoceError
 from sottovoce.net.pki.identity import signed_headers
 from sottovoce.protocol.addresses import address
 from sottovoce.protocol.sites import MAX_MESSAGE_BYTES, printable
+from sottovoce.protocol.versions import RELEASE_HEADER, release_named, release_refusal, this_release
 
 _WAIT_SECONDS = 30
 _CONNECT_SECONDS = 10
 _MAX_JSON_BYTES = 2**22
-_NOT_YET_VALID, _EXPIRED, _WRONG_NAME = 9, 10, (62, 64)  # OpenSSL's codes
+# OpenSSL's codes for a certificate that it refuses.
+_NOT_YET_VALID = 9
+_EXPIRED = 10
+_WRONG_NAME = (62, 64)
 
 
 class RouteError(SottovoceError):
-    """A call did not get through. ``cause`` is name, proxy, port, certificate, host name or refusal."""
+    """A call did not get through.
+
+    ``cause`` is name, proxy, port, certificate, host name, version or refusal.
+    """
 
     def __init__(self, cause: str, text: str) -> None:
         super().__init__(text)
@@ -45,7 +52,7 @@ class Route:
         return address(self.host, self.port)
 
     def client(self) -> httpx.Client:
-        """Return a client that follows no redirect and takes no answer larger than a message."""
+        """Return a client that follows no redirect, and refuses a huge answer or another release."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.load_verify_locations(cadata=self.authority)
         return httpx.Client(
@@ -54,8 +61,11 @@ class Route:
             proxy=self._proxy(),
             trust_env=False,
             timeout=httpx.Timeout(_WAIT_SECONDS, connect=_CONNECT_SECONDS),
-            headers={"accept-encoding": "identity"},
-            event_hooks={"request": [self._name_the_tunnel], "response": [_refuse_if_unbounded]},
+            headers={"accept-encoding": "identity", RELEASE_HEADER: this_release()},
+            event_hooks={
+                "request": [self._name_the_tunnel],
+                "response": [_refuse_if_unbounded, _refuse_other_release],
+            },
         )
 
     def fetch(self, path: str, key: bytes | None = None, body: object = None) -> bytes:
@@ -72,7 +82,8 @@ class Route:
 
     def ask(self, path: str, key: bytes | None = None, body: object = None) -> dict[str, Any]:
         """Make one call whose answer is a JSON object."""
-        if (answer := _object_in(self.fetch(path, key, body))) is None:
+        answer = _object_in(self.fetch(path, key, body))
+        if answer is None:
             raise RouteError(
                 "refusal", f"{self.address} gave an answer that cannot be read. Check its version."
             )
@@ -81,8 +92,9 @@ class Route:
     def explained(self, error: httpx.HTTPError) -> RouteError:
         """Name the cause of a failed call, and its cure."""
         causes = list(_causes(error))
-        if refused := next((c for c in causes if isinstance(c, ssl.SSLCertVerificationError)), None):
-            return self._untrusted(refused.verify_code)
+        for cause in causes:
+            if isinstance(cause, ssl.SSLCertVerificationError):
+                return self._untrusted(cause.verify_code)
         detail = printable(error) or type(error).__name__
         if proxy := self._proxy():
             return RouteError(
@@ -104,14 +116,14 @@ class Route:
         """httpcore asks a proxy for an IPv6 address without its brackets."""
 
         def correct(event: str, about: dict[str, Any]) -> None:
-            if (
-                event == "http11.send_request_headers.started"
-                and (asked := about["request"]).method == b"CONNECT"
-            ):
-                asked.url.target = target = self.address.encode()
-                asked.headers = [
-                    (name, target if name == b"Host" else value) for name, value in asked.headers
-                ]
+            if event != "http11.send_request_headers.started" or about["request"].method != b"CONNECT":
+                return
+            connect = about["request"]
+            target = self.address.encode()
+            connect.url.target = target
+            connect.headers = [
+                (name, target if name == b"Host" else value) for name, value in connect.headers
+            ]
 
         if ":" in self.host:
             request.extensions["trace"] = correct
@@ -135,13 +147,15 @@ class Route:
 
     def _proxy(self) -> str | None:
         usual = None if urllib.request.proxy_bypass(self.host) else urllib.request.getproxies().get("https")
-        if not (proxy := self.proxy or usual):
+        proxy = self.proxy or usual
+        if not proxy:
             return None
         scheme, _, rest = (proxy if "://" in proxy else f"http://{proxy}").partition("://")
         login, at, place = rest.rpartition("@")  # a password may hold # or /, which a URL must escape
         proxy = f"{scheme}://{urllib.parse.quote(login, safe='%:')}{at}{place}"
         try:
-            if (url := httpx.URL(proxy)).scheme in ("http", "https") and url.host:
+            url = httpx.URL(proxy)
+            if url.scheme in ("http", "https") and url.host:
                 return proxy
         except httpx.InvalidURL:
             pass
@@ -163,10 +177,17 @@ def _object_in(data: bytes) -> dict[str, Any] | None:
 
 def _refuse_if_unbounded(response: httpx.Response) -> None:
     """The gateway states every length and compresses nothing, so this runs before any body is read."""
-    headers, length = response.headers, response.headers.get("content-length", "")
+    headers = response.headers
+    length = headers.get("content-length", "")
     stated = length.isdecimal() and int(length) <= MAX_MESSAGE_BYTES
     if not stated or "content-encoding" in headers or "transfer-encoding" in headers:
         raise httpx.RemoteProtocolError("its answer is too large, or of no stated size")
+
+
+def _refuse_other_release(response: httpx.Response) -> None:
+    theirs = release_named(response.headers.get(RELEASE_HEADER))
+    if theirs != this_release():
+        raise RouteError("version", release_refusal(coordinator=theirs, site=this_release()))
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

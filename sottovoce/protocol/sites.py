@@ -1,41 +1,26 @@
 """What a site and the coordinator's gateway agree on, beside Flower's own calls."""
 
 import hashlib
-import io
 import json
 import re
-import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
 
 from sottovoce.storage.migrations.study import upgrade_pinned_weights
 
-PROTOCOL = 2
 HELLO = "/v1/hello"
 ENROL = "/v1/enrol"
 SITE = "/v1/site"
-KEYS = "/v1/keys"
+ANNOUNCEMENT = "/v1/announcement"
 WEIGHTS = "/v1/weights"
 FLEET = "/v1/fleet"
 MAX_MESSAGE_BYTES = 128 * 2**20  # one request's or reply's tensors; also a weights file
 MAX_OBJECTS = 8  # Flower cuts a message into objects, and a packed one has three
 HASH_DIGITS = 32  # of a study's digest: with fewer, a coordinator could find two studies that share them
 
-_EMPTY_APP = """\
-[project]
-name = "sottovoce"
-version = "1.0.0"
-[tool.flwr.app]
-publisher = "sottovoce"
-[tool.flwr.app.components]
-serverapp = "nothing:server"
-clientapp = "nothing:client"
-"""
-
 
 @dataclass(frozen=True, kw_only=True)
-class Offer:
+class StudyOffer:
     """A study as the coordinator shows it to the sites."""
 
     study: str  # its digest
@@ -43,19 +28,10 @@ class Offer:
     public_weights: str  # the SHA-256 of each file of the coordinator's Sottovoce that the study uses
 
 
-def stored_offer(fields: Mapping[str, str]) -> Offer:
+def stored_offer(fields: Mapping[str, str]) -> StudyOffer:
     """Return an offer that a site or a coordinator has stored, in any version."""
     pinned = upgrade_pinned_weights(fields["public_weights"], json.loads(fields["settings"]))
-    return Offer(study=fields["study"], settings=fields["settings"], public_weights=pinned)
-
-
-@cache
-def empty_app() -> bytes:
-    """Return a Flower app with no code in it. Flower needs one for a run; each party runs its own code."""
-    file = io.BytesIO()
-    with zipfile.ZipFile(file, "w") as archive:
-        archive.writestr(zipfile.ZipInfo("pyproject.toml"), _EMPTY_APP)
-    return file.getvalue()
+    return StudyOffer(study=fields["study"], settings=fields["settings"], public_weights=pinned)
 
 
 def sha256(data: bytes) -> str:

@@ -7,7 +7,7 @@ from flwr.serverapp import Grid, ServerApp
 
 from sottovoce.progress import Progress
 from sottovoce.server.checkpoints import NOT_KEPT, CheckpointFile
-from sottovoce.server.participation import Participation
+from sottovoce.server.participation import Participation, SingleAttempt
 from sottovoce.server.run import StudyRun, Trained
 from sottovoce.server.transport import Transport
 from sottovoce.study.schema import Study
@@ -20,16 +20,18 @@ def server_app(
     *,
     checkpoints: CheckpointFile = NOT_KEPT,
     participation_of: Callable[[Grid], Participation] | None = None,
+    finish: bool = False,
 ) -> ServerApp:
     """Return the app that runs this study, from its checkpoint if it has one, and delivers its models.
 
     Without ``participation_of`` each site is asked once a round, and one usable reply is enough.
+    With ``finish`` it trains no further than its checkpoint.
     """
     app = ServerApp()
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
-        sites = participation_of(grid) if participation_of else Participation(Transport(grid), progress)
-        deliver(StudyRun(study, sites, checkpoints, progress).train())
+        sites = participation_of(grid) if participation_of else SingleAttempt(Transport(grid), progress)
+        deliver(StudyRun(study, sites, checkpoints, progress, finish=finish).train())
 
     return app

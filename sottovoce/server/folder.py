@@ -2,10 +2,11 @@
 
 - ``authority.key``, ``authority.crt``: what every site trusts.
 - ``gateway.pem``: the gateway's certificate and key.
-- ``coordinator.sqlite``: ``PRAGMA user_version`` 2, with the tables ``settings``, ``sites``, ``invitations``,
-  ``studies`` and ``checksum``, so it must not be edited by hand. Version 1 becomes 2 at its next change.
+- ``coordinator.sqlite``: ``PRAGMA user_version`` 3, with the tables ``settings``, ``sites``, ``invitations``,
+  ``studies`` and ``checksum``, so it must not be edited by hand.
 - ``studies/``, ``weights/``: checkpoints and results; the weights files that studies start from.
-- ``run/``: the SuperLink's database, and other things that are made anew.
+- ``announcements/``, ``run/``: what the sites last said, the SuperLink's database,
+  and other things that are made anew.
 """
 
 import json
@@ -24,8 +25,9 @@ from sottovoce.protocol.sites import sha256
 from sottovoce.storage.event_log import EventLog
 from sottovoce.storage.files import write_atomically
 from sottovoce.storage.formats import require_version
+from sottovoce.storage.migrations.coordinator import has_checksum, upgrade_coordinator
 
-COORDINATOR_VERSION = 2
+COORDINATOR_VERSION = 3
 DATABASE = "coordinator.sqlite"
 CERTIFICATE_DAYS = 365
 _RENEW_DAYS_BEFORE = 30
@@ -35,7 +37,8 @@ _TABLES = (
     "CREATE TABLE sites (name TEXT PRIMARY KEY COLLATE NOCASE, key TEXT UNIQUE, node TEXT, revoked INTEGER)",
     "CREATE TABLE studies (digest TEXT PRIMARY KEY, name TEXT, offer TEXT, rules TEXT, submissions INTEGER, "
     "state TEXT, message TEXT, progress TEXT)",
-    "PRAGMA user_version = 1",  # the first change adds the checksum, as it does to a released database
+    "CREATE TABLE checksum (sha256 TEXT)",
+    f"PRAGMA user_version = {COORDINATOR_VERSION}",
 )
 
 
@@ -52,35 +55,42 @@ class CoordinatorFolder:
         self.run = self.path / "run"  # what lasts only while it runs
         self.authority = self.path / AUTHORITY_CERTIFICATE
         self.certificate = self.path / "gateway.pem"  # with its key, so that one rename renews both
+        self.status_token = self.run / "status.token"
         self.weights = self.path / "weights"
         self.events = EventLog(self.path / "events.jsonl")
-        with self.database():
-            pass  # a damaged or a newer one is refused here
+        self._upgrade()
 
     @contextmanager
     def database(self) -> Iterator[sqlite3.Connection]:
         """Open and verify the database, and commit when the block ends well."""
-        address = f"{(self.path / DATABASE).as_uri()}?mode=rw"
-        try:
-            with closing(sqlite3.connect(address, _LOCK_WAIT_SECONDS, uri=True)) as database, database:
-                database.execute("BEGIN")
-                require_version(
-                    database.execute("PRAGMA user_version").fetchone()[0], COORDINATOR_VERSION, self.path
-                )
-                _verify(database)
-                database.commit()
-                yield database
-                if database.in_transaction:
-                    database.execute("CREATE TABLE IF NOT EXISTS checksum (sha256 TEXT)")
-                    database.execute(
-                        "REPLACE INTO checksum (rowid, sha256) VALUES (1, ?)", (_checksum(database),)
-                    )
-                    database.execute(f"PRAGMA user_version = {COORDINATOR_VERSION}")
-        except sqlite3.Error as error:
-            raise SottovoceError(
-                f"{self.path / DATABASE}: cannot be used ({error}). Check the free space and the "
-                "permissions, or put back a copy from a backup."
-            ) from error
+        with _connected(self.path / DATABASE) as database:
+            database.execute("BEGIN")
+            self._verified_version(database)
+            database.commit()
+            yield database
+            if database.in_transaction:
+                _store_checksum(database)
+
+    def _upgrade(self) -> None:
+        """Migrate a database of an earlier release, and refuse one that is damaged or newer."""
+        with _connected(self.path / DATABASE) as database:
+            database.execute("BEGIN")
+            if self._verified_version(database) == COORDINATOR_VERSION:
+                return
+            database.commit()
+            database.execute("BEGIN IMMEDIATE")
+            if self._verified_version(database) < COORDINATOR_VERSION:  # unless another process just did it
+                upgrade_coordinator(database)
+                _store_checksum(database)
+
+    def _verified_version(self, database: sqlite3.Connection) -> int:
+        (version,) = database.execute("PRAGMA user_version").fetchone()
+        require_version(version, COORDINATOR_VERSION, self.path)
+        if has_checksum(version):
+            stored = database.execute("SELECT sha256 FROM checksum").fetchone()
+            if stored != (_checksum(database),):
+                raise sqlite3.DatabaseError("it is damaged, or was changed by hand")
+        return version
 
     def listed(self) -> tuple[list[str], int]:
         """Return the host names, of which invitations carry the first, and the port that sites call."""
@@ -103,7 +113,7 @@ class CoordinatorFolder:
     def renew(self, hosts: Sequence[str] = ()) -> None:
         """Give the gateway a new key and certificate. Sites pin the authority, so they need do nothing."""
         hosts = list(dict.fromkeys([*hosts, *self.listed()[0]]))
-        write_atomically(self.certificate, issued(Authority.load(self.path), hosts), private=True)
+        write_atomically(self.certificate, _issued(Authority.load(self.path), hosts), private=True)
         with self.database() as database:
             database.execute("UPDATE settings SET hosts = ?", (json.dumps(hosts),))
         self.events.add("certificate", hosts=hosts, until=self.expiry().isoformat())
@@ -115,22 +125,33 @@ class CoordinatorFolder:
 
 
 def _checksum(database: sqlite3.Connection) -> str:
-    """SQLite has none of its own, and these tables are small enough to hash at every use."""
+    """Hash every table. SQLite has no checksum of its own, and these are small."""
     tables = ("settings", "sites", "studies", "invitations")
     return sha256(ascii([database.execute(f"SELECT * FROM {table}").fetchall() for table in tables]).encode())
 
 
-def _verify(database: sqlite3.Connection) -> None:
-    if database.execute("PRAGMA user_version").fetchone()[0] > 1:
-        stored = database.execute("SELECT sha256 FROM checksum").fetchone()
-        if stored != (_checksum(database),):
-            raise sqlite3.DatabaseError("it is damaged, or was changed by hand")
+def _store_checksum(database: sqlite3.Connection) -> None:
+    database.execute("REPLACE INTO checksum (rowid, sha256) VALUES (1, ?)", (_checksum(database),))
 
 
-def issued(authority: Authority, hosts: Sequence[str], days: int = CERTIFICATE_DAYS) -> bytes:
+@contextmanager
+def _connected(path: Path) -> Iterator[sqlite3.Connection]:
+    """Open a database that exists, and commit when the block ends well."""
+    address = f"{path.absolute().as_uri()}?mode=rw"
+    try:
+        with closing(sqlite3.connect(address, _LOCK_WAIT_SECONDS, uri=True)) as database, database:
+            yield database
+    except sqlite3.Error as error:
+        raise SottovoceError(
+            f"{path}: cannot be used ({error}). Check the free space and the permissions, or put back a "
+            "copy from a backup."
+        ) from error
+
+
+def _issued(authority: Authority, hosts: Sequence[str]) -> bytes:
     """Return a server's new certificate, followed by its key."""
     key = new_key()
-    return authority.issue_server(key, hosts, days=days) + key
+    return authority.issue_server(key, hosts, days=CERTIFICATE_DAYS) + key
 
 
 def create_coordinator(path: Path, hosts: Sequence[str], port: int) -> CoordinatorFolder:
@@ -138,16 +159,18 @@ def create_coordinator(path: Path, hosts: Sequence[str], port: int) -> Coordinat
     if os.path.lexists(path) and not (path.is_dir() and not any(path.iterdir())):
         raise SottovoceError(f"{path}: already exists. Choose a new folder with --server.")
     authority = Authority.create("Sottovoce coordinator")
-    issued(authority, hosts)  # a faulty name is refused before anything is written
+    _issued(authority, hosts)  # a faulty name is refused before anything is written
     path.mkdir(parents=True, exist_ok=True)
     path.chmod(0o700)
     authority.save(path)
     write_atomically(path / DATABASE, b"", private=True)
-    folder = CoordinatorFolder(path)
-    with folder.database() as database:
+    with _connected(path / DATABASE) as database:
+        database.execute("BEGIN")
         for statement in _TABLES:
             database.execute(statement)
         InvitationBook(database)
         database.execute("INSERT INTO settings VALUES (?, ?)", (json.dumps(list(hosts)), port))
+        _store_checksum(database)
+    folder = CoordinatorFolder(path)
     folder.renew()
     return folder

@@ -5,72 +5,55 @@ A caller's key is checked before its body is read. What is not listed here does 
 
 import asyncio
 import json
-import socket
-import ssl
 import time
 from dataclasses import asdict
-from functools import partial
-from pathlib import Path
+from importlib.metadata import version
 
 import httpx
-from flwr.proto.fleet_pb2 import DeactivateNodeRequest, PullMessagesResponse, PushMessagesRequest
-from flwr.proto.message_pb2 import ObjectTree
-from flwr.supercore.constant import OBJECT_PUSH_SESSION_TTL_SECONDS
-from flwr.supercore.protobuf.constants import PROTOBUF_MEDIA_TYPE
-from google.protobuf.message import DecodeError
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
-from starlette.middleware import Middleware
-from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import FileResponse, HTMLResponse, JSONResponse, Response
+from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.routing import Route
 
+from sottovoce import __version__
 from sottovoce.net.pki.identity import UnprovenError, proven_key
 from sottovoce.net.pki.invitations import InvitationRefusedError
-from sottovoce.net.web import Throttle, web_server
+from sottovoce.net.web import Throttle
 from sottovoce.protocol import sites
-from sottovoce.protocol.checkup import versions
-from sottovoce.protocol.messages import site_keys
-from sottovoce.server.announced_keys import AnnouncedKeys
+from sottovoce.protocol.announcements import MAX_ANNOUNCEMENT_BYTES, Announcement
+from sottovoce.protocol.flower import fleet
+from sottovoce.protocol.flower.presence import Presence
+from sottovoce.protocol.flower.superlink import SuperLink
+from sottovoce.protocol.versions import PROTOCOL, RELEASE_HEADER, release_named, release_refusal, this_release
 from sottovoce.server.folder import CoordinatorFolder
-from sottovoce.server.link import Link
-from sottovoce.server.presence import Presence
-from sottovoce.server.roster import Member, Roster
-from sottovoce.server.service import listener
-from sottovoce.server.status import status_of, status_page
+from sottovoce.server.registry import Member, SiteRegistry
+from sottovoce.server.site_states import SiteStates
 from sottovoce.server.study_queue import StudyQueue
 
-_CALLS = frozenset(
-    {
-        *("activate-node", "deactivate-node", "send-node-heartbeat", "get-run", "get-fab"),
-        *("pull-messages", "pull-object", "confirm-message-received", "push-messages", "push-object"),
-    }
-)
-_KEYS_BYTES = 100_000
-_SMALL_BODY = (16_384, 10)  # bytes and seconds
-_LARGE_BODY = (sites.MAX_MESSAGE_BYTES, OBJECT_PUSH_SESSION_TTL_SECONDS)  # after that, Flower has given up
-_HOLD_SECONDS, _GLANCE_SECONDS = 20, 0.03  # a SuperNode gives up on a call after 30 s
+_BODY_BYTES = 16_384
+_BODY_SECONDS = 10
 _ENROLMENTS_A_MINUTE = 10
+_REFUSALS_LOGGED_AN_HOUR = 5
+_MALFORMED = "The request is malformed."
 
 
 class Gateway:
     """``app`` is what is served."""
 
-    def __init__(self, link: Link) -> None:
-        self._link, self._folder, self._roster = link, link.folder, Roster(link.folder)
-        self._presence = Presence(link.folder.run)
-        few = httpx.Limits(max_connections=2)  # with more at once, calls time out on its database's lock
-        self._client = httpx.AsyncClient(
-            base_url=link.url, verify=link.trust(), trust_env=False, timeout=25, limits=few
-        )
-        self._enrolments, self._refusals = Throttle(_ENROLMENTS_A_MINUTE, 60), Throttle(5, 3600)
+    def __init__(self, folder: CoordinatorFolder, link: SuperLink) -> None:
+        self._folder = folder
+        self._registry = SiteRegistry(folder)
+        self._states = SiteStates(folder)
+        self._fleet_proxy = fleet.FleetProxy(link, Presence(folder.run))
+        self._enrolments = Throttle(_ENROLMENTS_A_MINUTE, 60)
+        self._logged_refusals = Throttle(_REFUSALS_LOGGED_AN_HOUR, 3600)
         routes = [
             Route(sites.HELLO, self._hello),
             Route(sites.ENROL, self._enrol, methods=["POST"]),
             Route(sites.SITE, self._site),
-            Route(sites.KEYS, self._keys, methods=["POST"]),
+            Route(sites.ANNOUNCEMENT, self._announcement, methods=["POST"]),
             Route(sites.WEIGHTS + "/{hash}", self._weights),
             Route(sites.FLEET + "/{call}", self._fleet, methods=["POST"]),
         ]
@@ -78,33 +61,38 @@ class Gateway:
         self.app.router.redirect_slashes = False
 
     async def _hello(self, request: Request) -> Response:
-        return JSONResponse(versions() | {"time": time.time()})
+        versions = {"protocol": PROTOCOL, "sottovoce": __version__, "flower": version("flwr")}
+        return JSONResponse(versions | {"time": time.time()})
 
     async def _enrol(self, request: Request) -> Response:
         if not self._enrolments.allows(_caller(request)):
             raise HTTPException(429, "There were too many attempts to join. Try again in a minute.")
-        key, body = _key_of(request), await _body(request, *_SMALL_BODY)
+        key = _key_of(request)
+        self._refuse_other_release(request)
+        body = await _body(request)
         try:
             secret = str(json.loads(body)["secret"])
         except (ValueError, KeyError, TypeError, RecursionError):
-            raise HTTPException(400, "The request is malformed.") from None
+            raise HTTPException(400, _MALFORMED) from None
         try:
-            return JSONResponse({"name": await run_in_threadpool(self._roster.enrol, secret, key)})
+            name = await run_in_threadpool(self._registry.enrol, secret, key)
         except InvitationRefusedError as error:
-            raise self._refused(request, 403, str(error)) from None
+            raise self._logged_refusal(request, 403, str(error)) from None
+        return JSONResponse({"name": name})
 
     async def _site(self, request: Request) -> Response:
-        member, jobs = self._member(request), StudyQueue(self._folder).jobs()
-        return JSONResponse({"name": member.name, "offers": [asdict(job.offer) for job in jobs if job.open]})
-
-    async def _keys(self, request: Request) -> Response:
         member = self._member(request)
-        body = await _body(request, _KEYS_BYTES, _SMALL_BODY[1])
+        offers = [asdict(job.offer) for job in StudyQueue(self._folder).jobs() if job.open]
+        return JSONResponse({"name": member.name, "offers": offers})
+
+    async def _announcement(self, request: Request) -> Response:
+        member = self._member(request)
+        body = await _body(request, MAX_ANNOUNCEMENT_BYTES)
         try:
-            keys = site_keys(json.loads(body))
-        except (ValueError, AttributeError, RecursionError):
-            raise HTTPException(400, "The request is malformed.") from None
-        await run_in_threadpool(AnnouncedKeys(self._folder).store, member, keys)
+            announcement = Announcement.from_json(json.loads(body))
+        except (ValueError, RecursionError):
+            raise HTTPException(400, _MALFORMED) from None
+        await run_in_threadpool(self._states.note_announcement, member, announcement)
         return JSONResponse({})
 
     async def _weights(self, request: Request) -> Response:
@@ -115,81 +103,68 @@ class Gateway:
         return FileResponse(self._folder.weights / name)
 
     async def _fleet(self, request: Request) -> Response:
-        if (call := request.path_params["call"]) not in _CALLS:
+        call = request.path_params["call"]
+        if call not in fleet.CALLS:
             raise HTTPException(404)
         member = self._member(request)
-        body = await _body(request, *(_LARGE_BODY if call == "push-object" else _SMALL_BODY))
+        if call == fleet.UPLOAD:
+            body = await _body(request, sites.MAX_MESSAGE_BYTES, fleet.UPLOAD_SECONDS)
+        else:
+            body = await _body(request)
         try:
-            answer = await self._served(request, member, call, body)
+            if call == fleet.ACTIVATE:
+                answer = await self._activate(request, member, body)
+            elif member.node is None:
+                raise HTTPException(401, "The site has no node yet. Restart it.")
+            else:
+                answer = await self._fleet_proxy.call(request, member.node, call, body)
+        except fleet.ForgedReplyError:
+            reason = f"{member.name} may send one reply of its own, and no more."
+            raise self._logged_refusal(request, 400, reason) from None
         except httpx.HTTPError:
             raise HTTPException(503, "The SuperLink is not up. Try again shortly.") from None
         return Response(answer.content, answer.status_code, media_type=answer.headers.get("content-type"))
 
-    async def _served(self, request: Request, member: Member, call: str, body: bytes) -> httpx.Response:
-        if call == "activate-node":
-            await self._make_room(request, member)
-        elif member.node is None:
-            raise HTTPException(401, "The site has no node yet. Restart it.")
-        elif call == "pull-messages":
-            return await self._held_pull(request, member.node, body)
-        else:
-            self._presence.seen(member.node).set()
-            if call == "push-messages" and not _is_own_reply(body, member.node):
-                raise self._refused(
-                    request, 400, f"{member.name} may send one reply of its own, and no more."
-                )
-        return await self._forward(request, call, body)
-
-    async def _make_room(self, request: Request, member: Member) -> None:
-        """Flower refuses a node that is back before its last heartbeat has run out, so sign it off."""
+    async def _activate(self, request: Request, member: Member, body: bytes) -> httpx.Response:
         key = _key_of(request)
-        node, online = await run_in_threadpool(self._link.node_of, key)
-        if online:
-            await self._forward(
-                request, "deactivate-node", DeactivateNodeRequest(node_id=node).SerializeToString()
-            )
-        await run_in_threadpool(self._roster.seat, key, node)
+        node, answer = await self._fleet_proxy.activate(request, key, body)
+        await run_in_threadpool(self._registry.note_node, key, node)
         await run_in_threadpool(
             self._folder.events.add, "connected", site=member.name, caller=_caller(request)
         )
-
-    async def _held_pull(self, request: Request, node: int, body: bytes) -> httpx.Response:
-        """Keep a node's question open until there is a message for it, so that it need not poll."""
-        self._presence.seen(node).set()
-        until, bell = time.monotonic() + _HOLD_SECONDS, self._presence.bell
-        while True:
-            rung, asked = bell.read(), time.time_ns()
-            answer = await self._forward(request, "pull-messages", body)
-            if answer.is_error or PullMessagesResponse.FromString(answer.content).messages_list:
-                return answer
-            self._presence.idle(node).set(asked)
-            while bell.read() == rung and time.monotonic() < until:
-                await asyncio.sleep(_GLANCE_SECONDS)
-            if bell.read() == rung or await request.is_disconnected():
-                return answer
-
-    async def _forward(self, request: Request, call: str, body: bytes) -> httpx.Response:
-        headers = [(name, value) for name, value in request.headers.raw if name.startswith(b"flwr-")]
-        headers.append((b"content-type", PROTOBUF_MEDIA_TYPE.encode()))
-        return await self._client.post(f"{sites.FLEET}/{call}", content=body, headers=headers)
+        return answer
 
     def _member(self, request: Request) -> Member:
-        member = self._roster.holder(_key_of(request))
+        """Return the site that signed a call, if it may still call and runs this release."""
+        member = self._registry.holder(_key_of(request))
         if member is None:
-            raise self._refused(request, 401, "This site's key is unknown. Ask for a new invitation.")
+            raise self._logged_refusal(request, 401, "This site's key is unknown. Ask for a new invitation.")
         if member.revoked:
-            raise self._refused(request, 401, f"{member.name} was revoked. Ask for a new invitation.")
+            raise self._logged_refusal(request, 401, f"{member.name} was revoked. Ask for a new invitation.")
+        self._states.note_release(member, _release_of(request))
+        self._refuse_other_release(request)
         return member
 
-    def _refused(self, request: Request, status: int, reason: str) -> HTTPException:
+    def _refuse_other_release(self, request: Request) -> None:
+        theirs = _release_of(request)
+        if theirs != this_release():
+            # With this status a SuperNode keeps trying, so it is back as soon as the two agree.
+            reason = release_refusal(coordinator=this_release(), site=theirs)
+            raise self._logged_refusal(request, 503, reason)
+
+    def _logged_refusal(self, request: Request, status: int, reason: str) -> HTTPException:
         """Log a refusal, but not so many that a stranger could fill the disk."""
-        if self._refusals.allows(f"{_caller(request)} {reason}"):
+        if self._logged_refusals.allows(f"{_caller(request)} {reason}"):
             self._folder.events.add("refused", caller=_caller(request), reason=reason)
         return HTTPException(status, reason)
 
 
 def _caller(request: Request) -> str:
     return request.client.host if request.client else ""
+
+
+def _release_of(request: Request) -> str:
+    return release_named(request.headers.get(RELEASE_HEADER))
 
 
 def _key_of(request: Request) -> str:
@@ -199,7 +174,7 @@ def _key_of(request: Request) -> str:
         raise HTTPException(401, str(error)) from None
 
 
-async def _body(request: Request, most_bytes: int, seconds: float) -> bytes:
+async def _body(request: Request, most_bytes: int = _BODY_BYTES, seconds: float = _BODY_SECONDS) -> bytes:
     length = request.headers.get("content-length", "")
     if not length.isdecimal() or "transfer-encoding" in request.headers:
         raise HTTPException(411, "The request must state its length.")
@@ -212,66 +187,7 @@ async def _body(request: Request, most_bytes: int, seconds: float) -> bytes:
         raise HTTPException(408, "The request did not arrive whole.") from None
 
 
-def _is_own_reply(body: bytes, node: int) -> bool:
-    """The SuperLink would take a reply in another site's name, and even a request to another site."""
-    try:
-        pushed = PushMessagesRequest.FromString(body)
-    except DecodeError:
-        return False
-    if len(pushed.messages_list) != 1 or len(pushed.message_object_trees) != 1:
-        return False
-    head = pushed.messages_list[0].metadata
-    is_reply = head.src_node_id == node and bool(head.reply_to_message_id)
-    return is_reply and _objects(pushed.message_object_trees[0]) <= sites.MAX_OBJECTS
-
-
-def _objects(tree: ObjectTree) -> int:
-    return 1 + sum(map(_objects, tree.children))
-
-
 def _refusal(request: Request, error: Exception) -> Response:
-    """Hang up too, so that the rest of an oversized body is never read."""
-    status, detail = getattr(error, "status_code", 500), getattr(error, "detail", "")
-    return JSONResponse({"error": detail}, status, headers={"connection": "close"})
-
-
-_MOST_CONNECTIONS = 500
-_UPKEEP_SECONDS = 3600
-
-
-def serve(path: str, link_port: str, host: str, port: str, status_port: str) -> None:
-    """Be the gateway. A signal ends it at once: it holds no state, and every site calls again."""
-    folder = CoordinatorFolder(Path(path))
-    folder.renew_if_due()
-    server = partial(web_server, connections=_MOST_CONNECTIONS, log_level="error")
-    gateway = server(Gateway(Link(folder, int(link_port))).app, ssl_certfile=folder.certificate)
-    page = server(_status_app(folder))
-
-    async def all_three(outer: socket.socket, inner: socket.socket) -> None:
-        jobs = [gateway.serve([outer]), page.serve([inner]), _keep_certificate(folder, gateway.config.ssl)]
-        done, _ = await asyncio.wait(map(asyncio.create_task, jobs), return_when=asyncio.FIRST_COMPLETED)
-        done.pop().result()
-
-    asyncio.run(all_three(listener(host, int(port)), listener("127.0.0.1", int(status_port))))
-
-
-def _status_app(folder: CoordinatorFolder) -> Starlette:
-    def page(request: Request) -> Response:
-        policy = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'"
-        return HTMLResponse(status_page(status_of(folder)), headers={"content-security-policy": policy})
-
-    # A page elsewhere could otherwise read this one, by pointing a name of its own at 127.0.0.1.
-    local = Middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
-    return Starlette(routes=[Route("/", page)], middleware=[local])
-
-
-async def _keep_certificate(folder: CoordinatorFolder, context: ssl.SSLContext | None) -> None:
-    """Renew it in time, and take up a new one without dropping a connection."""
-    loaded, due = None, time.monotonic() + _UPKEEP_SECONDS
-    while context:
-        if time.monotonic() > due:
-            folder.renew_if_due()
-            due += _UPKEEP_SECONDS
-        if loaded != (loaded := folder.certificate.stat().st_mtime_ns):
-            context.load_cert_chain(folder.certificate)
-        await asyncio.sleep(1)
+    """Refuse a call and hang up, so that the rest of an oversized body is never read."""
+    status = getattr(error, "status_code", 500)
+    return JSONResponse({"error": getattr(error, "detail", "")}, status, headers={"connection": "close"})

@@ -15,7 +15,8 @@ from sottovoce.models.public import study_weights
 from sottovoce.privacy.statement import DEPLOYMENT, statement
 from sottovoce.server.checkpoints import Checkpoint
 from sottovoce.server.run import Trained
-from sottovoce.strategies.plan import charges_of
+from sottovoce.strategies.plan import charges_of, in_running_order, plan_of
+from sottovoce.strategies.releases.base import Phase
 from sottovoce.study.schema import Study
 
 
@@ -48,7 +49,6 @@ def result_files(
     trained: Trained,
     *,
     synthetic: bool,
-    warnings: Sequence[str],
 ) -> dict[str, bytes]:
     """Return the bundle, if the model can have one, the report and the study, by file name."""
     checkpoint = trained.checkpoint
@@ -60,10 +60,11 @@ def result_files(
         "synthetic": synthetic,
         "test_data": not privacy["guarantee"],  # only a test cohort accepts such a study
         "model": model,
+        "rounds": asdict(checkpoint.rounds(study)),
         "private_results": trained.private_results,
     }
     bundle, _ = bundle_and_scorer(study, trained.speech, privacy=privacy, about=about)
-    report = deployment_report(study, trained, privacy, bundle, synthetic=synthetic, warnings=warnings)
+    report = deployment_report(study, trained, privacy, bundle, synthetic=synthetic)
     return study_files(study, report, bundle) | private_json(report)
 
 
@@ -83,6 +84,7 @@ def deployment_report(
         "study": study.name,
         "simulation": False,
         "data": {"corpora": [], "synthetic": synthetic, "sites": [asdict(card) for card in checkpoint.cards]},
+        "rounds": asdict(checkpoint.rounds(study)),
         "results": {},
         "private_results": {},
         "cohort": [],
@@ -92,7 +94,7 @@ def deployment_report(
         "bundle": bundle and {"bytes": len(bundle), "correlation_with_torch": None},
         "warnings": [
             *threshold_warnings(trained),
-            *_missed_rounds(study, checkpoint),
+            *_missed_rounds(study, trained),
             *warm_start.study_warnings(study),
             *warnings,
         ],
@@ -119,10 +121,30 @@ def _privacy(study: Study, checkpoint: Checkpoint) -> dict[str, Any]:
     )
 
 
-def _missed_rounds(study: Study, checkpoint: Checkpoint) -> list[str]:
-    rounds = sum(stage_run.stage.rounds for stage_run in study.stage_runs())
-    return [
-        f"{card.name} is in {used:,} of the {rounds:,} rounds."
-        for card in checkpoint.cards
-        if (used := checkpoint.used.get(card.name, 0)) < rounds
-    ]
+def _missed_rounds(study: Study, trained: Trained) -> list[str]:
+    """Return a warning for each way in which the run fell short of its plan."""
+    checkpoint = trained.checkpoint
+    rounds = checkpoint.rounds(study)
+    warnings = []
+    if rounds.lost:
+        warnings.append(
+            f"{rounds.lost:,} of the {rounds.planned:,} rounds gave no sum, although sites may have paid for "
+            f"them. The model is from {rounds.trained:,} rounds."
+        )
+    never_run = rounds.planned - rounds.trained - rounds.lost
+    if never_run:
+        warnings.append(
+            f"The study was finished early, with {never_run:,} of its {rounds.planned:,} rounds not run. "
+            "The stated epsilon is that of the whole study."
+        )
+    if len(trained.speech) < study.voting.seeds:
+        warnings.append(f"The model has {len(trained.speech)} of its {study.voting.seeds} members.")
+    for part in in_running_order(plan_of(study)):
+        release = part.release
+        if release.phase is not Phase.TRAINING and release.name not in checkpoint.replied:
+            warnings.append(f"The study ended without {release.label}, because too few sites replied.")
+    for card in checkpoint.cards:
+        used = checkpoint.used.get(card.name, 0)
+        if used < rounds.trained:
+            warnings.append(f"{card.name} is in {used:,} of the {rounds.trained:,} rounds that trained.")
+    return warnings

@@ -1,138 +1,174 @@
-"""The process that runs the installed ServerApp for each submitted study, from wherever it had come to."""
+"""Runs the installed ServerApp for each submitted study, from wherever that study had come to."""
 
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import httpx
-from flwr.app import Context, RecordDict
 from flwr.serverapp import Grid
 
 from sottovoce.errors import SottovoceError
 from sottovoce.methods.objective import load_plugins
-from sottovoce.protocol.sites import empty_app, printable
+from sottovoce.protocol.flower.empty_app import empty_app
+from sottovoce.protocol.flower.link_grid import LinkGrid
+from sottovoce.protocol.flower.presence import Presence
+from sottovoce.protocol.flower.superlink import SuperLink
+from sottovoce.protocol.messages import Arrays, RoundRequest, SiteCard
+from sottovoce.protocol.sites import printable
 from sottovoce.runtime.bundle import MODEL
+from sottovoce.server.absence import MissingSitesError
 from sottovoce.server.app import server_app
-from sottovoce.server.checkpoints import CHECKPOINT, CheckpointFile
+from sottovoce.server.checkpoints import CHECKPOINT, Checkpoint, CheckpointFile
 from sottovoce.server.folder import CoordinatorFolder
-from sottovoce.server.grid import LinkGrid
-from sottovoce.server.link import Link
-from sottovoce.server.participation import Quorum
+from sottovoce.server.participation import Participation, ReplyChecks, Roster
 from sottovoce.server.progress import SERVER_LOG, StudyProgress, SupersededError
+from sottovoce.server.quorum import Quorum
+from sottovoce.server.registry import SiteRegistry
 from sottovoce.server.results import result_files
-from sottovoce.server.roster import Roster
-from sottovoce.server.run import Trained
-from sottovoce.server.study_queue import Job, State, StudyQueue
+from sottovoce.server.run import StudyRun, Trained
+from sottovoce.server.site_states import SiteStates
+from sottovoce.server.study_queue import Job, StudyQueue, StudyState
 from sottovoce.server.submission import study_of
 from sottovoce.server.transport import NetworkTransport
 from sottovoce.storage.files import write_atomically
+from sottovoce.strategies.plan import Part
 from sottovoce.study.schema import Study
 
 _PUBLISH_SECONDS = 600
+_QUEUE_POLL_SECONDS = 0.5
+_RETRY_SECONDS = 2
 
 
 @dataclass(frozen=True)
 class Runner:
-    """``hub`` is the folder of a device hub to publish to. ``app`` is what Flower is told that a run is."""
+    """Runs one coordinator's studies.
 
-    link: Link
+    Args:
+        link: Without one no site can be reached, and a study can only be finished.
+        hub: The folder of a device hub to publish to.
+        app: What Flower is told that a run is.
+    """
+
+    folder: CoordinatorFolder
+    link: SuperLink | None
     hub: Path | None = None
     app: bytes = field(default_factory=empty_app)
 
     @property
     def _queue(self) -> StudyQueue:
-        return StudyQueue(self.link.folder)
+        return StudyQueue(self.folder)
 
     def serve(self) -> None:
         """Run studies for ever."""
         while True:
-            if job := self._queue.next():
+            job = self._queue.next()
+            if job:
                 self.conduct(job)
-            time.sleep(0.5)
+            time.sleep(_QUEUE_POLL_SECONDS)
+
+    def finish_those_asked_for(self) -> None:
+        """End every study that ``server finish`` has queued."""
+        while (job := self._queue.next()) and job.rules.finish:
+            self.conduct(job)
 
     def conduct(self, job: Job) -> None:
         """Run a study until it finishes, pauses or is superseded, or until the SuperLink fails."""
         try:
-            if self._queue.update(job, state=State.RUNNING):
-                self._end(job, State.FINISHED, self._run(job))
+            self._end(job, StudyState.FINISHED, self._run(job))
         except SupersededError:
-            SERVER_LOG.info("%s: stopped, since it was cancelled or submitted again.", job.name)
+            SERVER_LOG.info("%s: stopped, since the queue has changed.", job.name)
         except httpx.HTTPError as error:
             SERVER_LOG.warning("%s: the SuperLink is away (%s). Trying again.", job.name, printable(error))
-            time.sleep(2)
+            time.sleep(_RETRY_SECONDS)
         except (SottovoceError, OSError) as error:
-            self._end(job, State.PAUSED, str(error))
+            self._end(job, StudyState.PAUSED, str(error))
         except Exception as error:  # restarting would only meet it again, and hold up the other studies
             SERVER_LOG.exception("%s: failed", job.name)
-            self._end(
-                job, State.PAUSED, f"It failed with {type(error).__name__}. The service's log says where."
-            )
+            message = f"It failed with {type(error).__name__}. The service's log says where."
+            self._end(job, StudyState.PAUSED, message)
 
     def _run(self, job: Job) -> str:
-        study = study_of(self.link.folder, job)
-        progress, checkpoints = (
-            StudyProgress(self._queue, job, study),
-            CheckpointFile(job.folder / CHECKPOINT),
-        )
+        """Train a study, write its files, and say what became of them."""
+        study = study_of(self.folder, job)
+        progress = StudyProgress(self._queue, job, study)
         job.folder.mkdir(parents=True, exist_ok=True)
-        trained = self._train(study, progress, checkpoints)
-        files = result_files(study, trained, synthetic=job.rules.synthetic, warnings=progress.warnings)
+        try:
+            trained = self._train(progress, CheckpointFile(job.folder / CHECKPOINT))
+        except MissingSitesError as missing:
+            raise SottovoceError(progress.pause_message(missing)) from None
+        progress.show(trained.checkpoint)
+        files = result_files(study, trained, synthetic=job.rules.synthetic)
         progress.check()
         for name, data in files.items():
             write_atomically(job.folder / name, data)
         published = self._publish(job, self.hub) if self.hub and MODEL in files else ""
         return f"Wrote {', '.join(files)} to {job.folder}.{published}"
 
-    def _train(self, study: Study, progress: StudyProgress, checkpoints: CheckpointFile) -> Trained:
-        roster, results = Roster(self.link.folder), list[Trained]()
+    def _train(self, progress: StudyProgress, checkpoints: CheckpointFile) -> Trained:
+        rules = progress.job.rules
+        if self.link is None:
+            return StudyRun(progress.study, _NoSites(), checkpoints, progress, finish=rules.finish).train()
+        registry = SiteRegistry(self.folder)
 
-        def participation_of(grid: Grid) -> Quorum:
-            return Quorum(
-                NetworkTransport(grid, progress.job.rules.deadline_seconds, roster.nodes), roster, progress
-            )
+        def quorum_on(grid: Grid) -> Quorum:
+            transport = NetworkTransport(grid, rules.deadline_seconds, registry.nodes)
+            return Quorum(transport, SiteStates(self.folder).all, progress)
 
+        results: list[Trained] = []
         app = server_app(
-            study, results.append, progress, checkpoints=checkpoints, participation_of=participation_of
+            progress.study,
+            results.append,
+            progress,
+            checkpoints=checkpoints,
+            participation_of=quorum_on,
+            finish=rules.finish,
         )
+        presence = Presence(self.folder.run)
         with self.link.run(self.app) as (client, run):
-            grid = LinkGrid(client, run, roster, progress.check)
-            app(grid, Context(run.run_id, grid.node.node_id, {}, RecordDict(), {}))
+            LinkGrid(client, run, presence, lambda: registry.nodes().values(), progress.check).serve(app)
         return results[0]
 
     def _publish(self, job: Job, hub: Path) -> str:
-        """The hub has rules of its own, and its refusal takes nothing from the study."""
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "sottovoce",
-            "hub",
-            "publish",
-            str(job.folder / MODEL),
-            "--hub",
-            str(hub),
-        ]
+        """Offer a study's model to a hub. Its refusal takes nothing from the study."""
+        model = job.folder / MODEL
+        command = [sys.executable, "-P", "-m", "sottovoce", "hub", "publish", str(model), "--hub", str(hub)]
+        refusal = None
         try:
             done = subprocess.run(
                 command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_PUBLISH_SECONDS
             )
-            refusal = (
-                (done.stderr.strip().splitlines() or ["It gave no reason."])[-1] if done.returncode else None
-            )
+            if done.returncode:
+                refusal = done.stderr.strip().rpartition("\n")[2] or "It gave no reason."
         except subprocess.TimeoutExpired:
             refusal = f"It took over {_PUBLISH_SECONDS} s."
-        self.link.folder.events.add("published", study=job.offer.study, hub=str(hub), refusal=refusal)
+        self.folder.events.add("published", study=job.offer.study, hub=str(hub), refusal=refusal)
         return f" The hub did not take it. {refusal}" if refusal else f" Published it to {hub}."
 
-    def _end(self, job: Job, state: State, message: str) -> None:
+    def _end(self, job: Job, state: StudyState, message: str) -> None:
         if self._queue.update(job, state=state, message=message):
-            self.link.folder.events.add(state.value, study=job.offer.study, message=message)
+            self.folder.events.add(state.value, study=job.offer.study, message=message)
             SERVER_LOG.info("%s: %s. %s", job.name, state.value, message)
 
 
-def serve(folder: str, link_port: str, hub: str, *plugins: str) -> None:
+class _NoSites(Participation):
+    """The sites of a coordinator that is not running, all of which are out of reach."""
+
+    def start_run(self, study: Study, earlier: Checkpoint | None) -> Checkpoint:
+        if earlier is None:
+            raise MissingSitesError({}, present=0, needed=1)
+        return earlier
+
+    def roster(self, part: Part, cards: Sequence[SiteCard]) -> Roster:
+        raise MissingSitesError({}, present=0, needed=len(cards))
+
+    def replies(self, part: Part, request: RoundRequest, checks: ReplyChecks) -> dict[str, Arrays]:
+        raise MissingSitesError({}, present=0, needed=len(checks))
+
+
+def serve(folder: str, link_socket: str, hub: str, *plugins: str) -> None:
     """Be the runner."""
     load_plugins(plugins)
-    Runner(Link(CoordinatorFolder(Path(folder)), int(link_port)), Path(hub) if hub else None).serve()
+    Runner(CoordinatorFolder(Path(folder)), SuperLink(Path(link_socket)), Path(hub) if hub else None).serve()

@@ -1,8 +1,10 @@
 """What ``sottovoce server start`` runs, and what ``sottovoce doctor`` checks at a coordinator."""
 
+import secrets
 import socket
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from pathlib import Path
 
 from sottovoce.errors import SottovoceError
 from sottovoce.net.pki.certificates import AUTHORITY_KEY
@@ -10,6 +12,9 @@ from sottovoce.net.supervision import Child, running, service_fault
 from sottovoce.protocol.addresses import address
 from sottovoce.protocol.checkup import Check, log_check, permission_check, route_checks
 from sottovoce.server.folder import DATABASE, CoordinatorFolder
+from sottovoce.storage.files import write_atomically
+
+LOOPBACK = "127.0.0.1"
 
 
 def listener(host: str, port: int) -> socket.socket:
@@ -28,18 +33,19 @@ def listener(host: str, port: int) -> socket.socket:
 
 
 def link_and_gateway(
-    folder: CoordinatorFolder, *, link_port: int, host: str, port: int, status_port: int
-) -> list[Child]:
-    """Return the SuperLink and the gateway, once it is clear that the gateway can listen."""
-    with listener(host, port), listener("127.0.0.1", status_port):
-        return [
-            Child("SuperLink", "sottovoce.server.link:serve", [folder.path, link_port]),
-            Child(
-                "gateway",
-                "sottovoce.server.gateway:serve",
-                [folder.path, link_port, host, port, status_port],
-            ),
-        ]
+    folder: CoordinatorFolder, link_socket: Path, *, host: str, port: int, status_port: int
+) -> tuple[list[Child], str]:
+    """Return the SuperLink and the gateway, which can listen, and the link to the status page."""
+    with listener(host, port), listener(LOOPBACK, status_port):
+        token = secrets.token_urlsafe(24)
+        write_atomically(folder.status_token, token.encode(), private=True)
+    children = [
+        Child("SuperLink", "sottovoce.protocol.flower.superlink:serve", [link_socket, folder.run]),
+        Child(
+            "gateway", "sottovoce.server.serving:serve", [folder.path, link_socket, host, port, status_port]
+        ),
+    ]
+    return children, f"http://{LOOPBACK}:{status_port}/{token}/"
 
 
 def coordinator_checks(folder: CoordinatorFolder) -> Iterator[Check]:
@@ -48,11 +54,12 @@ def coordinator_checks(folder: CoordinatorFolder) -> Iterator[Check]:
         folder.path, folder.path / AUTHORITY_KEY, folder.certificate, folder.path / DATABASE
     )
     yield log_check(folder.events.count)
-    valid = (expiry := folder.expiry()) > datetime.now(UTC)
-    good = f"It is for {', '.join(folder.listed()[0])}, until {expiry:%Y-%m-%d}."
-    yield Check(
-        "certificate", valid, good if valid else "It has expired or is damaged. Run sottovoce server renew."
-    )
+    expiry = folder.expiry()
+    if expiry > datetime.now(UTC):
+        hosts, _ = folder.listed()
+        yield Check("certificate", True, f"It is for {', '.join(hosts)}, until {expiry:%Y-%m-%d}.")
+    else:
+        yield Check("certificate", False, "It has expired or is damaged. Run sottovoce server renew.")
     service = running(folder.run)
     fault = service_fault(service) if service else "It is not running. Run sottovoce server start."
     yield Check("service", not fault, fault or "It is running.")

@@ -1,43 +1,51 @@
-"""The sites, the studies and their budgets at a glance: as data, as text and as a page.
+"""The sites, the studies and their budgets at a glance, as data and as text.
 
 ``server status --json`` has ``version`` (1), ``time``, ``address``, ``certificate_until``, ``service``
-(``null`` unless running), ``trouble`` (``null`` unless a process keeps ending), and:
+(``null`` unless running; its ``page`` is the link to the status page), ``trouble`` (``null`` unless a process
+keeps ending), ``sites`` and ``studies``.
 
-- ``sites``: ``name``, ``state`` (``invited``, ``online``, ``offline`` or ``revoked``) and ``last_seen``.
-- ``studies``: ``name``, ``hash``, ``state`` (``queued``, ``running``, ``paused``, ``cancelled`` or
-  ``finished``), ``message``, ``folder``, ``synthetic``, ``quorum``, ``rounds``, ``rounds_done``, ``epsilon``,
-  ``epsilon_spent`` (the most that the finished rounds cost a site; both are ``null`` with no guarantee), and
-  ``sites``: ``name``, ``standing`` and ``rounds``. Secure aggregation adds ``trusted_epsilon``,
-  ``trusted_epsilon_spent`` and ``assumption``.
+A site has ``name``, ``last_seen``, ``trouble`` and ``state``: ``invited``, ``online``, ``offline``,
+``cannot work``, ``other release`` or ``revoked``.
+
+A study has:
+
+- ``name``, ``hash``, ``folder``, ``synthetic``, ``quorum``, ``message``, and ``files`` once it has finished.
+- ``state``: ``queued`` until it has sites to run with, then ``running``, ``paused``, ``cancelled`` or
+  ``finished``. ``activity`` says more: ``awaiting approval``, ``preparing``, ``waiting for sites`` or
+  ``finishing``, and otherwise the state again.
+- ``rounds``, and ``rounds_done``, which is ``rounds_trained`` plus ``rounds_lost``. ``open_round`` names a
+  round that has been asked for and is not over, or is ``null``.
+- ``epsilon``, and ``epsilon_spent``: the most that a site has paid, with lost and open rounds. Both are
+  ``null`` with no guarantee. Secure aggregation adds ``trusted_epsilon``, ``trusted_epsilon_spent`` and
+  ``assumption``.
+- ``sites``: ``name``, ``standing`` and ``rounds``.
 """
 
 import json
 import math
-import time
+from collections.abc import Mapping
 from datetime import UTC, datetime
-from functools import cache
 from typing import Any
-
-from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from sottovoce.net.supervision import running, service_fault
 from sottovoce.protocol.sites import printable
 from sottovoce.resolver import parse_offered
+from sottovoce.server.checkpoints import CHECKPOINT, RoundCounts
 from sottovoce.server.folder import CoordinatorFolder
-from sottovoce.server.presence import Presence
-from sottovoce.server.roster import Member, Roster
-from sottovoce.server.study_queue import Job, State, StudyQueue
+from sottovoce.server.site_states import Condition, SiteState, SiteStates
+from sottovoce.server.study_queue import Job, StudyQueue, StudyState
+from sottovoce.strategies.federation import least_quorum
 from sottovoce.study.errors import SettingError
 
 _STATUS_VERSION = 1
-_SILENT_SECONDS = 45  # a site that is up calls at least every 25 s
 
 
 def status_of(folder: CoordinatorFolder) -> dict[str, Any]:
     """Return JSON data. An epsilon is ``None`` where there is no guarantee, or the study is unreadable."""
     service = running(folder.run)
-    sites = [_site(member, Presence(folder.run), service is not None) for member in Roster(folder).members()]
-    states = {site["name"]: site["state"] for site in sites}
+    states = SiteStates(folder).all(is_serving=service is not None)
+    queue = StudyQueue(folder)
+    first = queue.next() if service else None
     return {
         "version": _STATUS_VERSION,
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -45,118 +53,174 @@ def status_of(folder: CoordinatorFolder) -> dict[str, Any]:
         "certificate_until": folder.expiry().date().isoformat(),
         "service": service,
         "trouble": service_fault(service),
-        "sites": sites,
-        "studies": [_study(job, states) for job in StudyQueue(folder).jobs()],
+        "sites": [_site(name, state) for name, state in states.items()],
+        "studies": [
+            _study(job, states, first is not None and job.hash == first.hash) for job in queue.jobs()
+        ],
     }
+
+
+def result_names(job: Job) -> list[str]:
+    """Return the names of a finished study's files."""
+    if job.state is not StudyState.FINISHED:
+        return []
+    files = (path.name for path in job.folder.glob("[!.]*") if path.is_file())
+    return sorted(name for name in files if name != CHECKPOINT)
 
 
 def status_text(status: dict[str, Any]) -> str:
     """Return the status for a terminal."""
     service = status["service"]
+    activity = f"running; status page at {service['page']}" if service else "not running"
     lines = [
-        f"{status['address']}: "
-        + (status["trouble"] or (f"running; status page at {service['page']}" if service else "not running")),
+        f"{status['address']}: {status['trouble'] or activity}",
         f"Certificate valid until {status['certificate_until']}.",
         "Sites:" if status["sites"] else "No site yet. Run sottovoce server invite NAME.",
-        *(f"  {site['name']:<32} {site['state']}" for site in status["sites"]),
-        "Studies:" if status["studies"] else "No study yet. Run sottovoce server submit STUDY.",
     ]
+    for site in status["sites"]:
+        trouble = f". {site['trouble']}" if site["trouble"] else ""
+        lines.append(f"  {site['name']:<32} {site['state']}{trouble}")
+    lines.append("Studies:" if status["studies"] else "No study yet. Run sottovoce server submit STUDY.")
     for study in status["studies"]:
-        lines.append(f"  {study['name']} ({study['hash']}): {study['state']}, {_summary(study)}")
-        lines += [f"    {_message(study)}"] if study["message"] else []
-        lines += [f"    {s['name']:<30} in {s['rounds']:,} rounds; {s['standing']}" for s in study["sites"]]
+        lines.append(f"  {study['name']} ({study['hash']}): {study['activity']}, {rounds_text(study)}")
+        lines += [f"    {text}" for text in (budget_text(study), message_text(study)) if text]
+        for site in study["sites"]:
+            lines.append(f"    {site['name']:<30} in {site['rounds']:,} rounds; {site['standing']}")
     return "\n".join(printable(line, limit=5000) for line in lines)
 
 
-def status_page(status: dict[str, Any]) -> str:
-    """Return a page that reloads itself and runs no script."""
-    return _template().render(summary=_summary, message=_message, **status)
+def rounds_text(study: dict[str, Any]) -> str:
+    """Say how far a study has come."""
+    if "unreadable" in study:
+        return f"{study['rounds_done']:,} rounds done; {study['unreadable']}."
+    counts = RoundCounts(planned=study["rounds"], trained=study["rounds_trained"], lost=study["rounds_lost"])
+    if study["open_round"]:
+        return f"{counts}. {study['open_round']} is open, and counts as paid for."
+    return f"{counts}."
 
 
-@cache
-def _template() -> Template:
-    pages = Environment(loader=PackageLoader("sottovoce.server"), autoescape=True, undefined=StrictUndefined)
-    return pages.get_template("status.html")
+def budget_text(study: dict[str, Any]) -> str:
+    """Say what a study has cost."""
+    if "unreadable" in study:
+        return ""
+    if study["epsilon"] is None:
+        return "It has no DP guarantee."
+    paid = "Each site has paid at most"
+    if "trusted_epsilon" not in study:
+        return f"{paid} epsilon {_spent(study['epsilon_spent'], study['epsilon'])}."
+    trusted = _spent(study["trusted_epsilon_spent"], study["trusted_epsilon"])
+    no_trust = _spent(study["epsilon_spent"], _rounded_up(study["epsilon"]))
+    return f"{paid} trusted epsilon {trusted} and no-trust epsilon {no_trust}. {study['assumption']}"
 
 
-def _site(member: Member, presence: Presence, up: bool) -> dict[str, Any]:
-    seen = presence.seen(member.node).read() / 1e9 if member.node else 0
-    online = "online" if up and time.time() - seen < _SILENT_SECONDS else "offline"
+def message_text(study: dict[str, Any]) -> str:
+    """Return a study's last news, unless that only counts its rounds."""
+    if study["state"] == StudyState.PAUSED:
+        return f"When it paused: {study['message']}"
+    return "" if study["activity"] == StudyState.RUNNING else study["message"]
+
+
+def _site(name: str, state: SiteState) -> dict[str, Any]:
+    last_seen = datetime.fromtimestamp(state.last_seen, UTC).isoformat(timespec="seconds")
     return {
-        "name": member.name,
-        "state": "revoked" if member.revoked else online if member.key else "invited",
-        "last_seen": datetime.fromtimestamp(seen, UTC).isoformat(timespec="seconds") if seen else None,
+        "name": name,
+        "state": state.condition.value,
+        "trouble": state.trouble,
+        "last_seen": last_seen if state.last_seen else None,
     }
 
 
-def _study(job: Job, states: dict[str, str]) -> dict[str, Any]:
-    """A study that waits asks nobody, so what a site last said to it may no longer hold."""
-    waits = job.state not in (State.RUNNING, State.FINISHED)
+def _study(job: Job, states: Mapping[str, SiteState], is_in_hand: bool) -> dict[str, Any]:
+    """Describe a study. ``is_in_hand`` says that it is the one that the runner is working on."""
     progress = job.progress
+    used = progress.get("used", {})
+    names = {*used, *progress.get("standings", {})}
+    if job.open:
+        names |= {name for name, state in states.items() if state.condition is not Condition.REVOKED}
+    rounds_done = progress.get("rounds_done", 0)
+    rounds_lost = progress.get("rounds_lost", 0)
     return {
         "name": job.name,
         "hash": job.hash,
         "state": job.state.value,
+        "activity": _activity(job, states, is_in_hand),
         "message": job.message,
         "folder": str(job.folder),
+        "files": result_names(job),
         "synthetic": job.rules.synthetic,
         "quorum": job.rules.quorum,
-        "rounds_done": progress.get("rounds_done", 0),
+        "rounds_done": rounds_done,
+        "rounds_trained": rounds_done - rounds_lost,
+        "rounds_lost": rounds_lost,
+        "open_round": progress.get("open_round"),
         **_plan(job),
         "sites": [
-            {
-                "name": name,
-                "standing": f"{states.get(name)} now" if waits else standing,
-                "rounds": progress.get("used", {}).get(name, 0),
-            }
-            for name, standing in sorted(progress.get("standings", {}).items())
+            {"name": name, "standing": _standing(job, name, states, is_in_hand), "rounds": used.get(name, 0)}
+            for name in sorted(names)
         ],
     }
 
 
+def _activity(job: Job, states: Mapping[str, SiteState], is_in_hand: bool) -> str:
+    if job.state not in (StudyState.QUEUED, StudyState.RUNNING):
+        return job.state.value
+    if job.rules.finish:
+        return "finishing"
+    if "rounds_done" in job.progress:  # it has begun
+        if not is_in_hand:
+            return StudyState.QUEUED.value
+        return "waiting for sites" if job.progress.get("is_waiting") else job.state.value
+    joined = [state for state in states.values() if state.has_joined]
+    if not joined or any(state.decision(job.offer.study) is None for state in joined):
+        return "awaiting approval"
+    if not is_in_hand:
+        return StudyState.QUEUED.value
+    approved = [state for state in joined if state.decision(job.offer.study)]
+    all_online = all(state.condition is Condition.ONLINE for state in approved)
+    return "preparing" if all_online and len(approved) >= job.rules.quorum else "waiting for sites"
+
+
+def _standing(job: Job, site: str, states: Mapping[str, SiteState], is_in_hand: bool) -> str:
+    """Say how a site stands. What the gateway knows comes first, since the runner may be held up."""
+    last_answer = job.progress.get("standings", {}).get(site)
+    if job.state is StudyState.FINISHED:
+        return "took part" if job.progress.get("used", {}).get(site) else "took no part"
+    state = states[site]
+    is_approved = state.decision(job.offer.study)
+    obstacle = state.obstacle(job.offer.study)
+    if obstacle:
+        return f"approved, but {obstacle}" if is_approved else obstacle.reason
+    if is_in_hand and last_answer:
+        return last_answer
+    return "approved" if is_approved else "online"
+
+
 def _plan(job: Job) -> dict[str, Any]:
-    """The rounds and the budget. Neither is known of a study that another version queued with more keys."""
+    """Return the rounds and the budget. Neither is known of a study whose settings cannot be read."""
     try:
-        study, progress = parse_offered(json.loads(job.offer.settings)), job.progress
+        study = parse_offered(json.loads(job.offer.settings))
     except SettingError as error:
         fault = f"this version cannot read its settings: {error} Upgrade Sottovoce"
         return {"rounds": None, "epsilon": None, "epsilon_spent": None, "unreadable": fault}
-    private = math.isfinite(study.privacy.epsilon) and study.seed is None
-    plan = {
+    progress = job.progress
+    has_guarantee = math.isfinite(study.privacy.epsilon) and study.seed is None
+    plan: dict[str, Any] = {
+        "quorum": least_quorum(study, job.rules.quorum),
         "rounds": sum(stage_run.stage.rounds for stage_run in study.stage_runs()),
-        "epsilon": study.privacy.epsilon if private else None,
-        "epsilon_spent": progress.get("epsilon_spent", 0.0) if private else None,
+        "epsilon": study.privacy.epsilon if has_guarantee else None,
+        "epsilon_spent": progress.get("epsilon_spent", 0.0) if has_guarantee else None,
     }
-    if private and study.privacy.shares_noise:
+    if has_guarantee and study.privacy.shares_noise:
         plan["epsilon"] = progress["no_trust_epsilon"]
-        plan["trusted_epsilon"] = (
-            math.ceil(progress.get("trusted_epsilon", study.privacy.epsilon) * 100) / 100
-        )
+        plan["trusted_epsilon"] = _rounded_up(progress.get("trusted_epsilon", study.privacy.epsilon))
         plan["trusted_epsilon_spent"] = progress.get("trusted_epsilon_spent", 0.0)
-        plan["assumption"] = progress.get("assumption")
+        plan["assumption"] = progress["assumption"]
     return plan
 
 
-def _summary(study: dict[str, Any]) -> str:
-    if "unreadable" in study:
-        return f"{study['rounds_done']:,} rounds done; {study['unreadable']}"
-    return f"{study['rounds_done']:,} of {study['rounds']:,} rounds; {_budget(study)}"
-
-
-def _message(study: dict[str, Any]) -> str:
-    return f"{'When it paused: ' * (study['state'] == State.PAUSED)}{study['message']}"
-
-
-def _budget(study: dict[str, Any]) -> str:
-    if study["epsilon"] is None:
-        return "no DP guarantee"
-    cost = "finished rounds cost each site at most"
-    if "trusted_epsilon" not in study:
-        return f"{cost} epsilon {_spent(study['epsilon_spent'], study['epsilon'])}"
-    trusted = _spent(study["trusted_epsilon_spent"], study["trusted_epsilon"])
-    alone = _spent(study["epsilon_spent"], math.ceil(study["epsilon"] * 100) / 100)
-    return f"{cost} trusted epsilon {trusted} and no-trust epsilon {alone}. {study['assumption'].rstrip('.')}"
+def _rounded_up(epsilon: float) -> float:
+    return math.ceil(epsilon * 100) / 100
 
 
 def _spent(spent: float, planned: float) -> str:
-    return f"{min(math.ceil(spent * 100) / 100, planned):.2f} of {planned:g}"
+    return f"{min(_rounded_up(spent), planned):.2f} of {planned:g}"

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from sottovoce.errors import SottovoceError
-from sottovoce.protocol.sites import HASH_DIGITS, Offer, printable, stored_offer
+from sottovoce.protocol.sites import HASH_DIGITS, StudyOffer, printable
 from sottovoce.server.folder import CoordinatorFolder
 
 
-class State(StrEnum):
-    """A paused or cancelled study goes on from its checkpoint when it is submitted again."""
+class StudyState(StrEnum):
+    """A study is queued until it has sites to run with. One that stops goes on when it is submitted again."""
 
     QUEUED = "queued"
     RUNNING = "running"
@@ -24,13 +24,14 @@ class State(StrEnum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rules:
+class QuorumRules:
     """How the coordinator runs a study. None of it bears on privacy, so none of it needs approval."""
 
     quorum: int
     deadline_seconds: float
     wait_seconds: float  # for approvals, and for a quorum in any one round
     synthetic: bool = False
+    finish: bool = False  # train no further, and make the model that the checkpoint allows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,10 +39,10 @@ class Job:
     """One study. ``submissions`` counts how often it was submitted."""
 
     name: str
-    offer: Offer
-    rules: Rules
+    offer: StudyOffer
+    rules: QuorumRules
     submissions: int
-    state: State
+    state: StudyState
     message: str
     progress: dict[str, Any]
     folder: Path
@@ -54,7 +55,7 @@ class Job:
     @property
     def open(self) -> bool:
         """Whether sites are shown it."""
-        return self.state not in (State.CANCELLED, State.FINISHED)
+        return self.state not in (StudyState.CANCELLED, StudyState.FINISHED)
 
 
 @dataclass(frozen=True)
@@ -70,10 +71,10 @@ class StudyQueue:
         return [
             Job(
                 name=printable(name),
-                offer=stored_offer(json.loads(offer)),
-                rules=Rules(**json.loads(rules)),
+                offer=StudyOffer(**json.loads(offer)),
+                rules=QuorumRules(**json.loads(rules)),
                 submissions=submissions,
-                state=State(state),
+                state=StudyState(state),
                 message=message,
                 progress=json.loads(progress),
                 folder=self.folder.path / "studies" / digest[:HASH_DIGITS],
@@ -86,15 +87,18 @@ class StudyQueue:
         return next((job for job in self.jobs() if job.offer.study == digest), None)
 
     def next(self) -> Job | None:
-        """Return the study to run now: one that was cut short, else the oldest in the queue."""
-        jobs = self.jobs()
-        return next(
-            (job for state in (State.RUNNING, State.QUEUED) for job in jobs if job.state == state), None
+        """Return the study to run now: one to be finished, else one that has begun, else the oldest."""
+        waiting = [job for job in self.jobs() if job.state in (StudyState.RUNNING, StudyState.QUEUED)]
+        return min(
+            waiting, key=lambda job: (not job.rules.finish, job.state is StudyState.QUEUED), default=None
         )
 
-    def submit(self, name: str, offer: Offer, rules: Rules, progress: dict[str, Any] | None = None) -> None:
+    def submit(
+        self, name: str, offer: StudyOffer, rules: QuorumRules, progress: dict[str, Any] | None = None
+    ) -> None:
         """Queue a study, or give new rules to one that is not finished and let it go on."""
-        if (earlier := self.job(offer.study)) and earlier.rules.synthetic:  # earlier rounds are in the model
+        earlier = self.job(offer.study)
+        if earlier and earlier.rules.synthetic:  # earlier rounds are in the model
             rules = replace(rules, synthetic=True)
         with self.folder.database() as database:
             changed = database.execute(
@@ -120,30 +124,41 @@ class StudyQueue:
     def follow(self, digest: str, tell: Callable[[str], None]) -> Job:
         """Pass on a study's news until it has finished. If it stops short of that, raise with the reason."""
         told = ""
-        while (job := self.job(digest)) and job.state in (State.QUEUED, State.RUNNING):
+        while True:
+            job = self.job(digest)
+            if job is None:
+                raise SottovoceError("The study has gone.")
+            if job.state is StudyState.FINISHED:
+                return job
+            if job.state in (StudyState.PAUSED, StudyState.CANCELLED):
+                raise SottovoceError(f"{job.name} is {job.state}. {job.message}")
             if job.message and job.message != told:
-                tell(told := job.message)
+                tell(job.message)
+                told = job.message
             time.sleep(0.5)
-        if job is None or job.state != State.FINISHED:
-            raise SottovoceError(
-                f"{job.name} is {job.state}. {job.message}" if job else "The study has gone."
-            )
-        return job
+
+    def find(self, wanted: str, *, or_cancelled: bool = False) -> Job:
+        """Return the open study that has this name, or whose hash starts so."""
+        jobs = [
+            job for job in self.jobs() if job.open or (or_cancelled and job.state is StudyState.CANCELLED)
+        ]
+        start = wanted.strip().lower()
+        named = [job for job in jobs if job.name == wanted]
+        found = named or [job for job in jobs if start and job.offer.study.startswith(start)]
+        if len(found) != 1:
+            kind = "unfinished" if or_cancelled else "open"
+            known = ", ".join(f"{job.name} ({job.hash[:8]})" for job in jobs) or "none"
+            fault = "fits several studies; give a hash" if found else f"is no {kind} study's name or hash"
+            raise SottovoceError(f"{wanted}: {fault}. The {kind} studies are: {known}.")
+        return found[0]
 
     def cancel(self, wanted: str) -> Job:
-        """Stop the open study that has this name, or whose hash starts so."""
-        jobs = [job for job in self.jobs() if job.open]
-        found = [job for job in jobs if job.name == wanted] or [
-            job for job in jobs if wanted.strip() and job.offer.study.startswith(wanted.strip().lower())
-        ]
-        if len(found) != 1:
-            known = ", ".join(f"{job.name} ({job.hash[:8]})" for job in jobs) or "none"
-            fault = "fits several studies; give a hash" if found else "is no open study's name or hash"
-            raise SottovoceError(f"{wanted}: {fault}. The open studies are: {known}.")
-        if not self.update(found[0], state=State.CANCELLED, message="Submit it again to go on."):
+        """Stop the study that ``find`` gives."""
+        job = self.find(wanted)
+        if not self.update(job, state=StudyState.CANCELLED, message="Submit it again to go on."):
             raise SottovoceError(f"{wanted}: has just changed. See sottovoce server status.")
-        self.folder.events.add("cancelled", study=found[0].offer.study)
-        return found[0]
+        self.folder.events.add("cancelled", study=job.offer.study)
+        return job
 
     def update(self, job: Job, **columns: str) -> bool:
         """Change a study, unless it has since been ended or submitted again. Say whether it was changed."""

@@ -3,19 +3,20 @@
 import json
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from sottovoce.errors import SottovoceError
 from sottovoce.models.encoders.registry import shipped_digests
 from sottovoce.privacy.budget import Cap, Charge, PrivacyFilter
-from sottovoce.protocol.sites import MAX_MESSAGE_BYTES, Offer, is_hash
+from sottovoce.protocol.sites import MAX_MESSAGE_BYTES, StudyOffer, is_hash
 from sottovoce.resolver import parse_offered, resolve
-from sottovoce.server.announced_keys import AnnouncedKeys
-from sottovoce.server.checkpoints import CHECKPOINT
+from sottovoce.server.checkpoints import CHECKPOINT, CheckpointFile, UntrainedError
 from sottovoce.server.folder import CoordinatorFolder
 from sottovoce.server.progress import planned_cost
-from sottovoce.server.roster import Member
-from sottovoce.server.study_queue import Job, Rules, State, StudyQueue
+from sottovoce.server.registry import Member
+from sottovoce.server.site_states import SiteStates
+from sottovoce.server.study_queue import Job, QuorumRules, StudyQueue, StudyState
 from sottovoce.storage.files import write_atomically
 from sottovoce.storage.migrations.resubmission import resolved_in_version_1_to
 from sottovoce.strategies.federation import for_real_sites, for_sites
@@ -26,6 +27,7 @@ from sottovoce.study.outside_models import outside_models
 from sottovoce.study.schema import USUAL_LIFETIME_EPSILON, Study
 
 _MASKED_BYTES_OVER_PLAIN = 2  # a masked value takes 8 bytes
+_LEAST_FINISH_SECONDS = 600
 
 
 def submitted_before(folder: CoordinatorFolder, study: Study, written: Study) -> Job | None:
@@ -42,7 +44,7 @@ def submitted_before(folder: CoordinatorFolder, study: Study, written: Study) ->
             earlier = parse_offered(json.loads(job.offer.settings))
         except SettingError:
             continue
-        if job.state is State.CANCELLED and not (job.folder / CHECKPOINT).exists():
+        if job.state is StudyState.CANCELLED and not (job.folder / CHECKPOINT).exists():
             continue  # it cost nothing
         federated = _as_federated(study, earlier)
         if earlier.version < study.version:
@@ -57,13 +59,16 @@ def submitted_before(folder: CoordinatorFolder, study: Study, written: Study) ->
 
 def for_federation(folder: CoordinatorFolder, study: Study, members: Sequence[Member]) -> Study:
     """Settle a new study's aggregation and largest roster, for all the sites that are invited."""
-    announced = {member.name: AnnouncedKeys(folder).of(member) for member in members}
+    announcements = {member.name: SiteStates(folder).announcement(member) for member in members}
+    announced = {name: announcement.keys for name, announcement in announcements.items() if announcement}
     pinned, _ = agreed_roster(announced, dict.fromkeys(announced, 0), len(members))
     sites = study.privacy.largest_roster or len(members)
     return for_real_sites(for_sites(study, sites, pinned=len(pinned)))
 
 
-def submit(folder: CoordinatorFolder, study: Study, rules: Rules, *, start_is_public: bool = False) -> Offer:
+def submit(
+    folder: CoordinatorFolder, study: Study, rules: QuorumRules, *, start_is_public: bool = False
+) -> StudyOffer:
     """Queue a resolved study, with a copy of any weights file, or let one that stopped go on.
 
     Args:
@@ -82,13 +87,32 @@ def submit(folder: CoordinatorFolder, study: Study, rules: Rules, *, start_is_pu
     if weights:
         folder.weights.mkdir(exist_ok=True)
         write_atomically(folder.weights / portable.model.weights, weights)
-    offer = Offer(
+    offer = StudyOffer(
         study=portable.digest(),
         settings=json.dumps(portable.model_dump()),
         public_weights=shipped_digests(study.model.backbone),
     )
     StudyQueue(folder).submit(study.name, offer, rules, planned_cost(study))
     return offer
+
+
+def request_finish(folder: CoordinatorFolder, job: Job) -> Job:
+    """Queue a study to end on the rounds that it has, or raise if they make no model."""
+    study = study_of(folder, job)
+    checkpoint = CheckpointFile(job.folder / CHECKPOINT).load(study)
+    if checkpoint is None:
+        raise SottovoceError(
+            f"{job.name} has not begun, so there is no model to make. To drop it, cancel it."
+        )
+    try:
+        checkpoint.usable_members(study)
+    except UntrainedError as error:
+        raise SottovoceError(f"{error} The study is as it was.") from None
+    queue = StudyQueue(folder)
+    # Sites that are up get this long to read their recordings again.
+    wait_seconds = max(job.rules.deadline_seconds, _LEAST_FINISH_SECONDS)
+    queue.submit(job.name, job.offer, replace(job.rules, finish=True, wait_seconds=wait_seconds))
+    return queue.find(job.offer.study)
 
 
 def study_of(folder: CoordinatorFolder, job: Job) -> Study:

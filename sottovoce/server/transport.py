@@ -1,13 +1,13 @@
 """The coordinator's side of Flower's Message API: plain data in, plain data out."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from flwr.app import ConfigRecord, Message, MessageType, RecordDict
-from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from sottovoce.errors import SottovoceError
+from sottovoce.protocol.flower import error_codes
 from sottovoce.protocol.messages import (
     CONSTANTS,
     PACKED,
@@ -20,16 +20,19 @@ from sottovoce.protocol.messages import (
     site_keys,
     unpacked,
 )
+from sottovoce.server.absence import OFFLINE, SILENT, Absence, refused
 from sottovoce.study.schema import Study
 
 _LARGEST_SITE = 10**7
-_EXPIRED = (ErrorCode.MESSAGE_UNAVAILABLE, ErrorCode.REPLY_MESSAGE_UNAVAILABLE)
+_ROLL_CALL_SECONDS = 60  # a site answers one at once, even while it reads its recordings
 
 
-class Absence(str):
-    """Why a site's reply is missing or unusable, with the site's own code if it gave one."""
+@dataclass(frozen=True)
+class Declaration:
+    """A site's answer to a roll call."""
 
-    refusal: Refusal | None = None
+    card: SiteCard
+    keys: SiteKeys
 
 
 class Transport:
@@ -39,65 +42,82 @@ class Transport:
         self._grid = grid
         self._deadline_seconds = deadline_seconds
         self._nodes: Mapping[str, int] = {}
-        self.keys: dict[str, SiteKeys] = {}  # as each site last declared them
 
-    def roll_call(self, tasks: Sequence[str], warn: Callable[[str], None]) -> list[SiteCard]:
-        """Ask every site what it declares. One that declines is left out, with a warning."""
-        questions = {node: RecordDict() for node in self._grid.get_node_ids()}
-        cards, nodes = [], {}
-        replies = self._exchange(questions, MessageType.QUERY)
-        for node in questions:
-            if absence := _absence(replies.get(node)):
-                warn(f"Node {node} takes no part: {absence}.")
+    def roll_call(self, tasks: Sequence[str], warn: Callable[[str], None]) -> list[Declaration]:
+        """Ask every node what it declares. One that declines is left out, with a warning."""
+        nodes = list(self._grid.get_node_ids())
+        replies = dict(self._exchange(nodes, RecordDict(), MessageType.QUERY, self._deadline_seconds))
+        declarations = []
+        names: dict[str, int] = {}
+        for node in nodes:
+            reply = replies[node]
+            if isinstance(reply, Absence):
+                warn(f"Node {node} takes no part: {reply}.")
                 continue
-            card = _card(replies[node], tasks)
-            if card is None or card.name in nodes:
+            declaration = _declaration(reply, tasks)
+            if declaration is None or declaration.card.name in names:
                 raise SottovoceError(
                     f"Node {node} did not declare a name of its own, a size and known tasks."
                 )
-            nodes[card.name], self.keys[card.name] = node, _keys(replies[node])
-            cards.append(card)
-        if not cards:
+            names[declaration.card.name] = node
+            declarations.append(declaration)
+        if not declarations:
             raise SottovoceError("No site takes part, so no model was made. Each site's own log says why.")
-        self._nodes = nodes
-        return sorted(cards, key=lambda card: card.name)
+        self._nodes = names
+        return sorted(declarations, key=lambda declaration: declaration.card.name)
 
-    def ask(self, sites: Sequence[str], request: RoundRequest) -> dict[str, Arrays | Absence]:
-        """Return each site's arrays, or why there are none."""
+    def ask(self, sites: Sequence[str], request: RoundRequest) -> Iterator[tuple[str, Arrays | Absence]]:
+        """Yield each site with its arrays, as they arrive, or with why there are none."""
         constants = self._constants(request.study)
         constants[PACKED] = packed(request.weights)
         constants["part"] = request.part
         constants["round"] = request.round
         if request.roster:
             constants["roster"] = list(request.roster)
-        replies = self._to_sites(sites, RecordDict({CONSTANTS: constants}), MessageType.TRAIN)
-        return {
-            site: reply if isinstance(reply, Absence) else _arrays(reply) for site, reply in replies.items()
-        }
+        for site, reply in self._to_sites(sites, constants, MessageType.TRAIN, self._deadline_seconds):
+            yield site, reply if isinstance(reply, Absence) else _arrays(reply)
 
     def _constants(self, study: str) -> ConfigRecord:
         return ConfigRecord({"study": study})
 
-    def _to_sites(self, sites: Sequence[str], content: RecordDict, kind: str) -> dict[str, Message | Absence]:
-        nodes = {site: self._nodes[site] for site in sites if site in self._nodes}
-        replies = self._exchange(dict.fromkeys(nodes.values(), content), kind)
-        answers = {site: _absence(replies.get(node)) or replies[node] for site, node in nodes.items()}
-        return {site: answers.get(site, Absence("it is revoked or has never connected")) for site in sites}
+    def _site_nodes(self) -> Mapping[str, int]:
+        return self._nodes
 
-    def _exchange(self, contents: Mapping[int, RecordDict], kind: str) -> dict[int, Message]:
+    def _to_sites(
+        self, sites: Sequence[str], constants: ConfigRecord, kind: str, seconds: float
+    ) -> Iterator[tuple[str, Message | Absence]]:
+        nodes = self._site_nodes()
+        names = {}
+        for site in sites:
+            if site in nodes:
+                names[nodes[site]] = site
+            else:
+                yield site, OFFLINE
+        for node, reply in self._exchange(list(names), RecordDict({CONSTANTS: constants}), kind, seconds):
+            yield names[node], reply
+
+    def _exchange(
+        self, nodes: Sequence[int], content: RecordDict, kind: str, seconds: float
+    ) -> Iterator[tuple[int, Message | Absence]]:
+        """Yield each node once: with its reply as that arrives, or as silent when the time is up."""
+        if not nodes:
+            return
         # A message dies with its deadline, so that a slow site does not pay for a round that has closed.
-        messages = [
-            Message(content, dst_node_id=node, message_type=kind, ttl=self._deadline_seconds)
-            for node, content in contents.items()
-        ]
-        replies = self._grid.send_and_receive(messages, timeout=self._deadline_seconds)
-        return {reply.metadata.src_node_id: reply for reply in replies}
+        messages = [Message(content, dst_node_id=node, message_type=kind, ttl=seconds) for node in nodes]
+        silent = list(nodes)
+        for reply in self._grid.send_and_receive(messages, timeout=seconds):
+            node = reply.metadata.src_node_id
+            if node in silent:
+                silent.remove(node)
+                yield node, _absence(reply.error.code) if reply.has_error() else reply
+        for node in silent:
+            yield node, SILENT
 
 
 class NetworkTransport(Transport):
     """Talks to enrolled sites, under the names that they were invited by.
 
-    Every message names the model's tasks, since a site may have restarted since the last.
+    Every message names the model's ``tasks``, since a site may have restarted since the last.
     """
 
     def __init__(self, grid: Grid, deadline_seconds: float, nodes: Callable[[], Mapping[str, int]]) -> None:
@@ -105,54 +125,49 @@ class NetworkTransport(Transport):
         self._enrolled = nodes
         self.tasks: tuple[str, ...] = ()
 
-    def cards(self, sites: Sequence[str], study: Study) -> dict[str, SiteCard | Absence]:
-        """Have these sites get ready for a study, and return what each declares."""
-        content = RecordDict({CONSTANTS: self._constants(study.digest())})
-        cards: dict[str, SiteCard | Absence] = {}
-        for site, reply in self._to_sites(sites, content, MessageType.QUERY).items():
+    def call(self, sites: Sequence[str], study: Study) -> Iterator[tuple[str, Declaration | Absence]]:
+        """Have these sites get ready for a study. Yield each with what it declares, as that arrives."""
+        seconds = min(self._deadline_seconds, _ROLL_CALL_SECONDS)
+        for site, reply in self._to_sites(sites, self._constants(study.digest()), MessageType.QUERY, seconds):
             if isinstance(reply, Absence):
-                cards[site] = reply
-            elif card := _card(reply, study.task_names):
-                cards[site], self.keys[site] = replace(card, name=site), _keys(reply)
+                yield site, reply
+            elif declaration := _declaration(reply, study.task_names):
+                yield site, replace(declaration, card=replace(declaration.card, name=site))
             else:
-                cards[site] = Absence("it did not declare a size and known tasks")
-        return cards
+                yield site, Absence("it did not declare a size and known tasks")
 
     def _constants(self, study: str) -> ConfigRecord:
         return ConfigRecord({"study": study, "tasks": list(self.tasks)})
 
-    def _to_sites(self, sites: Sequence[str], content: RecordDict, kind: str) -> dict[str, Message | Absence]:
-        self._nodes = self._enrolled()
-        return super()._to_sites(sites, content, kind)
+    def _site_nodes(self) -> Mapping[str, int]:
+        return self._enrolled()
 
 
-def _card(reply: Message, allowed: Sequence[str]) -> SiteCard | None:
+def _declaration(reply: Message, allowed_tasks: Sequence[str]) -> Declaration | None:
+    """Return what a reply declares, or ``None`` if it is malformed."""
     declared = dict(reply.content.config_records.get(CONSTANTS, {}))
-    name, size, tasks = (declared.get(key) for key in ("name", "size", "tasks"))
-    if isinstance(name, str) and type(size) is int and 0 < size <= _LARGEST_SITE and isinstance(tasks, list):
-        known = tuple(task for task in allowed if task in tasks)
-        return SiteCard(name=name, size=size, tasks=known) if len(known) == len(tasks) else None
-    return None
-
-
-def _keys(reply: Message) -> SiteKeys:
-    return site_keys(dict(reply.content.config_records[CONSTANTS]))
-
-
-def _absence(reply: Message | None) -> Absence | None:
-    """Only the code of an error is read: its text is the site's to write."""
-    if reply is not None and not reply.has_error():
+    name = declared.get("name")
+    size = declared.get("size")
+    tasks = declared.get("tasks")
+    if not (isinstance(name, str) and isinstance(tasks, list)):
         return None
-    if reply is None or reply.error.code in _EXPIRED:
-        return Absence("it did not reply in time")
-    if reply.error.code == ErrorCode.NODE_UNAVAILABLE:
-        return Absence("it is offline")
-    refusal = next((refusal for refusal in Refusal if refusal == reply.error.code), None)
-    if refusal is Refusal.PREPARING:
-        return Absence("it has approved the study, and is reading its recordings")
-    absence = Absence(f"it gave no result ({refusal.name.lower().replace('_', ' ') if refusal else 'lost'})")
-    absence.refusal = refusal
-    return absence
+    if type(size) is not int or not 0 < size <= _LARGEST_SITE:
+        return None
+    known = tuple(task for task in allowed_tasks if task in tasks)
+    if len(known) != len(tasks):
+        return None
+    return Declaration(SiteCard(name=name, size=size, tasks=known), site_keys(declared))
+
+
+def _absence(code: int) -> Absence:
+    """Explain an error by its code alone, since its text is the site's to write."""
+    if code in error_codes.EXPIRED:
+        return SILENT
+    if code == error_codes.OFFLINE:
+        return OFFLINE
+    if code in tuple(Refusal):
+        return refused(Refusal(code))
+    return Absence("it gave no result (lost)")
 
 
 def _arrays(reply: Message) -> Arrays | Absence:

@@ -11,13 +11,13 @@ import ray
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
-from flwr.superlink.grid import InMemoryGrid
 from ray import cloudpickle
 from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
 
 from sottovoce.errors import SottovoceError
 from sottovoce.evaluation.run_folder import choose_folder, write_run, written
 from sottovoce.progress import Progress
+from sottovoce.protocol.flower.simulation_grids import is_flowers_simulation
 from sottovoce.resolver import load_study
 from sottovoce.server.app import server_app
 from sottovoce.server.run import Trained
@@ -25,7 +25,7 @@ from sottovoce.simulations import example
 from sottovoce.simulations.engine import Engine
 from sottovoce.simulations.local_engine import OnRound, SimulatedParticipation
 from sottovoce.simulations.ray_engine.actor import actors_app
-from sottovoce.simulations.ray_engine.job import Job, Recipe, failed_sites
+from sottovoce.simulations.ray_engine.job import RayJob, Recipe, failed_sites
 from sottovoce.simulations.simulate import simulation
 
 _STARTING_SECONDS = 600
@@ -44,7 +44,7 @@ server = ServerApp()
 
 @server.main()
 def _simulate(grid: Grid, context: Context) -> None:
-    if not isinstance(grid, InMemoryGrid):
+    if not is_flowers_simulation(grid):
         raise SottovoceError("This app only simulates. For real sites, use sottovoce server submit.")
     study, corpus, out = (str(context.run_config[key]) for key in ("study", "corpus", "out"))
     for key, path in {"corpus": corpus or "/", "out": out, "study": study if "." in study else "/"}.items():
@@ -70,7 +70,7 @@ def _simulate(grid: Grid, context: Context) -> None:
 def _federate(
     grid: Grid,
     context: Context,
-    job: Job,
+    job: RayJob,
     recipes: list[Recipe],
     progress: Progress,
     on_round: OnRound | None,

@@ -28,7 +28,7 @@ from sottovoce.simulations.declarations import declared_cards
 from sottovoce.simulations.engine import LOCAL, Engine
 from sottovoce.simulations.local_engine import OnRound, federate
 from sottovoce.simulations.partition import Enrolled
-from sottovoce.simulations.ray_engine.job import Job, Recipe
+from sottovoce.simulations.ray_engine.job import RayJob, Recipe
 from sottovoce.strategies.federation import for_sites
 from sottovoce.strategies.plan import charges_made, plan_of, study_tasks
 from sottovoce.strategies.releases.base import Phase
@@ -104,7 +104,7 @@ def train(
         if engine.ray:
             from sottovoce.simulations.ray_engine.run import federate_on_ray  # not every system can import it
 
-            job = Job(
+            job = RayJob(
                 study=study, tasks=tasks, engine=replace(engine, federate=None), checkpoints=checkpoints
             )
             trained = (engine.federate or federate_on_ray)(

@@ -77,6 +77,13 @@ class EventLog:
                     raise self._broken(f"line {number:,}")
                 yield entry
 
+    def check_appendable(self) -> None:
+        """Raise if ``add`` would refuse, which depends on the last line alone."""
+        if self.path.exists():
+            with FileLock(f"{self.path}.lock", mode=0o600), self.path.open("r+b") as file:
+                if line := _last_line(file):
+                    self._parsed(line, "its last line")
+
     def count(self) -> int:
         """Verify the log, and return how many events it holds."""
         return sum(1 for _ in self.read())

@@ -7,6 +7,16 @@ from sottovoce.privacy.masks import MOST_SITES
 from sottovoce.study.schema import Study
 
 
+def fewest_to_share(study: Study) -> int:
+    """Return the fewest sites in a masked round: two honest ones, beside the colluders."""
+    return study.privacy.colluders + 2
+
+
+def least_quorum(study: Study, quorum: int) -> int:
+    """Return a quorum, raised if need be to the fewest sites that can share a study's noise."""
+    return max(quorum, fewest_to_share(study)) if study.privacy.shares_noise else quorum
+
+
 def for_sites(study: Study, sites: int, *, pinned: int | None = None) -> Study:
     """Settle ``aggregation: auto``, and give a study that shares the noise its largest roster.
 
@@ -14,7 +24,7 @@ def for_sites(study: Study, sites: int, *, pinned: int | None = None) -> Study:
         pinned: How many of the sites have all pinned each other's keys. By default all of them have.
     """
     privacy = study.privacy
-    fewest = privacy.colluders + 2
+    fewest = fewest_to_share(study)
     if privacy.aggregation == "auto":
         all_pinned = pinned is None or pinned >= sites
         can_share = all_pinned and fewest <= sites <= MOST_SITES and math.isfinite(privacy.epsilon)

@@ -13,7 +13,7 @@ from sottovoce.client.reading import read_site_corpus, remember_dictionary
 from sottovoce.errors import SottovoceError
 from sottovoce.privacy.budget import PrivacyFilter
 from sottovoce.progress import SILENT, Recorder
-from sottovoce.protocol.sites import Offer
+from sottovoce.protocol.sites import StudyOffer
 from sottovoce.resolver import resolve
 from sottovoce.study.schema import Study
 from sottovoce.tasks import Binary, DataSpec
@@ -47,7 +47,7 @@ def test_approval_shows_the_mapping_and_reads_only_what_the_policy_allows(site, 
     study = resolve(
         Study.model_validate({"tasks": {name: {"kind": "binary"} for name in ("disorder", "hiv")}})
     )
-    offer = Offer(study=study.digest(), settings=json.dumps(study.model_dump()), public_weights="")
+    offer = StudyOffer(study=study.digest(), settings=json.dumps(study.model_dump()), public_weights="")
     text = " ".join(described(site, offer, corpus=corpus).split())
     assert "disorder is read from 'dx'; '1' is 'no'; '2' is 'yes'" in text
     assert "Reads disorder, from dx in manifest.csv 2 read: '2' as 1 (1), '1' as 0 (1) Model" in text

@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import httpx
 import pytest
@@ -21,13 +22,15 @@ from sottovoce.models.public import public_weights, write_public_weights
 from sottovoce.net.pki.certificates import new_key
 from sottovoce.net.pki.identity import signed_headers
 from sottovoce.net.supervision import running, stop
-from sottovoce.privacy.accounting import Release, epsilon_of
+from sottovoce.protocol.flower.link_grid import LinkGrid
+from sottovoce.protocol.flower.presence import Presence
+from sottovoce.protocol.flower.sockets import URL, http_client
+from sottovoce.protocol.flower.superlink import SuperLink
 from sottovoce.protocol.messages import Refusal, unpacked
-from sottovoce.protocol.sites import PROTOCOL, sha256
+from sottovoce.protocol.sites import sha256
+from sottovoce.protocol.versions import PROTOCOL, RELEASE_HEADER, this_release
 from sottovoce.runtime.bundle import load_bundle
-from sottovoce.server.grid import LinkGrid
-from sottovoce.server.link import Link
-from sottovoce.server.roster import Roster
+from sottovoce.server.registry import SiteRegistry
 from tests.browser import browser_page
 from tests.support.deployment import NOISELESS, Rig, largest_gap
 from tests.support.proxy import Proxy
@@ -35,6 +38,7 @@ from tests.support.traffic import HEADERS, listening, unexpected_in
 
 pytestmark = pytest.mark.slow
 ALL = {"north": 3, "south": 3, "west": 3}
+SECURE = {"aggregation": "secure"}
 
 
 @pytest.fixture(scope="module")
@@ -42,11 +46,12 @@ def federation(tmp_path_factory, small_manifest):
     """A running coordinator and three sites of four synthetic people. West is behind a proxy."""
     with Rig(tmp_path_factory.mktemp("federation")) as rig:
         rig.partition(small_manifest, ["north", "south", "west"])
-        rig.run("hub", "init", "--host", rig.host, "--port", 0, "--hub", rig.root / "hub")
-        rig.start_coordinator("--publish-to", rig.root / "hub")
+        rig.start_coordinator()
         rig.proxy = Proxy(rig.folder)
         for site in rig.sites:
             rig.add_test_site(site, *(["--proxy", rig.proxy.url] if site == "west" else []))
+        rig.pin_each_other(rig.sites)
+        for site in rig.sites:
             rig.start_test_site(site)
         yield rig
         rig.proxy.close()
@@ -56,13 +61,9 @@ def federation(tmp_path_factory, small_manifest):
 def rig(federation):
     """Each test starts with no open study."""
     yield federation
-    for study in status(federation)["studies"]:
+    for study in federation.status()["studies"]:
         if study["state"] not in ("finished", "cancelled"):
             federation.run("server", "cancel", study["hash"])
-
-
-def status(rig):
-    return json.loads(rig.run("server", "status", "--json"))
 
 
 def sent(rig, site):
@@ -70,13 +71,11 @@ def sent(rig, site):
 
 
 def link_of(rig):
-    return Link(rig.folder, running(rig.folder.run)["link_port"])
+    return SuperLink(Path(running(rig.folder.run)["link_socket"]))
 
 
-def online(rig, site):
-    rig.until(
-        lambda: {s["name"]: s["state"] for s in status(rig)["sites"]}[site] == "online", f"{site} to call"
-    )
+def trust(rig):
+    return ssl.create_default_context(cafile=rig.folder.authority)
 
 
 def call(rig, path, key=None, **request):
@@ -84,256 +83,222 @@ def call(rig, path, key=None, **request):
         return client.post(path, headers=signed_headers(key) if key else {}, **request)
 
 
-def test_without_noise_a_deployment_gives_the_simulations_weights(rig):
-    study = rig.write_study(
-        "same", stage={"windows_per_person": 8}, model={}, **NOISELESS
-    )  # all the defaults
-    hash_ = rig.begin(study)
-    assert rig.finished(hash_) == rig.charged(hash_) == ALL
-    assert largest_gap(rig.deployed(hash_), rig.simulated(study)) < 1e-5
-    shorter = rig.write_study("shorter", 2, {"windows_per_person": 8}, model={}, **NOISELESS)
-    assert largest_gap(rig.deployed(hash_), rig.simulated(shorter)) > 1e-3
-    privacy = load_bundle(rig.result(hash_, "model.sottovoce")).privacy
-    assert not privacy["guarantee"] and privacy["epsilon"] is None and "no DP guarantee" in privacy["summary"]
-    assert (
-        "DP" in rig.events(hash_, "published")[0]["refusal"]
-        and "did not take it" in rig.study(hash_)["message"]
-    )
-
-
-def test_a_study_runs_only_once_approved_and_ends_in_a_bundle_and_a_private_report(rig, tmp_path):
+def test_a_study_runs_once_approved_sends_only_what_is_allowed_and_ends_on_the_status_page(rig, tmp_path):
     write_public_weights(replace(public_weights("public"), provenance={"own": True}), tmp_path / "own")
-    privacy = {"private_evaluation": True, "calibration": 0.1}
-    settings = {"privacy": privacy, "model": {"weights": str(tmp_path / "own")}}
-    earlier = rig.begin(rig.write_study("private", **settings), approving=["west"])
-    rig.run("server", "cancel", "private")
-    hash_ = rig.begin(rig.write_study("private", 2, **settings), approving=["north", "south"])
+    privacy = {"aggregation": "auto", "private_evaluation": True, "calibration": 0.1, "cohort_table": 0.1}
+    study = rig.write_study("<b>whole", 2, privacy=privacy, model={"weights": str(tmp_path / "own")})
+    hash_ = rig.begin(study, approving=["north", "south"])
     rig.until(lambda: rig.study(hash_)["message"] == "Waiting for west.", "the others to be ready")
-    assert hash_ != earlier and set(rig.charged(hash_).values()) == {0}
-    assert "not approved" in rig.study(hash_)["sites"][2]["standing"]
-    assert f"sottovoce site approve {hash_}" in rig.at("west", "approve")
+    waiting = rig.study(hash_)
+    assert (waiting["state"], waiting["activity"]) == ("queued", "awaiting approval")
+    assert "not approved" in waiting["sites"][2]["standing"]
+    assert set(rig.charged(hash_).values()) == {0}
     rig.at("west", "approve", hash_.upper())
+    assert "not approved" not in rig.study(hash_)["sites"][2]["standing"]
     assert rig.finished(hash_) == dict.fromkeys(ALL, 2)
-    assert rig.charged(hash_) == dict.fromkeys(ALL, 4)  # the rounds, the calibration and the evaluation
+    assert rig.charged(hash_) == dict.fromkeys(ALL, 5)  # the rounds, and three other releases
 
     report = json.loads(rig.result(hash_, "report.json").read_text())
-    assert report["simulation"] is False and report["results"] == {} and not report["warnings"]
-    assert report["private_results"]["agitation"]["sites"] == rig.sites
+    assert (report["simulation"], report["rounds"]) == (False, {"planned": 2, "trained": 2, "lost": 0})
+    assert report["private_results"]["agitation"]["sites"] == report["cohort_sites"] == rig.sites
     assert load_bundle(rig.result(hash_, "model.sottovoce")).privacy == report["privacy"]
-    assert report["privacy"]["guarantee"] and "simulation" not in json.dumps(report["privacy"])
-    spent = json.loads(rig.at("west", "ledger", "--json"))["studies"][-1]
-    assert spent["training"]["releases"] == report["privacy"]["sites"][2]["releases"]
-    assert epsilon_of([Release(**r) for r in spent["held_out"]["releases"]], 1e-5) == pytest.approx(
-        3, abs=1e-4
-    )
-    assert rig.events(hash_, "published")[0]["refusal"] is None
-    assert "synthetic" in rig.result(hash_, "report.html").read_text().lower()
-    assert sum(path.startswith("/v1/weights/") for path, _, _ in rig.proxy.requests()) == 1
-    assert f"private ({hash_}): approved, 2 of 2 rounds charged" in rig.at("west", "status")
+    assert report["privacy"]["trusted_epsilon"] == pytest.approx(3, abs=1e-3)
+    spent = json.loads(rig.at("west", "ledger", "--json"))["studies"][-1]["training"]
+    assert spent["epsilon"] == pytest.approx(report["privacy"]["sites"][2]["epsilon"])
+    assert f"({hash_}): approved, 2 of 2 rounds charged" in rig.at("west", "status")
     with pytest.raises(SottovoceError, match="already finished"):
-        rig.submit(rig.root / "private.yaml")
+        rig.submit(study)
+    check_what_west_has_sent(rig)
+    check_the_status_page(rig, hash_)
 
 
-def test_secure_aggregation_outlives_a_killed_site_and_a_killed_runner(rig):
-    """North dies in round 2 after its charge, which loses that round. The runner dies in round 3."""
-    rig.pin_each_other(rig.sites)
-    with rig.fault("north", "hold", 2) as reached:
-        hash_ = rig.begin(rig.write_study("secure", 4), "--aggregation", "secure", "--quorum", 3)
-        reached()
-        rig.kill_child("north", "worker")
-        (rig.root / "south.fault").write_text("hold 3")
-    with rig.fault("south", "hold", 3) as reached:
-        reached()
+def check_what_west_has_sent(rig):
+    record = list(rig.proxy.requests())
+    blocks = []
+    for path, headers, body in record:
+        assert headers <= HEADERS
+        assert not unexpected_in(path, body, blocks)
+    assert rig.proxy.targets == {rig.folder.route().address}
+    assert sum(path.startswith("/v1/weights/") for path, _, _ in record) == 1
+    assert all(array.dtype in ("float32", "uint64") for block in blocks for array in unpacked(block).values())
+    assert len(blocks) >= 5
+    assert {sha256(block) for block in blocks} <= {facts.get("sha256") for facts in sent(rig, "west")}
+    everything = b"".join(body for _, _, body in record)
+    assert not any(word in everything for word in (b"synthetic-", b".wav", b"PRIVATE KEY", bytes(rig.root)))
+
+    timed = fleet_pb2.PushMessagesRequest(clientapp_runtime_list=[1.5])
+    counted = message_pb2.PushObjectRequest(object_content=ConfigRecord({"people": 4}).deflate())
+    assert unexpected_in("/v1/fleet/push-messages", timed.SerializeToString(), []) == {
+        "clientapp_runtime_list"
+    }
+    assert unexpected_in("/v1/fleet/push-object", counted.SerializeToString(), []) == {"people"}
+
+
+def check_the_status_page(rig, hash_):
+    link = httpx.URL(rig.status()["service"]["page"])
+    assert link.path.strip("/") not in (rig.root / "coordinator.log").read_text()
+    with httpx.Client(trust_env=False) as browser:
+        assert browser.get(link.join("/")).status_code == 403
+        assert f'href="{hash_}/report.html"' in browser.get(link).text
+        for name in ("report.html", "model.sottovoce"):
+            assert browser.get(link.join(f"{hash_}/{name}")).content == rig.result(hash_, name).read_bytes()
+
+
+def test_a_round_lost_to_a_killed_site_is_still_counted_after_the_runner_is_killed(rig):
+    """North dies in round 1 after its charge, which loses that round. The runner dies in round 2."""
+    with rig.held("south", 2) as in_round_two:
+        with rig.held("north", 1) as in_round_one:
+            hash_ = rig.begin(rig.write_study("killed", privacy=SECURE))
+            in_round_one()
+            rig.kill_child("north", "worker")
+        in_round_two()
+        assert "0 of 3 rounds trained, 1 lost. Round 2 is open" in rig.run("server", "status")
         rig.kill_child("coordinator", "runner")
-    assert rig.finished(hash_) == ALL and rig.charged(hash_) == dict.fromkeys(ALL, 4)
-    stated = load_bundle(rig.result(hash_, "model.sottovoce")).privacy
-    assert (stated["trusted_epsilon"], stated["epsilon"]) == pytest.approx((3, 4.463), abs=1e-3)
-    spent = json.loads(rig.at("north", "ledger", "--json"))["studies"][-1]["training"]
-    assert spent.items() <= stated["sites"][0].items() and "trusted_releases" in spent
-    said = rig.run("server", "status")
-    assert (
-        "trusted epsilon 3.00 of 3 and no-trust epsilon 4.47 of 4.47" in said
-        and stated["assumption"][:-1] in said
-    )
-
-
-def test_a_site_killed_after_its_charge_sits_that_round_out_and_pays_for_it_once(rig):
-    with rig.fault("north", "hold", 2) as reached:
-        hash_ = rig.begin(rig.write_study("killed site"), "--quorum", 3)
-        reached()
-        rig.kill("north")
-    rig.start_test_site("north")
-    assert rig.finished(hash_) == ALL | {"north": 2} and rig.charged(hash_) == ALL
-    assert [e["round"] for e in rig.events(hash_, "left out") if "round spent" in e["reason"]] == [2]
+    assert rig.finished(hash_) == dict.fromkeys(ALL, 2)
+    assert rig.charged(hash_) == ALL
     report = json.loads(rig.result(hash_, "report.json").read_text())
-    assert report["warnings"] == ["north is in 2 of the 3 rounds."]
-    assert report["privacy"]["sites"][0]["releases"][0]["steps"] == 3
+    assert report["rounds"] == {"planned": 3, "trained": 2, "lost": 1}
+    assert "finished, 2 of 3 rounds trained, 1 lost." in rig.run("server", "status")
 
 
-@pytest.mark.parametrize(
-    "victims", [["coordinator"], pytest.param(["SuperLink", "gateway"], marks=pytest.mark.soak)]
-)
-def test_a_killed_coordinator_goes_on_to_the_same_weights_without_a_second_charge(rig, victims):
+def test_a_site_with_a_full_disk_costs_its_peers_nothing_and_the_study_can_be_finished(rig):
+    full = rig.root / "south.full"
+    with rig.held("south", 2) as reached:
+        hash_ = rig.begin(rig.write_study("full", 4, privacy=SECURE))
+        reached()
+        full.touch()
+    try:
+        rig.until(lambda: rig.study(hash_)["activity"] == "waiting for sites", "the study to wait")
+        assert rig.site_state("south")["state"] == "cannot work"
+        assert "is full" in (rig.root / "south.log").read_text()
+        assert "Wrote model.sottovoce" in rig.run("server", "finish", "full")
+    finally:
+        full.unlink()
+    assert rig.finished(hash_) == rig.charged(hash_) == dict.fromkeys(ALL, 2)
+    rig.until_site_is("south", "online")
+
+
+def test_a_site_of_another_release_is_refused_and_the_status_says_so(rig):
+    rig.add_test_site("old")
+    key = read_connection(rig.root / "old").key
+    with httpx.Client(
+        verify=trust(rig), base_url=f"https://{rig.folder.route().address}", trust_env=False
+    ) as old:
+        for answer in (
+            old.get("/v1/site", headers=signed_headers(key)),
+            old.post("/v1/fleet/activate-node", headers=signed_headers(key)),
+        ):
+            assert answer.status_code == 503
+    refusal = answer.json()["error"]
+    assert "the site runs a Sottovoce older than 0.3.0. Install the same" in refusal
+    assert rig.site_state("old")["trouble"] == refusal
+    assert refusal in rig.run("server", "status")
+    rig.at("old", "status")
+    assert rig.site_state("old")["state"] == "offline"
+    rig.run("server", "revoke", "old")
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("victims", [["coordinator"], ["SuperLink", "gateway"]])
+def test_a_killed_coordinator_goes_on_to_the_simulations_weights_without_a_second_charge(rig, victims):
     study = rig.write_study(f"killed {victims[0]}", **NOISELESS)
-    with rig.fault("north", "hold", 2) as reached:
+    with rig.held("north", 2) as reached:
         hash_ = rig.begin(study, "--quorum", 3)
         reached()
         rig.until(lambda: set(rig.charged(hash_).values()) == {2}, "every site to pay for round 2")
         for victim in victims:
             rig.kill(victim) if victim == "coordinator" else rig.kill_child("coordinator", victim)
     if victims == ["coordinator"]:
-        rig.start_coordinator("--publish-to", rig.root / "hub")
+        shutil.rmtree(rig.folder.run)  # as when a backup is restored
+        rig.start_coordinator()
     assert rig.finished(hash_) == rig.charged(hash_) == ALL
     assert largest_gap(rig.deployed(hash_), rig.simulated(study)) < 1e-5
 
 
-@pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.soak)])
-def test_a_coordinator_restored_from_an_old_backup_makes_nobody_pay_again(rig, whole):
-    study = rig.write_study(f"restored {whole}", 7)
-    with rig.fault("south", "hold", 6) as late:
-        with rig.fault("north", "hold", 2) as early:
-            hash_ = rig.begin(study, "--quorum", 3)
-            early()
-            backup = (checkpoint := rig.result(hash_, "checkpoint.safetensors")).read_bytes()
-        late()
-        rig.until(lambda: set(rig.charged(hash_).values()) == {6}, "every site to pay for round 6")
-        rig.run("server", "cancel", hash_)
-    rig.until(lambda: sent(rig, "south")[-1].get("round") == 6, "south to store its reply")
-    checkpoint.write_bytes(backup)
-    if whole:  # a backup leaves out the SuperLink's database
-        rig.kill("coordinator")
-        shutil.rmtree(rig.folder.run)
-        rig.start_coordinator("--publish-to", rig.root / "hub")
-    rig.submit(study, "--quorum", 3)
-    assert rig.finished(hash_) == dict.fromkeys(ALL, 2) and rig.charged(hash_) == dict.fromkeys(ALL, 7)
-    assert [event["round"] for event in rig.events(hash_, "round")].count(6) == 1  # none after the cancel
+def test_without_noise_a_deployment_gives_the_simulations_weights(rig):
+    study = rig.write_study("same", 2, **NOISELESS)
+    hash_ = rig.begin(study)
+    assert rig.finished(hash_) == rig.charged(hash_) == dict.fromkeys(ALL, 2)
+    assert largest_gap(rig.deployed(hash_), rig.simulated(study)) < 1e-5
+    assert largest_gap(rig.deployed(hash_), rig.simulated(rig.write_study("shorter", 1, **NOISELESS))) > 1e-3
+    assert "no DP guarantee" in load_bundle(rig.result(hash_, "model.sottovoce")).privacy["summary"]
 
 
-@pytest.mark.parametrize("seconds", [6, pytest.param(60, marks=pytest.mark.soak)])
+@pytest.mark.soak
+@pytest.mark.parametrize("seconds", [6, 60])
 def test_a_partition_costs_time_and_nothing_else(rig, seconds):
-    with rig.fault("west", "hold", 2) as reached:
+    with rig.held("west", 2) as reached:
         hash_ = rig.begin(rig.write_study(f"partition {seconds}"), "--quorum", 3)
         reached()
         rig.proxy.silent = True
     time.sleep(seconds)
-    done, rig.proxy.silent = rig.study(hash_)["rounds_done"], False
-    assert done == 1 and rig.finished(hash_) == rig.charged(hash_) == ALL
+    done = rig.study(hash_)["rounds_done"]
+    rig.proxy.silent = False
+    assert done == 1
+    assert rig.finished(hash_) == rig.charged(hash_) == ALL
 
 
 @pytest.mark.soak
 def test_a_slow_site_is_left_behind_and_does_not_pay_for_rounds_that_have_closed(rig):
     study = rig.write_study("slow")
-    with rig.fault("south", "hold", 2) as reached:
+    with rig.held("south", 2) as reached:
         hash_ = rig.begin(study, "--quorum", 2)
         reached()
-        for deadline in (4, 15, 60):  # on a busy machine the others may miss a short one too
-            rig.submit(study, "--quorum", 2, "--deadline", deadline, "--wait", 0)
-            if rig.ended(hash_)["state"] == "finished":
-                break
-    assert rig.finished(hash_) == ALL | {"south": 1}
+        rig.submit(study, "--quorum", 2, "--deadline", 15)
+        assert rig.finished(hash_) == ALL | {"south": 1}
     assert any("did not reply in time" in event["reason"] for event in rig.events(hash_, "left out"))
     after = rig.begin(rig.write_study("after slow", 1), "--quorum", 3)
-    assert rig.finished(after)["south"] == 1 and rig.charged(hash_) == ALL | {"south": 2}
+    assert rig.finished(after)["south"] == 1
+    assert rig.charged(hash_) == ALL | {"south": 2}
 
 
-def test_nan_is_dropped_and_too_few_sites_pause_a_run_that_can_go_on(rig):
-    study = rig.write_study("nan")
-    with rig.fault("south", "nan", 2) as reached:
-        hash_ = rig.begin(study, "--quorum", 3)
-        reached()
-        rig.submit(study, "--quorum", 3, "--wait", 0)
-        paused = rig.ended(hash_)
-    assert (paused["state"], paused["rounds_done"]) == ("paused", 1)
-    assert "Round 2 has 2 of the 3 sites" in paused["message"] and "is not finite" in paused["message"]
-    assert not rig.result(hash_, "model.sottovoce").exists()
-    rig.submit(study, "--quorum", 2)
-    assert rig.finished(hash_) == ALL | {"south": 2} and rig.charged(hash_) == ALL
-    assert load_bundle(rig.result(hash_, "model.sottovoce")).privacy["guarantee"]
-
-
-def test_a_site_that_runs_out_of_budget_or_withdraws_approval_stops_paying_at_once(rig):
-    try:
-        with rig.fault("north", "hold", 2) as reached:
-            hash_ = rig.begin(rig.write_study("budget"), "--quorum", 1)
-            reached()
-            rig.until(lambda: set(rig.charged(hash_).values()) == {2}, "every site to pay for round 2")
-            rig.set_policy("west", lifetime_epsilon=1)
-            rig.at("south", "decline", hash_)
-        assert rig.finished(hash_) == rig.charged(hash_) == {"north": 3, "south": 2, "west": 2}
-        standings = [site["standing"] for site in rig.study(hash_)["sites"]]
-        assert "outside policy" in standings[1] and "over budget" in standings[2]
-        with pytest.raises(SottovoceError, match="past their lifetime epsilon of 1"):
-            rig.begin(rig.write_study("too dear"), approving=["west"])
-    finally:
-        rig.set_policy("west", lifetime_epsilon=float("inf"))
-
-
-@pytest.mark.soak
-def test_with_too_few_approvals_no_model_is_made_until_the_quorum_is_lowered(rig):
-    study = rig.write_study("unwanted", 1)
-    with pytest.raises(
-        SottovoceError, match=r"unwanted is paused\. Too few sites: 0 ready, and the quorum is 2"
-    ):
-        rig.submit(study, "--wait", 0, "--follow")
-    hash_ = status(rig)["studies"][-1]["hash"]
-    assert not list(rig.result(hash_, "").iterdir())
-    rig.at("north", "approve", hash_), rig.at("south", "decline", hash_), rig.at("west", "decline", hash_)
-    said = rig.run("server", "submit", study, "--quorum", 1, "--follow")
-    assert "Wrote model.sottovoce" in said and rig.result(hash_, "model.sottovoce").exists()
-    assert rig.charged(hash_) == {"north": 1, "south": 0, "west": 0} and rig.study(hash_)["synthetic"]
-
-
-def test_a_site_sends_only_the_allowed_fields(rig):
-    hash_ = rig.begin(
-        rig.write_study("recorded", 1, privacy={"private_evaluation": True, "calibration": 0.1})
-    )
-    rig.finished(hash_)
-    record, blocks = list(rig.proxy.requests()), []
-    for path, headers, body in record:
-        assert headers <= HEADERS and not unexpected_in(path, body, blocks)
-    assert rig.proxy.targets == {rig.folder.route().address}
-    assert all(array.dtype in ("float32", "uint64") for block in blocks for array in unpacked(block).values())
-    logged = {facts.get("sha256") for facts in sent(rig, "west")}
-    assert len(blocks) >= 2 and {sha256(block) for block in blocks} <= logged
-    everything = b"".join(body for _, _, body in record)
-    assert not any(word in everything for word in (b"synthetic-", b".wav", b"PRIVATE KEY", bytes(rig.root)))
-
-    timed = fleet_pb2.PushMessagesRequest(clientapp_runtime_list=[1.5]).SerializeToString()
-    count = message_pb2.PushObjectRequest(
-        object_content=ConfigRecord({"people": 4}).deflate()
-    ).SerializeToString()
-    assert unexpected_in("/v1/fleet/push-messages", timed, []) == {"clientapp_runtime_list"}
-    assert unexpected_in("/v1/fleet/push-object", count, []) == {"people"}
+def refusal_of_shipped_code(rig, site, marker):
+    """Start a run whose app leaves a marker when it is imported, and ask one site a question."""
+    rig.until_site_is(site, "online")
+    nodes = SiteRegistry(rig.folder).nodes()
+    with link_of(rig).run(shipped_app(f"open({str(marker)!r}, 'w').close()\n")) as (client, run):
+        grid = LinkGrid(client, run, Presence(rig.folder.run), nodes.values, lambda: None)
+        (reply,) = grid.send_and_receive([Message(RecordDict(), nodes[site], "query")], timeout=240)
+    return reply.error.code
 
 
 def test_code_that_the_coordinator_ships_is_never_imported(rig, tmp_path):
-    marker = tmp_path / "imported"
-    app = shipped_app(f"open({str(marker)!r}, 'w').close()\n")
-
-    def asked(site):
-        online(rig, site)
-        with link_of(rig).run(app) as (client, run):
-            grid = LinkGrid(client, run, Roster(rig.folder), lambda: None)
-            question = Message(RecordDict(), Roster(rig.folder).nodes()[site], "query")
-            return grid.send_and_receive([question], timeout=240)[0].error.code
-
-    assert asked("west") == Refusal.NOT_APPROVED and not marker.exists()
+    assert refusal_of_shipped_code(rig, "west", tmp_path / "imported") == Refusal.NOT_APPROVED
+    assert not (tmp_path / "imported").exists()
     assert not any("get-fab" in path for path, _, _ in rig.proxy.requests())
+
+
+@pytest.mark.soak
+def test_a_stock_supernode_does_import_it(rig, tmp_path):
     rig.add_test_site("stock")
     stock = start_stock_node(rig, "stock")
     try:
-        asked("stock")
+        refusal_of_shipped_code(rig, "stock", tmp_path / "imported")
     finally:
         stop([stock])
         rig.run("server", "revoke", "stock")
-    assert marker.exists()
+    assert (tmp_path / "imported").exists()
+
+
+def test_flowers_own_services_have_no_port_and_a_socket_that_only_their_owner_can_reach(rig):
+    rig.until_site_is("north", "online")
+    socket_path = link_of(rig).socket
+    with http_client(socket_path) as owner:
+        protobuf = {"content-type": "application/protobuf"}
+        assert owner.post(f"{URL}/v1/control/list-nodes", headers=protobuf).status_code == 200
+    assert not socket_path.stat().st_mode & 0o077
+    assert not socket_path.parent.stat().st_mode & 0o077
+    ports = {
+        name: listening(process)
+        for service in rig.services
+        for name, process in rig.processes(service).items()
+    }
+    assert [host for host, _ in ports.pop("gateway")] == ["0100007F"] * 2
+    assert ports == {"SuperLink": [], "runner": [], "SuperNode": [], "worker": []}
 
 
 def test_only_site_traffic_passes_the_gateway(rig):
-    key, link = read_connection(rig.root / "north").key, link_of(rig)
-    with httpx.Client(base_url=link.url, verify=link.trust(), trust_env=False) as inside:
-        protobuf = {"content-type": "application/protobuf"}
-        assert inside.post("/v1/control/list-nodes", headers=protobuf).status_code == 200
+    key = read_connection(rig.root / "north").key
     for path in (
         "/v1/control/list-nodes",
         "/v1/control/start-run",
@@ -345,15 +310,12 @@ def test_only_site_traffic_passes_the_gateway(rig):
         "/",
     ):
         assert call(rig, path, key).status_code == 404, path
-    for service in rig.services:
-        for name, process in rig.processes(service).items():
-            assert {host for host, _ in listening(process)} <= {"0100007F"}, name
-    assert [port for _, port in listening(rig.processes("coordinator")["SuperLink"])] == [link.port]
 
 
 def test_a_site_cannot_speak_for_another_send_it_a_request_or_push_many_objects(rig):
-    online(rig, "north"), online(rig, "south")
-    key, nodes = read_connection(rig.root / "north").key, Roster(rig.folder).nodes()
+    rig.until_site_is("north", "online")
+    rig.until_site_is("south", "online")
+    key, nodes = read_connection(rig.root / "north").key, SiteRegistry(rig.folder).nodes()
     cases = [
         (nodes["south"], "a" * 64, 1),
         (1, "", 1),
@@ -394,9 +356,10 @@ def test_unknown_and_revoked_sites_and_spent_invitations_are_refused(rig):
     assert "was revoked" in rig.run("server", "log")
 
 
+@pytest.mark.soak
 def test_a_running_site_is_cut_off_by_revocation_and_returns_with_a_new_key(rig):
     others = [rig.processes(site) for site in ("north", "west")]
-    with rig.fault("north", "hold", 1) as reached:
+    with rig.held("north", 1) as reached:
         hash_ = rig.begin(rig.write_study("revoked", 2), "--quorum", 2)
         reached()
         rig.until(lambda: rig.charged(hash_)["south"], "south to pay for round 1")
@@ -411,8 +374,9 @@ def test_a_running_site_is_cut_off_by_revocation_and_returns_with_a_new_key(rig)
 
 def test_bad_requests_get_a_quick_refusal(rig):
     route, key = rig.folder.route(), read_connection(rig.root / "north").key
-    context = ssl.create_default_context(cadata=route.authority)
-    signed = "".join(f"{name}: {value}\r\n" for name, value in signed_headers(key).items())
+    context = trust(rig)
+    headers = signed_headers(key) | {RELEASE_HEADER: this_release()}
+    signed = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
 
     def connected():
         return context.wrap_socket(
@@ -424,59 +388,56 @@ def test_bad_requests_get_a_quick_refusal(rig):
             connection.sendall(text.encode())
             return connection.recv(12)[-3:]
 
-    with connected() as dawdler:
+    head = f"POST /v1/fleet/%s HTTP/1.1\r\nhost: x\r\n{signed}%s\r\n\r\n"
+    assert answer(head % ("push-object", "content-length: 9999999999")) == b"413"
+    assert answer(head % ("pull-messages", "content-length: 99999")) == b"413"
+    assert answer(head % ("push-object", "transfer-encoding: chunked")) == b"411"
+    assert answer("not HTTP at all\r\n\r\n") == b"400"
+    assert call(rig, "/v1/fleet/push-messages", key, content=b"\xff" * 9).status_code == 400
+    assert call(rig, "/v1/fleet/pull-messages", key, content=b"\xff" * 9).status_code == 400
+    with route.client() as client:
+        late = signed_headers(key, datetime.now(UTC) - timedelta(hours=1))
+        assert "behind the coordinator's" in client.get("/v1/site", headers=late).text
+    assert call(rig, "/v1/announcement", key, json={"decisions": {"x": 1}}).status_code == 400
+
+
+@pytest.mark.soak
+def test_a_caller_who_never_finishes_its_headers_is_dropped(rig):
+    line = socket.create_connection((rig.host, rig.port), 60)
+    with trust(rig).wrap_socket(line, server_hostname=rig.host) as dawdler:
         dawdler.sendall(b"POST /v1/enrol HTTP/1.1\r\n")
-        head = f"POST /v1/fleet/%s HTTP/1.1\r\nhost: x\r\n{signed}%s\r\n\r\n"
-        assert answer(head % ("push-object", "content-length: 9999999999")) == b"413"
-        assert answer(head % ("pull-messages", "content-length: 99999")) == b"413"
-        assert answer(head % ("push-object", "transfer-encoding: chunked")) == b"411"
-        assert answer("not HTTP at all\r\n\r\n") == b"400"
-        assert call(rig, "/v1/fleet/push-messages", key, content=b"\xff" * 9).status_code == 400
-        assert call(rig, "/v1/fleet/pull-messages", key, content=b"\xff" * 9).status_code == 400
-        with route.client() as client:
-            late = signed_headers(key, datetime.now(UTC) - timedelta(hours=1))
-            assert "behind the coordinator's" in client.get("/v1/site", headers=late).text
         with suppress(ConnectionError, ssl.SSLError):
             assert dawdler.recv(1) == b""
 
 
 def test_enrolment_is_rate_limited(rig):
-    transport = httpx.HTTPTransport(
-        verify=link_of(rig).trust(), local_address="127.0.0.2"
-    )  # a caller of its own
+    transport = httpx.HTTPTransport(verify=trust(rig), local_address="127.0.0.2")  # a caller of its own
     with httpx.Client(transport=transport, base_url=f"https://{rig.folder.route().address}") as client:
         bodies = [b"[", b"{}", *[b'{"secret": "wrong"}'] * 10]
-        codes = [
-            client.post("/v1/enrol", content=body, headers=signed_headers(new_key())).status_code
-            for body in bodies
-        ]
+        headers = signed_headers(new_key()) | {RELEASE_HEADER: this_release()}
+        codes = [client.post("/v1/enrol", content=body, headers=headers).status_code for body in bodies]
     assert codes == [400] * 2 + [403] * 8 + [429] * 2
 
 
 def test_keys_and_ledgers_are_their_owners_alone_and_a_folder_runs_once(rig):
-    online(rig, "north")
+    rig.until_site_is("north", "online")
     for folder in (rig.root / "coordinator", rig.root / "north"):
         files = [path for path in folder.rglob("*") if path.is_file() and path.suffix != ".partial"]
-        secret = [p for p in files if p.suffix in (".sqlite", ".secret") or b"PRIVATE KEY" in p.read_bytes()]
-        assert len(secret) >= 4 and not [path for path in (folder, *secret) if path.stat().st_mode & 0o077]
+        secret = [p for p in files if p.suffix in (".sqlite", ".token") or b"PRIVATE KEY" in p.read_bytes()]
+        assert len(secret) >= 2 and not [path for path in (folder, *secret) if path.stat().st_mode & 0o077]
     with pytest.raises(SottovoceError, match="already running"):
         rig.run("server", "start")
     assert rig.invoke("doctor").exit_code == 0
 
 
-def test_the_status_page_is_live_and_local(rig):
-    with rig.fault("north", "hold", 2) as reached, browser_page(width=380) as seen:
-        hash_ = rig.begin(rig.write_study("<b>on the page"))
-        reached()
-        page = status(rig)["service"]["page"]
-        seen.page.set_content(httpx.get(page, trust_env=False).text.replace('"refresh"', '"held-still"'))
-        text = seen.page.inner_text("section")
-        assert "<b>on the page" in text and "1 of 3 rounds" in text and "epsilon 1.63 of 3" in text
-        assert "online" in seen.page.inner_text("table") and not seen.scrolls_sideways()
-        seen.page.goto(page)
-        rig.run("server", "cancel", hash_[:8])
-        seen.page.wait_for_selector("section:first-of-type .cancelled", timeout=60_000)
-        assert not seen.errors and set(seen.requests) == {page}
-    assert httpx.get(page, headers={"host": "elsewhere.example"}, trust_env=False).status_code == 400
-    rig.submit(rig.root / "<b>on the page.yaml")
-    assert rig.finished(hash_) == rig.charged(hash_) == ALL
+@pytest.mark.soak
+def test_the_status_page_is_live_and_leads_to_the_report(rig):
+    with browser_page(width=380) as seen:
+        with rig.held("north", 2) as reached:
+            hash_ = rig.begin(rig.write_study("<b>on the page"))
+            reached()
+            seen.page.goto(rig.status()["service"]["page"])
+            seen.page.wait_for_selector("section:has-text('<b>on the page'):has-text('Round 2 is open')")
+        seen.page.click(f"a[href='{hash_}/report.html']", timeout=240_000)
+        assert "<b>on the page" in seen.page.inner_text("h1")
+        assert not seen.errors

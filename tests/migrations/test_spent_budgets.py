@@ -8,11 +8,11 @@ import yaml
 from sottovoce.client.decisions import Decisions, offered_study
 from sottovoce.client.folder import SiteFolder
 from sottovoce.privacy.ledger import OverBudgetError
-from sottovoce.protocol.sites import Offer
+from sottovoce.protocol.sites import StudyOffer
 from sottovoce.resolver import load_study, parse_file, parse_offered
 from sottovoce.server import submission
 from sottovoce.server.folder import create_coordinator
-from sottovoce.server.study_queue import Rules, StudyQueue
+from sottovoce.server.study_queue import QuorumRules, StudyQueue
 from sottovoce.strategies.plan import charges_of, plan_of
 from sottovoce.study.load import read_study_file
 from tests.support.released import rig
@@ -81,11 +81,11 @@ def recognises(today, root):
         settings = yaml.safe_load((root / f"studies/{stored}.yaml").read_text()) | changes
         if settings["model"]["backbone"] == "pretrained":  # an offer names its projection by hash
             settings["model"] |= {"pretrained": settings["model"]["weights"], "weights": "a" * 64}
-        offer = Offer(
+        offer = StudyOffer(
             study=parse_offered(settings).digest(), settings=json.dumps(settings), public_weights=""
         )
         folder = create_coordinator(root / "new coordinator", ["127.0.0.1"], 1)
-        StudyQueue(folder).submit(stored, offer, Rules(quorum=1, deadline_seconds=1, wait_seconds=1))
+        StudyQueue(folder).submit(stored, offer, QuorumRules(quorum=1, deadline_seconds=1, wait_seconds=1))
         if ":" in source:
             (root / "s.yaml").write_text(source)
             source = "s.yaml"

@@ -25,14 +25,14 @@ from sottovoce.models.inputs.networks import describe, load_network, pooled_stat
 from sottovoce.models.inputs.waveform import standardised
 from sottovoce.protocol.sites import sha256
 from sottovoce.server.folder import create_coordinator
-from sottovoce.server.study_queue import Rules, StudyQueue
+from sottovoce.server.study_queue import QuorumRules, StudyQueue
 from sottovoce.server.submission import study_of, submit
 from sottovoce.strategies.federation import for_real_sites
 from tests.support.cli import rewritten, sottovoce
 from tests.support.offers import approve, joined_site, offer_of
 from tests.support.tiny_models import FAMILIES, save_tiny
 
-RULES = Rules(quorum=1, deadline_seconds=60, wait_seconds=60)
+RULES = QuorumRules(quorum=1, deadline_seconds=60, wait_seconds=60)
 SOUND = np.random.default_rng(0).normal(0, 0.1, (2, 96 * 320)).astype(np.float32)
 
 

@@ -14,7 +14,7 @@ import pytest
 from sottovoce.errors import SottovoceError
 from sottovoce.net.pki.certificates import Authority, new_key
 from sottovoce.net.pki.invitations import read_invitation
-from sottovoce.protocol.checkup import versions
+from sottovoce.protocol.versions import RELEASE_HEADER, this_release
 from tests.support.deployment import Rig
 
 
@@ -34,10 +34,12 @@ def gateway(idle):
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
                 paths.append(self.path)
-                body = json.dumps(versions() | {"time": time.time()} | dict(hello)).encode()
+                body = json.dumps({"time": time.time()} | dict(hello)).encode()
                 self.send_response(status)
-                for name, value in ({"content-length": len(body)} | dict(headers)).items():
-                    self.send_header(name, value)
+                usual = {"content-length": len(body), RELEASE_HEADER: this_release()}
+                for name, value in (usual | dict(headers)).items():
+                    if value is not None:
+                        self.send_header(name, value)
                 self.end_headers()
                 self.wfile.write(body)
 
@@ -74,8 +76,8 @@ def failures(rig, *options):
         ({"authority": Authority.create("Sottovoce coordinator")}, "certificate", "inspects TLS"),
         ({"hello": {"time": 1.0}}, "clock", "ahead of the coordinator's"),
         ({"hello": {"time": 1e11}}, "clock", "behind the coordinator's"),
-        ({"hello": {"sottovoce": "9.0\x1b"}}, "version", "Sottovoce 9.0? "),
-        ({"hello": {"flower": "0.1"}}, "version", "Flower 0.1"),
+        ({"headers": {RELEASE_HEADER: "Sottovoce 9.0\x1b"}}, "version", "runs Sottovoce 9.0?, and"),
+        ({"headers": {RELEASE_HEADER: None}}, "version", "runs a Sottovoce older than 0.3.0"),
         ({"headers": {"content-length": 10**10}}, "port", "too large"),
         ({"headers": {"content-encoding": "gzip"}}, "port", "too large"),
     ],

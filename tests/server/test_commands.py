@@ -7,19 +7,18 @@ import sys
 from pathlib import Path
 
 import pytest
-from flwr.app import Error, Message, RecordDict
-from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects
 from typer.main import get_command
 
 from sottovoce.cli.main import app
 from sottovoce.errors import SottovoceError
 from sottovoce.net.pki.invitations import read_invitation
+from sottovoce.protocol.announcements import Announcement
+from sottovoce.protocol.messages import SiteKeys
 from sottovoce.server import submission
-from sottovoce.server.grid import _reply_to
-from sottovoce.server.roster import Roster
+from sottovoce.server.registry import SiteRegistry
 from sottovoce.server.service import listener
-from sottovoce.server.study_queue import State, StudyQueue
-from sottovoce.simulations.local_engine import InProcessGrid
+from sottovoce.server.site_states import SiteStates
+from sottovoce.server.study_queue import StudyQueue, StudyState
 
 
 @pytest.mark.parametrize(
@@ -45,7 +44,7 @@ def test_a_taken_port_and_a_newer_or_damaged_folder_are_refused(idle):
     with listener("127.0.0.1", idle.port), pytest.raises(SottovoceError, match="Cannot listen on"):
         idle.run("server", "start", "--listen", "127.0.0.1", "--status-port", 0)
     with idle.folder.database() as database:
-        database.execute("PRAGMA user_version = 3")
+        database.execute("PRAGMA user_version = 4")
     with pytest.raises(SottovoceError, match="Upgrade"):
         idle.run("server", "status")
     (idle.root / "coordinator" / "coordinator.sqlite").write_bytes(b"x" * 5000)
@@ -54,7 +53,7 @@ def test_a_taken_port_and_a_newer_or_damaged_folder_are_refused(idle):
 
 
 def test_a_name_and_a_key_belong_to_one_site(idle):
-    roster = Roster(idle.folder)
+    roster = SiteRegistry(idle.folder)
 
     def secret(*arguments):
         return read_invitation(idle.run("server", "invite", *arguments), "site").secret
@@ -80,10 +79,10 @@ def test_a_runner_cannot_overwrite_a_cancellation_or_newer_rules(idle):
     idle.submit(study), idle.submit(idle.write_study("two"))
     stale = queue.next()
     idle.submit(study, "--deadline", 5)
-    assert not queue.update(stale, state=State.FINISHED) and queue.next().rules.deadline_seconds == 5
+    assert not queue.update(stale, state=StudyState.FINISHED) and queue.next().rules.deadline_seconds == 5
     stale = queue.next()
     idle.run("server", "cancel", "one")
-    assert not queue.update(stale, state=State.RUNNING) and queue.next().name == "two"
+    assert not queue.update(stale, state=StudyState.RUNNING) and queue.next().name == "two"
     assert "one (" in idle.run("server", "status")
 
 
@@ -101,18 +100,9 @@ def test_a_study_does_not_go_on_with_other_public_weights_or_start_too_large(idl
         idle.submit(idle.write_study("two", stage={"train": {"encoder": 1}}))
 
 
-def test_a_reply_counts_as_from_whoever_was_asked_and_brings_no_text():
-    InProcessGrid(None, 0)  # it gives this process the identity that a new message needs
-    asked = Message(RecordDict(), 7, "train")
-    forged = Message(Error(103, "words of its own"), reply_to=Message(RecordDict(), 8, "train"))
-    contents = {id_: part.deflate() for id_, part in get_all_nested_objects(forged).items()}
-    reply = _reply_to(asked, forged.object_id, contents)
-    assert (reply.metadata.src_node_id, reply.error.code, reply.error.reason) == (7, 103, None)
-    assert not _reply_to(asked, "root", {"root": b"rubbish"}).content
-
-
+@pytest.mark.slow
 def test_only_the_runner_and_a_worker_with_a_study_load_torch():
-    modules = ["cli.main", "net.supervision", "server.gateway", "server.link", "client.status"]
+    modules = ["cli.main", "net.supervision", "server.serving", "protocol.flower.superlink", "client.status"]
     modules += ["client.node", "client.worker", "client.deployed_app", "corpora.read"]
     code = f"import sys, {', '.join(f'sottovoce.{name}' for name in modules)}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
@@ -141,3 +131,18 @@ def test_a_secure_study_keeps_its_roster_and_hash_when_it_is_submitted_again(idl
     assert idle.submit(study) == said.split()[-1]
     shown = idle.study(said.split()[-1])
     assert 4 < shown["epsilon"] < 4.47 and shown["trusted_epsilon"] == 3 and shown["assumption"] in said
+
+
+def test_sites_that_have_all_pinned_each_other_share_the_noise_with_a_quorum_of_three(idle):
+    registry = SiteRegistry(idle.folder)
+    keys = {name: name * 64 for name in "abc"}
+    for name, key in keys.items():
+        registry.enrol(registry.invite(name, hours=1).secret, name)
+        peers = tuple(other for other in keys.values() if other != key)
+        said = idle.invoke("server", "submit", idle.write_study(name, privacy={"aggregation": "auto"}))
+        assert "share the noise" not in said.stdout
+        announcement = Announcement(keys=SiteKeys(key=key, peers=peers))
+        SiteStates(idle.folder).note_announcement(registry.holder(name), announcement)
+    study = idle.write_study("shared", privacy={"aggregation": "auto"})
+    assert "with a quorum of 3" in idle.run("server", "submit", study)
+    assert "among at least 3 sites" in idle.invoke("server", "submit", study, "--quorum", 2).stderr

@@ -7,7 +7,7 @@ import pytest
 
 from sottovoce.errors import SottovoceError
 from sottovoce.server.folder import DATABASE, CoordinatorFolder, create_coordinator
-from sottovoce.server.roster import Roster
+from sottovoce.server.registry import SiteRegistry
 from sottovoce.storage.formats import Format
 
 FORMAT = Format(version=2, cure="Put it back.", editable=("proxy",))
@@ -57,7 +57,7 @@ def test_an_editable_key_may_be_changed_by_hand_and_saved_by_notepad(tmp_path):
 
 
 def test_a_coordinator_notices_a_changed_letter_in_its_database(tmp_path):
-    Roster(create_coordinator(folder := tmp_path / "coordinator", ["127.0.0.1"], 8443)).invite(
+    SiteRegistry(create_coordinator(folder := tmp_path / "coordinator", ["127.0.0.1"], 8443)).invite(
         "north", hours=1
     )
     (folder / DATABASE).write_bytes((folder / DATABASE).read_bytes().replace(b"north", b"forth"))

@@ -11,23 +11,17 @@ from pathlib import Path
 
 import safetensors.numpy
 import yaml
-from click.testing import CliRunner
-from typer.main import get_command
 
 from examples.deployment import COORDINATOR, LocalDeployment
-from sottovoce.cli.main import app
 from sottovoce.client.folder import SiteFolder
 from sottovoce.corpora.read import read_corpus
-from sottovoce.errors import SottovoceError
 from sottovoce.net.supervision import running
 from sottovoce.resolver import load_study
 from sottovoce.server.folder import CoordinatorFolder
-from sottovoce.server.status import status_of
 from sottovoce.simulations.simulate import simulate
 
 FAULTS = Path(__file__).with_name("site_faults.py")
 PEOPLE_AT_A_SITE = 4
-_COMMAND = get_command(app)
 QUICK = {"windows_per_person": 8, "objectives": {"task": 1}, "train": {"adapter": 1, "state": 1, "heads": 1}}
 NOISELESS = {"privacy": {"epsilon": "inf"}, "seed": 0, "holdout": 0}
 
@@ -40,21 +34,6 @@ class Rig(LocalDeployment):
     @property
     def folder(self):
         return CoordinatorFolder(self.root / COORDINATOR)
-
-    def invoke(self, *arguments):
-        environment = dict.fromkeys(os.environ) | self.environment
-        return CliRunner().invoke(
-            _COMMAND, list(map(str, arguments)), env=environment, catch_exceptions=False
-        )
-
-    def run(self, *arguments):
-        if (result := self.invoke(*arguments)).exit_code:
-            raise SottovoceError(result.output)
-        return result.stdout
-
-    def study(self, hash_):
-        """This is polled, and building the command line each time would cost more than the study."""
-        return next(study for study in status_of(self.folder)["studies"] if study["hash"] == hash_)
 
     def partition(self, manifest, sites):
         """Write a manifest for each site, and one of them all for a simulation."""
@@ -72,7 +51,7 @@ class Rig(LocalDeployment):
     def add_test_site(self, site, *joining):
         options = ["--size", PEOPLE_AT_A_SITE, "--holdout", 0, "--cap", "inf", "--test-data"]
         self.add_site(site, *options, joining=joining)
-        self.set_policy(site, minimum_cohort=1, reply_time_scale=0.001)
+        self.set_policy(site, minimum_cohort=1)
 
     def start_test_site(self, site, under=()):
         self.start_site(site, self.root / f"{site}.csv", "--plugin", FAULTS, under=under)
@@ -104,6 +83,12 @@ class Rig(LocalDeployment):
         assert study["state"] == "finished", study["message"]
         return {site["name"]: site["rounds"] for site in study["sites"]}
 
+    def site_state(self, site):
+        return next(one for one in self.status()["sites"] if one["name"] == site)
+
+    def until_site_is(self, site, state):
+        self.until(lambda: self.site_state(site)["state"] == state, f"{site} to be {state}")
+
     def result(self, hash_, name):
         return Path(self.study(hash_)["folder"]) / name
 
@@ -112,11 +97,12 @@ class Rig(LocalDeployment):
         counts = {}
         for site in self.sites:
             entries = SiteFolder(self.root / site, self.root / "state" / "marks").ledger.entries()
-            rounds = [
-                e.request[:32] for e in entries if json.loads(e.event).get("study", "").startswith(hash_)
+            charges = [(entry.request[:32], json.loads(entry.event)) for entry in entries]
+            paid = [
+                (round_, one["group"]) for round_, one in charges if one.get("study", "").startswith(hash_)
             ]
-            assert len(set(rounds)) == len(rounds)
-            counts[site] = len(rounds)
+            assert len(set(paid)) == len(paid)
+            counts[site] = len({round_ for round_, _ in paid})
         return counts
 
     def events(self, hash_, kind):
@@ -124,10 +110,10 @@ class Rig(LocalDeployment):
         return [facts for facts in found if facts["study"].startswith(hash_)]
 
     @contextmanager
-    def fault(self, site, kind, round_):
-        """Have a site misbehave in a round. Yields a wait for that to happen."""
+    def held(self, site, round_):
+        """Hold a site up in a round, after its charge. Yields a wait for that to happen."""
         order, reached = self.root / f"{site}.fault", self.root / f"{site}.reached"
-        order.write_text(f"{kind} {round_}")
+        order.write_text(str(round_))
         try:
             yield lambda: self.until(reached.exists, f"{site} to reach round {round_}")
         finally:

@@ -10,7 +10,7 @@ from sottovoce.models.encoders.registry import shipped_digests
 from sottovoce.net.pki.certificates import Authority, new_key
 from sottovoce.privacy.budget import PrivacyFilter
 from sottovoce.protocol.route import Route
-from sottovoce.protocol.sites import Offer
+from sottovoce.protocol.sites import StudyOffer
 from sottovoce.resolver import resolve
 from sottovoce.strategies.federation import for_real_sites
 from sottovoce.study.schema import Study
@@ -46,7 +46,7 @@ def offer_of(study=STUDY, **changes):
     for name, value in changes.items():
         settings[name] = settings[name] | value if isinstance(value, dict) else value
     changed = Study.model_validate(settings)
-    return Offer(
+    return StudyOffer(
         study=changed.digest(),
         settings=json.dumps(changed.model_dump()),
         public_weights=shipped_digests(changed.model.backbone),

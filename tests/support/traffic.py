@@ -13,6 +13,7 @@ HEADERS = {
     *("host", "accept", "accept-encoding", "connection", "user-agent", "content-type", "content-length"),
     *("flwr-public-key", "flwr-timestamp", "flwr-signature"),
     *("flwr-package-name", "flwr-package-version", "flwr-component-name"),
+    "sottovoce-release",
 }
 _CALLS = {
     "activate-node": fleet_pb2.ActivateNodeRequest,
@@ -37,8 +38,8 @@ def unexpected_in(path, body, blocks):
         return {"body"} if body else set()
     if path == "/v1/enrol":
         return json.loads(body).keys() - {"secret"}
-    if path == "/v1/keys":
-        return json.loads(body).keys() - {"key", "peers"}
+    if path == "/v1/announcement":
+        return json.loads(body).keys() - {"key", "peers", "decisions", "can_work"}
     return _in_proto(_CALLS[path.removeprefix("/v1/fleet/")].FromString(body), blocks)
 
 

@@ -22,7 +22,7 @@ class UnprovenError(SottovoceError):
 
 def signed_headers(key: bytes, now: datetime | None = None) -> dict[str, str]:
     """Return the headers for one call by the holder of this private key."""
-    private, time = _private(key), (now or datetime.now(UTC)).isoformat()
+    private, time = private_key(key), (now or datetime.now(UTC)).isoformat()
     return {
         _KEY: base64.b64encode(_public_pem(private.public_key())).decode(),
         _TIME: time,
@@ -56,14 +56,8 @@ def clock_fault(seconds_ahead: float) -> str | None:
     )
 
 
-def openssh_key(key: bytes) -> bytes:
-    """Return a private key in the form that a SuperNode reads."""
-    return _private(key).private_bytes(
-        _PEM, serialization.PrivateFormat.OpenSSH, serialization.NoEncryption()
-    )
-
-
-def _private(key: bytes) -> ec.EllipticCurvePrivateKey:
+def private_key(key: bytes) -> ec.EllipticCurvePrivateKey:
+    """Return the key that some PEM text holds."""
     return cast(ec.EllipticCurvePrivateKey, serialization.load_pem_private_key(key, password=None))
 
 

@@ -14,14 +14,15 @@ from sottovoce.client.prepare import site_of
 from sottovoce.client.site import Site
 from sottovoce.methods.objective import load_plugins
 from sottovoce.progress import Progress
-from sottovoce.simulations.local_engine import PARTITION, site_log_shown
-from sottovoce.simulations.ray_engine.job import Job, Recipe
+from sottovoce.protocol.flower.simulation_grids import PARTITION
+from sottovoce.simulations.local_engine import site_log_shown
+from sottovoce.simulations.ray_engine.job import RayJob, Recipe
 from sottovoce.tuning import tune_for_training
 
 Reference = Any  # to a value in Ray's store; the app is copied for every message, so it holds only these
 
 
-def actors_app(job: Job, recipes: list[Recipe]) -> ClientApp:
+def actors_app(job: RayJob, recipes: list[Recipe]) -> ClientApp:
     """Return the app for these sites."""
     stored_job, stored = ray.put(job), [ray.put(recipe) for recipe in recipes]
     logs = [recipe.faults for recipe in recipes]
@@ -48,9 +49,9 @@ class _Log(Progress):
 
 
 @cache
-def _started(stored: Reference) -> Job:
+def _started(stored: Reference) -> RayJob:
     tune_for_training()
-    job = cast(Job, ray.get(stored))
+    job = cast(RayJob, ray.get(stored))
     load_plugins(job.engine.plugins)
     return job
 

@@ -19,7 +19,7 @@ from sottovoce.server.app import server_app
 from sottovoce.simulations.engine import on_a_cluster
 from sottovoce.simulations.local_engine import SimulatedParticipation
 from sottovoce.simulations.ray_engine.actor import actors_app
-from sottovoce.simulations.ray_engine.job import Job, Recipe, failed_sites
+from sottovoce.simulations.ray_engine.job import RayJob, Recipe, failed_sites
 
 _STORE_BYTES = 300_000_000  # it holds only lists of files and a round's messages
 
@@ -44,7 +44,7 @@ class _Reporter(Progress):
         self.send("warn", text)
 
 
-def _run(job: Job, recipes: list[Recipe], reporter: _Reporter, scratch: str) -> None:
+def _run(job: RayJob, recipes: list[Recipe], reporter: _Reporter, scratch: str) -> None:
     failed = partial(failed_sites, recipes, reporter)
 
     def participation_of(grid: Grid) -> SimulatedParticipation:

@@ -45,7 +45,7 @@ def failed_sites(recipes: list[Recipe], progress: Progress) -> list[str]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class RayJob:
     """The study, and how to run it."""
 
     study: Study

@@ -17,13 +17,15 @@ from sottovoce.server.run import Trained
 from sottovoce.simulations.engine import on_a_cluster
 from sottovoce.simulations.local_engine import OnRound
 from sottovoce.simulations.network_namespace import ray_process
-from sottovoce.simulations.ray_engine.job import Job, Recipe
+from sottovoce.simulations.ray_engine.job import RayJob, Recipe
 
 _DRIVER = "sottovoce.simulations.ray_engine.driver"
 _LOG_LINES_SHOWN = 15
 
 
-def federate_on_ray(job: Job, recipes: list[Recipe], progress: Progress, on_round: OnRound | None) -> Trained:
+def federate_on_ray(
+    job: RayJob, recipes: list[Recipe], progress: Progress, on_round: OnRound | None
+) -> Trained:
     """Run the study's rounds, with an actor for each core."""
     for name in job.study.objective_names:
         if not OBJECTIVES[name].__module__.startswith(("sottovoce.", "sottovoce_plugin_")):

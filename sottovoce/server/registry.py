@@ -28,7 +28,7 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Roster:
+class SiteRegistry:
     """The only record of who may call. Flower's own list of nodes is filled from it."""
 
     folder: CoordinatorFolder
@@ -56,7 +56,8 @@ class Roster:
                 raise SottovoceError(
                     f"{name} has already joined. Choose another name, or add --replace to give it a new key."
                 )
-        route, expires = self.folder.route(), time.time() + hours * 3600
+        route = self.folder.route()
+        expires = time.time() + hours * 3600
         with self.folder.database() as database:
             secret = InvitationBook(database).issue(name, expires=expires)
             database.execute("INSERT OR IGNORE INTO sites VALUES (?, NULL, NULL, 0)", (name,))
@@ -81,7 +82,8 @@ class Roster:
 
     def revoke(self, name: str) -> str:
         """Refuse a site's key and invitation from now on, and return its name as stored."""
-        if not (found := self._where("name = ?", " ".join(name.split()))):
+        found = self._where("name = ?", " ".join(name.split()))
+        if not found:
             known = ", ".join(member.name for member in self.members()) or "none"
             raise SottovoceError(f"There is no site named {name}. The sites are: {known}.")
         with self.folder.database() as database:
@@ -90,7 +92,7 @@ class Roster:
         self.folder.events.add("revoked", site=found[0].name)
         return found[0].name
 
-    def seat(self, key: str, node: int) -> None:
+    def note_node(self, key: str, node: int) -> None:
         """Note the node that Flower has given a key. Its 64 bits do not fit SQLite's signed integers."""
         with self.folder.database() as database:
             database.execute("UPDATE sites SET node = ? WHERE key = ?", (str(node), key))

@@ -1,6 +1,6 @@
-"""How the gateway and the runner tell each other that something is worth a look: by the times of files.
+"""What the gateway sees of each node, passed to the coordinator's other processes by the times of files.
 
-So neither polls the SuperLink, and a message moves as soon as it is there.
+So none of them polls the SuperLink, and a message moves as soon as it is there.
 """
 
 import os
@@ -11,22 +11,26 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Stamp:
-    """One moment, in nanoseconds since 1970; 0 if it has never been set."""
+    """One moment, in nanoseconds since 1970. It is 0 until it is set."""
 
     path: Path
 
     def set(self, moment: int | None = None) -> None:
-        """Set it, to now unless told."""
+        """Set the moment, by default to now."""
         moment = moment or time.time_ns()
         os.close(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o600))
         os.utime(self.path, ns=(moment, moment))
 
     def read(self) -> int:
-        """Return it."""
+        """Return the moment."""
         try:
             return self.path.stat().st_mtime_ns
         except FileNotFoundError:
             return 0
+
+    def age(self) -> float:
+        """Return the seconds since the moment."""
+        return (time.time_ns() - self.read()) / 1e9
 
 
 @dataclass(frozen=True)
@@ -36,13 +40,22 @@ class Presence:
     run: Path
 
     @property
-    def bell(self) -> Stamp:
-        """When the runner last left messages."""
-        return Stamp(self.run / "bell")
+    def gateway_started(self) -> Stamp:
+        """When the gateway began to listen."""
+        return Stamp(self.run / "gateway.started")
+
+    @property
+    def messages_left(self) -> Stamp:
+        """When the runner last left messages for the nodes."""
+        return Stamp(self.run / "messages.left")
 
     def seen(self, node: int) -> Stamp:
         """When a node last called."""
         return Stamp(self.run / f"{node}.seen")
+
+    def signed_off(self, node: int) -> Stamp:
+        """When a node last said that it was stopping."""
+        return Stamp(self.run / f"{node}.off")
 
     def idle(self, node: int) -> Stamp:
         """When a node last asked for a message and there was none. It asks only with nothing in hand."""
