@@ -78,7 +78,7 @@ def simulate(
         example.corpora(paths, study, shown, labels=table, dictionary=mapping) as cohorts,
     ):
         outcome = simulation.simulate(study, cohorts, progress=shown, engine=chosen, resume=resume)
-    return Run(outcome.report, outcome.files(), [row._asdict() for row in outcome.predictions])
+    return Run(outcome.report, outcome.files(), [row.as_row() for row in outcome.predictions])
 
 
 @dataclass(frozen=True, eq=False)

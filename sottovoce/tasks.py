@@ -5,7 +5,7 @@ Kinds, ranges and classes are declared in a study, and never read off private da
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -211,6 +211,30 @@ class Attribute:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Grouping(Task):
+    """A column by which a simulation's results are reported. It is read as a label is, and nothing learns it.
+
+    Its values are not declared. It collects them in ``values`` as they are read, so no real site reads one.
+    """
+
+    kind = "grouping"
+    values: list[str] = field(default_factory=list, compare=False)
+    _indices: dict[str, int] = field(default_factory=dict, compare=False)
+
+    @classmethod
+    def of_column(cls, column: str) -> "Grouping":
+        """Return the grouping by a column. Its name has a space, so that no task can have it."""
+        return cls(name=f"by {column}", column=column)
+
+    def parse(self, text: str) -> float:
+        """Return the index of a cell's value, in any letter case."""
+        index = self._indices.setdefault(class_key(text), len(self.values))
+        if index == len(self.values):
+            self.values.append(text)
+        return float(index)
+
+
+@dataclass(frozen=True, kw_only=True)
 class DataSpec:
     """What to read from a corpus.
 
@@ -223,6 +247,12 @@ class DataSpec:
     attributes: tuple[Attribute, ...] = ()
     labels: Path | None = None
     recorded_tasks: tuple[str, ...] | None = None
+    groupings: tuple[Grouping, ...] = ()
+
+    @property
+    def per_recording(self) -> tuple[Task, ...]:
+        """All that is read as a recording's label."""
+        return (*self.tasks, *self.groupings)
 
 
 def class_index(classes: Sequence[str], text: str) -> int:

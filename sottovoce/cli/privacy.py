@@ -114,6 +114,7 @@ def _loaded(study: str | None, flags: dict[str, object], plugins: list[Path] | N
 
 
 def _described(found: dict[str, Any]) -> str:
+    from sottovoce.client.capacity import counted
     from sottovoce.planning.noise_cost import cost_text
 
     sites, shared = found["max_sites_per_participant"], "assumption" in found
@@ -146,8 +147,10 @@ def _described(found: dict[str, Any]) -> str:
             spent, cost, after = (spent_text(site[f"trusted_{key}"]) for key in ("spent", "epsilon", "after"))
             name = f"  trusted, {site['colluders']} colluding"
             lines.append(f"{name:<32}{spent:>11}{cost:>12}{after:>11}")
+    fitting = min(site["studies_that_fit"] for site in found["sites"])
     lines += [
         "",
+        f"Studies like this one that fit under every site's caps, counting this one: {counted(fitting)}.",
         "Room is the epsilon of the largest study with local noise that would still fit. Nothing was spent.",
     ]
     return "\n".join(lines + found["assumptions"])

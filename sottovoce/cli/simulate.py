@@ -34,6 +34,13 @@ def simulate(
         float | None,
         typer.Option(help="The share of people kept for evaluation. Default: the official split, else 0.2."),
     ] = None,
+    folds: Annotated[
+        str | None,
+        typer.Option(
+            metavar="K|site",
+            help="Cross-validate in K folds, or leave out one site at a time. Everyone trains the bundle.",
+        ),
+    ] = None,
     seed: Annotated[
         int | None, typer.Option(help="Make the run repeatable, which voids the DP guarantee.")
     ] = None,
@@ -72,12 +79,15 @@ def simulate(
     from sottovoce.tasks import AGITATION
 
     flags = {"sites": sites, "epsilon": epsilon, "aggregation": aggregation, "holdout": holdout, "seed": seed}
+    if folds is not None and holdout:
+        raise typer.BadParameter("--folds tests everyone, so leave out --holdout.")
     load_any_plugins(plugin)
     settings = load_study(study, flags)  # before the imports below, so that a typing mistake is told at once
     folder = choose_folder(out, overwrite=overwrite)
 
     from sottovoce.simulations import example
     from sottovoce.simulations.engine import choose_engine
+    from sottovoce.simulations.folds import checked_folds
     from sottovoce.simulations.simulate import simulation
 
     chosen = choose_engine(engine, device, tuple(plugin or ()))
@@ -92,10 +102,17 @@ def simulate(
             time_corrections=time_corrections,
         ) as cohorts,
         simulation(
-            settings, cohorts, progress, retrain_baselines=retrain_baselines, engine=chosen, resume=resume
+            settings,
+            cohorts,
+            progress,
+            folds=None if folds is None else checked_folds(folds),
+            private_report=private_report,
+            retrain_baselines=retrain_baselines,
+            engine=chosen,
+            resume=resume,
         ) as outcome,
     ):
-        files = outcome.files(private_report=private_report)
+        files = outcome.files()
         if outcome.bundle and not corpus and AGITATION.name in settings.task_names:
             files[EXAMPLE] = example.example_recording()
         folder = write_run(folder, files, overwrite=overwrite)

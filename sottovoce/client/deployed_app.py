@@ -49,6 +49,12 @@ class DeployedSite:
             SITE_LOG.exception("A message could not be answered")
             return Message(Error(int(Refusal.SITE_ERROR), Refusal.SITE_ERROR.name), reply_to=message)
 
+    def while_idle(self) -> None:
+        """Do what no reply should wait for."""
+        self.announcer.update_if_due()
+        if self._preparation:
+            self._preparation.start_own_report()
+
     def _around(self, message: Message, context: Context, answer: ClientAppCallable) -> Message:
         """Log each reply and hold it until its time, as a Flower mod."""
         self._request = dict(message.content.config_records.get(CONSTANTS, ConfigRecord()))

@@ -1,6 +1,7 @@
 """A site's folder: the policy and the ledger of one cohort, and the site's own reports.
 
 A report is JSON: ``version`` (1), ``study``, and under ``results`` each task's ``people`` and ``figures``.
+It also has ``cohort_table``, and figures beside a model alone under ``held_out`` and ``everyone``.
 """
 
 import os
@@ -13,7 +14,7 @@ from sottovoce.errors import SottovoceError
 from sottovoce.privacy.budget import PrivacyFilter
 from sottovoce.privacy.high_water_mark import default_marks
 from sottovoce.privacy.ledger import Ledger, create_ledger
-from sottovoce.storage.files import atomic_writer
+from sottovoce.storage.files import atomic_writer, write_atomically
 from sottovoce.storage.formats import Format
 from sottovoce.tasks import BUILT_IN, DataSpec
 
@@ -66,10 +67,13 @@ class SiteFolder:
         tasks = tuple(task for task in BUILT_IN.values() if task.column in self.policy().tasks)
         return DataSpec(tasks=tasks, labels=self.labels())
 
-    def keep_report(self, study: str, report: dict[str, Any]) -> None:
-        """Store exact results under a study's digest. They stay here."""
+    def keep_report(self, study: str, report: dict[str, Any], page: bytes) -> Path:
+        """Store exact results under a study's digest, and return where their page is. They stay here."""
         (self.path / REPORTS).mkdir(mode=0o700, exist_ok=True)
-        _REPORT.write(self.path / REPORTS / f"{study[:16]}.json", report)
+        path = self.path / REPORTS / f"{study[:16]}.html"
+        _REPORT.write(path.with_suffix(".json"), report)
+        write_atomically(path, page, private=True)
+        return path
 
 
 def too_few(folder: SiteFolder, people: int) -> str | None:

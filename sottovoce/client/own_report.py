@@ -1,43 +1,50 @@
-"""A site's exact results on its own held-out people. They stay at the site."""
+"""A site's exact results on its own people. They stay at the site."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
 
-import numpy as np
-
+from sottovoce.audio.cache import FeatureCache
 from sottovoce.client.folder import SiteFolder
-from sottovoce.evaluation.metrics import cases_of, figures, scores_of
 from sottovoce.methods.site_data import PreparedPerson
-from sottovoce.strategies.releases.base import SiteStep
+from sottovoce.models.inputs import study_input
+from sottovoce.privacy.budget import Group
+from sottovoce.runtime.scorer import Scorer
 from sottovoce.study.schema import Study
-from sottovoce.tasks import Task
-
-Scored = Sequence[tuple[PreparedPerson, list[dict[str, float]]]]
 
 
-def keep_own_report(
-    folder: SiteFolder, study: Study, step: SiteStep, people: Sequence[PreparedPerson]
-) -> None:
-    """Write the report. It depends on the data, so no error in it may decide whether there is a reply."""
-    try:
-        scorer = step.data.model.scorer(step.inputs)
-        scored = [(person, step.data.scores(scorer, person)) for person in people]
-        tasks = [task for task in scorer.settings.task_list if task.name in step.data.card.tasks]
-        results = {task.name: result for task in tasks if (result := _exact_result(task, scored))}
-        folder.keep_report(study.digest(), {"study": study.name, "results": results})
-    except Exception:
-        step.on_fault("The site's own report failed")
+@dataclass(frozen=True, eq=False)
+class OwnReport:
+    """A final model and a site's people. The work depends on the data, so no reply may wait for it."""
 
+    folder: SiteFolder
+    study: Study
+    scorer: Scorer
+    people: Sequence[PreparedPerson]
 
-def _exact_result(task: Task, scored: Scored) -> dict[str, Any] | None:
-    rows = []
-    for person, scores in scored:
-        for label, found in zip(person.labels(task.name), scores, strict=True):
-            values = [found.get(name, np.nan) for name in task.outputs]
-            if label is not None and np.isfinite([label, *values]).all():
-                rows.append((person.participant.id, label, scores_of(task, found)))
-    if not rows:
-        return None
-    people, labels, values = map(list, zip(*rows, strict=True))
-    cases = cases_of(task, people, labels)
-    return {"people": cases.people, "figures": figures(task, cases.truth, cases.pooled(values))}
+    def write(self, *, is_synthetic: bool) -> Path:
+        """Write the report and its page, and return where the page is."""
+        from sottovoce.evaluation.cohort_table import exact_table
+        from sottovoce.evaluation.dataset import Dataset
+        from sottovoce.evaluation.site_report import site_page, site_results
+
+        policy = self.folder.policy()
+        spec = policy.data_spec(self.study)
+        training, held_out = (
+            [person.speaker for person in self.people if person.group is group]
+            for group in (Group.TRAINING, Group.HELD_OUT)
+        )
+        groups = {"training": training, "held out": held_out}
+        results = {}
+        if self.people:
+            dataset = Dataset(groups, spec, self.scorer.front_end, study_input(self.study), FeatureCache())
+            tasks = [task.name for task in spec.tasks if task.name in self.scorer.settings.tasks]
+            results = site_results(dataset, self.scorer, dataset.split(held_out), tasks)
+        report = {
+            "study": self.study.name,
+            "site": policy.cohort,
+            "synthetic": is_synthetic,
+            "cohort_table": exact_table(groups, spec),
+            "results": results,
+        }
+        return self.folder.keep_report(self.study.digest(), report, site_page(report))

@@ -38,6 +38,7 @@ class Placement:
     withdrawn: list[Participant] = field(default_factory=list)
     in_both_groups: list[Participant] = field(default_factory=list)
     aliases: dict[str, list[str]] = field(default_factory=dict)
+    is_synthetic: bool = False
 
     @property
     def everyone(self) -> list[Participant]:
@@ -65,7 +66,7 @@ def place_people(folder: SiteFolder, cohort: Cohort, corpus: Path | None = None)
     unrecorded = [Participant(id=id_, recordings=()) for id_ in cohort.without_recordings]
     people = privacy_units([*cohort.participants, *unrecorded], distinct)
     digests = {person.id: recording_digests(person) for person in people}  # slow, so outside the lock
-    placement = Placement()
+    placement = Placement(is_synthetic=cohort.synthetic)
     with updating_register(folder.path) as register:
         identities = _identities(folder, register, people, digests, distinct)
         # Two ids that the register knows as one person's are one unit too, however unlike they look.

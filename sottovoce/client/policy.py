@@ -174,6 +174,7 @@ class Policy(Section):
             spec,
             tasks=tuple(task for task in spec.tasks if task.column.lower() in self.tasks),
             attributes=tuple(one for one in spec.attributes if one.column.lower() in self.attributes),
+            groupings=(),
         )
 
     def objections(self, study: Study, card: SiteCard) -> list[str]:

@@ -19,6 +19,7 @@ from sottovoce.study.schema import Study
 from sottovoce.tasks import DataSpec
 
 if TYPE_CHECKING:  # a worker with no approved study never loads torch
+    from sottovoce.client.own_report import OwnReport
     from sottovoce.client.site import Site
     from sottovoce.methods.site_data import PreparedPerson
 
@@ -41,6 +42,7 @@ class Preparation:
         self.spec = spec
         self.done = threading.Event()
         self._folder = folder
+        self._is_synthetic = False
         self._outcome: tuple[Study, list[PreparedPerson]] | Exception = RuntimeError("It is not done.")
         self._site: tuple[tuple[str, ...], Site] | None = None
         threading.Thread(target=self._run, args=(corpus, schedule), daemon=True).start()
@@ -55,6 +57,18 @@ class Preparation:
             study, people = self._outcome
             self._site = (tuple(tasks), real_site(study, tasks, people, self._folder))
         return self._site[1]
+
+    def start_own_report(self) -> None:
+        """Write the site's own report in the background, if the study has just been evaluated."""
+        report = self._site and self._site[1].take_own_report()
+        if report:
+            threading.Thread(target=self._write, args=(report,)).start()
+
+    def _write(self, report: "OwnReport") -> None:
+        try:
+            SITE_LOG.info("This site's own results are in %s.", report.write(is_synthetic=self._is_synthetic))
+        except Exception:
+            SITE_LOG.exception("The site's own report failed.")
 
     @property
     def has_failed(self) -> bool:
@@ -82,6 +96,7 @@ class Preparation:
         started = schedule.clock()  # nothing before this line depends on the data
         try:
             placement = read_people(folder, self.spec, corpus, _Logged())
+            self._is_synthetic = placement.is_synthetic
             people = prepare_people(study, preparer, placement, _Logged())
         finally:
             fault = health_fault(folder, corpus)

@@ -8,8 +8,9 @@ import hashlib
 from sottovoce.client import SITE_LOG
 from sottovoce.client.eligibility import refuse_outside_policy
 from sottovoce.client.folder import SiteFolder
-from sottovoce.client.own_report import keep_own_report
+from sottovoce.client.own_report import OwnReport
 from sottovoce.methods.site_data import SiteData
+from sottovoce.privacy.budget import Group
 from sottovoce.privacy.ledger import OverBudgetError, Receipt, ReplyLostError
 from sottovoce.privacy.masks import Masks, context_of, public_key, roster_fault
 from sottovoce.privacy.randomness import Randomness, randomness_for
@@ -47,6 +48,7 @@ class Site:
         self.card = data.card
         self.folder = folder
         self.faults = 0  # times that a person's part could not be computed; it never leaves the site
+        self._evaluated_weights: Arrays | None = None
         self._study = study
         self._digest = study.digest()
         self._data = data
@@ -77,6 +79,15 @@ class Site:
             reply = packed(self._noised_reply(part, aggregation, request, masks, receipt.withdrawn))
             self.folder.ledger.store(receipt, reply)
         return unpacked(reply)
+
+    def take_own_report(self) -> OwnReport | None:
+        """Return, once, what the site's own report needs, after it has answered the private evaluation."""
+        weights = self._evaluated_weights
+        self._evaluated_weights = None
+        if weights is None:
+            return None
+        people = self._data.people_in(tuple(Group), self.folder.ledger.state().withdrawn)
+        return OwnReport(self.folder, self._study, self._data.model.scorer(weights), people)
 
     def _checked_part(self, request: RoundRequest) -> Part:
         if request.study != self._digest:
@@ -149,7 +160,7 @@ class Site:
         sampled = [people[index] for index in randomness.sample(len(people), release.sample_rate)]
         total = release.site_sum(step, sampled)
         if isinstance(release, Evaluation):
-            keep_own_report(self.folder, self._study, step, people)
+            self._evaluated_weights = request.weights
         return aggregation.reply(total, self.card, randomness, masks)
 
     def _randomness(self, part: int, number: int) -> Randomness:

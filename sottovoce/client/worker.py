@@ -16,4 +16,4 @@ def serve(site: str, corpus: str, socket: str, *plugins: str) -> None:
 
         load_plugins(plugins)
     deployed = DeployedSite(Path(site), Path(corpus))
-    answer_messages(Path(socket), deployed.answer, deployed.announcer.update_if_due)
+    answer_messages(Path(socket), deployed.answer, deployed.while_idle)

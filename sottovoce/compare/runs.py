@@ -17,9 +17,9 @@ from sottovoce.compare.file import Settings, Variant
 from sottovoce.compare.matching import encoder_of, front_end_of
 from sottovoce.corpora.speech import Speaker
 from sottovoce.errors import SottovoceError
+from sottovoce.evaluation.bootstrap import Bootstrap
 from sottovoce.evaluation.dataset import Dataset, Outputs
 from sottovoce.evaluation.estimates import Estimate
-from sottovoce.evaluation.heldout import Bootstrap
 from sottovoce.evaluation.leakage.attacks import Target, attack
 from sottovoce.evaluation.measurable import Sample
 from sottovoce.evaluation.metadata import BySite, Split, each_recording

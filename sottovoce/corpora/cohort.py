@@ -72,6 +72,7 @@ class Skipped:
 
     item: str
     reason: str
+    source: Source | None = field(default=None, compare=False)  # where it is a recording
 
 
 @dataclass(frozen=True)

@@ -143,7 +143,7 @@ def require_columns(cohorts: Sequence[Cohort], place: str, needed: Collection[st
     spec = cohorts[0].spec
     found = {plain(name) for cohort in cohorts for name in cohort.found_columns}
     titles = list(dict.fromkeys(title for cohort in cohorts for title in cohort.columns))
-    targets: list[Target] = [*spec.tasks, *spec.attributes]
+    targets: list[Target] = [*spec.per_recording, *spec.attributes]
     for target in targets:
         optional = is_built_in(target) or (needed is not None and target.name not in needed)
         if optional or not found.isdisjoint(map(plain, columns_of(target))):

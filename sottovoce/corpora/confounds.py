@@ -44,6 +44,13 @@ def confound_warnings(cohorts: Sequence[Cohort]) -> list[str]:
     ]
 
 
+def warning_opening(task: str, confound: str) -> str:
+    """Return how the warning of a confound begins, by which a report finds it."""
+    return (
+        f"The site alone predicts {task}:" if confound == "site" else f"{task} is confounded with {confound},"
+    )
+
+
 def _traits(spec: DataSpec) -> Traits:
     declared = {attribute.name: methodcaller("attribute", attribute.name) for attribute in spec.attributes}
     return {"sex": lambda person: person.sex, **declared}
@@ -79,7 +86,7 @@ def _confounds(
     means = np.array([target.mean(0) for target in targets])
     if (share := _explained_by_group(means, [(corpus, p.site) for corpus, p, _ in people])) >= _EXPLAINS:
         yield (
-            f"The site alone predicts {task.name}: it explains {share:.0%} of the variance between people. "
+            f"{warning_opening(task.name, 'site')} it explains {share:.0%} of the variance between people. "
             "A model can score well by recognising a site's microphone, so judge it within each site."
         )
     between = means.var(0).sum()
@@ -95,7 +102,7 @@ def _confounds(
     for name, share in shares.items():
         if share >= _EXPLAINS:
             yield (
-                f"{task.name} is confounded with {name}, which alone explains {share:.0%} of its variance "
+                f"{warning_opening(task.name, name)} which alone explains {share:.0%} of its variance "
                 f"between people. A model can score well by hearing {name}, so judge it among people who are "
                 "alike in that."
             )

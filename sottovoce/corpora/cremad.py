@@ -56,10 +56,10 @@ def read(tree: Tree, options: ReadOptions) -> Cohort:
         known = {part: match[part].upper() for part in _NAME_PARTS}
         name = tree.name_of(path)
         row = row_of(name, "the file names and votes", {"agitation": votes.get(stem), **known})
-        labels = reader.answer(row, spec.tasks).values
+        labels = reader.answer(row, spec.per_recording).values
         recording = Recording(source=AudioFile(path), name=name, transcript=_SENTENCES.get(known["sentence"]))
         people[match["actor"]].append(
-            recording.with_labels({task.name: labels.get(task) for task in spec.tasks})
+            recording.with_labels({task.name: labels.get(task) for task in spec.per_recording})
         )
     columns: tuple[str, ...] = ("agitation", *_NAME_PARTS)
     answers = {}

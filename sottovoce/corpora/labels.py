@@ -29,7 +29,7 @@ class Answer:
 
 def targets_of(spec: DataSpec) -> list[Target]:
     """Return everything that is read from columns for a study."""
-    return [*spec.tasks, *spec.attributes, SEX, AGE]
+    return [*spec.per_recording, *spec.attributes, SEX, AGE]
 
 
 def is_built_in(target: Target) -> bool:

@@ -106,7 +106,8 @@ def read_manifest(path: Path, spec: DataSpec, dictionary: Dictionary) -> Cohort:
         suspect_ids=suspect_ids(who for who, person in people.items() if person.recordings),
         has_recorded_tasks=table.has("task"),
     )
-    cohort = joined(reader.finish(cohort), {who: one.visits for who, one in people.items()}, spec.tasks)
+    visits = {who: one.visits for who, one in people.items()}
+    cohort = joined(reader.finish(cohort), visits, spec.per_recording)
     cohort = joined(cohort, {who: one.answers for who, one in people.items()}, [*spec.attributes, SEX, AGE])
     cohort = with_columns(cohort, table, [*AUDIO_COLUMNS, *columns_of(*targets_of(spec)), *OTHER_COLUMNS])
     return _with_moves(cohort, people).passing_over(*speaker_messages(table))
@@ -128,7 +129,7 @@ def _add_row(person: _Person, row: Row, spec: DataSpec, reader: LabelReader, fin
             session=answer.session,
             task=row.name("task"),
             transcript=row.text("transcript"),
-        ).with_labels({task.name: answer.values.get(task) for task in spec.tasks})
+        ).with_labels({task.name: answer.values.get(task) for task in spec.per_recording})
         person.recordings[source] = _without_repeat(person, source, row, recording, spec.tasks)
     else:
         person.visits.append(answer)

@@ -57,7 +57,7 @@ def with_phenotype(cohort: Cohort, tree: Tree, spec: DataSpec, dictionary: Dicti
     """Give a release's people their sex, age, labels and attributes."""
     agitation = [task for task in spec.tasks if plain(task.column) == "agitation"]
     depression = [task for task in spec.tasks if plain(task.column) in ("depression", "phq8")]
-    others = [task for task in spec.tasks if plain(task.column) not in _DERIVED]
+    others = [task for task in spec.per_recording if plain(task.column) not in _DERIVED]
     cohort = _with_demographics(replace(cohort, columns=_DERIVED, found_columns=_DERIVED), tree)
     if agitation:
         cohort = _with_agitation(cohort, tree, agitation)

@@ -39,9 +39,9 @@ def find_speech(
         recordings, entries = [], []
         for recording, entry in zip(person.recordings, results, strict=False):
             if not isinstance(entry, CacheEntry):
-                skipped.append(Skipped(recording.name, str(entry)))
+                skipped.append(Skipped(recording.name, str(entry), recording.source))
             elif not len(window_starts(entry.load().voiced, front_end)):
-                skipped.append(Skipped(recording.name, NO_SPEECH))
+                skipped.append(Skipped(recording.name, NO_SPEECH, recording.source))
             else:
                 recordings.append(recording)
                 entries.append(entry)
@@ -52,8 +52,8 @@ def find_speech(
 
 def with_speech(
     cohorts: Sequence[Cohort], front_end: FrontEnd, cache: FeatureCache, progress: Progress
-) -> tuple[list[Cohort], dict[Participant, Speaker], int]:
-    """Return the corpora less all that holds no speech, each person's features, and how much was skipped."""
+) -> tuple[list[Cohort], dict[Participant, Speaker], list[Skipped]]:
+    """Return the corpora less all that holds no speech, each person's features, and all that was skipped."""
     entries: dict[Participant, Speaker] = {}
     heard, skipped = [], [skip for cohort in cohorts for skip in cohort.skipped]
     for cohort in cohorts:
@@ -76,7 +76,7 @@ def with_speech(
     _name_skipped(skipped, progress)
     tell_exclusions(excluded_from(cohorts, entries), progress)
     _refuse_shared_audio(heard, entries)
-    return heard, entries, len(skipped)
+    return heard, entries, skipped
 
 
 def pass_on_warnings(cohorts: Sequence[Cohort], progress: Progress) -> None:

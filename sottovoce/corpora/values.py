@@ -8,7 +8,7 @@ from sottovoce.corpora.accounts import Doubt, Reading
 from sottovoce.corpora.dictionary import PHQ8_ITEM_COUNT
 from sottovoce.corpora.rows import PERHAPS_MISSING, Column, Row, row_of
 from sottovoce.corpora.text import plain, printable, value_key
-from sottovoce.tasks import Attribute, Binary, Classes, Score, Task
+from sottovoce.tasks import Attribute, Binary, Classes, Grouping, Score, Task
 
 Target = Task | Attribute
 
@@ -47,6 +47,11 @@ def reading_of(row: Row, target: Target, columns: Sequence[Column]) -> Reading:
         value = (_SEX_WORDS | letters).get(row.answer(column) or "")
         if value is None and row.answer(column):
             return Reading(written, "not understood", doubt=Doubt.SEX)
+    elif isinstance(target, Grouping):
+        text = row.text(column)
+        if text and not row.is_declared_missing(column):
+            return Reading(written, "read", target.parse(unicodedata.normalize("NFC", text)), text)
+        value = None
     elif isinstance(target, Classes | Attribute):
         value = _class_index(row, target, column)
     elif isinstance(target, Score):

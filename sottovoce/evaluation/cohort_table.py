@@ -10,11 +10,13 @@ import numpy as np
 
 from sottovoce.corpora.cohort import Participant
 from sottovoce.corpora.exclusions import label_name
-from sottovoce.evaluation.metadata import AGE_BANDS, SEXES, groups_of
-from sottovoce.tasks import Attribute, Classes, Numbers, Score, Task
+from sottovoce.evaluation.estimates import FEWEST_PEOPLE
+from sottovoce.evaluation.metadata import AGE_BANDS, SEXES, BySite, groups_of
+from sottovoce.tasks import Attribute, Classes, DataSpec, Numbers, Score, Task
 
 UNKNOWN = "not recorded"
 _DEVIATIONS = 1.96
+_QUARTILES = (0.25, 0.5, 0.75)
 
 
 def variables_of(tasks: Sequence[Task], attributes: Sequence[Attribute]) -> dict[str, tuple[str, ...]]:
@@ -48,6 +50,41 @@ def person_cells(
         indices = [values.index(value) for value in found[variable]] or [len(values) - 1]
         cells[variable] = np.bincount(indices, minlength=len(values)) / len(indices)
     return cells
+
+
+def exact_table(sites: BySite, spec: DataSpec) -> dict[str, Any]:
+    """Return the table with no noise, as JSON data: ``everyone``, ``by_outcome`` and ``by_site``."""
+    by_site = {site: [speaker.participant for speaker in speakers] for site, speakers in sites.items()}
+    everyone = [person for people in by_site.values() for person in people]
+    tasks = [task for task in spec.tasks if any(person.labels(task.name) for person in everyone)]
+    variables = variables_of(tasks, spec.attributes)
+    cells = {id(person): person_cells(person, tasks, spec.attributes) for person in everyone}
+
+    def column(name: str, people: Sequence[Participant]) -> dict[str, Any]:
+        counts = {}
+        for variable, values in variables.items():
+            total = sum((cells[id(person)][variable] for person in people), np.zeros(len(values)))
+            counts[variable] = dict(zip(values, map(round, total.tolist()), strict=True))
+        ages = [person.age for person in people if person.age is not None]
+        return {
+            "name": name,
+            "people": len(people),
+            "recordings": sum(len(person.recordings) for person in people),
+            "age_quartiles": np.quantile(ages, _QUARTILES).tolist() if len(ages) >= FEWEST_PEOPLE else None,
+            "counts": counts,
+        }
+
+    by_outcome = []
+    for task in tasks:
+        for index, label in enumerate(label_names(task)):
+            people = [person for person in everyone if cells[id(person)][task.name][index]]
+            if people:
+                by_outcome.append(column(f"{task.name} {label}", people))
+    return {
+        "everyone": column("everyone", everyone),
+        "by_outcome": by_outcome,
+        "by_site": [column(site, people) for site, people in by_site.items() if len(by_site) > 1],
+    }
 
 
 def noised_rows(

@@ -15,9 +15,9 @@ from sottovoce.audio.features import Features, extract_many
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats
 from sottovoce.audio.sources import Source
 from sottovoce.corpora.exclusions import label_name
+from sottovoce.evaluation.bootstrap import Bootstrap
 from sottovoce.evaluation.dataset import Dataset, Outputs
 from sottovoce.evaluation.estimates import as_json
-from sottovoce.evaluation.heldout import Bootstrap
 from sottovoce.evaluation.metadata import Metadata, Rows, sampled
 from sottovoce.evaluation.metrics import HEADLINE, PRIMARY, Numbers, scores_of
 from sottovoce.progress import Progress

@@ -97,6 +97,10 @@ class Dataset:
         held = np.array([id(speaker) in chosen for speaker in self._speakers for _ in speaker.entries])
         return Split(np.flatnonzero(~held), np.flatnonzero(held))
 
+    def speakers(self, rows: Rows) -> list[Speaker]:
+        """Return the people who made these recordings."""
+        return [self._speakers[person] for person in np.unique(self.metadata.person[rows]).tolist()]
+
     def thinned(self, windows: np.ndarray) -> np.ndarray:
         """Return a recording's share of windows, evenly spread, which bounds the memory of a wide view."""
         return windows[:: -(-len(windows) // max(2, _MOST_WIDE_WINDOWS // len(self.entries)))]

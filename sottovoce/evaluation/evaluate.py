@@ -11,22 +11,24 @@ import numpy as np
 
 from sottovoce import __version__
 from sottovoce.audio.cache import FeatureCache
-from sottovoce.corpora.cohort import Cohort
+from sottovoce.corpora.cohort import Cohort, Skipped
 from sottovoce.corpora.confounds import confound_warnings
 from sottovoce.corpora.exclusions import excluded_from
+from sottovoce.corpora.flow import before_the_flow, participant_flow
 from sottovoce.corpora.speech import Speaker, pass_on_warnings, with_speech
 from sottovoce.corpora.text import counted
 from sottovoce.errors import SottovoceError
 from sottovoce.evaluation.baselines import attribute_scores, baseline_scores
+from sottovoce.evaluation.cohort_table import exact_table
 from sottovoce.evaluation.conditions import Conditions, under_conditions
 from sottovoce.evaluation.dataset import Dataset, Outputs
 from sottovoce.evaluation.estimates import FEWEST_PEOPLE, as_json
 from sottovoce.evaluation.exports import Prediction
-from sottovoce.evaluation.heldout import joining_results, task_results
 from sottovoce.evaluation.leakage.attacks import Target, attack, comparison_views
 from sottovoce.evaluation.leakage.views import GRID_CELLS, View, pca_grid
 from sottovoce.evaluation.metadata import Rows, Split, uncalibrated
 from sottovoce.evaluation.metrics import Numbers, class_names, shares_of
+from sottovoce.evaluation.task_scores import ByName, TaskScores
 from sottovoce.models.loading import bundle_input
 from sottovoce.progress import SILENT, Progress, Recorder
 from sottovoce.runtime.bundle import Bundle
@@ -40,9 +42,9 @@ class References:
 
     start: Outputs | None = None  # before any round
     pooled: Outputs | None = None  # all sites' people together, without DP
-    alone: Mapping[str, Outputs] = field(default_factory=dict)  # by site, without DP
-    adapted: Mapping[str, Outputs] = field(default_factory=dict)  # the model, fitted again at each site
-    with_text: Mapping[str, Numbers] = field(default_factory=dict)  # by task
+    alone: Mapping[str, ByName] = field(default_factory=dict)  # by site and task, without DP
+    adapted: Mapping[str, ByName] = field(default_factory=dict)  # likewise: the model, fitted again there
+    with_text: ByName = field(default_factory=dict)  # by task
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,8 +72,18 @@ class Evaluation:
 
     def report(self, references: References, progress: Progress) -> dict[str, Any]:
         """Return the report's ``results``, ``leakage`` and ``maps``."""
-        dataset, found = self.dataset, {task: self._results(task, references) for task in self.outputs.scores}
-        results = {task: result for task, result in found.items() if result}
+        return self.report_of(self.task_scores(references, self.tested), references, progress)
+
+    def report_of(
+        self, scores: Mapping[str, TaskScores], references: References, progress: Progress
+    ) -> dict[str, Any]:
+        """Do the same, where the results are of these scores, which may come from several folds."""
+        dataset = self.dataset
+        results = {
+            task: found.results(task, dataset.metadata, self.outputs.thresholds[task])
+            for task, found in scores.items()
+            if len(dataset.metadata.labelled(found.rows, [task]))
+        }
         for task in filter(self._is_pooled_by_label, results):
             progress.warn(
                 f"{task} is measured a person at a time, but some people's labels differ within one visit. "
@@ -97,7 +109,7 @@ class Evaluation:
             else None,
         }
 
-    def predictions(self) -> list[Prediction]:
+    def predictions(self, fold: str | None = None) -> list[Prediction]:
         """Return the model's scores for the tested recordings, with their labels. These name people."""
         dataset, metadata = self.dataset, self.dataset.metadata
         columns: list[tuple[str, Numbers, Numbers]] = []
@@ -114,6 +126,7 @@ class Evaluation:
                 task=name,
                 label=_plain(labels[row]),
                 score=float(scores[row]),
+                fold=fold,
             )
             for name, labels, scores in columns
             for row in self.tested.tolist()
@@ -126,38 +139,32 @@ class Evaluation:
         differ = len(set(visits)) < len(set(zip(visits, metadata.labels[task][rows], strict=True)))
         return differ and metadata.tasks[task].per == "person"
 
-    def _results(self, task: str, references: References) -> dict[str, Any] | None:
-        metadata, tested = self.dataset.metadata, self.tested
-        if not len(metadata.labelled(tested, [task])):
-            return None
-        fitted = (
-            self.split.known if self.split and len(metadata.labelled(self.split.known, [task])) else tested
-        )
+    def task_scores(self, references: References, tested: Rows) -> dict[str, TaskScores]:
+        """Return every predictor's scores of some tested recordings, for each task that has any label."""
+        metadata = self.dataset.metadata
+        labelled = [task for task in self.outputs.scores if np.isfinite(metadata.labels[task]).any()]
+        return {task: self._task_scores(task, references, tested) for task in labelled}
+
+    def _task_scores(self, task: str, references: References, tested: Rows) -> TaskScores:
+        metadata = self.dataset.metadata
+        can_learn = self.split and len(metadata.labelled(self.split.known, [task]))
+        fitted = self.split.known if self.split and can_learn else self.dataset.everyone
         scores = {"model": self.outputs.scores[task], "with_text": references.with_text.get(task)}
         scores |= baseline_scores(metadata, task, self.dataset.loudness_db, fitted)
         for name, outputs in (("public_start", references.start), ("pooled_no_dp", references.pooled)):
             scores[name] = outputs.scores.get(task) if outputs else None
 
-        def of_tested(each: Mapping[str, Numbers | None]) -> dict[str, Numbers]:
+        def of_tested(each: Mapping[str, Numbers | None]) -> ByName:
             return {name: values[tested] for name, values in each.items() if values is not None}
 
-        results = task_results(
-            task,
-            metadata.take(tested),
-            of_tested(scores),
-            sites_alone=of_tested({site: found.scores.get(task) for site, found in references.alone.items()}),
+        return TaskScores(
+            rows=tested,
+            predictors=of_tested(scores),
+            sites_alone=of_tested({site: own.get(task) for site, own in references.alone.items()}),
             attributes_alone=of_tested(attribute_scores(metadata, task, fitted)),
-            threshold=self.outputs.thresholds.get(task),
+            adapted=of_tested({site: own.get(task) for site, own in references.adapted.items()}),
+            thresholds=np.full(len(tested), self.outputs.thresholds[task]),
         )
-        sites = {
-            site: {"alone": references.alone[site], "federated": self.outputs, "adapted": adapted}
-            for site, adapted in references.adapted.items()
-            if site in references.alone and task in references.alone[site].scores
-        }
-        scored = {
-            site: {way: one.scores[task][tested] for way, one in ways.items()} for site, ways in sites.items()
-        }
-        return results | {"joining": joining_results(task, metadata.take(tested), scored)}
 
     def _projections(self, unprotected: View, name: str) -> dict[str, Any]:
         metadata, views = (
@@ -209,6 +216,7 @@ def evaluate(
             f"The corpus has no label for {' or '.join(evaluation.outputs.scores)}, which the model scores, "
             "so only leakage is measured."
         )
+    people = [speaker.participant for group in tested.values() for speaker in group]
     report = {
         "written_by": __version__,
         "study": str(bundle.about.get("study", "unnamed")),
@@ -222,9 +230,12 @@ def evaluate(
             "people": dataset.metadata.people(evaluation.tested),
             "recordings": len(evaluation.tested),
             "synthetic": any(cohort.synthetic for cohort in cohorts),
-            "skipped": skipped,
-            "excluded": excluded_from(cohorts, (s.participant for group in tested.values() for s in group)),
+            "skipped": len(skipped),
+            "flow": participant_flow(cohorts, cohorts, skipped, {"Tested": people}),
+            "before_the_flow": before_the_flow(cohorts),
+            "excluded": excluded_from(cohorts, people),
         },
+        "cohort_table": exact_table(tested, cohorts[0].spec),
         **found,
         "conditions": conditions and under_conditions(dataset, scorer, evaluation.tested, conditions, log),
         "privacy": bundle.privacy,
@@ -267,7 +278,7 @@ def official_split(cohorts: Sequence[Cohort]) -> tuple[list[Cohort], list[Cohort
 
 def _speakers_by_site(
     cohorts: Sequence[Cohort], bundle: Bundle, cache: FeatureCache, progress: Progress
-) -> tuple[_BySite, int]:
+) -> tuple[_BySite, list[Skipped]]:
     usable, speakers, skipped = with_speech(cohorts, bundle.scorer.front_end, cache, progress)
     sites = defaultdict(list)
     for cohort in usable:

@@ -2,7 +2,8 @@
 
 - ``predictions.csv`` has ``participant,path,site,task,label,score`` for each tested recording and task. A
   task of classes has a row for each class, named as ``emotion.ANG``, with a label of 0 or 1. An unknown label
-  is empty. Text that a spreadsheet would run as a formula gets a ``'`` before it.
+  is empty. Text that a spreadsheet would run as a formula gets a ``'`` before it. Cross-validation adds
+  ``fold``.
 - ``metrics.jsonl`` has one figure a line: ``section``, ``task``, ``predictor``, ``group``, ``round``,
   ``metric``, ``value``, ``low``, ``high`` and ``synthetic``. ``section`` is the figure's key in
   ``report.json``. Under ``leakage``, ``task`` is the attack, ``predictor`` the view and ``group`` the
@@ -31,11 +32,17 @@ class Prediction(NamedTuple):
     task: str
     label: float | None
     score: float
+    fold: str | None = None
+
+    def as_row(self) -> dict[str, Any]:
+        """Return its columns, which include the fold only if it has one."""
+        return {key: value for key, value in self._asdict().items() if key != "fold" or value}
 
 
-def predictions_csv(predictions: Iterable[Prediction]) -> bytes:
+def predictions_csv(predictions: Sequence[Prediction]) -> bytes:
     """Return ``predictions.csv``. It names people and their labels, so it must be stored privately."""
-    return spreadsheet([Prediction._fields, *predictions])
+    rows = [prediction.as_row() for prediction in predictions]
+    return spreadsheet([list(rows[0]), *(list(row.values()) for row in rows)])
 
 
 def spreadsheet(rows: Iterable[Sequence[object]], encoding: str = "utf-8") -> bytes:

@@ -24,6 +24,8 @@ _OF_ONE_CLASS = {"specificity": (0, "negative"), "sensitivity": (1, "positive")}
 _WITHOUT_A_VALUE = {
     "spearman": "the labels or the scores are nearly all alike",
     "ppv": "too few scores are above the threshold",
+    "npv": "too few scores are below the threshold",
+    "calibration_slope": "the scores are all alike, or they separate the classes completely",
 }
 
 

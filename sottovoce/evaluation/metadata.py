@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,7 @@ from sottovoce.audio.cache import CacheEntry
 from sottovoce.corpora.cohort import Participant, Recording
 from sottovoce.corpora.speech import Speaker
 from sottovoce.evaluation.metrics import Cases, Numbers, cases_of
-from sottovoce.tasks import Attribute, DataSpec, Task
+from sottovoce.tasks import Attribute, DataSpec, Grouping, Task
 
 SEXES = ("female", "male")
 AGE_BANDS = ("30 or under", "31 to 45", "46 or over")  # InfoShield's
@@ -38,6 +38,7 @@ class Metadata:
     years: Numbers
     attributes: Mapping[str, Strings]  # sex, the age band, and those that were declared
     labels: Mapping[str, Numbers]  # by task; a class is its index
+    report_by: Mapping[str, Strings] = field(default_factory=dict)  # by the column that the study names
 
     def take(self, rows: Rows) -> "Metadata":
         """Return the metadata of these rows."""
@@ -46,6 +47,7 @@ class Metadata:
             **{name: getattr(self, name)[rows] for name in ("person", "site", "visit", "years")},
             attributes={name: column[rows] for name, column in self.attributes.items()},
             labels={name: column[rows] for name, column in self.labels.items()},
+            report_by={name: column[rows] for name, column in self.report_by.items()},
         )
 
     def labelled(self, rows: Rows, tasks: Iterable[str]) -> Rows:
@@ -91,7 +93,13 @@ def metadata_of(sites: BySite, spec: DataSpec) -> Metadata:
         years=np.array([p.age for p in people], np.float64)[person],
         attributes={name: np.array([own[name] for own in groups])[person] for name in names},
         labels={name: np.array(column, np.float64) for name, column in labels.items()},
+        report_by={grouping.column: _values(people, grouping) for grouping in spec.groupings},
     )
+
+
+def _values(people: Sequence[Participant], grouping: Grouping) -> Strings:
+    indices = (recording.label(grouping.name) for person in people for recording in person.recordings)
+    return np.array(["" if index is None else grouping.values[int(index)] for index in indices])
 
 
 def uncalibrated(task: Task) -> Task:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sottovoce.tasks import Classes, Task
+from sottovoce.tasks import Classes, Task, logit, sigmoid
 
 CALIBRATION_BANDS = 10
 # By kind of task: the figures of a summary, and the one by which two predictors are compared.
@@ -25,6 +25,9 @@ PRIMARY = {"binary": "auc", "score": "spearman", "classes": "auc"}
 Figures = dict[str, float | None]  # None where a figure cannot be measured
 Numbers = NDArray[np.float64]
 Flags = NDArray[np.bool_]
+Threshold = float | Numbers | None  # one for all, one each, or the task's own
+_MOST_NEWTON_STEPS = 25
+_CONVERGED = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +94,7 @@ def figures(task: Task, truth: Numbers, scores: Numbers, threshold: float | None
 
 @np.errstate(divide="ignore", invalid="ignore")
 def weighted_figures(
-    task: Task, truth: Numbers, scores: Numbers, weights: Numbers, threshold: float | None = None
+    task: Task, truth: Numbers, scores: Numbers, weights: Numbers, threshold: Threshold = None
 ) -> dict[str, Numbers]:
     """Return each of a task's figures for each row of weights, and NaN where one cannot be measured.
 
@@ -141,6 +144,56 @@ def _calibration_gaps(task: Task, truth: Numbers, scores: Numbers, weights: Numb
     label, score = calibration_pairs(task, truth, scores)
     bands = np.eye(CALIBRATION_BANDS)[score_bands(task, score)]
     return weights @ (bands * (score - label)[:, None]) / weights.sum(axis=1, keepdims=True)
+
+
+def calibration_line(truth: Numbers, probabilities: Numbers, weights: Numbers) -> dict[str, Numbers]:
+    """Return the slope of a logistic regression on the scores' logits, and its intercept at a slope of 1."""
+    logits = logit(probabilities)
+    with_slope = _logistic_fit(np.column_stack([np.ones(len(truth)), logits]), logits, truth, weights)
+    alone = _logistic_fit(np.ones((len(truth), 1)), logits, truth, weights)
+    return {"calibration_slope": 1 + with_slope[:, 1], "calibration_intercept": alone[:, 0]}
+
+
+def _logistic_fit(design: Numbers, offsets: Numbers, truth: Numbers, weights: Numbers) -> Numbers:
+    """Return (resamplings, coefficients) by Newton's method, and NaN where it finds no optimum."""
+    count = design.shape[1]
+    products = (design[:, :, None] * design[:, None, :]).reshape(len(design), -1)
+    fitted = np.zeros((len(weights), count))
+    step = fitted
+    for _ in range(_MOST_NEWTON_STEPS):
+        expected = sigmoid(fitted @ design.T + offsets)
+        gradient = (weights * (truth - expected)) @ design
+        hessian = ((weights * expected * (1 - expected)) @ products).reshape(-1, count, count)
+        step = (np.linalg.pinv(np.nan_to_num(hessian), 1e-10) @ gradient[..., None])[..., 0]
+        # Damping keeps scores that are far too confident from overshooting.
+        fitted = fitted + step / (1 + np.abs(step).max(axis=1, keepdims=True))
+        if not (np.abs(step) >= _CONVERGED).any():
+            break
+    has_converged = (np.abs(step).max(axis=1) < _CONVERGED) & (np.linalg.matrix_rank(design) == count)
+    return np.where(has_converged[:, None], fitted, np.nan)
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def stratified_auc(
+    classes: NDArray[np.int64], scores: Numbers, strata: Sequence[Flags], weights: Numbers
+) -> dict[str, Numbers]:
+    """Return, as ``auc``, the AUC among cases of one stratum, with van Elteren's weights for the strata.
+
+    With a column of scores for each class, it is the mean over the classes of each against the rest.
+    """
+    columns = {1: scores} if scores.ndim == 1 else {index: scores[:, index] for index in np.unique(classes)}
+    aucs = []
+    for index, column in columns.items():
+        total, precision = np.zeros((2, len(weights)))
+        for members in strata:
+            positive, own = classes[members] == index, weights[:, members]
+            auc = _auc(positive, mid_ranks(column[members].round(9), own), own)
+            weight = (own @ positive) * (own @ ~positive) / (own.sum(axis=1) + 1)
+            total += weight * np.nan_to_num(auc)
+            precision += weight
+        aucs.append(total / precision)
+    is_known = np.isfinite(aucs)
+    return {"auc": np.where(is_known, aucs, 0).sum(axis=0) / is_known.sum(axis=0)}
 
 
 def calibration_pairs(task: Task, truth: Numbers, scores: Numbers) -> tuple[Numbers, Numbers]:
@@ -197,4 +250,5 @@ def _decisions(positive: Flags, called: Flags, weights: Numbers) -> dict[str, Nu
         "sensitivity": hits / (hits + misses),
         "specificity": passes / (passes + alarms),
         "ppv": both * hits / (hits + alarms),
+        "npv": both * passes / (passes + misses),
     }

@@ -106,7 +106,8 @@ def task_plots(report: _Data, task: str) -> dict[str, Plot]:
         plots["roc"] = Plot(partial(_roc, result), captions[about["kind"]])
     if len(result["calibration"]) > 1:
         plots["calibration"] = Plot(
-            partial(_calibration, result), "Calibration. On the diagonal, a score means what it says."
+            partial(_calibration, result),
+            "Calibration, with 95% intervals. On the diagonal, a score means what it says.",
         )
     if len(result.get("by_label", ())) > 1:
         caption = (
@@ -123,6 +124,9 @@ def task_plots(report: _Data, task: str) -> dict[str, Plot]:
     if others := {name: figure for name, figure in others.items() if figure["value"] is not None}:
         size = (4.6, 0.9 + 0.22 * len(others))
         plots["baselines"] = Plot(partial(_baselines, others, key), "", size)
+    if result["average_site"] and result["figures"]["model"][key] is not None:
+        size = (4.4, 1.1 + 0.2 * len(result["sites_alone"]))
+        plots["joining"] = Plot(partial(_joining, result, key), "", size)
     points = (report.get("curves") or {}).get(task) or [{}]
     for name in points[0]:
         if name != "round" and any(point[name] is not None for point in points):
@@ -159,7 +163,7 @@ def _roc(result: _Data, axes: "Axes") -> None:
 def _calibration(result: _Data, axes: "Axes") -> None:
     ends, bands = result["task"]["range"], result["calibration"]
     axes.plot(ends, ends, color=FAINT, linewidth=1)
-    axes.plot([band["score"] for band in bands], [band["label"] for band in bands], "o-", color=BLUE)
+    calibration_points(axes, [band["score"] for band in bands], [{"value": b["label"], **b} for b in bands])
     if result["task"]["kind"] == "classes":
         axes.set(xlabel="Probability of the likeliest class", ylabel="Share that is right")
     else:
@@ -209,6 +213,19 @@ def _baselines(figures: Mapping[str, _Data], key: str, axes: "Axes") -> None:
         _interval(axes, row, figure, BLUE if name == PREDICTORS["model"] else GREY)
     axes.set_yticks(range(len(figures)), list(figures))
     axes.set(xlabel=f"{FIGURES[key]}, with its 95% interval", ylim=(len(figures) - 0.5, -0.5))
+
+
+def _joining(result: _Data, key: str, axes: "Axes") -> None:
+    rows = [(f"{_short(site['name'])} alone", site["figures"][key], GREY) for site in result["sites_alone"]]
+    rows.append(("Federated", figure_of(result, "model", key), BLUE))
+    if "pooled_no_dp" in result["figures"]:
+        rows.append(("Pooled, no privacy", figure_of(result, "pooled_no_dp", key), _LINES["pooled_no_dp"][0]))
+    rows = [row for row in rows if row[1]["value"] is not None]
+    axes.axvline(result["figures"]["model"][key], color=FAINT, linewidth=1)
+    for row, (_, figure, colour) in enumerate(rows):
+        _interval(axes, row, figure, colour)
+    axes.set_yticks(range(len(rows)), [name for name, _, _ in rows])
+    axes.set(xlabel=f"{FIGURES[key]} with its 95% interval; higher is better", ylim=(len(rows) - 0.5, -0.5))
 
 
 def _leakage(attacks: Mapping[str, _Data], axes: "Axes") -> None:

@@ -8,13 +8,20 @@ false``, an empty ``results``, and none of the exact parts. ``private-report.jso
 - ``data``: corpora, counts, ``synthetic``, and each site's declared ``size`` and ``tasks``.
 - ``data.excluded.TASK.LABEL``: ``recordings``, ``excluded_recordings``, ``people`` and ``excluded_people``,
   for each task that lost a recording to the decoder or the VAD.
+- ``data.flow``: the flow of participants. Each ``step`` has ``people``, ``recordings``, both by label under
+  ``labels``, and ``excluded`` if it is an exclusion. ``data.before_the_flow`` counts what the readers
+  left out.
+- ``cohort_table``: ``everyone``, and lists ``by_outcome`` and ``by_site``. Each has ``name``, ``people``,
+  ``recordings``, ``age_quartiles`` and ``counts``.
+- ``folds``: the number of folds, ``site``, or ``null`` for a held-out set.
 - ``privacy``: the privacy statement.
 - ``rounds``, in a deployment: how many rounds of training were ``planned``, ``trained`` and ``lost``.
 - ``model``: the backbone, objectives, public models and number of trained weights.
 - ``bundle``: ``bytes``, and ``correlation_with_torch`` for the worst task, on up to 40 recordings; or
   ``null``.
 - ``results.TASK.figures.PREDICTOR``: ``auc``, ``spearman``, ``rmse``, ``macro_f1``, ``f1``, ``accuracy``,
-  ``sensitivity``, ``specificity``, ``ppv``, ``calibration_error`` and, for a binary task, ``brier``. Classes
+  ``sensitivity``, ``specificity``, ``ppv``, ``npv``, ``calibration_error`` and, for a binary task,
+  ``brier``, with the model's ``calibration_slope`` and ``calibration_intercept``. Classes
   have ``auc``, ``balanced_accuracy``, ``macro_f1``, ``accuracy``, ``calibration_error`` and ``brier``. Text
   members add the predictor ``with_text``.
 - ``results.TASK.intervals``: the same keys, each ``[low, high]``.
@@ -22,15 +29,19 @@ false``, an empty ``results``, and none of the exact parts. ``private-report.jso
   ``threshold``.
 - ``results.TASK.differences.PREDICTOR``: the model less that predictor, as figures with ``p``.
 - ``results.TASK.sites_alone``, ``.attributes_alone``: ``name``, ``figures``, ``difference`` and
-  ``beats_chance``.
+  ``beats_chance``. ``average_site`` is the same for the mean over the sites.
+- ``results.TASK.confusion``, ``.rarer_class``: cases by label and then by call, negative first; the people in
+  the rarer class.
+- ``results.TASK.among_alike``: for sex, age, site and each attribute, ``name``, the stratified ``auc`` and
+  the ``people`` compared.
 - ``results.TASK.by_class``: ``name``, ``people``, ``figures`` against the rest, and ``confusion``, the share
   taken for each class.
 - ``results.TASK.by_label``: ``label``, ``score``, ``deviation`` and ``people`` in each fifth of a score's
   range.
-- ``results.TASK.groups``: for ``site``, ``sex``, ``age``, each attribute and ``visit``, ``cells`` with
-  ``name``, ``people`` and ``figures``.
+- ``results.TASK.groups``: for ``site``, ``sex``, ``age``, each attribute, ``visit`` and each column of
+  ``report_by``, ``cells`` with ``name``, ``people`` and ``figures``.
 - ``results.TASK.roc``, ``.calibration``: sensitivity at 51 evenly spaced false-alarm rates; ``score``,
-  ``label`` and ``people`` by band.
+  ``label`` with its ``low`` and ``high``, and ``people`` by band.
 - ``results.TASK.beats_chance``, ``.not_measurable``: whether AUC or Spearman is clear of chance; the reason
   for each missing figure.
 - ``results.TASK.start_beats_chance``: the same test of the model before its first round.
@@ -73,10 +84,13 @@ from sottovoce.corpora.exclusions import exclusion_warnings
 from sottovoce.evaluation import formatting, plots
 from sottovoce.evaluation.estimates import FEWEST_PEOPLE
 from sottovoce.evaluation.exports import Prediction, metrics_jsonl, predictions_csv
+from sottovoce.evaluation.methods_text import methods_paragraph
 from sottovoce.evaluation.metrics import HEADLINE, PRIMARY
 from sottovoce.evaluation.private.plots import private_plots
-from sottovoce.evaluation.run_folder import METRICS, PREDICTIONS, PRIVATE_JSON, PRIVATE_PAGE
+from sottovoce.evaluation.report_tables import tables_of
+from sottovoce.evaluation.run_folder import METHODS, METRICS, PREDICTIONS, PRIVATE_JSON, PRIVATE_PAGE
 from sottovoce.evaluation.summary import confound_lines, is_held_out, summary_of
+from sottovoce.evaluation.tables import Count, csv_files
 from sottovoce.runtime.bundle import MODEL
 from sottovoce.study.load import study_yaml
 from sottovoce.study.schema import Study
@@ -86,6 +100,7 @@ REPORT_VERSION = 1
 _OPTIONAL = (
     "simulation",
     "preview",
+    "folds",
     "cohort",
     "evaluation",
     "leakage",
@@ -102,7 +117,7 @@ def report_json(report: dict[str, Any]) -> bytes:
     return json.dumps(whole, indent=1, allow_nan=False).encode() + b"\n"
 
 
-def report_html(report: dict[str, Any], study_yaml: str) -> bytes:
+def report_html(report: dict[str, Any], study_yaml: str, methods: str = "") -> bytes:
     """Return one page that needs no network and runs no script."""
     whole: dict[str, Any] = dict.fromkeys(_OPTIONAL) | {"private_results": {}, "confounds": []} | report
     drawn = {task: plots.task_plots(whole, task) for task in whole["results"]}
@@ -111,6 +126,8 @@ def report_html(report: dict[str, Any], study_yaml: str) -> bytes:
         "confounded": confound_lines(whole),
         "held_out": is_held_out(whole),
         "plots": drawn,
+        "tables": tables_of(whole),
+        "methods": methods,
     }
     return render("report.html", study_yaml=study_yaml, **facts, **whole)
 
@@ -120,6 +137,7 @@ def render(template: str, **data: Any) -> bytes:
     pages = Environment(
         loader=PackageLoader("sottovoce.evaluation"), autoescape=True, undefined=StrictUndefined
     )
+    pages.tests["count"] = lambda cell: isinstance(cell, Count)
     pages.globals |= {
         "formatting": formatting,
         "private_plots": private_plots,
@@ -135,10 +153,12 @@ def render(template: str, **data: Any) -> bytes:
 def study_files(study: Study, report: dict[str, Any], bundle: bytes | None) -> dict[str, bytes]:
     """Return the files that a simulated or a deployed study ends with, by name."""
     mark = _synthetic_mark(report)
+    methods = methods_paragraph(study, report)
     return ({MODEL: bundle} if bundle else {}) | {
+        METHODS: f"{methods}\n".encode(errors="replace"),
         "study.yaml": (mark + study_yaml(study)).encode(),
         "report.json": report_json(report),
-        "report.html": report_html(report, mark + study_yaml(study.portable())),
+        "report.html": report_html(report, mark + study_yaml(study.portable()), methods),
     }
 
 
@@ -150,7 +170,8 @@ def private_json(report: dict[str, Any]) -> dict[str, bytes]:
 
 def preview_files(study: Study, report: dict[str, Any]) -> dict[str, bytes]:
     """Return the report that a deployment of a simulated study would have had, by file name."""
-    page = report_html(report, _synthetic_mark(report) + study_yaml(study.portable()))
+    settings = _synthetic_mark(report) + study_yaml(study.portable())
+    page = report_html(report, settings, methods_paragraph(study, report))
     return {PRIVATE_PAGE: page} | private_json(report)
 
 
@@ -159,11 +180,12 @@ def _synthetic_mark(report: dict[str, Any]) -> str:
 
 
 def export_files(report: dict[str, Any], predictions: Sequence[Prediction]) -> dict[str, bytes]:
-    """Return what is written beside a report where people were tested, by name."""
-    if not predictions:
-        return {}
-    tables = {PREDICTIONS: predictions_csv(predictions), METRICS: metrics_jsonl(report)}
-    return tables | dict(plots.figure_files(report))
+    """Return what is written beside a report, by name: its tables and, where people were tested, more."""
+    files = dict(csv_files(tables_of(report), synthetic=report["data"]["synthetic"]))
+    if predictions:
+        files |= {PREDICTIONS: predictions_csv(predictions), METRICS: metrics_jsonl(report)}
+        files |= dict(plots.figure_files(report))
+    return files
 
 
 _LIBRARIES = ("torch", "flwr", "opacus", "ai-edge-litert", "numpy", "scipy", "scikit-learn")

@@ -11,10 +11,25 @@ from sottovoce.storage.files import write_atomically
 
 EXAMPLE = "synthetic-example.wav"
 PREDICTIONS, METRICS = "predictions.csv", "metrics.jsonl"
+METHODS = "methods.txt"
 PRIVATE_PAGE, PRIVATE_JSON = "private-report.html", "private-report.json"
-_PLOTS = ("roc", "calibration", "by-label", "confusion", "baselines", "training-*", "attacks")
-EXPORTS = (PREDICTIONS, METRICS, *(f"figures/*-{plot}.{kind}" for plot in _PLOTS for kind in ("svg", "png")))
-_OURS = (MODEL, "report.html", "report.json", "study.yaml", EXAMPLE, PRIVATE_PAGE, PRIVATE_JSON, *EXPORTS)
+_PLOTS = ("roc", "calibration", "by-label", "confusion", "baselines", "joining", "training-*", "attacks")
+_FIGURES = [f"figures/*-{plot}.{kind}" for plot in _PLOTS for kind in ("svg", "png")]
+_TABLES = ("figures", "alternatives", "among-alike", "sites", "calibration", "confusion", "by-*", "groups")
+_TASK_TABLES = [f"*-{table}" for table in (*_TABLES, "conditions", "private")]
+_CSV_FILES = [f"tables/{table}.csv" for table in ("cohort", "flow", "leakage", "budget", *_TASK_TABLES)]
+EXPORTS = (PREDICTIONS, METRICS, *_FIGURES, *_CSV_FILES)
+_OURS = (
+    MODEL,
+    "report.html",
+    "report.json",
+    "study.yaml",
+    METHODS,
+    EXAMPLE,
+    PRIVATE_PAGE,
+    PRIVATE_JSON,
+    *EXPORTS,
+)
 
 
 def choose_folder(out: Path | None, *, overwrite: bool, default: str = "run") -> Path:

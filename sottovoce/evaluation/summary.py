@@ -3,11 +3,11 @@
 Each claim of better or worse rests on a whole interval, and no sentence quotes an inconclusive figure.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from statistics import fmean
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+from sottovoce.corpora.confounds import warning_opening
 from sottovoce.corpora.exclusions import exclusion_lines
 from sottovoce.evaluation.formatting import (
     FIGURES,
@@ -28,14 +28,21 @@ _SECRETS = {
     "speaker": "who is speaking",
     "membership": "who trained the model",
 }
-_LENGTHS = {"window": "one window", "clip": "one clip", "long": "many clips"}
 
 
-def summary_of(report: _Data) -> dict[str, list[str]]:
-    """Return some sentences for each question that this kind of report can answer."""
+class Answer(NamedTuple):
+    """A few plain words, and the figures behind them."""
+
+    verdict: str
+    detail: str
+
+
+def summary_of(report: _Data) -> dict[str, list[Answer]]:
+    """Return the answers to each question that this kind of report can answer."""
     answers = {"Does the model work?": _works(report)}
-    if gains := [line for task, result in report["results"].items() for line in _gains(task, result)]:
-        answers["What did federating gain?"] = gains
+    gains = [_gain(task, result) for task, result in report["results"].items()]
+    if any(gains):
+        answers["What did federating gain?"] = [gain for gain in gains if gain]
     return answers | {"What does it leak?": _leaks(report)}
 
 
@@ -48,15 +55,21 @@ def confound_lines(report: _Data) -> list[str]:
     """Return each warning of a confound, with what the attribute that it names reaches without audio."""
     lines = []
     for line in report.get("confounds", ()):
-        subject, *named = line.partition(",")[0].split()  # as in "vhi is confounded with age, which..."
-        result = report["results"].get(subject)
-        for alone in result["attributes_alone"] if result else ():
+        for task, result in report["results"].items():
             key = PRIMARY[result["task"]["kind"]]
-            if [alone["name"]] == named[-1:] and alone["figures"][key]["low"] is not None:
+            for alone in result["attributes_alone"]:
+                if (
+                    line.startswith(warning_opening(task, alone["name"]))
+                    and alone["figures"][key]["low"] is not None
+                ):
+                    line += (
+                        f" On the people tested, {alone['name']} alone, with no audio, gives {FIGURES[key]} "
+                        f"{with_span(alone['figures'][key])}; the model gives "
+                        f"{with_span(figure_of(result, 'model', key))}."
+                    )
+            for alike in _confounded_in(task, result, [line]):
                 line += (
-                    f" On the people tested, {alone['name']} alone, with no audio, gives {FIGURES[key]} "
-                    f"{with_span(alone['figures'][key])}; the model gives "
-                    f"{with_span(figure_of(result, 'model', key))}."
+                    f" Among people who are alike in {alike['name']}, its AUC is {with_span(alike['auc'])}."
                 )
         lines.append(line)
     return lines
@@ -64,7 +77,7 @@ def confound_lines(report: _Data) -> list[str]:
 
 def printed(report: _Data) -> Iterator[str]:
     """Yield the lines for a terminal: each task's main figures, and what the attackers found."""
-    who = "held out" if is_held_out(report) else "tested"
+    who = "held out" if is_held_out(report) and not report.get("folds") else "tested"
     for task, result in report["results"].items():
         about = result["task"]
         threshold = f"; threshold {about['threshold']:.3g}" if about["kind"] == "binary" else ""
@@ -107,140 +120,151 @@ def _printed_figures(result: _Data) -> Iterator[str]:
         yield f"  {listed(names)} {NOT_MEASURABLE}: {reason}"
 
 
-def _works(report: _Data) -> list[str]:
+def _works(report: _Data) -> list[Answer]:
     if report["results"]:
-        return [f"{title(task)}: {_task_works(result)}" for task, result in report["results"].items()]
-    if report["private_results"]:
         return [
-            f"{title(task)}: {_privately_works(found)}" for task, found in report["private_results"].items()
+            _task_works(task, result, report.get("confounds", ()))
+            for task, result in report["results"].items()
         ]
+    if report["private_results"]:
+        return [_privately_works(task, found) for task, found in report["private_results"].items()]
     if report["simulation"] is False:
-        return ["Not measured: no site sent a private evaluation, and exact figures never leave a site."]
-    if report["evaluation"]:
-        return ["Not measured: nobody in this corpus has a label for the model's tasks."]
-    return ["Not measured: nobody with a label was held out."]
+        reason = "No site sent a private evaluation, and exact figures never leave a site."
+    elif report["evaluation"]:
+        reason = "Nobody in this corpus has a label for the model's tasks."
+    else:
+        reason = "Nobody with a label was held out."
+    return [Answer("Not measured.", reason)]
 
 
-def _privately_works(result: _Data) -> str:
-    known = {key: figure for key, figure in result["figures"].items() if figure["value"] is not None}
-    if not known:
-        return "not measurable, because too few people were held out for the noise."
-    figures = listed([f"{FIGURES[key]} is {with_span(figure)}" for key, figure in known.items()])
-    return f"by the sites' own evaluation of about {result['people']} people, {figures}."
-
-
-def _task_works(result: _Data) -> str:
-    about = result["task"]
-    key = PRIMARY[about["kind"]]
-    figures = {name: figure_of(result, "model", name) for name in HEADLINE[about["kind"]]}
+def _privately_works(task: str, result: _Data) -> Answer:
+    figures = result["figures"]
+    key = "auc" if "auc" in figures else "accuracy"
     if figures[key]["value"] is None:
-        return f"not measurable, because {result['not_measurable'][key]}."
-    shown = {name: with_span(figure) for name, figure in figures.items()}
-    match about["kind"]:
-        case "binary":
-            line = (
-                f"AUC is {shown['auc']}, where chance is 0.5. At its threshold of {about['threshold']:.3g}, "
-                f"sensitivity is {shown['sensitivity']} and specificity {shown['specificity']}."
-            )
-        case "classes":
-            line = (
-                f"AUC is {shown['auc']}, where chance is 0.5. Balanced accuracy is "
-                f"{shown['balanced_accuracy']}, where chance is {chance(1 / len(result['by_class']))}."
-            )
-        case _:
-            line = (
-                f"Spearman is {shown['spearman']}, where chance is 0. RMSE is {shown['rmse']}, and "
-                f"{number(result['figures']['constant']['rmse'], 2)} for a constant."
-            )
-            if figures["auc"]["low"] is not None:
-                line += f" For labels of {about['positive_from']:g} or more, AUC is {shown['auc']}."
-    doubt = "" if result["beats_chance"] else " The model is not shown to be better than chance."
-    gain = result["differences"]["loudness"][key]
-    meter = "" if gain["low"] is None else f" It is {_compared(gain)} a loudness meter."
-    return f"on {result['people']} people, {line}{doubt}{meter}"
+        return Answer(f"{title(task)}: {NOT_MEASURABLE}.", "Too few people were held out for the noise.")
+    verdict = "yes" if key == "auc" and figures[key]["low"] > 0.5 else "not shown"
+    figure = _main_figure(key, figures[key])
+    detail = f"By the sites' own evaluation of about {result['people']:,} people, {figure}"
+    return Answer(f"{title(task)}: {verdict}.", detail + _at_the_threshold(figures))
 
 
-def _compared(difference: _Data) -> str:
-    if difference["low"] > 0:
-        return "better than"
-    return "worse than" if difference["high"] < 0 else "not measurably different from"
+def _task_works(task: str, result: _Data, confounds: Sequence[str]) -> Answer:
+    kind = result["task"]["kind"]
+    key = PRIMARY[kind]
+    figures = {name: figure_of(result, "model", name) for name in result["figures"]["model"]}
+    if figures[key]["value"] is None:
+        return Answer(
+            f"{title(task)}: {NOT_MEASURABLE}.", f"That is because {result['not_measurable'][key]}."
+        )
+    verdict = "yes" if result["beats_chance"] else "not shown to be better than chance"
+    detail = f"On {result['people']:,} people, {_main_figure(key, figures[key])}{_at_the_threshold(figures)}"
+    if kind == "classes":
+        recognised = figures["balanced_accuracy"]["value"]
+        detail += (
+            f" It recognises {recognised:.0%} of the average one of its {len(result['by_class'])} classes."
+        )
+    gain = result["differences"].get("loudness", {}).get(key)
+    if result["beats_chance"] and gain and gain["low"] is not None and gain["low"] <= 0:
+        detail += " It is not shown to beat a loudness meter."
+    for alike in _confounded_in(task, result, confounds) if result["beats_chance"] else ():
+        name = alike["name"]
+        detail += f" Among people who are alike in {name}, AUC is {with_span(alike['auc'])}."
+        if alike["auc"]["low"] is None or alike["auc"]["low"] <= 0.5:
+            verdict = f"not shown, since {name} could explain it"
+        elif verdict == "yes":
+            verdict = f"yes, even among people who are alike in {name}"
+    return Answer(f"{title(task)}: {verdict}.", detail)
 
 
-def _gains(task: str, result: _Data) -> list[str]:
-    """Compare the model with what a site could have had without it, starting with training alone.
+def _confounded_in(task: str, result: _Data, confounds: Sequence[str]) -> list[_Data]:
+    """Return the results among people who are alike in what the run's warnings say predicts the label."""
+    return [
+        alike
+        for alike in result["among_alike"]
+        if any(line.startswith(warning_opening(task, alike["name"])) for line in confounds)
+    ]
+
+
+def _main_figure(key: str, figure: _Data) -> str:
+    chance_level = {"auc": ", and 0.5 is chance", "spearman": ", and 0 is chance"}.get(key, "")
+    return f"{FIGURES[key]} is {with_span(figure)}; higher is better{chance_level}."
+
+
+def _at_the_threshold(figures: _Data) -> str:
+    found = [figures.get(key, {}).get("value") for key in ("sensitivity", "specificity")]
+    if None in found:
+        return ""
+    return " At its threshold it finds {:.0%} of cases (sensitivity) and clears {:.0%} of the rest.".format(
+        *found
+    )
+
+
+def _gain(task: str, result: _Data) -> Answer | None:
+    """Compare the model with what a site could have had without it.
 
     The model before federation counts only if it knew the task. A gain over a blank one is no gain at all.
     """
     key = PRIMARY[result["task"]["kind"]]
-    sentences = []
-    if over_alone := _with_intervals(site["difference"][key] for site in result["sites_alone"]):
-        sentences.append(f"Beside a site training alone without DP, the model is {_tally(over_alone, key)}.")
-    if adapted := _with_intervals(site["difference"] for site in result.get("joining", ())):
-        sentences.append(f"Adapted at each site, it is {_tally(adapted, key)}.")
-    others = {"pooled_no_dp": "pooling the data without DP"}
-    if result["start_beats_chance"]:
-        others["public_start"] = "its public start"
-    for other, name in others.items():
-        gain = result["differences"].get(other, {}).get(key)
-        if gain and gain["low"] is not None:
-            subject = "It" if sentences else "The model"
-            size = f"{number(gain['value'], 2, '+')} {FIGURES[key]}"
-            sentences.append(f"{subject} is {_compared(gain)} {name} ({size}).")
-    return [f"{title(task)}: {' '.join(sentences)}"] if sentences else []
+    start = result["differences"].get("public_start") if result["start_beats_chance"] else None
+    site = result["average_site"]
+    if site:
+        other, gain = "the average site alone", site["difference"][key]
+    elif start:
+        other, gain = "its public start", start[key]
+    else:
+        return None
+    if gain["low"] is None:
+        return None
+    if gain["low"] > 0:
+        verdict = f"it beats {other}"
+    else:
+        verdict = f"it is worse than {other}" if gain["high"] < 0 else f"no clear gain over {other}"
+    sentences = [f"The difference in {FIGURES[key]} is {with_span(gain, sign='+')}."]
+    named = {"pooled_no_dp": "Pooling all recordings, with no privacy, gives"}
+    if site and start:
+        named["public_start"] = "Before federation the public model had"
+    for name, opening in named.items():
+        if result["figures"].get(name, {}).get(key) is not None:
+            sentences.append(f"{opening} {number(result['figures'][name][key], 2)}.")
+    return Answer(f"{title(task)}: {verdict}.", " ".join(sentences))
 
 
-def _with_intervals(differences: Iterable[_Data]) -> list[_Data]:
-    return [difference for difference in differences if difference["low"] is not None]
-
-
-def _tally(gains: list[_Data], key: str) -> str:
-    """Write such as "better at 2 of 2 sites (+0.01 AUC on average)"."""
-    verdicts = Counter(_compared(gain).rpartition(" ")[0] for gain in gains)
-    counts = [f"{verdict} at {count} of {len(gains)} sites" for verdict, count in verdicts.items()]
-    mean = number(fmean(gain["value"] for gain in gains), 2, "+")
-    return f"{listed(counts)} ({mean} {FIGURES[key]} on average)"
-
-
-def _leaks(report: _Data) -> list[str]:
+def _leaks(report: _Data) -> list[Answer]:
     if not (leakage := report["leakage"]):
         return [
-            "What a score or code reveals about a speaker was not measured. sottovoce evaluate does that."
+            Answer("Not measured.", "sottovoce evaluate tests what a score or code reveals about a speaker.")
         ]
     if "not_measurable" in leakage:
-        return [f"Not measurable, because {leakage['not_measurable']}."]
-    lines, rest = [], defaultdict(list)
+        return [Answer("Not measurable.", f"That is because {leakage['not_measurable']}.")]
+    by_verdict = defaultdict(list)
+    sentences = []
     for name, attack in leakage["attacks"].items():
         secret = _SECRETS.get(name, f"a speaker's {name}" if name == "sex" else f"the attribute {name}")
-        lengths = defaultdict(list)
-        for when, seen in attack.get("observations", {}).items():
-            lengths[seen["verdict"]].append(when)
-        if "leaks" in lengths:
-            lines.append(_leak(secret, attack, lengths["leaks"]))
-        elif len(lengths) > 1:
-            found, unsure = (
-                listed([_LENGTHS[w] for w in lengths[v]]) for v in ("none found", "inconclusive")
-            )
-            rest[
-                f"No attacker beat chance on {{}} from {found}; on {unsure} the test is inconclusive."
-            ].append(secret)
-        else:
-            rest[_OTHER_VERDICTS[next(iter(lengths), NOT_MEASURABLE)]].append(secret)
-    others = " ".join(sentence.format(listed(secrets)) for sentence, secrets in rest.items())
-    return [*lines, *filter(None, [others])]
+        seen = list(attack.get("observations", {}).values())
+        verdicts = {one["verdict"] for one in seen}
+        verdict = next((one for one in _VERDICTS if one in verdicts), NOT_MEASURABLE)
+        by_verdict[verdict].append(secret)
+        if verdict == "leaks":
+            sentences.append(_leak(secret, attack, [one for one in seen if one["verdict"] == "leaks"]))
+    leaked = by_verdict.pop("leaks", None)
+    sentences += [_VERDICTS[one].format(listed(by_verdict[one])) for one in _VERDICTS if one in by_verdict]
+    verdict = f"Something of {listed(leaked)}." if leaked else "No leak was shown."
+    return [Answer(verdict, " ".join(sentences))]
 
 
-_OTHER_VERDICTS = {
-    "none found": "No attacker beat chance on {}, which is no proof.",
+_VERDICTS = {  # an attack gets the first that any of its observations has
+    "leaks": "",
+    "none found": "No attacker was shown to beat chance on {}, which is no proof.",
     "inconclusive": "The test is inconclusive for {}.",
     NOT_MEASURABLE: "Not measurable: {}.",
 }
 
 
-def _leak(secret: str, attack: _Data, lengths: list[str]) -> str:
-    figures = [f"{_figure(attack['observations'][when]):.2f} on {_LENGTHS[when]}" for when in lengths]
+def _leak(secret: str, attack: _Data, observations: list[_Data]) -> str:
+    worst = max(map(_figure, observations), key=lambda figure: abs(figure - attack["chance"]))
     return (
-        f"Its codes and scores give away something of {secret}: an attacker's {METRICS[attack['metric']]} is "
-        f"{listed(figures)}, where chance is {chance(attack['chance'])}."
+        f"For {secret}, an attacker's {METRICS[attack['metric']]} reaches {worst:.2f}, where "
+        f"{chance(attack['chance'])} would be safe."
     )
 
 

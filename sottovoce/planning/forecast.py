@@ -22,6 +22,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from sottovoce.client.capacity import studies_that_fit
 from sottovoce.client.folder import SiteFolder
 from sottovoce.client.policy import Policy
 from sottovoce.client.status import finite
@@ -232,6 +233,7 @@ def _site(study: Study, account: _Account) -> dict[str, Any]:
         "after": finite(epsilon_spent(after, Group.TRAINING, policy.delta)),
         "share_after": finite(max(privacy_filter.share(after, group, policy.cap) for group in Group)),
         "room_after": finite(privacy_filter.room(after, Group.TRAINING, policy.cap)),
+        "studies_that_fit": studies_that_fit(study, privacy_filter, account.tally, policy.cap),
         **trusted,
         **({"colluders": policy.colluders} if trusted else {}),
         "refusals": refusals,

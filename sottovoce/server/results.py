@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from sottovoce import __version__
-from sottovoce.evaluation.report import private_json, study_files
+from sottovoce.evaluation.report import export_files, private_json, study_files
 from sottovoce.methods.build import build_learner
 from sottovoce.methods.learner import Learner
 from sottovoce.models import warm_start
@@ -65,7 +65,8 @@ def result_files(
     }
     bundle, _ = bundle_and_scorer(study, trained.speech, privacy=privacy, about=about)
     report = deployment_report(study, trained, privacy, bundle, synthetic=synthetic)
-    return study_files(study, report, bundle) | private_json(report)
+    tables = {name.removeprefix("tables/"): table for name, table in export_files(report, ()).items()}
+    return study_files(study, report, bundle) | private_json(report) | tables
 
 
 def deployment_report(

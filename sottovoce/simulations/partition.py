@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from sottovoce.audio.cache import FeatureCache
-from sottovoce.corpora.cohort import Cohort, Participant
+from sottovoce.corpora.cohort import Cohort, Participant, Skipped
 from sottovoce.corpora.ids import canonical_id
 from sottovoce.corpora.labels import columns_of
 from sottovoce.corpora.speech import Speaker, with_speech
@@ -121,8 +121,8 @@ class Enrolled:
 
 def enrol(
     cohorts: Sequence[Cohort], study: Study, learner: Learner, cache: FeatureCache, progress: Progress
-) -> tuple[list[Enrolled], int]:
-    """Return the sites, and how many items were skipped."""
+) -> tuple[list[Enrolled], list[Skipped]]:
+    """Return the sites, and all that was skipped."""
     refuse_unfit(partition(cohorts, study), study, learner)  # at once, and again when the audio has been read
     usable, speakers, skipped = with_speech(cohorts, study.front_end.frames, cache, progress)
     silos = partition(usable, study)
@@ -141,15 +141,31 @@ def enrolled(silo: Silo, speakers: dict[Participant, Speaker]) -> Enrolled:
     )
 
 
-def pooled(study: Study, sites: Sequence[Enrolled]) -> Enrolled:
-    """Return one site with every site's training people. Two sites may use one id for different people."""
-    everyone = [
-        replace(speaker, participant=replace(speaker.participant, id=f"{index} {speaker.participant.id}"))
-        for index, site in enumerate(sites)
-        for speaker in site.training
+def with_holdout(sites: Sequence[Enrolled], study: Study) -> list[Enrolled]:
+    """Hold some people out of sites at which everyone trains, as ``partition`` would have."""
+    return [
+        replace(
+            site,
+            training=[one for one in site.training if not _is_held_out(one.participant, study)],
+            held_out=[one for one in site.training if _is_held_out(one.participant, study)],
+        )
+        for site in sites
     ]
+
+
+def pooled(study: Study, sites: Sequence[Enrolled]) -> Enrolled:
+    """Return one site with every site's training people."""
     tasks = tuple(task for task in study.task_names if any(task in site.tasks for site in sites))
-    return Enrolled(name="the pooled sites", tasks=tasks, training=everyone, held_out=[])
+    return as_one_site("the pooled sites", tasks, [speaker for site in sites for speaker in site.training])
+
+
+def as_one_site(name: str, tasks: Sequence[str], speakers: Sequence[Speaker]) -> Enrolled:
+    """Return a site that trains on these people. They get new ids, since two sites may use the same one."""
+    renamed = [
+        replace(speaker, participant=replace(speaker.participant, id=f"{number} {speaker.participant.id}"))
+        for number, speaker in enumerate(speakers)
+    ]
+    return Enrolled(name=name, tasks=tuple(tasks), training=renamed, held_out=[])
 
 
 def idle_warnings(sites: Sequence[Enrolled], study: Study, learner: Learner) -> list[str]:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -13,30 +13,40 @@ import torch
 from sottovoce import __version__
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.client.withdrawal import without_withdrawn
-from sottovoce.corpora.cohort import Cohort
+from sottovoce.corpora.cohort import Cohort, Skipped
 from sottovoce.corpora.confounds import confound_warnings
 from sottovoce.corpora.exclusions import excluded_from
+from sottovoce.corpora.flow import before_the_flow, participant_flow
 from sottovoce.corpora.speech import pass_on_warnings
+from sottovoce.evaluation.cohort_table import exact_table
 from sottovoce.evaluation.dataset import Dataset
 from sottovoce.evaluation.exports import Prediction
 from sottovoce.evaluation.report import export_files, preview_files, study_files
 from sottovoce.methods.build import build_learner, untrained_blocks
 from sottovoce.methods.learner import Learner
-from sottovoce.models.export import bundle_and_scorer, has_bundle
+from sottovoce.models.export import bundle_and_scorer, device_scorer, has_bundle
 from sottovoce.models.inputs import study_input
 from sottovoce.models.voice import VoiceModel
 from sottovoce.models.warm_start import study_warnings
 from sottovoce.progress import SILENT, Progress, Recorder
 from sottovoce.runtime.scorer import Scorer
-from sottovoce.server.results import deployment_report, model_facts, threshold_warnings
+from sottovoce.server.results import model_facts, threshold_warnings
 from sottovoce.server.run import Trained
 from sottovoce.simulations.declarations import exact_card
 from sottovoce.simulations.engine import LOCAL, Engine
-from sottovoce.simulations.partition import Enrolled, enrol, idle_warnings, partition
+from sottovoce.simulations.folds import Fold, Folds, folds_of
+from sottovoce.simulations.partition import Enrolled, enrol, idle_warnings, partition, with_holdout
+from sottovoce.simulations.preview import deployment_preview, without_site_names
 from sottovoce.simulations.resuming import kept_until_done
 from sottovoce.simulations.training import train
 from sottovoce.strategies.federation import for_sites, local_noise_cost
 from sottovoce.study.schema import Study
+from sottovoce.tasks import DataSpec
+
+if TYPE_CHECKING:
+    from sottovoce.simulations.assessment import Snapshots, TestedRun
+
+_FEWEST_CASES = 30  # of the rarer class; with fewer, the interval of an AUC is about 0.2 wide or more
 
 
 @dataclass(frozen=True)
@@ -46,13 +56,13 @@ class Outcome:
     study: Study  # as it was run, with its aggregation settled
     report: dict[str, Any]
     bundle: bytes | None
-    private_report: dict[str, Any]  # what a real deployment would have reported
-    predictions: Sequence[Prediction] = ()  # of the held-out people, whom they name
+    predictions: Sequence[Prediction] = ()  # of the tested people, whom they name
+    private_report: dict[str, Any] | None = None  # what a real deployment would have reported
 
-    def files(self, *, private_report: bool = False) -> dict[str, bytes]:
+    def files(self) -> dict[str, bytes]:
         """Return the files of a run's folder, by name."""
         files = study_files(self.study, self.report, self.bundle)
-        if private_report:
+        if self.private_report:
             files |= preview_files(self.study, self.private_report)
         return files | export_files(self.report, self.predictions)
 
@@ -63,88 +73,83 @@ def simulation(
     cohorts: Sequence[Cohort],
     progress: Progress = SILENT,
     *,
+    folds: Folds | None = None,
+    private_report: bool = False,
     retrain_baselines: bool = False,
     engine: Engine = LOCAL,
     resume: bool = True,
 ) -> Iterator[Outcome]:
-    """Train on the corpora as a federation, export the model, and measure it on held-out people.
+    """Train on the corpora as a federation, export the model, and measure it on people who did not train it.
 
     The checkpoint lasts until the block has ended well, so write the outcome inside it.
-    ``retrain_baselines`` runs the study again without DP, pooled and at each site alone, for the report.
+
+    Args:
+        folds: Cross-validate, and then ship a model that everyone trained.
+        private_report: Also make the report that a real deployment would have.
+        retrain_baselines: Run the study again without DP, pooled and at each site alone, for the report.
     """
     log = Recorder(progress)
     cache = FeatureCache()
-    cohorts = without_withdrawn(cohorts, log)
-    learner = build_learner(study, study.task_names)
-    _announce(study, cohorts, learner, log)
-    if study.privacy.shares_noise:
-        for_sites(study, len(partition(cohorts, study)))  # too few are refused before any audio is read
-    enrolled, skipped = enrol(cohorts, study, learner, cache, log)
-    study = for_sites(study, len(enrolled))
-    cost = local_noise_cost(len(enrolled), study.privacy.colluders)
-    if cost and not study.privacy.shares_noise and math.isfinite(study.privacy.epsilon):
-        log.note(cost)
-    for warning in idle_warnings(enrolled, study, learner):
-        log.warn(warning)
-    study_input(study).prepare([s for site in enrolled for s in (*site.training, *site.held_out)], cache, log)
-    evaluated = any(site.held_out for site in enrolled)
-    on_round = None
-    if evaluated:
-        from sottovoce.simulations.assessment import Assessor, Snapshots  # scikit-learn is slow to load
-
-        on_round = (snapshots := Snapshots(study)).on_round
-    with kept_until_done(cache.unfinished, study, enrolled, log, resume=resume) as kept:
-        trained, privacy = train(study, enrolled, cache, log, on_round, engine=engine, checkpoints=kept)
+    listed = cohorts
+    cohorts = without_withdrawn(listed, log)
+    asked = study.model_copy(update={"holdout": 0.0}) if folds else study
+    enrolled, skipped = _prepared_sites(asked, cohorts, cache, log)
+    planned_folds = folds_of(enrolled, folds, asked) if folds else []
+    settled = for_sites(asked, len(enrolled))
+    runner = _Runner(
+        enrolled, replace(asked.data_spec(), groupings=cohorts[0].spec.groupings), cache, log, engine
+    )
+    is_evaluated = bool(folds) or any(site.held_out for site in enrolled)
+    snapshots = _snapshots(settled) if is_evaluated else None
+    on_round = snapshots.on_round if snapshots and not folds else None
+    with kept_until_done(cache.unfinished, settled, enrolled, log, resume=resume) as kept:
+        trained, privacy = train(settled, enrolled, cache, log, on_round, engine=engine, checkpoints=kept)
         for warning in threshold_warnings(trained):
             log.warn(warning)
         synthetic = any(cohort.synthetic for cohort in cohorts)
-        model = model_facts(study, build_learner(study, trained.checkpoint.tasks))
-        about: dict[str, Any] = {
-            "study": study.name,
-            "simulation": True,
-            "synthetic": synthetic,
-            "model": model,
-        }
-        about["private_results"] = {
-            task: {key: value for key, value in result.items() if key != "sites"}
-            for task, result in trained.private_results.items()
-        }
+        private_results = {} if settled.holdout == 0 else trained.private_results
+        about = _about(settled, trained, private_results, synthetic=synthetic)
         bundle, scorer = bundle_and_scorer(
-            study, trained.speech, privacy=_without_site_names(privacy), about=about
+            settled, trained.speech, privacy=without_site_names(privacy), about=about
         )
-        speakers = {site.name: [*site.training, *site.held_out] for site in enrolled}
-        dataset = Dataset(speakers, study.data_spec(), scorer.front_end, study_input(study), cache, log)
+        dataset = runner.dataset(settled, scorer)
         figures: dict[str, Any] = {"results": {}}
         predictions: list[Prediction] = []
-        if evaluated:
-            figures, predictions = Assessor(
-                study=study,
-                trained=trained,
-                scorer=scorer,
-                enrolled=enrolled,
-                dataset=dataset,
-                cache=cache,
-                progress=log,
-            ).assess(snapshots, retrain=retrain_baselines)
+        if snapshots:
+            from sottovoce.simulations.assessment import Assessor, TestedRun
+
+            held_out = [speaker for site in enrolled for speaker in site.held_out]
+            runs = runner.fold_runs(asked, planned_folds, snapshots)
+            runs = runs or [TestedRun(trained=trained, scorer=scorer, parts=[held_out])]
+            assessor = Assessor(settled, enrolled, dataset, cache, log, retrain=retrain_baselines)
+            figures, predictions = assessor.assess(runs, snapshots, scorer)
+        if not folds:
+            _suggest_folds(figures["results"], log)
         agreement = bundle and correlation_with_torch(trained.speech[0], scorer, dataset)
         report = {
             "written_by": __version__,
             "study": study.name,
             "simulation": True,
-            "data": _data_facts(cohorts, enrolled) | {"synthetic": synthetic, "skipped": skipped},
+            "folds": folds,
+            "data": _data_facts(listed, cohorts, enrolled, skipped) | {"synthetic": synthetic},
+            "cohort_table": exact_table(runner.speakers, runner.spec),
             **figures,
-            "private_results": trained.private_results,
+            "private_results": private_results,
             "privacy": privacy,
-            "model": model,
+            "model": about["model"],
             "bundle": bundle and {"bytes": len(bundle), "correlation_with_torch": agreement},
             "confounds": confound_warnings(cohorts),
             "warnings": log.warnings,
         }
-        numbered = _with_numbered_sites(trained, [site["name"] for site in privacy["sites"]])
-        private_report = deployment_report(
-            study, numbered, _without_site_names(privacy), bundle, synthetic=synthetic
-        )
-        yield Outcome(study, report, bundle, private_report | {"preview": True}, predictions)
+        preview = None
+        if private_report and folds:  # a real consortium holds people out, so that takes a run of its own
+            sites = with_holdout(enrolled, study)
+            preview = deployment_preview(
+                settled, *train(settled, sites, cache, log, engine=engine), None, synthetic=synthetic
+            )
+        elif private_report:
+            preview = deployment_preview(settled, trained, privacy, bundle, synthetic=synthetic)
+        yield Outcome(settled, report, bundle, predictions, preview)
 
 
 def simulate(study: Study, cohorts: Sequence[Cohort], **options: Any) -> Outcome:
@@ -153,32 +158,91 @@ def simulate(study: Study, cohorts: Sequence[Cohort], **options: Any) -> Outcome
         return outcome
 
 
-def _without_site_names(privacy: Any) -> Any:
-    """Number the sites of a privacy statement. Their names come from the data, and no noise covers them."""
-    if isinstance(privacy, dict) and isinstance(privacy.get("sites"), list):
-        sites = [site | {"name": f"site-{number}"} for number, site in enumerate(privacy["sites"], 1)]
-        privacy = privacy | {"sites": sites}
-    if isinstance(privacy, dict) and "this_study" in privacy:
-        privacy = privacy | {"this_study": _without_site_names(privacy["this_study"])}
-    return privacy
+class _Runner:
+    """The sites' people, and what is needed to train and score on them."""
+
+    def __init__(
+        self,
+        sites: Sequence[Enrolled],
+        spec: DataSpec,
+        cache: FeatureCache,
+        progress: Progress,
+        engine: Engine,
+    ) -> None:
+        self.speakers = {site.name: [*site.training, *site.held_out] for site in sites}
+        self.spec = spec
+        self._cache = cache
+        self._progress = progress
+        self._engine = engine
+
+    def dataset(self, study: Study, scorer: Scorer) -> Dataset:
+        return Dataset(
+            self.speakers, self.spec, scorer.front_end, study_input(study), self._cache, self._progress
+        )
+
+    def fold_runs(self, study: Study, folds: Sequence[Fold], snapshots: "Snapshots") -> list["TestedRun"]:
+        """Train once for each fold. Leaving a site out can change how the others share the noise."""
+        from sottovoce.simulations.assessment import TestedRun
+
+        runs: list[TestedRun] = []
+        for fold in self._progress.track(folds, "Training the folds", len(folds)):
+            own = for_sites(study.with_privacy(private_evaluation=False), len(fold.sites))
+            on_round = None if runs else snapshots.on_round
+            trained, _ = train(own, fold.sites, self._cache, SILENT, on_round, engine=self._engine)
+            scorer = device_scorer(own, trained.speech)
+            runs.append(TestedRun(trained=trained, scorer=scorer, parts=fold.parts, fold=fold.name))
+        return runs
 
 
-def _with_numbered_sites(trained: Trained, names: Sequence[str]) -> Trained:
-    """Do the same for what the coordinator knows."""
-    checkpoint = trained.checkpoint
-    numbered = {name: f"site-{number}" for number, name in enumerate(names, 1)}
-    results = dict(trained.results)
-    results["cohort_sites"] = [numbered[name] for name in results.get("cohort_sites", ())]
-    results["private_results"] = {
-        task: result | {"sites": [numbered[name] for name in result["sites"]]}
-        for task, result in trained.private_results.items()
+def _prepared_sites(
+    study: Study, cohorts: Sequence[Cohort], cache: FeatureCache, progress: Progress
+) -> tuple[list[Enrolled], list[Skipped]]:
+    """Say what the study will do, and read and encode everyone's audio."""
+    learner = build_learner(study, study.task_names)
+    _announce(study, cohorts, learner, progress)
+    if study.privacy.shares_noise:
+        for_sites(study, len(partition(cohorts, study)))  # too few are refused before any audio is read
+    enrolled, skipped = enrol(cohorts, study, learner, cache, progress)
+    privacy = for_sites(study, len(enrolled)).privacy
+    cost = local_noise_cost(len(enrolled), privacy.colluders)
+    if cost and not privacy.shares_noise and math.isfinite(privacy.epsilon):
+        progress.note(cost)
+    for warning in idle_warnings(enrolled, study, learner):
+        progress.warn(warning)
+    everyone = [speaker for site in enrolled for speaker in (*site.training, *site.held_out)]
+    study_input(study).prepare(everyone, cache, progress)
+    return enrolled, skipped
+
+
+def _snapshots(study: Study) -> "Snapshots":
+    from sottovoce.simulations.assessment import Snapshots  # scikit-learn is slow to load
+
+    return Snapshots(study)
+
+
+def _about(
+    study: Study, trained: Trained, private_results: dict[str, Any], *, synthetic: bool
+) -> dict[str, Any]:
+    """Return what the bundle says of its run. Site names come from the data, so it has none."""
+    return {
+        "study": study.name,
+        "simulation": True,
+        "synthetic": synthetic,
+        "model": model_facts(study, build_learner(study, trained.checkpoint.tasks)),
+        "private_results": {
+            task: {key: value for key, value in result.items() if key != "sites"}
+            for task, result in private_results.items()
+        },
     }
-    checkpoint = replace(
-        checkpoint,
-        cards=[replace(card, name=numbered[card.name]) for card in checkpoint.cards],
-        used={numbered[name]: rounds for name, rounds in checkpoint.used.items()},
-    )
-    return replace(trained, checkpoint=checkpoint, results=results)
+
+
+def _suggest_folds(results: dict[str, Any], progress: Progress) -> None:
+    for task, result in results.items():
+        if result["task"]["unit"] == "person" and result["rarer_class"] < _FEWEST_CASES:
+            progress.warn(
+                f"The held-out set has only {result['rarer_class']} of its {result['people']} people in the "
+                f"rarer class of {task}, too few for firm figures. Add --folds 5 to test on everyone."
+            )
 
 
 def _announce(study: Study, cohorts: Sequence[Cohort], learner: Learner, progress: Progress) -> None:
@@ -201,13 +265,26 @@ def _announce(study: Study, cohorts: Sequence[Cohort], learner: Learner, progres
         progress.note(f"{kind.capitalize()}: {name}")
 
 
-def _data_facts(cohorts: Sequence[Cohort], enrolled: Sequence[Enrolled]) -> dict[str, Any]:
-    speakers = [speaker for site in enrolled for speaker in (*site.training, *site.held_out)]
+def _data_facts(
+    listed: Sequence[Cohort],
+    cohorts: Sequence[Cohort],
+    enrolled: Sequence[Enrolled],
+    skipped: Sequence[Skipped],
+) -> dict[str, Any]:
+    training = [speaker.participant for site in enrolled for speaker in site.training]
+    held_out = [speaker.participant for site in enrolled for speaker in site.held_out]
+    everyone = [*training, *held_out]
+    analysed = {"Analysed": everyone}
+    if held_out:
+        analysed |= {"Of those, trained the model": training, "Of those, held out": held_out}
     return {
         "corpora": [cohort.name for cohort in cohorts],
-        "people": len(speakers),
-        "recordings": sum(len(speaker.entries) for speaker in speakers),
-        "excluded": excluded_from(cohorts, (speaker.participant for speaker in speakers)),
+        "people": len(everyone),
+        "recordings": sum(len(person.recordings) for person in everyone),
+        "skipped": len(skipped),
+        "excluded": excluded_from(cohorts, everyone),
+        "flow": participant_flow(listed, cohorts, skipped, analysed),
+        "before_the_flow": before_the_flow(listed),
         "sites": [
             asdict(exact_card(site)) | {"held_out": len(site.held_out), "simulated": site.simulated}
             for site in enrolled

@@ -23,7 +23,7 @@ from sottovoce.storage.migrations.study import version_1_digest
 from sottovoce.study.errors import SettingError
 from sottovoce.study.section import AUTO, Number, Section, Weight, Whole, as_typed
 from sottovoce.study.tasks import AttributeSettings, TaskSettings, Text, attributes_of
-from sottovoce.tasks import BUILT_IN, DataSpec, Task
+from sottovoce.tasks import BUILT_IN, DataSpec, Grouping, Task
 
 STUDY_VERSION = 2
 _STATE_VALUES = 32
@@ -325,6 +325,8 @@ class Study(Section):
     """What to hide and to attack, beside sex and age."""
     recorded_tasks: tuple[Text, ...] | None = Field(default=None, min_length=1, max_length=200)
     """Keep only the recordings of these tasks."""
+    report_by: tuple[Text, ...] = Field(default=(), max_length=8)
+    """For a simulation: columns, such as a diagnosis, by which results are also given."""
     outside_models: dict[str, Sha256] = Field(default={}, max_length=8)
     """By name, the SHA-256 of each outside model's weights."""
     sites: Whole | None = Field(default=None, ge=1)
@@ -367,6 +369,7 @@ class Study(Section):
             attributes=attributes_of(self.attributes),
             labels=labels,
             recorded_tasks=self.recorded_tasks,
+            groupings=tuple(map(Grouping.of_column, dict.fromkeys(self.report_by))),
         )
 
     @property

@@ -88,7 +88,11 @@ def test_a_simulation_tells_the_terminal_and_the_report_but_not_the_bundle(outco
     assert UNEVEN in " ".join(report["warnings"])
     assert "Excluded with depression 1: 5 of" in " ".join(printed(report))
     page = report_html(report, "").decode()
-    assert UNEVEN in page and f"5 of {expected['1']['recordings']}" in page
+    assert UNEVEN in page and "Excluded: the VAD found no speech" in page
+    listed, *lost, analysed = [step for step in report["data"]["flow"] if "Of those" not in step["step"]]
+    assert sum(step["labels"]["depression"].get("1", {}).get("recordings", 0) for step in lost) == 5
+    for unit in ("people", "recordings"):
+        assert listed[unit] - sum(step[unit] for step in lost) == analysed[unit] == report["data"][unit]
     with zipfile.ZipFile(io.BytesIO(outcome.bundle)) as bundle:
         stored = bundle.read("manifest.json") + bundle.read("MODEL_CARD.md")
     assert b"xclu" not in stored

@@ -79,9 +79,7 @@ def test_sensitivity_and_specificity_are_at_the_stored_threshold_wherever_they_s
     assert (result["figures"]["model"]["sensitivity"], result["figures"]["model"]["specificity"]) == (1, 1)
     assert {cell["figures"]["sensitivity"]["value"] for cell in result["groups"]["sex"]["cells"]} == {1}
     assert "auc 1.000   sensitivity 1.000   specificity 1.000" in "\n".join(printed(report))
-    assert b"At its threshold of 0.2, sensitivity is 1.00 (1.00 to 1.00) and specificity" in report_html(
-        report, ""
-    )
+    assert b"it finds 100% of cases (sensitivity) and clears 100%" in report_html(report, "")
 
 
 def test_a_score_is_measured_on_its_own_range_and_cutoff():
@@ -98,7 +96,7 @@ def test_a_score_is_measured_on_its_own_range_and_cutoff():
 def test_a_score_with_no_positive_case_is_still_summarised():
     truth = np.random.default_rng(0).uniform(-50, -10, 384)
     report = report_on(SHIFT, metadata(tasks=[SHIFT], shift=truth), truth)
-    assert b"Shift: on 48 people, Spearman is 1.00" in report_html(report, "")
+    assert b"On 48 people, Spearman is 1.00" in report_html(report, "")
 
 
 @pytest.mark.parametrize("task", [MOOD, ILL, SHIFT], ids=lambda task: task.kind)
@@ -134,11 +132,8 @@ def test_an_attribute_alone_shows_the_confound_that_is_planted_and_no_other():
     found = {other["name"]: other["beats_chance"] for other in report["results"]["ill"]["attributes_alone"]}
     assert found == {"sex": False, "age": True}
     page = report_html(report, "").decode()
-    assert (
-        page.index("ill is confounded with age, by far.")
-        < page.index("age alone, with no audio")
-        < page.index("Does the model")
-    )
+    assert page.index("alike in age") < page.index("What does it leak?")
+    assert page.index("Ill is confounded with age, by far.") < page.index("age alone, with no audio")
 
 
 def test_membership_is_found_from_the_error_on_classes():
@@ -162,9 +157,9 @@ def test_the_summary_quotes_no_figure_that_is_inconclusive():
         "leakage": leakage,
         "data": {},
     }
-    leak, *rest = summary_of(report)["What does it leak?"]
-    assert "age band" in leak and "one clip" in leak and "many clips" not in leak
-    assert "0.12" not in " ".join([leak, *rest, *printed(report)])
+    (leak,) = summary_of(report)["What does it leak?"]
+    assert "age band" in leak.verdict and "sex" not in leak.verdict
+    assert "0.12" not in " ".join([*leak, *printed(report)])
 
 
 def test_chance_never_reads_as_zero():
@@ -179,7 +174,9 @@ def test_chance_never_reads_as_zero():
 
 def test_names_stay_text_in_the_predictions_and_a_number_stays_a_number():
     row = Prediction("=1+1", "a;@b\n.wav", "-east", "shift", -3, -2.5)
-    files = export_files({"results": {}, "data": {"synthetic": False}}, [row, row._replace(label=None)])
+    files = export_files(
+        {"results": {}, "privacy": {}, "data": {"synthetic": False}}, [row, row._replace(label=None)]
+    )
     assert files["predictions.csv"].decode().splitlines()[1:] == [
         "'=1+1,a;'@b .wav,'-east,shift,-3,-2.5",
         "'=1+1,a;'@b .wav,'-east,shift,,-2.5",

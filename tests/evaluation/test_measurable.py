@@ -6,14 +6,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from sottovoce.evaluation.bootstrap import Bootstrap
 from sottovoce.evaluation.estimates import Estimate
-from sottovoce.evaluation.heldout import Bootstrap, task_results
+from sottovoce.evaluation.heldout import task_results
 from sottovoce.evaluation.summary import printed, summary_of
 from sottovoce.resolver import load_study
 from sottovoce.simulations.simulate import simulate
 from tests.evaluation.helpers import metadata
 
-OF_CASES = ("auc", "spearman", "macro_f1", "f1", "accuracy", "sensitivity", "ppv")
+OF_CASES = ("auc", "spearman", "macro_f1", "f1", "accuracy", "sensitivity", "ppv", "npv")
 
 
 def figures_in(data):
@@ -37,7 +38,12 @@ def test_two_cases_give_no_auc_or_sensitivity_anywhere(small_cohort):
 
     for report in (outcome.report, json.loads(files["report.json"])):
         result = report["results"]["depression"]
-        assert result["people"] == 6 and set(result["not_measurable"]) == {*OF_CASES, "roc"}
+        assert result["people"] == 6 and set(result["not_measurable"]) == {
+            *OF_CASES,
+            "roc",
+            "calibration_slope",
+            "calibration_intercept",
+        }
         assert {figures[key] for figures in result["figures"].values() for key in OF_CASES} == {None}
         assert result["figures"]["model"]["specificity"] is not None
         assert {point["auc"] for point in report["curves"]["depression"]} == {None}
@@ -96,8 +102,6 @@ def test_the_summary_leads_with_training_alone_and_claims_no_gain_over_a_blank_m
     predictors = {"model": model, "loudness": noise, "public_start": start, "pooled_no_dp": model}
     result = task_results("depression", rows, predictors, sites_alone={"a": noise, "b": model})
     report = {"results": {"depression": result}, "leakage": None}
-    (line,) = summary_of(report)["What did federating gain?"]
-    assert line.startswith(
-        "Depression: Beside a site training alone without DP, the model is better at 1 of 2"
-    )
-    assert ("public start" in line) == bool(start_knows)
+    (answer,) = summary_of(report)["What did federating gain?"]
+    assert answer.verdict == "Depression: it beats the average site alone."
+    assert ("Before federation" in answer.detail) == bool(start_knows)

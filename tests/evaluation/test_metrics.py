@@ -10,8 +10,9 @@ from sklearn import metrics as reference
 
 from sottovoce.corpora.cohort import Participant, Recording
 from sottovoce.evaluation.baselines import linear_heads
+from sottovoce.evaluation.bootstrap import Bootstrap
 from sottovoce.evaluation.estimates import Estimate
-from sottovoce.evaluation.heldout import Bootstrap, task_results
+from sottovoce.evaluation.heldout import task_results
 from sottovoce.evaluation.leakage.views import View, pca_grid
 from sottovoce.evaluation.metadata import visits_of
 from sottovoce.evaluation.metrics import figures, weighted_figures

@@ -195,7 +195,7 @@ def test_the_card_keeps_names_as_text(run):
 def test_holdout_0_measures_nothing(small_cohort):
     report = simulate(Study(stages=[QUICK | {"rounds": 1}], sites=1, holdout=0), [small_cohort]).report
     assert (report["results"], report.keys() & {"leakage", "curves", "maps"}) == ({}, set())
-    assert b"nobody with a label was held out" in report_html(report, "")
+    assert b"Nobody with a label was held out" in report_html(report, "")
 
 
 @pytest.mark.parametrize("people", [200, 0, None])
@@ -221,8 +221,8 @@ def test_a_real_deployments_report_has_only_private_figures(run, people):
     page = report_html(report, "name: ward").decode()
     expected = {
         200: "own evaluation of about 200 people",
-        0: "too few people",
-        None: "no site sent a private",
+        0: "Too few people",
+        None: "No site sent a private",
     }
     assert expected[people] in page and "real deployment" in page and "declared 150 training people" in page
     assert not [word for word in ("not itself a private release", "<img src=//", "None") if word in page]

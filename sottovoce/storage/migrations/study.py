@@ -80,7 +80,7 @@ _STUDY: dict[str, Any] = {
 }
 # The settings that came after version 1, by section, each with the value that means what version 1 did.
 _LATER: dict[str, dict[str, Any]] = {
-    "study": {},
+    "study": {"report_by": ()},
     "model": {"head_gain": 1},
     "methods.task": {"per_person": 0.11, "pooled": False},
     "privacy": {
