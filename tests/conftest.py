@@ -12,7 +12,7 @@ LONGEST = (
     "docs/test_commands.py",
     "migrations/",
     "simulations/",
-    "privacy/",
+    "audit/",
     "hub/",
 )
 
@@ -27,9 +27,10 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """No test touches the user's own feature cache."""
+    """No test touches the user's own feature cache or high-water marks."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SOTTOVOCE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("SOTTOVOCE_STATE", str(tmp_path_factory.mktemp("state")))
         yield
 
 

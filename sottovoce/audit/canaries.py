@@ -1,6 +1,6 @@
 """Whole participants as canaries, after Steinke, Nasr and Jagielski (2023).
 
-A coin decides whether each canary joins. Each has many clips and an oversized gradient on a weight of its
+A coin decides whether each canary joins. Each has several clips and a huge gradient on a weight of its
 own. An attacker who reads the replies then guesses the coins, and their success bounds epsilon from below.
 """
 
@@ -29,7 +29,10 @@ from sottovoce.methods.objective import OBJECTIVES, Objective, ParticipantAudio,
 from sottovoce.privacy.accounting import gaussian_noise
 from sottovoce.study.schema import ModelSettings, Stage, Study, Voting
 
-_CANARIES, _GUESSES, _CLIPS, _ROUNDS = 1000, 100, 8, 4
+_CANARIES = 1000
+_GUESSES = 100
+_CLIPS = 3
+_ROUNDS = 4
 _SAMPLED_CANARIES, _SAMPLED_ROUNDS = 100, 16
 _OVERSIZE = 1e3
 CANARY = "audit_canary"
@@ -38,6 +41,8 @@ LARGEST_DELTA = 1e-5  # a larger one would excuse almost any number of right gue
 
 class _Canary(Objective):
     """Pushes hard on the one weight that a participant's id names."""
+
+    uses_steps = False
 
     def __init__(self, settings: Settings, setup: Setup) -> None:
         super().__init__(settings, setup)
@@ -133,7 +138,7 @@ def canary_study(study: Study, *, rounds: int, rate: float) -> Study:
         study,
         privacy={"private_evaluation": False},
         front_end=study.front_end.model_copy(update={"input": "mel"}),
-        model=ModelSettings(weights="none"),
+        model=ModelSettings(backbone="compact", weights="none"),
         stages=(stage.model_copy(update={"train": {CANARY: 1.0}, "objectives": {CANARY: 1.0}}),),
         voting=Voting(),
     )

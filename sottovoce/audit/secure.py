@@ -81,15 +81,12 @@ def _masks(study: Study, rig: Rig, name: str) -> Check:
         honest = np.array([sites.unmasked(replies[site], site, 0, EVERYONE, COLLUDERS) for site in HONEST])
         parts = [list(part) for size in (1, 2) for part in itertools.combinations(HONEST, size)]
         other = {key: value + np.float32(1e-3) for key, value in sites.weights.items()}
-        first, second, third = HONEST
+        first = HONEST[0]
+        ring = EVERYONE[:4]  # each is told only of its neighbours, so every mask has its partner
         views = {
             "weights": [sites.ask(site, 1, HONEST, other if site == first else None) for site in HONEST],
             "rounds": [sites.ask(site, 2 + (site == first), HONEST) for site in HONEST],
-            "rosters": [
-                sites.ask(first, 4, (first, second)),
-                sites.ask(second, 4, HONEST),
-                sites.ask(third, 4, (second, third)),
-            ],
+            "rosters": [sites.ask(site, 4, (ring[site - 1], site, ring[site - 3])) for site in ring],
         }
     held = {
         "the masks do not cancel": np.array_equal(replies.sum(axis=0), bare.sum(axis=0)),
@@ -234,12 +231,13 @@ def _rosters(study: Study, rig: Rig, name: str) -> Check:
         bad = {
             "an unpinned key": [key, peers[0], invented],
             "a peer twice": [key, peers[0], peers[0], peers[1]],
-            "the site twice": [key, key, peers[0]],
+            "the site twice": [key, key, peers[0], peers[1]],
             "too many sites": [key, *peers, sixth],
+            "too few sites": [key, peers[0]],
             "only other sites": peers,
             "nobody": [],
         }
-        replies = {what: sites.send(site, at, roster) for at, (what, roster) in enumerate(bad.items())}
+        replies = {what: sites.send(site, at % ROUNDS, bad[what]) for at, what in enumerate(bad)}
         faults = [f"a roster of {what} was answered" for what, r in replies.items() if not r.has_error()]
         if sites.charges(site) > len(faults):
             faults.append("a refusal was charged")

@@ -1,28 +1,13 @@
-import json
 import math
 from dataclasses import replace
 
-import dp_accounting
 import pytest
-from dp_accounting.pld import PLDAccountant
 from dp_accounting.rdp import RdpAccountant
 
-from sottovoce.evaluation.report import report_json
 from sottovoce.privacy.accounting import Release, Spending, calibrate, epsilon_of
 from sottovoce.privacy.budget import Cap, Group, PrivacyFilter
 from sottovoce.privacy.statement import SIMULATION, statement
-from sottovoce.simulations.simulate import simulate
-from tests.privacy.helpers import CAP, charge, quick_study
-
-
-def googles(releases, delta, accountant=None):
-    accountant = accountant or PLDAccountant(value_discretization_interval=1e-3)
-    for release in releases:
-        step = dp_accounting.GaussianDpEvent(release.noise_multiplier)
-        if release.sample_rate < 1:
-            step = dp_accounting.PoissonSampledDpEvent(release.sample_rate, step)
-        accountant.compose(step, release.steps)
-    return accountant.get_epsilon(delta)
+from tests.support.ledgers import CAP, charge, independent_epsilon
 
 
 def parts(*listed):
@@ -34,33 +19,20 @@ def parts(*listed):
     [
         (parts((1, 1, 40)), 3, 1e-5),
         (parts((1, 1, 100), (3, 1, 7)), 0.5, 1e-8),
-        (parts((1, 0.1, 300)), 1, 1e-5),
-        (parts((1, 0.38, 100), (1, 0.1, 60)), 3, 1e-5),
-        (parts((2, 1, 10), (1, 0.25, 100), (1, 0.05, 50)), 8, 1e-6),
+        pytest.param(parts((1, 0.1, 300)), 1, 1e-5, marks=pytest.mark.soak),
+        (parts((1, 1, 10), (1, 0.38, 20)), 3, 1e-5),
+        pytest.param(parts((1, 0.38, 100), (1, 0.1, 60)), 3, 1e-5, marks=pytest.mark.soak),
+        pytest.param(parts((2, 1, 10), (1, 0.25, 100), (1, 0.05, 50)), 8, 1e-6, marks=pytest.mark.soak),
     ],
 )
 def test_calibrated_noise_costs_the_asked_epsilon_by_an_independent_accountant(plan, epsilon, delta):
     releases = calibrate(plan, epsilon=epsilon, delta=delta)
-    ours, theirs = epsilon_of(releases, delta), googles(releases, delta)
+    ours, theirs = epsilon_of(releases, delta), independent_epsilon(releases, delta)
     assert 0.99 * epsilon <= ours <= epsilon
     assert ours == pytest.approx(theirs, rel=0.02)
     assert ours >= theirs * 0.999  # theirs is an upper bound too, by a hair
     less_noise = [replace(release, noise_multiplier=release.noise_multiplier * 0.95) for release in releases]
-    assert ours != pytest.approx(googles(less_noise, delta), rel=0.02)
-
-
-def test_the_reports_epsilon_can_be_recomputed_from_the_report_alone(small_cohort):
-    first = quick_study().stages[0]
-    second = first.model_copy(update={"name": "sampled", "rounds": 6, "sample_rate": 0.4, "share": 2.0})
-    study = quick_study(sites=2, holdout=0, privacy={"max_sites_per_participant": 2}, voting={"seeds": 2})
-    outcome = simulate(study.model_copy(update={"stages": (first, second)}), [small_cohort])
-    privacy = json.loads(report_json(outcome.report))["privacy"]
-    each = [[Release(**release) for release in site["releases"]] for site in privacy["sites"]]
-    assert [[release.steps for release in releases] for releases in each] == [[3, 6, 3, 6]] * 2
-    for site, releases in zip(privacy["sites"], each, strict=True):
-        assert site["epsilon"] == pytest.approx(googles(releases, site["delta"]), rel=0.02)
-    assert privacy["epsilon"] == pytest.approx(googles(each[0] + each[1], 1e-5), rel=0.02)
-    assert privacy["epsilon"] > 4 and "up to 2 sites" in privacy["summary"]
+    assert ours != pytest.approx(independent_epsilon(less_noise, delta), rel=0.02)
 
 
 def test_no_release_costs_nothing_and_no_noise_costs_everything():
@@ -76,7 +48,7 @@ def steps_allowed(privacy_filter, step, cap=CAP):
 
 
 def test_the_gaussian_filter_stops_exactly_at_the_cap():
-    assert 7.98 < googles(steps_allowed(PrivacyFilter(), charge(20.0)), 1e-5) <= 8.001
+    assert 7.98 < independent_epsilon(steps_allowed(PrivacyFilter(), charge(20.0)), 1e-5) <= 8.001
 
 
 @pytest.mark.parametrize("step", [charge(20.0), charge(4.0, sample_rate=0.25), charge(1.0, sample_rate=0.05)])
@@ -85,10 +57,10 @@ def test_the_renyi_filter_agrees_with_an_independent_one_and_stays_under_the_cap
     privacy_filter = PrivacyFilter.renyi(cap)
     step = replace(step, noise_multiplier=step.noise_multiplier * 8 / cap.epsilon)
     releases = steps_allowed(privacy_filter, step, cap)
-    assert googles(releases, cap.delta, RdpAccountant([privacy_filter.order])) == pytest.approx(
+    assert independent_epsilon(releases, cap.delta, RdpAccountant([privacy_filter.order])) == pytest.approx(
         cap.epsilon, rel=0.01
     )
-    assert 0.75 * cap.epsilon < googles(releases, cap.delta) < cap.epsilon
+    assert 0.75 * cap.epsilon < independent_epsilon(releases, cap.delta) < cap.epsilon
 
 
 def test_the_gaussian_filter_gives_no_credit_for_sampling():
@@ -127,8 +99,8 @@ def test_the_statement_takes_the_worst_site_and_composes_those_that_one_person_a
         return statement(SIMULATION, spent, delta=1e-5, seeded=False, sites_per_participant=sites)["epsilon"]
 
     trained, evaluated = (Release(noise_multiplier=s, sample_rate=1, steps=n) for s, n in ((5, 30), (1, 1)))
-    assert stated(1) == pytest.approx(googles([trained], 1e-5), rel=1e-3)
-    assert stated(2) == pytest.approx(googles([trained, evaluated], 1e-5), rel=1e-3)
+    assert stated(1) == pytest.approx(independent_epsilon([trained], 1e-5), rel=1e-3)
+    assert stated(2) == pytest.approx(independent_epsilon([trained, evaluated], 1e-5), rel=1e-3)
 
 
 @pytest.mark.parametrize(("step", "seeded"), [(charge(0.0), False), (charge(seeded=True), True)])

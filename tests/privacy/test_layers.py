@@ -87,7 +87,7 @@ def setting(backbone="mobilenetv3", objectives=("task",), **model):
         {"backbone": "cnn-lstm", "objectives": ("task", "tmae")},
     ],
 )
-def test_the_trunk_changes_no_result(settings):
+def test_the_batched_encoder_changes_no_result(settings):
     _, total = setting(**settings)
     assert total(quick=False).norm() > 0.05
     assert (total() - total(quick=False)).norm() < 1e-4

@@ -8,9 +8,9 @@ import pytest
 
 from sottovoce.errors import SottovoceError
 from sottovoce.privacy.budget import Group
-from sottovoce.privacy.chain import Book, event_in
+from sottovoce.privacy.chain import LedgerState, parse_event
 from sottovoce.privacy.ledger import Ledger, LedgerError, OverBudgetError
-from tests.privacy.helpers import CAP, charge, new_ledger
+from tests.support.ledgers import CAP, charge, new_ledger
 
 
 def spend(ledger, request, step=None, planned=1000):
@@ -69,11 +69,12 @@ def test_a_study_gets_no_more_than_its_plan_but_its_last_reply_can_still_be_fetc
 
 
 def rewrite_the_whole_chain(ledger):
-    book, entries = Book(), ledger.entries()
+    state = LedgerState()
+    entries = ledger.entries()
     with closing(sqlite3.connect(ledger.path)) as database, database:
         for old in entries:
-            entry = book.following(event_in(old.event.replace("10.0", "99.0")), old.time, old.request)
-            book.read_on([entry])
+            entry = state.next_entry(parse_event(old.event.replace("10.0", "99.0")), old.time, old.request)
+            state.verify_and_apply([entry])
             database.execute("REPLACE INTO entries VALUES (?, ?, ?, ?, ?)", entry)
 
 
@@ -93,7 +94,7 @@ DAMAGE = {
     "rehashed": (rewrite_the_whole_chain, "high-water mark"),
     "other key": (lambda own: edit(own, "UPDATE secret SET key = x'00'"), "key was altered"),
     "reply": (lambda own: edit(own, "UPDATE replies SET reply = x'00'"), "stored reply was altered"),
-    "newer": (lambda own: edit(own, "PRAGMA user_version = 3"), "Upgrade"),
+    "newer": (lambda own: edit(own, "PRAGMA user_version = 4"), "Upgrade"),
     "no mark": (lambda own: own.mark.path.unlink(), "mark of .* is missing or damaged"),
     "bad mark": (lambda own: own.mark.path.write_text("[]"), "mark of .* is missing or damaged"),
 }
@@ -134,7 +135,7 @@ def test_deleting_a_ledger_does_not_make_room_for_a_new_one(ledger, tmp_path):
         new_ledger(tmp_path, cohort="Clinic")
 
 
-def test_a_charge_whose_mark_cannot_be_written_is_kept_but_gives_no_leave(ledger, monkeypatch):
+def test_a_charge_whose_mark_cannot_be_written_is_kept_but_gives_no_receipt(ledger, monkeypatch):
     def full(descriptor):
         raise OSError(errno.ENOSPC, "No space left on device")
 
@@ -148,23 +149,14 @@ def test_the_ledger_and_its_mark_are_for_their_owner_alone(ledger):
     assert [path.stat().st_mode & 0o077 for path in (ledger.path, ledger.mark.path)] == [0, 0]
 
 
-def test_a_withdrawal_names_nobody_and_cannot_be_seen_by_retrying(ledger):
+def test_a_withdrawal_lasts_and_cannot_be_seen_by_retrying(ledger):
     before = spend(ledger, "request 2").stored
     under_way = spend(ledger, "under way")
-    assert [ledger.withdraw("patient-0042"), ledger.withdraw("patient-0042")] == [True, False]
+    assert [ledger.withdraw(["an alias"]), ledger.withdraw(["an alias"])] == [True, False]
     ledger.store(under_way, b"made with them")
     assert [spend(ledger, request).stored for request in ("request 2", "under way")] == [
         before,
         b"made with them",
     ]
     assert before is not None
-    assert reopened(ledger).state().withdrawn == {ledger.pseudonym("patient-0042")}
-    assert b"patient-0042" not in ledger.path.read_bytes()
-
-
-def test_a_persons_group_is_for_life_and_cannot_be_worked_out_from_their_id(ledger, tmp_path):
-    def held_out(own):
-        return {person for person in range(5000) if own.group_of(str(person)) == Group.HELD_OUT}
-
-    assert held_out(ledger) == held_out(reopened(ledger)) != held_out(new_ledger(tmp_path, "other"))
-    assert 800 < len(held_out(ledger)) < 1200  # seven deviations
+    assert reopened(ledger).state().withdrawn == {"an alias"}

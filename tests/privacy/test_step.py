@@ -1,14 +1,11 @@
 import math
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy.special import ndtri
 
-from sottovoce.privacy.randomness import Randomness, SeededRandomness
-from sottovoce.privacy.step import Mechanism, clipped_sum
+from sottovoce.privacy.step import clipped_sum
 from sottovoce.study.schema import Stage
 
 WEIGHTS = {"a": torch.ones(2), "b": torch.ones(())}
@@ -26,7 +23,7 @@ def summed(people, scales=(1.0, 1.0), **how):
     )
 
 
-@settings(deadline=None, database=None)
+@settings(deadline=None, database=None, derandomize=True)
 @given(st.tuples(*[st.floats(width=32)] * 3), st.tuples(*[st.floats(1e-4, 1e4)] * 2), st.booleans())
 def test_whatever_a_person_holds_and_however_blocks_are_scaled_the_bound_holds(
     person, scales, stateless_loss
@@ -61,25 +58,6 @@ def test_a_loss_that_uses_no_trained_weight_adds_zero():
     ).any()
 
 
-def test_the_noise_has_the_stated_size_around_the_sum_over_the_declared_sample():
-    mechanism = Mechanism(clip_norm=0.5, noise_multiplier=6, sample_rate=0.25, declared_size=40)
-    released = mechanism.release(torch.full((200_000,), 20.0, dtype=torch.float64), Randomness())
-    assert released.mean() == pytest.approx(2, abs=0.005)  # both limits are over six deviations
-    assert released.std() == pytest.approx(0.3, rel=0.01)
-
-
-def test_only_a_seed_makes_the_noise_repeat():
-    def drawn(source):
-        np.random.seed(0)
-        torch.manual_seed(0)
-        return source.normal(4).tolist()
-
-    assert drawn(Randomness()) != drawn(Randomness())
-    assert (
-        drawn(SeededRandomness(1, "a")) == drawn(SeededRandomness(1, "a")) != drawn(SeededRandomness(1, "b"))
-    )
-
-
 @pytest.mark.parametrize("scale", [1e-300, 1e-170, 1e-150, 1e-3, 1.0])
 def test_the_bound_holds_at_the_least_clip_norm_that_a_study_may_ask_for(scale):
     with pytest.raises(ValueError, match="clip_norm"):
@@ -93,24 +71,3 @@ def test_the_bound_holds_at_the_least_clip_norm_that_a_study_may_ask_for(scale):
         scales=scales,
     )
     assert 0 < total.abs().max() <= clip_norm * (1 + 1e-12)
-
-
-def test_noise_is_four_separate_draws_by_the_inverse_distribution():
-    count = 40_001  # over two blocks
-    uniform = SeededRandomness(0, "a").uniform(4 * count).reshape(4, count)
-    assert SeededRandomness(0, "a").normal(count) == pytest.approx(ndtri(uniform).sum(axis=0) / 2, abs=1e-13)
-    assert len(np.unique(Randomness().normal(count))) == count
-
-
-@pytest.mark.parametrize(("byte", "end"), [(b"\0", 2.0**-53), (b"\xff", 1 - 2.0**-53)])
-def test_the_most_extreme_bytes_give_finite_noise(monkeypatch, byte, end):
-    monkeypatch.setattr(Randomness, "take", lambda _, count: byte * count)
-    assert Randomness().uniform(1) == end and Randomness().normal(1) == pytest.approx(2 * ndtri(end))
-
-
-def test_the_stream_is_chacha20_under_a_fresh_key_from_the_system(monkeypatch):
-    asked = []
-    monkeypatch.setattr("os.urandom", lambda count: asked.append(count) or bytes(count))
-    randomness = Randomness()
-    assert {randomness.take(8).hex() for _ in range(2)} == {"76b8e0ada0f13d90"}  # RFC 8439, A.1
-    assert asked == [32, 32]

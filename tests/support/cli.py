@@ -5,7 +5,7 @@ import io
 import json
 import sys
 from contextlib import redirect_stderr, redirect_stdout
-from dataclasses import dataclass
+from typing import NamedTuple
 from unittest.mock import patch
 
 import pytest
@@ -13,8 +13,7 @@ import pytest
 from sottovoce.cli.main import main
 
 
-@dataclass
-class Done:
+class Done(NamedTuple):
     status: int
     out: str
     err: str

@@ -1,18 +1,16 @@
 """Exchanging keys, and what a site's commands and files then say."""
 
 import json
-import sqlite3
-from contextlib import closing
 from pathlib import Path
 
 import pytest
 
+from sottovoce.client.eligibility import refuse_if_not_allowed
 from sottovoce.client.folder import SiteFolder
-from sottovoce.client.prepare import refuse_if_not_allowed
 from sottovoce.protocol.messages import RefusedError
-from sottovoce.strategies.plan import charges_of
-from tests.privacy.helpers import quick_study
-from tests.privacy.test_masks import KEYS
+from tests.support.ledgers import KEYS
+from tests.support.sites import spend
+from tests.support.studies import quick_study
 
 ASSUMPTION = "The trusted epsilon assumes that at most 1 other site colludes with the coordinator."
 POLICY = Path("site/policy.yaml")
@@ -29,17 +27,6 @@ def site(command):
     return SiteFolder(Path("site"))
 
 
-def spend(site, study):
-    for charge, steps in charges_of(study).items():
-        for step in range(steps):
-            site.ledger.charge(f"{charge.study} {step}", charge, planned=steps, cap=site.policy().cap)
-
-
-def version(site):
-    with closing(sqlite3.connect(site.ledger.path)) as database:
-        return database.execute("PRAGMA user_version").fetchone()[0]
-
-
 def test_each_ledger_has_a_lasting_key_of_its_own(site, command):
     command("site", "init", "--cohort", "other", "--size", 150, "--site", "other")
     first, again, other = (command("site", "key", "--site", name)[1] for name in ("site", "site", "other"))
@@ -54,7 +41,7 @@ def test_pinning_keeps_the_operators_comments_and_the_old_cap_as_the_trusted_one
         "Pinned peer-0, peer-1. Peers in site/policy.yaml: 2."
         in command("site", "pin", "keys.txt", PEERS[1])[1]
     )
-    assert POLICY.read_text().startswith(before.replace("version: 1", "version: 2"))
+    assert POLICY.read_text().startswith(before.partition("trusted_lifetime_epsilon:")[0])
     POLICY.write_text(
         POLICY.read_text().replace("\nlifetime_epsilon: 8.0", "\nlifetime_epsilon: 25") + "# End.\n"
     )
@@ -73,15 +60,10 @@ def test_one_bad_key_pins_nothing(site, command, given, said):
     assert status == 1 and said in error and POLICY.read_text() == before
 
 
-@pytest.mark.parametrize(
-    ("version", "peers", "said"),
-    [(1, PEERS[:2], "needs version: 2"), (2, [PEERS[0], f"again={KEYS[0]}"], "a key is there twice")],
-)
-def test_a_policy_edited_by_hand_is_checked(site, command, version, peers, said):
-    text = POLICY.read_text().replace("version: 1", f"version: {version}")
-    POLICY.write_text(text + "peers:\n" + "".join(f"- {peer}\n" for peer in peers))
+def test_a_policy_edited_by_hand_is_checked(site, command):
+    POLICY.write_text(POLICY.read_text().replace("peers: []", f"peers:\n- {PEERS[0]}\n- again={KEYS[0]}"))
     status, _, error = command("site", "ledger")
-    assert status == 1 and said in error and "policy.yaml, line" in error
+    assert status == 1 and "a key is there twice" in error and "policy.yaml, line" in error
 
 
 def test_what_a_policy_refuses_it_refuses_with_the_cure(site, command):
@@ -90,19 +72,16 @@ def test_what_a_policy_refuses_it_refuses_with_the_cure(site, command):
     command("site", "pin", *PEERS)
     refuse_if_not_allowed(site, secure(7, colluders=2))
     with pytest.raises(RefusedError, match=r"on the no-trust epsilon\. Raise lifetime_epsilon"):
-        refuse_if_not_allowed(site, secure(7))
+        refuse_if_not_allowed(site, secure(7, no_trust_epsilon=9))
     POLICY.write_text(POLICY.read_text().replace("colluders: 1", "colluders: 2"))
     with pytest.raises(RefusedError, match="allows for 1 colluding, and the site asks for 2"):
         refuse_if_not_allowed(site, secure())
 
 
-def test_the_first_shared_charge_raises_the_ledger_to_version_2_and_rewrites_nothing(site, command):
+def test_a_ledger_adds_local_and_shared_studies_to_both_totals(site, command):
     command("site", "pin", *PEERS[:2])
     spend(site, quick_study())
-    earlier = site.ledger.entries()
-    assert version(site) == 1 and "colluders" not in earlier[-1].event
     spend(site, secure())
-    assert version(site) == 2 and site.ledger.entries()[: len(earlier)] == earlier
 
     spent = json.loads(command("site", "ledger", "--json")[1])
     total, (local, shared) = spent["total"]["training"], (study["training"] for study in spent["studies"])
@@ -114,7 +93,9 @@ def test_the_first_shared_charge_raises_the_ledger_to_version_2_and_rewrites_not
 
 def test_plan_gives_both_epsilons_for_a_site_and_its_pinned_peers(site, command):
     command("site", "pin", *PEERS)
-    Path("study.yaml").write_text("privacy: {calibration: 0}")
+    Path("study.yaml").write_text(
+        "privacy: {calibration: 0, site_counts: 0, cohort_table: 0, no_trust_epsilon: 9}"
+    )
     status, out, error = command("plan", "study.yaml", "--aggregation", "secure", "--site", "site")
     assert (
         "trusted epsilon 3.00 and no-trust epsilon 8.56" in out

@@ -13,14 +13,14 @@ from pathlib import Path
 import pytest
 
 from sottovoce.privacy.budget import Group, epsilon_spent
-from tests.privacy.helpers import new_folder
+from tests.support.sites import new_folder
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "pidfd_open"), reason="needs Linux")
 
 
 @pytest.fixture(scope="module")
 def spawner():
-    command = [sys.executable, "-m", "tests.privacy.spender"]
+    command = [sys.executable, "-m", "tests.support.spender"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     environment = os.environ | {"OMP_NUM_THREADS": "1"}  # a thread pool does not survive a fork
     with subprocess.Popen(command, cwd=Path(__file__).parents[2], env=environment, **pipes) as process:

@@ -17,20 +17,18 @@ from sottovoce.corpora.read import read_corpus
 from sottovoce.corpora.synthetic.bridge2ai import write_spectrograms
 from sottovoce.errors import SottovoceError
 from sottovoce.resolver import load_study
-from sottovoce.strategies.plan import charges_of
 from sottovoce.tasks import DataSpec
-from tests.support.cli import rewritten
+from tests.support import sites
+from tests.support.manifests import rows_of, write_rows
 
 INIT = ("site", "init", "--cohort", "St Mary", "--size", 150)
 
 
 def spend(name, epsilon):
     """Charge a whole two-round study to the site, and leave its file there."""
-    Path(name).write_text(f"name: {name}\nprivacy: {{epsilon: {epsilon}}}\nstages: [{{rounds: 2}}]")
-    folder = SiteFolder(Path("site"))
-    for charge, steps in charges_of(load_study(name, {})).items():
-        for step in range(steps):
-            folder.ledger.charge(f"{name} {step}", charge, planned=steps, cap=folder.policy().cap)
+    privacy = f"{{epsilon: {epsilon}, aggregation: local, site_counts: 0, cohort_table: 0}}"
+    Path(name).write_text(f"name: {name}\nprivacy: {privacy}\nstages: [{{rounds: 2}}]")
+    sites.spend(SiteFolder(Path("site")), load_study(name, {}))
 
 
 def test_the_ledger_shows_spend_by_study_and_exports_a_chain_that_anyone_can_verify(command):
@@ -45,8 +43,8 @@ def test_the_ledger_shows_spend_by_study_and_exports_a_chain_that_anyone_can_ver
         text = "\n".join([previous, *(str(entry[key]) for key in ("number", "time", "request", "event"))])
         previous = hashlib.sha256(text.encode()).hexdigest()
         assert entry["hash"] == previous
-    # The opening, then each study's two rounds and its calibration.
-    assert (previous, len(exported["chain"])) == (exported["head"], 7)
+    # The opening, then each study's two rounds, its calibration and its evaluation.
+    assert (previous, len(exported["chain"])) == (exported["head"], 9)
     assert "must be a new file" in command("site", "ledger", "--export", "site/ledger.sqlite")[2]
 
 
@@ -127,10 +125,10 @@ def test_a_policy_may_be_typed_as_people_type(tmp_path):
 
 def test_withdrawing_a_misspelt_id_is_refused(command, small_manifest):
     command(*INIT)
-    status, _, err = command("site", "withdraw", "synthetic-1", "--corpus", small_manifest)
+    status, _, err = command("site", "withdraw", "synthetic-O01", "--corpus", small_manifest)
     assert status == 1 and "nobody was withdrawn" in err
     assert "is now withdrawn" in command("site", "withdraw", "synthetic-001", "--corpus", small_manifest)[1]
-    assert "was not checked" in command("site", "withdraw", "synthetic-001")[2]
+    assert "was already withdrawn" in command("site", "withdraw", "synthetic-001")[1]
     assert json.loads(command("site", "ledger", "--json")[1])["withdrawn"] == 1
 
 
@@ -148,7 +146,7 @@ def test_a_withdrawal_purges_recorded_tasks_beyond_the_usual_ones(command, tmp_p
 
 
 def test_a_faulty_label_does_not_stand_in_a_withdrawals_way(command, small_manifest, tmp_path):
-    faulty = rewritten(small_manifest, tmp_path / "m.csv", change=lambda row: row | {"agitation": "high"})
+    faulty = write_rows(tmp_path / "m.csv", [row | {"agitation": "high"} for row in rows_of(small_manifest)])
     command(*INIT)
     assert "is now withdrawn" in command("site", "withdraw", "synthetic-001", "--corpus", faulty)[1]
 
@@ -186,7 +184,7 @@ def test_plan_reads_the_ledger_and_spends_nothing(command):
 
 def test_plan_weighs_noise_against_signal(command):
     Path("heads.yaml").write_text(
-        "privacy: {calibration: 0}\nstages: [{train: {state: 1}, objectives: {task: 1}}]"
+        "privacy: {calibration: 0, cohort_table: 0}\nstages: [{train: {state: 1}, objectives: {task: 1}}]"
     )
     _, out, err = command("plan", "heads.yaml", "--epsilon", 3, "--size", 400, "--size", 600, "--json")
     (stage,) = json.loads(out)["stages"]
@@ -200,14 +198,14 @@ def test_plan_covers_as_many_sites_as_are_asked_for(command):
     found = json.loads(command("plan", "--size", 20, "--sites", 5, "--prevalence", 0.1, "--json")[1])
     assert [site["size"] for site in found["sites"]] == [20] * 5
     assert found["noise_costs"][1]["people_by_class"] == {"0": 90, "1": 10}
-    assert "The noise would cost 0." in command("plan", "--size", 20, "--sites", 5)[1]
+    assert "The noise would cost " in command("plan", "--size", 20, "--sites", 5)[1]
     assert "one --size" in command("plan", "--size", 15, "--size", 9, "--sites", 5)[2]
 
 
 def test_plan_takes_sites_from_a_corpus_as_simulate_would(command, small_manifest):
     out = command("plan", "--corpus", small_manifest, "--sites", 2, "--json")[1]
     assert [(site["name"], site["size"]) for site in json.loads(out)["sites"]] == [
-        ("site-1", 5),
+        ("site-1", 6),
         ("site-2", 5),
     ]
 

@@ -16,9 +16,9 @@ from sottovoce.privacy.masks import Masks
 from sottovoce.privacy.randomness import SeededRandomness
 from sottovoce.strategies import plan, secure
 from sottovoce.strategies.secure import SecureAggregation
-from tests.privacy.helpers import quick_rig, quick_study
+from tests.support.studies import compact_study
 
-STUDY = quick_study(privacy={"aggregation": "secure", "largest_roster": 7, "calibration": 0.1})
+STUDY = compact_study(privacy={"aggregation": "secure", "largest_roster": 7, "calibration": 0.1})
 CHECKS = {name.removeprefix("secure aggregation: "): test for name, test in run.planned_checks(STUDY)}
 SECURE = [name.partition(": ")[2] for name, _ in run.planned_checks(STUDY) if name.startswith("secure")]
 TRUSTED, RECORDED, ONCE = (
@@ -26,12 +26,6 @@ TRUSTED, RECORDED, ONCE = (
     "noise without the masks",
     "one computation a round",
 )
-
-
-@pytest.fixture(scope="module")
-def rig():
-    with quick_rig(STUDY) as opened:
-        yield opened
 
 
 @pytest.mark.parametrize("name", [*SECURE, "accounting", "retries"])
@@ -70,10 +64,10 @@ def each_tensor_masked_alike(real, self, total, card, randomness, given):
 
 
 def only_trained_tensors_noised(real, self, total, card, randomness, given):
-    trained = self.trains(card.tasks)
+    trained = self.shapes_for(card.tasks)
     kept = np.concatenate([np.full(math.prod(s), name in trained) for name, s in self.sent(card).items()])
     noise = self._noise(len(kept), len(given.roster), randomness) * kept
-    words = given.applied(masks.encoded(self._in_clip_norms(total, card) + noise))
+    words = given.applied(masks.encoded(self._in_bounds(total, card) + noise))
     return secure.unflattened(words, self.sent(card))
 
 
@@ -93,13 +87,12 @@ def once_for_each(field):
 def spare_round(patch):
     """A site keeps a round in hand, in case one is lost."""
 
-    def opened(real, self, *given, **named):
-        real(self, *given, **named)
-        longer = [run.stage.model_copy(update={"rounds": run.stage.rounds + 1}) for run in self._stage_runs]
-        self._stage_runs = [replace(run, stage=s) for run, s in zip(self._stage_runs, longer, strict=True)]
-        self._plan = [(charge, steps + 1) for charge, steps in self._plan]
+    def longer(real, study):
+        return [
+            replace(part, release=replace(part.release, steps=part.release.steps + 1)) for part in real(study)
+        ]
 
-    around(site.Site, "__init__", opened)(patch)
+    around(site, "plan_of", longer)(patch)
 
 
 def roster_check(change):
@@ -124,7 +117,7 @@ def share_times(factor):
 
 FIELDS = {
     "study": "",
-    "stage_run": "",
+    "part": "",
     "round_number": "",
     "roster": (),
     "tasks": (),
@@ -174,7 +167,7 @@ BUGS = {
     "averaging first": (
         around(
             SecureAggregation,
-            "_in_clip_norms",
+            "_in_bounds",
             lambda real, self, total, c: real(self, total, c) * 30 / c.size,
         ),
         "sensitivity",
@@ -203,10 +196,10 @@ BUGS = {
         "both caps",
         "cap of 4",
     ),
-    "version 1 allows shared noise": (
+    "a site with no peers allows shared noise": (
         around(Policy, "_objections_to_sharing", lambda *_: []),
         "both caps",
-        "version 1 allows",
+        "pinned nobody allows",
     ),
     "a third of each share": (share_times(1 / 3), "canaries", "guesses"),
 }

@@ -2,19 +2,20 @@
 
 import pytest
 import torch
-from sottovoce.client.gradients import Gradients
+from numpy.linalg import norm
 
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.audit.rig import nudged_weights
-from sottovoce.corpora.speech import find_speech
 from sottovoce.methods.learner import Learner
 from sottovoce.methods.objective import OBJECTIVES
+from sottovoce.methods.site_gradients import SiteGradients
 from sottovoce.methods.task import TaskLoss as Task
-from sottovoce.progress import SILENT
 from sottovoce.protocol.messages import SiteCard
-from sottovoce.study.schema import Stage
+from sottovoce.study.objectives import KNOWN_OBJECTIVES
+from sottovoce.study.schema import Study
 from sottovoce.tasks import TASKS
-from tests.privacy.helpers import quick_study
+from tests.support.sites import prepared_people
+from tests.support.studies import compact_study
 
 
 class Remembering(Task):
@@ -42,12 +43,9 @@ class Counting(Task):
 def summed(small_cohort):
     """People go one to a batch, as at a real site."""
 
-    def total(study, *people):
-        speakers, _ = find_speech(
-            small_cohort.participants[:3], study.front_end.frames, FeatureCache(), SILENT
-        )
-        card = SiteCard(name="a", size=3, tasks=TASKS)
-        site = Gradients(study, TASKS, card, speakers, FeatureCache())
+    def total(study, *chosen):
+        people = prepared_people(study, [small_cohort.participants[index] for index in chosen])
+        site = SiteGradients(study, TASKS, SiteCard(name="a", size=1, tasks=TASKS), FeatureCache())
         return site.clipped_sum(study.stage_runs()[0], 0, nudged_weights(study), people, b"")
 
     return total
@@ -56,15 +54,17 @@ def summed(small_cohort):
 @pytest.mark.parametrize("plugin", [Remembering, Counting])
 def test_a_plugin_that_keeps_state_is_refused_and_would_otherwise_move_others(summed, monkeypatch, plugin):
     monkeypatch.setitem(OBJECTIVES, "stateful", plugin)
-    study = quick_study(stage={"objectives": {"stateful": 1}, "clip_norm": 1000})
+    monkeypatch.setitem(KNOWN_OBJECTIVES, "stateful", KNOWN_OBJECTIVES["task"])
+    study = compact_study(stage={"objectives": {"stateful": 1}, "clip_norm": 1000})
     with pytest.raises(RuntimeError, match=r"in-?place|broadcast shape"):
         summed(study, 0, 1)
     monkeypatch.setattr(Learner, "is_built_in", lambda *_: True)
-    assert (summed(study, 0, 1) - summed(study, 0) - summed(study, 1)).norm() > 1e-4
+    assert norm(summed(study, 0, 1) - summed(study, 0) - summed(study, 1)) > 1e-4
 
 
 def test_our_own_objectives_give_the_same_sum_with_the_guard_as_without(summed, monkeypatch):
-    study = quick_study(stage={"objectives": Stage().objectives, "train": Stage().train})
+    objectives = dict.fromkeys(Study().objective_names, 0.1)
+    study = compact_study(stage={"objectives": objectives, "train": {"adapter": 1, "state": 1}})
     quick = summed(study, 0, 1, 2)
     monkeypatch.setattr(Learner, "is_built_in", lambda *_: False)
-    assert (quick - summed(study, 0, 1, 2)).norm() < 1e-5 * quick.norm()
+    assert norm(quick - summed(study, 0, 1, 2)) < 1e-5 * norm(quick)

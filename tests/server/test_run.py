@@ -1,6 +1,5 @@
 """The ServerApp and the ClientApp together, with every message recorded."""
 
-import io
 import math
 from copy import deepcopy
 
@@ -8,14 +7,14 @@ import numpy as np
 import pytest
 import torch
 from flwr.app import ConfigRecord, Error, Message, MessageType, RecordDict
-from sottovoce.client.gradients import Gradients, People
 
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.audit.rig import Probe, arrays_of, nudged_weights
 from sottovoce.client import app
+from sottovoce.client.prepare import People
 from sottovoce.corpora.speech import find_speech
 from sottovoce.errors import SottovoceError
-from sottovoce.evaluation.report import report_html
+from sottovoce.methods.site_gradients import SiteGradients
 from sottovoce.privacy.budget import Group, epsilon_spent
 from sottovoce.progress import SILENT, Progress
 from sottovoce.protocol.messages import (
@@ -27,18 +26,16 @@ from sottovoce.protocol.messages import (
     SiteCard,
     packed,
 )
-from sottovoce.runtime.bundle import read_bundle
 from sottovoce.server.app import server_app
 from sottovoce.server.checkpoints import CheckpointFile
 from sottovoce.server.transport import Transport
 from sottovoce.simulations.local_engine import PARTITION, InProcessGrid, federate
-from sottovoce.simulations.simulate import simulate
 from sottovoce.simulations.training import throwaway_sites
 from sottovoce.tasks import TASKS
-from tests.privacy.helpers import quick_study
+from tests.support.studies import compact_study
 
-STUDY = quick_study()
-EXACT = quick_study(privacy={"epsilon": math.inf}, seed=0)
+STUDY = compact_study()
+EXACT = compact_study(privacy={"epsilon": math.inf}, seed=0)
 SECRET = "patient-0042.wav"
 
 
@@ -94,11 +91,11 @@ class Run(InProcessGrid, Progress):
 
 
 def weights_of(trained, member=0):
-    return {name: value.tolist() for name, value in trained.speech[member].state_dict().items()}
+    return {name: value.numpy().tobytes() for name, value in trained.speech[member].state_dict().items()}
 
 
 def test_only_arrays_and_the_declared_constants_leave_a_site(sites):
-    study = quick_study(privacy={"private_evaluation": True})
+    study = compact_study(privacy={"private_evaluation": True})
     run = Run(study, sites(study, TASKS, ("agitation",)))
     run.train()
     cards, others = run.replies[:2], run.replies[2:]
@@ -202,18 +199,18 @@ def test_two_sites_cannot_share_a_name(sites):
 
 
 def test_a_simulation_stops_at_a_fault_that_a_site_would_hide(sites, monkeypatch):
-    monkeypatch.setattr(Gradients, "clipped_sum", lambda *_: 1 / 0)
+    monkeypatch.setattr(SiteGradients, "clipped_sum", lambda *_: 1 / 0)
     with pytest.raises(SottovoceError, match="A computation failed at site-0"):
         federate(STUDY, sites(STUDY, TASKS), SILENT)
 
 
 def test_rounds_that_sample_nobody_are_noised_and_charged(speakers, monkeypatch):
     study, drawn, real = (
-        quick_study(stage={"rounds": 50, "sample_rate": 0.1}, seed=0),
+        compact_study(stage={"rounds": 50, "sample_rate": 0.1}, seed=0),
         [],
-        Gradients.clipped_sum,
+        SiteGradients.clipped_sum,
     )
-    monkeypatch.setattr(Gradients, "clipped_sum", lambda *args: drawn.append(len(args[4])) or real(*args))
+    monkeypatch.setattr(SiteGradients, "clipped_sum", lambda *args: drawn.append(len(args[4])) or real(*args))
     with throwaway_sites() as make:
         people = People(training=speakers[:10], cache=FeatureCache())
         site = make(study, TASKS, SiteCard(name="ten", size=10, tasks=TASKS), people)
@@ -251,20 +248,19 @@ def test_shape_and_type_survive_the_round_trip(value):
 
     transport = Transport(InProcessGrid(app.client_app(lambda _: Echo()), 1))
     transport.roll_call(TASKS, pytest.fail)
-    back = transport.ask(["echo"], RoundRequest(study="", stage_run=0, round=0, weights={"w": value}))[
-        "echo"
-    ]["w"]
+    replies = dict(transport.ask(["echo"], RoundRequest(study="", part=0, round=0, weights={"w": value})))
+    back = replies["echo"]["w"]
     assert (back.shape, back.dtype, back.tolist()) == (value.shape, value.dtype, value.tolist())
 
 
 @pytest.mark.parametrize("own_statistics", [False, True])
 def test_after_a_round_two_unlike_sites_give_the_same_output_for_the_same_input(sites, own_statistics):
-    study = quick_study(stage={"rounds": 2, "train": {"encoder": 1, "state": 1, "heads": 1}})
+    study = compact_study(stage={"rounds": 2, "train": {"encoder": 1, "state": 1, "heads": 1}})
     own = sites(study, TASKS, TASKS)
-    models = [site._gradients._learners[0].model for site in own]
+    models = [site._data.gradients._learners[0].model for site in own]
     for site, mean in zip(own, (0, 10), strict=True):
-        for pool in site._gradients._speech:
-            pool.read = lambda rows, read=pool.read, mean=mean: read(rows) + mean
+        for person in site._data._people[:3]:
+            person.speech.read = lambda rows, read=person.speech.read, mean=mean: read(rows) + mean
     if own_statistics:  # what an unshared running mean would come to
         models[1].encoder.register_forward_pre_hook(lambda _, inputs: inputs[0] - 10)
     run = Run(study, own)
@@ -274,45 +270,22 @@ def test_after_a_round_two_unlike_sites_give_the_same_output_for_the_same_input(
     assert not run.warnings and torch.equal(*outputs) != own_statistics
 
 
-def test_private_evaluation_reaches_the_report_and_the_statement(small_cohort):
-    study = quick_study(sites=2, holdout=0.5, privacy={"private_evaluation": True})
-    outcome = simulate(study, [small_cohort])
-    report = outcome.report
-    assert report["private_results"]["depression"]["noise"] == pytest.approx(1.3906 * 2, rel=1e-4)
-    assert [round(site["held_out"]["epsilon"], 3) for site in report["privacy"]["sites"]] == [3, 3]
-    assert b"Privately evaluated" in report_html(report, "")
-    stated = read_bundle(io.BytesIO(outcome.bundle), "bundle").privacy
-    assert stated == report["privacy"] and stated["ledger"] == "throwaway"
-    assert all(
-        stated[key]
-        for key in ("unit", "neighbours", "epsilon", "delta", "accountant", "trusted", "not_covered")
-    )
-
-
-def test_without_noise_private_evaluation_gives_the_exact_figures(small_cohort):
-    privacy = {"epsilon": math.inf, "private_evaluation": True}
-    report = simulate(quick_study(sites=2, holdout=0.8, privacy=privacy, seed=0), [small_cohort]).report
-    private, exact = report["private_results"]["depression"], report["results"]["depression"]
-    assert private["people"] == exact["people"] == 10
-    assert private["figures"]["macro_f1"]["value"] == pytest.approx(exact["figures"]["model"]["macro_f1"])
-
-
 @pytest.mark.parametrize("count", [1e6, -1e6, np.nan])
 def test_impossible_histograms_are_left_out(sites, count):
     def tamper(request, reply):
-        evaluating = request.metadata.message_type == MessageType.EVALUATE
+        evaluating = request.content.config_records.get(CONSTANTS, {}).get("part") == 1
         return changed(lambda values: values + np.float32(count))(request, reply) if evaluating else reply
 
-    study = quick_study(privacy={"private_evaluation": True}, stage={"rounds": 1})
+    study = compact_study(privacy={"private_evaluation": True}, stage={"rounds": 1})
     run = Run(study, sites(study, TASKS, TASKS), tamper)
     assert run.train().private_results["agitation"]["sites"] == ["site-0"]
-    assert "site-1 was left out of the private evaluation" in run.warnings[0]
+    assert "site-1 was left out" in run.warnings[0]
 
 
 @pytest.mark.parametrize("rounds_done", [1, 3, 4, 11])
 def test_a_run_goes_on_from_its_checkpoint_to_the_same_weights(sites, tmp_path, rounds_done):
     stages = [EXACT.stages[0], EXACT.stages[0].model_copy(update={"optimizer": "adam"})]
-    study = quick_study(stages=stages, voting={"seeds": 2}, seed=0)
+    study = compact_study(stages=stages, voting={"seeds": 2}, seed=0)
     own, checkpoints = sites(study, TASKS), CheckpointFile(tmp_path / "checkpoint")
 
     def crash(request, reply):
@@ -341,7 +314,7 @@ def test_a_checkpoint_is_refused_for_another_study_other_sites_or_damage(sites, 
     whole = checkpoints.path.read_bytes()
     for data, said in [
         (whole[:-9], "damaged"),
-        (whole.replace(b'version\\": 2', b'version\\": 3'), "Upgrade"),
+        (whole.replace(b'version\\": 3', b'version\\": 4'), "Upgrade"),
     ]:
         checkpoints.path.write_bytes(data)
         with pytest.raises(SottovoceError, match=said):

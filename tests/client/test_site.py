@@ -7,19 +7,23 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from flwr.app import MessageType
-from sottovoce.client.gradients import Gradients, People
 
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.audio.frontend import FrontEnd
 from sottovoce.audio.sources import AudioFile
 from sottovoce.audit.rig import flat, nudged_weights
-from sottovoce.client import prepare as opening
-from sottovoce.client.folder import withdraw
-from sottovoce.corpora.speech import Speaker
+from sottovoce.client import prepare, withdrawal
+from sottovoce.client.people import place_people
+from sottovoce.client.prepare import People, site_of
+from sottovoce.corpora.speech import find_speech
 from sottovoce.errors import SottovoceError
+from sottovoce.methods.site_gradients import SiteGradients
 from sottovoce.privacy.budget import Group
-from sottovoce.protocol.messages import Refusal, RefusedError, ensemble_weights
-from tests.privacy.helpers import cached_files, new_folder, opened, quick_study
+from sottovoce.progress import SILENT
+from sottovoce.protocol.messages import Refusal, RefusedError
+from sottovoce.tasks import TASKS
+from tests.support.sites import cached_files, new_folder, opened
+from tests.support.studies import quick_study
 
 STUDY = quick_study()
 EXACT = quick_study(privacy={"epsilon": math.inf}, seed=0)
@@ -32,14 +36,18 @@ def cohort(small_cohort):
 
 def refusal(probe, weights=None, **constants):
     weights = nudged_weights(probe.study) if weights is None else weights
-    reply = probe.send(MessageType.TRAIN, weights, **{"leg": 0, "round": 0} | constants)
+    reply = probe.send(MessageType.TRAIN, weights, **{"part": 0, "round": 0} | constants)
     assert not reply.has_content() and reply.error.reason == Refusal(reply.error.code).name
     return Refusal(reply.error.code)
 
 
 def forbid_data(patch):
-    patch.setattr(Gradients, "clipped_sum", lambda *_: pytest.fail("data was touched"))
-    patch.setattr(opening, "find_speech", lambda *_: pytest.fail("audio was read"))
+    patch.setattr(SiteGradients, "clipped_sum", lambda *_: pytest.fail("data was touched"))
+    patch.setattr(prepare, "find_speech", lambda *_: pytest.fail("audio was read"))
+
+
+def withdraw(folder, id_):
+    return withdrawal.withdraw(folder, id_, None, FeatureCache(), SILENT)
 
 
 def set_rule(folder, old, new):
@@ -96,14 +104,12 @@ def test_malformed_requests_touch_no_data_and_cost_nothing(tmp_path, cohort, mon
         refusal(probe, weights) for weights in [{}, good | {"extra": value}, *(good | {name: b} for b in bad)]
     }
     codes |= {
-        refusal(probe, **{key: wrong}) for key in ("leg", "round") for wrong in (-1, 3, "0", 0.0, False)
+        refusal(probe, **{key: wrong}) for key in ("part", "round") for wrong in (-1, 3, "0", 0.0, False)
     }
     codes |= {refusal(probe, packed=block) for block in (b"", b"not safetensors", "text")}
     assert codes == {Refusal.MALFORMED}
     assert refusal(probe, study=EXACT.digest()) == Refusal.OTHER_STUDY
-    assert (
-        probe.send(MessageType.EVALUATE, ensemble_weights([good])).error.code == Refusal.MALFORMED
-    )  # not in the study
+    assert refusal(probe, part=1) == Refusal.MALFORMED  # this study has no evaluation
     assert probe.charges() == 0
 
 
@@ -123,8 +129,10 @@ def test_a_lost_ledger_stops_a_running_site(tmp_path, cohort, monkeypatch, caplo
 
 
 def test_the_charge_is_on_disk_before_any_data_is_touched(tmp_path, cohort, monkeypatch):
-    probe, real, seen = opened(new_folder(tmp_path), STUDY, cohort), Gradients.clipped_sum, []
-    monkeypatch.setattr(Gradients, "clipped_sum", lambda *args: seen.append(probe.charges()) or real(*args))
+    probe, real, seen = opened(new_folder(tmp_path), STUDY, cohort), SiteGradients.clipped_sum, []
+    monkeypatch.setattr(
+        SiteGradients, "clipped_sum", lambda *args: seen.append(probe.charges()) or real(*args)
+    )
     probe.train(nudged_weights(STUDY), 0)
     assert seen == [1]
 
@@ -151,12 +159,11 @@ def test_labels_of_a_task_that_the_site_does_not_allow_never_reach_a_gradient(tm
     assert reply("c", 0, ["agitation", "depression"]) != reply("d", 1, ["agitation", "depression"])
 
 
-@pytest.mark.parametrize("with_corpus", [True, False])
-def test_later_rounds_are_as_if_a_withdrawn_person_had_never_been_there(tmp_path, cohort, with_corpus):
+def test_later_rounds_are_as_if_a_withdrawn_person_had_never_been_there(tmp_path, cohort):
     gone, *rest = cohort.participants
     probe, weights = opened(new_folder(tmp_path, test_data=True), EXACT, cohort), nudged_weights(EXACT)
     before = flat(probe.train(weights, 0))
-    withdraw(probe.site.folder, gone.id, cohort if with_corpus else None, FeatureCache())
+    withdraw(probe.site.folder, gone.id)
     assert flat(probe.train(weights, 0)).tolist() == before.tolist()  # a retry shows nothing
     after = flat(probe.train(weights, 1))
     restarted = flat(opened(probe.site.folder, EXACT, cohort).train(weights, 2))
@@ -166,19 +173,25 @@ def test_later_rounds_are_as_if_a_withdrawn_person_had_never_been_there(tmp_path
     assert FeatureCache().purge(recording.source for recording in gone.recordings) == (0, 0)
 
 
-def test_withdrawal_purges_all_that_was_made_from_a_persons_recordings_and_nothing_else(tmp_path, cohort):
+def test_withdrawal_purges_all_that_was_made_from_a_persons_recordings_and_nothing_else(
+    tmp_path, cohort, monkeypatch
+):
     def fill(person):
         for front_end in (FrontEnd(), FrontEnd(mels=40)):
             for entry in cache.fill([recording.source for recording in person.recordings], front_end):
                 cache.derived(entry, "a speaker embedding", lambda: np.ones(3))
 
-    cache, (gone, staying, *_) = FeatureCache(), cohort.participants
-    cache.purge()
+    monkeypatch.setenv("SOTTOVOCE_CACHE", str(tmp_path / "cache"))
+    cache = FeatureCache()
+    gone, staying, *_ = cohort.participants
     fill(staying)
     theirs = cached_files()
     fill(gone)
-    done = withdraw(new_folder(tmp_path), gone.id, cohort, cache)
-    assert (done.entries, done.whole_cache, cached_files()) == (4 * len(gone.recordings), False, theirs)
+    folder = new_folder(tmp_path)
+    place_people(folder, cohort)
+    assert withdraw(folder, gone.id).entries_removed == 4 * len(gone.recordings)
+    assert cached_files() == theirs
+    assert not any(gone.id.encode() in file.read_bytes() for file in folder.path.iterdir())
 
 
 def test_a_person_whose_gradient_raises_adds_zero_and_causes_no_refusal(
@@ -186,15 +199,15 @@ def test_a_person_whose_gradient_raises_adds_zero_and_causes_no_refusal(
 ):
     expected, real = (
         exact_reply(tmp_path / "0", replace(cohort, participants=cohort.participants[1:])),
-        Gradients.clipped_sum,
+        SiteGradients.clipped_sum,
     )
 
     def failing(self, stage_run, number, weights, chosen, key):
-        if 0 in chosen:
+        if any(person.participant.id == cohort.participants[0].id for person in chosen):
             raise IndexError("patient-0042.wav")
         return real(self, stage_run, number, weights, chosen, key)
 
-    monkeypatch.setattr(Gradients, "clipped_sum", failing)
+    monkeypatch.setattr(SiteGradients, "clipped_sum", failing)
     assert exact_reply(tmp_path / "1", cohort) == pytest.approx(expected, abs=1e-7)
     assert "patient-0042.wav" in caplog.text
 
@@ -205,16 +218,23 @@ def test_evaluation_is_charged_to_the_held_out_alone_once_and_exact_figures_stay
     for index, person in enumerate(small_cohort.participants):  # ids that the keyed split deals in turn
         ids = (f"{person.id}-{tried}" for tried in range(200))
         people.append(
-            replace(person, id=next(i for i in ids if folder.ledger.group_of(i) == list(Group)[index % 2]))
+            replace(
+                person,
+                id=next(
+                    i
+                    for i in ids
+                    if folder.pseudonyms.draw_group(i, folder.ledger.opening) == list(Group)[index % 2]
+                ),
+            )
         )
     probe, weights = (
         opened(folder, study, replace(small_cohort, participants=tuple(people))),
         nudged_weights(study),
     )
-    first = probe.evaluate(weights)
-    assert flat(probe.evaluate(weights)).tolist() == flat(first).tolist()
-    other = ensemble_weights([{name: value + 1 for name, value in weights.items()}])
-    assert probe.send(MessageType.EVALUATE, other).error.code == Refusal.ROUND_SPENT
+    first = probe.release("evaluation", weights)
+    assert flat(probe.release("evaluation", weights)).tolist() == flat(first).tolist()
+    other = {name: value + 1 for name, value in weights.items()}
+    assert probe.ask_release("evaluation", other).error.code == Refusal.ROUND_SPENT
     assert [(charge.group, count) for charge, count in folder.ledger.state().charges.items()] == [
         (Group.HELD_OUT, 1)
     ]
@@ -222,10 +242,11 @@ def test_evaluation_is_charged_to_the_held_out_alone_once_and_exact_figures_stay
     assert json.loads(report.read_text())["results"]["depression"]["people"] == 6
 
 
-def test_nobody_may_be_both_trained_on_and_held_out(cohort):
-    speaker = Speaker(cohort.participants[0], ())
+def test_nobody_may_be_both_trained_on_and_held_out(tmp_path, cohort):
+    speakers, _ = find_speech(cohort.participants[:1], STUDY.front_end.frames, FeatureCache(), SILENT)
+    people = People(training=speakers, held_out=speakers, cache=FeatureCache())
     with pytest.raises(SottovoceError, match="listed twice"):
-        People(training=[speaker], held_out=[speaker], cache=FeatureCache())
+        site_of(STUDY, TASKS, people, new_folder(tmp_path))
 
 
 def test_a_site_does_not_join_a_study_that_it_could_not_finish(tmp_path, cohort, monkeypatch):
@@ -236,18 +257,17 @@ def test_a_site_does_not_join_a_study_that_it_could_not_finish(tmp_path, cohort,
     assert not folder.ledger.state().charges
 
 
-def test_a_file_lost_before_a_withdrawal_causes_no_refusal(tmp_path, cohort):
+def test_a_file_lost_before_a_withdrawal_causes_no_refusal_and_changes_nobody_else(tmp_path, cohort):
     gone, unlucky, *rest = cohort.participants
     copy = tmp_path / "moved.wav"
     copy.write_bytes(unlucky.recordings[0].source.path.read_bytes())
     unlucky = replace(unlucky, recordings=(replace(unlucky.recordings[0], source=AudioFile(copy)),))
-    probe = opened(
-        new_folder(tmp_path, test_data=True), EXACT, replace(cohort, participants=(gone, unlucky, *rest))
-    )
+    expected = exact_reply(tmp_path / "0", replace(cohort, participants=(unlucky, *rest)))
+    folder = new_folder(tmp_path, test_data=True)
+    probe = opened(folder, EXACT, replace(cohort, participants=(gone, unlucky, *rest)))
     copy.unlink()
-    withdraw(probe.site.folder, gone.id, None, FeatureCache())
-    after = flat(probe.train(nudged_weights(EXACT), 0))
-    assert after.tolist() == exact_reply(tmp_path / "0", replace(cohort, participants=tuple(rest))).tolist()
+    withdraw(folder, gone.id)
+    assert flat(probe.train(nudged_weights(EXACT), 0)).tolist() == expected.tolist()
 
 
 def test_a_purge_finds_features_that_were_cut_under_older_times(tmp_path, cohort):

@@ -20,19 +20,18 @@ from flwr.app import MessageType
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.audit.rig import Probe, nudged_weights
 from sottovoce.client.folder import SiteFolder
-from sottovoce.client.prepare import People
-from sottovoce.client.site import Site
+from sottovoce.client.prepare import People, site_of
 from sottovoce.privacy.ledger import Ledger, Receipt
 from sottovoce.protocol.messages import CONSTANTS, PACKED
 from sottovoce.tasks import TASKS
-from tests.privacy.helpers import quick_study
+from tests.support.studies import compact_study
 
 
 def spend(*, site, marks, received, study, rounds, file_limit=None, late_charge=False, meet_at=()):
-    study = quick_study(name=study, stage={"rounds": rounds})
+    study = compact_study(name=study, stage={"rounds": rounds})
     weights = {name: value + np.float32(os.getpid() % 997) for name, value in nudged_weights(study).items()}
     nobody = People(training=[], cache=FeatureCache())
-    probe = Probe(study, Site(study, TASKS, nobody, SiteFolder(Path(site), Path(marks))))
+    probe = Probe(study, site_of(study, TASKS, nobody, SiteFolder(Path(site), Path(marks))))
     log = os.open(received, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     if file_limit:  # a write past it fails in the kernel, as on a full disk
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -78,7 +77,7 @@ def _charge_after_sending():
 if __name__ == "__main__":
     logging.disable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    nudged_weights(quick_study())
+    nudged_weights(compact_study())
     for line in sys.stdin:
         if not os.fork():
             try:
