@@ -3,13 +3,10 @@
 import os
 import platform
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from sottovoce.bench.demo import measure_demo
 from sottovoce.bench.measuring import Measured, NoPeerError
 from sottovoce.bench.site import measure_site
 from sottovoce.bench.step import measure_step
@@ -22,11 +19,13 @@ _OTHER_BACKBONES = ("compact", "transformer", "cnn-lstm", "ecapa-tdnn", "lstm")
 
 
 def _other_backbones() -> Measured:
-    found = {backbone: measure_step(backbone, people=8, site=16, turns=1) for backbone in _OTHER_BACKBONES}
-    return Measured(
-        {f"{name}:{key}": ratio for name, result in found.items() for key, ratio in result.ratios.items()},
-        {f"{name}:{key}": value for name, result in found.items() for key, value in result.details.items()},
-    )
+    ratios = {}
+    details = {}
+    for backbone in _OTHER_BACKBONES:
+        measured = measure_step(backbone, people=8, site=16, turns=1)
+        ratios |= {f"{backbone}:{name}": ratio for name, ratio in measured.ratios.items()}
+        details |= {f"{backbone}:{name}": value for name, value in measured.details.items()}
+    return Measured(ratios, details)
 
 
 BENCHMARKS: Mapping[str, Callable[[], Measured]] = {
@@ -39,15 +38,14 @@ BENCHMARKS: Mapping[str, Callable[[], Measured]] = {
 }
 
 
-def run_benchmarks(names: Sequence[str], progress: Progress, release: Path | None = None) -> dict[str, Any]:
+def run_benchmarks(names: Sequence[str], progress: Progress) -> dict[str, Any]:
     """Return the ratios. One whose peer is absent is ``skipped``; one that goes wrong has ``failed``."""
     machine = {"processor": platform.machine(), "cores": os.cpu_count(), "threads": torch.get_num_threads()}
     found: dict[str, Any] = {"ratios": {}, "details": {}, "skipped": {}, "failed": {}, "machine": machine}
-    benchmarks: dict[str, Callable[[], Measured]] = {**BENCHMARKS, "demo": partial(measure_demo, release)}
     for name in names:
         progress.note(f"Measuring: {name}")
         try:
-            measured = benchmarks[name]()
+            measured = BENCHMARKS[name]()
         except SottovoceError as error:
             found["skipped" if isinstance(error, NoPeerError) else "failed"][name] = str(error)
         else:

@@ -1,51 +1,64 @@
-"""A real site's round, whose batches have a fixed shape, beside a simulation's, which packs them densely."""
+"""A real site's rounds, in which no person affects another's rounding, beside a simulation's."""
 
 from functools import partial
 from pathlib import Path
+from secrets import token_bytes
 from tempfile import TemporaryDirectory
 
-from torch import Tensor
+import numpy as np
 
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.bench.measuring import Measured, check_same, side_by_side
 from sottovoce.bench.study import Federation
-from sottovoce.client.gradients import Gradients
-from sottovoce.corpora.read import read_corpus
-from sottovoce.corpora.speech import find_speech
 from sottovoce.methods.build import build_learner
-from sottovoce.progress import SILENT
+from sottovoce.methods.site_data import PreparedPerson, Preparer
+from sottovoce.methods.site_gradients import SiteGradients
+from sottovoce.privacy.budget import Group
 from sottovoce.protocol.messages import SiteCard
 from sottovoce.resolver import load_study
+from sottovoce.study.schema import StageRun, Study
 
-_SECONDS_A_PERSON = 6  # a round draws as many windows from a short recording as from a long one
+_SECONDS_A_PERSON = 10
+_VOICES = 4
 _TOLERANCE = 5e-3  # a last-bit difference can flip a rounded code
 
 
-def measure_site(*, sizes: tuple[int, ...] = (20, 150), turns: int = 7) -> Measured:
-    """Time the default study's clipped sum at sites of these sizes. Each turn deals the lanes afresh."""
-    study, ratios, details = load_study("default", {}), {}, dict[str, float]()
-    stage_run = study.stage_runs()[0]
-    weights = build_learner(study, study.task_names).arrays([stage_run.stage])
-
-    def round_at(site: Gradients, keys: list[bytes]) -> Tensor:
-        return site.clipped_sum(stage_run, 0, weights, range(site.people), keys.pop())
-
+def measure_site(*, sizes: tuple[int, ...] = (20, 150), turns: int = 5) -> Measured:
+    """Time a round of each of the default study's stages, and add them up over the study's rounds."""
+    study = load_study("default")
+    ratios = {}
+    details = {}
     with TemporaryDirectory(prefix="sottovoce-bench-") as scratch:
-        Federation(Path(scratch)).write(people=max(sizes), seconds=_SECONDS_A_PERSON, rounds=1)
-        cache, people = FeatureCache(Path(scratch, "cache")), read_corpus(Path(scratch)).participants
-        speakers = find_speech(people, study.front_end.frames, cache, SILENT)[0]
+        federation = Federation(Path(scratch))
+        speakers = federation.write_people(people=max(sizes), seconds=_SECONDS_A_PERSON, voices=_VOICES)
+        cache = FeatureCache(federation.folder / "cache")
+        preparer = Preparer(study, study.task_names, cache)
+        people = [preparer.prepared(speaker, Group.TRAINING) for speaker in speakers]
         for size in sizes:
-            card = SiteCard(name="synthetic", size=size, tasks=study.task_names)
-            sides = {
-                name: partial(
-                    round_at,
-                    Gradients(study, card.tasks, card, speakers[:size], cache, shared_batches=shared),
-                    [bytes([turn]) for turn in range(turns + 1)],
-                )
-                for name, shared in (("real", False), ("simulated", True))
-            }
-            check_same("The simulation", sides["real"](), sides["simulated"](), tolerance=_TOLERANCE)
-            seconds = side_by_side(sides, turns=turns)
+            seconds = _seconds_of_all_rounds(study, people[:size], cache, turns)
             ratios[f"real_site_over_simulated_at_{size}"] = seconds["real"] / seconds["simulated"]
-            details |= {f"{name}_ms_at_{size}": 1000 * taken for name, taken in seconds.items()}
+            details |= {f"{name}_seconds_at_{size}": taken for name, taken in seconds.items()}
     return Measured(ratios, details)
+
+
+def _seconds_of_all_rounds(
+    study: Study, people: list[PreparedPerson], cache: FeatureCache, turns: int
+) -> dict[str, float]:
+    card = SiteCard(name="synthetic", size=len(people), tasks=study.task_names)
+    sites = {
+        "real": SiteGradients(study, card.tasks, card, cache),
+        "simulated": SiteGradients(study, card.tasks, card, cache, shared_batches=True),
+    }
+    weights = build_learner(study, study.task_names).arrays(study.stages)
+
+    def one_round(site: SiteGradients, stage_run: StageRun, key: bytes | None = None) -> np.ndarray:
+        return site.clipped_sum(stage_run, 0, weights, people, key or token_bytes(32))
+
+    total = dict.fromkeys(sites, 0.0)
+    for stage_run in study.stage_runs():
+        sides = {name: partial(one_round, site, stage_run) for name, site in sites.items()}
+        real, simulated = (side(b"the same key") for side in sides.values())
+        check_same("The simulation", real, simulated, tolerance=_TOLERANCE)
+        for name, seconds in side_by_side(sides, turns=turns).items():
+            total[name] += seconds * stage_run.stage.rounds
+    return total

@@ -1,8 +1,8 @@
 """The real ``simulate`` command on seven synthetic sites: how it scales, and beside Flower with Opacus."""
 
+import json
 import os
 import subprocess
-import sys
 import time
 import zipfile
 from dataclasses import dataclass
@@ -15,127 +15,111 @@ import yaml
 from safetensors import numpy as safetensors
 
 from sottovoce.audio.cache import FeatureCache
+from sottovoce.audio.frontend import FrontEnd
+from sottovoce.bench.commands import Cost, cost_of
 from sottovoce.bench.measuring import Measured, NoPeerError, check_same, require
 from sottovoce.corpora.read import read_corpus
-from sottovoce.corpora.speech import find_speech
+from sottovoce.corpora.speech import Speaker, find_speech
 from sottovoce.corpora.synthetic.folders import write_table, write_wav
 from sottovoce.corpora.synthetic.voices import State, random_voice, speak
 from sottovoce.errors import SottovoceError
 from sottovoce.progress import SILENT
+from sottovoce.resolver import load_study
 from sottovoce.simulations.network_namespace import ray_process, require_network_namespace
-from sottovoce.study.schema import Study
-from sottovoce.tasks import BUILT_IN
 
 SITES = 7
-_VOICES, _LEVELS = 4, (0, 3)
-# A process inherits its parent's peak memory, so the command is started from a small one.
-_METER = (
-    "import resource, subprocess, sys; status = subprocess.call(sys.argv[1:], stdout=sys.stderr); "
-    "used = resource.getrusage(resource.RUSAGE_CHILDREN); "
-    "print(used.ru_utime + used.ru_stime, used.ru_maxrss); sys.exit(status)"
-)
-
-
-@dataclass(frozen=True)
-class Cost:
-    """What a command took, from its start to its end."""
-
-    seconds: float
-    cpu_seconds: float
-    peak_megabytes: float
-
-
-def cost_of(arguments: list[str], folder: Path, **environment: str) -> Cost:
-    """Run a command of Sottovoce in this folder, with the feature cache there."""
-    started = time.perf_counter()
-    done = subprocess.run(
-        [sys.executable, "-c", _METER, sys.executable, "-m", "sottovoce", *arguments],
-        cwd=folder,
-        env=os.environ | environment | {"SOTTOVOCE_CACHE": str(folder / "cache")},
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    if done.returncode:
-        raise SottovoceError(f"The benchmark's study failed: {done.stderr.strip()[-500:]}")
-    cpu, peak = map(float, done.stdout.split())
-    return Cost(time.perf_counter() - started, cpu, peak / (1e6 if sys.platform == "darwin" else 1e3))
+_AGITATION_LEVELS = (0, 3)
 
 
 @dataclass(frozen=True)
 class Federation:
-    """A folder with a manifest, a study and a warm feature cache."""
+    """A folder with a manifest, a study and a feature cache."""
 
     folder: Path
 
-    def write(self, *, people: int, seconds: float, rounds: int, **settings: object) -> None:
-        """Give each person two recordings.
+    def write_people(self, *, people: int, seconds: float, voices: int | None = None) -> list[Speaker]:
+        """Give each person a calm and an agitated recording, and cache their log-mels.
 
-        They share eight sounds, so the feature cache stays small and in memory, as a real one would not.
-        Everything after it is worked out and kept for each person.
+        Args:
+            seconds: Each person's speech in all.
+            voices: If given, everyone's recordings are copies of those of so many people.
         """
-        rng, rows = np.random.default_rng(0), []
-        for voice in range(_VOICES):
-            speaker = random_voice(rng)
-            for level in _LEVELS:
-                write_wav(
-                    self.folder / f"{voice}-{level}.wav",
-                    speak(speaker, State(agitation=level), seconds / 2, rng),
-                )
-        (self.folder / "people").mkdir()
+        rng = np.random.default_rng(0)
+        rows = []
         for person in range(people):
-            for level in _LEVELS:
-                path = f"people/{person}-{level}.wav"
-                os.link(self.folder / f"{person % _VOICES}-{level}.wav", self.folder / path)
-                rows.append(
-                    (path, f"synthetic-{person}", level, person % 2, "fm"[person % 2], 20 + person % 60)
-                )
-        columns = ("path", "participant", *BUILT_IN, "sex", "age")
+            voice = random_voice(rng)
+            for level in _AGITATION_LEVELS:
+                name = f"{person}-{level}.wav"
+                if voices and person >= voices:
+                    os.link(self.folder / f"{person % voices}-{level}.wav", self.folder / name)
+                else:
+                    write_wav(self.folder / name, speak(voice, State(agitation=level), seconds / 2, rng))
+                rows.append((name, f"synthetic-{person}", level, person % 2, voice.sex, voice.age))
+        columns = ("path", "participant", "agitation", "depression", "sex", "age")
         write_table(self.folder / "manifest.csv", [columns, *rows])
-        # With a seed and no noise, two programs can be checked against each other. Noise takes no time here.
-        study = {"sites": SITES, "holdout": 0, "seed": 0, "privacy": {"epsilon": "inf"}, **settings}
-        (self.folder / "study.yaml").write_text(yaml.safe_dump(study | {"stages": [{"rounds": rounds}]}))
-        voices = read_corpus(self.folder / "manifest.csv").participants
-        find_speech(voices, Study().front_end.frames, FeatureCache(self.folder / "cache"), SILENT)
+        participants = read_corpus(self.folder / "manifest.csv").participants
+        return find_speech(participants, FrontEnd(), FeatureCache(self.folder / "cache"), SILENT)[0]
+
+    def write_study(self, *, most_rounds: int | None = None) -> None:
+        """Write the default study, perhaps with each of its stages cut short.
+
+        It has a seed and no noise, so that two programs can be checked against each other.
+        """
+        study: dict[str, Any] = {"sites": SITES, "holdout": 0, "seed": 0, "privacy": {"epsilon": "inf"}}
+        if most_rounds:
+            study["stages"] = [
+                stage.model_dump() | {"rounds": min(stage.rounds, most_rounds)}
+                for stage in load_study("default").stages
+            ]
+        (self.folder / "study.yaml").write_text(yaml.safe_dump(study))
 
     def simulate(self) -> Cost:
         """Run the study into ``run``."""
         return cost_of(["simulate", "study.yaml", "--corpus", "manifest.csv", "--overwrite"], self.folder)
 
 
-_GROWTH_SECONDS = 12  # enough to fill all that is kept of a person between rounds but their embeddings
+_SECONDS_A_PERSON = 10
+_GROWTH_VOICES = 4
 
 
-def measure_growth(*, people: int = 1000, rounds: int = 2) -> Measured:
-    """Run the default study, cut to a few rounds, on warm features."""
-    costs = {count: _cost(count, rounds) for count in (people, 10 * people)}
+def measure_growth(*, people: int = 1000) -> Measured:
+    """Run one round of each of the default study's stages, with these people and with ten times as many.
+
+    They share a few sounds, so reading and embedding them costs next to nothing, as with a warm cache. All
+    the rest is worked out and kept for each person.
+    """
+    costs = {count: _cost_with(count) for count in (people, 10 * people)}
     few, many = costs.values()
-    return Measured(
-        {
-            "time_at_10x_people": many.seconds / few.seconds,
-            "memory_at_10x_people": many.peak_megabytes / few.peak_megabytes,
-        },
-        {f"seconds_at_{count}": cost.seconds for count, cost in costs.items()}
-        | {f"megabytes_at_{count}": cost.peak_megabytes for count, cost in costs.items()},
-    )
+    ratios = {
+        "time_at_10x_people": many.cpu_seconds / few.cpu_seconds,
+        "memory_at_10x_people": many.peak_megabytes / few.peak_megabytes,
+    }
+    details = {}
+    for count, cost in costs.items():
+        details[f"cpu_seconds_at_{count}"] = cost.cpu_seconds
+        details[f"megabytes_at_{count}"] = cost.peak_megabytes
+    return Measured(ratios, details)
 
 
-def _cost(people: int, rounds: int) -> Cost:
+def _cost_with(people: int) -> Cost:
     with TemporaryDirectory(prefix="sottovoce-bench-") as scratch:
         federation = Federation(Path(scratch))
-        federation.write(people=people, seconds=_GROWTH_SECONDS, rounds=rounds)
-        return federation.simulate()
+        federation.write_people(people=people, seconds=_SECONDS_A_PERSON, voices=_GROWTH_VOICES)
+        federation.write_study(most_rounds=1)
+        cost = federation.simulate()
+        trained = json.loads((federation.folder / "run/report.json").read_bytes())["data"]["people"]
+    if trained != people:
+        raise SottovoceError(f"The study trained on {trained:,} people, not {people:,}.")
+    return cost
 
 
-_SECONDS_A_PERSON = 70  # about the 64 windows that a round takes from each
-_COMPARED = ("adapter.down", "state.bias")  # what a bundle holds unrounded
-_TOLERANCE = 0.02  # a last-bit difference can flip a rounded code in some round
-_MODEL = {"backbone": "compact"}  # running a larger encoder in every round would take the peer hours
+_COMPARED = ("adapter.down", "adapter.up", "state.bias")  # what a bundle holds unrounded
+_TOLERANCE = 0.05  # a last-bit difference can flip a rounded weight or code in some round
 _PEERS = {"study_vs_flower_opacus": "features", "study_vs_flower_opacus_cached_encoder": "embeddings"}
 
 
-def measure_study(*, people_a_site: int = 20, rounds: int = 40) -> Measured:
-    """Time the default objectives from each program's start to its end, on warm features."""
+def measure_study(*, people_a_site: int = 10, most_rounds: int | None = None) -> Measured:
+    """Time the default study from each program's start to its end. Only the log-mels are cached before."""
     require("ray", "Ray")
     try:
         require_network_namespace()
@@ -143,29 +127,40 @@ def measure_study(*, people_a_site: int = 20, rounds: int = 40) -> Measured:
         raise NoPeerError(str(error)) from error
     with TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True) as scratch:
         federation = Federation(Path(scratch))
-        federation.write(people=SITES * people_a_site, seconds=_SECONDS_A_PERSON, rounds=rounds, model=_MODEL)
+        federation.write_people(people=SITES * people_a_site, seconds=_SECONDS_A_PERSON)
+        federation.write_study(most_rounds=most_rounds)
         ours = federation.simulate().seconds
         with zipfile.ZipFile(federation.folder / "run/model.sottovoce") as bundle:
             learnt = safetensors.load(bundle.read("heads-0.safetensors"))
-        theirs = {cached: _peer(federation, cached, learnt) for cached in _PEERS.values()}
-    return Measured(
-        {key: theirs[cached] / ours for key, cached in _PEERS.items()},
-        {"ours_seconds": ours} | {f"caching_{cached}_seconds": seconds for cached, seconds in theirs.items()},
-    )
+        ratios = {}
+        details = {"ours_seconds": ours}
+        for name, cached in reversed(_PEERS.items()):
+            theirs = _run_peer(federation.folder, cached)
+            _check_peer(federation.folder, learnt)
+            ratios[name] = theirs / ours
+            details[f"caching_{cached}_seconds"] = theirs
+    return Measured(ratios, details)
 
 
-def _peer(federation: Federation, cached: str, learnt: dict[str, np.ndarray]) -> float:
-    folder, started = federation.folder, time.perf_counter()
-    with (folder / "peer.log").open("w+") as log:
+def _run_peer(folder: Path, cached: str) -> float:
+    """Return the seconds that the script takes."""
+    started = time.perf_counter()
+    with (folder / "peer.log").open("w") as log:
         streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
         with ray_process("sottovoce.bench.study_peer", str(folder), cached, **streams) as process:
-            status, seconds = process.wait(), time.perf_counter() - started
+            status = process.wait()
+            seconds = time.perf_counter() - started
     if status:
-        raise SottovoceError(
-            f"The Flower and Opacus script failed: {(folder / 'peer.log').read_text()[-1500:]}"
-        )
-    start, end = (safetensors.load_file(folder / f"{name}.safetensors") for name in ("start", "end"))
-    for name in _COMPARED:  # the public start is the same on both sides, so only the change counts
-        changes = learnt[name] - start[name], end[name] - start[name]
-        check_same(f"The script's {name}", *changes, tolerance=_TOLERANCE)
+        output = (folder / "peer.log").read_text()
+        raise SottovoceError(f"The Flower and Opacus script failed: {output[-1500:]}")
     return seconds
+
+
+def _check_peer(folder: Path, learnt: dict[str, np.ndarray]) -> None:
+    """Raise unless the script moved the weights as we did. Both start from the same public ones."""
+    start = safetensors.load_file(folder / "start.safetensors")
+    end = safetensors.load_file(folder / "end.safetensors")
+    for name in _COMPARED:
+        ours = learnt[name] - start[name]
+        theirs = end[name] - start[name]
+        check_same(f"The script's {name}", ours, theirs, tolerance=_TOLERANCE)

@@ -52,7 +52,7 @@ def closed_form_sum(
 def person_gradients(learner: Learner, stage: Stage, people: Sequence[PersonWindows]) -> dict[str, Tensor]:
     """Return (people, *shape) for each weight of the state layer."""
     model = learner.model
-    embeddings, labels = _padded(people, model.tasks)
+    embeddings, labels = padded(people, model.tasks)
     inputs = model.centre(model.adapter(embeddings))
     values = model.state.values(inputs, model.centre.gain).requires_grad_()
     code = model.code_of(model.state.placed(values))
@@ -80,7 +80,7 @@ def _batches_of_similar_length(people: Sequence[PersonWindows]) -> Iterator[list
         yield batch
 
 
-def _padded(people: Sequence[PersonWindows], tasks: Sequence[str]) -> tuple[Tensor, dict[str, Tensor]]:
+def padded(people: Sequence[PersonWindows], tasks: Sequence[str]) -> tuple[Tensor, dict[str, Tensor]]:
     """Return (people, windows, 128) embeddings and each task's (people, windows) labels, NaN for none."""
     longest = max(map(len, people))
     embeddings = np.zeros((len(people), longest, WIDTH), np.float32)

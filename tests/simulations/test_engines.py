@@ -74,7 +74,7 @@ def privacy(folder):
 
 @pytest.mark.parametrize("sites", [3, pytest.param(50, marks=pytest.mark.soak)])
 def test_both_engines_give_the_same_model(ray, simulate, tmp_path, monkeypatch, sites):
-    Federation(tmp_path).write(people=sites, seconds=6, rounds=2)
+    Federation(tmp_path).write_people(people=sites, seconds=6)
     monkeypatch.setenv("SOTTOVOCE_CACHE", str(tmp_path / "cache"))
     corpus = tmp_path / "manifest.csv"
     for engine, seed in [("local", 1), ("ray", 1), ("local", 2)]:
