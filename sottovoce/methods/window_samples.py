@@ -45,6 +45,7 @@ class PersonWindows:
         follows: For each window, whether it carries on from the one before.
         rows: For each recording, its visit, its labels and the objectives' facts.
         embeddings: Gives every window's embedding, where the feature cache holds a costly encoder's.
+        cached_steps: Likewise gives some windows' steps, from their rows, their input and the encoder.
         mask: T-MAE's mask, where it is fixed so that such an encoder runs on it only once.
         needs_steps: Some objective reads the input or the steps.
     """
@@ -55,6 +56,7 @@ class PersonWindows:
     follows: NDArray[np.bool_]
     rows: dict[str, np.ndarray]
     embeddings: Callable[[], Floats] | None = None
+    cached_steps: Callable[[Rows, Floats, Callable[[Floats], Floats]], Floats] | None = None
     mask: NDArray[np.uint8] | None = None
     needs_steps: bool = True
     encoded_by: object = None  # names the encoder whose output is held
@@ -83,10 +85,7 @@ class PersonWindows:
             batches = np.array_split(np.arange(len(self)), -(-len(self) // _ENCODED_AT_ONCE))
             arrays = {"embedding": np.concatenate([encoded(self.read(rows))[1] for rows in batches])}
         if self.needs_steps:
-            windows = self.read(self._windows_with_steps)
-            masked = windows[:0] if self.mask is None else windows[:1] * (1 - self.mask)
-            steps, masked_steps = np.split(encoded(np.concatenate([windows, masked]))[0], [len(windows)])
-            arrays |= {"windows": windows, "steps": steps, "masked_steps": masked_steps}
+            arrays |= self._encoded_steps(lambda windows: encoded(windows)[0])
         self._encoded = {
             name: disk_cache.keep(array) if disk_cache else array for name, array in arrays.items()
         }
@@ -111,6 +110,17 @@ class PersonWindows:
         if stage.train.get("encoder"):
             return data | {"windows": self.read(picked)}
         return data | self._steps_of(singles) | {"embedding": self._encoded["embedding"][picked]}
+
+    def _encoded_steps(self, steps_of: Callable[[Floats], Floats]) -> dict[str, np.ndarray]:
+        """Return a few windows, their steps before pooling, and those of the first under T-MAE's mask."""
+        rows = self._windows_with_steps
+        windows = self.read(rows)
+        inputs = windows
+        if self.mask is not None:
+            rows = np.append(rows, rows[0])
+            inputs = np.concatenate([windows, windows[:1] * (1 - self.mask)])
+        steps = self.cached_steps(rows, inputs, steps_of) if self.cached_steps else steps_of(inputs)
+        return {"windows": windows, "steps": steps[: len(windows)], "masked_steps": steps[len(windows) :]}
 
     def _steps_of(self, singles: Rows) -> dict[str, np.ndarray]:
         if not self.needs_steps:
@@ -176,6 +186,9 @@ def speech_windows(
     )
     if isinstance(model_input, EncodedMel):
         windows.mask = fixed_mask(learner, person.id)
+        windows.cached_steps = lambda rows, inputs, steps_of: model_input.steps(
+            [entries[index] for index in recording[rows]], inputs, steps_of, cache
+        )
         windows.embeddings = lambda: np.concatenate(
             [model_input.embeddings(entry, cache)[places[recording == n]] for n, entry in enumerate(entries)]
         )

@@ -18,6 +18,7 @@ from sottovoce.corpora.speech import find_speech
 from sottovoce.corpora.synthetic.cohort import write_small_cohort
 from sottovoce.corpora.synthetic.voices import State, random_voice, speak
 from sottovoce.methods.build import build_learner
+from sottovoce.methods.window_samples import speech_windows
 from sottovoce.models.export import exported
 from sottovoce.models.inputs import study_input
 from sottovoce.models.loading import bundle_input, open_model
@@ -101,6 +102,21 @@ def test_scoring_and_evaluation_take_a_studys_embeddings(cache, model, manifest,
     assert cache.usage() == entries
     monkeypatch.setattr(Scorer, "embed", None)
     assert sottovoce("score", model, manifest).status == 0
+
+
+def test_a_second_study_takes_the_encoders_steps_from_the_cache_until_a_purge(cache, manifest):
+    study = load_study("default")
+    speaker = find_speech(read_corpus(manifest).participants, FrontEnd(), cache, SILENT)[0][0]
+    learner = build_learner(study, study.task_names)
+
+    def sample(encoder):
+        windows = speech_windows(speaker, learner, study_input(study), FrontEnd(), cache)
+        windows.encode(encoder)
+        return windows.sample(study.stages[0], 2, np.random.default_rng(0))
+
+    np.testing.assert_equal(sample(learner.model.encoder), sample(None))
+    cache.purge(recording.source for recording in speaker.participant.recordings)
+    assert cache.usage()[0] == len(read_corpus(manifest).participants[1].recordings)
 
 
 @pytest.mark.slow

@@ -1,5 +1,9 @@
 """Log-mels: the default input, and the only one that a device computes."""
 
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+
 import numpy as np
 
 from sottovoce.audio.cache import CacheEntry, FeatureCache
@@ -51,10 +55,34 @@ class EncodedMel(Mel):
             each = [self.encode(self.level(cut(features.frames, start, width))) for start in starts[:, None]]
             return np.array(each, np.float32).reshape(-1, WIDTH)
 
-        try:
-            return cache.derived(entry, self._name, compute)
-        except SottovoceError:  # a full disk: one person's data must never cost another their part
-            return compute()
+        return _derived(cache, entry, self._name, compute)
+
+    def steps(
+        self,
+        entries: Sequence[CacheEntry],
+        windows: Floats,
+        steps_of: Callable[[Floats], Floats],
+        cache: FeatureCache,
+    ) -> Floats:
+        """Return the steps before pooling of a few of one person's windows, each cached with its recording.
+
+        Args:
+            steps_of: Runs this same encoder in torch, since its exported form gives only the mean step.
+        """
+        computed = functools.cache(lambda: steps_of(windows))
+
+        def cached(index: int) -> Floats:
+            name = f"steps of {self._name} {hashlib.sha256(windows[index].tobytes()).hexdigest()}"
+            return _derived(cache, entries[index], name, lambda: computed()[index])
+
+        return np.stack([cached(index) for index in range(len(windows))])
 
     def _fill(self, source: Source, entry: CacheEntry, cache: FeatureCache) -> None:
         self.embeddings(entry, cache)
+
+
+def _derived(cache: FeatureCache, entry: CacheEntry, name: str, compute: Callable[[], Floats]) -> Floats:
+    try:
+        return cache.derived(entry, name, compute)
+    except SottovoceError:  # a full disk: one person's data must never cost another their part
+        return compute()
