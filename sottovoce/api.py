@@ -58,11 +58,13 @@ def simulate(
     engine: Literal["local", "ray"] = "local",
     device: Literal["cpu", "cuda", "auto"] = "cpu",
     resume: bool = False,
+    attacks: bool = True,
     progress: bool = True,
 ) -> Run:
     """Do what ``sottovoce simulate`` does. With no corpus it uses synthetic data.
 
     Args:
+        attacks: Train attackers to measure what the model leaks.
         progress: Show long work and the time left on standard error. Warnings go to the report alone.
     """
     from sottovoce.simulations import example
@@ -77,7 +79,9 @@ def simulate(
         ProgressBars() if progress else nullcontext(SILENT) as shown,
         example.corpora(paths, study, shown, labels=table, dictionary=mapping) as cohorts,
     ):
-        outcome = simulation.simulate(study, cohorts, progress=shown, engine=chosen, resume=resume)
+        outcome = simulation.simulate(
+            study, cohorts, progress=shown, attacks=attacks, engine=chosen, resume=resume
+        )
     return Run(outcome.report, outcome.files(), [row.as_row() for row in outcome.predictions])
 
 

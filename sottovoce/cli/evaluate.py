@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sottovoce.cli.console import ConsoleProgress
-from sottovoce.cli.options import DictionaryFile, Labels, TimeCorrections
+from sottovoce.cli.options import Attacks, DictionaryFile, Labels, TimeCorrections
 from sottovoce.errors import SottovoceError, UnusableAudioError
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ def evaluate(
         bool, typer.Option("--json", help="Print report.json in place of the summary.")
     ] = False,
     time_corrections: TimeCorrections = True,
+    attacks: Attacks = True,
 ) -> None:
     """Measure any model on any corpus: how well it works, and what it leaks."""
     from sottovoce.evaluation.run_folder import EXPORTS, choose_folder, write_run, written
@@ -79,7 +80,7 @@ def evaluate(
         known += others
     with ConsoleProgress() as progress:
         report, predictions = job.evaluate(
-            bundle, tested, trained_on=known, conditions=harder, progress=progress
+            bundle, tested, trained_on=known, conditions=harder, attacks=attacks, progress=progress
         )
     files = {"report.json": report_json(report), "report.html": report_html(report, "")}
     files |= export_files(report, predictions)

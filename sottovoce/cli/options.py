@@ -31,6 +31,9 @@ DictionaryFile = Annotated[
     Path | None,
     typer.Option(help="A data dictionary for the tables. Default: dictionary.yaml beside the manifest."),
 ]
+Attacks = Annotated[
+    bool, typer.Option(help="Train attackers to measure what the model leaks. A run is quicker without.")
+]
 TimeCorrections = Annotated[bool, typer.Option(help="Add the known offsets to DAIC-WOZ transcripts.")]
 
 

@@ -8,6 +8,7 @@ import typer
 from sottovoce.cli.console import ConsoleProgress
 from sottovoce.cli.options import (
     Aggregation,
+    Attacks,
     Corpora,
     DictionaryFile,
     Labels,
@@ -57,6 +58,7 @@ def simulate(
             help="For the report, also run the study without DP: pooled, and at each site.",
         ),
     ] = False,
+    attacks: Attacks = True,
     engine: Annotated[
         Literal["local", "ray"],
         typer.Option(help="Run the sites in this process, or on Flower's Ray engine."),
@@ -108,6 +110,7 @@ def simulate(
             folds=None if folds is None else checked_folds(folds),
             private_report=private_report,
             retrain_baselines=retrain_baselines,
+            attacks=attacks,
             engine=chosen,
             resume=resume,
         ) as outcome,
@@ -116,14 +119,15 @@ def simulate(
         if outcome.bundle and not corpus and AGITATION.name in settings.task_names:
             files[EXAMPLE] = example.example_recording()
         folder = write_run(folder, files, overwrite=overwrite)
-    _summarise(outcome.report)
+    _summarise(outcome.report, briefly=not corpus)
     if EXAMPLE in files:
         typer.echo(example.replay(folder / MODEL, folder / EXAMPLE))
     typer.echo(written(files, folder))
+    typer.echo(f"Open {folder / 'report.html'} for the full report.")
 
 
-def _summarise(report: dict[str, Any]) -> None:
-    from sottovoce.evaluation.summary import printed
+def _summarise(report: dict[str, Any], *, briefly: bool) -> None:
+    from sottovoce.evaluation.summary import printed, printed_briefly
 
     data = report["data"]
     kind = "synthetic data" if data["synthetic"] else ", ".join(data["corpora"])
@@ -131,7 +135,7 @@ def _summarise(report: dict[str, Any]) -> None:
         f"Trained on {kind}. Sites: {len(data['sites'])}; people: {sum(s['size'] for s in data['sites'])}."
     )
     typer.echo(report["privacy"]["summary"])
-    for line in printed(report):
+    for line in printed_briefly(report) if briefly else printed(report):
         typer.echo(line)
-    if report["private_results"]:
+    if report["private_results"] and not briefly:
         typer.echo("The privately evaluated figures are in the report.")

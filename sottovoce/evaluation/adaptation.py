@@ -82,8 +82,9 @@ def _adapted(
         )
         earlier = task.calibration or Calibration()
         data = _Data(points, earlier.slope * logits + earlier.offset, shares_of(task, labels), people)
-        penalties[task.name], unseen = data.cross_validated()
-        change = data.fit(penalties[task.name])
+        with threadpool_limits(1):
+            penalties[task.name], unseen = data.cross_validated()
+            change = data.fit(penalties[task.name])
         gain = change.gain * earlier.slope
         offset = change.gain * earlier.offset + change.offset - data.centre @ change.weight
         if own_rows:
@@ -142,9 +143,8 @@ class _Data:
             slope = np.append((errors * self._logits).sum(), points.T @ errors)
             return float(weights @ losses + _MILD * flat @ flat / 2), slope + _MILD * flat
 
-        with threadpool_limits(1):
-            start = np.zeros(1 + points.shape[1] * outputs)
-            flat = minimize(loss, start, jac=True, method="L-BFGS-B", options={"maxiter": 60}).x
+        start = np.zeros(1 + points.shape[1] * outputs)
+        flat = minimize(loss, start, jac=True, method="L-BFGS-B", options={"maxiter": 60}).x
         found = flat[1:].reshape(-1, outputs)
         return _Change(1 + flat[0], found[0], found[1:] * (_MILD / penalty) ** 0.5 / self._scale)
 

@@ -70,12 +70,19 @@ class Evaluation:
         """What the model gives for every recording."""
         return self.dataset.outputs(self.scorer, self.dataset.everyone)
 
-    def report(self, references: References, progress: Progress) -> dict[str, Any]:
+    def report(self, references: References, progress: Progress, *, attacks: bool = True) -> dict[str, Any]:
         """Return the report's ``results``, ``leakage`` and ``maps``."""
-        return self.report_of(self.task_scores(references, self.tested), references, progress)
+        return self.report_of(
+            self.task_scores(references, self.tested), references, progress, attacks=attacks
+        )
 
     def report_of(
-        self, scores: Mapping[str, TaskScores], references: References, progress: Progress
+        self,
+        scores: Mapping[str, TaskScores],
+        references: References,
+        progress: Progress,
+        *,
+        attacks: bool = True,
     ) -> dict[str, Any]:
         """Do the same, where the results are of these scores, which may come from several folds."""
         dataset = self.dataset
@@ -101,9 +108,12 @@ class Evaluation:
             noiseless=references.pooled,
         )
         useful = any(result["beats_chance"] for result in results.values())
+        leakage = {"not_measurable": "the attacks were turned off"}
+        if attacks:
+            leakage = as_json(attack(target, useful=useful, beside=views, progress=progress))
         return {
             "results": results,
-            "leakage": as_json(attack(target, useful=useful, beside=views, progress=progress)),
+            "leakage": leakage,
             "maps": self._projections(views["unprotected"], next(iter(results)))
             if views and results
             else None,
@@ -193,6 +203,7 @@ def evaluate(
     *,
     trained_on: Sequence[Cohort] = (),
     conditions: Conditions | None = None,
+    attacks: bool = True,
     progress: Progress = SILENT,
 ) -> tuple[dict[str, Any], list[Prediction]]:
     """Return a report on everyone in ``cohorts``, and the predictions behind it.
@@ -210,7 +221,7 @@ def evaluate(
     dataset = Dataset(sites, cohorts[0].spec, scorer.front_end, model_input, cache, log)
     split = dataset.split(speaker for group in tested.values() for speaker in group) if known else None
     evaluation = Evaluation(dataset, scorer, split)
-    found = evaluation.report(References(), log)
+    found = evaluation.report(References(), log, attacks=attacks)
     if not found["results"]:
         log.warn(
             f"The corpus has no label for {' or '.join(evaluation.outputs.scores)}, which the model scores, "

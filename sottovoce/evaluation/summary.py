@@ -105,6 +105,21 @@ def printed(report: _Data) -> Iterator[str]:
     yield "These figures are exact, so they are not a private release."
 
 
+def printed_briefly(report: _Data) -> Iterator[str]:
+    """Yield one line for each task: the model's main figure, beside that of pooling the data without DP."""
+    for task, result in report["results"].items():
+        key = PRIMARY[result["task"]["kind"]]
+        if key in result["not_measurable"]:
+            yield f"{title(task)}: {NOT_MEASURABLE}, because {result['not_measurable'][key]}."
+            continue
+        figures = result["figures"]
+        line = f"{title(task)}: {FIGURES[key]} is {number(figures['model'][key])}"
+        line += f" on {result['people']} held-out people."
+        if "pooled_no_dp" in figures:
+            line += f" Pooled data without DP gives {number(figures['pooled_no_dp'][key])}."
+        yield line
+
+
 def _printed_figures(result: _Data) -> Iterator[str]:
     """Yield a line for each predictor, then the figures that are not measurable, by reason."""
     headline = HEADLINE[result["task"]["kind"]]

@@ -105,6 +105,7 @@ class Assessor:
 
     Args:
         retrain: Make the baselines by running the study again without noise, and not with linear heads.
+        attacks: Train the attackers.
     """
 
     def __init__(
@@ -116,6 +117,7 @@ class Assessor:
         progress: Progress,
         *,
         retrain: bool,
+        attacks: bool = True,
     ) -> None:
         self._study = study
         self._enrolled = enrolled
@@ -123,6 +125,7 @@ class Assessor:
         self._cache = cache
         self._progress = progress
         self._retrain = retrain
+        self._attacks = attacks
         self._has_baselines = retrain or study.has_frozen_encoder
         self._alone: dict[bytes, ByName] = {}  # by the rows that a site learnt from
 
@@ -151,7 +154,7 @@ class Assessor:
             predictions += own.predictions(run.fold)
         tasks = [task for task in each[0] if all(task in scores for scores in each)]
         scores = {task: out_of_fold([own[task] for own in each]) for task in tasks}
-        figures = evaluation.report_of(scores, first_references, self._progress)
+        figures = evaluation.report_of(scores, first_references, self._progress, attacks=self._attacks)
         for task in shipped.settings.task_list:
             if task.name in figures["results"]:
                 figures["results"][task.name]["task"] = description(task, None)

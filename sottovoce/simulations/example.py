@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -46,11 +47,10 @@ def corpora(
     progress.note("No corpus was given, so this run uses synthetic data.")
     with TemporaryDirectory(prefix="sottovoce-") as scratch:
         folder = Path(scratch) / "synthetic"
-        yield read_corpora(
-            [write_small_cohort(folder)] if study.sites else write_federation(folder, progress),
-            spec=study.data_spec(labels),
-            dictionary=dictionary,
-        )
+        roots = [write_small_cohort(folder)] if study.sites else write_federation(folder, progress)
+        cohorts = read_corpora(roots, spec=study.data_spec(labels), dictionary=dictionary)
+        # The faults of the real corpora are planted in these, to try the readers. Nobody need act on them.
+        yield [replace(cohort, skipped=(), warnings=(), local_notes=()) for cohort in cohorts]
 
 
 def example_recording() -> bytes:
@@ -68,7 +68,8 @@ def replay(model: Path, recording: Path) -> str:
     scorer = open_model(model).scorer
     features = extract(AudioFile(recording), scorer.front_end)
     scored = scorer.score(scorer.frames(AudioFile(recording), features), features.voiced)
-    scores, late = scored.window_scores["agitation"], scored.starts >= _HALF_SECONDS
+    scores = scored.window_scores["agitation"]
+    late = scored.starts >= _HALF_SECONDS
     return (
         f"Replayed a new synthetic voice through the bundle: agitation {scores[~late].mean():.1f} "
         f"while calm, {scores[late].mean():.1f} while agitated."

@@ -76,6 +76,7 @@ def simulation(
     folds: Folds | None = None,
     private_report: bool = False,
     retrain_baselines: bool = False,
+    attacks: bool = True,
     engine: Engine = LOCAL,
     resume: bool = True,
 ) -> Iterator[Outcome]:
@@ -87,6 +88,7 @@ def simulation(
         folds: Cross-validate, and then ship a model that everyone trained.
         private_report: Also make the report that a real deployment would have.
         retrain_baselines: Run the study again without DP, pooled and at each site alone, for the report.
+        attacks: Train attackers, to measure what the model leaks.
     """
     log = Recorder(progress)
     cache = FeatureCache()
@@ -121,7 +123,9 @@ def simulation(
             held_out = [speaker for site in enrolled for speaker in site.held_out]
             runs = runner.fold_runs(asked, planned_folds, snapshots)
             runs = runs or [TestedRun(trained=trained, scorer=scorer, parts=[held_out])]
-            assessor = Assessor(settled, enrolled, dataset, cache, log, retrain=retrain_baselines)
+            assessor = Assessor(
+                settled, enrolled, dataset, cache, log, retrain=retrain_baselines, attacks=attacks
+            )
             figures, predictions = assessor.assess(runs, snapshots, scorer)
         if not folds:
             _suggest_folds(figures["results"], log)

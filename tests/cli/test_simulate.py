@@ -247,7 +247,10 @@ def test_with_no_corpus_it_trains_on_synthetic_data_and_replays_a_recording(
     from sottovoce.simulations import example as demo
 
     monkeypatch.setattr(demo, "write_federation", partial(demo.write_federation, scale=0.03))
-    done = sottovoce("simulate", brief_study, "--out", tmp_path)
+    done = sottovoce("simulate", brief_study, "--out", tmp_path, "--no-attacks")
+    assert len(done.out.splitlines()) == 7 and str(tmp_path / "report.html") in done.out
+    assert "Session 3" not in done.err and "time offsets" not in done.err
+    assert report_of(tmp_path)["leakage"] == {"not_measurable": "the attacks were turned off"}
     assert "Trained on synthetic data. Sites: 7" in done.out
     assert "Replayed a new synthetic voice" in done.out
     assert set(report_of(tmp_path)["results"]) == {"agitation", "depression"}

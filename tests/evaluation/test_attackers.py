@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from scipy.stats import multivariate_normal
 from sklearn import metrics as reference
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
@@ -9,6 +10,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.feature_selection import mutual_info_classif
 from sklearn.linear_model import LogisticRegression
 
+from sottovoce.evaluation.leakage import transformer
 from sottovoce.evaluation.leakage.attributes import AttributeAttack
 from sottovoce.evaluation.leakage.plda import Plda, voice_similarity
 from sottovoce.evaluation.leakage.speakers import (
@@ -192,6 +194,7 @@ def test_deid_is_high_even_for_the_control_and_only_gvd_tells_them_apart():
         (metadata(people=16, sex=[""]), "sex", "the corpus gives no sex"),
         (metadata(people=16, sex=["male"]), "sex", "it takes two sex groups"),
         (metadata(people=16, age=[""]), "age", "the corpus gives no age"),
+        (metadata(people=16), "sex", "even a perfect attacker could be lucky"),
         (metadata(people=16, clips=1), "speaker", "two or more recordings"),
     ],
 )
@@ -238,3 +241,18 @@ def test_the_attackers_are_no_weaker_than_scikit_learns_plain_ones(strength):
     )
     false, true, _ = reference.roc_curve(np.eye(20).repeat(9, axis=0).ravel(), likeness.ravel())
     assert own(found, "speaker")["figure"]["value"] < np.interp(0, false + true - 1, false) + 0.03
+
+
+def test_the_transformers_optimiser_moves_as_torchs_does():
+    weights = [torch.ones(3, requires_grad=True) for _ in range(2)]
+    ours = transformer._OneCycleAdamW(weights[:1], 20)
+    theirs = torch.optim.AdamW(weights[1:])
+    schedule = torch.optim.lr_scheduler.OneCycleLR(theirs, 2e-3, total_steps=20)
+    for step in range(20):
+        losses = [(weight * torch.arange(3) + step).sin().sum() for weight in weights]
+        ours.step(losses[0], step)
+        theirs.zero_grad()
+        losses[1].backward()
+        theirs.step()
+        schedule.step()
+    torch.testing.assert_close(weights[0] - 1, weights[1] - 1, rtol=1e-3, atol=1e-6)

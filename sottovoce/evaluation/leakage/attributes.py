@@ -1,5 +1,6 @@
 """Guessing a speaker's sex, age band, or any attribute that a study declares."""
 
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from sottovoce.evaluation.estimates import (
+    FALSE_ALARM_RATE,
     Estimate,
     NotMeasurableError,
     permutation_test,
@@ -61,6 +63,9 @@ class AttributeAttack:
         self._truth: Rows = np.array([classes.index(group) if group in classes else -1 for group in groups])
         kept = [Split(*(rows[self._truth[rows] >= 0] for rows in (s.known, s.unseen))) for s in splits]
         self._splits = [split for split in kept if len(split.unseen)]
+        tested = [metadata.people(unseen[self._truth[unseen] == index]) for index in range(len(classes))]
+        if _orderings(tested) < 1 / FALSE_ALARM_RATE:
+            raise NotMeasurableError("so few people were tested that even a perfect attacker could be lucky")
         self.facts = {
             "metric": "balanced_accuracy",
             "chance": 1 / len(classes),
@@ -113,6 +118,11 @@ class AttributeAttack:
             shuffled.append(_balanced_accuracy(counts, permuted, np.ones(permuted.shape)))
         auc = max(float(roc_auc_score(np.eye(self._classes)[truth], each)) for each in guesses.values())
         return permutation_test(estimates, shuffled) | {"auc": auc}
+
+
+def _orderings(class_sizes: Sequence[int]) -> int:
+    """Return in how many ways people can be put in classes of these sizes."""
+    return math.factorial(sum(class_sizes)) // math.prod(map(math.factorial, class_sizes))
 
 
 def logistic() -> Any:

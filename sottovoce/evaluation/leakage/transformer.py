@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 
 from sottovoce.evaluation.leakage.views import OBSERVATIONS, View, bags_to_learn_from, first_rows
 from sottovoce.evaluation.metadata import Metadata, Rows
@@ -14,7 +15,8 @@ _LAYERS, _HEADS, _WIDTH = 3, 8, 80
 _WINDOWS = {"window": 1, "clip": 4, "long": 32}  # in one sequence
 _WINDOWS_A_STEP = 256
 _MOST_STEPS, _FEWEST_STEPS, _RECORDINGS_A_STEP = 120, 15, 4
-_LONG_SEQUENCES = 8  # a long observation is judged on this many samples of its windows
+_PEAK_RATE = 2e-3
+_LONG_SEQUENCES = 8  # an observation too long for one sequence is judged on this many samples of it
 
 
 class TransformerAttacker:
@@ -33,7 +35,10 @@ class TransformerAttacker:
     @torch.no_grad()
     def guess(self, observation: str, bags: Sequence[Rows]) -> Numbers:
         """Return each class's probability for each bag."""
-        tries, batch = (_LONG_SEQUENCES if observation == "long" else 1), _WINDOWS_A_STEP
+        most_windows = max(sum(len(self._view.windows[row]) for row in bag) for bag in bags)
+        is_sampled = observation == "long" and most_windows > _WINDOWS["long"]
+        tries = _LONG_SEQUENCES if is_sampled else 1
+        batch = _WINDOWS_A_STEP
         logits = [
             torch.cat(
                 [
@@ -48,17 +53,13 @@ class TransformerAttacker:
     @torch.enable_grad()
     def _train(self, bags: dict[str, list[Rows]], truth: Rows, steps: int) -> None:
         labels = {name: truth[first_rows(of_length)] for name, of_length in bags.items()}
-        optimizer = torch.optim.AdamW(self._network.parameters(), foreach=True)
-        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, total_steps=steps)
+        optimizer = _OneCycleAdamW(list(self._network.parameters()), steps)
         for step in range(steps):
             name = OBSERVATIONS[step % len(OBSERVATIONS)]
             odds = 1 / np.bincount(labels[name])[labels[name]]
             drawn = self._rng.choice(len(odds), _WINDOWS_A_STEP // _WINDOWS[name], p=odds / odds.sum())
             logits = self._network(self._sequences(name, [bags[name][index] for index in drawn]))
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(logits, torch.from_numpy(labels[name][drawn])).backward()
-            optimizer.step()
-            schedule.step()
+            optimizer.step(nn.functional.cross_entropy(logits, torch.from_numpy(labels[name][drawn])), step)
 
     def _sequences(self, observation: str, bags: Sequence[Rows]) -> Tensor:
         """Sample each bag's windows, repeating them where there are too few."""
@@ -67,6 +68,36 @@ class TransformerAttacker:
             windows = np.concatenate([self._view.windows[row] for row in bag])
             sequences.append(windows[self._rng.permutation(len(windows)).take(places, mode="wrap")])
         return torch.from_numpy((np.array(sequences) - self._centre) / self._scale)
+
+
+class _OneCycleAdamW:
+    """Torch's ``AdamW`` under its ``OneCycleLR``. Those classes import its compiler, which takes seconds."""
+
+    def __init__(self, weights: list[Tensor], steps: int) -> None:
+        self._weights = weights
+        self._steps = steps
+        self._means = [torch.zeros_like(weight) for weight in weights]
+        self._powers = [torch.zeros_like(weight) for weight in weights]
+        self._counts = [torch.zeros(()) for _ in weights]
+
+    def step(self, loss: Tensor, number: int) -> None:
+        gradients = list(torch.autograd.grad(loss, self._weights))
+        peak = 0.3 * self._steps - 1
+        from_peak = np.interp(number, [0, peak, self._steps - 1], [1, 0, 1])
+        height = float(1 + np.cos(np.pi * from_peak)) / 2
+        lowest = _PEAK_RATE / 25 if number <= peak else 0
+        with torch.no_grad():
+            adamw(
+                *(self._weights, gradients, self._means, self._powers, [], self._counts),
+                lr=lowest + (_PEAK_RATE - lowest) * height,
+                beta1=0.95 - 0.1 * height,
+                beta2=0.999,
+                weight_decay=0.01,
+                eps=1e-8,
+                foreach=True,
+                amsgrad=False,
+                maximize=False,
+            )
 
 
 class _Network(nn.Module):

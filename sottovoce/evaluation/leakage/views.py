@@ -73,9 +73,9 @@ def bags_to_learn_from(metadata: Metadata, rows: Rows, observation: str) -> list
     rng = np.random.default_rng(0)
     if observation == "long":
         people = metadata.by_person(rows)
-        bags = [
-            rng.permutation(clips)[: -(-len(clips) // 2)] for clips in people for _ in range(_HALVES_A_PERSON)
-        ]
+        # Where most people have one recording, further draws would only repeat it.
+        draws = _HALVES_A_PERSON if np.median(list(map(len, people))) > 1 else 1
+        bags = [rng.permutation(clips)[: -(-len(clips) // 2)] for clips in people for _ in range(draws)]
     else:
         bags = list(rows[:, None])
     return [bags[index] for index in np.sort(rng.permutation(len(bags))[:_MOST_TO_LEARN_FROM])]
