@@ -19,8 +19,8 @@ _OTHER_BACKBONES = ("compact", "transformer", "cnn-lstm", "ecapa-tdnn", "lstm")
 
 
 def _other_backbones() -> Measured:
-    ratios = {}
-    details = {}
+    ratios: dict[str, float] = {}
+    details: dict[str, Any] = {}
     for backbone in _OTHER_BACKBONES:
         measured = measure_step(backbone, people=8, site=16, turns=1)
         ratios |= {f"{backbone}:{name}": ratio for name, ratio in measured.ratios.items()}

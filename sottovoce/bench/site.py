@@ -27,7 +27,7 @@ def measure_site(*, sizes: tuple[int, ...] = (20, 150), turns: int = 5) -> Measu
     """Time a round of each of the default study's stages, and add them up over the study's rounds."""
     study = load_study("default")
     ratios = {}
-    details = {}
+    details: dict[str, float] = {}
     with TemporaryDirectory(prefix="sottovoce-bench-") as scratch:
         federation = Federation(Path(scratch))
         speakers = federation.write_people(people=max(sizes), seconds=_SECONDS_A_PERSON, voices=_VOICES)

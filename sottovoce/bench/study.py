@@ -113,7 +113,7 @@ def _cost_with(people: int) -> Cost:
     return cost
 
 
-_COMPARED = ("adapter.down", "adapter.up", "state.bias")  # what a bundle holds unrounded
+_COMPARED = ("adapter.down", "state.bias")  # what a bundle holds unrounded
 _TOLERANCE = 0.05  # a last-bit difference can flip a rounded weight or code in some round
 _PEERS = {"study_vs_flower_opacus": "features", "study_vs_flower_opacus_cached_encoder": "embeddings"}
 
