@@ -310,6 +310,7 @@ def start(
                 typer.echo(f"Warning: {check.detail} The site will keep trying.", err=True)
         node = Child("SuperNode", "sottovoce.client.node:serve", [folder, socket])
         worker = Child("worker", "sottovoce.client.worker:serve", [folder, corpus, socket, *(plugin or ())])
+        # The worker outlives the SuperNode, so a coordinator's restart costs no second reading of the corpus.
         supervise(run, [[node, worker]], site_events(folder).add)
 
 

@@ -58,7 +58,7 @@ class Child:
 
 @dataclass
 class _Group:
-    """Children that are of no use without each other, and so restart together."""
+    """Children that depend on each other. When one ends, it restarts with those that are listed before it."""
 
     children: Sequence[Child]
     processes: dict[str, subprocess.Popen[bytes]] = field(default_factory=dict)
@@ -70,17 +70,21 @@ class _Group:
     def tend(self, ended: Callable[[str, int], None]) -> bool:
         """Start or stop what needs it, and say whether anything did."""
         now = time.monotonic()
-        if not self.processes and now >= self.due:
-            self.processes, self.started = {child.name: child.start() for child in self.children}, now
+        missing = [child for child in self.children if child.name not in self.processes]
+        if missing and now >= self.due:
+            self.processes |= {child.name: child.start() for child in missing}
+            self.started = now
             return True
-        for name, process in self.processes.items():
-            if process.poll() is not None:
-                ended(name, process.returncode)
-                stop(list(self.processes.values()))
-                healthy = now - self.started > _HEALTHY_SECONDS
-                self.pause = 0.5 if healthy else min(max(0.5, 2 * self.pause), _LONGEST_PAUSE_SECONDS)
+        names = [child.name for child in self.children if child.name in self.processes]
+        for index, name in enumerate(names):
+            status = self.processes[name].poll()
+            if status is not None:
+                ended(name, status)
+                stop([self.processes.pop(earlier) for earlier in names[: index + 1]])
+                was_healthy = now - self.started > _HEALTHY_SECONDS
+                self.pause = 0.5 if was_healthy else min(max(0.5, 2 * self.pause), _LONGEST_PAUSE_SECONDS)
                 self.failing = {name: time.time()} if self.pause > 0.5 else {}
-                self.processes, self.due = {}, time.monotonic() + self.pause
+                self.due = time.monotonic() + self.pause
                 return True
         return False
 

@@ -55,6 +55,7 @@ class Attendance:
             obstacle = state.obstacle(self._digest)
             if obstacle:
                 found[site] = obstacle
+                self._silent_at.pop(site, None)  # its silence is explained
             if obstacle or state.announcement != self._announced.get(site):
                 self.forget(site)
             self._announced[site] = state.announcement

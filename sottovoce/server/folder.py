@@ -5,8 +5,7 @@
 - ``coordinator.sqlite``: ``PRAGMA user_version`` 3, with the tables ``settings``, ``sites``, ``invitations``,
   ``studies`` and ``checksum``, so it must not be edited by hand.
 - ``studies/``, ``weights/``: checkpoints and results; the weights files that studies start from.
-- ``announcements/``, ``run/``: what the sites last said, the SuperLink's database,
-  and other things that are made anew.
+- ``announcements/``, ``run/``: what the sites last said, and other things that are made anew.
 """
 
 import json

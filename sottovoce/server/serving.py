@@ -37,7 +37,7 @@ def serve(path: str, link_socket: str, host: str, port: str, status_port: str) -
         done, _ = await asyncio.wait(map(asyncio.create_task, jobs), return_when=asyncio.FIRST_COMPLETED)
         done.pop().result()
 
-    Presence(folder.run).gateway_started.set()
+    Presence(folder.run).restarted.set()
     asyncio.run(until_one_ends(listener(host, int(port)), listener(LOOPBACK, int(status_port))))
 
 

@@ -22,7 +22,7 @@ from sottovoce.storage.formats import DamagedError, Format
 
 _FORMAT = Format(version=1, cure="Remove it.")
 _SILENT_SECONDS = 45  # a site that is up calls at least every 25 s
-_RECONNECT_SECONDS = 60  # after the gateway restarts, sites take up to half of this to call again
+_RECONNECT_SECONDS = 60  # after a restart, sites take up to half of this to call again
 
 
 class Condition(StrEnum):
@@ -43,7 +43,7 @@ class SiteState:
     Args:
         last_seen: When its node last called, in seconds since 1970; 0 if it never has.
         release: What it runs, if that is not the coordinator's release.
-        may_reconnect: The gateway has only just started, so the site may not have found it yet.
+        may_reconnect: The coordinator has only just started, so the site may not have found it yet.
     """
 
     condition: Condition
@@ -125,13 +125,14 @@ class SiteStates:
 
     def _state(self, member: Member, is_serving: bool) -> SiteState:
         presence = Presence(self.folder.run)
+        restarted = presence.restarted
         last_seen = 0
         is_online = False
         if member.node:
             seen = presence.seen(member.node)
             last_seen = seen.read()
-            has_signed_off = presence.signed_off(member.node).read() >= last_seen
-            is_online = is_serving and not has_signed_off and seen.age() < _SILENT_SECONDS
+            has_left = last_seen <= max(presence.signed_off(member.node).read(), restarted.read())
+            is_online = is_serving and not has_left and seen.age() < _SILENT_SECONDS
         announcement = self.announcement(member)
         release = self._other_release(member) if is_serving else ""
         if member.revoked:
@@ -146,13 +147,14 @@ class SiteStates:
             condition = Condition.CANNOT_WORK
         else:
             condition = Condition.ONLINE
-        started = presence.gateway_started
         return SiteState(
             condition=condition,
             last_seen=last_seen / 1e9,
             announcement=announcement,
             release=release,
-            may_reconnect=is_serving and last_seen < started.read() and started.age() < _RECONNECT_SECONDS,
+            may_reconnect=is_serving
+            and last_seen < restarted.read()
+            and restarted.age() < _RECONNECT_SECONDS,
         )
 
     def _other_release(self, member: Member) -> str:

@@ -198,27 +198,21 @@ def test_a_site_of_another_release_is_refused_and_the_status_says_so(rig):
     rig.run("server", "revoke", "old")
 
 
-@pytest.mark.soak
-@pytest.mark.parametrize("victims", [["coordinator"], ["SuperLink", "gateway"]])
-def test_a_killed_coordinator_goes_on_to_the_simulations_weights_without_a_second_charge(rig, victims):
-    study = rig.write_study(f"killed {victims[0]}", **NOISELESS)
+@pytest.mark.parametrize("victim", ["SuperLink", pytest.param("coordinator", marks=pytest.mark.soak)])
+def test_without_noise_it_gives_the_simulations_weights_although_the_coordinator_is_killed(rig, victim):
+    study = rig.write_study(f"killed {victim}", 2, **NOISELESS)
+    workers = [rig.processes(site)["worker"] for site in rig.sites]
     with rig.held("north", 2) as reached:
         hash_ = rig.begin(study, "--quorum", 3)
         reached()
-        rig.until(lambda: set(rig.charged(hash_).values()) == {2}, "every site to pay for round 2")
-        for victim in victims:
-            rig.kill(victim) if victim == "coordinator" else rig.kill_child("coordinator", victim)
-    if victims == ["coordinator"]:
-        shutil.rmtree(rig.folder.run)  # as when a backup is restored
-        rig.start_coordinator()
-    assert rig.finished(hash_) == rig.charged(hash_) == ALL
-    assert largest_gap(rig.deployed(hash_), rig.simulated(study)) < 1e-5
-
-
-def test_without_noise_a_deployment_gives_the_simulations_weights(rig):
-    study = rig.write_study("same", 2, **NOISELESS)
-    hash_ = rig.begin(study)
+        if victim == "coordinator":
+            rig.kill(victim)
+            shutil.rmtree(rig.folder.run)  # as when a backup is restored
+            rig.start_coordinator()
+        else:
+            rig.kill_child("coordinator", victim)
     assert rig.finished(hash_) == rig.charged(hash_) == dict.fromkeys(ALL, 2)
+    assert [rig.processes(site)["worker"] for site in rig.sites] == workers
     assert largest_gap(rig.deployed(hash_), rig.simulated(study)) < 1e-5
     assert largest_gap(rig.deployed(hash_), rig.simulated(rig.write_study("shorter", 1, **NOISELESS))) > 1e-3
     assert "no DP guarantee" in load_bundle(rig.result(hash_, "model.sottovoce")).privacy["summary"]

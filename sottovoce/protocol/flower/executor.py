@@ -14,15 +14,14 @@ import httpx
 from flwr.app import Context, Message
 from flwr.proto.runtime_pb2 import AcquireTaskRequest
 from flwr.supercore.constant import TaskType
-from flwr.supercore.heartbeat import HeartbeatSender, make_task_heartbeat_fn_http
-from flwr.supercore.runtime import RuntimeHttpClient
+from flwr.supercore.inflatable.inflatable_utils import ObjectPushError
 from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
 
-from sottovoce.protocol.flower.clients import runtime_client
+from sottovoce.protocol.flower.clients import heartbeats, runtime_client
+from sottovoce.protocol.flower.presence import message_arrived
 
-_BUSY_POLL_SECONDS = 0.05
-_IDLE_POLL_SECONDS = 1.0
-_BUSY_SECONDS = 10  # after a message, the next is likely soon
+_STAMP_POLL_SECONDS = 0.02
+_RETRY_SECONDS = 1
 
 Answer = Callable[[Message, Context], Message]
 
@@ -31,36 +30,30 @@ def answer_messages(socket: Path, answer: Answer, while_idle: Callable[[], None]
     """Answer messages until SIGTERM. A round that has been charged is finished first, if there is time."""
     stopping = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stopping.set())
-    busy_until = 0.0
-    with runtime_client(socket) as node:
-        while not stopping.is_set():
-            token = _next_task(node)
-            if token:
-                try:
-                    _carry_out(socket, token, answer)
-                except httpx.HTTPError:  # the supervisor restarts both, and the coordinator asks again
-                    return
-                busy_until = time.monotonic() + _BUSY_SECONDS
-            else:
-                while_idle()
-            time.sleep(_BUSY_POLL_SECONDS if time.monotonic() < busy_until else _IDLE_POLL_SECONDS)
-
-
-def _next_task(node: RuntimeHttpClient) -> str:
-    """Return the token of a waiting message, or nothing."""
-    try:
-        return node.AcquireTask(AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP])).token
-    except httpx.TransportError:  # the SuperNode is still starting
-        return ""
-
-
-def _carry_out(socket: Path, token: str, answer: Answer) -> None:
-    with runtime_client(socket, token) as task:
-        heartbeats = HeartbeatSender(make_task_heartbeat_fn_http(task))
-        heartbeats.start()
+    arrived = message_arrived(socket)
+    handled = 0
+    while not stopping.is_set():
+        latest = arrived.read()
+        if latest == handled:
+            while_idle()
+            time.sleep(_STAMP_POLL_SECONDS)
+            continue
         try:
+            _answer_one(socket, answer)
+            handled = latest
+        except (httpx.HTTPError, ObjectPushError):
+            # The SuperNode has restarted. The coordinator asks again, and gets the stored reply.
+            time.sleep(_RETRY_SECONDS)
+            while_idle()
+
+
+def _answer_one(socket: Path, answer: Answer) -> None:
+    with runtime_client(socket) as node:
+        token = node.AcquireTask(AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP])).token
+    if not token:
+        return
+    with runtime_client(socket, token) as task:
+        with heartbeats(task):
             message, context, _, _ = pull_task_input(task)
             push_message(task, answer(message, context), context)
-        finally:
-            heartbeats.stop()
         push_task_output(task, None, "completed", "")

@@ -38,7 +38,6 @@ CALLS = frozenset(
 _HOLD_SECONDS = 20  # a SuperNode gives up on a call after 30 s
 _CALL_SECONDS = 25
 _POLL_SECONDS = 0.03
-_CALLS_AT_ONCE = 2  # with more, they time out on the lock of the SuperLink's database
 
 
 class ForgedReplyError(Exception):
@@ -54,8 +53,7 @@ class FleetProxy:
     def __init__(self, link: SuperLink, presence: Presence) -> None:
         self._link = link
         self._presence = presence
-        limits = httpx.Limits(max_connections=_CALLS_AT_ONCE)
-        transport = httpx.AsyncHTTPTransport(uds=str(link.socket), verify=False, limits=limits)
+        transport = httpx.AsyncHTTPTransport(uds=str(link.socket), verify=False)
         self._client = httpx.AsyncClient(base_url=URL, transport=transport, timeout=_CALL_SECONDS)
 
     async def activate(self, request: Request, key: str, body: bytes) -> tuple[int, httpx.Response]:
@@ -68,14 +66,14 @@ class FleetProxy:
 
     async def call(self, request: Request, node: int, name: str, body: bytes) -> httpx.Response:
         """Pass on any other of ``CALLS``, and note that the node was there."""
-        self._presence.seen(node).set()
         if name == "pull-messages":
             return await self._held_pull(request, node, body)
         if name == "push-messages" and not _is_own_reply(body, node):
             raise ForgedReplyError
+        answer = await self._forward_for(node, request, name, body)
         if name == "deactivate-node":
             self._presence.signed_off(node).set()
-        return await self._forward(request.headers, name, body)
+        return answer
 
     async def _held_pull(self, request: Request, node: int, body: bytes) -> httpx.Response:
         """Keep a node's call open until there is a message for it, so that it need not poll."""
@@ -84,7 +82,7 @@ class FleetProxy:
         while True:
             last_left = messages_left.read()
             asked = time.time_ns()
-            answer = await self._forward(request.headers, "pull-messages", body)
+            answer = await self._forward_for(node, request, "pull-messages", body)
             if answer.is_error or PullMessagesResponse.FromString(answer.content).messages_list:
                 return answer
             self._presence.idle(node).set(asked)
@@ -92,6 +90,12 @@ class FleetProxy:
                 await asyncio.sleep(_POLL_SECONDS)
             if messages_left.read() == last_left or await request.is_disconnected():
                 return answer
+
+    async def _forward_for(self, node: int, request: Request, name: str, body: bytes) -> httpx.Response:
+        answer = await self._forward(request.headers, name, body)
+        if answer.is_success:
+            self._presence.seen(node).set()
+        return answer
 
     async def _forward(self, given: Mapping[str, str], name: str, body: bytes) -> httpx.Response:
         headers = {key.encode(): value.encode() for key, value in given.items() if key.startswith("flwr-")}

@@ -1,6 +1,6 @@
-"""What the gateway sees of each node, passed to the coordinator's other processes by the times of files.
+"""How one party's processes tell each other that something has happened: by the times of files.
 
-So none of them polls the SuperLink, and a message moves as soon as it is there.
+So none of them polls Flower's services, and a message moves as soon as it is there.
 """
 
 import os
@@ -40,9 +40,9 @@ class Presence:
     run: Path
 
     @property
-    def gateway_started(self) -> Stamp:
-        """When the gateway began to listen."""
-        return Stamp(self.run / "gateway.started")
+    def restarted(self) -> Stamp:
+        """When the gateway or the SuperLink last started, after which every node must call again."""
+        return Stamp(self.run / "restarted")
 
     @property
     def messages_left(self) -> Stamp:
@@ -50,7 +50,7 @@ class Presence:
         return Stamp(self.run / "messages.left")
 
     def seen(self, node: int) -> Stamp:
-        """When a node last called."""
+        """When a node last made a call that the SuperLink accepted."""
         return Stamp(self.run / f"{node}.seen")
 
     def signed_off(self, node: int) -> Stamp:
@@ -60,3 +60,8 @@ class Presence:
     def idle(self, node: int) -> Stamp:
         """When a node last asked for a message and there was none. It asks only with nothing in hand."""
         return Stamp(self.run / f"{node}.idle")
+
+
+def message_arrived(socket: Path) -> Stamp:
+    """Return when the SuperNode that listens on a socket last had a message for its worker."""
+    return Stamp(socket.with_name("message.arrived"))

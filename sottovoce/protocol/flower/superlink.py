@@ -1,7 +1,6 @@
 """Flower's SuperLink, and the calls that only the coordinator's own processes may make to it."""
 
 import os
-import sqlite3
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,12 +15,12 @@ from flwr.proto import control_pb2 as control
 from flwr.proto import runtime_pb2 as runtime
 from flwr.proto.fab_pb2 import Fab
 from flwr.supercore.constant import FLWR_IN_MEMORY_DB_NAME, NodeStatus, TaskType
-from flwr.supercore.heartbeat import HeartbeatSender
 from flwr.supercore.run import Run
 from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supercore.task_identity import TaskIdentity
 
-from sottovoce.protocol.flower.clients import control_client, runtime_client
+from sottovoce.protocol.flower.clients import control_client, heartbeats, runtime_client
+from sottovoce.protocol.flower.presence import Presence
 from sottovoce.protocol.flower.sockets import listening
 from sottovoce.protocol.sites import sha256
 
@@ -53,18 +52,10 @@ class SuperLink:
             TaskIdentity.task_id = given.task_id
             TaskIdentity.run_id = given.run.run_id
             TaskIdentity.node_id = given.context.node_id
-
-            def send_heartbeat() -> bool:
-                with suppress(httpx.HTTPError):  # the run's own next call fails too, and is handled
-                    client.SendTaskHeartbeat(runtime.SendTaskHeartbeatRequest())
-                return True
-
-            heartbeats = HeartbeatSender(send_heartbeat)
-            heartbeats.start()
             try:
-                yield client, run_from_proto(given.run)
+                with heartbeats(client):
+                    yield client, run_from_proto(given.run)
             finally:
-                heartbeats.stop()
                 with suppress(httpx.HTTPError):
                     client.PushTaskOutput(runtime.PushTaskOutputRequest(sub_status="completed"))
 
@@ -83,28 +74,21 @@ class SuperLink:
         return acquired.token
 
 
-def _database() -> str:
-    """Return where the SuperLink keeps its nodes and the messages in transit.
-
-    Flower's SQL needs SQLite 3.35, and RHEL 9 has 3.34. There the state stays in memory. Nothing in it has
-    to last, but each site's SuperNode then has to reconnect after the SuperLink restarts.
-    """
-    if sqlite3.sqlite_version_info < (3, 35):
-        return FLWR_IN_MEMORY_DB_NAME
-    return "sqlite:///superlink.sqlite"  # relative, since Flower puts a path in a URL unescaped
-
-
 def serve(socket: str, folder: str) -> None:
-    """Be the SuperLink, with its files in ``folder``. It starts no process, so no run executes anything."""
+    """Be the SuperLink of the coordinator whose ``run`` folder this is.
+
+    It starts no process, so no run executes anything. It keeps its state in memory, since nothing in it has
+    to last, and Flower's SQL would cost more than all the rest of a round.
+    """
     from flwr.superlink.cli.flower_superlink import SuperLinkLifespan, _parse_superlink_lifespan_config
     from flwr.superlink.main import create_app
 
     os.environ["FLWR_HOME"] = folder
-    os.chdir(folder)
+    Presence(Path(folder)).restarted.set()
     sys.argv = [
         "flower-superlink",
         "--insecure",  # the gateway ends TLS
-        f"--database={_database()}",
+        f"--database={FLWR_IN_MEMORY_DB_NAME}",
         "--isolation=process",
         "--disable-runtime-dependency-installation",
     ]

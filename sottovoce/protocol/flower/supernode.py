@@ -24,6 +24,7 @@ from flwr.supernode.nodestate import NodeStateFactory
 
 from sottovoce.net.pki.identity import private_key
 from sottovoce.protocol.flower.empty_app import empty_app
+from sottovoce.protocol.flower.presence import Stamp, message_arrived
 from sottovoce.protocol.flower.sockets import listening
 from sottovoce.protocol.route import Route, RouteError, reason_in
 from sottovoce.protocol.sites import HELLO, MAX_MESSAGE_BYTES, MAX_OBJECTS, sha256
@@ -34,13 +35,21 @@ _REPLY_POLL_SECONDS = 0.02
 
 
 class _GuardedClient(FleetHttpClient):
-    """``tell`` hears, in plain words, of each change in the connection."""
+    """The SuperNode's calls to the gateway.
 
-    def __init__(self, route: Route, interceptors: Sequence[Any], tell: Callable[[str], None]) -> None:
+    Args:
+        arrived: Set whenever there is a message for the worker.
+        tell: Hears, in plain words, of each change in the connection.
+    """
+
+    def __init__(
+        self, route: Route, interceptors: Sequence[Any], arrived: Stamp, tell: Callable[[str], None]
+    ) -> None:
         super().__init__(f"https://{route.address}", interceptors=interceptors, verify=False)
         self._client.close()
         self._client = route.client()
         self._route = route
+        self._arrived = arrived
         self._tell = tell
         self._last_told = ""
         self._objects: dict[str, bytes] = {}
@@ -68,7 +77,8 @@ class _GuardedClient(FleetHttpClient):
         )
 
     def ConfirmMessageReceived(self, request: object) -> message_pb2.ConfirmMessageReceivedResponse:
-        """Do nothing, since the message was confirmed when it was fetched."""
+        """Wake the worker. The coordinator had its confirmation when the message was fetched."""
+        self._arrived.set()
         return message_pb2.ConfirmMessageReceivedResponse()
 
     def GetRun(self, request: run_pb2.GetRunRequest) -> run_pb2.GetRunResponse:
@@ -139,7 +149,7 @@ def run_supernode(route: Route, key: bytes, socket: Path, tell: Callable[[str], 
     """Be a site's SuperNode. It starts no process: the worker fetches its messages through ``socket``."""
 
     def guarded_client(*_: Any, interceptors: Sequence[Any]) -> _GuardedClient:
-        return _GuardedClient(route, interceptors, tell)
+        return _GuardedClient(route, interceptors, message_arrived(socket), tell)
 
     fleet_http_connection.FleetHttpClient.from_server_address = guarded_client  # type: ignore[assignment, method-assign]
     # Flower looks for the worker's reply only every half second, which would be most of a round.
