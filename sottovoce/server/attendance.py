@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from sottovoce.protocol.announcements import Announcement
 from sottovoce.server.absence import SILENT, Absence
 from sottovoce.server.progress import StudyProgress
-from sottovoce.server.site_states import SiteState
+from sottovoce.server.site_states import Condition, SiteState
 from sottovoce.server.transport import Declaration, NetworkTransport
 
 _SILENT_SITE_SECONDS = 300  # a site that hangs would otherwise hold up every round with its roll call
@@ -51,7 +51,7 @@ class Attendance:
         states = self._states()
         found = {}
         for site in sites:
-            state = states[site]
+            state = states.get(site, SiteState(condition=Condition.INVITED))
             obstacle = state.obstacle(self._digest)
             if obstacle:
                 found[site] = obstacle

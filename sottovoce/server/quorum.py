@@ -5,6 +5,7 @@ the next has its own number, roster, masks and noise. Asking the others again wi
 the two sums be subtracted, and every site refuses it.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -62,6 +63,7 @@ class Quorum(Participation):
         self._study = progress.study
         self._rules = progress.job.rules
         self._sites: list[str] = []  # those in the run's checkpoint
+        self._resumes_open_round = False
         self._lost_in_a_row: Counter[str] = Counter()
 
     def start_run(self, study: Study, earlier: Checkpoint | None) -> Checkpoint:
@@ -72,6 +74,7 @@ class Quorum(Participation):
             seconds = min(self._rules.wait_seconds, self._rules.deadline_seconds)
             ready = self._keep_trying(self._returning_sites, seconds)
             cards = {card.name: card for card in [*earlier.cards, *ready]}
+            self._resumes_open_round = earlier.is_open
             checkpoint = earlier
             checkpoint.cards = [cards[name] for name in sorted(cards)]
         else:
@@ -89,7 +92,11 @@ class Quorum(Participation):
     def replies(self, part: Part, request: RoundRequest, checks: ReplyChecks) -> dict[str, Arrays]:
         """Repeat the identical request, which is free, until the round is complete or given up."""
         attempt = self._masked_replies if part.is_masked else self._local_replies
-        return self._keep_trying(partial(attempt, _OpenRound(request, checks)))
+        round_ = _OpenRound(request, checks)
+        if self._resumes_open_round:  # it has waited already
+            round_.first_failure = -math.inf
+            self._resumes_open_round = False
+        return self._keep_trying(partial(attempt, round_))
 
     def round_opened(self, checkpoint: Checkpoint) -> None:
         """Show that the sites are paying for another round."""

@@ -106,6 +106,14 @@ def test_an_open_round_is_given_up_as_soon_as_an_offline_site_returns_to_make_a_
     assert 5 * DEADLINE < sites.now < 6 * DEADLINE
 
 
+def test_a_paused_study_gives_its_open_round_up_at_once_when_it_is_submitted_with_a_quorum(federation):
+    sites = federation(2)
+    dies_in(sites, "d", 1)
+    assert sites.run_study(quorum=4, wait=0)["state"] == "paused"
+    assert rounds_text(sites.run_study(quorum=3)) == "1 of 2 rounds trained, 1 lost."
+    assert sites.now == 0
+
+
 def test_three_sites_never_go_on_masking_with_two(federation):
     sites = federation(names="abc")
     dies_in(sites, "c", 3)
