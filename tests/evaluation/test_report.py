@@ -12,6 +12,7 @@ import pytest
 
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.audio.sources import AudioFile
+from sottovoce.corpora.read import read_corpus
 from sottovoce.corpora.speech import find_speech
 from sottovoce.corpora.synthetic.cohort import write_small_cohort
 from sottovoce.evaluation.conditions import Degraded, telephone
@@ -116,6 +117,9 @@ def test_the_page_works_offline_on_a_phone_and_keeps_names_as_text(run):
         widths = seen.page.evaluate("[...document.images].map(image => image.naturalWidth)")
         assert len(widths) >= 4 and min(widths) > 0
         assert seen.page.locator("script, [onerror]").count() == 0
+        gain = seen.page.get_by_text("The model's gain").first.bounding_box()
+        assert gain["x"] + gain["width"] <= 380
+        assert seen.page.locator("table:not(:has(thead))").count() == 0  # so that print repeats the headings
         assert seen.page.pdf().startswith(b"%PDF")
     assert HOSTILE in text and "nan" not in text.lower().split()
     assert (
@@ -141,12 +145,13 @@ def test_the_page_names_a_weights_file_by_its_hash(run, tmp_path):
     assert b"someones-weights" in files["study.yaml"] and b"someones-weights" not in files["report.html"]
 
 
-def test_the_same_audio_under_two_people_is_warned_of(small_cohort):
+def test_the_same_audio_under_two_ids_is_one_person(small_cohort):
     first, *others = small_cohort.participants[:3]
     for people, warnings in [((first, *others), 0), ((first, replace(first, id="twin"), *others), 1)]:
         cohort = replace(small_cohort, participants=people)
         report = simulate(Study(sites=1, holdout=0, stages=[QUICK]), [cohort]).report
-        assert sum("one person with two ids" in warning for warning in report["warnings"]) == warnings
+        assert sum("count as one" in warning for warning in report["warnings"]) == warnings
+        assert report["data"]["people"] == report["data"]["flow"][0]["people"] == 3
 
 
 def test_the_figures_come_from_what_a_device_computes(run, small_cohort):
@@ -189,13 +194,27 @@ def test_the_card_has_figures_only_where_they_are_noised(small_cohort, changes, 
 
 def test_the_card_keeps_names_as_text(run):
     card = members((run / "model.sottovoce").read_bytes())[1]
-    assert card.count("\\<img") == card.count("<img") == 2
+    assert card.count("\\<img") == card.count("<img") == 1  # the study's name; no site's is in it
 
 
 def test_holdout_0_measures_nothing(small_cohort):
     report = simulate(Study(stages=[QUICK | {"rounds": 1}], sites=1, holdout=0), [small_cohort]).report
     assert (report["results"], report.keys() & {"leakage", "curves", "maps"}) == ({}, set())
     assert b"Nobody with a label was held out" in report_html(report, "")
+
+
+def test_a_preview_holds_the_cohort_and_an_auc_but_no_sites_name(manifest):
+    study = Study(stages=[QUICK | {"rounds": 1}], holdout=0.5, seed=0, privacy={"epsilon": "inf"})
+    outcome = simulate(study, [read_corpus(manifest)], private_report=True)
+    files = outcome.files()
+    preview = json.loads(files["private-report.json"])
+    counts = {(cell["variable"], cell["value"]): cell["count"] for cell in preview["cohort"]}
+    exact = outcome.report["cohort_table"]["everyone"]
+    assert counts["people", "all"] == exact["people"] == 24
+    assert counts["sex", "female"] == exact["counts"]["sex"]["female"]
+    assert preview["results"]["agitation"]["auc"].keys() == {"value", "low", "high"}
+    assert b"x.invalid" in files["report.json"]
+    assert b"x.invalid" not in files["private-report.json"] + files["private-report.html"]
 
 
 @pytest.mark.parametrize("people", [200, 0, None])
@@ -283,7 +302,7 @@ def test_three_speakers_of_one_class_give_reasons_and_no_crash(evaluate, manifes
     done = evaluate(three, "--no-conditions")
     page = (tmp_path / "e" / "report.html").read_text()
     assert "Leakage: not measurable, there are fewer than 4 people" in done.out
-    assert "Depression: not measurable, because fewer than 4 people were tested." in page
+    assert "Depression: not measurable.</b> That is because fewer than 4 people were tested." in page
 
 
 def test_a_corpus_without_labels_still_gets_attacked_but_inconclusively(evaluate, small_manifest, tmp_path):
