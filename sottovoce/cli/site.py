@@ -292,7 +292,7 @@ def start(
     """Run the SuperNode and the worker until stopped. They answer approved studies only."""
     from sottovoce.client.connection import RUN, read_connection, site_events
     from sottovoce.client.folder import SiteFolder
-    from sottovoce.client.reading import remember_dictionary
+    from sottovoce.client.reading import forget_other_corpora, remember_dictionary
     from sottovoce.client.shortfalls import read_people
     from sottovoce.net.supervision import Child, claimed, supervise
     from sottovoce.protocol.flower.sockets import private_socket
@@ -305,6 +305,7 @@ def start(
         # This leaves a good reading to fall back on, or else refuses to start.
         with ConsoleProgress() as progress:
             read_people(site, site.usual_spec(), corpus, progress)
+        forget_other_corpora(site, corpus)
         for check in connection.checks():
             if not check.passed:
                 typer.echo(f"Warning: {check.detail} The site will keep trying.", err=True)

@@ -69,6 +69,7 @@ def withdraw(
     typer.echo(f"{name} {'is now' if result.is_new else 'was already'} withdrawn from every later round.")
     typer.echo(f"Removed their {result.entries_removed:,} entries from {cache.root}.")
     typer.echo("Their recordings and transcripts are yours to delete. Earlier releases cannot be recalled.")
+    typer.echo("Once their rows are deleted, restart the site, so that it renews its copy of your tables.")
 
 
 def recover(
@@ -77,7 +78,7 @@ def recover(
     ] = None,
     folder: SiteFolderOption = Path("site"),
 ) -> None:
-    """Rebuild a lost ledger or high-water mark. Every approved study is charged in full."""
+    """Rebuild a lost ledger, mark or register. Every approved study is charged in full."""
     from sottovoce.client import recovery
     from sottovoce.client.peers import key_line
     from sottovoce.privacy.high_water_mark import default_marks
@@ -93,6 +94,14 @@ def recover(
     typer.echo(f"Rebuilt the ledger from {' and '.join(result.sources) or 'the approvals alone'}.")
     typer.echo(f"Charged in full: {printable(', '.join(result.studies), 2000) or 'no study was approved'}.")
     typer.echo(f"Withdrawals kept: {state.people_withdrawn:,}. See the totals with sottovoce site ledger.")
+    if result.groups_are_lost:
+        typer.echo("The latest record of who is in which group is lost, so each group is charged for both.")
+    if result.unknown_ids:
+        typer.echo(
+            f"Warning: the site has no record of {printable(', '.join(result.unknown_ids), 2000)}. They are "
+            "withdrawn as written. Check each spelling, and correct any with sottovoce site withdraw.",
+            err=True,
+        )
     if result.old_ledger:
         typer.echo(f"The ledger that was there is kept for your auditors as {result.old_ledger}.")
     if not result.up_to_date:
@@ -127,6 +136,7 @@ def _census_text(
         lines.append(f"{' and '.join(map(shown, ids))} count as one person.")
     if counts["merged"]:
         lines.append(
-            f"If they are different people, list their ids under distinct_ids in {folder}/policy.yaml."
+            "If they are different people, correct any wrong row, or list their ids under distinct_ids in "
+            f"{folder}/policy.yaml."
         )
     return "\n".join(lines)

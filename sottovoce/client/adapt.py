@@ -47,7 +47,7 @@ def adapt_model(
         placement = place_people(site, cohort)
         people = placement.training if training_only else [*placement.training, *placement.held_out]
         cohort = replace(cohort, participants=tuple(people))
-    (cohort,) = without_withdrawn([cohort], progress)
+    (cohort,) = without_withdrawn([cohort], progress, by_id=site is None)
     pass_on_warnings([cohort], progress)
     speakers = list(with_speech([cohort], bundle.scorer.front_end, cache, progress)[1].values())
     model_input = bundle_input(bundle)

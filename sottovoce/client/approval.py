@@ -39,7 +39,8 @@ def refuse_if_unfit(folder: SiteFolder, offer: StudyOffer) -> None:
         raise SottovoceError(
             "The coordinator's public weights are not those installed here. Install the same Sottovoce."
         )
-    if unknown := sorted(set(study.objective_names) - KNOWN_OBJECTIVES.keys()):
+    unknown = sorted(set(study.objective_names) - KNOWN_OBJECTIVES.keys())
+    if unknown:
         raise SottovoceError(
             f"It uses objectives that are not installed here: {printable(', '.join(unknown))}. "
             "Code is never taken from a coordinator. Get their file some other way, read it, and give it "
@@ -64,7 +65,8 @@ def approve(folder: SiteFolder, connection: Connection, offer: StudyOffer, allow
     """Fetch what the study needs, once, and record the approval. ``allowed`` names outside models."""
     refuse_if_unfit(folder, offer)
     study = offered_study(offer)
-    if missing := [name for name in models_to_fetch(study) if name not in allowed]:
+    missing = [name for name in models_to_fetch(study) if name not in allowed]
+    if missing:
         raise SottovoceError(
             f"The study needs a model from outside Sottovoce: {printable(missing[0])}. If this machine may "
             "download or read it, add --allow-model and that name."

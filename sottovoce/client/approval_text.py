@@ -3,6 +3,7 @@
 import math
 import textwrap
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from sottovoce.client.approval import approved_digests, models_to_fetch, refuse_if_unfit
@@ -13,14 +14,14 @@ from sottovoce.corpora.cohort import Cohort
 from sottovoce.corpora.labels import is_depression
 from sottovoce.corpora.summary import account_lines
 from sottovoce.errors import SottovoceError
-from sottovoce.privacy.budget import Group, epsilon_spent, trusted_charges
-from sottovoce.privacy.statement import assumption, at_several_sites
+from sottovoce.privacy.budget import ChargeCounts, Group, epsilon_spent, trusted_charges
+from sottovoce.privacy.statement import assumption, at_several_sites, rounded_up
 from sottovoce.protocol.sites import HASH_DIGITS, StudyOffer, is_hash
 from sottovoce.strategies.plan import charges_of, in_running_order, plan_of
 from sottovoce.strategies.releases.base import Phase
 from sottovoce.study.load import study_yaml
 from sottovoce.study.objectives import BUILT_IN_OBJECTIVES
-from sottovoce.study.schema import Study
+from sottovoce.study.schema import PrivacySettings, Study
 from sottovoce.tasks import BUILT_IN, Task
 
 _WIDTH = 100
@@ -86,7 +87,11 @@ def _mapping(cohort: Cohort) -> list[Row]:
     """Say what the data dictionary declares, and which columns and values the study would be given."""
     columns = [line.strip() for account in cohort.accounts for line in account_lines(account.facts())]
     sections = {"Dictionary": cohort.mapping, "Reads": columns}
-    return [("" if n else label, line) for label, lines in sections.items() for n, line in enumerate(lines)]
+    return [row for label, lines in sections.items() for row in _under_one_label(label, lines)]
+
+
+def _under_one_label(label: str, lines: Sequence[str]) -> list[Row]:
+    return [(label if index == 0 else "", line) for index, line in enumerate(lines)]
 
 
 def _wrapped(label: str, text: str) -> str:
@@ -139,8 +144,10 @@ def _model(study: Study) -> str:
     weights = study.model.weights
     if is_hash(weights):
         start = f"the coordinator's weights file or earlier model (SHA-256 {weights}), fetched once"
+    elif weights == "public":
+        start = "the public weights that came with Sottovoce"
     else:
-        start = "the public weights that came with Sottovoce" if weights == "public" else "random weights"
+        start = "random weights"
     if study.model.pretrained:
         start = f"layer {study.model.layer} of {study.model.pretrained}, frozen, and {start}"
     blocks = dict.fromkeys(name for stage in study.stages for name, scale in stage.train.items() if scale)
@@ -148,13 +155,11 @@ def _model(study: Study) -> str:
 
 
 def _methods(study: Study) -> list[Row]:
-    rows: list[Row] = []
+    lines = []
     for name in study.objective_names:
-        purpose = (
-            BUILT_IN_OBJECTIVES[name].purpose if name in BUILT_IN_OBJECTIVES else "a plug-in of your own"
-        )
-        rows.append(("" if rows else "Methods", f"{name}: {purpose}"))
-    return rows
+        built_in = BUILT_IN_OBJECTIVES.get(name)
+        lines.append(f"{name}: {built_in.purpose if built_in else 'a plug-in of your own'}")
+    return _under_one_label("Methods", lines)
 
 
 def _fetched(folder: SiteFolder, offer: StudyOffer, study: Study) -> list[Row]:
@@ -200,24 +205,16 @@ def _trust(folder: SiteFolder, study: Study) -> str:
     )
 
 
-def _rounded_up(epsilon: float) -> float:
-    return math.ceil(epsilon * 100) / 100 if math.isfinite(epsilon) else epsilon
-
-
 def _cost(folder: SiteFolder, study: Study) -> str:
+    """Say what a study costs, and what that makes of each group's totals."""
     privacy = study.privacy
     policy = folder.policy()
     if math.isinf(privacy.epsilon) or study.seed is not None:
         return "NO privacy guarantee: it has no noise, or noise that can be reproduced. For test data only."
     charges = Counter(charges_of(study))
     before = folder.ledger.state().charges
-    after = before | charges
+    after = before | charges  # rounds that were charged already are not charged again
     if privacy.shares_noise:
-        trusted = _rounded_up(epsilon_spent(trusted_charges(charges), Group.TRAINING, privacy.delta))
-        alone = _rounded_up(epsilon_spent(charges, Group.TRAINING, privacy.delta))
-        several = at_several_sites(charges, privacy.delta, privacy.max_sites_per_participant)
-        both = f"Trusted epsilon {trusted:g} and no-trust epsilon {alone:g}"
-        sentences = [f"{both}, at delta {privacy.delta:g}.{several}"]
         trusted_before = trusted_charges(before, policy.colluders)
         trusted_after = trusted_charges(after, policy.colluders)
         totals = {
@@ -225,17 +222,28 @@ def _cost(folder: SiteFolder, study: Study) -> str:
             "no-trust total": (before, after, policy.lifetime_epsilon),
         }
     else:
-        epsilon = _rounded_up(epsilon_spent(charges, Group.TRAINING, privacy.delta))
-        sentences = [f"Epsilon {epsilon:g} at delta {privacy.delta:g}."]
         totals = {"lifetime total": (before, after, policy.lifetime_epsilon)}
+    sentences = [_own_cost(privacy, charges)]
     for group in dict.fromkeys(charge.group for charge in charges):
+        people = group.replace("_", "-")
         for name, (earlier, later, cap) in totals.items():
-            now = _rounded_up(epsilon_spent(earlier, group, policy.delta))
-            then = _rounded_up(epsilon_spent(later, group, policy.delta))
-            people = group.replace("_", "-")
+            now = rounded_up(epsilon_spent(earlier, group, policy.delta))
+            then = rounded_up(epsilon_spent(later, group, policy.delta))
             sentences.append(
                 f"The {people} participants' {name} goes from {now:.2f} to {then:.2f}, of a cap of {cap:g}."
             )
     if privacy.shares_noise and policy.colluders != privacy.colluders:
         sentences.append(f"The totals follow this site's policy. {assumption(policy.colluders)}")
     return " ".join(sentences)
+
+
+def _own_cost(privacy: PrivacySettings, charges: ChargeCounts) -> str:
+    """Say what a study alone costs a training participant."""
+    epsilon = rounded_up(epsilon_spent(charges, Group.TRAINING, privacy.delta))
+    if not privacy.shares_noise:
+        return f"Epsilon {epsilon:g} at delta {privacy.delta:g}."
+    trusted = rounded_up(epsilon_spent(trusted_charges(charges), Group.TRAINING, privacy.delta))
+    several = at_several_sites(charges, privacy.delta, privacy.max_sites_per_participant)
+    return (
+        f"Trusted epsilon {trusted:g} and no-trust epsilon {epsilon:g}, at delta {privacy.delta:g}.{several}"
+    )

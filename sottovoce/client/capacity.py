@@ -40,9 +40,9 @@ def capacity_with_peers(folder: SiteFolder) -> str:
     default = for_real_sites(Study().with_privacy(centring=0.0, colluders=policy.colluders))
     ledger = folder.ledger
     spent = ledger.state().charges
-    shared, local = (
-        studies_that_fit(study, ledger.privacy_filter, spent, policy.cap)
-        for study in (for_sites(default, sites), default.with_privacy(aggregation="local"))
+    shared = studies_that_fit(for_sites(default, sites), ledger.privacy_filter, spent, policy.cap)
+    local = studies_that_fit(
+        default.with_privacy(aggregation="local"), ledger.privacy_filter, spent, policy.cap
     )
     text = (
         f"Default studies that still fit: {counted(shared)} with the noise shared among {sites} sites, "

@@ -36,15 +36,15 @@ class Decisions:
     site: Path
 
     def on(self, digest: object) -> Decision | None:
-        """Return the decision on a study, as it is on disk now."""
-        if not (is_hash(digest) and (path := self.site / "studies" / f"{digest}.json").exists()):
+        """Return the decision on a study, as it is on disk now, if it was made for today's coordinator."""
+        if not is_hash(digest):
+            return None
+        path = self.site / "studies" / f"{digest}.json"
+        if not path.exists():
             return None
         decision = _read_decision(path)
-        fits = (decision.offer.study, decision.coordinator) == (
-            digest,
-            read_connection(self.site).coordinator,
-        )
-        return decision if fits else None
+        is_this_coordinators = decision.coordinator == read_connection(self.site).coordinator
+        return decision if decision.offer.study == digest and is_this_coordinators else None
 
     def all(self) -> list[Decision]:
         """Return every decision."""
@@ -58,7 +58,9 @@ class Decisions:
     def standing(self, offer: StudyOffer) -> str:
         """Say in a word or two where an offer stands."""
         decision = self.on(offer.study)
-        return "awaiting approval" if decision is None else "approved" if decision.approved else "declined"
+        if decision is None:
+            return "awaiting approval"
+        return "approved" if decision.approved else "declined"
 
     def record(
         self, offer: StudyOffer, *, approved: bool, digests: Mapping[str, str] | None = None, **facts: object

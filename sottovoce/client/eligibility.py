@@ -12,7 +12,8 @@ from sottovoce.study.schema import Study
 
 def refuse_outside_policy(policy: Policy, study: Study, card: SiteCard) -> None:
     """Raise if the policy does not allow this study at a site that has declared this card."""
-    if objections := policy.objections(study, card):
+    objections = policy.objections(study, card)
+    if objections:
         raise RefusedError(
             Refusal.OUTSIDE_POLICY,
             f"The policy of {policy.cohort} does not allow the study {printable(study.name)}: "

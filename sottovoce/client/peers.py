@@ -31,11 +31,15 @@ def key_line(folder: SiteFolder) -> str:
 
 def lines_in(given: Sequence[str]) -> list[str]:
     """Return the words that were given, and for each that is a file, its words."""
-    return [word for one in given for word in (_words_of(Path(one)) if os.path.lexists(one) else one.split())]
+    words = []
+    for argument in given:
+        words += _words_of(Path(argument)) if os.path.lexists(argument) else argument.split()
+    return words
 
 
 def _words_of(path: Path) -> list[str]:
-    if not (words := read_text(path, max_bytes=_MAX_BYTES).split()):
+    words = read_text(path, max_bytes=_MAX_BYTES).split()
+    if not words:
         raise SottovoceError(f"{path}: is empty, so nothing was pinned. Put each site's NAME=KEY in it.")
     return words
 
@@ -48,22 +52,23 @@ def pin(folder: SiteFolder, lines: Sequence[str]) -> list[str]:
     The first pin also writes down the trusted cap, so that raising ``lifetime_epsilon`` leaves it as it was.
     """
     policy = folder.policy()
-    new = {}
+    new = {}  # each line, with its name
     known = {public_key(folder.ledger.mask_key()), *policy.pinned}
     for line in lines:
-        if not (found := _LINE.fullmatch(line.strip().strip("\"'`,").lower())):
+        found = _LINE.fullmatch(line.strip().strip("\"'`,").lower())
+        if not found:
             raise SottovoceError(
                 f"{printable(line)}: is not NAME=KEY with 64 hex digits, so nothing was pinned. "
                 "Give the whole line that sottovoce site key prints at the other site."
             )
-        if found[2] in known:
+        name, key = found.groups()
+        if key in known:
             continue
-        if fault := key_fault([*known, found[2]]):
-            raise SottovoceError(
-                f"{found[1]}: cannot be pinned, since {fault}. Ask its operator for it again."
-            )
-        known.add(found[2])
-        new[found[0]] = found[1]
+        fault = key_fault([*known, key])
+        if fault:
+            raise SottovoceError(f"{name}: cannot be pinned, since {fault}. Ask its operator for it again.")
+        known.add(key)
+        new[f"{name}={key}"] = name
     if new:
         changes: dict[str, object] = {"version": POLICY_VERSION}
         if policy.trusted_lifetime_epsilon is None and math.isfinite(policy.lifetime_epsilon):

@@ -45,7 +45,7 @@ _COMMENTS = {
 
 
 def _names(value: object) -> object:
-    """A list of names may also be written as one name, or with commas."""
+    """Read a list of names, which may also be written as one name, or with commas."""
     listed = value.split(",") if isinstance(value, str) else value
     if not isinstance(listed, list | tuple):
         return value
@@ -200,7 +200,9 @@ class Policy(Section):
             found.append(
                 f"its max_sites_per_participant is under the site's {self.max_sites_per_participant}"
             )
-        return found + (self._objections_to_sharing(privacy) if privacy.shares_noise else [])
+        if privacy.shares_noise:
+            found += self._objections_to_sharing(privacy)
+        return found
 
     def _objections_to_sharing(self, privacy: PrivacySettings) -> list[str]:
         found = []
@@ -218,7 +220,8 @@ class Policy(Section):
 def read_policy(path: Path) -> Policy:
     """Read and check a policy file. A fault names its line."""
     document = _document(path)
-    if str(version := document.data.get("version", "")).isdecimal():
+    version = document.data.get("version", "")
+    if str(version).isdecimal():
         require_version(version, POLICY_VERSION, document.locate(("version",)))
     try:
         return checked_policy(document.data)
@@ -245,9 +248,11 @@ def policy_yaml(policy: Policy) -> str:
 
 def edited(text: str, changes: Mapping[str, object]) -> str:
     """Return a policy's text with these rules set, and every other line and comment as it was."""
-    root, missing = yaml.compose(text, yaml.SafeLoader), dict(changes)
+    root = yaml.compose(text, yaml.SafeLoader)
+    missing = dict(changes)
     for name, node in reversed(root.value if root else []):
-        if (key := "_".join(name.value.lower().replace("-", " ").split())) in missing:
+        key = "_".join(name.value.lower().replace("-", " ").split())
+        if key in missing:
             # A list with a dash before each item ends only where the next rule starts, after its comment.
             last = node.value[-1] if isinstance(node, yaml.SequenceNode) and not node.flow_style else node
             text = text[: name.start_mark.index] + _rule(key, missing.pop(key)) + text[last.end_mark.index :]
@@ -255,7 +260,8 @@ def edited(text: str, changes: Mapping[str, object]) -> str:
 
 
 def _commented(key: str, value: object) -> str:
-    return (f"\n# {_COMMENTS[key]}\n" if key in _COMMENTS else "") + f"{_rule(key, value)}\n"
+    comment = f"\n# {_COMMENTS[key]}\n" if key in _COMMENTS else ""
+    return f"{comment}{_rule(key, value)}\n"
 
 
 def _rule(key: str, value: object) -> str:

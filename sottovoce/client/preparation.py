@@ -95,7 +95,7 @@ class Preparation:
         allowance = preparation_allowance(folder.policy())
         started = schedule.clock()  # nothing before this line depends on the data
         try:
-            placement = read_people(folder, self.spec, corpus, _Logged())
+            placement = read_people(folder, self.spec, corpus, _Logged(), for_study=True)
             self._is_synthetic = placement.is_synthetic
             people = prepare_people(study, preparer, placement, _Logged())
         finally:

@@ -4,10 +4,9 @@ Nothing in the data can cause a refusal. Whoever lacks what the study needs adds
 one person could switch off the whole site, they would move its sum by far more than the clip norm.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.client.folder import SiteFolder
@@ -23,9 +22,6 @@ from sottovoce.models.inputs import study_input
 from sottovoce.privacy.budget import Group
 from sottovoce.progress import Progress
 from sottovoce.study.schema import Study
-
-Given = TypeVar("Given")
-Made = TypeVar("Made")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,20 +64,36 @@ def prepare_people(
     """Read the audio of those who have not withdrawn. Only ``progress`` hears of anyone who is left out."""
     prepared = []
     for group, people in ((Group.TRAINING, placement.training), (Group.HELD_OUT, placement.held_out)):
-        speakers = _each_that_works(lambda some: _speakers(study, some, progress), people, progress)
+        speakers = _speakers_without_faults(study, people, progress)
         _tell_exclusions(study, people, speakers, progress)
         if group is Group.TRAINING:
             _explain_idle_objectives(study, people, speakers, progress)
-
-        def prepare(some: Sequence[Speaker], group: Group = group) -> list[PreparedPerson]:
-            return [preparer.prepared(one, group, placement.aliases[one.participant.id]) for one in some]
-
         for speaker in speakers:
-            prepared += _each_that_works(prepare, [speaker], progress)
+            aliases = placement.aliases[speaker.participant.id]
+            try:
+                prepared.append(preparer.prepared(speaker, group, aliases.ids))
+            except Exception as error:
+                _tell_fault(error, progress)
     return prepared
 
 
+def _speakers_without_faults(
+    study: Study, people: Sequence[Participant], progress: Progress
+) -> list[Speaker]:
+    """Read everyone's audio at once. After an error, halve them until those who cause it are found."""
+    try:
+        return _speakers(study, people, progress)
+    except Exception as error:
+        if len(people) <= 1:
+            _tell_fault(error, progress)
+            return []
+    half = len(people) // 2
+    first_half = _speakers_without_faults(study, people[:half], progress)
+    return first_half + _speakers_without_faults(study, people[half:], progress)
+
+
 def _speakers(study: Study, people: Sequence[Participant], progress: Progress) -> list[Speaker]:
+    """Return those who have speech that the study's model can take, with their features cached."""
     cache = FeatureCache()
     model_input = study_input(study)
     front_end = study.front_end.frames
@@ -121,17 +133,5 @@ def _explain_idle_objectives(
             progress.warn(f"The objective {name} has nothing to work on: {why}.")
 
 
-def _each_that_works(
-    work: Callable[[Sequence[Given]], Sequence[Made]], people: Sequence[Given], progress: Progress
-) -> list[Made]:
-    """Do the work for everyone at once or, if that fails, for all but those for whom it does."""
-    try:
-        return list(work(people))
-    except Exception as error:
-        if len(people) <= 1:
-            progress.warn(
-                f"A participant cannot be prepared, and adds nothing. {type(error).__name__}: {error}"
-            )
-            return []
-    half = len(people) // 2
-    return _each_that_works(work, people[:half], progress) + _each_that_works(work, people[half:], progress)
+def _tell_fault(error: Exception, progress: Progress) -> None:
+    progress.warn(f"A participant cannot be prepared, and adds nothing. {type(error).__name__}: {error}")

@@ -3,11 +3,13 @@
 A fault in a person's rows affects that person alone. A fault that makes a whole table unreadable could come
 from one person too, so the site then uses the tables as they were when it last read them.
 
-``last-reading/`` holds those copies. Its ``index.json`` has ``version`` (1), ``sha256``, the ``corpus``, the
-``time``, and under ``tables`` the name of each table's copy.
+``last-reading/`` holds those copies, in a folder for each corpus. That folder's ``index.json`` has
+``version`` (1), ``sha256``, the ``corpus``, the ``time``, and under ``tables`` the name of each table's copy.
 """
 
 import hashlib
+import os
+import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -51,14 +53,15 @@ def remember_dictionary(folder: SiteFolder, given: Path | None) -> None:
 
 def read_site_corpus(folder: SiteFolder, corpus: Path, spec: DataSpec, progress: Progress) -> Cohort:
     """Read a corpus, or its last good reading. Raise only if there is neither."""
-    copies = folder.path / _LAST_READING
+    corpus = corpus.absolute()
+    copies = _copies_of(folder, corpus)
     dictionary = read_register(folder.path).dictionary
-    with FileLock(f"{copies}.lock", mode=0o600):
+    with _lock(folder):
         try:
-            cohort, faults = _read_and_copy(corpus.absolute(), spec, dictionary, copies)
-        except SottovoceError as error:
+            cohort, faults = _read_and_copy(corpus, spec, dictionary, copies)
+        except Exception as error:  # whatever its kind, one person's row may have caused it
             try:
-                cohort, faults, time = _read_copies(corpus.absolute(), spec, dictionary, copies)
+                cohort, faults, time = _read_copies(spec, dictionary, copies)
             except (SottovoceError, OSError):
                 raise error from None
             progress.warn(f"The corpus cannot be read, so the site uses its tables as of {time}. {error}")
@@ -70,6 +73,24 @@ def read_site_corpus(folder: SiteFolder, corpus: Path, spec: DataSpec, progress:
     for message in cohort.passed_over:
         progress.warn(message)
     return cohort
+
+
+def forget_other_corpora(folder: SiteFolder, corpus: Path) -> None:
+    """Remove the copies of every corpus but this one. They hold patients' rows."""
+    kept = _copies_of(folder, corpus.absolute())
+    with _lock(folder):
+        for copies in kept.parent.glob("*/"):
+            if copies != kept:
+                shutil.rmtree(copies)
+
+
+def _copies_of(folder: SiteFolder, corpus: Path) -> Path:
+    """Return a corpus's own folder of copies, so that a look at another cannot replace them."""
+    return folder.path / _LAST_READING / hashlib.sha256(os.fsencode(corpus)).hexdigest()[:16]
+
+
+def _lock(folder: SiteFolder) -> FileLock:
+    return FileLock(folder.path / f"{_LAST_READING}.lock", mode=0o600)
 
 
 def _read(corpus: Path, spec: DataSpec, dictionary: Path | None) -> tuple[Cohort, list[str]]:
@@ -97,16 +118,16 @@ def _store_copies(corpus: Path, tables: Iterable[Path], copies: Path) -> None:
     """Copy these tables. Those that only another study's labels came from keep their earlier copies."""
     names: dict[str, str] = {}
     with suppress(SottovoceError, OSError), _FORMAT.read(copies / _INDEX) as earlier:
-        if earlier["given"] == str(corpus):
-            names = {table: name for table, name in earlier["tables"].items() if Path(table).is_file()}
+        names = {table: name for table, name in earlier["tables"].items() if Path(table).is_file()}
+    copies.parent.mkdir(mode=0o700, exist_ok=True)
     copies.mkdir(mode=0o700, exist_ok=True)
     for table in filter(Path.is_file, dict.fromkeys(tables)):
         data = table.read_bytes()
-        names[str(table)] = hashlib.sha256(data).hexdigest() + table.suffix
-        if not (copies / names[str(table)]).exists():
-            write_atomically(copies / names[str(table)], data, private=True)
+        name = hashlib.sha256(data).hexdigest() + table.suffix
+        if not (copies / name).exists():
+            write_atomically(copies / name, data, private=True)
+        names[str(table)] = name
     index = {
-        "given": str(corpus),
         "corpus": str(manifest_of(corpus) or corpus),
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "tables": names,
@@ -118,13 +139,9 @@ def _store_copies(corpus: Path, tables: Iterable[Path], copies: Path) -> None:
             file.unlink()
 
 
-def _read_copies(
-    corpus: Path, spec: DataSpec, dictionary: Path | None, copies: Path
-) -> tuple[Cohort, list[str], str]:
+def _read_copies(spec: DataSpec, dictionary: Path | None, copies: Path) -> tuple[Cohort, list[str], str]:
     with _FORMAT.read(copies / _INDEX) as index:
         sources = {Path(table): copies / name for table, name in index["tables"].items()}
-        if str(corpus) not in (index["given"], index["corpus"]):
-            raise SottovoceError("The copies are of another corpus.")
     with tables_redirected(lambda table: sources.get(table.absolute(), table)):
         cohort, faults = _read(Path(index["corpus"]), spec, dictionary)
     return cohort, faults, index["time"]

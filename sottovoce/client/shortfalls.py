@@ -16,20 +16,24 @@ from sottovoce.study.schema import Study
 from sottovoce.tasks import DataSpec
 
 
-def read_people(folder: SiteFolder, spec: DataSpec, corpus: Path, progress: Progress) -> Placement:
+def read_people(
+    folder: SiteFolder, spec: DataSpec, corpus: Path, progress: Progress, *, for_study: bool = False
+) -> Placement:
     """Read the corpus, and place each person in their group. Only ``progress`` hears of faults in it."""
     cohort = read_site_corpus(folder, corpus, spec, progress)
-    placement = place_people(folder, cohort, corpus)
+    placement = place_people(folder, cohort, corpus, for_study=for_study)
     for warning in id_warnings(cohort.suspect_ids)[0]:
         progress.warn(warning)
-    if merged := sum(bool(person.other_ids) for person in placement.everyone):
+    merged = sum(bool(person.other_ids) for person in placement.everyone)
+    if merged:
         people = counted(merged, "person is", "people are")
         progress.warn(f"{people} listed under several ids, which count as one. Run sottovoce site people.")
     if placement.in_both_groups:
         people = counted(len(placement.in_both_groups), "person is", "people are")
         progress.warn(f"{people} left out, having been in both groups. Run sottovoce site people.")
-    if few := too_few(folder, sum(bool(person.recordings) for person in placement.training)):
-        progress.warn(few)
+    warning = too_few(folder, sum(bool(person.recordings) for person in placement.training))
+    if warning:
+        progress.warn(warning)
     return placement
 
 
@@ -63,8 +67,10 @@ def shortfalls(folder: SiteFolder, study: Study, corpus: Path | None) -> Fit:
     else:
         for column in unlabelled:
             log.warn(f"The policy offers {column}, and no recording has that label.")
-    if few := too_few(folder, round(len(cohort.participants) * (1 - folder.ledger.opening.holdout))):
-        log.warn(few)
+    expected_to_train = round(len(cohort.participants) * (1 - folder.ledger.opening.holdout))
+    warning = too_few(folder, expected_to_train)
+    if warning:
+        log.warn(warning)
     return Fit(no_labels, log.warnings, cohort)
 
 

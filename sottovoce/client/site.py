@@ -1,5 +1,8 @@
 """A site's answer to one request: check, charge, compute, add noise, store.
 
+``Site.answer`` is the whole of a round at a site. The release (``strategies.releases``) gives the clipped sum
+of its people's contributions, and the aggregation (``strategies.aggregation``) adds the noise and any masks.
+
 Whether a request is refused depends on the request, the policy and the ledger, and never on a participant.
 """
 
@@ -90,6 +93,7 @@ class Site:
         return OwnReport(self.folder, self._study, self._data.model.scorer(weights), people)
 
     def _checked_part(self, request: RoundRequest) -> Part:
+        """Return the part of the plan that a request asks for, if the request is well formed."""
         if request.study != self._digest:
             reason = f"The request is not for the study {printable(self._study.name)}."
             raise RefusedError(Refusal.OTHER_STUDY, reason)
@@ -99,14 +103,17 @@ class Site:
         if not self._aggregations[part.number].sent(self.card):
             raise RefusedError(Refusal.MALFORMED, _NO_SUCH_ROUND)
         expected = part.release.inputs(self._data.model, RunState())
-        if fault := array_fault(request.weights, {name: value.shape for name, value in expected.items()}):
+        fault = array_fault(request.weights, {name: value.shape for name, value in expected.items()})
+        if fault:
             raise RefusedError(Refusal.MALFORMED, f"The request is malformed: {fault}.")
         return part
 
     def _masks(self, request: RoundRequest, shapes: Shapes) -> Masks:
+        """Return the masks for a request, if every site of its roster is pinned."""
         private = self.folder.ledger.mask_key()
         largest = self._study.privacy.largest_roster or 0
-        if fault := roster_fault(request.roster, public_key(private), self.folder.policy().pinned, largest):
+        fault = roster_fault(request.roster, public_key(private), self.folder.policy().pinned, largest)
+        if fault:
             raise RefusedError(Refusal.BAD_ROSTER, f"The round's roster cannot be used: {fault}.")
         context = context_of(
             study=self._digest,
@@ -135,7 +142,7 @@ class Site:
             raise RefusedError(Refusal.ROUND_SPENT, f"The site sits this round out: {error}.") from error
 
     def _request_hash(self, weights: Arrays) -> str:
-        """Stored replies are found by this hash, so its text must not change."""
+        """Return the hash by which an unmasked round's reply is stored, so its text must not change."""
         card = f"SiteCard(name={self.card.name!r}, size={self.card.size}, tasks={self.card.tasks})"
         return _hashed(f"{self._data.model.tasks} {card}", weights)
 
@@ -147,6 +154,7 @@ class Site:
         masks: Masks | None,
         withdrawn: frozenset[str],
     ) -> Arrays:
+        """Compute a round that has been paid for. This is the only step that reads anyone's data."""
         release = part.release
         randomness = self._randomness(part.number, request.round)
         step = SiteStep(
@@ -172,7 +180,7 @@ class Site:
 
 
 def _hashed(context: str, weights: Arrays) -> str:
-    """The context fixes the weights' names and shapes, so their bytes are enough."""
+    """Hash a text and some weights. The text fixes their names and shapes, so their bytes are enough."""
     digest = hashlib.sha256(context.encode())
     for name in sorted(weights):
         digest.update(weights[name].tobytes())

@@ -10,11 +10,11 @@ from sottovoce.client.folder import SiteFolder
 from sottovoce.client.people import Placement, place_people
 from sottovoce.client.reading import read_site_corpus
 from sottovoce.client.register import (
+    Aliases,
     Pseudonyms,
-    Record,
     Register,
     has_any_of,
-    recording_digests,
+    recordings_by_digest,
     updating_register,
 )
 from sottovoce.corpora import bridge2ai
@@ -25,7 +25,7 @@ from sottovoce.corpora.text import counted, same_text, shown
 from sottovoce.corpora.tree import Tree
 from sottovoce.corpora.units import privacy_units
 from sottovoce.errors import SottovoceError
-from sottovoce.privacy.high_water_mark import default_marks, read_mark
+from sottovoce.privacy.high_water_mark import Totals, default_marks, read_mark
 from sottovoce.progress import Progress
 from sottovoce.tasks import DataSpec
 
@@ -56,42 +56,72 @@ def withdraw(
     placement = _read_everyone(folder, corpus, progress) if corpus else Placement()
     person = _find(typed, placement.everyone)
     with updating_register(folder.path) as register:
-        ids = placement.aliases[person.id] if person else _registered_ids(folder.pseudonyms, typed, register)
-        records = register.with_alias(ids)
-        if not (person or records or files_gone):
+        leaver = (
+            placement.aliases[person.id] if person else registered_aliases(folder.pseudonyms, typed, register)
+        )
+        is_known = bool(person or register.with_alias(leaver.ids))
+        if not (is_known or (files_gone and typed)):
             raise SottovoceError(_unknown(typed, corpus, placement))
-        ids += [alias for record in records for alias in record.ids]
-        is_new = folder.ledger.withdraw(ids, [alias for record in records for alias in record.recordings])
+        is_new = folder.ledger.withdraw(leaver.ids, leaver.recordings)
         register.totals = folder.ledger.totals()
-    removed = _purge(cache, records, register)
+    if is_known:
+        theirs = set(leaver.cached)
+        removed, _ = cache.purge_families(lambda prefix: prefix in theirs)
+    else:  # nothing is known of their files, so all entries go that are nobody else's
+        others = {prefix for record in register.people for prefix in record.cached}
+        removed, _ = cache.purge_families(lambda prefix: prefix not in others)
     return WithdrawalResult(ids=person.ids if person else (), is_new=is_new, entries_removed=removed)
 
 
-def without_withdrawn(cohorts: Sequence[Cohort], progress: Progress) -> list[Cohort]:
-    """Leave out everyone who has withdrawn from a site of this machine, as known by their recordings."""
-    marks = (read_mark(path) for path in sorted(default_marks().glob("*.json")))
+def registered_aliases(pseudonyms: Pseudonyms, typed: str, register: Register) -> Aliases:
+    """Return the aliases of an id that an operator typed, and all others of any person who has had it."""
+    ids = [pseudonyms.of_spelling(typed)]
+    if not register.with_alias(ids):
+        ids = pseudonyms.of_ids([typed])
+    aliases = Aliases(ids=ids)
+    aliases.add(*register.with_alias(ids))
+    return aliases
+
+
+def without_withdrawn(cohorts: Sequence[Cohort], progress: Progress, *, by_id: bool = False) -> list[Cohort]:
+    """Leave out everyone who has withdrawn from a site of this machine, as known by their recordings.
+
+    Args:
+        by_id: Know them by their ids too. That suits only a site's own corpus, since another may give the
+            same id to someone else.
+    """
+    marks = [read_mark(path) for path in sorted(default_marks().glob("*.json"))]
+    if by_id and any(mark and not mark.totals for mark in marks):
+        progress.warn(
+            "A site on this machine has not been opened since the upgrade, so its withdrawals are not known. "
+            "If these are its people, give its folder with --site."
+        )
     sites = [mark.totals for mark in marks if mark and mark.totals and mark.totals.state.withdrawn]
     if not sites:
         return list(cohorts)
-
-    def has_withdrawn(person: Participant) -> bool:
-        digests = recording_digests(person)
-        for site in sites:
-            pseudonyms = Pseudonyms(site.key)
-            recordings = {pseudonyms.of_recording(digest): position for digest, position in digests.items()}
-            if has_any_of(site.state.withdrawn, person, recordings):
-                return True
-        return False
-
     kept = []
     for cohort in cohorts:
-        gone = list(filter(has_withdrawn, privacy_units(cohort.participants, cohort.distinct_ids)))
+        people = privacy_units(cohort.participants, cohort.distinct_ids)
+        gone = [person for person in people if _has_left(person, sites, by_id)]
         if gone:
-            people = counted(len(gone), "person has", "people have")
-            progress.warn(f"{people} withdrawn from a site on this machine, and will be left out.")
-        ids = {id_ for person in gone for id_ in person.ids}
-        kept.append(replace(cohort, participants=tuple(p for p in cohort.participants if p.id not in ids)))
+            count = counted(len(gone), "person has", "people have")
+            progress.warn(f"{count} withdrawn from a site on this machine, and will be left out.")
+        gone_ids = {id_ for person in gone for id_ in person.ids}
+        staying = tuple(person for person in cohort.participants if person.id not in gone_ids)
+        kept.append(replace(cohort, participants=staying))
     return kept
+
+
+def _has_left(person: Participant, sites: Sequence[Totals], by_id: bool) -> bool:
+    recordings = recordings_by_digest(person)
+    for site in sites:
+        pseudonyms = Pseudonyms(site.key)
+        withdrawn = site.state.withdrawn
+        if by_id and not withdrawn.isdisjoint(pseudonyms.of_ids(person.ids)):
+            return True
+        if has_any_of(withdrawn, pseudonyms.of_recordings(recordings)):
+            return True
+    return False
 
 
 def _read_everyone(folder: SiteFolder, corpus: Path, progress: Progress) -> Placement:
@@ -112,34 +142,22 @@ def _read_everyone(folder: SiteFolder, corpus: Path, progress: Progress) -> Plac
 def _find(typed: str, people: Sequence[Participant]) -> Participant | None:
     """Return the person who has this very id, or else the only one who has a respelling of it."""
     exact = [person for person in people if typed in person.ids]
+    if exact:
+        return exact[0]
     alike = [person for person in people if canonical_id(typed) in map(canonical_id, person.ids)]
-    if not exact and len(alike) > 1:
+    if len(alike) > 1:
         ids = " or ".join(shown(person.id) for person in alike)
         raise SottovoceError(f"{shown(typed)} could be {ids}, so nobody was withdrawn. Give one of those.")
-    return next(iter(exact or alike), None)
-
-
-def _registered_ids(pseudonyms: Pseudonyms, typed: str, register: Register) -> list[str]:
-    exact = [pseudonyms.of_spelling(typed)]
-    return exact if register.with_alias(exact) else pseudonyms.of_ids([typed])
+    return alike[0] if alike else None
 
 
 def _unknown(typed: str, corpus: Path | None, placement: Placement) -> str:
     if corpus is None:
         cure = "Give the site's corpus with --corpus."
     else:
-        example = "".join(f", such as {shown(person.id)}" for person in placement.everyone[:1])
+        example = f", such as {shown(placement.everyone[0].id)}" if placement.everyone else ""
         cure = f"Write the id as {corpus} does{example}."
     return (
         f"The site knows no participant {shown(typed)}, so nobody was withdrawn. {cure} "
         "If the id is right and their files are already gone, add --files-gone."
     )
-
-
-def _purge(cache: FeatureCache, leaver: Sequence[Record], register: Register) -> int:
-    """Remove the leaver's entries. If nothing is known of their files, remove all that are nobody else's."""
-    if leaver:
-        theirs = {prefix for record in leaver for prefix in record.cached}
-        return cache.purge_families(theirs.__contains__)[0]
-    others = {prefix for record in register.people for prefix in record.cached}
-    return cache.purge_families(lambda prefix: prefix not in others)[0]

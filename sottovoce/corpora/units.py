@@ -3,6 +3,9 @@
 User-level DP bounds what one unit adds. Someone who trained under two ids would add twice as much, so ids
 are merged if they have the same canonical form or share a recording. Only the operator can say otherwise, by
 listing ids as distinct.
+
+The guarantee is for adding or removing a whole unit. Two people who are merged by mistake are protected
+together, so each alone is protected as if one person were replaced by another.
 """
 
 from collections import defaultdict
@@ -11,6 +14,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import combinations
 from math import inf
+from typing import NamedTuple
 
 from sottovoce.audio.decode import Spans
 from sottovoce.audio.sources import AudioFile, Source, file_digest
@@ -23,6 +27,13 @@ _SAME_SPEECH = 0.5
 _WHOLE_FILE: Spans = ((0.0, None),)
 
 Link = tuple[int, int]  # the positions of two participants who are one person
+
+
+class _Listing(NamedTuple):
+    """A recording, with the position of the participant who lists it."""
+
+    owner: int
+    file: AudioFile
 
 
 def privacy_units(people: Sequence[Participant], distinct: Collection[str] = ()) -> list[Participant]:
@@ -68,7 +79,7 @@ def has_sound(source: Source) -> bool:
         if source.has_waveform:
             return any(block.any() for block in source.samples())
         return bool(source.power().size)
-    except UnusableAudioError:
+    except Exception:  # at a real site, no fault in one person's file may stop the others
         return False
 
 
@@ -76,53 +87,60 @@ def digest_of(recording: Recording) -> str | None:
     """Return the hash of a recording's content, or ``None`` if it cannot be read."""
     try:
         return recording.source.digest()
-    except UnusableAudioError:
+    except (UnusableAudioError, OSError):
         return None
 
 
 def _links_by_recording(people: Sequence[Participant]) -> Iterator[Link]:
+    """Link the participants who list the same speech, unless the file is a silent placeholder."""
     for listings in _listings_of_one_file(people):
-        first_listing: dict[tuple[Spans, object], tuple[int, AudioFile]] = {}
-        pairs = []
-        for owner, file in listings:
-            first = first_listing.setdefault((file.spans, file.channel), (owner, file))
-            pairs.append((first, (owner, file)))
-        pairs += [
-            pair for pair in combinations(first_listing.values(), 2) if _overlap(pair[0][1], pair[1][1])
-        ]
-        for (first_owner, first_file), (owner, _) in pairs:
-            if first_owner != owner and has_sound(first_file):
-                yield first_owner, owner
+        for first, second in _pairs_with_the_same_speech(listings):
+            if has_sound(first.file):
+                yield first.owner, second.owner
 
 
-def _listings_of_one_file(people: Sequence[Participant]) -> Iterator[list[tuple[int, AudioFile]]]:
+def _pairs_with_the_same_speech(listings: Sequence[_Listing]) -> Iterator[tuple[_Listing, _Listing]]:
+    """Yield enough pairs of listings, by different participants, to link all who share a part of a file."""
+    first_of_part: dict[tuple[Spans, object], _Listing] = {}
+    for listing in listings:
+        first = first_of_part.setdefault((listing.file.spans, listing.file.channel), listing)
+        if first.owner != listing.owner:
+            yield first, listing
+    for one, other in combinations(first_of_part.values(), 2):
+        if one.owner != other.owner and _overlap(one.file, other.file):
+            yield one, other
+
+
+def _listings_of_one_file(people: Sequence[Participant]) -> Iterator[list[_Listing]]:
     """Yield the listings of each file that several participants have, under any name.
 
     Only files of equal size are hashed, so most are never opened.
     """
-    by_size: dict[int, list[tuple[int, AudioFile]]] = defaultdict(list)
+    by_size: dict[int, list[_Listing]] = defaultdict(list)
     for owner, person in enumerate(people):
         for recording in person.recordings:
             if isinstance(recording.source, AudioFile):
                 with suppress(OSError, ValueError):
-                    by_size[recording.source.path.stat().st_size].append((owner, recording.source))
+                    size = recording.source.path.stat().st_size
+                    by_size[size].append(_Listing(owner, recording.source))
     for same_size in filter(_has_several_owners, by_size.values()):
-        by_content: dict[str, list[tuple[int, AudioFile]]] = defaultdict(list)
-        for owner, file in same_size:
-            with suppress(UnusableAudioError):
-                by_content[file_digest(file.path)].append((owner, file))
+        by_content: dict[str, list[_Listing]] = defaultdict(list)
+        for listing in same_size:
+            with suppress(UnusableAudioError, OSError):
+                by_content[file_digest(listing.file.path)].append(listing)
         yield from filter(_has_several_owners, by_content.values())
 
 
-def _has_several_owners(listings: list[tuple[int, AudioFile]]) -> bool:
-    return len({owner for owner, _ in listings}) > 1
+def _has_several_owners(listings: list[_Listing]) -> bool:
+    return len({listing.owner for listing in listings}) > 1
 
 
 def _overlap(one: AudioFile, other: AudioFile) -> bool:
     """Say whether two parts of one file are mostly the same speech."""
     if isinstance(one.channel, int) and isinstance(other.channel, int) and one.channel != other.channel:
         return False
-    ours, theirs = _intervals(one), _intervals(other)
+    ours = _intervals(one)
+    theirs = _intervals(other)
     common = sum(
         max(0.0, min(our_end, their_end) - max(our_start, their_start))
         for our_start, our_end in ours

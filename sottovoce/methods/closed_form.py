@@ -89,4 +89,5 @@ def padded(people: Sequence[PersonWindows], tasks: Sequence[str]) -> tuple[Tenso
         embeddings[row, : len(person)] = person.all_embeddings()
         for task in tasks:
             labels[task][row, : len(person)] = person.rows[task][person.recording]
-    return torch.as_tensor(embeddings), {task: torch.as_tensor(values) for task, values in labels.items()}
+    # A copy has torch's own alignment in memory. NumPy's varies, and could change how a kernel rounds.
+    return torch.tensor(embeddings), {task: torch.as_tensor(values) for task, values in labels.items()}

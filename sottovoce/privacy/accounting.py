@@ -64,8 +64,8 @@ def gaussian_epsilon(noise: float, delta: float) -> float:
     """Return the epsilon of one release on everyone."""
     if _gaussian_delta(0, noise) <= delta:
         return 0.0
-    beyond = 1 / noise**2 + 10 / noise
-    return float(brentq(lambda epsilon: _gaussian_delta(epsilon, noise) - delta, 0, beyond)) + 1e-10
+    upper_limit = 1 / noise**2 + 10 / noise
+    return float(brentq(lambda epsilon: _gaussian_delta(epsilon, noise) - delta, 0, upper_limit)) + 1e-10
 
 
 @cache
@@ -80,10 +80,14 @@ def _calibrate(plan: tuple[Spending, ...], epsilon: float, delta: float) -> tupl
     # The search still starts high, because the accountant is slow where there is very little noise.
     high = max(low * 1.02, 0.7 / min(part.noise_multiplier for part in _with_noise(plan, 1.0)))
     while spent(high) > epsilon:
-        low, high = high, high * 1.5
+        low = high
+        high *= 1.5
     while spent(high) < epsilon * (1 - _TOLERANCE) and high > low * 1.0001:
         guess = max(math.sqrt(low * high), high * 0.7)
-        low, high = (guess, high) if spent(guess) > epsilon else (low, guess)
+        if spent(guess) > epsilon:
+            low = guess
+        else:
+            high = guess
     return _with_noise(plan, high)
 
 
@@ -101,8 +105,9 @@ def _with_noise(plan: Sequence[Spending], noise: float) -> tuple[Release, ...]:
 
 
 def _gaussian_delta(epsilon: float, noise: float) -> float:
-    """The exact delta of one Gaussian release (Balle and Wang, 2018)."""
-    centre, half = -epsilon * noise, 0.5 / noise
+    """Return the exact delta of one Gaussian release (Balle and Wang, 2018)."""
+    centre = -epsilon * noise
+    half = 0.5 / noise
     return float(ndtr(centre + half) - math.exp(epsilon + log_ndtr(centre - half)))
 
 
@@ -116,8 +121,10 @@ def _epsilon_of(releases: tuple[Release, ...], delta: float) -> float:
     from opacus.accountants import PRVAccountant  # it takes seconds to import
 
     accountant = PRVAccountant()
-    accountant.history = sampled + ([(precision**-0.5, 1.0, 1)] if precision else [])
-    rough = 3 * math.sqrt(sum(r.steps * (r.sample_rate / r.noise_multiplier) ** 2 for r in releases))
+    accountant.history = sampled
+    if precision:  # the steps on everyone are one Gaussian release
+        accountant.history.append((precision**-0.5, 1.0, 1))
+    rough_epsilon = 3 * math.sqrt(sum(r.steps * (r.sample_rate / r.noise_multiplier) ** 2 for r in releases))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # log(0) at a sample rate of 1, and advice meant for the RDP bound
-        return float(accountant.get_epsilon(delta, eps_error=max(rough * 0.003, 1e-5)))
+        return float(accountant.get_epsilon(delta, eps_error=max(rough_epsilon * 0.003, 1e-5)))

@@ -69,12 +69,12 @@ class Cap:
     trusted_epsilon: float | None = None
     colluders: int = 1
 
-    def totals(self, tally: ChargeCounts) -> dict[str, tuple[ChargeCounts, "Cap"]]:
+    def totals(self, charges: ChargeCounts) -> dict[str, tuple[ChargeCounts, "Cap"]]:
         """Return, under the name of each cap, the charges as it counts them and the cap by itself."""
-        totals = {"lifetime epsilon": (tally, self)}
+        totals = {"lifetime epsilon": (charges, self)}
         if self.trusted_epsilon is not None:
             trusted = replace(self, epsilon=self.trusted_epsilon)
-            totals["trusted lifetime epsilon"] = (trusted_charges(tally, self.colluders), trusted)
+            totals["trusted lifetime epsilon"] = (trusted_charges(charges, self.colluders), trusted)
         return totals
 
 
@@ -99,42 +99,47 @@ class PrivacyFilter:
         """The word by which a site chooses it."""
         return "renyi" if self.order else "gaussian"
 
-    def share(self, tally: ChargeCounts, group: Group, cap: Cap) -> float:
+    def share(self, charges: ChargeCounts, group: Group, cap: Cap) -> float:
         """Return how much of a group's budget its private charges take; 1 is all of it."""
-        cost, capacity = self._cost(tally, group), self._capacity(cap)
-        return 0.0 if not cost else cost / capacity if capacity > 0 else math.inf
+        cost = self._cost(charges, group)
+        if not cost:
+            return 0.0
+        capacity = self._capacity(cap)
+        return cost / capacity if capacity > 0 else math.inf
 
-    def room(self, tally: ChargeCounts, group: Group, cap: Cap) -> float:
+    def room(self, charges: ChargeCounts, group: Group, cap: Cap) -> float:
         """Return the epsilon of the largest study with local noise and no sampling that still fits."""
-        return min(self._room(charges, group, limit) for charges, limit in cap.totals(tally).values())
+        return min(self._room(counted, group, limit) for counted, limit in cap.totals(charges).values())
 
-    def _room(self, tally: ChargeCounts, group: Group, cap: Cap) -> float:
-        left = self._capacity(cap) - self._cost(tally, group)
-        if left <= 0 or (is_exposed(tally) and not cap.test_data):
+    def _room(self, charges: ChargeCounts, group: Group, cap: Cap) -> float:
+        left = self._capacity(cap) - self._cost(charges, group)
+        if left <= 0 or (is_exposed(charges) and not cap.test_data):
             return 0.0
         precision = 2 * left / self.order if self.order else left
         return math.inf if math.isinf(left) else gaussian_epsilon(precision**-0.5, cap.delta)
 
-    def refusal(self, tally: ChargeCounts, more: ChargeCounts, cap: Cap) -> str | None:
+    def refusal(self, spent: ChargeCounts, more: ChargeCounts, cap: Cap) -> str | None:
         """Say why these further charges cannot be allowed, or return ``None``."""
-        after = Counter(tally) + Counter(more)
+        after = Counter(spent) + Counter(more)
         if is_exposed(after) and not cap.test_data:
             return "a release with no noise, or with seeded noise, uses up a cohort's whole budget"
         for group in sorted({charge.group for charge in more}):
-            for name, (charges, limit) in cap.totals(after).items():
-                if self.share(charges, group, limit) > 1:
+            for name, (counted, limit) in cap.totals(after).items():
+                if self.share(counted, group, limit) > 1:
                     people = group.replace("_", "-")
                     return f"it would take the {people} participants past their {name} of {limit.epsilon:g}"
         return None
 
-    def _cost(self, tally: ChargeCounts, group: Group) -> float:
+    def _cost(self, charges: ChargeCounts, group: Group) -> float:
+        """Return the sum of the steps' precisions (1 / noise squared), or of their Renyi divergences."""
         return math.fsum(
             steps * _step_cost(charge.noise_multiplier, charge.sample_rate, self.order)
-            for charge, steps in tally.items()
+            for charge, steps in charges.items()
             if charge.group == group and charge.private
         )
 
     def _capacity(self, cap: Cap) -> float:
+        """Return the largest cost that stays within the cap."""
         if math.isinf(cap.epsilon):
             return math.inf
         if self.order is None:
@@ -143,45 +148,52 @@ class PrivacyFilter:
         return cap.epsilon - math.log1p(-1 / self.order) + math.log(cap.delta * self.order) / (self.order - 1)
 
 
-def is_exposed(tally: ChargeCounts) -> bool:
+def is_exposed(charges: ChargeCounts) -> bool:
     """Say whether anything was released with no guarantee."""
-    return not all(charge.private for charge in tally)
+    return not all(charge.private for charge in charges)
 
 
-def shares_noise(tally: ChargeCounts) -> bool:
+def shares_noise(charges: ChargeCounts) -> bool:
     """Say whether any release relied on other sites' noise."""
-    return any(charge.colluders for charge in tally)
+    return any(charge.colluders for charge in charges)
 
 
-def trusted_charges(tally: ChargeCounts, colluders: int = 1, sites: int = 1) -> Counter[Charge]:
+def trusted_charges(charges: ChargeCounts, colluders: int = 1, sites: int = 1) -> Counter[Charge]:
     """Return the charges as they count against a coordinator with so many colluding sites.
 
-    A charge that allowed for fewer colluders counts with the site's noise alone. Someone at several such
-    ``sites`` is in each local release once for each, but moves one shared sum that many times as far.
+    A charge that allowed for fewer colluders counts with the site's noise alone.
+
+    Args:
+        sites: How many such sites a person attends. They are in each local release once for each site, but
+            they move one shared sum that many times as far.
     """
     counted: Counter[Charge] = Counter()
-    for charge, steps in tally.items():
-        if not (charge.trusted_noise_multiplier and (charge.colluders or 0) >= colluders):
-            counted[charge] += steps * sites
-        elif sites:
-            rate = 1 - (1 - charge.sample_rate) ** sites if sites > 1 else charge.sample_rate
+    if not sites:
+        return counted
+    for charge, steps in charges.items():
+        if charge.trusted_noise_multiplier and (charge.colluders or 0) >= colluders:
+            rate = charge.sample_rate
+            if sites > 1:
+                rate = 1 - (1 - rate) ** sites  # the chance of being sampled at any of them
             noise = charge.trusted_noise_multiplier / sites
             counted[replace(charge, noise_multiplier=noise, sample_rate=rate)] += steps
+        else:
+            counted[charge] += steps * sites
     return +counted
 
 
-def releases_in(tally: ChargeCounts, group: Group) -> tuple[Release, ...]:
+def releases_in(charges: ChargeCounts, group: Group) -> tuple[Release, ...]:
     """Return a group's charges in the form that an accountant takes."""
     return tuple(
         Release(noise_multiplier=charge.noise_multiplier, sample_rate=charge.sample_rate, steps=steps)
-        for charge, steps in tally.items()
+        for charge, steps in charges.items()
         if charge.group == group
     )
 
 
-def epsilon_spent(tally: ChargeCounts, group: Group, delta: float, sites: int = 1) -> float:
+def epsilon_spent(charges: ChargeCounts, group: Group, delta: float, sites: int = 1) -> float:
     """Return the epsilon of a group's charges, taken as one plan, for someone at this many such sites."""
-    repeated = {charge: steps * sites for charge, steps in tally.items() if charge.group == group}
+    repeated = {charge: steps * sites for charge, steps in charges.items() if charge.group == group}
     return math.inf if is_exposed(repeated) else epsilon_of(releases_in(repeated, group), delta)
 
 
@@ -193,6 +205,7 @@ def _step_cost(noise: float, rate: float, order: int | None) -> float:
         return order / (2 * noise**2)
     # The sampled Gaussian's Renyi divergence at a whole order (Mironov, Talwar and Zhang, 2019).
     drawn = np.arange(order + 1)
-    ways = gammaln(order + 1) - gammaln(drawn + 1) - gammaln(order - drawn + 1)
-    odds = drawn * math.log(rate) + (order - drawn) * math.log1p(-rate)
-    return float(logsumexp(ways + odds + drawn * (drawn - 1) / (2 * noise**2))) / (order - 1)
+    log_ways = gammaln(order + 1) - gammaln(drawn + 1) - gammaln(order - drawn + 1)
+    log_chance = drawn * math.log(rate) + (order - drawn) * math.log1p(-rate)
+    log_moment = drawn * (drawn - 1) / (2 * noise**2)
+    return float(logsumexp(log_ways + log_chance + log_moment)) / (order - 1)

@@ -39,6 +39,13 @@ class Withdrawal:
 
 
 @dataclass(frozen=True, kw_only=True)
+class RegisterUse:
+    """The site has prepared its people for a study, in the groups of this revision of its register."""
+
+    revision: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class KeyRotation:
     """The site has replaced its masking key."""
 
@@ -52,11 +59,12 @@ class Recovery:
     sources: tuple[str, ...]
 
 
-Event = Opening | Charge | Withdrawal | KeyRotation | Recovery
+Event = Opening | Charge | Withdrawal | RegisterUse | KeyRotation | Recovery
 _EVENT_TYPES: dict[str, type[Event]] = {
     "opening": Opening,
     "charge": Charge,
     "withdrawal": Withdrawal,
+    "register use": RegisterUse,
     "key rotation": KeyRotation,
     "recovery": Recovery,
 }
@@ -82,6 +90,7 @@ class LedgerState:
     charges: Counter[Charge] = field(default_factory=Counter)
     withdrawals: tuple[Withdrawal, ...] = ()
     withdrawn: frozenset[str] = frozenset()  # every alias of everyone who has left
+    register_revision: int | None = None  # the latest that a study has used, if any has
 
     @property
     def people_withdrawn(self) -> int:
@@ -110,6 +119,17 @@ class LedgerState:
         elif isinstance(event, Withdrawal):
             self.withdrawals += (event,)
             self.withdrawn |= {event.participant, *event.aliases}
+        elif isinstance(event, RegisterUse):
+            self.register_revision = max(event.revision, self.register_revision or 0)
+
+    def events(self) -> Counter[Event]:
+        """Return the fewest events that add up to these totals, with how often each occurs."""
+        events: Counter[Event] = Counter()
+        events.update(self.charges)
+        events.update(self.withdrawals)
+        if self.register_revision is not None:
+            events[RegisterUse(revision=self.register_revision)] = 1
+        return events
 
 
 def event_fields(event: Event) -> dict[str, Any]:

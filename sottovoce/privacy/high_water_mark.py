@@ -23,7 +23,8 @@ _FORMAT = Format(version=2, cure="Put it back.")
 
 def default_marks() -> Path:
     """Return the folder of marks: under ``$SOTTOVOCE_STATE``, else in the user's state folder."""
-    if chosen := os.environ.get("SOTTOVOCE_STATE"):
+    chosen = os.environ.get("SOTTOVOCE_STATE")
+    if chosen:
         return Path(chosen).expanduser() / "marks"
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "sottovoce" / "marks"
 
@@ -38,9 +39,8 @@ class Totals:
 
     def stored(self) -> dict[str, Any]:
         """Return the totals as JSON data."""
-        charges = [[event_fields(charge), count] for charge, count in self.state.charges.items()]
-        withdrawals = [[event_fields(withdrawal), 1] for withdrawal in self.state.withdrawals]
-        return {"opening": event_fields(self.opening), "key": self.key.hex(), "events": charges + withdrawals}
+        events = [[event_fields(event), count] for event, count in self.state.events().items()]
+        return {"opening": event_fields(self.opening), "key": self.key.hex(), "events": events}
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "Totals":

@@ -25,7 +25,9 @@ class LayerGradients:
     """Follows one pass of ``people`` x ``windows`` inputs, in that order, through a frozen network."""
 
     def __init__(self, network: nn.Module, *, people: int, windows: int) -> None:
-        self._network, self._people, self._rows = network, people, people * windows
+        self._network = network
+        self._people = people
+        self._rows = people * windows
         self._starts: list[Tensor] = []
         self._found: dict[str, Tensor] = {}
 
@@ -56,7 +58,7 @@ class LayerGradients:
 
 
 def _channels_last(_: nn.Module, images: tuple[Tensor, ...]) -> Tensor:
-    """Later layers keep the first one's layout, and small convolutions are much quicker in this one."""
+    """Put the channels last in memory. Later layers keep that layout, in which small ones are quicker."""
     return images[0].clone(memory_format=torch.channels_last)
 
 
@@ -74,7 +76,8 @@ def _rule(layer: nn.Module, activations: Tensor, output: Tensor, people: int) ->
             return partial(_convolution, layer, activations, people)
         case nn.GroupNorm(num_groups=1):
             saved: Any = output.grad_fn  # its forward pass has found each window's mean and scale already
-            mean, scale = saved._saved_result1.detach(), saved._saved_result2.detach()
+            mean = saved._saved_result1.detach()
+            scale = saved._saved_result2.detach()
             return partial(_group_norm, activations, mean, scale, people)
         case nn.LayerNorm(normalized_shape=(_,)):
             return partial(_layer_norm, layer, activations, people)
@@ -86,12 +89,10 @@ def _by_person(values: Tensor, people: int) -> Tensor:
 
 
 def _linear(activations: Tensor, people: int, gradient: Tensor) -> dict[str, Tensor]:
-    activations, gradient = _by_person(activations, people), _by_person(gradient, people)
-    weight = (
-        (activations.mT @ gradient).mT
-        if activations.shape[-1] < min(_NARROW, gradient.shape[-1])
-        else gradient.mT @ activations
-    )
+    activations = _by_person(activations, people)
+    gradient = _by_person(gradient, people)
+    is_narrow = activations.shape[-1] < min(_NARROW, gradient.shape[-1])
+    weight = (activations.mT @ gradient).mT if is_narrow else gradient.mT @ activations
     return {"weight": weight, "bias": gradient.sum(dim=1)}
 
 
@@ -108,15 +109,16 @@ def _group_norm(
 ) -> dict[str, Tensor]:
     """The weight's gradient is the sum of gradient x (activations - mean) x scale, in fewer passes."""
     if activations.is_contiguous():  # channels first: sum along each channel's own row
-        sums, products = (values.flatten(2).sum(dim=2) for values in (gradient, gradient * activations))
+        sums = gradient.flatten(2).sum(dim=2)
+        products = (gradient * activations).flatten(2).sum(dim=2)
         weight = (products - mean * sums) * scale
         return {"weight": _by_person(weight, people).sum(dim=1), "bias": _by_person(sums, people).sum(dim=1)}
-    channels, windows = activations.shape[1], (people, len(activations) // people, -1)
-    activations, gradient = (
-        activations.movedim(1, -1).reshape(windows),
-        gradient.movedim(1, -1).reshape(windows),
-    )
-    mean, scale = mean.view(people, 1, -1), scale.view(people, 1, -1)
+    channels = activations.shape[1]
+    by_window = (people, len(activations) // people, -1)
+    activations = activations.movedim(1, -1).reshape(by_window)
+    gradient = gradient.movedim(1, -1).reshape(by_window)
+    mean = mean.view(people, 1, -1)
+    scale = scale.view(people, 1, -1)
     by_position = torch.baddbmm(scale @ (gradient * activations), mean * scale, gradient, alpha=-1)
     return {
         "weight": by_position.view(people, -1, channels).sum(dim=1),
@@ -125,7 +127,8 @@ def _group_norm(
 
 
 def _convolution(layer: Any, activations: Tensor, people: int, gradient: Tensor) -> dict[str, Tensor]:
-    if layer.groups == 1 and {*layer.kernel_size, *layer.stride} == {1} and not any(layer.padding):
+    is_pointwise = layer.groups == 1 and {*layer.kernel_size, *layer.stride} == {1} and not any(layer.padding)
+    if is_pointwise:
         found = _linear(_positions_first(activations, people), people, _positions_first(gradient, people))
         return found | {"weight": found["weight"].reshape(people, *layer.weight.shape)}
     pairs = activations.shape[2:].numel() * gradient.shape[2:].numel()
@@ -148,7 +151,10 @@ def _is_depthwise(layer: Any) -> bool:
 
 
 def _small_depthwise(layer: Any, activations: Tensor, people: int, gradient: Tensor) -> Tensor:
-    """Torch's own kernel is some twenty times slower where a map is hardly larger than the filter."""
+    """Return each person's gradient of a depthwise filter, on a map that is hardly larger than it.
+
+    Torch's own kernel is some twenty times slower there.
+    """
 
     def by_channel(maps: Tensor) -> Tensor:  # (people, channels, windows, positions)
         moved = _transposed(_by_person(maps.movedim(1, -1), people))

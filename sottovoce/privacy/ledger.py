@@ -15,7 +15,7 @@ Not covered: someone who can rewrite both the ledger and its mark, or who restor
 - ``replies``: ``number``, ``request``, ``study``, ``digest`` (the reply's SHA-256) and ``reply``
   (safetensors).
 - ``secret``: ``key``, for pseudonyms and groups, and ``mask_key``, for secure aggregation. Each is 32 random
-  bytes, and neither is ever exported.
+  bytes, and neither ever leaves the site's machine.
 
 An event's ``kind`` is one of:
 
@@ -25,6 +25,7 @@ An event's ``kind`` is one of:
   ``seeded``. With shared noise, ``noise_multiplier`` is the site's least share, beside ``colluders`` and the
   sum's ``trusted_noise_multiplier``.
 - ``withdrawal``: ``participant`` and ``aliases``, which are HMACs of the person's ids and recordings.
+- ``register use``: the ``revision`` of ``register.json`` with which a study was prepared.
 - ``key rotation``: the new ``public_key``.
 - ``recovery``: the ``sources`` from which ``site recover`` rebuilt the entries before it.
 """
@@ -52,6 +53,7 @@ from sottovoce.privacy.chain import (
     LedgerState,
     Opening,
     Recovery,
+    RegisterUse,
     Withdrawal,
     parse_event,
 )
@@ -139,11 +141,7 @@ def rebuild_ledger(path: Path, marks: Path, totals: Totals, sources: Sequence[st
 
     The key is new because the rebuilt ledger does not know which rounds were masked under the old one.
     """
-    events: list[Event] = [
-        *totals.state.charges.elements(),
-        *totals.state.withdrawals,
-        Recovery(sources=tuple(sources)),
-    ]
+    events = [*totals.state.events().elements(), Recovery(sources=tuple(sources))]
     partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
     os.close(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
     with _locked(partial) as database:
@@ -239,12 +237,17 @@ class Ledger:
                 for withdrawal in self._state.withdrawals
                 if not {withdrawal.participant, *withdrawal.aliases}.isdisjoint(ids)
             ]
-            new = tuple(
-                alias for alias in dict.fromkeys([*ids, *recordings]) if alias not in self._state.withdrawn
-            )
+            aliases = dict.fromkeys([*ids, *recordings])
+            new = tuple(alias for alias in aliases if alias not in self._state.withdrawn)
             if new:
-                self._append(database, Withdrawal(participant=(earlier or new)[0], aliases=new))
+                participant = earlier[0] if earlier else new[0]
+                self._append(database, Withdrawal(participant=participant, aliases=new))
             return not earlier
+
+    def note_register_use(self, revision: int) -> None:
+        """Record that a study is about to use this revision of the site's register."""
+        with self._verified() as database:
+            self._append(database, RegisterUse(revision=revision))
 
     def mask_key(self) -> X25519PrivateKey:
         """Return the site's private key for secure aggregation."""
@@ -266,7 +269,8 @@ class Ledger:
         spent = self._state.charges
         if any(spent[charge] >= planned for charge in charges):
             raise OverBudgetError(f"all {planned:,} releases of this part of the study have been made")
-        if reason := self.privacy_filter.refusal(spent, dict.fromkeys(charges, 1), cap):
+        reason = self.privacy_filter.refusal(spent, dict.fromkeys(charges, 1), cap)
+        if reason:
             raise OverBudgetError(reason)
 
     def _append(self, database: sqlite3.Connection, *events: Event, request: str = "") -> None:
@@ -353,10 +357,10 @@ def _locked(path: Path) -> Iterator[sqlite3.Connection]:
     except BrokenChainError as error:
         raise LedgerError(f"{path}: cannot be trusted, since {error}. {_RESTORE}") from error
     except (sqlite3.Error, OSError) as error:
-        raise LedgerError(_fault(path, error)) from error
+        raise LedgerError(_explained(path, error)) from error
 
 
-def _fault(path: Path, error: sqlite3.Error | OSError) -> str:
+def _explained(path: Path, error: sqlite3.Error | OSError) -> str:
     code = getattr(error, "sqlite_errorname", "")
     if code.startswith("SQLITE_BUSY"):
         return f"{path}: another process has held it for {_LOCK_WAIT_SECONDS} s. End that one, and try again."
@@ -373,16 +377,17 @@ def _opening_of(database: sqlite3.Connection, path: Path) -> tuple[Opening, byte
     (version,) = database.execute("PRAGMA user_version").fetchone()
     require_version(version, LEDGER_VERSION, path)
     row = database.execute("SELECT event, key FROM entries, secret WHERE number = 1").fetchone()
-    opening = parse_event(row[0]) if row else None
-    if not (isinstance(opening, Opening) and isinstance(row[1], bytes)):
+    event, key = row or (None, None)
+    opening = parse_event(event) if row else None
+    if not (isinstance(opening, Opening) and isinstance(key, bytes)):
         raise BrokenChainError("its first entry or its key is gone")
-    if _digest(row[1]) != opening.key_digest:
+    if _digest(key) != opening.key_digest:
         raise BrokenChainError("its key was altered")
     if version < LEDGER_VERSION:
         upgrade_ledger(database)
         database.execute("COMMIT")
         database.execute("BEGIN EXCLUSIVE")
-    return opening, row[1]
+    return opening, key
 
 
 def _fill(database: sqlite3.Connection, totals: Totals, events: Iterable[Event]) -> Totals:
@@ -404,6 +409,7 @@ def _insert(database: sqlite3.Connection, state: LedgerState, event: Event, requ
 
 
 def _signature(path: Path) -> tuple[int, ...]:
+    """Return facts about a file that change whenever anything writes to it."""
     status = path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 

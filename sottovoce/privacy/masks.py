@@ -21,7 +21,8 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from numpy.typing import NDArray
 
 PROTOCOL = "sottovoce secure aggregation 1"
-FEWEST_SITES, MOST_SITES = 3, 30
+FEWEST_SITES = 3
+MOST_SITES = 30
 _STEPS = 2.0**24  # in one clip norm
 _MODULUS = 2.0**64
 _PROBE = X25519PrivateKey.from_private_bytes(bytes(range(32)))  # no secret: it only compares public keys
@@ -95,7 +96,8 @@ class Masks:
 
     def applied(self, words: Words) -> Words:
         """Return a whole reply under every peer's mask. The lower key adds it, and the higher subtracts."""
-        key, masked = public_key(self.private), words.copy()
+        key = public_key(self.private)
+        masked = words.copy()
         for peer in self.roster:
             if peer != key:
                 mask = self.shared_with(peer, len(words))
@@ -124,7 +126,10 @@ def decoded(words: Words) -> NDArray[np.float64]:
 
 @lru_cache(maxsize=1024)
 def _point(key: str) -> bytes | None:
-    """Several spellings of a key give the same secrets, so keys are compared by a secret that they give."""
+    """Return a value by which to compare keys, or ``None`` for a key of low order.
+
+    Several spellings of a key give the same secrets, so the value is one such secret.
+    """
     try:
         return _PROBE.exchange(X25519PublicKey.from_public_bytes(bytes.fromhex(key)))
     except ValueError:
@@ -132,6 +137,7 @@ def _point(key: str) -> bytes | None:
 
 
 def _hashed(*fields: str | int | bytes) -> bytes:
+    """Return the SHA-256 of the fields, each prefixed by its length."""
     digest = hashlib.sha256()
     for value in fields:
         data = value if isinstance(value, bytes) else str(value).encode(errors="surrogatepass")

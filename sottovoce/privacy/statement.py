@@ -27,7 +27,7 @@ from sottovoce.privacy.budget import Charge, ChargeCounts, Group, releases_in, t
 
 _SEVERAL_SITES = (
     "Someone who is at more sites than the study declares is protected less. So is someone under two ids "
-    "that neither look alike nor share a recording."
+    "that neither look alike nor share a recording, and someone whose id is merged with another person's."
 )
 _NEVER_COVERED = (
     "What a score or state code reveals about whoever is speaking. That is measured, never proved.",
@@ -91,26 +91,21 @@ def statement(
     ``epsilon`` needs no trust, and is ``None`` where there is no guarantee. Where the sites share the noise,
     ``trusted_epsilon`` and its ``assumption`` stand beside it.
     """
-    worst = worst_epsilon(list(spent.values()), delta, sites_per_participant)
+    sites = list(spent.values())
+    worst = worst_epsilon(sites, delta, sites_per_participant)
     guaranteed = math.isfinite(worst) and not seeded
     where = "one site" if sites_per_participant == 1 else f"up to {sites_per_participant} sites"
-    colluders = min((c.colluders for tally in spent.values() for c in tally if c.colluders), default=None)
-    figures = f"epsilon {_rounded_up(worst)}, delta {delta:g}, {setting.scope}."
+    allowed_for = [charge.colluders for charges in sites for charge in charges if charge.colluders]
+    colluders = min(allowed_for, default=None)
+    figures = f"epsilon {rounded_up(worst):g}, delta {delta:g}, {setting.scope}."
     shared: dict[str, Any] = {}
     if colluders:
-        trusted = worst_epsilon(list(spent.values()), delta, sites_per_participant, trusted=True)
+        trusted = worst_epsilon(sites, delta, sites_per_participant, trusted=True)
         figures = (
-            f"trusted epsilon {_rounded_up(trusted)} and no-trust {figures} {assumption(colluders)} "
+            f"trusted epsilon {rounded_up(trusted):g} and no-trust {figures} {assumption(colluders)} "
             "The no-trust epsilon needs only the participant's own site to be honest."
         )
-        shared = {
-            "trusted_epsilon": trusted if guaranteed else None,
-            "assumption": assumption(colluders),
-            "colluders": colluders,
-            "trusted": "For the no-trust epsilon, only the participant's own site. "
-            f"{assumption(colluders)} The coordinator need not be trusted for either.",
-            "not_covered": [*setting.not_covered, *_SHARED_NOISE],
-        }
+        shared = _terms_of_shared_noise(setting, colluders, trusted if guaranteed else None)
     return {
         "guarantee": guaranteed,
         "summary": _summary(worst, seeded, where if sites_per_participant > 1 else None, figures),
@@ -125,12 +120,28 @@ def statement(
         "nor another site need be trusted.",
         "not_covered": list(setting.not_covered),
         "sites": [
-            {"name": name, "delta": delta, "guarantee": guaranteed}
-            | spend_of(tally, Group.TRAINING, delta, colluders)
-            | {"held_out": spend_of(tally, Group.HELD_OUT, delta, colluders)}
-            for name, tally in spent.items()
+            {
+                "name": name,
+                "delta": delta,
+                "guarantee": guaranteed,
+                **spend_of(charges, Group.TRAINING, delta, colluders),
+                "held_out": spend_of(charges, Group.HELD_OUT, delta, colluders),
+            }
+            for name, charges in spent.items()
         ],
     } | shared
+
+
+def _terms_of_shared_noise(setting: Setting, colluders: int, trusted_epsilon: float | None) -> dict[str, Any]:
+    """Return the fields that a statement gains or changes where the sites share the noise."""
+    return {
+        "trusted_epsilon": trusted_epsilon,
+        "assumption": assumption(colluders),
+        "colluders": colluders,
+        "trusted": "For the no-trust epsilon, only the participant's own site. "
+        f"{assumption(colluders)} The coordinator need not be trusted for either.",
+        "not_covered": [*setting.not_covered, *_SHARED_NOISE],
+    }
 
 
 def assumption(colluders: int) -> str:
@@ -143,10 +154,9 @@ def at_several_sites(charges: ChargeCounts, delta: float, attended: int) -> str:
     """Return the sentence that must follow one site's two epsilons, if a person may attend several."""
     if attended == 1:
         return ""
-    trusted, alone = (
-        math.ceil(worst_epsilon([charges] * attended, delta, attended, trusted=trust) * 100) / 100
-        for trust in (True, False)
-    )
+    sites = [charges] * attended
+    trusted = rounded_up(worst_epsilon(sites, delta, attended, trusted=True))
+    alone = rounded_up(worst_epsilon(sites, delta, attended))
     return f" Someone at {attended} sites has trusted epsilon {trusted:g} and no-trust epsilon {alone:g}."
 
 
@@ -158,24 +168,22 @@ def worst_epsilon(
     Sites compose in parallel for everyone else, and in sequence for this person.
     """
     attended = min(attended, len(sites))
-    return max(
-        epsilon_of(
-            _heaviest(sites, Group.TRAINING, trained, trusted)
-            + _heaviest(sites, Group.HELD_OUT, attended - trained, trusted),
-            delta,
-        )
-        for trained in range(attended + 1)
-    )
+    epsilons = []
+    for trained in range(attended + 1):
+        training = _heaviest(sites, Group.TRAINING, trained, trusted)
+        held_out = _heaviest(sites, Group.HELD_OUT, attended - trained, trusted)
+        epsilons.append(epsilon_of(training + held_out, delta))
+    return max(epsilons)
 
 
 def _heaviest(sites: Sequence[ChargeCounts], group: Group, count: int, trusted: bool) -> tuple[Release, ...]:
-    """For each kind of release, the steps of the ``count`` sites that made the most of it.
+    """Return, for each kind of release, the steps of the ``count`` sites that made the most of it.
 
     Shared sums cost the most if those sites were all in the same rounds.
     """
     steps: Counter[Charge] = Counter()
-    for kind in dict.fromkeys(charge for tally in sites for charge in tally):
-        made = sorted((tally.get(kind, 0) for tally in sites), reverse=True)
+    for kind in dict.fromkeys(charge for charges in sites for charge in charges):
+        made = sorted((charges.get(kind, 0) for charges in sites), reverse=True)
         if trusted and kind.colluders:
             steps += trusted_charges({kind: made[0]}, sites=count)
         else:
@@ -183,17 +191,17 @@ def _heaviest(sites: Sequence[ChargeCounts], group: Group, count: int, trusted: 
     return releases_in(steps, group)
 
 
-def spend_of(tally: ChargeCounts, group: Group, delta: float, colluders: int | None) -> dict[str, Any]:
+def spend_of(charges: ChargeCounts, group: Group, delta: float, colluders: int | None) -> dict[str, Any]:
     """Return a group's ``epsilon`` and ``releases``. With ``colluders``, the trusted ones follow."""
-    spend = _spend(tally, group, delta)
+    spend = _spend(charges, group, delta)
     if colluders:
-        trusted = _spend(trusted_charges(tally, colluders), group, delta)
+        trusted = _spend(trusted_charges(charges, colluders), group, delta)
         spend |= {f"trusted_{name}": value for name, value in trusted.items()}
     return spend
 
 
-def _spend(tally: ChargeCounts, group: Group, delta: float) -> dict[str, Any]:
-    releases = releases_in(tally, group)
+def _spend(charges: ChargeCounts, group: Group, delta: float) -> dict[str, Any]:
+    releases = releases_in(charges, group)
     epsilon = epsilon_of(releases, delta)
     return {
         "epsilon": epsilon if math.isfinite(epsilon) else None,
@@ -201,8 +209,9 @@ def _spend(tally: ChargeCounts, group: Group, delta: float) -> dict[str, Any]:
     }
 
 
-def _rounded_up(epsilon: float) -> str:
-    return f"{math.ceil(epsilon * 100) / 100 if math.isfinite(epsilon) else epsilon:g}"
+def rounded_up(epsilon: float) -> float:
+    """Round an epsilon to two decimals, never downwards."""
+    return math.ceil(epsilon * 100) / 100 if math.isfinite(epsilon) else epsilon
 
 
 def _summary(epsilon: float, seeded: bool, where: str | None, figures: str) -> str:

@@ -73,16 +73,20 @@ def clipped_sum(
         gradients_of = vmap(grad(loss), in_dims=(None, 0), randomness="error")
 
     def summed(batch: Tensors) -> Tensor:
-        gradients, part = gradients_of(weights, batch), torch.zeros_like(scale)
+        gradients = gradients_of(weights, batch)
         rows = torch.cat([gradients[name].reshape(len(gradients[name]), -1) for name in weights], dim=1)
-        rows = rows[batch[PRESENT]] if PRESENT in batch else rows
-        exact = scale.new_empty(min(len(rows), max(1, _VALUES_AT_ONCE // len(scale))), len(scale))
-        for some in rows.split(len(exact)):
-            add_clipped(part, exact[: len(some)].copy_(some).mul_(scale), clip_norm)
-        return part
+        if PRESENT in batch:
+            rows = rows[batch[PRESENT]]
+        rows_at_once = min(len(rows), max(1, _VALUES_AT_ONCE // len(scale)))
+        buffer = scale.new_empty(rows_at_once, len(scale))  # in float64
+        total = torch.zeros_like(scale)
+        for some in rows.split(rows_at_once):
+            scaled = buffer[: len(some)].copy_(some).mul_(scale)
+            add_clipped(total, scaled, clip_norm)
+        return total
 
-    overlap = encoder and not encoder.reused and scale.is_cpu
-    with thread_pool(BATCHES_AT_ONCE if overlap else 1) as spread:
+    may_overlap = encoder and not encoder.reused and scale.is_cpu
+    with thread_pool(BATCHES_AT_ONCE if may_overlap else 1) as spread:
         return sum(spread(summed, batches), torch.zeros_like(scale))
 
 
@@ -115,10 +119,11 @@ def _by_batched_encoder(loss: PersonLoss, encoder: BatchedEncoder) -> Callable[[
         with forward:
             with layers.following():
                 encoded = encoder.encode(weights, batch["windows"])
-            gradients, back = vmap(grad(after_encoder, (0, 1)), in_dims=(None, 0, 0), randomness="error")(
-                learnt, {name: value.detach() for name, value in encoded.items()}, batch
-            )
-        for name, part in layers.backward(list(encoded.values()), [back[name] for name in encoded]).items():
+            detached = {name: value.detach() for name, value in encoded.items()}
+            per_person = vmap(grad(after_encoder, (0, 1)), in_dims=(None, 0, 0), randomness="error")
+            gradients, at_outputs = per_person(learnt, detached, batch)
+        in_encoder = layers.backward(list(encoded.values()), [at_outputs[name] for name in encoded])
+        for name, part in in_encoder.items():
             name = encoder.prefix + name
             gradients[name] = part + gradients[name] if name in gradients else part
         return gradients
@@ -127,8 +132,10 @@ def _by_batched_encoder(loss: PersonLoss, encoder: BatchedEncoder) -> Callable[[
 
 
 def add_clipped(total: Tensor, rows: Tensor, clip_norm: float) -> None:
-    """Shrink each row to the clip norm. One that is not finite adds zero, since an error would leak."""
+    """Clip each row and add it to the total. A row that is not finite adds zero, as an error would leak."""
     norms = torch.linalg.vector_norm(rows, dim=1)
-    if not (finite := norms.isfinite()).all():
-        rows, norms = rows[finite], norms[finite]
+    finite = norms.isfinite()
+    if not finite.all():
+        rows = rows[finite]
+        norms = norms[finite]
     total.addmv_(rows.T, clip_norm / norms.clamp(min=clip_norm))

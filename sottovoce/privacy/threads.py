@@ -23,10 +23,11 @@ def thread_pool(at_once: int) -> Iterator[ParallelMap]:
     A job's share of the threads decides its rounding, so it never depends on how many jobs there are.
     """
     cores = torch.get_num_threads()
-    if (workers := min(cores, at_once)) <= 1:
+    workers = min(cores, at_once)
+    if workers <= 1:
         yield map
         return
-    spare = at_once > cores  # fills the waits for the disk, and evens out the last jobs
+    spare = 1 if at_once > cores else 0  # fills the waits for the disk, and evens out the last jobs
     pool = ThreadPoolExecutor(workers + spare, initializer=_take_threads, initargs=(cores // workers,))
 
     def spread(work: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[Any]:

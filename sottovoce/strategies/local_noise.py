@@ -26,7 +26,8 @@ class LocalNoise(Aggregation):
 
     def fault(self, reply: Arrays, card: SiteCard) -> str | None:
         """Check the reply's form, and its length against what public facts allow."""
-        if fault := array_fault(reply, self.sent(card)):
+        fault = array_fault(reply, self.sent(card))
+        if fault:
             return fault
         total = self._in_bounds(np.concatenate(list(reply.values()), axis=None), card)
         if self.is_explained(total, card.size, self.part.noise_multiplier):
@@ -47,7 +48,7 @@ class LocalNoise(Aggregation):
         return sums
 
     def noise_in_sum(self, contributing: int, sites: int) -> float:
-        """Each site that sends the tensor brings the full noise."""
+        """Return the noise in a sum to which each site that sends the tensor brings the full noise."""
         return self.part.noise_multiplier * math.sqrt(contributing)
 
     def _noise(self, count: int, randomness: Randomness) -> np.ndarray | float:

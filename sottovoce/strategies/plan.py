@@ -5,7 +5,7 @@ A site works this out for itself, from the study that it approved. No request ca
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from sottovoce.privacy.accounting import Spending, calibrate
 from sottovoce.privacy.budget import Charge, Group
@@ -14,6 +14,8 @@ from sottovoce.protocol.messages import SiteCard
 from sottovoce.strategies.releases import KINDS
 from sottovoce.strategies.releases.base import Phase, PrivateRelease
 from sottovoce.study.schema import PrivacySettings, Study
+
+_Noise = dict[PrivateRelease, float]  # each release's noise multiplier
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -36,23 +38,24 @@ class Part:
 
 def plan_of(study: Study) -> list[Part]:
     """Return a study's parts by number, with the least noise that meets both of its bounds."""
-    privacy = study.privacy
     releases = [release for kind in KINDS for release in kind.of_study(study)]
-    noise = _training_noise([one for one in releases if Group.TRAINING in one.groups], privacy)
-    noise |= _held_out_noise([one for one in releases if Group.HELD_OUT in one.groups], noise, privacy)
+    on_training = [release for release in releases if Group.TRAINING in release.groups]
+    on_held_out = [release for release in releases if Group.HELD_OUT in release.groups]
+    noise = _training_noise(on_training, study.privacy)
+    noise |= _held_out_noise(on_held_out, noise, study.privacy)
     digest = study.digest()
-    return [
-        Part(
+    parts = []
+    for number, release in enumerate(releases):
+        charges = tuple(_charge(release, number, group, noise[release], digest) for group in release.groups)
+        part = Part(
             number=number,
             release=release,
             noise_multiplier=noise[release],
             is_masked=_is_masked(release),
-            charges=tuple(
-                _charge(release, number, group, noise[release], digest) for group in release.groups
-            ),
+            charges=charges,
         )
-        for number, release in enumerate(releases)
-    ]
+        parts.append(part)
+    return parts
 
 
 def in_running_order(plan: Sequence[Part]) -> list[Part]:
@@ -82,71 +85,77 @@ def _is_masked(release: PrivateRelease) -> bool:
     return release.study.privacy.shares_noise and release.may_share_noise
 
 
-def _shares(release: PrivateRelease) -> int:
+def _noise_shares(release: PrivateRelease) -> int:
     """Return into how many shares a sum's noise is split at most. A site's own noise is one of them."""
+    if not _is_masked(release):
+        return 1
     privacy = release.study.privacy
-    return (
-        shares_trusted(privacy.largest_roster or MOST_SITES, privacy.colluders) if _is_masked(release) else 1
-    )
+    return shares_trusted(privacy.largest_roster or MOST_SITES, privacy.colluders)
 
 
-def _training_noise(
-    releases: Sequence[PrivateRelease], privacy: PrivacySettings
-) -> dict[PrivateRelease, float]:
-    """Share the training people's budget out. The stages have whatever the other releases leave."""
-    stages = sum(one.share for one in releases if one.phase is Phase.TRAINING)
-    others = sum(one.share for one in releases if one.phase is not Phase.TRAINING)
-    plan = [
-        Spending(
-            share=one.share if one.phase is Phase.TRAINING else stages * one.share / (1 - others),
-            sample_rate=one.sample_rate,
-            steps=one.steps,
-        )
-        for one in releases
-    ]
-    noise = [made.noise_multiplier for made in calibrate(plan, epsilon=privacy.epsilon, delta=privacy.delta)]
-    if math.isfinite(privacy.epsilon) and (privacy.shares_noise or privacy.no_trust_limit < privacy.epsilon):
-        # With no trust, only the site's own share of the noise counts.
-        alone = [
-            replace(part, share=part.share * _shares(one)) for part, one in zip(plan, releases, strict=True)
-        ]
-        own = calibrate(alone, epsilon=privacy.no_trust_limit, delta=privacy.delta)
-        needed = [
-            made.noise_multiplier * math.sqrt(_shares(one)) for made, one in zip(own, releases, strict=True)
-        ]
-        noise = max(noise, needed)  # the two are proportional
-    return dict(zip(releases, noise, strict=True))
+def _more_noise(one: _Noise, other: _Noise) -> _Noise:
+    """Return the noise that meets both of two bounds. The two are proportional, so it is one of them."""
+    return {release: max(one[release], other[release]) for release in one}
 
 
-def _held_out_noise(
-    releases: Sequence[PrivateRelease], fixed: dict[PrivateRelease, float], privacy: PrivacySettings
-) -> dict[PrivateRelease, float]:
-    """Give the releases on held-out people alone all the budget that those on everyone leave them.
+def _training_noise(releases: Sequence[PrivateRelease], privacy: PrivacySettings) -> _Noise:
+    """Return the noise of the releases that the training people are in."""
+    stages = sum(release.share for release in releases if release.phase is Phase.TRAINING)
+    others = sum(release.share for release in releases if release.phase is not Phase.TRAINING)
 
-    None of these samples people, so their precisions, which are steps over squared noise, add up exactly.
+    def least_noise(epsilon: float, *, trusted: bool) -> _Noise:
+        # With no trust, only the site's own share of the noise counts, so a release costs that much more.
+        factors = {release: 1 if trusted else _noise_shares(release) for release in releases}
+        plan = []
+        for release, factor in factors.items():
+            share = release.share
+            if release.phase is not Phase.TRAINING:  # the stages have whatever the others leave
+                share = stages * share / (1 - others)
+            plan.append(Spending(share=share * factor, sample_rate=release.sample_rate, steps=release.steps))
+        calibrated = calibrate(plan, epsilon=epsilon, delta=privacy.delta)
+        return {
+            release: made.noise_multiplier * math.sqrt(factors[release])
+            for release, made in zip(releases, calibrated, strict=True)
+        }
+
+    noise = least_noise(privacy.epsilon, trusted=True)
+    no_trust_may_bind = privacy.shares_noise or privacy.no_trust_limit < privacy.epsilon
+    if math.isfinite(privacy.epsilon) and no_trust_may_bind:
+        noise = _more_noise(noise, least_noise(privacy.no_trust_limit, trusted=False))
+    return noise
+
+
+def _held_out_noise(releases: Sequence[PrivateRelease], fixed: _Noise, privacy: PrivacySettings) -> _Noise:
+    """Return the noise of the releases on held-out people alone.
+
+    They get all the budget that the releases on everyone, whose noise is ``fixed``, leave them. None of these
+    samples people, so their precisions, which are steps over squared noise, add up exactly.
     """
-    free = [one for one in releases if one not in fixed]
+    free = [release for release in releases if release not in fixed]
     if math.isinf(privacy.epsilon):
         return dict.fromkeys(free, 0.0)
 
-    def least_noise(epsilon: float, *, trusted: bool) -> list[float]:
-        weight = {one: 1 if trusted else _shares(one) for one in releases}
-        (whole,) = calibrate(
-            [Spending(share=1, sample_rate=1, steps=1)], epsilon=epsilon, delta=privacy.delta
-        )
-        used = sum(weight[one] * one.steps / fixed[one] ** 2 for one in releases if one in fixed)
-        left = 1 - used * whole.noise_multiplier**2  # as a share of the budget
-        total = sum(weight[one] * one.share for one in free)
-        return [whole.noise_multiplier * math.sqrt(one.steps * total / one.share / left) for one in free]
+    def least_noise(epsilon: float, *, trusted: bool) -> _Noise:
+        factors = {release: 1 if trusted else _noise_shares(release) for release in releases}
+        one_release = Spending(share=1, sample_rate=1, steps=1)
+        (whole,) = calibrate([one_release], epsilon=epsilon, delta=privacy.delta)
+        precision_used = sum(factors[one] * one.steps / fixed[one] ** 2 for one in releases if one in fixed)
+        share_left = 1 - precision_used * whole.noise_multiplier**2
+        total = sum(factors[release] * release.share for release in free)
+        return {
+            release: whole.noise_multiplier * math.sqrt(release.steps * total / release.share / share_left)
+            for release in free
+        }
 
-    noise = max(
-        least_noise(privacy.epsilon, trusted=True), least_noise(privacy.no_trust_limit, trusted=False)
-    )
-    return dict(zip(free, noise, strict=True))
+    trusted = least_noise(privacy.epsilon, trusted=True)
+    return _more_noise(trusted, least_noise(privacy.no_trust_limit, trusted=False))
 
 
 def _charge(release: PrivateRelease, number: int, group: Group, noise: float, digest: str) -> Charge:
-    """A site's share of the noise is recorded at its lowest, so that no roster can change a study's cost."""
+    """Return what one step costs a group.
+
+    A site's share of the noise is recorded at its lowest, so that no roster can change a study's cost.
+    """
     study = release.study
     is_masked = _is_masked(release)
     return Charge(
@@ -154,7 +163,7 @@ def _charge(release: PrivateRelease, number: int, group: Group, noise: float, di
         name=study.name,
         group=group,
         part=number,
-        noise_multiplier=noise / math.sqrt(_shares(release)),
+        noise_multiplier=noise / math.sqrt(_noise_shares(release)),
         sample_rate=release.sample_rate,
         seeded=study.seed is not None,
         colluders=study.privacy.colluders if is_masked else None,

@@ -55,10 +55,11 @@ class SecureAggregation(Aggregation):
         return sums
 
     def noise_in_sum(self, contributing: int, sites: int) -> float:
-        """Every site of the round adds its share to every tensor."""
+        """Return the noise in a sum to which every site of the round has added its share."""
         return self._share(sites) * math.sqrt(sites)
 
     def _share(self, sites: int) -> float:
+        """Return the deviation of one site's noise, so that the honest sites' add up to the full noise."""
         colluders = self.part.release.study.privacy.colluders
         return self.part.noise_multiplier / math.sqrt(shares_trusted(sites, colluders))
 

@@ -8,6 +8,9 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from sottovoce.client import approval
 from sottovoce.client.approval_text import described
+from sottovoce.client.connection import Connection
+from sottovoce.models.encoders.registry import ENCODERS
+from sottovoce.protocol.route import Route
 from sottovoce.client.decisions import Decisions, chosen
 from sottovoce.client.peers import pin, set_rules
 from sottovoce.errors import SottovoceError
@@ -138,3 +141,33 @@ def test_a_secure_study_is_described_with_both_epsilons_both_caps_and_the_assump
         assert fact in text
     twice = offer_of(privacy={"aggregation": "secure", "largest_roster": 3, "max_sites_per_participant": 2})
     assert "Someone at 2 sites has trusted epsilon 6.7" in " ".join(described(site, twice).split())
+
+
+def test_an_offer_pins_the_weights_of_the_encoder_that_it_uses(site):
+    whisper = offer_of()
+    of_compact_alone = offer_of(model={"backbone": "compact"}).public_weights
+    assert sha256(ENCODERS["whisper-tiny"].weights[0].path.read_bytes()) in whisper.public_weights
+    with pytest.raises(SottovoceError, match="public weights are not those"):
+        approve(site, replace(whisper, public_weights=of_compact_alone))
+    approve(site, whisper)
+
+
+@pytest.mark.parametrize(
+    ("allowed", "cause"), [("depression", "The policy does not allow disorder"), ("disorder", "No recording of")]
+)
+def test_a_study_that_would_read_no_label_says_so_first_and_needs_a_flag(clinic, monkeypatch, allowed, cause):
+    connect(clinic.folder)
+    set_rules(clinic.folder, tasks=(allowed,))
+    offer = offer_of(tasks={"disorder": {"kind": "binary"}})
+    monkeypatch.setattr(Connection, "offers", lambda _: [offer])
+    monkeypatch.setattr(Route, "ask", lambda *_: {})
+    clinic.people()
+    shown = " ".join(clinic.run("approve").split())
+    assert shown.startswith("NO LABELS") and cause in shown and "suit the study" not in shown
+    assert "add --without-labels" in clinic.refusal("approve", offer.study)
+    assert Decisions(clinic.path).on(offer.study) is None
+    assert "(approved)" in clinic.run("approve", offer.study, "--without-labels")
+
+    set_rules(clinic.folder, tasks=("disorder",))
+    clinic.save([row | {"disorder": row["depression"]} for row in clinic.rows])
+    assert "NO LABELS" not in clinic.run("approve", offer.study)

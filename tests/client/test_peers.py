@@ -1,16 +1,19 @@
 """Exchanging keys, and what a site's commands and files then say."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from flwr.app import MessageType
 
+from sottovoce.audit.rig import arrays_of, flat, nudged_weights
 from sottovoce.client.eligibility import refuse_if_not_allowed
 from sottovoce.client.folder import SiteFolder
 from sottovoce.protocol.messages import RefusedError
 from tests.support.ledgers import KEYS
-from tests.support.sites import spend
-from tests.support.studies import quick_study
+from tests.support.sites import new_folder, opened, spend
+from tests.support.studies import compact_study, quick_study
 
 ASSUMPTION = "The trusted epsilon assumes that at most 1 other site colludes with the coordinator."
 POLICY = Path("site/policy.yaml")
@@ -102,3 +105,29 @@ def test_plan_gives_both_epsilons_for_a_site_and_its_pinned_peers(site, command)
         and f"Up to 7 sites share the noise. {ASSUMPTION}" in out
     )
     assert status == 1 and "past their lifetime epsilon of 8" in error
+
+
+def test_a_site_that_has_pinned_nobody_never_sends_a_mere_share_of_the_noise(tmp_path, small_cohort):
+    nobody = replace(small_cohort, participants=())
+    with pytest.raises(RefusedError, match="no peer is pinned"):
+        opened(new_folder(tmp_path), secure(), nobody)
+    # A coordinator may also leave the choice open in its offer, and then send a roster.
+    study = compact_study(privacy={"aggregation": "auto", "largest_roster": 30})
+    probe = opened(new_folder(tmp_path, "other"), study, nobody)
+    reply = probe.send(MessageType.TRAIN, nudged_weights(study), part=0, round=0, roster=list(KEYS))
+    (charge,) = probe.site.folder.ledger.state().charges
+    assert (charge.colluders, charge.noise_multiplier) == (None, pytest.approx(1.3906 * 3**0.5, rel=1e-4))
+    in_clip_norms = flat(arrays_of(reply)) * 10 / study.stages[0].clip_norm
+    assert in_clip_norms.std() == pytest.approx(charge.noise_multiplier, rel=0.3)  # of 260 values
+
+
+def test_a_rotated_key_is_erased_and_its_peers_replace_it(site, command):
+    old_key = site.ledger.mask_key().private_bytes_raw()
+    command("site", "init", "--cohort", "other", "--size", 150, "--site", "other")
+    old_line = command("site", "key").out.strip()
+    command("site", "pin", old_line, "--site", "other")
+    new_line = command("site", "key", "--rotate").out.strip()
+    assert new_line == command("site", "key").out.strip() != old_line
+    assert old_key not in site.ledger.path.read_bytes()
+    assert "is no longer pinned" in command("site", "pin", new_line, "--site", "other").out
+    assert SiteFolder(Path("other")).policy().peers == (new_line,)

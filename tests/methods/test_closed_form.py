@@ -1,112 +1,119 @@
-"""The closed form gives what autograd gives, and at a real site nobody changes a bit of another's part."""
-
-from dataclasses import replace
+"""The closed form gives the general path's gradients, and a real site computes each person alone."""
 
 import numpy as np
 import pytest
 import torch
 
-from sottovoce.methods.build import build_learner
-from sottovoce.methods.closed_form import closed_form_sum, has_closed_form, person_gradients
+from sottovoce.audio.cache import FeatureCache
+from sottovoce.audit.rig import nudged_weights
+from sottovoce.methods import closed_form, site_gradients
+from sottovoce.methods.site_gradients import SiteGradients
 from sottovoce.methods.window_samples import PersonWindows
-from sottovoce.privacy.step import clipped_sum
-from sottovoce.resolver import load_study
+from sottovoce.models.encoders.base import WIDTH
+from sottovoce.protocol.messages import SiteCard
+from tests.support.studies import quick_study
 
+WINDOWS = 8
 OWN_TASKS = {
     "disorder": {"kind": "binary"},
     "vhi": {"kind": "score", "range": [0, 120]},
-    "emotion": {"kind": "classes", "classes": ["a", "b", "c"]},
+    "mood": {"kind": "classes", "classes": ["low", "even", "high"]},
 }
-STAGES = [{"train": {"state": 0.7}, "objectives": {"task": 2}}]
 STUDIES = {
-    "built in": {},
-    "own tasks": {"tasks": OWN_TASKS},
-    "shared code": {"model": {"code": "shared", "code_rank": 4}},
+    "the built-in tasks": {},
+    "centred tasks of every kind": {"tasks": OWN_TASKS},
+    "a shared code": {"model": {"code": "shared"}},
+    "a normalised code with a hidden layer": {
+        "model": {"code": "shared", "state_norm": True, "head_width": 8}
+    },
+    "no rounding in training": {"model": {"state_quantization": "ptq"}},
 }
 
 
-def learner_and_stage(settings):
-    study = load_study(settings | {"stages": STAGES})
-    learner = build_learner(study, study.task_names)
-    generator = torch.Generator().manual_seed(0)
-    for weight in learner.weights(study.stages).values():
-        weight += 0.05 * torch.randn(weight.shape, generator=generator)
-    learner.model.centre.mean.normal_(generator=generator)
-    learner.model.centre.gain.uniform_(0.5, 1.5, generator=generator)
-    return learner, study.stages[0]
+class EveryWindow(PersonWindows):
+    """Gives the general path each window once, as the closed form takes them."""
+
+    def sample(self, stage, run, rng):
+        rows = {name: values[self.recording] for name, values in self.rows.items()}
+        facts = {"recording": self.recording, "follows": self.follows, "embedding": self.all_embeddings()}
+        return rows | facts | self._steps_of(self.recording)
 
 
-def person(number, tasks):
-    """Someone with three recordings of unequal length, of which one may lack its labels."""
-    rng = np.random.default_rng(number)
-    recording = np.repeat(np.arange(3), rng.integers(1, 6, 3))
-    embeddings = rng.normal(size=(len(recording), 128)).astype(np.float32)
-    windows = PersonWindows(
-        id=str(number),
-        read=None,
-        recording=recording,
-        follows=np.zeros(len(recording), bool),
-        rows={task: rng.choice([0, 1, np.nan], 3).astype(np.float32) for task in tasks},
-        embeddings=lambda: embeddings,
-        needs_steps=False,
-    )
-    windows.encode(None)
-    return windows
+class Person:
+    """Random embeddings of four recordings, each of which may lack any label."""
+
+    text = None
+
+    def __init__(self, study, number, windows=WINDOWS, scale=1.0):
+        rng = np.random.default_rng(number)
+        rows = {"visit": np.zeros(4, np.int64), "facts/task": np.zeros((4, 0), np.float32)}
+        for task in study.task_names:
+            rows[task] = rng.choice(np.float32([0, 1, np.nan]), 4)
+        self.speech = EveryWindow(
+            id=str(number),
+            read=None,
+            recording=np.sort(rng.integers(4, size=windows)),
+            follows=np.zeros(windows, bool),
+            rows=rows,
+            needs_steps=False,
+            encoded_by="public",
+            _encoded={"embedding": np.float32(scale * rng.standard_normal((windows, WIDTH)))},
+        )
 
 
-def batch_of_one(windows, learner, stage):
-    unused = ["windows", "recording", "visit", "facts/task"]
-    unused += [f"noise/{name}" for name in learner.noise_sizes(stage)]
-    data = {name: np.zeros(0, np.float32) for name in unused}
-    data |= {task: labels[windows.recording] for task, labels in windows.rows.items()}
-    data |= {"embedding": windows.all_embeddings(), "follows": windows.follows}
-    data["steps"] = np.zeros((0, 1, 128), np.float32)
-    return {name: torch.from_numpy(values)[None] for name, values in data.items()}
+def site_for(study, *, tasks=None, shared_batches=False):
+    card = SiteCard(name="a", size=5, tasks=tasks or study.task_names)
+    return SiteGradients(study, study.task_names, card, FeatureCache(), shared_batches=shared_batches)
+
+
+def linear_study(clip_norm=0.15, **settings):
+    stage = {"train": {"state": 0.7}, "objectives": {"task": 2}, "clip_norm": clip_norm}
+    return quick_study(stage=stage, **settings)
 
 
 @pytest.mark.parametrize("name", STUDIES)
-def test_it_equals_the_general_path_on_the_same_windows(name):
-    learner, stage = learner_and_stage(STUDIES[name])
-    tasks = learner.model.tasks
-    people = [person(number, tasks) for number in range(6)]
-    assert has_closed_form(learner, stage)
-    for clip_norm in (0.01, 1000):
-        stage = stage.model_copy(update={"clip_norm": clip_norm})
-        expected = clipped_sum(
-            learner.person_loss(stage, 0),
-            learner.weights([stage]),
-            [batch_of_one(one, learner, stage) for one in people],
-            clip_norm=clip_norm,
-            scales=learner.scales(stage),
-            stateless_loss=True,
-        )
-        assert expected.norm() > 0
-        for alone in (False, True):
-            found = closed_form_sum(learner, stage, tasks, people, alone=alone)
-            assert (found - expected).norm() < 1e-5 * expected.norm()
+def test_the_closed_form_equals_the_general_path(monkeypatch, name):
+    for clip_norm in (0.01, 1000):  # everyone is clipped, and then nobody
+        study = linear_study(clip_norm, **STUDIES[name])
+        given = (study.stage_runs()[0], 0, nudged_weights(study), [Person(study, n) for n in range(5)], b"")
+        site = site_for(study, shared_batches=True)
+        assert closed_form.has_closed_form(site._learners[0], study.stages[0])
+        quick = site.clipped_sum(*given)
+        with monkeypatch.context() as patch:
+            patch.setattr(site_gradients, "has_closed_form", lambda *_: False)
+            general = site.clipped_sum(*given)
+        assert np.linalg.norm(quick - general) < 1e-5 * np.linalg.norm(general)
 
 
-def test_a_real_site_computes_each_person_by_themselves(monkeypatch):
-    learner, stage = learner_and_stage({})
-    people = [person(number, learner.model.tasks) for number in range(4)]
-    batches = []
-
-    def watched(learner, stage, batch):
-        batches.append([one.id for one in batch])
-        return person_gradients(learner, stage, batch)
-
-    monkeypatch.setattr("sottovoce.methods.closed_form.person_gradients", watched)
-    closed_form_sum(learner, stage, learner.model.tasks, people, alone=True)
-    assert batches == [["0"], ["1"], ["2"], ["3"]]
+def test_padding_people_of_unlike_lengths_changes_nothing():
+    study = linear_study(tasks=OWN_TASKS)
+    people = [Person(study, number, windows) for number, windows in enumerate((1, 7, 512))]
+    given = (study.stage_runs()[0], 0, nudged_weights(study), people, b"")
+    alone = site_for(study, tasks=("vhi", "mood")).clipped_sum(*given)
+    together = site_for(study, tasks=("vhi", "mood"), shared_batches=True).clipped_sum(*given)
+    assert np.linalg.norm(alone - together) < 1e-5 * np.linalg.norm(alone)
 
 
-@pytest.mark.parametrize("alone", [False, True])
-def test_someone_whose_embeddings_are_not_finite_adds_zero(alone):
-    learner, stage = learner_and_stage({})
-    tasks = learner.model.tasks
-    *people, last = [person(number, tasks) for number in range(4)]
-    broken = replace(last, embeddings=lambda: np.full((len(last), 128), np.nan, np.float32))
-    broken.encode(None)
-    without = closed_form_sum(learner, stage, tasks, people, alone=alone)
-    beside = closed_form_sum(learner, stage, tasks, [*people, broken], alone=alone)
-    torch.testing.assert_close(beside, without)
+@pytest.mark.parametrize("is_real", [True, False])
+def test_at_a_real_site_a_persons_row_is_bit_for_bit_independent_of_the_others(monkeypatch, is_real):
+    """The padding is made to move a last bit, as real kernels may. A simulation's batches then fail."""
+    study = linear_study(tasks=OWN_TASKS)
+    real_padded = closed_form._padded
+    rows = []
+
+    def padded(people, tasks):
+        embeddings, labels = real_padded(people, tasks)
+        return embeddings * (1 + 2.0**-22 * (len(people) - 1)), labels
+
+    monkeypatch.setattr(closed_form, "_padded", padded)
+    monkeypatch.setattr(closed_form, "add_clipped", lambda total, batch, norm: rows.extend(batch))
+    site = site_for(study, shared_batches=not is_real)
+    person = Person(study, 0)
+    others = [Person(study, 1, 3), Person(study, 2, 512, scale=1e6), Person(study, 3, scale=np.nan)]
+    for gain in (1, 1000):
+        weights = {name: value * gain ** (value.ndim > 1) for name, value in nudged_weights(study).items()}
+        rows.clear()
+        site.clipped_sum(study.stage_runs()[0], 0, weights, [person], b"")
+        site.clipped_sum(study.stage_runs()[0], 0, weights, [*others[:2], person, others[2]], b"")
+        own, *in_company = rows
+        assert own.any() and any(torch.equal(own, row) for row in in_company) == is_real

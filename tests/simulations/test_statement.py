@@ -3,6 +3,8 @@
 import io
 import json
 import math
+import zipfile
+from dataclasses import replace
 
 import pytest
 
@@ -13,7 +15,8 @@ from sottovoce.runtime.bundle import read_bundle
 from sottovoce.runtime.card import model_card
 from sottovoce.simulations.simulate import simulate
 from tests.support.ledgers import independent_epsilon
-from tests.support.studies import compact_study, quick_study
+from tests.support.studies import NOISELESS, compact_study, quick_study
+from tests.support.cli import sottovoce
 
 ASSUMPTION = "The trusted epsilon assumes that at most 1 other site colludes with the coordinator."
 
@@ -83,3 +86,29 @@ def test_without_noise_private_evaluation_gives_the_exact_figures(small_cohort):
     private, exact = report["private_results"]["depression"], report["results"]["depression"]
     assert private["people"] == exact["people"] > 6
     assert private["figures"]["macro_f1"]["value"] == pytest.approx(exact["figures"]["model"]["macro_f1"])
+
+
+@pytest.mark.parametrize("is_guarded", [True, False])
+def test_a_site_name_from_the_data_is_nowhere_in_the_bundle(small_cohort, monkeypatch, is_guarded):
+    if not is_guarded:
+        monkeypatch.setattr("sottovoce.simulations.simulate._without_site_names", lambda privacy: privacy)
+    wards = ["Ward 9 forensic", "Ward 2"] * 2
+    people = [replace(one, site=ward) for one, ward in zip(small_cohort.participants, wards, strict=False)]
+    study = compact_study(holdout=0, privacy={"private_evaluation": True, "cohort_table": 0.1})
+    outcome = simulate(study, [replace(small_cohort, participants=tuple(people))])
+    with zipfile.ZipFile(io.BytesIO(outcome.bundle)) as bundle:
+        assert all(b"forensic" not in bundle.read(name) for name in bundle.namelist()) == is_guarded
+
+
+def test_one_more_simulation_does_not_make_a_model_without_a_guarantee_fit_to_submit(small_cohort, tmp_path):
+    cohort = replace(small_cohort, participants=small_cohort.participants[:3])
+    model = tmp_path / "model.sottovoce"
+    model.write_bytes(simulate(compact_study(sites=1, holdout=0, **NOISELESS), [cohort]).bundle)
+    model.write_bytes(simulate(quick_study(sites=1, holdout=0, model={"weights": str(model)}), [cohort]).bundle)
+    (tmp_path / "next.yaml").write_text(f"model: {{weights: {model}}}")
+    server = ("--server", tmp_path / "server")
+    sottovoce("server", "init", "--host", "127.0.0.1", *server)
+    sottovoce("server", "invite", "north", *server)
+    refused = sottovoce("server", "submit", tmp_path / "next.yaml", *server)
+    assert refused.status == 1 and "has no DP guarantee" in refused.err
+    assert sottovoce("server", "submit", tmp_path / "next.yaml", "--start-is-public", *server).status == 0

@@ -1,12 +1,16 @@
 """A study's noise and both of its epsilons, against an independent accountant."""
 
 import math
+from dataclasses import replace
 
 import pytest
 
 from sottovoce.privacy.accounting import Release
 from sottovoce.privacy.budget import Cap, Group, PrivacyFilter, epsilon_spent, trusted_charges
 from sottovoce.privacy.statement import SIMULATION, statement
+from sottovoce.resolver import load_study
+from sottovoce.strategies import plan
+from sottovoce.strategies.federation import for_sites
 from sottovoce.strategies.plan import charges_of, plan_of
 from sottovoce.strategies.secure import SecureAggregation
 from sottovoce.study.schema import Study
@@ -94,3 +98,62 @@ def test_five_studies_fit_the_trusted_cap_and_one_fills_the_no_trust_cap():
             {}, five, Cap(epsilon=25, delta=1e-5, trusted_epsilon=8, colluders=colluders)
         )
         assert refusal is None if fits else "trusted lifetime epsilon of 8" in refusal
+
+
+def whole_study(sites, privacy, **settings):
+    """Return a study with every kind of release, as a simulation of so many sites would run it."""
+    return for_sites(load_study({"tasks": {"dx": {"kind": "binary"}}, "privacy": privacy, **settings}), sites)
+
+
+def both_epsilons(study, group):
+    """Return the trusted and the no-trust epsilon of what a ledger would record, by dp-accounting."""
+    charges = {charge: steps for charge, steps in charges_of(study).items() if charge.group is group}
+    own = []
+    trusted = []
+    for charge, steps in charges.items():
+        release = Release(
+            noise_multiplier=charge.noise_multiplier, sample_rate=charge.sample_rate, steps=steps
+        )
+        own.append(release)
+        trusted.append(
+            replace(release, noise_multiplier=charge.trusted_noise_multiplier or charge.noise_multiplier)
+        )
+    return independent_epsilon(trusted), independent_epsilon(own)
+
+
+@pytest.mark.parametrize(
+    ("sites", "privacy", "bounds"),
+    [
+        (2, {}, (3, 8)),  # too few to share the noise
+        (3, {}, (3, 8)),  # the trusted bound sets the noise
+        (7, {}, (3, 8)),  # the no-trust bound does
+        (30, {"colluders": 9}, (3, 8)),
+        (7, {"no_trust_epsilon": 4, "shared_releases": "gradients"}, (3, 4)),
+        (7, {"epsilon": 10}, (10, 10)),
+        (2, {"no_trust_epsilon": 1}, (3, 1)),
+    ],
+)
+def test_the_noise_is_the_least_that_meets_both_bounds_for_both_groups(sites, privacy, bounds):
+    study = whole_study(sites, privacy)
+    for group in Group:
+        used = max(
+            epsilon / bound for epsilon, bound in zip(both_epsilons(study, group), bounds, strict=True)
+        )
+        assert 0.99 < used < 1.001, group  # theirs is an upper bound, by a hair
+
+
+@pytest.mark.soak
+def test_both_bounds_hold_where_people_are_sampled():
+    study = whole_study(7, {}, stages=[{"rounds": 30, "sample_rate": 0.3}])
+    trusted, no_trust = both_epsilons(study, Group.TRAINING)
+    assert trusted <= 3 and 7.9 < no_trust <= 8
+
+
+def test_noise_that_met_only_the_trusted_bound_would_pass_the_default_cap(monkeypatch):
+    monkeypatch.setattr(plan, "_more_noise", lambda trusted, no_trust: trusted)
+    assert min(both_epsilons(whole_study(7, {}), group)[1] for group in Group) > 8.3
+
+
+@pytest.mark.parametrize(("pinned", "aggregation"), [(0, "local"), (4, "local"), (5, "secure")])
+def test_auto_shares_the_noise_only_if_every_site_has_pinned_every_other(pinned, aggregation):
+    assert for_sites(load_study(None), 5, pinned=pinned).privacy.aggregation == aggregation

@@ -30,7 +30,7 @@ def opened(folder, study, cohort, progress=SILENT):
     """Prepare a cohort for a study as a real site does, and return a probe of that site."""
     refuse_if_not_allowed(folder, study)
     preparer = Preparer(study, folder.policy().card(study).tasks, FeatureCache())
-    people = prepare_people(study, preparer, place_people(folder, cohort), progress)
+    people = prepare_people(study, preparer, place_people(folder, cohort, for_study=True), progress)
     return Probe(study, real_site(study, study.task_names, people, folder))
 
 

@@ -73,7 +73,7 @@ class Centring(PrivateRelease):
         return [release]
 
     def bound(self, tasks: Sequence[str]) -> float:
-        """A contribution has at most unit length."""
+        """Return 1, the length to which a contribution is scaled."""
         return 1.0
 
     def shapes(self, model: "Ensemble", tasks: Sequence[str] | None) -> Shapes:
@@ -112,6 +112,7 @@ class Centring(PrivateRelease):
             state.weights |= of_member(member, {f"model.centre.{name}": kept[name] for name in kept})
 
     def _move(self, model: "Ensemble", step: int, offset: NoisedSum) -> np.ndarray:
+        """Return the posterior mean of the cohort's offset from the estimate so far."""
         unit = self.prior.radii[step] / _OFFSET_PART / offset.people
         prior = self.prior.offset**2 * np.eye(model.width)
         vowel = model.public_array("held vowel")
@@ -121,9 +122,10 @@ class Centring(PrivateRelease):
         return prior @ np.linalg.solve(prior + noise, unit * offset.total)
 
     def _spread(self, log_spread: NoisedSum) -> float:
+        """Return the estimate of a person's distance from the mean, shrunk towards the prior's."""
         unit = 1 / _SPREAD_PART / log_spread.people
-        trust = _LOG_SPREAD_DEVIATION**2 / (_LOG_SPREAD_DEVIATION**2 + (unit * log_spread.noise) ** 2)
-        return self.prior.spread * float(np.exp(np.clip(trust * unit * log_spread.total[0], -1, 1)))
+        weight = _LOG_SPREAD_DEVIATION**2 / (_LOG_SPREAD_DEVIATION**2 + (unit * log_spread.noise) ** 2)
+        return self.prior.spread * float(np.exp(np.clip(weight * unit * log_spread.total[0], -1, 1)))
 
     def _axis_gains(self, model: "Ensemble", offset: NoisedSum) -> np.ndarray:
         """Return a gain for each axis, whose mean square is 1."""

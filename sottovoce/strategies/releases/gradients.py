@@ -44,7 +44,7 @@ class Gradients(PrivateRelease):
 
     @property
     def may_share_noise(self) -> bool:
-        """Gradients always may."""
+        """Gradients are masked in every study whose sites share the noise."""
         return True
 
     def bound(self, tasks: Sequence[str]) -> float:
@@ -83,9 +83,8 @@ class Gradients(PrivateRelease):
     def conclude(self, model: "Ensemble", state: RunState, steps_done: int) -> None:
         """End the stage on the mean weights of its last rounds."""
         if self.name in state.kept:
-            state.weights |= of_member(
-                self.stage_run.member, self._optimizer(model, state, steps_done).result()
-            )
+            weights = self._optimizer(model, state, steps_done).result()
+            state.weights |= of_member(self.stage_run.member, weights)
             del state.kept[self.name]
 
     def _optimizer(self, model: "Ensemble", state: RunState, steps_done: int) -> ServerOptimizer:

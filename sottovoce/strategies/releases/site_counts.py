@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from sottovoce.corpora.cohort import Participant
     from sottovoce.methods.ensemble import Ensemble
 
-# A site drops a task if its count is within the first many deviations of nobody, and the second of everybody.
+# A site drops a task if its count is both near nobody and far from everybody, in deviations of the noise.
 _NEAR_NOBODY = 3
 _FAR_FROM_EVERYBODY = 6
 
@@ -49,7 +49,7 @@ class SiteCounts(PrivateRelease):
         return math.sqrt(1 + len(_counted(tasks)))
 
     def shapes(self, model: "Ensemble", tasks: Sequence[str] | None) -> Shapes:
-        """The coordinator never asks for it."""
+        """Return no tensors, since the coordinator never asks for this release."""
         return {}
 
     def exact_counts(self, people: Sequence["Participant"], tasks: Sequence[str]) -> np.ndarray:
@@ -65,11 +65,10 @@ class SiteCounts(PrivateRelease):
             for task, count in zip(_counted(tasks), labelled, strict=True)
             if count <= _NEAR_NOBODY * noise and people - count > _FAR_FROM_EVERYBODY * noise
         }
-        return SiteCard(
-            name=name, size=max(1, round(people)), tasks=tuple(t for t in tasks if t not in absent)
-        )
+        declared_tasks = tuple(task for task in tasks if task not in absent)
+        return SiteCard(name=name, size=max(1, round(people)), tasks=declared_tasks)
 
 
 def _counted(tasks: Sequence[str]) -> Sequence[str]:
-    """A site's only task is never dropped, so it needs no count."""
+    """Return the tasks to count. A site's only task is never dropped, so it needs no count."""
     return tasks if len(tasks) > 1 else ()
