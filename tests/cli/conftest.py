@@ -5,7 +5,9 @@ from tests.support.cli import sottovoce
 
 @pytest.fixture(scope="session")
 def brief_study(tmp_path_factory):
-    (path := tmp_path_factory.mktemp("study") / "brief.yaml").write_text("stages: [{rounds: 2}]")
+    """Two rounds on the smallest encoder."""
+    path = tmp_path_factory.mktemp("study") / "brief.yaml"
+    path.write_text("model: {backbone: compact}\nprivacy: {calibration: 0}\nstages: [{rounds: 2}]")
     return path
 
 

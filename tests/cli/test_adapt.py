@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from sottovoce.api import Scorer
+from sottovoce.api import Scorer, load_study
 from sottovoce.corpora.synthetic.cohort import write_small_cohort
+from sottovoce.methods.build import build_learner
+from sottovoce.models.export import exported
 from tests.support.cli import rewritten, sottovoce
 
 
@@ -17,11 +19,23 @@ def by_sex(row):
 
 
 @pytest.fixture(scope="module")
+def run(tmp_path_factory, small_manifest, brief_study):
+    out = tmp_path_factory.mktemp("brief") / "run"
+    done = sottovoce(
+        "simulate", brief_study, "--corpus", small_manifest, "--sites", 1, "--holdout", 0, "--out", out
+    )
+    assert done.status == 0, done.err
+    return out
+
+
+@pytest.fixture(scope="module")
 def unseen(tmp_path_factory):
     return write_small_cohort(tmp_path_factory.mktemp("unseen") / "cohort", people=10, seed=1)
 
 
-@pytest.mark.parametrize("model", ["{}", "{code: shared, head_width: 4, state_width: fp16}"])
+@pytest.mark.parametrize(
+    "model", ["{}", "{backbone: compact, code: shared, head_width: 4, state_width: fp16}"]
+)
 def test_an_adapted_model_learns_the_sites_label_on_other_people(tmp_path, small_manifest, unseen, model):
     (study := tmp_path / "study.yaml").write_text(
         f"model: {model}\nstages: [{{rounds: 1, objectives: {{task: 1}}}}]"
@@ -44,6 +58,16 @@ def test_an_adapted_model_learns_the_sites_label_on_other_people(tmp_path, small
     )
     assert roc_auc_score(male, after) > max(0.9, roc_auc_score(male, before) + 0.05)
     assert np.mean((np.array(after) > 0.5) == male) > 0.75
+
+
+def test_a_study_goes_on_from_an_adapted_model_whose_heads_now_read_the_whole_code(tmp_path, small_manifest):
+    study = load_study({"model": {"backbone": "compact", "head_width": 2}})
+    path = tmp_path / "model.sottovoce"
+    path.write_bytes(exported([build_learner(study, study.task_names).model], study, privacy={}, about={}))
+    done = sottovoce("adapt", path, "--corpus", small_manifest, "--out", tmp_path / "ours")
+    assert done.status == 0, done.err
+    model = load_study({"model": {"weights": str(tmp_path / "ours/model.sottovoce")}}).model
+    assert (study.model.code, model.code, model.code_rank) == ("narrow", "shared", 32)
 
 
 def test_an_adapted_model_is_private_and_is_not_sent_on(run, tmp_path, small_manifest):

@@ -38,7 +38,7 @@ def read(monkeypatch, tmp_path):
         seen.extend(given for given in arguments if isinstance(given, invitations.Invitation))
         raise SottovoceError("Stopped.")
 
-    for name in ("client.connection.join", "client.connection.route_of", "edge.link.joining.join"):
+    for name in ("client.connection.join", "client.connection.route_of", "edge.hub_client.joining.join"):
         monkeypatch.setattr(f"sottovoce.{name}", stop)
     return lambda *words: (sottovoce(*words), seen)
 

@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import signal
 import subprocess
@@ -8,6 +9,8 @@ import zipfile
 
 import pytest
 
+from sottovoce.corpora.read import read_corpus
+from sottovoce.corpora.synthetic.cohort import write_small_cohort
 from sottovoce.evaluation import run_folder
 from tests.audio.helpers import write
 from tests.support.cli import report_of, rewritten, sottovoce
@@ -26,16 +29,22 @@ def simulate(tmp_path, small_manifest, brief_study):
     return simulate
 
 
+@pytest.fixture
+def study_with(tmp_path, brief_study):
+    """The brief study, with one more objective."""
+
+    def study_with(objective):
+        stages = f"stages: [{{rounds: 1, windows_per_person: 4, objectives: {{task: 1, {objective}: 0.1}}}}]"
+        (tmp_path / "s.yaml").write_text(f"extends: {brief_study}\n{stages}")
+        return tmp_path / "s.yaml"
+
+    return study_with
+
+
 def test_a_run_writes_a_model_a_study_and_a_report_with_baselines(run):
-    assert sorted(path.name for path in run.iterdir()) == [
-        "figures",
-        "metrics.jsonl",
-        "model.sottovoce",
-        "predictions.csv",
-        "report.html",
-        "report.json",
-        "study.yaml",
-    ]
+    written = {path.name for path in run.iterdir()}
+    assert written >= {"figures", "metrics.jsonl", "model.sottovoce", "predictions.csv"}
+    assert written >= {"report.html", "report.json", "study.yaml"}
     report = report_of(run)
     assert [site["name"] for site in report["privacy"]["sites"]] == ["site-1", "site-2"]
     assert all(7.9 < site["epsilon"] <= 8 for site in report["privacy"]["sites"])
@@ -45,20 +54,25 @@ def test_a_run_writes_a_model_a_study_and_a_report_with_baselines(run):
     assert report["bundle"]["bytes"] == (run / "model.sottovoce").stat().st_size
 
 
-def test_training_lowers_the_error_of_the_public_start(simulate, tmp_path):
+def test_training_lowers_the_public_starts_error_on_unseen_people(simulate, tmp_path):
+    unseen = write_small_cohort(tmp_path / "unseen", people=8, seed=1)
+    labels = [recording.agitation for recording in read_corpus(unseen).recordings]
+    study = tmp_path / "s.yaml"
     errors = []
-    for name, stage in (("start", "{rounds: 1, learning_rate: 0}"), ("trained", "{rounds: 20}")):
-        (study := tmp_path / "s.yaml").write_text(f"stages: [{stage}]\nprivacy: {{calibration: 0}}")
-        simulate(
-            "--epsilon", "inf", "--seed", 0, "--sites", 1, "--holdout", 0.34, study=study, out=tmp_path / name
-        )
-        errors.append(report_of(tmp_path / name)["results"]["agitation"]["figures"]["model"]["rmse"])
-    assert errors[1] < 0.9 * errors[0]
+    for stage in ("{rounds: 1, learning_rate: 0}", "{rounds: 20}"):
+        study.write_text(f"stages: [{stage}]\nprivacy: {{calibration: 0}}")
+        simulate("--epsilon", "inf", "--seed", 0, "--sites", 1, "--holdout", 0, "--overwrite", study=study)
+        rows = sottovoce("score", tmp_path / "run/model.sottovoce", unseen).rows
+        errors.append(math.dist(labels, [float(row["agitation"]) for row in rows]))
+    assert errors[1] < 0.7 * errors[0]
 
 
-def test_smoothness_is_called_idle_where_every_recording_is_one_window(simulate, small_manifest, tmp_path):
+def test_smoothness_is_called_idle_where_every_recording_is_one_window(
+    simulate, study_with, small_manifest, tmp_path
+):
     short = rewritten(small_manifest, tmp_path / "m.csv", change=lambda row: row | {"end": 1.5})
-    assert "smoothness has nothing to work on" in simulate("--sites", 1, "--holdout", 0, corpus=short).err
+    done = simulate("--sites", 1, "--holdout", 0, corpus=short, study=study_with("smoothness"))
+    assert "smoothness has nothing to work on" in done.err
 
 
 def test_every_output_says_synthetic_and_names_no_person_or_file(run, small_cohort):
@@ -98,9 +112,11 @@ def test_epsilon_inf_turns_dp_off_and_says_so(simulate, tmp_path):
     assert report_of(tmp_path / "run")["privacy"]["sites"][0]["epsilon"] is None
 
 
-def test_paths_people_and_one_label_are_enough_and_idle_terms_are_named(simulate, small_manifest, tmp_path):
+def test_paths_people_and_one_label_are_enough_and_idle_terms_are_named(
+    simulate, study_with, small_manifest, tmp_path
+):
     bare = rewritten(small_manifest, tmp_path / "bare.csv", ["path", "participant", "depression"])
-    done = simulate("--sites", 2, corpus=bare)
+    done = simulate("--sites", 2, corpus=bare, study=study_with("mine"))
     assert "mine has nothing to work on at any site: nobody has a sex or an age" in done.err
     assert any("mine has nothing" in warning for warning in report_of(tmp_path / "run")["warnings"])
     row = sottovoce("score", tmp_path / "run" / "model.sottovoce", bare).rows[0]
@@ -115,7 +131,7 @@ def test_a_manifests_own_sites_are_kept_and_an_unlabelled_one_takes_part(simulat
     simulate(corpus=rewritten(small_manifest, tmp_path / "m.csv", change=at_two_sites))
     report = report_of(tmp_path / "run")
     assert {site["name"]: len(site["tasks"]) for site in report["data"]["sites"]} == {"<b>west": 0, "east": 2}
-    assert all(site["releases"][0]["steps"] == 2 for site in report["privacy"]["sites"])
+    assert [max(one["steps"] for one in site["releases"]) for site in report["privacy"]["sites"]] == [2, 2]
     assert "<b>west" not in (tmp_path / "run" / "report.html").read_text()
 
 

@@ -13,14 +13,8 @@ FIRST = Path(__file__).parents[1] / "migrations" / "0.1"
 
 
 def test_a_study_runs_saves_and_scores_as_the_commands_do(small_manifest, tmp_path):
-    study = api.load_study(
-        {
-            "sites": 2,
-            "holdout": 0,
-            "privacy": {"epsilon": 8, "aggregation": "local"},
-            "stages": [{"rounds": 2}],
-        }
-    )
+    settings = {"sites": 2, "holdout": 0, "model": {"backbone": "compact"}, "stages": [{"rounds": 2}]}
+    study = api.load_study(settings | {"privacy": {"epsilon": 8, "aggregation": "local"}})
     run = api.simulate(study, small_manifest)
     assert run.report["privacy"]["epsilon"] == pytest.approx(8, abs=0.01)
     folder = run.save(tmp_path / "run")

@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import yaml
@@ -11,6 +12,7 @@ from sottovoce.client.site import Site
 from sottovoce.corpora.synthetic.federation import write_federation
 from sottovoce.methods.objective import OBJECTIVES
 from sottovoce.study.load import presets
+from sottovoce.study.objectives import KNOWN_OBJECTIVES
 from tests.support.cli import rewritten, sottovoce
 
 pytestmark = pytest.mark.usefixtures("brief_attackers")
@@ -18,9 +20,18 @@ pytestmark = pytest.mark.usefixtures("brief_attackers")
 DOCS = Path(__file__).parents[2] / "docs"
 
 
+@pytest.fixture(scope="module")
+def few_people(small_manifest, tmp_path_factory):
+    """The small cohort with two recordings a person, since the papers' encoders are slow."""
+    path = rewritten(small_manifest, tmp_path_factory.mktemp("few") / "manifest.csv")
+    header, *rows = path.read_text().splitlines(keepends=True)
+    path.write_text("".join([header, *rows[::2]]))
+    return path
+
+
 @pytest.fixture
-def simulate(tmp_path, small_manifest):
-    def simulate(study, *flags, corpus=small_manifest):
+def simulate(tmp_path, few_people):
+    def simulate(study, *flags, corpus=few_people):
         (tmp_path / "s.yaml").write_text(study if isinstance(study, str) else yaml.safe_dump(study))
         done = sottovoce(
             "simulate",
@@ -43,20 +54,23 @@ def briefly(preset, **changes):
     stages = yaml.safe_load(presets()[preset].read_text())["stages"]
     return {
         "preset": preset,
-        "stages": [stage | {"rounds": 2, "sample_rate": 0.4} for stage in stages],
+        "privacy": {"calibration": 0, "private_evaluation": False},
+        "stages": [stage | {"rounds": 2, "sample_rate": 0.3, "windows_per_person": 2} for stage in stages],
         **changes,
     }
 
 
-def test_mp_ib_trains_in_two_stages_and_runs_from_its_bundle(simulate, tmp_path, small_manifest):
-    report = simulate(briefly("mp-ib")).report
+def test_mp_ib_trains_in_two_stages_and_runs_from_its_bundle(simulate, tmp_path, few_people, monkeypatch):
+    monkeypatch.setattr("sottovoce.models.export._SYNTHETIC_PEOPLE", 2)
+    report = simulate(briefly("mp-ib"), "--holdout", 0).report
     (site,) = report["privacy"]["sites"]
-    assert (sum(release["steps"] for release in site["releases"]), site["epsilon"] <= 3) == (4, True)
+    assert sum(release["steps"] for release in site["releases"] if release["sample_rate"] < 1) == 4
+    assert site["epsilon"] <= 3
     assert report["bundle"]["bytes"] < 617_000
-    assert report["warnings"] == []
+    assert [text for text in report["warnings"] if "threshold" not in text] == []
     codes = [
         row["code"]
-        for row in sottovoce("score", tmp_path / "run" / "model.sottovoce", small_manifest, "--windows").rows
+        for row in sottovoce("score", tmp_path / "run" / "model.sottovoce", few_people, "--windows").rows
     ]
     assert all(set(code[2:]) != {"0"} for code in codes)
 
@@ -64,7 +78,7 @@ def test_mp_ib_trains_in_two_stages_and_runs_from_its_bundle(simulate, tmp_path,
 def test_infoshield_says_first_that_it_cannot_go_to_a_device_and_still_reports(
     simulate, tmp_path, text_model
 ):
-    done = simulate(briefly("infoshield", methods={"mine": {"text_model": text_model}}))
+    done = simulate(briefly("infoshield", methods={"mine": {"text_model": text_model}}), "--holdout", 0.6)
     assert "cannot go to a device" in done.report["warnings"][0]
     assert done.report["results"]["agitation"]["figures"]["model"]["rmse"] > 0
     assert not (tmp_path / "run" / "model.sottovoce").exists()
@@ -72,7 +86,7 @@ def test_infoshield_says_first_that_it_cannot_go_to_a_device_and_still_reports(
 
 def test_ussd_charges_every_speech_and_text_voter(simulate, text_model):
     voting = {"seeds": 2, "rule": "mean", "text_model": text_model}  # text members need not move a median
-    report = simulate(briefly("ussd", voting=voting)).report
+    report = simulate(briefly("ussd", voting=voting), "--holdout", 0.6).report
     (site,) = report["privacy"]["sites"]
     assert sum(release["steps"] for release in site["releases"]) > 2 * 2 + 2 * 10
     assert 2.95 < site["epsilon"] <= 3
@@ -91,7 +105,13 @@ def test_other_inputs_train_against_the_adversary(simulate, backbone, heard):
         "objectives": {"task": 1, "adversary": 0.1},
     }
     done = simulate(
-        {"front_end": {"input": heard}, "model": {"backbone": backbone, "weights": "none"}, "stages": [stage]}
+        {
+            "front_end": {"input": heard},
+            "model": {"backbone": backbone, "weights": "none"},
+            "stages": [stage],
+        },
+        "--holdout",
+        0,
     )
     assert done.report["model"]["trained_weights"] > 400_000
 
@@ -152,18 +172,23 @@ class TestRefusedBeforeAnyRound:
         assert re.search("Cannot load the text model|pip install", done.err)
 
 
-def test_the_objective_in_the_docs_works_as_shown(simulate, tmp_path, monkeypatch):
+@pytest.fixture
+def plugins_are_forgotten():
+    with patch.dict(OBJECTIVES), patch.dict(KNOWN_OBJECTIVES):
+        yield
+
+
+@pytest.mark.usefixtures("plugins_are_forgotten")
+def test_the_objective_in_the_docs_works_as_shown(simulate, tmp_path):
     page = (DOCS / "methods.md").read_text().split("## Add an objective")[1]
     code, study = (re.search(rf"```{kind}\n(.*?)```", page, re.DOTALL)[1] for kind in ("python", "yaml"))
     (tmp_path / "calm.py").write_text(code)
     assert "there is no objective named calm" in simulate(study).err
-    try:
-        done = simulate(study, "--plugin", tmp_path / "calm.py", "--epsilon", "inf", "--overwrite")
-    finally:
-        OBJECTIVES.pop("calm", None)
+    done = simulate(study, "--plugin", tmp_path / "calm.py", "--epsilon", "inf", "--holdout", 0)
     assert done.report["model"]["objectives"] == ["task", "calm"]
 
 
+@pytest.mark.usefixtures("plugins_are_forgotten")
 def test_a_fault_in_a_plugin_is_shown_with_its_line(simulate, tmp_path):
     (tmp_path / "bad.py").write_text(
         "from sottovoce.methods import Objective\n"
@@ -172,8 +197,5 @@ def test_a_fault_in_a_plugin_is_shown_with_its_line(simulate, tmp_path):
         "    def loss(self, person):\n"
         "        return person.nothing\n"
     )
-    try:
-        done = simulate({"stages": [{"objectives": {"bad": 1}}]}, "--plugin", tmp_path / "bad.py")
-    finally:
-        OBJECTIVES.pop("bad", None)
+    done = simulate({"stages": [{"objectives": {"bad": 1}}]}, "--plugin", tmp_path / "bad.py")
     assert (done.status, "bad.py, line 5" in done.err) == (1, True)

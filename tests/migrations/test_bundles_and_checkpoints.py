@@ -97,3 +97,12 @@ def test_a_checkpoint_is_refused_for_any_other_study(root):
     (_, path), *_ = stored_checkpoints(root)
     with pytest.raises(SottovoceError, match="another study's checkpoint"):
         CheckpointFile(path).load(load_study(None))
+
+
+@pytest.mark.parametrize("release", [rig.FIRST])
+def test_a_checkpoint_with_no_checksum_is_refused_if_its_round_reads_too_low(root):
+    """Its later rounds would be trained again, on top of themselves and unaccounted."""
+    study, path = next(one for one in stored_checkpoints(root) if one[0].name == "midway")
+    path.write_bytes(path.read_bytes().replace(b'round\\": 2', b'round\\": 1'))
+    with pytest.raises(SottovoceError, match="is damaged"):
+        CheckpointFile(path).load(study)

@@ -121,9 +121,13 @@ def test_an_adapted_bundle_still_cannot_start_a_deployed_study(today, root):
 
 
 @only_second
-def test_a_resolved_study_runs_and_its_report_has_the_documented_keys(today, root, facts):
-    today.run("simulate run/study.yaml --corpus corpus/manifest.csv --out now")
-    assert load_study(root / "now/study.yaml").digest() == facts["digests"]["seeded"]
+@pytest.mark.usefixtures("brief_attackers")
+def test_a_resolved_study_runs_and_its_report_has_the_documented_keys(today, root):
+    """Most of the 18 people are held out, since a report leaves out what too few cannot measure."""
+    today.run("simulate run/study.yaml --corpus corpus/manifest.csv --holdout 0.7 --out now")
+    assert load_study(root / "now/study.yaml").digest() == (
+        load_study(root / "run/study.yaml").model_copy(update={"holdout": 0.7}).digest()
+    )
     for release in rig.RELEASES:
         assert not lost_keys(release, "simulate", read_json(root / "now/report.json"))
 

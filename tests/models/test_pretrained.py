@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from sottovoce.api import Scorer, SottovoceError, load_study
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.client import approval
+from sottovoce.client.approval_text import described
 from sottovoce.client.decisions import Decisions, offered_study
 from sottovoce.edge.model_selector import load_model
 from sottovoce.hub.releases import publish
@@ -26,7 +27,7 @@ from sottovoce.models.inputs.waveform import standardised
 from sottovoce.protocol.sites import sha256
 from sottovoce.server.folder import create_coordinator
 from sottovoce.server.study_queue import QuorumRules, StudyQueue
-from sottovoce.server.submission import study_of, submit
+from sottovoce.server.submission import study_of, submit, submitted_before
 from sottovoce.strategies.federation import for_real_sites
 from tests.support.cli import rewritten, sottovoce
 from tests.support.offers import approve, joined_site, offer_of
@@ -285,7 +286,7 @@ def test_a_site_takes_the_coordinators_projection_and_only_the_approved_weights(
     offer, digest = submit(coordinator, study, RULES), study.outside_models[str(copied)]
     monkeypatch.setattr(projection, "_fitted", None)
     assert submit(coordinator, study, RULES) == offer
-    assert f"SHA-256 {digest}" in approval.described(site, offer)
+    assert f"SHA-256 {digest}" in described(site, offer)
     site.served.append((coordinator.weights / offered_study(offer).model.weights).read_bytes())
     with pytest.raises(SottovoceError, match="--allow-model"):
         approve(site, offer)
@@ -331,11 +332,11 @@ def test_every_outside_model_is_named_by_hash_when_a_study_is_submitted(coordina
 def test_a_study_with_no_hash_goes_on_and_is_pinned_at_its_next_approval(coordinator, site, outside):
     study, folder = outside
     StudyQueue(coordinator).submit(study.name, offer := offer_of(study), RULES)
-    assert submit(coordinator, study, RULES).study == offer.study
+    assert submitted_before(coordinator, study, study).offer == offer
     Decisions(site.path).record(offer, approved=True)
-    assert "names no hash" in approval.described(site, offer)
+    assert "names no hash" in described(site, offer)
     assert approval.runnable(site.path, offer) == approve(site, offer, str(folder))
-    assert sha256((folder / "model.safetensors").read_bytes()) in approval.described(site, offer)
+    assert sha256((folder / "model.safetensors").read_bytes()) in described(site, offer)
     change_weights(folder)
     for use in (lambda: approval.runnable(site.path, offer), lambda: approve(site, offer, str(folder))):
         with pytest.raises(SottovoceError, match="has other weights"):

@@ -212,7 +212,9 @@ def test_a_damaged_one_is_refused_before_anything_is_spent(tmp_path, part):
 
 def test_a_simulation_reports_both_studies(tmp_path, small_manifest):
     about = {"study": "first", "simulation": True, "synthetic": True}
-    path = stored(tmp_path, {}, privacy=spent(2, setting=SIMULATION), about=about)
+    path = stored(
+        tmp_path, {"model": {"backbone": "compact"}}, privacy=spent(2, setting=SIMULATION), about=about
+    )
     brief = {"sites": 2, "holdout": 0, "stages": [{"rounds": 2}], "privacy": {"aggregation": "local"}}
     study = load_study({"model": {"weights": str(path)}} | brief)
     run = simulate(study, small_manifest)

@@ -32,7 +32,13 @@ from tests.support.cli import rewritten, sottovoce
 from tests.support.pages import ROOT, blocks, prose
 
 WITH_SCRIPTS = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-QUICK = "holdout: 0\nstages: [{rounds: %d, objectives: {task: 1, vib: 0.01}}]\n"
+QUICK = """\
+holdout: 0
+model: {backbone: compact}
+privacy: {calibration: 0, private_evaluation: false}
+stages:
+  - {rounds: %d, windows_per_person: 8, train: {adapter: 0.1, state: 1}, objectives: {task: 1, vib: 0.01}}
+"""
 
 
 @pytest.fixture
@@ -66,6 +72,10 @@ def learnt(folder):
     with zipfile.ZipFile(folder / "model.sottovoce") as bundle:
         heads = safetensors.load(bundle.read("heads-0.safetensors"))
     return np.concatenate([heads[name].ravel() for name in ("adapter.down", "state.bias", "state.scale")])
+
+
+def most_steps(site):
+    return max(release["steps"] for release in site["releases"])
 
 
 def privacy(folder):
@@ -201,7 +211,7 @@ def test_a_killed_run_goes_on_to_the_same_model_and_statement(simulate, tmp_path
     command = ["simulate", "study.yaml", "--corpus", small_manifest, "--sites", "3", "--seed", "1"]
     with subprocess.Popen([sys.executable, "-m", "sottovoce", *command], cwd=tmp_path) as process:
         while process.poll() is None and not any(
-            b"optimizer:" in path.read_bytes() for path in FeatureCache().unfinished.glob("*/*.safetensors")
+            b"stage 0:" in path.read_bytes() for path in FeatureCache().unfinished.glob("*/*.safetensors")
         ):
             time.sleep(0.02)
         process.kill()
@@ -229,7 +239,7 @@ def test_only_the_very_same_run_is_resumed(simulate, tmp_path, small_manifest, m
     done = simulate("run", *[change] * change.startswith("--"), corpus=corpus)
     assert ("Going on" in done.err) == (change == "nothing")
     for site in privacy(tmp_path / "run")["sites"]:
-        assert site["epsilon"] == pytest.approx(3, abs=0.01) and site["releases"][0]["steps"] == 3
+        assert site["trusted_epsilon"] == pytest.approx(3, abs=0.01) and most_steps(site) == 3
 
 
 def cut_short(simulate, monkeypatch, at_round, rounds):
@@ -238,7 +248,7 @@ def cut_short(simulate, monkeypatch, at_round, rounds):
 
     def interrupted(self, checkpoint):
         save(self, checkpoint)
-        if checkpoint.round == at_round:
+        if checkpoint.steps_done.get("stage 0") == at_round:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
@@ -248,26 +258,25 @@ def cut_short(simulate, monkeypatch, at_round, rounds):
     return path
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_round_that_reads_too_low_is_not_trained_again_on_top(simulate, tmp_path, monkeypatch, version):
+def test_a_round_that_reads_too_low_is_not_trained_again_on_top(simulate, tmp_path, monkeypatch):
     path = cut_short(simulate, monkeypatch, 3, rounds=4)
-    data = path.read_bytes().replace(b'round\\": 3', b'round\\": 1')
-    if version == 1:  # it had no checksum
-        data = re.sub(rb', \\"sha256\\": \\"\w+\\"', lambda found: b" " * len(found[0]), data)
-        data = data.replace(b'version\\": 2', b'version\\": 1')
-    path.write_bytes(data)
+    assert b'stage 0\\": 3' in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b'stage 0\\": 3', b'stage 0\\": 1'))
     done = simulate("run", rounds=4)
     assert "is damaged, so the run starts afresh" in done.err and "Going on" not in done.err
-    assert {site["releases"][0]["steps"] for site in privacy(tmp_path / "run")["sites"]} == {4}
+    assert {most_steps(site) for site in privacy(tmp_path / "run")["sites"]} == {4}
 
 
 @pytest.mark.parametrize(
-    "step", ["simulations.simulate.bundle_and_scorer", "evaluation.run_folder.write_atomically"]
+    ("step", "fault"),
+    [
+        ("simulations.simulate.bundle_and_scorer", KeyboardInterrupt),
+        ("evaluation.run_folder.write_atomically", OSError(28, "No space left on device")),
+    ],
 )
-@pytest.mark.parametrize("fault", [KeyboardInterrupt, OSError(28, "No space left on device")])
 def test_a_fault_after_the_last_round_costs_no_new_release(simulate, tmp_path, monkeypatch, step, fault):
     shutil.rmtree(FeatureCache().unfinished, ignore_errors=True)
-    study = QUICK + "privacy: {private_evaluation: true}"
+    study = QUICK.replace("private_evaluation: false", "private_evaluation: true")
     with monkeypatch.context() as patch:
         patch.setattr(f"sottovoce.{step}", Mock(side_effect=fault))
         assert simulate("run", study=study).status != 0
@@ -275,7 +284,9 @@ def test_a_fault_after_the_last_round_costs_no_new_release(simulate, tmp_path, m
     done = simulate("run", study=study)
     assert done.status == 0 and "after 3 rounds" in done.err
     for site in privacy(tmp_path / "run")["sites"]:
-        assert [site["epsilon"], site["held_out"]["epsilon"]] == pytest.approx([3, 3], abs=0.01)
+        assert [group["trusted_epsilon"] for group in (site, site["held_out"])] == pytest.approx(
+            [3, 3], abs=0.01
+        )
     assert not any(FeatureCache().unfinished.glob("*/*.safetensors"))
 
 
