@@ -17,6 +17,7 @@ from sottovoce.study.errors import SettingError, unknown, validated
 from sottovoce.study.load import PINNED_WEIGHTS, StudyFile, read_study_file, typed_path
 from sottovoce.study.objectives import KNOWN_OBJECTIVES, MODEL_BLOCKS
 from sottovoce.study.schema import Stage, Study
+from sottovoce.study.section import MOST_WEIGHT
 
 _HUB_NAME = re.compile(r"(?!.*\.(sottovoce|safetensors)$)(\w[\w.-]*/)?\w[\w.-]*")
 _NO_FILE = ("public", "none")
@@ -68,10 +69,12 @@ def resolve(study: Study) -> Study:
     try:
         study = _with_model_files(study)
         study = _with_stages(study)
+        study = _with_hiding(study)
         study = _with_encoder(study)
         study = _with_centring(study)
         study = _with_objective_settings(study)
         _check_encoder(study)
+        _check_shrinkage(study)
         if _names_files(study):
             from sottovoce.methods.file_checks import check_files
 
@@ -191,6 +194,27 @@ def _for_frozen_encoder(stage: Stage, index: int) -> Stage:
     return stage.model_copy(update={"objectives": objectives})
 
 
+def _with_hiding(study: Study) -> Study:
+    """Multiply the hiding objectives' weights by ``hiding``, which then becomes 1."""
+    if study.hiding == 1:
+        return study
+    scaled = [name for name in study.objective_names if KNOWN_OBJECTIVES[name].hides]
+    if not scaled:
+        message = "this study has no objective for hiding to scale. Remove it, or add extends: private-code."
+        raise SettingError(("hiding",), message)
+    stages = []
+    for stage in study.stages:
+        objectives = {
+            name: weight * study.hiding if name in scaled else weight
+            for name, weight in stage.objectives.items()
+        }
+        if not 0 < max(objectives.values()) <= MOST_WEIGHT:
+            message = f"the stage {stage.name} needs a weight above 0, and none over {MOST_WEIGHT:g}."
+            raise SettingError(("hiding",), f"{message} Change hiding.")
+        stages.append(stage.model_copy(update={"objectives": objectives}))
+    return study.model_copy(update={"stages": tuple(stages), "hiding": 1.0})
+
+
 def _with_encoder(study: Study) -> Study:
     """Choose the encoder, and the rank of a shared code that its public weights fit."""
     model = study.model
@@ -234,6 +258,19 @@ def _with_objective_settings(study: Study) -> Study:
         if name in study.objective_names or study.version == 1:  # version 1 hashed the unused ones too
             methods[name] = settings.model_dump()
     return study.model_copy(update={"methods": methods})
+
+
+def _check_shrinkage(study: Study) -> None:
+    """Only linear heads on a shared code have a null space that is known without any data."""
+    model = study.model
+    if "vib" not in study.objective_names or not study.methods["vib"]["shrinkage"]:
+        return
+    if model.code != "shared" or model.head_width or model.state_norm or model.fusion:
+        message = (
+            "shrinkage needs code: shared, with no head_width, state_norm or fusion. "
+            "Change the model, or set methods.vib.shrinkage to 0."
+        )
+        raise SettingError(("methods", "vib", "shrinkage"), message)
 
 
 def _check_encoder(study: Study) -> None:

@@ -21,7 +21,11 @@ from sottovoce.cli.options import (
 
 def simulate(
     study: Annotated[
-        str | None, typer.Argument(help="A YAML study file, or a preset: default, infoshield, ussd or mp-ib.")
+        str | None,
+        typer.Argument(
+            help="A YAML study file, or a preset: default, vowels, plain-code, private-code, infoshield, "
+            "ussd or mp-ib."
+        ),
     ] = None,
     corpus: Corpora = None,
     labels: Labels = None,

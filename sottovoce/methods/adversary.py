@@ -6,9 +6,11 @@ import numpy as np
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sottovoce.methods.objective import Objective, ParticipantAudio, Person, Setup
+from sottovoce.methods.objective import Objective, ParticipantAudio, Person, Setup, decayed
 from sottovoce.methods.ussd import task_embedding
 from sottovoce.models.encoders.base import WIDTH
+from sottovoce.models.voice import VoiceModel
+from sottovoce.protocol.messages import Arrays
 from sottovoce.runtime.codes import STATE_VALUES
 from sottovoce.study.objectives import AdversarySettings
 
@@ -29,17 +31,21 @@ class Adversary(Objective):
         self.head = nn.Linear(STATE_VALUES if setup.model.code == "shared" else WIDTH, settings.classes)
 
     def describe(self, heard: ParticipantAudio) -> np.ndarray:
-        """The person's class, for each recording."""
+        """Return the person's class, for each recording."""
         digest = hashlib.sha256(heard.participant.id.encode(errors="surrogatepass")).digest()
         return np.full((len(heard.participant.recordings), 1), int.from_bytes(digest) % self.settings.classes)
 
     def loss(self, person: Person) -> Tensor:
-        """Minus the head's cross-entropy."""
+        """Return minus the head's cross-entropy."""
         return -_cross_entropy(person, self.head.weight.detach(), self.head.bias.detach())
 
     def helper_loss(self, person: Person) -> Tensor:
-        """The head's cross-entropy."""
+        """Return the head's cross-entropy."""
         return _cross_entropy(person, self.head.weight, self.head.bias)
+
+    def proximal_step(self, model: VoiceModel, weights: Arrays, weight: float) -> Arrays:
+        """Decay the head."""
+        return decayed(weights, "objectives.adversary.head.weight", self.settings.decay)
 
 
 def _cross_entropy(person: Person, weight: Tensor, bias: Tensor) -> Tensor:

@@ -100,10 +100,10 @@ def untrained_blocks(study: Study, learner: Learner) -> list[str]:
     public = {} if study.model.weights == "none" else study_weights(study).tensors
     trained = learner.weights(study.stages)
     ignored = set(MODEL_BLOCKS) if earlier_model(study) else set()
-    if study.objective_names == ["task"]:
+    if {"opl", "stability"}.isdisjoint(study.objective_names):
         ignored.add("trait")  # nothing reads it
-    if study.model.code == "narrow" and not study.model.head_width:
-        ignored.add("heads")  # each starts as a multiple of the identity
+    if not study.model.head_width:
+        ignored.add("heads")  # the state layer can learn all that a linear head could
     blocks = []
     for name, value in learner.named_parameters():
         if name in trained or block_of(name) in ignored:

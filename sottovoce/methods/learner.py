@@ -103,6 +103,12 @@ class Learner(nn.Module):
 
         return loss
 
+    def proximal_step(self, stage: Stage, weights: Arrays) -> Arrays:
+        """Return the weights after each of the stage's objectives has had its step at the coordinator."""
+        for name, weight in stage.active.items():
+            weights = weights | self.terms[name].proximal_step(self.model, weights, weight)
+        return weights
+
     def is_built_in(self, stage: Stage) -> bool:
         """Say whether this stage runs no plug-in's code, not even a subclass of one of our objectives."""
         return all(type(self.terms[name]).__module__.startswith(f"{__package__}.") for name in stage.active)

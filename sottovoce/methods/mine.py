@@ -5,10 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from sottovoce.corpora.cohort import Participant
-from sottovoce.methods.critic import Critic, class_coordinates, sentence_coordinates
-from sottovoce.methods.objective import Objective, ParticipantAudio, Person, Setup
+from sottovoce.methods.critic import (
+    BilinearCritic,
+    Critic,
+    MlpCritic,
+    class_coordinates,
+    sentence_coordinates,
+)
+from sottovoce.methods.objective import Objective, ParticipantAudio, Person, Setup, decayed
 from sottovoce.methods.sentences import (
     ATTRIBUTE_SENTENCES,
     TOPIC_SENTENCES,
@@ -16,6 +23,8 @@ from sottovoce.methods.sentences import (
     fitting_sentences,
 )
 from sottovoce.models.text import embed_sentences
+from sottovoce.models.voice import VoiceModel
+from sottovoce.protocol.messages import Arrays
 from sottovoce.runtime.codes import STATE_VALUES
 from sottovoce.study.objectives import DEFAULT_TEXT_MODEL, MineSettings
 
@@ -32,6 +41,7 @@ class Mine(Objective):
     name = "mine"
     uses_encoder = False
     settings_type = MineSettings
+    critic: Critic
     _bank: Tensor
     _classes: Tensor  # stands for a sentence about each class of each declared attribute
 
@@ -46,7 +56,10 @@ class Mine(Objective):
         self.register_buffer("_bank", bank, persistent=False)
         self._attributes = setup.attributes
         self.register_buffer("_classes", class_coordinates(setup.attributes, STATE_VALUES), persistent=False)
-        self.critic = Critic(STATE_VALUES, settings.critic, time_aware=settings.time_aware)
+        if settings.critic:
+            self.critic = MlpCritic(STATE_VALUES, settings.critic, time_aware=settings.time_aware)
+        else:
+            self.critic = BilinearCritic(STATE_VALUES, time_aware=settings.time_aware)
 
     def describe(self, heard: ParticipantAudio) -> np.ndarray:
         """Mark the sentences that may be each recording's. If nothing is known all are, which adds zero."""
@@ -58,25 +71,29 @@ class Mine(Objective):
         return np.array([np.append(row, fitting_classes(person, self._attributes)) for row in rows])
 
     def loss(self, person: Person) -> Tensor:
-        """The estimate, floored at zero, with the critic held still."""
+        """Return the estimate, floored at zero, with the critic held still."""
         grown = min(1.0, person.progress / self.settings.ramp) if self.settings.ramp else 1.0
-        return (_RAMP_START + (1 - _RAMP_START) * grown) * self._estimate(person, frozen=True).clamp(min=0)
+        ramp = _RAMP_START + (1 - _RAMP_START) * grown
+        return ramp * self._estimate(person, frozen=True).clamp(min=0)
 
     def helper_loss(self, person: Person) -> Tensor:
-        """Minus the estimate."""
+        """Return minus the estimate."""
         return -self._estimate(person, frozen=False)
 
+    def proximal_step(self, model: VoiceModel, weights: Arrays, weight: float) -> Arrays:
+        """Decay the critic's last layer."""
+        return decayed(weights, "objectives.mine.critic.last", self.settings.decay)
+
     def lacks(self, people: Sequence[Participant]) -> str | None:
-        """Transcripts, if the study asks for them."""
+        """Say that transcripts are missing, if the study asks for them."""
         if self.settings.source == "transcripts" and not has_transcripts(people):
             return "transcripts. Add a transcript column, or set methods.mine.source to attributes."
         return None
 
     def idle(self, people: Sequence[Participant]) -> str | None:
-        """It needs to know something that the state should hide."""
-        if self.settings.source == "attributes" and all(
-            fitting_sentences(p).all() and not p.attributes for p in people
-        ):
+        """Say so if nothing is known that the state should hide."""
+        knows_nothing = all(fitting_sentences(person).all() and not person.attributes for person in people)
+        if self.settings.source == "attributes" and knows_nothing:
             return "nobody has a sex or an age"
         return None
 
@@ -91,14 +108,20 @@ class Mine(Objective):
         return np.arange(len(likeness)) == likeness.argmax()
 
     def _estimate(self, person: Person, *, frozen: bool) -> Tensor:
-        states = person.model.unfused_state(person.steps)
+        """Add up the estimates for the sentences and for each declared attribute."""
+        steps = person.steps
+        if self.settings.segments:
+            segments = min(self.settings.segments, steps.shape[1])
+            steps = functional.adaptive_avg_pool1d(steps.mT, segments).mT
+        states = person.model.unfused_state(steps)
+        if not frozen:
+            states = states.detach()
         sizes = [len(attribute.classes) for attribute in self._attributes]
         marks = (person.facts[: len(states)] > 0).split([len(self._bank), *sizes], dim=-1)
-        first, *declared = (
-            self.critic.estimate(states if frozen else states.detach(), bank, fitting, frozen=frozen).mean()
-            for bank, fitting in zip([self._bank, *self._classes.split(sizes)], marks, strict=True)
-        )
-        return sum(declared, first)
+        total = torch.zeros(())
+        for bank, fitting in zip([self._bank, *self._classes.split(sizes)], marks, strict=True):
+            total = total + self.critic.estimate(states, bank, fitting, frozen=frozen).mean()
+        return total
 
 
 def has_transcripts(people: Sequence[Participant]) -> bool:

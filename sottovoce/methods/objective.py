@@ -20,6 +20,7 @@ from sottovoce.corpora.cohort import Participant
 from sottovoce.errors import SottovoceError
 from sottovoce.models.public import PublicWeights
 from sottovoce.models.voice import VoiceModel
+from sottovoce.protocol.messages import Arrays
 from sottovoce.study.objectives import (
     BUILT_IN_OBJECTIVES,
     KNOWN_OBJECTIVES,
@@ -130,6 +131,13 @@ class Objective(nn.Module):
         """Change the state in training, before it is rounded."""
         return state
 
+    def proximal_step(self, model: VoiceModel, weights: Arrays, weight: float) -> Arrays:
+        """Return new values for some of the ``weights`` that a round has just trained.
+
+        It runs at the coordinator, on no data, so it costs no privacy. ``weight`` is this objective's.
+        """
+        return {}
+
     def noise_size(self, windows: int) -> int:
         """Return how many random numbers the loss needs for this many windows; it may draw none itself."""
         return 0
@@ -159,6 +167,15 @@ def unit_vectors(rows: Tensor, *, shortest: float = 1e-12) -> Tensor:
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
     """Return the mean where the mask is set, or zero if it is set nowhere."""
     return (values * mask).sum() / mask.sum().clamp(min=1)
+
+
+def decayed(weights: Arrays, name: str, decay: float) -> Arrays:
+    """Return one weight of an opponent after a round's weight decay, if the stage trains it.
+
+    An opponent that forgets nothing chases the model round in circles: the model overshoots, the opponent
+    reverses, and the code ends up revealing as much as before. Decay damps that.
+    """
+    return {name: weights[name] * np.float32(1 - decay)} if name in weights else {}
 
 
 def load_plugins(paths: Iterable[str | Path] | None) -> None:

@@ -10,6 +10,8 @@ from sottovoce.methods.objective import Objective, ParticipantAudio, Person, Set
 from sottovoce.models.speakers import speaker_model
 from sottovoce.study.objectives import UssdSettings
 
+_SHORTEST = 1e-3
+
 
 class Ussd(Objective):
     """The task embedding should be at right angles to this person's voice, and to public voices.
@@ -28,24 +30,29 @@ class Ussd(Objective):
         self._speakers = speaker_model(settings.speaker_model, setup.public)
 
     def describe(self, heard: ParticipantAudio) -> np.ndarray:
-        """Each recording's speaker embedding."""
+        """Return each recording's speaker embedding."""
         return self._speakers.embed([r.source for r in heard.participant.recordings], heard.cache)
 
     def loss(self, person: Person) -> Tensor:
-        """The mean squared cosine, over the person's own recordings and over public voices."""
+        """Return the mean squared cosine, over the person's own recordings and over public voices."""
         embedding = task_embedding(person)
         width = embedding.shape[-1]
-        unit = unit_vectors(embedding, shortest=1e-3)
-        voices = unit_vectors(person.facts[:, :width])
+        unit = unit_vectors(embedding, shortest=_SHORTEST)
         public = self._speakers.moment[:width, :width].to(unit.device)
-        strangers = ((unit @ (public / public.trace().clamp(min=1e-6))) * unit).sum(dim=-1)
-        return (unit @ voices.T).square().mean() + strangers.mean()
+        public = public / public.trace().clamp(min=1e-6)
+        strangers = ((unit @ public) * unit).sum(dim=-1)
+        own_voices = unit_vectors(person.facts[:, :width])
+        if self.settings.centred and person.model.settings.code == "shared":
+            # Otherwise the model cancels the bias's cosine with a voice by writing that voice into the code.
+            _, bias = person.model.state.affine()
+            lengths = embedding.square().sum(dim=-1, keepdim=True).clamp(min=_SHORTEST**2).sqrt()
+            unit = (embedding - person.model.state.placed(bias)) / lengths
+        return (unit @ own_voices.T).square().mean() + strangers.mean()
 
     def lacks(self, people: Sequence[Participant]) -> str | None:
-        """A published speaker model cannot hear a spectrogram."""
-        if self._speakers.needs_waveform and not all(
-            r.source.has_waveform for p in people for r in p.recordings
-        ):
+        """Say that waveforms are missing, if the speaker model cannot take a spectrogram."""
+        sources = [recording.source for person in people for recording in person.recordings]
+        if self._speakers.needs_waveform and not all(source.has_waveform for source in sources):
             return (
                 f"waveforms, which the speaker model {self._speakers.name} needs. "
                 "Set methods.ussd.speaker_model to shipped, or use the corpus's raw audio."

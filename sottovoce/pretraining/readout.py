@@ -235,7 +235,7 @@ def whisper_weights(
         study = load_study(
             {
                 "model": {"backbone": "whisper-tiny", "code": code},
-                "methods": {"task": TASK_SETTINGS},
+                "methods": {"task": TASK_SETTINGS, "ussd": {"centred": False}},
                 "stages": [{"objectives": _OBJECTIVES}],
             }
         )

@@ -49,23 +49,41 @@ class TmaeSettings(Settings):
         return self
 
 
+class VibSettings(Settings):
+    """The coordinator's part of VIB, for a shared code with linear heads.
+
+    After each round, what no task head reads of the state layer is divided by 1 + ``shrinkage`` times VIB's
+    weight.
+    """
+
+    shrinkage: Number = Field(default=0.0, ge=0, le=1e9)
+
+
 class MineSettings(Settings):
     """What the state should say nothing about, and the critic that estimates how much it does say.
 
-    ``ramp`` is the share of a stage in which the objective's weight grows to its full size.
+    ``critic`` lists the widths of its hidden layers; with none it is bilinear. ``decay`` is the share of its
+    last layer that it loses each round. ``segments`` is how many parts of a window it attends over, by
+    default every step. ``ramp`` is the share of a stage in which its weight grows to the full size.
     """
 
     source: Literal["attributes", "transcripts"] = "attributes"
     text_model: str = DEFAULT_TEXT_MODEL
     time_aware: bool = True
-    critic: list[Annotated[Whole, Field(ge=1, le=1024)]] = Field(default=[64, 32], min_length=1, max_length=8)
+    critic: list[Annotated[Whole, Field(ge=1, le=1024)]] = Field(default=[64, 32], max_length=8)
+    decay: Number = Field(default=0.0, ge=0, lt=1)
+    segments: Whole | None = Field(default=None, ge=1, le=1024)
     ramp: Number = Field(default=0.25, ge=0, le=1)
 
 
 class UssdSettings(Settings):
-    """The frozen speaker model whose embeddings the state should differ from."""
+    """The frozen speaker model whose embeddings the state should differ from.
+
+    ``centred`` leaves a shared code's bias out of its cosine with the person's own voice.
+    """
 
     speaker_model: Literal["shipped", "resemblyzer", "ecapa"] = "shipped"
+    centred: bool = True
 
 
 class OplSettings(Settings):
@@ -81,29 +99,37 @@ class StabilitySettings(Settings):
 
 
 class AdversarySettings(Settings):
-    """The size of the speaker head."""
+    """The size of the speaker head, and the share of its weights that it loses each round."""
 
     classes: Whole = Field(default=107, ge=2, le=4096)
+    decay: Number = Field(default=0.0, ge=0, lt=1)
 
 
 @dataclass(frozen=True)
 class ObjectiveSpec:
-    """An objective's settings, and its purpose as a site's approval screen gives it."""
+    """An objective's settings, and its purpose as a site's approval screen gives it.
+
+    Args:
+        hides: A study's ``hiding`` multiplies its weight.
+    """
 
     settings: type[Settings]
     purpose: str
+    hides: bool = False
 
 
 BUILT_IN_OBJECTIVES = {
     "task": ObjectiveSpec(TaskLossSettings, "learn to score the labels"),
     "tmae": ObjectiveSpec(TmaeSettings, "learn from speech itself, by filling in masked patches"),
-    "vib": ObjectiveSpec(Settings, "keep the state code small"),
-    "mine": ObjectiveSpec(MineSettings, "hide from the state code who speaks or what is said"),
-    "ussd": ObjectiveSpec(UssdSettings, "move the model away from each speaker's voiceprint"),
-    "opl": ObjectiveSpec(OplSettings, "keep lasting traits apart from passing states"),
+    "vib": ObjectiveSpec(VibSettings, "keep the state code small", hides=True),
+    "mine": ObjectiveSpec(MineSettings, "hide from the state code who speaks or what is said", hides=True),
+    "ussd": ObjectiveSpec(UssdSettings, "move the model away from each speaker's voiceprint", hides=True),
+    "opl": ObjectiveSpec(OplSettings, "keep lasting traits apart from passing states", hides=True),
     "stability": ObjectiveSpec(StabilitySettings, "keep a person's traits steady between visits"),
     "smoothness": ObjectiveSpec(Settings, "keep neighbouring moments alike"),
-    "adversary": ObjectiveSpec(AdversarySettings, "keep a trained classifier from naming the speaker"),
+    "adversary": ObjectiveSpec(
+        AdversarySettings, "keep a trained classifier from naming the speaker", hides=True
+    ),
     "cohort_mean": ObjectiveSpec(Settings, "find the cohort's mean embedding, with noise"),
 }
 KNOWN_OBJECTIVES = dict(BUILT_IN_OBJECTIVES)  # a plug-in adds its own when it is loaded

@@ -315,6 +315,10 @@ class Study(Section):
     """The budget."""
     stages: Annotated[tuple[Stage, ...], AUTO] = Field(default=_FOUR_METHODS, min_length=1, max_length=20)
     """They run in order. ``auto`` is usually three stages: T-MAE, the other methods, and the tasks alone."""
+    hiding: Number = Field(default=1.0, ge=0, le=100)
+    """Trades accuracy for a code that says less about the speaker. It multiplies the weights of ``vib``,
+    ``mine``, ``ussd``, ``adversary`` and ``opl``, so 0 turns them off. A resolved study holds the products,
+    and 1 here."""
     methods: dict[str, dict[str, Any]] = {}
     """Each [objective's](methods.md) own settings, by its name."""
     voting: Voting = Voting()

@@ -11,6 +11,8 @@ _DECIMAL_COMMA = re.compile(r"0,\d+|\d+,(\d{1,2}|\d{4,})")
 # The default of a setting that the resolver chooses from other settings. Such a field is annotated with it.
 AUTO = "auto"
 
+MOST_WEIGHT = 1e4
+
 
 def as_typed(value: object) -> object:
     """Read a number as people type it."""
@@ -23,7 +25,7 @@ def as_typed(value: object) -> object:
 
 Number = Annotated[float, BeforeValidator(as_typed), Field(allow_inf_nan=False)]
 Whole = Annotated[int, BeforeValidator(as_typed)]
-Weight = Annotated[Number, Field(ge=0, le=1e4)]
+Weight = Annotated[Number, Field(ge=0, le=MOST_WEIGHT)]
 
 
 class Section(BaseModel):

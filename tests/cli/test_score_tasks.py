@@ -95,6 +95,17 @@ def test_embed_prints_the_encoders_mean_and_warns(model, clip, silence):
     np.testing.assert_allclose(np.array(spoken, float), expected, atol=0.15)  # the bundle's weights are INT8
 
 
+def test_embed_code_prints_the_mean_of_the_codes_that_score_prints(model, clip, silence):
+    done = sottovoce("embed", model, clip, silence, "--code")
+    spoken, silent = (list(row.values())[1:] for row in done.rows)
+    assert list(done.rows[0]) == ["path", *(f"c{index}" for index in range(32))]
+    assert "No privacy guarantee" in done.err and set(silent) == {""}
+    windows = sottovoce("score", model, clip, "--windows").rows
+    levels = np.array([[(int(digit, 16) + 8) % 16 - 8 for digit in row["code"]] for row in windows])
+    assert levels.any()
+    np.testing.assert_allclose(np.array(spoken, float), levels.mean(axis=0), atol=1e-4)
+
+
 def test_an_array_scores_as_its_file_does_in_any_usual_form(model, clip, tmp_path):
     scorer, (samples, rate) = Scorer(model), soundfile.read(clip)
     expected = scorer.score(clip)

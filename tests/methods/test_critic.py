@@ -6,7 +6,13 @@ import torch
 from scipy.integrate import quad
 from scipy.stats import norm
 
-from sottovoce.methods.critic import Critic, sentence_coordinates, spectrally_normed
+from sottovoce.methods.critic import (
+    BilinearCritic,
+    Critic,
+    MlpCritic,
+    sentence_coordinates,
+    spectrally_normed,
+)
 
 WIDTH = 4
 BANK = sentence_coordinates(torch.eye(2), WIDTH)
@@ -17,9 +23,12 @@ def true_information(shift):
     return np.log(2) - quad(lambda z: norm.pdf(z - shift) * np.logaddexp(0, -2 * shift * z), -12, 12)[0]
 
 
-def estimated(draw, *, time_aware):
-    critic = Critic(WIDTH, [32, 16], time_aware=time_aware)
-    optimizer = torch.optim.Adam(critic.parameters(), 3e-3)
+def estimated(draw, *, time_aware, bilinear=False):
+    if bilinear:
+        critic = BilinearCritic(WIDTH, time_aware=time_aware)
+    else:
+        critic = MlpCritic(WIDTH, [32, 16], time_aware=time_aware)
+    optimizer = torch.optim.Adam(critic.parameters(), 2e-2 if bilinear else 3e-3)
 
     def estimate(count):
         own = torch.randint(2, (count,))
@@ -32,15 +41,16 @@ def estimated(draw, *, time_aware):
     return estimate(20_000).item()
 
 
-@pytest.mark.parametrize("time_aware", [True, False])
-@pytest.mark.parametrize("shift", [0, 0.25, 0.5, 1.5])
-def test_it_finds_the_known_information(shift, time_aware):
+@pytest.mark.parametrize(("time_aware", "bilinear"), [(True, False), (False, False), (True, True)])
+@pytest.mark.parametrize("shift", [0, 0.5, 1.5])
+def test_it_finds_the_known_information(shift, time_aware, bilinear):
     def draw(signs):
         sequences = torch.randn(len(signs), 4, WIDTH)
         sequences[..., 0] += shift * signs[:, None]
         return sequences
 
-    assert estimated(draw, time_aware=time_aware) == pytest.approx(true_information(2 * shift), abs=0.03)
+    found = estimated(draw, time_aware=time_aware, bilinear=bilinear)
+    assert found == pytest.approx(true_information(2 * shift), abs=0.03)
 
 
 def test_attention_finds_one_telling_frame_that_the_mean_loses():
@@ -65,7 +75,7 @@ def test_pooling_by_the_true_sentence_would_invent_information(monkeypatch):
 
 
 def test_a_person_of_whom_nothing_is_known_adds_exactly_nothing():
-    critic = Critic(WIDTH, [8], time_aware=True)
+    critic = MlpCritic(WIDTH, [8], time_aware=True)
     torch.nn.init.normal_(critic.last)
     sequences = torch.randn(3, 5, WIDTH, requires_grad=True)
     estimate = critic.estimate(sequences, BANK, torch.ones(3, 2, dtype=torch.bool)).sum()

@@ -1,6 +1,7 @@
 """Synthetic people whose embeddings hold a known state, sex, identity, channel and flicker."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -91,9 +92,8 @@ def train(learner, pools, objectives, train, **settings):
         )
         total = clipped_sum(loss, weights, data, clip_norm=stage.clip_norm, scales=scales)
         parts = zip(weights.items(), total.split([w.numel() for w in weights.values()]), strict=True)
-        optimizer.step(
-            {name: NoisedSum(part.reshape(w.shape).numpy(), 0.0, len(pools)) for (name, w), part in parts}
-        )
+        sums = {name: NoisedSum(part.reshape(w.shape).numpy(), 0.0, len(pools)) for (name, w), part in parts}
+        optimizer.step(sums, partial(learner.proximal_step, stage))
     learner.load_state_dict({name: torch.tensor(w) for name, w in optimizer.result().items()}, strict=False)
     return learner.model
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -77,7 +78,8 @@ class Gradients(PrivateRelease):
     def absorb(self, model: "Ensemble", state: RunState, step: int, sums: Mapping[str, NoisedSum]) -> None:
         """Take one step of the optimiser."""
         optimizer = self._optimizer(model, state, step)
-        optimizer.step(sums)
+        learner = model.learners[self.stage_run.member]
+        optimizer.step(sums, partial(learner.proximal_step, self.stage_run.stage))
         state.kept[self.name] = optimizer.state()
 
     def conclude(self, model: "Ensemble", state: RunState, steps_done: int) -> None:

@@ -1,7 +1,7 @@
 """The coordinator's optimiser. It sees only noised averages, so nothing it does costs privacy."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -24,13 +24,14 @@ class ServerOptimizer:
         self._tail_sum = {name: np.zeros(weights[name].shape) for name in scales}
         self._round = 0
 
-    def step(self, sums: Mapping[str, NoisedSum]) -> None:
-        """Take one round's step. A tensor that no site sent stays where it is."""
+    def step(self, sums: Mapping[str, NoisedSum], proximal: Callable[[Arrays], Arrays] = dict) -> None:
+        """Take one round's gradient step, for each tensor that some site sent, and then its proximal step."""
         self._round += 1
         for name, noised in sums.items():
             change = self._change(name, noised.total / noised.people, noised.noise / noised.people)
             moved = self.weights[name] - self._scales[name] * change
             self.weights[name] = np.asarray(moved, dtype=np.float32)
+        self.weights = proximal(self.weights)
         if self._tail_rounds:
             for name, total in self._tail_sum.items():
                 total += self.weights[name]
