@@ -49,7 +49,7 @@ def _generated(kind: str, path: str, name: str = "") -> str:
     if kind == "docstring":
         docstring = ast.get_docstring(ast.parse((ROOT / path).read_text())) or ""
         return docstring.replace("``", "`")
-    module = importlib.import_module(path.removesuffix(".py").replace("/", "."))
+    module = importlib.import_module(path.removesuffix(".py").removesuffix("/__init__").replace("/", "."))
     if kind == "api":
         paragraphs = _api(module)
     elif kind == "commands":
@@ -153,9 +153,15 @@ def _api(module: ModuleType) -> Iterator[str]:
         member = getattr(module, name)
         yield f"### {name}"
         yield from _described(name, member)
-        for part, method in vars(member).items():
-            if inspect.isfunction(method) and not part.startswith("_"):
-                yield from _described(f"{name}.{part}", method)
+        public = {part: value for part, value in vars(member).items() if not part.startswith("_")}
+        properties = [(part, value) for part, value in public.items() if isinstance(value, property)]
+        if properties:
+            yield _table(
+                ("Property", "Meaning"), [(f"`{part}`", value.__doc__) for part, value in properties]
+            )
+        for part, value in public.items():
+            if inspect.isfunction(value):
+                yield from _described(f"{name}.{part}", value)
 
 
 def _described(name: str, member: Any) -> Iterator[str]:
@@ -167,7 +173,8 @@ def _described(name: str, member: Any) -> Iterator[str]:
         parameters = inspect.signature(member).parameters.values()
         plain = [one.replace(annotation=one.empty) for one in parameters if one.name != "self"]
         yield f"`{name}{inspect.Signature(plain)}`"
-    yield re.sub(r"\n    (\w+):", r"\n- `\1`:", inspect.getdoc(member) or "").replace("Args:\n", "")
+    listed = re.sub(r"\n    (\w+):", r"\n- `\1`:", inspect.getdoc(member) or "")
+    yield re.sub(r"(Args|Attributes):\n", "", listed)
 
 
 def main() -> None:

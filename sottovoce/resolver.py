@@ -72,6 +72,7 @@ def resolve(study: Study) -> Study:
         study = _with_hiding(study)
         study = _with_encoder(study)
         study = _with_centring(study)
+        study = _with_sound_types(study)
         study = _with_objective_settings(study)
         _check_encoder(study)
         _check_shrinkage(study)
@@ -248,6 +249,14 @@ def _with_centring(study: Study) -> Study:
         message = "centring needs a frozen encoder, and no earlier model. Set it to 0."
         raise SettingError(("privacy", "centring"), message)
     return study
+
+
+def _with_sound_types(study: Study) -> Study:
+    """Choose whether to count the types of sound. Behind the speech gate there is only one."""
+    if not study.privacy.is_auto("sound_types"):
+        return study
+    is_needed = study.front_end.gate != "speech"
+    return study.with_privacy(sound_types=study.privacy.sound_types if is_needed else 0.0)
 
 
 def _with_objective_settings(study: Study) -> Study:

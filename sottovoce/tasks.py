@@ -70,6 +70,15 @@ class Task:
         """The score above which a case is called positive."""
         return float(self.from_share((self.calibration or Calibration()).threshold))
 
+    @property
+    def has_threshold(self) -> bool:
+        """Whether ``threshold`` rests on a calibration or on a declared cutoff."""
+        return self.calibration is not None
+
+    def decision(self, scores: Mapping[str, float]) -> bool | str | None:
+        """Return the call for one recording, given its scores by output. It needs a threshold."""
+        return scores[self.name] > self.threshold if self.has_threshold else None
+
     def described(self) -> str:
         """Say what its scores are, for a model card or an approval."""
         raise NotImplementedError
@@ -134,6 +143,11 @@ class Score(Task):
         return super().threshold if self.calibration else self.positive_from
 
     @property
+    def has_threshold(self) -> bool:
+        """It always has, since the cutoff serves as one."""
+        return True
+
+    @property
     def positive_from(self) -> float:
         """The lowest label that counts as positive."""
         return sum(self.range) / 2 if self.cutoff is None else self.cutoff
@@ -162,6 +176,15 @@ class Classes(Task):
     def outputs(self) -> tuple[str, ...]:
         """One a class."""
         return tuple(f"{self.name}.{name}" for name in self.classes)
+
+    @property
+    def has_threshold(self) -> bool:
+        """It has none, since the likeliest class is the call."""
+        return False
+
+    def decision(self, scores: Mapping[str, float]) -> str:
+        """Return the likeliest class."""
+        return self.classes[int(np.argmax([scores[output] for output in self.outputs]))]
 
     def described(self) -> str:
         """Its classes."""

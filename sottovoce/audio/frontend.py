@@ -41,11 +41,16 @@ class FrontEnd:
         return self.hop_samples / SAMPLE_RATE
 
 
+def mel_edges(mels: int) -> NDArray[np.float64]:
+    """Return, in hertz, the first band's lower edge, every band's centre and the last band's upper edge."""
+    top = np.log10(1 + SAMPLE_RATE / 2 / 700)
+    return 700 * (10 ** np.linspace(0, top, mels + 2) - 1)
+
+
 @cache
 def mel_bank(fft_samples: int, mels: int) -> Floats:
     """Return HTK-scale triangles from 0 Hz to 8 kHz with peaks of 1, as (FFT bins, mels)."""
-    top = np.log10(1 + SAMPLE_RATE / 2 / 700)
-    edges = 700 * (10 ** np.linspace(0, top, mels + 2) - 1)
+    edges = mel_edges(mels)
     hertz = np.fft.rfftfreq(fft_samples, 1 / SAMPLE_RATE)[:, None]
     rising = (hertz - edges[:-2]) / (edges[1:-1] - edges[:-2])
     falling = (edges[2:] - hertz) / (edges[2:] - edges[1:-1])

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from sottovoce.cli.options import TakesInvitation
-from sottovoce.cli.score import model_warnings
 from sottovoce.errors import SottovoceError
 
 State = Annotated[Path, typer.Option("--state", envvar="SOTTOVOCE_DEVICE", help="The device's folder.")]
@@ -86,7 +85,7 @@ def onboard(
 
     folder = Folder(state)
     models = available_models(folder, model, _log)
-    for warning in model_warnings(models[0]):
+    for warning in models[0].warnings():
         _log(f"Warning: {warning}")
     if audio:
         takes = from_files(audio, models, _log, any_score=accept_agitated)
@@ -146,7 +145,7 @@ def run(
             "goes with --input -. A file or a microphone says its own.", param_hint=f"--{min(pcm)}"
         )
     named, raised = load_model(model) if model else None, False
-    for warning in model_warnings(named) if named else ():
+    for warning in named.warnings() if named else ():
         _log(f"Warning: {warning}")
 
     def show(tick: "Tick") -> None:

@@ -37,7 +37,7 @@ def capacity_with_peers(folder: SiteFolder) -> str:
     fewest = policy.colluders + 2
     if sites < fewest:
         return f"Sharing the noise needs {fewest} sites, so pin {fewest - sites} more."
-    default = for_real_sites(Study().with_privacy(centring=0.0, colluders=policy.colluders))
+    default = for_real_sites(Study().with_privacy(centring=0.0, sound_types=0.0, colluders=policy.colluders))
     ledger = folder.ledger
     spent = ledger.state().charges
     shared = studies_that_fit(for_sites(default, sites), ledger.privacy_filter, spent, policy.cap)

@@ -14,7 +14,7 @@ from pydantic import Field, model_validator
 from sottovoce.compare.columns import column_titles
 from sottovoce.errors import SottovoceError
 from sottovoce.resolver import load_study, resolve, with_weights_found
-from sottovoce.storage.document import Place, read_document
+from sottovoce.storage.document import Document, Place, read_document
 from sottovoce.storage.formats import require_version
 from sottovoce.study.errors import SettingError, unknown, validated
 from sottovoce.study.schema import Study
@@ -138,9 +138,18 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(_PRESETS.glob("*.yaml"))}
 
 
-def load_comparison(source: str, flags: Mapping[str, Any]) -> Comparison:
-    """Read a preset or a file. Flags beat the file's own settings, and a variant's beat both."""
-    document = read_document(_find(source))
+def load_comparison(
+    source: str | Mapping[str, Any], flags: Mapping[str, Any], study: Study | None = None
+) -> Comparison:
+    """Read a preset, a file or a mapping. Flags beat the file's own settings, and a variant's beat both.
+
+    Args:
+        study: What the variants change, in place of the study that the file names.
+    """
+    if isinstance(source, Mapping):
+        document = Document(Path("comparison"), dict(source), {})
+    else:
+        document = read_document(_find(source))
     if (version := str(document.data.get("version"))).isdecimal():
         require_version(version, COMPARISON_VERSION, document.locate(("version",)))
     given = {flag: value for flag, value in flags.items() if value is not None}
@@ -148,7 +157,8 @@ def load_comparison(source: str, flags: Mapping[str, Any]) -> Comparison:
         overrides = {flag: given[flag] for flag in given.keys() & Settings.model_fields.keys()}
         settings = validated(Settings, {"name": document.path.stem} | document.data | overrides)
         beside = document.path.parent / settings.study
-        study = load_study(str(beside) if "study" not in given and beside.is_file() else settings.study)
+        if study is None:
+            study = load_study(str(beside) if "study" not in given and beside.is_file() else settings.study)
         places = {"sites": "sites", "epsilon": "privacy.epsilon"}
         flagged: list[_Change] = [(places[f], given[f], (f,)) for f in places.keys() & given]
         _refuse_if_swept(flagged, settings)

@@ -51,8 +51,9 @@ class Runner:
         self._cache = FeatureCache()
         everyone = in_order(sites)
         self._listed = list(each_recording(everyone))
+        spec = replace(study.data_spec(), groupings=())  # a comparison gives no results by group
         self._dataset = Dataset(
-            everyone, study.data_spec(), study.front_end.frames, study_input(study), self._cache, progress
+            everyone, spec, study.front_end.frames, study_input(study), self._cache, progress
         )
         self._baselines = Baselines(study, self._dataset, task)
 

@@ -159,16 +159,25 @@ def _on_frontier(
     return not any((place(other) >= place(row)).all() and (place(other) > place(row)).any() for other in rows)
 
 
-def _csv(report: Mapping[str, Any]) -> bytes:
+def table_lines(report: Mapping[str, Any]) -> list[list[Any]]:
+    """Return the header and the rows of ``table.csv``, with each end of an interval in a column."""
     ends = {"value": "", "low": "_low", "high": "_high"}
     measured = [name for name in report["titles"] if _any_value(report["variants"], name)]
     names = list(dict.fromkeys([*report["columns"], *measured]))
     data = "synthetic" if report["data"]["synthetic"] else ", ".join(report["data"]["corpora"])
-    lines: list[list[object]] = [
+    lines: list[list[Any]] = [
         ["variant", "data", "epsilon", *(name + suffix for name in names for suffix in ends.values())]
     ]
     for row in report["variants"]:
         figures = [row["figures"][name][end] for name in names for end in ends]
+        lines.append([row["name"], data, row["epsilon"] or "no DP", *figures])
+    return lines
+
+
+def _csv(report: Mapping[str, Any]) -> bytes:
+    header, *rows = table_lines(report)
+    lines = [header]
+    for name, data, epsilon, *figures in rows:
         cells = [None if value is None else Decimal(f"{value:.4f}") for value in figures]
-        lines.append([row["name"], data, row["epsilon"] or "no DP", *cells])
+        lines.append([name, data, epsilon, *cells])
     return spreadsheet(lines, "utf-8-sig")  # the mark lets Excel read accents

@@ -151,7 +151,7 @@ def require_columns(cohorts: Sequence[Cohort], place: str, needed: Collection[st
         alike = (title for title in titles if meant_for(title, [target.column]))
         close = nearest(target.column, titles) or next(alike, None)
         unused = (column for cohort in cohorts for column in cohort.unused_columns if column.name == close)
-        where = next((f" (line {column.line} of {column.table})" for column in unused), "")
+        where = next((f" (line {column.line} of {column.table})" for column in unused if column.line), "")
         hint = f"Did you mean {shown(close)}{where}?" if close else f"The columns are {listed(titles, 20)}."
         raise SottovoceError(
             f"{place}: has no column {shown(target.column)}, from which the study reads {target.name}. "

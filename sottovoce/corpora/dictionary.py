@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sottovoce.corpora.faults import at_a_real_site
+from sottovoce.corpora.memory_tables import memory_table
 from sottovoce.corpora.table_copies import table_source
 from sottovoce.corpora.text import listed, nearest, plain, same_text, shown, value_key
 from sottovoce.errors import SottovoceError
@@ -117,6 +118,8 @@ def dictionary_for(table: Path, named: Path | None = None) -> Dictionary:
     """Return the dictionary that is ``named``, or else the one beside a table or in a corpus's folder."""
     if named:
         return read_dictionary(named)
+    if memory_table(table):  # its values may have been decoded already, so it takes no dictionary unasked
+        return NO_DICTIONARY
     folder = table if table.is_dir() else table.parent
     found = sorted(path for path in folder.glob("[Dd][Ii]*") if path.name.lower() in _FILE_NAMES)
     if len(found) > 1:

@@ -38,10 +38,11 @@ def participant_flow(
     tasks = listed[0].spec.tasks
     everyone = _people(listed)
     people = _people(remaining)
-    staying = {recording.source for person in people for recording in person.recordings}
+    staying: set[Source | None] = {recording.source for person in people for recording in person.recordings}
+    listed_sources: set[Source | None] = {recording.source for recording in _recordings(everyone)}
     steps = [_step("Listed with a recording", everyone, _recordings(everyone), tasks)]
     reasons: dict[str, set[Source | None]] = {
-        "Withdrawn": {recording.source for recording in _recordings(everyone)} - staying,
+        "Withdrawn": listed_sources - staying,
         "Audio could not be read": {one.source for one in skipped if one.reason != NO_SPEECH},
         "The VAD found no speech": {one.source for one in skipped if one.reason == NO_SPEECH},
     }

@@ -43,7 +43,7 @@ def with_label_table(cohorts: Sequence[Cohort], path: Path, dictionary: Dictiona
         cohort = joined(reader.finish(cohort), answers, targets)
         absent = [person.id for person in cohort.participants if person.recordings and person.id not in rows]
         notes = [
-            f"Participant {shown(person)} is not in {path.name}, but a similar id is on line {alike.line}."
+            f"Participant {shown(person)} is not in {path.name}, but a similar id is on {alike.position}."
             for person in absent
             if (alike := similar.get(lenient_id(person_key(person))))
         ]

@@ -125,7 +125,7 @@ def _add_row(person: _Person, row: Row, spec: DataSpec, reader: LabelReader, fin
         name = written if len(written) <= 300 else shown(written)
         recording = Recording(
             source=source,
-            name=f"{name} (line {row.line})" if source.spans or source.channel else name,
+            name=f"{name} ({row.position})" if source.spans or source.channel else name,
             session=answer.session,
             task=row.name("task"),
             transcript=row.text("transcript"),
@@ -148,7 +148,7 @@ def _without_repeat(
     if source not in person.recordings:
         return row, recording
     first_row, first = person.recordings[source]
-    person.skipped.append(Skipped(row.place, f"it repeats line {first_row.line}. Remove one of the two."))
+    person.skipped.append(Skipped(row.place, f"it repeats {first_row.position}. Remove one of the two."))
     for task in tasks:
         if first.label(task.name) != recording.label(task.name):
             misfit(_conflict(first_row.place, row.place, "the same audio has two different labels"))

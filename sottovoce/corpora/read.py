@@ -19,6 +19,7 @@ from sottovoce.corpora.faults import misfit
 from sottovoce.corpora.ids import id_warnings
 from sottovoce.corpora.label_table import with_label_table
 from sottovoce.corpora.manifest import read_manifest
+from sottovoce.corpora.memory_tables import memory_table
 from sottovoce.corpora.recorded_tasks import require_recorded_tasks, with_chosen_tasks
 from sottovoce.corpora.sites import kept_apart, site_warnings, with_mapped_sites
 from sottovoce.corpora.table_copies import table_source
@@ -148,7 +149,7 @@ def _with_warnings(cohort: Cohort) -> Cohort:
 def _open(path: Path) -> Path | Tree:
     """Return a manifest, or else the folder's files."""
     try:
-        if table_source(path) != path:
+        if memory_table(path) or table_source(path) != path:
             return path
         if not path.exists():
             raise SottovoceError(f"{path}: does not exist. Give a corpus folder or a manifest.")

@@ -49,6 +49,7 @@ class Header:
     dictionary: Dictionary = NO_DICTIONARY
     line: int = 0
     decimal_mark: str = "."
+    row_names: Sequence[str] = ()  # for a table in memory, which has no lines
 
     def __post_init__(self) -> None:
         keys = [plain(title[:LONGEST_NAME]) for title in self.titles]
@@ -99,9 +100,15 @@ class Row:
     merged_with_above: bool = False
 
     @property
+    def position(self) -> str:
+        """Where it is in its table, for messages."""
+        names = self.header.row_names
+        return names[self.line - 1] if names else f"line {self.line}"
+
+    @property
     def place(self) -> str:
         """The file and line, for messages."""
-        return f"{self.header.place}, line {self.line}" if self.line else self.header.place
+        return f"{self.header.place}, {self.position}" if self.line else self.header.place
 
     def error(self, message: str) -> SottovoceError:
         """Make an error that starts with this row's file and line."""

@@ -49,7 +49,7 @@ def _only_site(rows: Sequence[Row]) -> str | None:
     if len(sites) > 1:
         first, second, *_ = sites.values()
         raise SottovoceError(
-            f"{first.place} and line {second.line}: one person is at two sites, "
+            f"{first.place} and {second.position}: one person is at two sites, "
             "and would spend the privacy budget of both. Keep one of the rows."
         )
     return next(iter(sites), None)

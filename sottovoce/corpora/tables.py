@@ -11,6 +11,7 @@ from sottovoce.corpora import delimited, workbooks
 from sottovoce.corpora.delimited import Record
 from sottovoce.corpora.dictionary import NO_DICTIONARY, Dictionary
 from sottovoce.corpora.faults import NotIsolatedError, at_a_real_site, isolated, misfit
+from sottovoce.corpora.memory_tables import MemoryTable, memory_table
 from sottovoce.corpora.rows import COULD_BE_THOUSANDS, Header, Row
 from sottovoce.corpora.table_copies import table_source
 from sottovoce.corpora.text import listed, nearest, plain, same_text, shown
@@ -153,6 +154,8 @@ def read_table(
     Args:
         unquoted: The delimiters with which a quotation mark is text, unless it wraps a whole cell.
     """
+    if held := memory_table(path):
+        return _from_memory(path, held, required, dictionary)
     sheets = [sheet for sheet in sheets_of(table_source(path), unquoted) if sheet.top]
     declared = [sheet for sheet in sheets if plain(sheet.name or "") in map(plain, dictionary.sheets)]
     usable = [sheet for sheet in sheets if plain(sheet.name or "") not in dictionary.ignored]
@@ -180,6 +183,16 @@ def read_table(
     read = [sheet.name for sheet, _ in chosen if sheet.name]
     unread = [sheet.name for sheet in usable if sheet.name and sheet.name not in read]
     return Table(path, headers, rows, first.top[start - 1].cells if start else [], read, unread)
+
+
+def _from_memory(path: Path, held: MemoryTable, required: Sequence[str], dictionary: Dictionary) -> Table:
+    titles = Record(0, _trimmed(held.titles))
+    if _lacking(titles, required, dictionary):
+        raise _no_column(path.name, titles, required, dictionary)
+    sheet = _sheet(Record(line, cells) for line, cells in enumerate(held.rows, 1))
+    mark = dictionary.decimal_mark or "."
+    header = Header(path.name, path.name, titles.cells, dictionary, 0, mark, held.row_names)
+    return Table(path, [header], list(_rows(header, [*sheet.top, *sheet.rest])), [], [], [])
 
 
 def _lacking(record: Record, required: Sequence[str], dictionary: Dictionary) -> list[str]:
@@ -250,12 +263,20 @@ def _no_header(place: str, sheets: list[Sheet], required: Sequence[str], diction
     )
     if len(likeliest.cells) > MOST_COLUMNS:
         return SottovoceError(f"{place}: is over the limit of {MOST_COLUMNS:,} columns. Check the file.")
-    name = _lacking(likeliest, required, dictionary)[0]
+    return _no_column(
+        place, likeliest, required, dictionary, f" in its first {HEADER_WITHIN_ROWS} filled rows"
+    )
+
+
+def _no_column(
+    place: str, header: Record, required: Sequence[str], dictionary: Dictionary, searched: str = ""
+) -> NoHeaderError:
+    name = _lacking(header, required, dictionary)[0]
     title = next(iter(dictionary.titles(name)), name)
-    close = nearest(title, likeliest.cells)
+    close = nearest(title, header.cells)
     cure = f"Rename {shown(close)} to {shown(title)}" if close else "Add it to the header"
     return NoHeaderError(
-        f"{place}: has no column {shown(title)} in its first {HEADER_WITHIN_ROWS} filled rows (found: "
-        f"{listed(likeliest.cells)}). {cure}, or say which column is {name} in a data dictionary. "
+        f"{place}: has no column {shown(title)}{searched} (found: "
+        f"{listed(header.cells)}). {cure}, or say which column is {name} in a data dictionary. "
         "sottovoce check --draft-dictionary FILE writes one."
     )

@@ -95,7 +95,7 @@ def load_whisper(model: str, language: str | None = None) -> Recogniser:
         import transformers
     except ImportError as error:
         raise SottovoceError(
-            "Transcription needs transformers. Run: pip install 'sottovoce[text]'"
+            'Transcription needs transformers. Run pip install ".[text]" in the Sottovoce folder.'
         ) from error
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

@@ -5,16 +5,19 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import soxr
 from scipy.signal import butter, sosfilt
 
+from sottovoce.audio.decode import audio_files
 from sottovoce.audio.features import Features, extract_many
 from sottovoce.audio.frontend import SAMPLE_RATE, Floats
-from sottovoce.audio.sources import Source
+from sottovoce.audio.sources import AudioFile, Source
 from sottovoce.corpora.exclusions import label_name
+from sottovoce.errors import SottovoceError, UnusableAudioError
 from sottovoce.evaluation.bootstrap import Bootstrap
 from sottovoce.evaluation.dataset import Dataset, Outputs
 from sottovoce.evaluation.estimates import as_json
@@ -24,6 +27,8 @@ from sottovoce.progress import Progress
 from sottovoce.runtime.scorer import Scorer
 
 _MOST_RECORDINGS = 600
+_USUAL_SNRS_DB = (20.0, 5.0)
+_SNR_LIMITS_DB = (-30, 80)
 _TELEPHONE_RATE, _TELEPHONE_HERTZ, _MU = 8000, (300, 3400), 255
 _LOWEST_NOISE_HERTZ = 50
 
@@ -85,6 +90,26 @@ class Conditions:
 
     snrs_db: Sequence[float]
     noises: tuple[Source, ...] = ()
+
+
+def chosen_conditions(snrs_db: Sequence[float], noises: Sequence[Path]) -> Conditions:
+    """Check the levels and the files or folders of noise that a user gave. Either may be empty."""
+    low, high = _SNR_LIMITS_DB
+    if not all(low <= level <= high for level in snrs_db):
+        raise SottovoceError(f"--snr: must be from {low} to {high} dB.")
+    return Conditions(snrs_db=tuple(snrs_db) or _USUAL_SNRS_DB, noises=_noises(noises))
+
+
+def _noises(paths: Sequence[Path]) -> tuple[AudioFile, ...]:
+    found = [file for path in paths for file in (audio_files(path) if path.is_dir() else [path])]
+    if paths and not found:
+        raise SottovoceError(f"{paths[0]}: holds no audio. Give --noise a sound file or a folder of them.")
+    for path in found:
+        try:
+            list(AudioFile(path).samples())
+        except UnusableAudioError as error:
+            raise SottovoceError(f"{path}: cannot be used as noise: {error}") from error
+    return tuple(AudioFile(path) for path in found)
 
 
 def under_conditions(

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from sottovoce.corpora.cohort import Cohort, Skipped
 from sottovoce.corpora.confounds import confound_warnings
 from sottovoce.corpora.exclusions import excluded_from
 from sottovoce.corpora.flow import before_the_flow, participant_flow
+from sottovoce.corpora.read import read_corpora
 from sottovoce.corpora.speech import Speaker, pass_on_warnings, with_speech
 from sottovoce.corpora.text import counted
 from sottovoce.errors import SottovoceError
@@ -195,6 +196,37 @@ def _plain(label: float) -> float | None:
 
 
 _BySite = dict[str, list[Speaker]]
+
+
+def evaluate_corpora(
+    bundle: Bundle,
+    corpora: Sequence[Path],
+    *,
+    trained_on: Sequence[Path],
+    labels: Path | None,
+    dictionary: Path | None,
+    time_corrections: bool,
+    use_official_split: bool,
+    conditions: Conditions | None,
+    attacks: bool,
+    progress: Progress,
+) -> tuple[dict[str, Any], list[Prediction]]:
+    """Read the corpora as the bundle's study would, and ``evaluate`` it on them."""
+    read = partial(
+        read_corpora,
+        spec=data_spec(bundle, labels),
+        needed=(),
+        dictionary=dictionary,
+        time_corrections=time_corrections,
+    )
+    tested = read(corpora)
+    known = read(trained_on)
+    if use_official_split:
+        tested, others = official_split(tested)
+        known += others
+    return evaluate(
+        bundle, tested, trained_on=known, conditions=conditions, attacks=attacks, progress=progress
+    )
 
 
 def evaluate(

@@ -20,7 +20,7 @@ from sottovoce.evaluation.formatting import figure_of
 from sottovoce.storage.files import csv_text
 
 _Data = Mapping[str, Any]
-_COLUMNS = ("section", "task", "predictor", "group", "round", "metric", "value", "low", "high")
+METRICS_COLUMNS = ("section", "task", "predictor", "group", "round", "metric", "value", "low", "high")
 
 
 class Prediction(NamedTuple):
@@ -59,7 +59,9 @@ def _as_text(cell: str) -> str:
 def metrics_jsonl(report: _Data) -> bytes:
     """Return the report's figures, one a line, all with the same keys."""
     lines = [
-        dict.fromkeys(_COLUMNS) | {"predictor": "model"} | {k: v for k, v in line.items() if k in _COLUMNS}
+        dict.fromkeys(METRICS_COLUMNS)
+        | {"predictor": "model"}
+        | {k: v for k, v in line.items() if k in METRICS_COLUMNS}
         for line in (*_utility(report), *_leakage(report))
     ]
     synthetic = {"synthetic": report["data"]["synthetic"]}

@@ -89,7 +89,7 @@ from sottovoce.evaluation.metrics import HEADLINE, PRIMARY
 from sottovoce.evaluation.private.plots import private_plots
 from sottovoce.evaluation.report_tables import tables_of
 from sottovoce.evaluation.run_folder import METHODS, METRICS, PREDICTIONS, PRIVATE_JSON, PRIVATE_PAGE
-from sottovoce.evaluation.summary import confound_lines, is_held_out, summary_of
+from sottovoce.evaluation.summary import Answer, confound_lines, is_held_out, summary_of
 from sottovoce.evaluation.tables import Count, csv_files
 from sottovoce.runtime.bundle import MODEL
 from sottovoce.study.load import study_yaml
@@ -119,7 +119,7 @@ def report_json(report: dict[str, Any]) -> bytes:
 
 def report_html(report: dict[str, Any], study_yaml: str, methods: str = "") -> bytes:
     """Return one page that needs no network and runs no script."""
-    whole: dict[str, Any] = dict.fromkeys(_OPTIONAL) | {"private_results": {}, "confounds": []} | report
+    whole = _with_every_part(report)
     drawn = {task: plots.task_plots(whole, task) for task in whole["results"]}
     facts = {
         "summary": summary_of(whole),
@@ -130,6 +130,36 @@ def report_html(report: dict[str, Any], study_yaml: str, methods: str = "") -> b
         "methods": methods,
     }
     return render("report.html", study_yaml=study_yaml, **facts, **whole)
+
+
+def _with_every_part(report: dict[str, Any]) -> dict[str, Any]:
+    return dict.fromkeys(_OPTIONAL) | {"private_results": {}, "confounds": []} | report
+
+
+def short_summary(report: dict[str, Any]) -> list[Answer]:
+    """Return the page's opening answers, the privacy statement and the warnings, each under a heading."""
+    whole = _with_every_part(report)
+    lines = (
+        [Answer("Synthetic data.", "These figures say nothing about patients.")]
+        if whole["data"]["synthetic"]
+        else []
+    )
+    for question, answers in summary_of(whole).items():
+        lines.append(Answer(question, " ".join(f"{answer.verdict} {answer.detail}" for answer in answers)))
+    if not is_held_out(whole):
+        lines.append(Answer("Warning.", "If these people trained the model, the figures flatter it."))
+    lines += [Answer("Warning.", line) for line in whole["warnings"]]
+    privacy = whole["privacy"].get("summary", "The model states no DP guarantee.")
+    return [
+        *lines,
+        Answer("Privacy.", f"{privacy} These figures are exact, so they are not a private release."),
+    ]
+
+
+def evaluation_files(report: dict[str, Any], predictions: Sequence[Prediction]) -> dict[str, bytes]:
+    """Return the files of an evaluation, by name."""
+    files = {"report.json": report_json(report), "report.html": report_html(report, "")}
+    return files | export_files(report, predictions)
 
 
 def render(template: str, **data: Any) -> bytes:

@@ -19,7 +19,7 @@ _TABLES = ("figures", "alternatives", "among-alike", "sites", "calibration", "co
 _TASK_TABLES = [f"*-{table}" for table in (*_TABLES, "conditions", "private")]
 _CSV_FILES = [f"tables/{table}.csv" for table in ("cohort", "flow", "leakage", "budget", *_TASK_TABLES)]
 EXPORTS = (PREDICTIONS, METRICS, *_FIGURES, *_CSV_FILES)
-_OURS = (
+RUN_FILES = (
     MODEL,
     "report.html",
     "report.json",
@@ -52,7 +52,7 @@ def write_run(
     files: Mapping[str, bytes],
     *,
     overwrite: bool,
-    replacing: Collection[str] = _OURS,
+    replacing: Collection[str] = RUN_FILES,
     private: Collection[str] = (PREDICTIONS,),
 ) -> Path:
     """Write each file whole, and return the folder: a neighbour, if another run took this one meanwhile.

@@ -72,7 +72,11 @@ class Table:
         ]
 
     def csv(self, *, synthetic: bool) -> bytes:
-        """Return it for a spreadsheet, with each end of an interval in a column of its own."""
+        """Return it for a spreadsheet."""
+        return spreadsheet(self.lines(synthetic=synthetic), "utf-8-sig")
+
+    def lines(self, *, synthetic: bool) -> list[list[Any]]:
+        """Return the header and the rows, with each end of an interval in a column of its own."""
         parts = [self._parts(index) for index in range(len(self.columns))]
         header = [self.corner]
         for column, own in zip(self.columns, parts, strict=True):
@@ -87,7 +91,7 @@ class Table:
                 synthetic and "synthetic data",
             ]
             lines.append([row.name, *values, "; ".join(note for note in notes if note)])
-        return spreadsheet(lines, "utf-8-sig")
+        return lines
 
     def _parts(self, index: int) -> list[str]:
         cells = [row.cells[index] for row in self.rows if row.cells]

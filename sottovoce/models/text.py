@@ -33,7 +33,8 @@ def text_digest(name: str) -> str:
 
 
 def _held_digest(name: str) -> str | None:
-    """The library looks for a bare name among its makers' models too."""
+    """Return the hash of this machine's copy. The library looks for a bare name among its makers' too."""
+    optional_module("sentence_transformers", extra="text")  # or the hub's client would name another extra
     folder = held_folder(name) or held_folder(f"sentence-transformers/{name}")
     return weights_digest(files) if folder and (files := weights_in(folder)) else None
 

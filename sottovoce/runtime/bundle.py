@@ -21,10 +21,11 @@ from safetensors import numpy as safetensors
 
 from sottovoce import __version__
 from sottovoce.audio.frontend import Floats, FrontEnd, log_mel
+from sottovoce.audio.sound_types import SoundType
 from sottovoce.audio.sources import Source
 from sottovoce.audio.windows import cut, levelled
 from sottovoce.errors import SottovoceError
-from sottovoce.runtime.card import model_card, publishable
+from sottovoce.runtime.card import model_card, publishable, stated_sound_types
 from sottovoce.runtime.heads import Architecture, Heads, HeadSettings
 from sottovoce.runtime.litert import LiteEncoder
 from sottovoce.runtime.scorer import EnsembleMember, Scorer
@@ -106,6 +107,18 @@ class Bundle:
     pretrained: PretrainedInput | None = None
     wearer_check: bool = False  # whether a device checks for its wearer unasked
 
+    @property
+    def sound_types(self) -> tuple[SoundType, ...]:
+        """The types of sound that the model is for."""
+        return stated_sound_types(self.about, self.scorer.front_end.gate)
+
+    def warnings(self) -> Iterator[str]:
+        """Yield what anyone who uses the model should know of it."""
+        if self.about.get("synthetic"):
+            yield "This model was trained on synthetic data. Its scores say nothing about people."
+        if not self.privacy.get("guarantee"):
+            yield "This model has no DP guarantee."
+
 
 def bundle_bytes(
     stored: list[StoredMember],
@@ -130,7 +143,7 @@ def bundle_bytes(
         "privacy": privacy,
         "about": publishable(privacy, about),
     }
-    files = {"MODEL_CARD.md": model_card(privacy, about, settings).encode(errors="replace")}
+    files = {"MODEL_CARD.md": model_card(privacy, about, settings, front_end.gate).encode(errors="replace")}
     if pretrained:
         manifest["pretrained"] = {
             name: getattr(pretrained.stored, name) for name in ("name", "sha256", "layer")

@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from sottovoce.audio.frontend import Gate
+from sottovoce.audio.sound_types import PASSED_BY_GATE, SoundType
 from sottovoce.runtime.heads import HeadSettings
 from sottovoce.tasks import Task
 
@@ -31,11 +33,18 @@ def publishable(privacy: _Facts, about: _Facts) -> dict[str, Any]:
     return {key: value for key, value in about.items() if key != "private_results" or keep}
 
 
-def model_card(privacy: _Facts, about: _Facts, settings: HeadSettings) -> str:
+def stated_sound_types(about: _Facts, gate: Gate) -> tuple[SoundType, ...]:
+    """Return the types of sound that a model was trained on or, if it states none, that its gate is for."""
+    stated = about.get("sound_types")
+    known = [one for one in SoundType if one in stated] if isinstance(stated, list) else []
+    return tuple(known) or PASSED_BY_GATE[gate]
+
+
+def model_card(privacy: _Facts, about: _Facts, settings: HeadSettings, gate: Gate) -> str:
     """Return the card as Markdown."""
     sections = {
         "Use": [_USE],
-        "Model": _model(about, settings),
+        "Model": _model(about, settings, gate),
         "Training": _training(privacy, about),
         "Performance": _performance(publishable(privacy, about).get("private_results", {})),
         "Privacy": [
@@ -51,10 +60,11 @@ def model_card(privacy: _Facts, about: _Facts, settings: HeadSettings) -> str:
     return "\n\n".join([f"# Model card: {markdown_text(about.get('study', 'unnamed'))}", *parts]) + "\n"
 
 
-def _model(about: _Facts, settings: HeadSettings) -> list[str]:
+def _model(about: _Facts, settings: HeadSettings, gate: Gate) -> list[str]:
     model = about.get("model", {})
     facts = {
         **{f"Score of {task.name}": _task(task) for task in settings.task_list},
+        "Input": " or ".join(one.described for one in stated_sound_types(about, gate)),
         "Backbone": model.get("backbone"),
         "Weights trained at the sites": model.get("trained_weights"),
         "Objectives": ", ".join(model.get("objectives", ())),

@@ -62,6 +62,7 @@ def result_files(
         "model": model,
         "rounds": asdict(checkpoint.rounds(study)),
         "private_results": trained.private_results,
+        "sound_types": trained.results.get("sound_types"),
     }
     bundle, _ = bundle_and_scorer(study, trained.speech, privacy=privacy, about=about)
     report = deployment_report(study, trained, privacy, bundle, synthetic=synthetic)

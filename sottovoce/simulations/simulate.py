@@ -233,6 +233,7 @@ def _about(
         "simulation": True,
         "synthetic": synthetic,
         "model": model_facts(study, build_learner(study, trained.checkpoint.tasks)),
+        "sound_types": trained.results.get("sound_types"),
         "private_results": {
             task: {key: value for key, value in result.items() if key != "sites"}
             for task, result in private_results.items()

@@ -145,7 +145,13 @@ class PrivacySettings(Section):
     """The budget of the whole study, at each site."""
 
     # The shares of the budget that training does not get.
-    SHARES: ClassVar[tuple[str, ...]] = ("calibration", "centring", "cohort_table", "site_counts")
+    SHARES: ClassVar[tuple[str, ...]] = (
+        "calibration",
+        "centring",
+        "cohort_table",
+        "site_counts",
+        "sound_types",
+    )
 
     epsilon: Epsilon = 3.0
     """Each site's budget for the whole study, from 0.01 to 100. ``inf`` clips and adds no noise. Where the
@@ -177,6 +183,9 @@ class PrivacySettings(Section):
     """The share that counts people by label, sex, age band and each attribute. Held-out people pay it too."""
     site_counts: Share = 0.01
     """In a simulation, the share that counts each site's people. A real site declares its size instead."""
+    sound_types: Annotated[Share, AUTO] = 0.03
+    """The share that counts who gave speech, held vowels or other sounds, so that the model can flag input
+    that is unlike its training data. ``auto`` is 0.03, but 0 behind the speech gate."""
 
     @field_validator("epsilon", "no_trust_epsilon")
     @classmethod
@@ -258,7 +267,8 @@ class Voting(Section):
     rule: Literal["mean", "majority"] = "mean"
     """Over a recording's windows, and then over the models."""
     text_model: str | None = None
-    """A sentence-transformers model. It adds one text member a seed, each charged too."""
+    """A sentence-transformers model, which needs the ``text`` extra. It adds one
+    [text member](tasks.md#transcripts) for each seed, and each is charged too."""
 
 
 # The methods start from public weights that they have already shaped, so short stages are enough.

@@ -13,7 +13,7 @@ from sottovoce.tasks import BUILT_IN, KINDS, Attribute, Task, class_key
 
 # Other columns of a manifest or of the scores, and other rows of a batch.
 _TAKEN = frozenset(
-    "path participant site session start end channel transcript speech_seconds code shared "  # noqa: SIM905
+    "path participant site session start end channel transcript speech_seconds unlike_training code shared "  # noqa: SIM905
     "windows steps embedding recording visit follows".split()
 )
 

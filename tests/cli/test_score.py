@@ -24,7 +24,7 @@ def score(run):
 
 def test_a_row_a_file(score, clip):
     done = score(clip)
-    assert done.out.splitlines()[0] == "path,speech_seconds,agitation,depression"
+    assert done.out.splitlines()[0] == "path,speech_seconds,agitation,depression,unlike_training"
     (row,) = done.rows
     assert row["path"] == str(clip)
     assert 0.5 < float(row["speech_seconds"]) <= soundfile.info(clip).duration
@@ -35,7 +35,7 @@ def test_a_row_a_file(score, clip):
 
 def test_a_row_a_window_whose_mean_is_the_files_score(score, clip, run):
     done = score(clip, "--windows")
-    assert done.out.splitlines()[0] == "path,start,agitation,depression,code"
+    assert done.out.splitlines()[0] == "path,start,agitation,depression,code,unlike_training"
     assert all(re.fullmatch("[0-9a-f]{32}", row["code"]) for row in done.rows)
     # The mean comes before the calibration, which is not linear.
     fitted = load_bundle(run / "model.sottovoce").scorer.settings.task_list[0].calibration
@@ -76,7 +76,7 @@ def test_silence_and_noise_get_empty_scores(score, tmp_path):
     soundfile.write(tmp_path / "noise.wav", np.random.default_rng(0).normal(0, 0.1, 32000), 16000)
     done = score(tmp_path)
     assert done.status == 0
-    assert [list(row.values())[1:] for row in done.rows] == [["0.00", "", ""]] * 2
+    assert [list(row.values())[1:] for row in done.rows] == [["0.00", "", "", ""]] * 2
     assert score(tmp_path, "--windows").rows == []
 
 

@@ -21,7 +21,7 @@ TASKS = {
     "depression": {"kind": "binary"},
     "emotion": {"kind": "classes", "classes": ["ANG", "SAD"]},
 }
-OTHERS = ["vhi", "emotion.ANG", "emotion.SAD"]
+OTHERS = ["vhi", "emotion.ANG", "emotion.SAD", "unlike_training"]
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +51,7 @@ def test_each_output_has_a_column_after_the_released_ones(model, clip, silence):
     assert list(spoken) == ["path", "speech_seconds", "agitation", "depression", *OTHERS]
     assert (spoken["agitation"], 1 < float(spoken["vhi"]) < 120) == ("", True)
     assert float(spoken["emotion.ANG"]) + float(spoken["emotion.SAD"]) == pytest.approx(1, abs=1e-3)
-    assert list(silent.values())[1:] == ["0.00", *[""] * 5]
+    assert list(silent.values())[1:] == ["0.00", *[""] * 6]
     windows = sottovoce("score", model, clip, "--windows").rows
     assert list(windows[0]) == ["path", "start", "agitation", "depression", "code", *OTHERS]
     assert len(windows[0]["code"]) == 32
@@ -69,7 +69,7 @@ def test_a_participants_row_is_the_mean_of_their_recordings_with_speech(model, s
     assert (spoke["participant"], spoke["recordings"]) == ("'=a", "2")
     each = [float(row["vhi"]) for row in sottovoce("score", model, first, second).rows]
     assert each[0] != each[1] and float(spoke["vhi"]) == pytest.approx(np.mean(each), abs=1e-3)
-    assert list(silent.values()) == ["b", "0", "0.00", *[""] * 5]
+    assert list(silent.values()) == ["b", "0", "0.00", *[""] * 6]
 
 
 def test_rows_by_participant_need_a_manifest_that_names_them(model, clip, tmp_path):

@@ -9,13 +9,13 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from sottovoce.client import approval
 from sottovoce.client.approval_text import described
 from sottovoce.client.connection import Connection
-from sottovoce.models.encoders.registry import ENCODERS
-from sottovoce.protocol.route import Route
 from sottovoce.client.decisions import Decisions, chosen
 from sottovoce.client.peers import pin, set_rules
 from sottovoce.errors import SottovoceError
+from sottovoce.models.encoders.registry import ENCODERS
 from sottovoce.models.public import COMPACT
 from sottovoce.privacy.masks import public_key
+from sottovoce.protocol.route import Route
 from sottovoce.protocol.sites import sha256
 from sottovoce.study.schema import Study
 from tests.support.offers import STAGE, approve, connect, joined_site, offer_of
@@ -153,7 +153,8 @@ def test_an_offer_pins_the_weights_of_the_encoder_that_it_uses(site):
 
 
 @pytest.mark.parametrize(
-    ("allowed", "cause"), [("depression", "The policy does not allow disorder"), ("disorder", "No recording of")]
+    ("allowed", "cause"),
+    [("depression", "The policy does not allow disorder"), ("disorder", "No recording of")],
 )
 def test_a_study_that_would_read_no_label_says_so_first_and_needs_a_flag(clinic, monkeypatch, allowed, cause):
     connect(clinic.folder)

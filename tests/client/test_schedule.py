@@ -8,13 +8,13 @@ import pytest
 from sottovoce.client import deployed_app, preparation
 from sottovoce.client.connection import site_events
 from sottovoce.client.schedule import Schedule
+from sottovoce.corpora.synthetic.cohort import write_small_cohort
 from sottovoce.methods.site_gradients import SiteGradients
+from tests.support.cli import sottovoce
 from tests.support.manifests import rows_of, write_rows
 from tests.support.service import Worker
 from tests.support.sites import new_folder
 from tests.support.studies import compact_study, quick_study
-from tests.support.cli import sottovoce
-from sottovoce.corpora.synthetic.cohort import write_small_cohort
 
 
 class Clock:

@@ -1,19 +1,18 @@
 """A withdrawal either takes effect for good, or is refused."""
 
 import unicodedata
-from pathlib import Path
 
 import pytest
 
 from sottovoce.client import adapt, people
-from sottovoce.errors import SottovoceError
-from tests.support.cli import sottovoce
-from tests.support.paths import ROOT
 from sottovoce.client.peers import set_rules
 from sottovoce.client.withdrawal import without_withdrawn
 from sottovoce.corpora.read import read_corpus
+from sottovoce.errors import SottovoceError
 from sottovoce.progress import SILENT
+from tests.support.cli import sottovoce
 from tests.support.clinic import PEOPLE, renamed, without_zeros
+from tests.support.paths import ROOT
 
 
 def withdrawn_files(clinic):
@@ -111,8 +110,6 @@ def test_other_work_on_the_machine_knows_the_withdrawn_by_their_recordings(clini
     assert remaining(clinic.manifest) == PEOPLE - 1
     clinic.save(renamed(clinic.rows[4:], {"003": "002"}))  # another corpus, with someone else under that id
     assert remaining(clinic.manifest) == PEOPLE - 2
-
-
 
 
 @pytest.mark.parametrize("withdrawal", [("--corpus", "manifest.csv"), ("--files-gone",)])

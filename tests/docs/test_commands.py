@@ -113,17 +113,19 @@ def test_a_pages_commands_run(reader, page):
 def test_the_tutorial_leads_to_a_report_and_scores(reader):
     (study,) = blocks("tutorial", "yaml")
     (reader.folder / "study.yaml").write_text(study + "stages: [{rounds: 2}]")
-    reader.names["60"] = 16  # people
+    reader.names |= {"60": 16, "5": 2}  # people and folds
     *_, scores = [reader.types(words) for words in commands("tutorial")]
-    assert len(re.findall(r"wav,[\d.]+,[\d.]+,", scores)) == 12
+    assert len(re.findall(r"wav,[\d.]+,,,[\d.]+,0", scores)) == 12
     assert all((reader.folder / "first-run" / name).exists() for name in ("report.html", "predictions.csv"))
 
 
 def test_the_notebook_runs(reader):
-    notebook = nbformat.reads((ROOT / "docs/tutorial.ipynb").read_text().replace(r"\"60\"", r"\"16\""), 4)
+    text = (ROOT / "docs/tutorial.ipynb").read_text()
+    notebook = nbformat.reads(text.replace("--people 60", "--people 16").replace("folds=5", "folds=2"), 4)
     nbformat.validate(notebook)
     nbclient.execute(notebook, cwd=reader.folder)
-    assert 0 <= float(notebook.cells[-1].outputs[0].data["text/plain"]) <= 4
+    assert "Does the model work?" in notebook.cells[2].outputs[-1].data["text/html"]
+    assert "'unlike the training data': False" in notebook.cells[-1].outputs[0].data["text/plain"]
     assert (reader.folder / "first-run/report.html").exists()
 
 
@@ -216,10 +218,9 @@ def test_the_hubs_and_the_devices_pages_lead_to_a_timeline(reader, monkeypatch, 
     assert (reader.folder / "device/timeline.html").exists() and hook.messages and mail.messages
 
 
+@pytest.mark.slow
 def test_the_python_example_runs(reader, capsys, small_manifest):
-    (example,) = blocks("reference", "python")
-    example = example.replace("CORPUS", str(small_manifest)).replace(
-        "some.wav", str(FIRST / "synthetic.flac")
-    )
-    exec(example, {})
-    assert "Differential privacy" in capsys.readouterr().out
+    (example,) = blocks("python", "python")
+    example = example.replace("clinic", str(small_manifest.parent)).replace("folds=5", "folds=2")
+    exec(example.replace("some.wav", str(reader.names["some.wav"])), {})
+    assert "Does the model work?" in capsys.readouterr().out

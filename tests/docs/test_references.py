@@ -89,6 +89,10 @@ def test_the_site_builds_with_its_generated_reference(manual, tmp_path):
             "sottovoce hub alert",
             "--overdue-minutes",
             "A new or empty folder",
+        ],
+        "python": [
+            "Run.save(folder",
+            "predictions_frame",
             "Scorer.score(audio, rate=None)",
         ],
         "study": ["noise_drift", "tasks.NAME", "DP-SGD steps"],

@@ -56,11 +56,11 @@ def emulated(light, *arguments):
     return run(python, [light, ARM / "site"], *arguments)
 
 
-def test_the_wheel_has_the_command_and_the_page_and_only_the_speaker_models_weights(light):
+def test_the_wheel_has_the_command_and_the_page_and_no_weights_for_training(light):
     (about,) = light.glob("*.dist-info")
     assert "sottovoce = sottovoce.cli.main:main" in (about / "entry_points.txt").read_text()
     assert (light / "sottovoce/edge/templates/timeline.html").exists()
-    assert [path.name for path in light.rglob("*.safetensors")] == ["speaker.safetensors"]
+    assert {path.stem for path in light.rglob("*.safetensors")} == {"speaker", "sound_types"}
 
 
 @needs_set_up

@@ -14,9 +14,9 @@ from sottovoce.privacy.accounting import Release
 from sottovoce.runtime.bundle import read_bundle
 from sottovoce.runtime.card import model_card
 from sottovoce.simulations.simulate import simulate
+from tests.support.cli import sottovoce
 from tests.support.ledgers import independent_epsilon
 from tests.support.studies import NOISELESS, compact_study, quick_study
-from tests.support.cli import sottovoce
 
 ASSUMPTION = "The trusted epsilon assumes that at most 1 other site colludes with the coordinator."
 
@@ -33,7 +33,7 @@ def test_the_statement_the_report_and_the_card_give_both_epsilons_and_the_assump
         assert [release["steps"] for release in site["releases"]] == [3, 1]
         for own, shared in zip(site["releases"], site["trusted_releases"], strict=True):
             assert shared["noise_multiplier"] == pytest.approx(own["noise_multiplier"] * math.sqrt(2))
-    card = model_card(stated, {}, bundle.scorer.settings)
+    card = model_card(stated, {}, bundle.scorer.settings, "speech")
     for text in (card, report_html(outcome.report, "").decode()):
         assert "trusted epsilon 3 and no-trust epsilon 4.47" in text and ASSUMPTION in text
 
@@ -104,7 +104,9 @@ def test_one_more_simulation_does_not_make_a_model_without_a_guarantee_fit_to_su
     cohort = replace(small_cohort, participants=small_cohort.participants[:3])
     model = tmp_path / "model.sottovoce"
     model.write_bytes(simulate(compact_study(sites=1, holdout=0, **NOISELESS), [cohort]).bundle)
-    model.write_bytes(simulate(quick_study(sites=1, holdout=0, model={"weights": str(model)}), [cohort]).bundle)
+    model.write_bytes(
+        simulate(quick_study(sites=1, holdout=0, model={"weights": str(model)}), [cohort]).bundle
+    )
     (tmp_path / "next.yaml").write_text(f"model: {{weights: {model}}}")
     server = ("--server", tmp_path / "server")
     sottovoce("server", "init", "--host", "127.0.0.1", *server)

@@ -93,6 +93,7 @@ _LATER: dict[str, dict[str, Any]] = {
         "centring": 0,
         "cohort_table": 0,
         "site_counts": 0,
+        "sound_types": 0,
     },
 }
 

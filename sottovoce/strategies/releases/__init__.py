@@ -7,6 +7,7 @@ from sottovoce.strategies.releases.cohort_table import CohortTable
 from sottovoce.strategies.releases.evaluation import Evaluation
 from sottovoce.strategies.releases.gradients import Gradients
 from sottovoce.strategies.releases.site_counts import SiteCounts
+from sottovoce.strategies.releases.sound_types import SoundTypes
 
 # Ledgers number a study's releases in this order, so a new kind goes at the end.
 KINDS: tuple[type[PrivateRelease], ...] = (
@@ -16,4 +17,5 @@ KINDS: tuple[type[PrivateRelease], ...] = (
     Centring,
     SiteCounts,
     CohortTable,
+    SoundTypes,
 )
