@@ -31,9 +31,9 @@ def read_people(
     if placement.in_both_groups:
         people = counted(len(placement.in_both_groups), "person is", "people are")
         progress.warn(f"{people} left out, having been in both groups. Run sottovoce site people.")
-    warning = too_few(folder, sum(bool(person.recordings) for person in placement.training))
-    if warning:
-        progress.warn(warning)
+    shortfall = too_few(folder, sum(bool(person.recordings) for person in placement.training))
+    if shortfall:
+        progress.warn(shortfall)
     return placement
 
 
