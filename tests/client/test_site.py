@@ -238,8 +238,12 @@ def test_evaluation_is_charged_to_the_held_out_alone_once_and_exact_figures_stay
     assert [(charge.group, count) for charge, count in folder.ledger.state().charges.items()] == [
         (Group.HELD_OUT, 1)
     ]
-    (report,) = (folder.path / "reports").iterdir()
-    assert json.loads(report.read_text())["results"]["depression"]["people"] == 6
+    page = probe.site.take_own_report().write(is_synthetic=True)
+    assert probe.site.take_own_report() is None
+    assert page.parent == folder.path / "reports" and not page.stat().st_mode & 0o077
+    result = json.loads(page.with_suffix(".json").read_text())["results"]["depression"]
+    assert (result["held_out"]["people"], result["everyone"]["people"]) == (6, 12)
+    assert "Everyone: federated" in page.read_text() and "Everyone: alone" in page.read_text()
 
 
 def test_nobody_may_be_both_trained_on_and_held_out(tmp_path, cohort):

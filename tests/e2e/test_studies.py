@@ -13,7 +13,7 @@ from sottovoce.corpora.synthetic.federation import write_federation
 from sottovoce.methods.objective import OBJECTIVES
 from sottovoce.study.load import presets
 from sottovoce.study.objectives import KNOWN_OBJECTIVES
-from tests.support.cli import rewritten, sottovoce
+from tests.support.cli import report_of, rewritten, sottovoce
 
 pytestmark = pytest.mark.usefixtures("brief_attackers")
 
@@ -44,8 +44,7 @@ def simulate(tmp_path, few_people):
             tmp_path / "run",
             *flags,
         )
-        done.report = json.loads((tmp_path / "run" / "report.json").read_text()) if done.status == 0 else None
-        return done
+        return done if done.status else done._replace(report=report_of(tmp_path / "run"))
 
     return simulate
 

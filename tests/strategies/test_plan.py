@@ -41,21 +41,22 @@ def assert_both_agree_with_dp_accounting(site):
 
 
 @pytest.mark.parametrize(
-    ("sites", "colluders", "noise", "one_more", "no_trust"),
+    ("sites", "colluders", "noise", "trusted", "one_more", "no_trust"),
     [
-        (3, 1, 1.22, 4.47, 4.47),
-        (7, 1, 1.08, 3.33, 8.56),
-        (7, 2, 1.18, 3.41, 7.67),
-        (30, 9, 1.20, 3.09, 18.85),
+        (3, 1, 1.22, 3, 4.47, 4.47),
+        (7, 1, 1.14, 2.82, 3.13, 8),
+        (7, 2, 1.18, 3, 3.41, 7.67),
+        (30, 9, 2.36, 1.4, 1.44, 8),
     ],
 )
-def test_the_documented_table_holds(sites, colluders, noise, one_more, no_trust):
-    study = secure(sites, colluders)
+def test_the_documented_table_holds(sites, colluders, noise, trusted, one_more, no_trust):
+    study = secure(sites, colluders, no_trust_epsilon=8)
     found = stated(study)
     (part,) = plan_of(study)
+    (pooled,) = plan_of(secure(sites, colluders))
     aggregation = SecureAggregation(part, 1.0, lambda tasks: {})
-    assert (up(found["trusted_epsilon"]), up(found["epsilon"])) == (3, no_trust)
-    assert round(aggregation.noise_in_sum(sites, sites) / part.noise_multiplier, 2) == noise
+    assert (up(found["trusted_epsilon"]), up(found["epsilon"])) == (trusted, no_trust)
+    assert round(aggregation.noise_in_sum(sites, sites) / pooled.noise_multiplier, 2) == noise
     left = found["sites"][0]["releases"][0]["noise_multiplier"] * math.sqrt(sites - colluders - 1)
     assert up(independent_epsilon([Release(noise_multiplier=left, sample_rate=1, steps=40)])) == one_more
     assert_both_agree_with_dp_accounting(found["sites"][0])

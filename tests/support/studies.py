@@ -10,6 +10,7 @@ ONLY_GRADIENTS = {
     "calibration": 0,
     "cohort_table": 0,
     "site_counts": 0,
+    "sound_types": 0,
     "private_evaluation": False,
 }
 NOISELESS = {"privacy": {"epsilon": math.inf}, "seed": 0}
