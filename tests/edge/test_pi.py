@@ -202,3 +202,28 @@ def test_systemd_accepts_every_unit(unit, tmp_path):
 
     assert not faults(unit.read_text())
     assert faults(unit.read_text().replace("[Service]", "[Service]\nLimitMEMLOK=infinity"))
+
+
+def test_the_unit_loads_the_sound_module_before_systemd_looks_up_its_devices():
+    lines = (ROOT / "deploy/edge/sottovoce-edge.service").read_text().splitlines()
+    unit = {name: value.split() for name, _, value in (line.partition("=") for line in lines)}
+    assert unit["DeviceAllow"][0] == "char-alsa"
+    assert "modprobe@snd.service" in set(unit.get("Wants", ())) & set(unit["After"])
+
+
+@pytest.mark.parametrize(
+    ("written", "name"),
+    [
+        ("USB PnP Sound Device", "USB PnP Sound Device"),
+        ('"USB PnP"', "USB PnP"),
+        (" 'USB PnP' \r", "USB PnP"),
+        ("Jo's mic: Audio (hw:1,0) & $HOME", "Jo's mic: Audio (hw:1,0) & $HOME"),
+    ],
+)
+def test_the_wrapper_reads_a_microphones_name_as_systemd_does(tmp_path, written, name):
+    settings = tmp_path / "settings"
+    settings.write_text(f"# The ward's own\n; SOTTOVOCE_MICROPHONE=old\n\nSOTTOVOCE_MICROPHONE={written}")
+    script = (ROOT / "deploy/edge/sottovoce-edge").read_text()
+    script = script.replace("/etc/default/sottovoce-edge", str(settings))
+    script = script[: script.index("prlimit")] + "printenv SOTTOVOCE_MICROPHONE"
+    assert subprocess.check_output(["sh", "-c", script]).decode() == f"{name}\n"
