@@ -26,6 +26,7 @@ import soundfile
 from tuf.ngclient import Updater
 
 from sottovoce.corpora.synthetic.voices import State, random_voice, speak
+from sottovoce.edge.folder import Folder
 from sottovoce.edge.hub_client import smoke_test, sync
 from sottovoce.edge.hub_client.client import HubClient
 from sottovoce.edge.hub_client.joining import join
@@ -64,7 +65,7 @@ def simulate(invited: dict[Path, Invitation], faults) -> None:
         join(state, invitation, consent=True)
     with ExitStack() as stack:
         for state in invited:
-            stack.enter_context(HubClient(state, partial(health, ModelStore(state)), faults.put))
+            stack.enter_context(HubClient(Folder(state), partial(health, ModelStore(state)), faults.put))
         multiprocessing.parent_process().join()
 
 

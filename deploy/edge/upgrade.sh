@@ -34,7 +34,11 @@ stage=installing
 use() { ln -sfnT "$1" /opt/sottovoce.next && mv -T /opt/sottovoce.next /opt/sottovoce; }
 start() { sync && systemctl daemon-reload && systemctl restart sottovoce-edge 9<&-; }
 as_device() { setpriv --reuid sottovoce --regid sottovoce --init-groups "$@"; }
-records() { (cd $state && find . -type f \( -name '*.json' -o -name '*.jsonl' \) ! -name consent.json ! -name pause.json); }
+records() {
+    (cd $state && find . -type f \( -name '*.json' -o -name '*.jsonl' -o -name onboarding.safetensors \) \
+        ! -name consent.json ! -name pause.json)
+}
+encrypted_days() { (cd $state && grep -ls '^{"encryption":' ./history/*.jsonl) || true; }
 
 finish() {
     set +e
@@ -44,7 +48,7 @@ finish() {
         cp "$kept/unit" $unit
         # The new software may have stored formats that the old one refuses. A pause or a consent stands.
         records | grep -vxFf "$kept/names" | (cd $state && as_device xargs -r -d '\n' rm -f)
-        as_device tar -xC $state <"$kept/records"
+        as_device tar -xzC $state <"$kept/records"
     fi
     case $stage in stopped | trying) start ;; esac
     rm -rf "$kept"
@@ -69,15 +73,15 @@ stage=stopped
 systemctl stop sottovoce-edge
 cp $unit "$kept/unit"
 records >"$kept/names"
-# Of the history, only the last day is ever written to.
-{ grep -v history/ "$kept/names" && { grep history/ "$kept/names" || true; } | sort | tail -1; } |
-    as_device tar -cC $state -T - >"$kept/records"
+# Days that are encrypted already are not written again, but for the last, and would not fit in memory.
+encrypted_days | sort | sed '$d' >"$kept/unchanging"
+grep -vxFf "$kept/unchanging" "$kept/names" | as_device tar -czC $state -T - >"$kept/records"
 
 stage=trying
 use "$new"
 install -m 644 "$here/sottovoce-edge.service" $unit
 start
-for _ in $(seq 60); do
+for _ in $(seq 150); do # it may first have to encrypt the history
     [ $state/status.json -nt "$kept/records" ] && break
     sleep 2
 done
@@ -91,4 +95,5 @@ now=$(seen)
 
 install -m 755 "$here/sottovoce-edge" /usr/local/bin/
 stage=over
+fstrim "$(findmnt -no TARGET -T $state)" 2>/dev/null || true # so that the card drops what has been deleted
 echo "Upgraded. The loop is running, and its condition is ${now% *}."

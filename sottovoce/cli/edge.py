@@ -73,6 +73,7 @@ def onboard(
     """Build the wearer's profile and baseline from three calm recordings. The audio is not kept."""
     from sottovoce.edge.flags import FlagRules
     from sottovoce.edge.folder import Folder
+    from sottovoce.edge.hub_client.card_key import unlock_for_onboarding
     from sottovoce.edge.model_selector import available_models
     from sottovoce.edge.onboarding import from_files, guided, save_onboarding
     from sottovoce.edge.status import load_status
@@ -85,6 +86,7 @@ def onboard(
 
     folder = Folder(state)
     models = available_models(folder, model, _log)
+    unlock_for_onboarding(folder)
     for warning in models[0].warnings():
         _log(f"Warning: {warning}")
     if audio:
@@ -239,15 +241,18 @@ def report(
     state: State = DEFAULT_STATE,
     days: Annotated[int, typer.Option(min=1, help="How many days to show.")] = 14,
     out: Annotated[
-        Path | None, typer.Option(help="Default: timeline.html in the folder, where `forget` erases it.")
+        Path | None,
+        typer.Option(help="Default: timeline.html in the folder, or a file in memory if that is encrypted."),
     ] = None,
 ) -> None:
     """Write the timeline as one page that needs no network."""
     from sottovoce.edge.folder import Folder
+    from sottovoce.edge.hub_client.card_key import unlock
     from sottovoce.edge.timeline import timeline_html
     from sottovoce.storage.files import write_atomically
 
     (folder := Folder(state)).require()
+    unlock(folder)
     page = out or folder.report
     if page.is_dir() or not page.parent.is_dir():
         raise SottovoceError(f"{page}: cannot be written. Give --out a file name in a folder that exists.")
@@ -317,7 +322,7 @@ def enroll(
         bool, typer.Option("--replace", help="Enrol again, keeping the wearer's profile and history.")
     ] = False,
 ) -> None:
-    """Join a hub, and fetch its current model. The device's key is made here and never leaves."""
+    """Join a hub, encrypt the wearer's files, and fetch the current model."""
     from sottovoce.edge.hub_client import sync
     from sottovoce.edge.hub_client.joining import change_consent, join
     from sottovoce.edge.hub_client.model_store import ModelStore

@@ -50,12 +50,18 @@ def spelled(moment: float) -> str:
 class Clock:
     """Turns seconds since the loop's start into Unix time."""
 
-    def __init__(self, last_stored: float, *, live: bool, wall: Callable[[], float] = time.time) -> None:
-        """Without a set clock, and in a replay, time goes on from the last that was stored."""
+    def __init__(
+        self, last_stored: float, *, live: bool, wall: Callable[[], float] = time.time, elapsed: float = 0
+    ) -> None:
+        """Start ``elapsed`` seconds into a run.
+
+        Without a set clock, and in a replay, time goes on from the last that was stored.
+        """
         self.wall = wall
         self._live, now = live, wall()
         self.is_set = trusted(now)
-        self._origin = now if live and self.is_set else max(now if plausible(now) else 0, last_stored)
+        start = now if live and self.is_set else max(now if plausible(now) else 0, last_stored)
+        self._origin = start - elapsed
 
     @property
     def kind(self) -> str:

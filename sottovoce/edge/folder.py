@@ -6,28 +6,84 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from sottovoce.edge.history import HISTORY
+from sottovoce.edge.encryption import decrypt, encrypt, is_encrypted
 from sottovoce.edge.records import folder_lock, read_record, write_or_empty
 from sottovoce.errors import SottovoceError
 from sottovoce.storage.files import PARTIAL_SUFFIX
 
 _STOP_SECONDS = 60
 _LOAN_SECONDS = 30 * 60
+_MEMORY = Path("/dev/shm")
+
+
+class LockedError(SottovoceError):
+    """An encrypted folder's key cannot be had."""
+
+    def __init__(self, folder: "Folder", reason: object) -> None:
+        super().__init__(f"{folder.path}: is encrypted, and only its hub can unlock it. {reason}")
+        self.reason = reason
 
 
 class Folder:
-    """One wearer's state. It never holds audio."""
+    """One wearer's state. It never holds audio.
+
+    An enrolled device's onboarding, status and history are encrypted. ``key`` opens them, and is only ever in
+    memory. ``hub_client.card_key`` gets it.
+    """
 
     def __init__(self, path: Path) -> None:
         if path.exists() and not path.is_dir():
             raise SottovoceError(f"{path}: is a file. Give --state a folder.")
         self.path = path
         self.onboarding = path / "onboarding.safetensors"
-        self.history = path / HISTORY
+        self.history = path / "history"
         self.status = path / "status.json"
-        self.report = path / "timeline.html"
+        self.key_file = path / "key.json"
+        self.key: bytes | None = None
+        self._plain_report = path / "timeline.html"
         self._pause = path / "pause.json"
         self._erasing = path / "erasing"
+
+    @property
+    def locked(self) -> bool:
+        """Whether it is encrypted, and its key is not at hand."""
+        return self.key is None and self.key_file.exists()
+
+    @property
+    def unique_name(self) -> str:
+        """A name that no other folder on this machine has, not even a copy of this one."""
+        facts = self.path.stat()
+        return f"sottovoce-{facts.st_dev}-{facts.st_ino}"
+
+    @property
+    def report(self) -> Path:
+        """Where the timeline goes. A browser must be able to read it, so it stays off an encrypted card."""
+        return _MEMORY / f"{self.unique_name}.html" if self.key_file.exists() else self._plain_report
+
+    def stored_form(self, data: bytes, padding: int = 1) -> bytes:
+        """Return the wearer's data as it may be written here.
+
+        Args:
+            padding: Before JSON is encrypted, spaces bring it to a multiple of this many bytes. Its length
+                would otherwise show when the wearer spoke, and whether a flag was up.
+        """
+        self._require_unlocked()
+        if self.key is None:
+            return data
+        return encrypt(self.key, data + b" " * (-len(data) % padding))
+
+    def plaintext(self, stored: bytes) -> bytes:
+        """Undo ``stored_form``. Raise ``ValueError`` for damage."""
+        self._require_unlocked()
+        if not is_encrypted(stored):
+            return stored
+        if self.key is None:
+            raise ValueError("its key is lost")
+        return decrypt(self.key, stored, self.path)
+
+    def _require_unlocked(self) -> None:
+        if self.locked:
+            raise LockedError(self, "Run the command again.")
 
     def create(self) -> None:
         """Make the folder, for its owner alone."""
@@ -99,15 +155,21 @@ class Folder:
                     f"{self.path}: the loop has not stopped, so nothing was erased. Stop it, and run "
                     "`sottovoce edge forget` again."
                 )
-            for path in (self.onboarding, self.status, self.report, self._pause):
-                path.unlink(missing_ok=True)
-                for partial in self.path.glob(f".{path.name}.*{PARTIAL_SUFFIX}"):
-                    partial.unlink()
-            for day in self.history.glob("*.jsonl"):
-                day.unlink()
-            with suppress(OSError):  # anything else in it is not ours
-                self.history.rmdir()
+            self.erase_records()
+            self._pause.unlink(missing_ok=True)
             warning = leave(self.path)
             self._erasing.unlink()
             os.sync()
         return warning
+
+    def erase_records(self) -> None:
+        """Delete the onboarding, the status, the history, the timeline and their key."""
+        files = [self.onboarding, self.status, self.report, self._plain_report, *self.history.glob("*.jsonl")]
+        for path in (*files, self.key_file):
+            path.unlink(missing_ok=True)
+        for folder in (self.path, self.history):
+            for partial in folder.glob(f".*{PARTIAL_SUFFIX}"):
+                partial.unlink()
+        with suppress(OSError):  # anything else in it is not ours
+            self.history.rmdir()
+        self.key = None

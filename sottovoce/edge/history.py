@@ -14,16 +14,16 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from sottovoce.edge.folder import Folder, LockedError
 from sottovoce.errors import SottovoceError
 from sottovoce.protocol.devices import Condition, DeviceFlag
 from sottovoce.storage.formats import require_version
 from sottovoce.storage.migrations import device_store
 
-HISTORY = "history"  # the folder's name, in the device's
 MINUTES_A_FILE = 24 * 60
 KEEP_DAYS = 90
 _VERSION = 2
-_LONGEST_LINE = 65_536
+_LONGEST_LINE = 100_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,9 +44,10 @@ class Minute:
 class History:
     """Reads and appends minutes. Those that cannot be written wait in memory, up to a day of them."""
 
-    def __init__(self, folder: Path, keep_days: int = KEEP_DAYS) -> None:
+    def __init__(self, folder: Folder, keep_days: int = KEEP_DAYS) -> None:
         self.damaged_lines = 0  # met while reading
-        self._folder, self._keep_days = folder, keep_days
+        self._folder = folder
+        self._keep_days = keep_days
         self._waiting: deque[Minute] = deque(maxlen=MINUTES_A_FILE)
         self._place: tuple[int, int] | None = None  # the open file's number, and the lines in it
 
@@ -57,7 +58,9 @@ class History:
             for line in self._lines(path):
                 lines += 1
                 try:
-                    yield _minute(line, path)
+                    yield _minute(self._folder.plaintext(line), path)
+                except LockedError:
+                    raise
                 except SottovoceError as error:
                     newer.append(error)
                 except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
@@ -79,13 +82,13 @@ class History:
                 number, count = number + 1, 0
             if count == 0 or self._place is None:
                 dropped |= self._drop_before(number - self._keep_days + 1)
-            self._append(self._folder / f"{number:06}.jsonl", self._waiting[0])
+            self._append(self._folder.history / f"{number:06}.jsonl", self._waiting[0])
             self._waiting.popleft()
             self._place = number, count + 1
         return dropped
 
     def _files(self) -> list[Path]:
-        return sorted(self._folder.glob("[0-9]" * 6 + ".jsonl"))
+        return sorted(self._folder.history.glob("[0-9]" * 6 + ".jsonl"))
 
     def _lines(self, path: Path) -> Iterator[bytes]:
         try:
@@ -105,11 +108,12 @@ class History:
         return bool(old)
 
     def _append(self, path: Path, minute: Minute) -> None:
-        self._folder.mkdir(mode=0o700, exist_ok=True)
+        line = self._folder.stored_form(_line(minute), device_store.MINUTE_PADDING)
+        self._folder.history.mkdir(mode=0o700, exist_ok=True)
         with os.fdopen(os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600), "ab") as file:
             size = os.fstat(file.fileno()).st_size
             torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
-            file.write((b"\n" if torn else b"") + _line(minute))
+            file.write((b"\n" if torn else b"") + line + b"\n")
             file.flush()
             if minute.clock != "replay":
                 os.fsync(file.fileno())
@@ -128,7 +132,7 @@ def flags_in(minutes: Iterable[Minute]) -> list[DeviceFlag]:
 
 def _line(minute: Minute) -> bytes:
     fields = {"version": _VERSION, **asdict(minute)}
-    return json.dumps(fields | {"crc": _crc(fields)}, separators=(",", ":"), allow_nan=False).encode() + b"\n"
+    return json.dumps(fields | {"crc": _crc(fields)}, separators=(",", ":"), allow_nan=False).encode()
 
 
 def _crc(fields: dict[str, object]) -> int:

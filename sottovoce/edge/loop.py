@@ -9,12 +9,15 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 
 from sottovoce.edge.folder import Folder
+from sottovoce.edge.hub_client.card_key import key_lent, unlock
+from sottovoce.edge.hub_client.client import HubClient
 from sottovoce.edge.hub_client.enrolment import describe
 from sottovoce.edge.memory import return_freed_memory
 from sottovoce.edge.model_selector import HealthIssue, ModelSelector
 from sottovoce.edge.pipeline import Pipeline, Tick, rounded
-from sottovoce.edge.sources import Sound, TickSource
+from sottovoce.edge.sources import FileSource, Sound, TickSource
 from sottovoce.edge.store import DeviceStore
+from sottovoce.edge.unlocking import Unlocker
 from sottovoce.edge.wearer import DRIFT_LIMIT, Drift
 from sottovoce.errors import SottovoceError
 from sottovoce.protocol.devices import Condition, Health
@@ -194,16 +197,44 @@ def serve(
     """Run until the source ends, a signal asks, or the folder is erased.
 
     With a ``named`` model there is no link, and the wearer must have been onboarded. An enrolled device
-    waits for whatever it lacks, and tells its hub.
+    waits for whatever it lacks, and tells its hub. Once that has revoked it, the process ends, so that its
+    memory holds neither the card's key nor the wearer's profile.
     """
     return_freed_memory()
-    selector = _ready_selector(folder, named, log)
+    folder.require()
+    if folder.being_erased:
+        raise SottovoceError(f"{folder.path}: is partly erased. Run `sottovoce edge forget` to finish that.")
     with ExitStack() as stack:
         alone = stack.enter_context(folder.claimed())
         if source.live and not alone:
             raise SottovoceError(f"{folder.path}: another loop is running here. Stop it first.")
         stop = stack.enter_context(_stop_signal())
-        store = DeviceStore(folder, log, live=source.live, keep_days=keep_days, wall=time.time, alone=alone)
+
+        def running() -> bool:
+            _notify_watchdog()
+            return not (source.ended or stop.is_set() or folder.being_erased)
+
+        unlocker = Unlocker(folder, log)
+        if named or not alone or isinstance(source, FileSource):  # a job that someone is waiting for
+            unlock(folder)
+        if alone:
+            stack.enter_context(key_lent(folder))
+            unlocker.step()
+        while folder.locked and running():
+            source.read(listening=False)
+            unlocker.step()
+        if folder.locked:
+            raise SottovoceError(f"{folder.path}: stopped while it was locked, so nothing was monitored.")
+        selector = _ready_selector(folder, named, log)
+        store = DeviceStore(
+            folder,
+            log,
+            live=source.live,
+            keep_days=keep_days,
+            wall=time.time,
+            alone=alone,
+            elapsed=source.seconds,
+        )
         if not store.writes:
             log(
                 f"{folder.path}: is in use by a wearer or another loop, so this replay is not stored or sent."
@@ -211,23 +242,23 @@ def serve(
         loop = Loop(
             folder, source, selector, store, log, fixed_threshold=fixed_threshold, wearer_check=wearer_check
         )
+        client = HubClient(folder, loop.health, log, loop.request_margin)
         if store.writes and not named:
-            from sottovoce.edge.hub_client.client import HubClient
-
-            client = HubClient(folder.path, loop.health, log, loop.request_margin)
             loop.on_change = stack.enter_context(client).poke
         stack.enter_context(closing(loop))
-        while not (source.ended or stop.is_set() or folder.being_erased):
+        while running():
             if tick := loop.step():
                 show(tick)
-            _notify_watchdog()
+            if client.connected:
+                unlocker.step()
+            if client.revoked and folder.key:
+                folder.report.unlink(missing_ok=True)
+                raise SottovoceError(f"{folder.path}: the hub has revoked this device, so it is now locked.")
         if folder.being_erased:
             log("Stopping, because the device is being erased.")
 
 
 def _ready_selector(folder: Folder, named: Bundle | None, log: Callable[[str], None]) -> ModelSelector:
-    if folder.being_erased:
-        raise SottovoceError(f"{folder.path}: is partly erased. Run `sottovoce edge forget` to finish that.")
     selector = ModelSelector(folder, named, log)
     if named and selector.issue:
         raise SottovoceError(selector.issue.detail)

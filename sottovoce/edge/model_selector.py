@@ -112,7 +112,7 @@ class ModelSelector:
     def _onboarding(self) -> tuple[Onboarding | None, str]:
         """Return the onboarding, and what to say if no model can use it."""
         try:
-            onboarding = load_onboarding(self._folder.onboarding)
+            onboarding = load_onboarding(self._folder)
         except SottovoceError as error:
             return None, str(error)
         reason = "the wearer was onboarded with another encoder" if onboarding else "no wearer is onboarded"

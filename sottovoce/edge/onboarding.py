@@ -29,7 +29,7 @@ _SHOUT_LIMIT, _POINTS_AN_OCTAVE, _USUAL_HERTZ = 2.7, 1.5, 200
 _LEAST_SECONDS, _LEAST_SPEECH_SECONDS = 1.2, 0.5
 _MOST_TICKS = 60  # of one recording: its first five minutes
 _ROOMS = 2
-_LARGEST_BYTES = 50_000_000
+_LARGEST_BYTES = 70_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,14 +126,15 @@ def save_onboarding(folder: Folder, takes: Sequence[OnboardingRecording]) -> Non
     about = {"version": _VERSION, "sha256": _digest(tensors)}
     folder.create()
     data = safetensors.save(tensors, {"sottovoce": json.dumps(about)})
-    write_atomically(folder.onboarding, data, private=True)
+    write_atomically(folder.onboarding, folder.stored_form(data), private=True)
 
 
-def load_onboarding(path: Path) -> Onboarding | None:
+def load_onboarding(folder: Folder) -> Onboarding | None:
     """Return the stored onboarding, or ``None`` if there has been none."""
+    path = folder.onboarding
     try:
         with path.open("rb") as file:
-            data = file.read(_LARGEST_BYTES)
+            data = folder.plaintext(file.read(_LARGEST_BYTES))
         header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
         about = json.loads(header["__metadata__"]["sottovoce"])
         require_version(about["version"], _VERSION, path)

@@ -5,17 +5,20 @@ import shutil
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 from sottovoce.edge.clock import spelled
-from sottovoce.edge.folder import Folder
+from sottovoce.edge.folder import Folder, LockedError
 from sottovoce.edge.history import History, flags_in
+from sottovoce.edge.hub_client.card_key import unlock
 from sottovoce.edge.hub_client.enrolment import describe
+from sottovoce.edge.hub_client.model_store import ModelStore
 from sottovoce.edge.onboarding import load_onboarding
+from sottovoce.edge.unlocking import WAITING
 from sottovoce.edge.wearer import Drift
 from sottovoce.errors import SottovoceError
 from sottovoce.protocol.devices import MARGIN, MAX_FLAGS, Condition, DeviceFlag, Health, checked_margin
+from sottovoce.storage.files import write_atomically
 from sottovoce.storage.formats import DamagedError, Format
 from sottovoce.storage.migrations import device_store
 
@@ -54,15 +57,16 @@ class Status:
         margin = None if self.fixed_threshold else self.margin
         return Health(self.condition, self.model, self.flags, self.replay, margin)
 
-    def save(self, path: Path) -> None:
+    def save(self, folder: Folder) -> None:
         """Replace the stored status."""
-        _FORMAT.write(path, asdict(self))
+        stored = folder.stored_form(_FORMAT.to_bytes(asdict(self)), device_store.STATUS_PADDING)
+        write_atomically(folder.status, stored, private=True)
 
 
 def load_status(folder: Folder, log: Callable[[str], None]) -> Status:
     """Return the stored status. If it is damaged, its flags are read back from the history."""
     try:
-        with _FORMAT.read(folder.status) as stored:
+        with _FORMAT.read(folder.status, folder.plaintext) as stored:
             fields = device_store.upgraded_status(stored)
             for name in ("updated", "baseline", "threshold", "median"):
                 fields[name] = None if fields[name] is None else float(fields[name])
@@ -76,7 +80,7 @@ def load_status(folder: Folder, log: Callable[[str], None]) -> Status:
         pass
     except (DamagedError, OSError, OverflowError):
         log(f"{folder.status}: is damaged. {_FORMAT.cure}")
-    minutes = History(folder.history)
+    minutes = History(folder)
     replay = [minute.clock for minute in minutes.minutes(days=1)][-1:] == ["replay"]
     alike = (minute for minute in minutes.minutes() if (minute.clock == "replay") == replay)
     return Status(replay=replay, flags=tuple(flags_in(alike)[-MAX_FLAGS:]))
@@ -86,13 +90,21 @@ def overview(folder: Folder) -> dict[str, Any]:
     """Return the loop's last status, with what can be seen now. Faults are listed, not raised."""
     folder.require()
     problems: list[str] = []
-    status = load_status(folder, problems.append)
     try:
-        onboarding = load_onboarding(folder.onboarding)
+        unlock(folder)
+    except LockedError as error:
+        problems.append(str(error))
+    if folder.locked:
+        status = Status(detail=WAITING, model=next(iter(ModelStore(folder.path).in_use()), None))
+    else:
+        status = load_status(folder, problems.append)
+    try:
+        onboarding = None if folder.locked else load_onboarding(folder)
     except SottovoceError as error:
         onboarding = None
         problems.append(str(error))
     running = folder.in_use()
+    condition = "locked" if folder.locked else status.condition
     if shutil.disk_usage(folder.path).free < _LOW_BYTES:  # then the loop cannot store the news itself
         problems.append(f"{folder.path}: the card is full, so this may be out of date. Free some space.")
     elif running and not status.replay and time.time() - (status.updated or math.inf) > _STALE_SECONDS:
@@ -100,20 +112,22 @@ def overview(folder: Folder) -> dict[str, Any]:
     current = onboarding is not None and onboarding.digest == status.onboarding
     return {
         "running": running,
-        "condition": status.condition if running else "stopped",
+        "condition": condition if running else "stopped",
         "detail": status.detail if running else "The loop is not running, so nothing is being monitored.",
         "paused": folder.paused(time.time()),
-        "onboarded": onboarding is not None,
+        "encrypted": folder.key_file.exists(),
+        "locked": folder.locked,
+        "onboarded": folder.onboarding.exists() if folder.locked else onboarding is not None,
         "updated": status.updated,
         "replay": status.replay,
         "model": status.model,
         "baseline": status.baseline if current else None,
         "threshold": status.threshold if current else None,
-        "margin": status.health.margin,
+        "margin": None if folder.locked else status.health.margin,
         "median": status.median,
         "drift": status.drift[-1] if current and status.drift else None,
         "drifted": current and Drift(status.drift).lasting,
-        "flag": status.open_flag is not None,
+        "flag": None if folder.locked else status.open_flag is not None,
         "flags": [asdict(flag) for flag in status.flags],
         "hub": describe(folder.path),
         "problems": problems,
@@ -129,13 +143,18 @@ def in_words(seen: dict[str, Any]) -> str:
     if seen["drift"] is not None:
         wearer += f"; drift {seen['drift']:.2f}" + (", so onboard them again" if seen["drifted"] else "")
     raised = seen["flags"][-1]["raised_at"] if seen["flag"] else None
+    median = "unknown: too little speech" if seen["median"] is None else f"{seen['median']:.2f}"
+    flag = f"up since {spelled(raised or 0)}" if seen["flag"] else "none"
+    if seen["locked"]:
+        median = flag = "unknown while the card is locked"
     rows = [
         ("Loop", seen["detail"] + (" A pause is set." if seen["paused"] and not seen["running"] else "")),
         ("As of", seen["updated"] and spelled(seen["updated"]) + (", in a replay" if seen["replay"] else "")),
         ("Model", seen["model"] and seen["model"][:12]),
         ("Wearer", wearer),
-        ("Median", "unknown: too little speech" if seen["median"] is None else f"{seen['median']:.2f}"),
-        ("Review flag", f"up since {spelled(raised or 0)}" if seen["flag"] else "none"),
+        ("Median", median),
+        ("Review flag", flag),
+        ("Card", "encrypted" if seen["encrypted"] else "not encrypted"),
         ("Hub", _hub_in_words(hub) if hub else "not enrolled"),
         *(("Problem", text) for text in [*seen["problems"], *map(hub.get, _HUB_FAULTS)]),
     ]

@@ -33,18 +33,19 @@ class DeviceStore:
         keep_days: int,
         wall: Callable[[], float],
         alone: bool,
+        elapsed: float = 0,
     ) -> None:
         self.status: Status = load_status(folder, log)
         self.issue: HealthIssue | None = None
         self._folder, self._log = folder, log
-        self._history = History(folder.history, keep_days)
+        self._history = History(folder, keep_days)
         minutes = list(self._history.minutes(days=2))
         self.writes = alone and (live or not self._is_worn())  # a replay must not touch a wearer's record
         self._recent = minutes[-WINDOW_SECONDS // 60 :]
         if damaged := self._history.damaged_lines:
             log(f"{folder.history}: passed over {damaged} damaged lines. The rest is kept.")
         last = max(self._recent[-1].time + 60 if self._recent else 0, self.status.updated or 0)
-        self.clock = Clock(last, live=live, wall=wall)
+        self.clock = Clock(last, live=live, wall=wall, elapsed=elapsed)
         self._ticks: list[Tick] = []
         self._baseline: float | None = None  # that of those ticks
         self._guessed: set[float] = set()  # the times given to flags while the clock was not set
@@ -119,7 +120,7 @@ class DeviceStore:
         try:
             if self._history.flush():
                 self._forget_old_flags()
-            self.status.save(self._folder.status)
+            self.status.save(self._folder)
             self.issue = None
         except OSError as error:
             full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -131,7 +132,7 @@ class DeviceStore:
 
     def _is_worn(self) -> bool:
         return (self.status.open_flag is not None and not self.status.replay) or any(
-            minute.scores and minute.clock != "replay" for minute in History(self._folder.history).minutes()
+            minute.scores and minute.clock != "replay" for minute in History(self._folder).minutes()
         )
 
     def _minute(self) -> Minute:

@@ -103,8 +103,8 @@ class _Trend:
 
 def timeline_html(folder: Folder, days: int, log: Callable[[str], None]) -> bytes:
     """Return the last days that have a record, newest first. The page runs no script."""
-    history = History(folder.history)
-    shown = _by_day(History(folder.history).minutes(days + 1))[-days:]
+    history = History(folder)
+    shown = _by_day(History(folder).minutes(days + 1))[-days:]
     minutes = list(_telling(history.minutes(max(days + 1, 7 * _TREND_WEEKS))))
     spoken = [minute for minute in minutes if minute.tasks]
     spoken = [minute for minute in spoken if minute.clock != "replay"] or spoken

@@ -126,7 +126,12 @@ def invitation_for(hub: Hub, secret: str) -> Invitation:
         port=address.enrolment,
         authority=Authority.load(hub.folder).certificate,
         secret=secret,
-        terms={"root": root, "port": address.devices, "erase_first": [one.device.id for one in left[-1:]]},
+        terms={
+            "root": root,
+            "port": address.devices,
+            "wearer": invited and invited.wearer,
+            "erase_first": [one.device.id for one in left[-1:]],
+        },
     )
 
 

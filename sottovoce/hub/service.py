@@ -31,6 +31,7 @@ _PIECE_BYTES = 64_000
 _BUSY_SECONDS, _BUSY_LOOK_SECONDS = 15, 0.1
 _ENROLMENTS_A_MINUTE = 600  # from one address: a clinic's devices share theirs
 _REFUSAL_SECONDS = 3600  # between entries in the audit log for the same refusal
+_KEY_SECONDS = 60  # and between those for a device that asks for its key
 _Status = grpc.StatusCode
 
 
@@ -90,6 +91,7 @@ class Service:
                 Call.REPORT: self._writing(self._report),
                 Call.CONSENT: self._writing(self._consent, erases=True),
                 Call.TRENDS: self._writing(self._trends),
+                Call.KEY: self._writing(self._wrapping_key),
                 Call.RENEW: self._writing(self._certificate),
             }
         )
@@ -163,6 +165,20 @@ class Service:
     def _leave(self, wearer: Wearer, _: bytes) -> None:
         wearers.record_departure(self._hub, wearer)
 
+    def _wrapping_key(self, wearer: Wearer, body: bytes) -> bytes:
+        """Give a device the key of its own card, or of the card as one of its wearer's earlier devices.
+
+        The key is derived and not stored, so a full disk or an old backup cannot lock a device out.
+        """
+        device = body.decode()
+        owner = wearers.of_device(self._hub, device)
+        if owner is None or owner.id != wearer.id:
+            raise SottovoceError("This card was encrypted for another wearer. Run `sottovoce edge forget`.")
+        with suppress(sqlite3.Error):
+            audit.record_request(self._hub, "got its card's key", wearer.id, once_in_seconds=_KEY_SECONDS)
+        key = self._authority.derived_key(f"sottovoce card key {device}")
+        return json.dumps({"wearer": wearer.id, "key": key.hex()}).encode()
+
     def _certificate(self, wearer: Wearer, request: bytes) -> bytes:
         return self._authority.issue_client(request, wearer.device.id, days=_CERTIFICATE_DAYS)
 
@@ -227,7 +243,7 @@ class Service:
         try:
             return act() or b""
         except SottovoceError as error:
-            self._audit_refusal(wearer, "its invitation or its certificate request was not accepted")
+            self._audit_refusal(wearer, "its invitation, or its request for a certificate or a key, failed")
             refusal = _Status.FAILED_PRECONDITION, str(error)
         except ValueError:
             self._audit_refusal(wearer, "its message was malformed, or had no consent")

@@ -26,5 +26,6 @@ class Call(StrEnum):
     REPORT = "Report"  # a Report, for a Reply
     CONSENT = "Consent"  # a Consent, for any warning
     TRENDS = "Trends"  # a Day, for nothing
+    KEY = "Key"  # the id of one of its wearer's devices, for the wearer's id and that card's wrapping key
     RENEW = "Renew"  # a certificate request, for a certificate
     LEAVE = "Leave"  # nothing, for any warning; the hub erases the wearer's records

@@ -5,7 +5,7 @@ A checksum finds accidents. Whoever can write a file can also write its checksum
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,7 +51,11 @@ class Format:
 
     def write(self, path: Path, fields: Mapping[str, Any], *, private: bool = True) -> None:
         """Store the fields as JSON, whole or not at all."""
-        write_atomically(path, json.dumps(self._stamped(fields, {}), indent=1).encode(), private=private)
+        write_atomically(path, self.to_bytes(fields), private=private)
+
+    def to_bytes(self, fields: Mapping[str, Any]) -> bytes:
+        """Return what ``write`` stores."""
+        return json.dumps(self._stamped(fields, {}), indent=1).encode()
 
     def write_arrays(
         self, path: Path, fields: Mapping[str, Any], arrays: Mapping[str, ndarray], *, private: bool = True
@@ -62,10 +66,10 @@ class Format:
         write_atomically(path, safetensors.numpy.save(dict(arrays), header), private=private)
 
     @contextmanager
-    def read(self, path: Path) -> Iterator[dict[str, Any]]:
+    def read(self, path: Path, decrypt: Callable[[bytes], bytes] = bytes) -> Iterator[dict[str, Any]]:
         """Yield the verified fields. One that the block finds missing or mistyped counts as damage too."""
         with self._damage_named(path):
-            yield self._verified(json.loads(path.read_bytes()), {}, path)
+            yield self._verified(json.loads(decrypt(path.read_bytes())), {}, path)
 
     @contextmanager
     def read_arrays(self, path: Path) -> Iterator[tuple[dict[str, Any], dict[str, ndarray]]]:

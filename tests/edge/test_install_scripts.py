@@ -33,7 +33,7 @@ export PIP_NO_INDEX=1 PIP_FIND_LINKS=/given/needs PIP_NO_COMPILE=0
 seen() { sottovoce-edge status --json >$1.json; readlink /opt/sottovoce >$1.software; }
 source/install.sh --i2s good/*.whl invitation --consent
 sottovoce-edge onboard /given/calm
-until grep -qs no_microphone /var/lib/sottovoce/status.json; do sleep 1; done
+until sottovoce-edge status --json | grep -q no_microphone; do sleep 1; done
 seen installed
 source/upgrade.sh broken/*.whl || echo $? >refused
 sleep 1

@@ -27,7 +27,7 @@ def onboard(models, tmp_path):
 
 def stored(state, model):
     bundle = load_bundle(model)
-    return bundle.scorer, load_onboarding(Folder(state).onboarding).recordings[bundle.encoder_digest]
+    return bundle.scorer, load_onboarding(Folder(state)).recordings[bundle.encoder_digest]
 
 
 def test_the_profile_is_128_bytes_and_one_odd_recording_hardly_moves_it(state, models):

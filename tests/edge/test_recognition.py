@@ -122,7 +122,7 @@ def test_an_angry_stranger_is_neither_scored_nor_stored_unless_the_check_is_off(
         (None, None, False),
         *[(False, None, False)] * 60,
     ]
-    assert [minute.scores for minute in History(Folder(state).history).minutes()] == [[]] * 5
+    assert [minute.scores for minute in History(Folder(state)).minutes()] == [[]] * 5
     for device in (Device(state, models["first"], wearer_check=False), Device(state, models["released"])):
         assert all(tick.wearer and tick.agitation for tick in device.hears(stranger[:2]))
 

@@ -25,7 +25,7 @@ def start(state, models):
 
 
 def minutes(state):
-    return list(History(Folder(state).history).minutes())
+    return list(History(Folder(state)).minutes())
 
 
 @contextmanager

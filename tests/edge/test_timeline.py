@@ -17,7 +17,8 @@ def minute(day, at=0, **fields):
 
 
 def page_of(path, minutes, days=14):
-    history = History((folder := Folder(path)).history)
+    folder = Folder(path)
+    history = History(folder)
     folder.create()
     for one in minutes:
         history.add(one)

@@ -37,7 +37,7 @@ def test_hours_and_days_are_means_over_speech_and_are_given_only_once_they_are_o
 
 def test_every_other_task_of_the_bundle_gets_a_daily_figure_by_its_name(state, models):
     ticks = Device(state, models["more tasks"]).hears([*calm(3), *[None] * 9])
-    (day,) = summarised(History(Folder(state).history).minutes(), 0, NOON + 2 * 86_400)
+    (day,) = summarised(History(Folder(state)).minutes(), 0, NOON + 2 * 86_400)
     assert list(day.tasks) == ["vhi", "emotion.ANG", "emotion.NEU"]
     assert day.tasks["vhi"] == pytest.approx(sum(tick.tasks["vhi"] for tick in ticks[:3]) / 3, abs=1e-3)
     assert day.tasks["vhi"] > 4 and day.tasks["emotion.ANG"] + day.tasks["emotion.NEU"] == pytest.approx(

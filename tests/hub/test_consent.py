@@ -9,9 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from sottovoce.edge.folder import Folder
 from sottovoce.edge.history import History, Minute
 from sottovoce.edge.hub_client import client, joining
+from sottovoce.edge.hub_client.card_key import unlock
 from sottovoce.edge.hub_client.connection import HubConnection, HubError, connect
 from sottovoce.edge.hub_client.joining import change_consent, join
 from sottovoce.hub import invitations
@@ -43,7 +43,9 @@ def worn(served, monkeypatch):
     """A device with consent to flags, whose wearer spoke at noon two, three and four days ago."""
     monkeypatch.setattr(client, "_LOOK_SECONDS", 0.05)
     monkeypatch.setattr(client, "_PARTING_SECONDS", 60)
-    history = History(Folder((device := served.device()).state).history)
+    device = served.device()
+    unlock(device.folder)
+    history = History(device.folder)
     for days_ago in (4, 3, 2):
         unjudged = {"median": None, "threshold": 1.4, "flag": None, "baseline": 1.0, "tasks": TASKS}
         history.add(

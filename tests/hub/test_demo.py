@@ -52,16 +52,13 @@ def test_the_loop_follows_its_hub_and_outlives_it(served, device, tmp_path):
             eventually(lambda: served.seen()["release"] == 1)
             served.stop()
             eventually(lambda: "does not answer" in sottovoce("edge", "status", "--state", device.state).out)
+            status = json.loads(sottovoce("edge", "status", "--state", device.state, "--json").out)
             ticks, _ = loop.communicate((speak(voice, State(), 5, rng) * 32767).astype("<i2").tobytes(), 120)
         finally:
             stop([loop])
     assert (loop.returncode, json.loads(ticks)["speech"]) == (0, True)
-    status = json.loads(sottovoce("edge", "status", "--state", device.state, "--json").out)
-    assert (
-        status["threshold"]
-        == json.loads(ticks)["threshold"]
-        == pytest.approx(status["baseline"] + 0.6, abs=2e-4)
-    )
+    assert status["threshold"] == json.loads(ticks)["threshold"]
+    assert status["threshold"] == pytest.approx(status["baseline"] + 0.6, abs=2e-4)
 
 
 @pytest.mark.soak

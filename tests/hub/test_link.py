@@ -20,7 +20,7 @@ import pytest
 from sottovoce.edge.hub_client import client, connection
 from sottovoce.edge.hub_client.connection import HubConnection, HubError, connect
 from sottovoce.edge.hub_client.enrolment import describe
-from sottovoce.edge.hub_client.joining import join, leave
+from sottovoce.edge.hub_client.joining import join
 from sottovoce.edge.hub_client.sync import run_in_child
 from sottovoce.edge.hub_client.updates import UpdateError
 from sottovoce.hub import flags, invitations, reports, wearers
@@ -111,7 +111,7 @@ def test_a_report_does_not_wait_for_the_disk_but_the_next_change_does(served, de
 
 
 def test_devices_that_fail_together_try_again_soon_and_apart():
-    fleets = [list(itertools.islice(client._pauses(10, 300), 8)) for _ in range(50)]
+    fleets = [list(itertools.islice(client.retry_pauses(10, 300), 8)) for _ in range(50)]
     assert all(pauses[0] <= 10 and 150 <= pauses[-1] <= 300 for pauses in fleets)
     assert len({pauses[0] for pauses in fleets}) == 50
 
@@ -289,7 +289,7 @@ def test_erasure_leaves_no_flag_in_the_hubs_files(served, device, by_device):
         hub.ask(Call.REPORT, report(FLAG))
     assert FLAG.id.encode() in on_disk(served)
     if by_device:
-        assert leave(device.state) is None
+        assert device.folder.erase() is None
         assert (list(device.state.iterdir()), served.seen()["standing"]) == ([], "left")
     else:
         assert (
@@ -306,7 +306,7 @@ def test_erasure_leaves_no_flag_in_the_hubs_files(served, device, by_device):
 
 def test_leaving_a_dead_hub_erases_the_device_and_says_what_is_left(served, device):
     served.stop()
-    assert f"hub revoke {device.enrolment.device} --erase" in leave(device.state)
+    assert f"hub revoke {device.enrolment.device} --erase" in device.folder.erase()
     assert (describe(device.state), list(device.state.iterdir())) == (None, [])
 
 
@@ -332,7 +332,7 @@ def test_a_damaged_enrolment_is_reported_and_a_running_link_picks_up_the_new_one
 
 
 def test_a_loop_that_cannot_give_its_health_is_reported_as_faulty(served, device):
-    with client.HubClient(device.state, lambda: 1 / 0, lambda text: 1 / 0):
+    with client.HubClient(device.folder, lambda: 1 / 0, lambda text: 1 / 0):
         eventually(lambda: served.seen()["condition"] == "fault")
 
 
@@ -351,12 +351,13 @@ def test_a_child_that_is_killed_or_abandoned_is_a_fault_and_no_more(served, devi
     assert device.runs() == 1
 
 
-def test_a_running_link_keeps_tuf_and_cryptography_out_of_the_loops_memory(served, device):
+def test_a_running_link_keeps_tuf_out_of_the_loops_memory(served, device):
     served.publish("second")
     script = (
         "import sys, pathlib; from sottovoce.edge.hub_client.client import HubClient\n"
-        "with HubClient(pathlib.Path(sys.argv[1]), None, print): input()\n"
-        "print({'grpc', 'tuf', 'cryptography'} & set(sys.modules))"
+        "from sottovoce.edge.folder import Folder\n"
+        "with HubClient(Folder(pathlib.Path(sys.argv[1])), None, print): input()\n"
+        "print({'grpc', 'tuf'} & set(sys.modules))"
     )
     command = [sys.executable, "-c", script, device.state]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as loop:
@@ -367,7 +368,9 @@ def test_a_running_link_keeps_tuf_and_cryptography_out_of_the_loops_memory(serve
 def test_a_link_with_no_enrolment_writes_nothing_and_imports_nothing_heavy(tmp_path):
     script = (
         "import sys, pathlib, time; from sottovoce.edge.hub_client.client import HubClient\n"
-        "with HubClient(pathlib.Path(sys.argv[1]), None, print) as link: link.poke(); time.sleep(0.1)\n"
+        "from sottovoce.edge.folder import Folder\n"
+        "with HubClient(Folder(pathlib.Path(sys.argv[1])), None, print) as link:\n"
+        "    link.poke(); time.sleep(0.1)\n"
         "print({'grpc', 'tuf', 'cryptography'} & set(sys.modules))"
     )
     done = subprocess.run(

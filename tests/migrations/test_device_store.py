@@ -15,7 +15,7 @@ def test_every_minute_and_the_status_are_read_and_no_file_is_rewritten(tmp_path,
     folder = Folder(rig.unpack_stored(tmp_path, release) / "device")
     files = {path: path.read_bytes() for path in folder.path.rglob("*") if path.is_file()}
     lines = [json.loads(line) for line in (folder.history / "000001.jsonl").read_text().splitlines()]
-    history = History(folder.history)
+    history = History(folder)
     assert [(one.time, one.scores) for one in history.minutes()] == [
         (one["time"], one["scores"]) for one in lines
     ]

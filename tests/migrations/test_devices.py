@@ -4,6 +4,10 @@ import re
 
 import pytest
 
+from sottovoce.edge.encryption import is_encrypted
+from sottovoce.edge.folder import Folder
+from sottovoce.edge.history import History
+from sottovoce.edge.hub_client.card_key import unlock
 from tests.support.released import rig
 from tests.support.released.rig import CALM, named, rows_of, sign_in, until
 from tests.support.released.surface import lost_keys
@@ -59,6 +63,7 @@ def test_a_device_keeps_its_wearer_its_pause_and_its_history(today, root, facts)
 def test_staff_and_devices_go_on_with_no_new_enrolment_or_onboarding(today, root, facts, release):
     """The hub and the loop take long to start, so they serve every part."""
     today.run("edge resume")
+    stored_minutes = list(History(Folder(root / "device")).minutes())
     with today.hub() as alerts:
         acknowledge_the_stored_flag(today)
         with today.serving("device", "edge run --input - --json --threshold 0") as loop:
@@ -73,12 +78,23 @@ def test_staff_and_devices_go_on_with_no_new_enrolment_or_onboarding(today, root
                 until(lambda: any("room-1" in str(alert) for alert in alerts), "an alert")
             take_updates(today, loop)
 
+        assert_encrypted_and_whole(today, stored_minutes)
+
         today.run("edge enroll device.invitation --state second")
         assert named(today.json("hub status")["devices"], "label")["room-2"]["standing"] == "enrolled"
 
     status = today.json("edge status")
     assert status["model"] == named(facts["hub"]["releases"], "number")[2]["digest"]
     assert re.search(r"Release 3 .* version 999.* Upgrade", status["hub"]["update_error"])
+
+
+def assert_encrypted_and_whole(today, stored_minutes):
+    folder = Folder(today.root / "device")
+    files = [folder.onboarding, folder.status, *folder.history.iterdir()]
+    assert all(is_encrypted(line) for path in files for line in path.read_bytes().splitlines())
+    assert not (folder.path / "timeline.html").exists()
+    unlock(folder)
+    assert list(History(folder).minutes())[: len(stored_minutes)] == stored_minutes
 
 
 def acknowledge_the_stored_flag(today):

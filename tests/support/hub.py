@@ -12,6 +12,7 @@ import zipfile
 from contextlib import contextmanager
 from pathlib import Path
 
+from sottovoce.edge.folder import Folder
 from sottovoce.edge.hub_client import sync
 from sottovoce.edge.hub_client.client import HubClient
 from sottovoce.edge.hub_client.connection import connect
@@ -190,6 +191,7 @@ class Device:
         self.state, self.models = state, ModelStore(state)
         self.condition, self.flags, self.log = Condition.MONITORING, (), []
         self.margin = MARGIN
+        self.folder = Folder(state)
 
     @property
     def enrolment(self):
@@ -212,7 +214,7 @@ class Device:
 
     def link(self):
         return HubClient(
-            self.state, self.health, self.log.append, lambda margin: setattr(self, "margin", margin)
+            self.folder, self.health, self.log.append, lambda margin: setattr(self, "margin", margin)
         )
 
     def described(self, field):

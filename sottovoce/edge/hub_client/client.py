@@ -11,13 +11,14 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date, datetime, timedelta
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from sottovoce import __version__
-from sottovoce.edge.history import HISTORY, History
+from sottovoce.edge.folder import Folder
+from sottovoce.edge.history import History
 from sottovoce.edge.hub_client.enrolment import Contact, Enrolment, read_consent, read_contact, read_enrolment
 from sottovoce.edge.hub_client.model_store import ModelStore
+from sottovoce.edge.records import locked
 from sottovoce.edge.trends import summarised
 from sottovoce.errors import SottovoceError
 from sottovoce.protocol.devices import (
@@ -55,12 +56,14 @@ class HubClient:
 
     def __init__(
         self,
-        state: Path,
+        folder: Folder,
         health: Callable[[], Health],
         log: Callable[[str], None],
         set_margin: Callable[[float], None] = lambda _: None,
     ) -> None:
-        self._state = state
+        self.revoked = False  # the hub has said so
+        self._folder = folder
+        self._state = folder.path
         self._health = health
         self._log = log
         self._set_margin = set_margin
@@ -68,9 +71,10 @@ class HubClient:
         self._wake = threading.Event()
         self._noting = threading.Lock()
         self._thread = threading.Thread(target=self._run, name="link", daemon=True)
-        self._contact = read_contact(state)
+        self._contact = read_contact(folder.path)
         self._update_fault: UpdateFault | None = None
         self._hub: HubConnection | None = None
+        self._answered = False
         self._device: str | None = None
         self._revision: bytes | None = None  # the hub's, at the last look for updates
         self._check_at = self._report_at = 0.0  # on the monotonic clock
@@ -90,12 +94,17 @@ class HubClient:
             hub.close()
             self._thread.join(_PARTING_SECONDS)
 
+    @property
+    def connected(self) -> bool:
+        """Whether the hub has answered, and no call has failed since."""
+        return self._answered and self._contact.link_error is None
+
     def poke(self) -> None:
         """Ask for health to be sent now. Nothing goes unless what the hub may know has changed."""
         self._wake.set()
 
     def _run(self) -> None:
-        retries = _pauses(_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS)
+        retries = retry_pauses(_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS)
         while not self._stop.is_set():
             started, pause = time.monotonic(), 0.0
             try:
@@ -107,13 +116,13 @@ class HubClient:
                 if not self._stop.is_set():
                     self._note(link_error=_in_words(error))
                 if time.monotonic() - started > _LAST_RETRY_SECONDS:
-                    retries = _pauses(_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS)
+                    retries = retry_pauses(_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS)
                 pause = next(retries)
             self._stop.wait(pause)
 
     def _report_health(self, enrolment: Enrolment) -> None:
         """Return when the link is stopped or the enrolment has changed."""
-        from sottovoce.edge.hub_client.connection import connect
+        from sottovoce.edge.hub_client.connection import RevokedError, connect
         from sottovoce.protocol.device_calls import Call
 
         if self._update_fault or enrolment.device != self._device:
@@ -133,6 +142,7 @@ class HubClient:
                     if report != sent or time.monotonic() >= self._report_at:
                         self._report_at = time.monotonic() + _HEARTBEAT_SECONDS
                         reply = Reply.from_bytes(self._hub.ask(Call.REPORT, to_bytes(report)))
+                        self._answered = True
                         sent = report
                         last_day = reply.last_day
                         self._set_margin(reply.margin)
@@ -149,6 +159,12 @@ class HubClient:
                     if consent.trends_since:
                         self._start_trends(self._hub, enrolment, consent.trends_since, last_day)
                     self._wake.wait(min(_LOOK_SECONDS, self._report_at - time.monotonic()))
+        except RevokedError:
+            with locked(
+                self._state
+            ):  # enrolling again revokes the old enrolment before it stores the new one
+                self.revoked = read_enrolment(self._state) == enrolment
+            raise
         finally:
             self._hub = None
             if follower:
@@ -172,7 +188,7 @@ class HubClient:
                 if self._update_fault in (None, UpdateFault.BAD_MODEL):
                     retries = None
                 elif retries is None:
-                    retries = _pauses(_FIRST_UPDATE_RETRY_SECONDS, _LAST_UPDATE_RETRY_SECONDS)
+                    retries = retry_pauses(_FIRST_UPDATE_RETRY_SECONDS, _LAST_UPDATE_RETRY_SECONDS)
                 self._check_at = time.monotonic() + (next(retries) if retries else _RECHECK_SECONDS)
                 self._revision = revision
                 self._note(update_error=text)
@@ -198,7 +214,7 @@ class HubClient:
 
         def send() -> None:
             with suppress(SottovoceError):  # a hub that is down is for the reports to notice
-                minutes = History(self._state / HISTORY).minutes(max((until.date() - first).days, 0) + 3)
+                minutes = History(self._folder).minutes(max((until.date() - first).days, 0) + 3)
                 for day in summarised(minutes, since, until.timestamp()):
                     if (
                         day.date >= str(first)
@@ -249,7 +265,7 @@ def _consented(flags: tuple[DeviceFlag, ...], since: float | None) -> tuple[Devi
     return tuple(sorted(covered, key=lambda flag: -(flag.raised_at or float("inf")))[:MAX_FLAGS])
 
 
-def _pauses(first: float, last: float) -> Iterator[float]:
+def retry_pauses(first: float, last: float) -> Iterator[float]:
     """Yield ever longer waits, partly by chance, so that devices that failed together return apart."""
     while True:
         yield first * random.uniform(0.5, 1)

@@ -32,6 +32,10 @@ class HubError(SottovoceError):
     """The hub cannot be reached, or has refused."""
 
 
+class RevokedError(HubError):
+    """The hub no longer accepts this device."""
+
+
 class HubConnection:
     """A TLS channel to a hub, which trusts that hub's authority alone."""
 
@@ -85,7 +89,8 @@ class HubConnection:
     def _explained(self, error: Any) -> HubError:
         details = "".join(filter(str.isprintable, (_code(error) and error.details()) or ""))
         if _code(error) in _REFUSALS:
-            return HubError(f"The hub at {self._address} refused: {details[:300]}")
+            kind = RevokedError if _code(error) == _Status.PERMISSION_DENIED else HubError
+            return kind(f"The hub at {self._address} refused: {details[:300]}")
         if _code(error) == _Status.UNIMPLEMENTED:
             return HubError(
                 f"The hub at {self._address} runs an older release of Sottovoce, without protocol "

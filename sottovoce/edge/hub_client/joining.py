@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from sottovoce.edge.clock import trusted
+from sottovoce.edge.folder import Folder, LockedError
+from sottovoce.edge.hub_client.card_key import protect, read_wrapped_key, store_key, unlock, unwrap_key
 from sottovoce.edge.hub_client.connection import HubConnection, HubError, check_clock, connect
 from sottovoce.edge.hub_client.enrolment import (
     CONSENT,
@@ -55,8 +57,42 @@ def join(state: Path, invitation: Invitation, *, consent: bool, replace: bool = 
     check_clock(*_life(invitation.authority))
     state.mkdir(0o700, parents=True, exist_ok=True)
     link_folder(state).mkdir(0o700, exist_ok=True)
+    folder = Folder(state)
+    _unlock_for(folder, invitation)
     pending = link_folder(state) / "pending.key"
-    key = _kept_key(pending)
+    with folder.claimed(0) as alone, locked(state):
+        enrolment = _redeem(invitation, digest, _kept_key(pending), consent=consent)
+        if folder.locked:
+            unwrap_key(folder, enrolment)
+        if alone or folder.key:  # otherwise the loop that is running makes the key
+            store_key(folder, enrolment)
+        enrolment.save(state)
+        for outdated in (pending, link_folder(state) / CONSENT):
+            outdated.unlink(missing_ok=True)
+        if alone:
+            protect(folder)
+    Contact(last_contact=time.time()).save(state)
+    return enrolment
+
+
+def _unlock_for(folder: Folder, invitation: Invitation) -> None:
+    """Get the card's key while its old enrolment lasts. Refuse an invitation that would lose the wearer."""
+    try:
+        unlock(folder)
+    except LockedError as error:
+        stored = read_wrapped_key(folder)
+        if stored and stored.wearer == invitation.terms.get("wearer"):
+            return  # the hub will give the key to the new enrolment
+        if stored and folder.onboarding.exists():
+            raise SottovoceError(
+                f"{error} This invitation was not used. To keep the wearer's profile and history, start that "
+                "hub, or have it run `sottovoce hub invite LABEL --same-wearer`. To start afresh, run "
+                "`sottovoce edge forget`."
+            ) from error
+        folder.erase_records()  # they hold no wearer, or their key is lost
+
+
+def _redeem(invitation: Invitation, digest: str, key: bytes, *, consent: bool) -> Enrolment:
     pin = invitation.terms.get("root")
     asked = {"secret": invitation.secret, "request": signing_request(key).decode(), "root": pin}
     with closing(HubConnection(invitation.host, invitation.port, invitation.authority)) as hub:
@@ -79,11 +115,6 @@ def join(state: Path, invitation: Invitation, *, consent: bool, replace: bool = 
         raise HubError("The hub's answer cannot be read. Tell its operator.") from error
     if hashlib.sha256(enrolment.root.encode()).hexdigest() != pin:
         raise HubError("The hub sent another signing root than the invitation names. Tell its operator.")
-    with locked(state):
-        enrolment.save(state)
-        for outdated in (pending, link_folder(state) / CONSENT):
-            outdated.unlink(missing_ok=True)
-    Contact(last_contact=time.time()).save(state)
     return enrolment
 
 

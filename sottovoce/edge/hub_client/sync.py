@@ -1,6 +1,6 @@
 """One sync with the hub, for updates and a fresh certificate.
 
-The link runs it in a child process, so that python-tuf and cryptography never stay in the loop's memory.
+The link runs it in a child process, so that python-tuf never stays in the loop's memory.
 """
 
 import json

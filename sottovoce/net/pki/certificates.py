@@ -15,6 +15,7 @@ from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from sottovoce.errors import SottovoceError
@@ -83,6 +84,11 @@ class Authority:
         except (ValueError, UnsupportedAlgorithm, x509.InvalidVersion) as error:
             raise SottovoceError("The certificate request cannot be read.") from error
         return self._signed(_builder(name, key, days, now), ExtendedKeyUsageOID.CLIENT_AUTH)
+
+    def derived_key(self, purpose: str) -> bytes:
+        """Return a 32-byte secret that depends only on the authority's private key and on ``purpose``."""
+        secret = _private(self.key).private_numbers().private_value.to_bytes(32)
+        return HKDF(hashes.SHA256(), 32, salt=None, info=purpose.encode()).derive(secret)
 
     def _signed(self, builder: x509.CertificateBuilder, purpose: x509.ObjectIdentifier) -> bytes:
         key = _private(self.key)
