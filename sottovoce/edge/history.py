@@ -22,7 +22,7 @@ from sottovoce.storage.migrations import device_store
 
 MINUTES_A_FILE = 24 * 60
 KEEP_DAYS = 90
-_VERSION = 2
+_VERSION = 3
 _LONGEST_LINE = 100_000
 
 
@@ -39,6 +39,7 @@ class Minute:
     flag: str | None  # the id of the flag that was up
     baseline: float | None = None
     tasks: dict[str, float] = field(default_factory=dict)  # each other task's mean over those ticks
+    first_of_run: bool = False  # the loop started in this minute
 
 
 class History:
@@ -144,6 +145,7 @@ def _minute(line: bytes, path: Path) -> Minute:
     require_version(fields["version"], _VERSION, path)
     if fields.pop("crc") != _crc(fields):
         raise ValueError("the checksum differs")
+    fields = device_store.with_first_of_run(fields)
     del fields["version"]
     minute = Minute(**fields | {"condition": Condition(fields["condition"])})
     DeviceFlag(minute.flag or "none", minute.time, None)  # raises for an id or a time that is out of range

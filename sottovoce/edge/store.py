@@ -48,6 +48,7 @@ class DeviceStore:
         self.clock = Clock(last, live=live, wall=wall, elapsed=elapsed)
         self._ticks: list[Tick] = []
         self._baseline: float | None = None  # that of those ticks
+        self._first_minute = True
         self._guessed: set[float] = set()  # the times given to flags while the clock was not set
         if self.status.replay or not live:  # a replay is no part of the wearer's day, nor of another replay
             self.status, self._recent = replace(self.status, drift=(), median=None, flags=()), []
@@ -114,6 +115,7 @@ class DeviceStore:
         if ending and self._ticks:
             self._history.add(self._minute())
             self._ticks = []
+            self._first_minute = False
         self.note(updated=self.clock.happened(seconds))
         if not self.writes:
             return
@@ -148,6 +150,7 @@ class DeviceStore:
             threshold=last.threshold,
             flag=flag.id if flag else None,
             baseline=self._baseline,
+            first_of_run=self._first_minute,
             tasks={name: round(float(np.mean([t[name] for t in spoken if name in t])), 4) for name in names},
         )
 

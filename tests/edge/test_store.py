@@ -106,8 +106,8 @@ def test_a_damaged_status_gets_its_flags_back_from_the_history(state, start, rub
 @pytest.mark.parametrize("name", ["status.json", "history/000001.jsonl"])
 def test_a_newer_store_is_refused_and_left_alone(state, start, name):
     start().hears(MINUTE)
-    (state / name).write_text(newer := re.sub('"version": ?2', '"version":3', (state / name).read_text()))
-    with pytest.raises(SottovoceError, match=r"version 3.*Upgrade"):
+    (state / name).write_text(newer := re.sub('"version": ?[0-9]', '"version":9', (state / name).read_text()))
+    with pytest.raises(SottovoceError, match=r"version 9.*Upgrade"):
         start()
     assert (state / name).read_text() == newer
 
@@ -172,7 +172,7 @@ def test_a_replay_deletes_no_history_however_long_ago_the_wearer_spoke(state, st
 def test_a_flipped_bit_in_one_lines_version_is_only_damage(state, start):
     start().hears(MINUTE * 2)
     path = state / "history/000001.jsonl"
-    path.write_text(path.read_text().replace('"version":2', '"version":3', 1))
+    path.write_text(path.read_text().replace('"version":3', '"version":7', 1))
     assert start().said("1 damaged lines") == 1
 
 

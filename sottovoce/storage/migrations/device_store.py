@@ -84,6 +84,15 @@ def upgraded_minute(fields: dict[str, Any]) -> dict[str, Any]:
     return upgraded | {"crc": zlib.crc32(json.dumps(upgraded).encode())}
 
 
+def with_first_of_run(fields: dict[str, Any]) -> dict[str, Any]:
+    """Return a checked line of history with version 3's mark of where a run starts.
+
+    The mark tells a flag that cleared from one whose replay ended. An earlier flag could clear only under a
+    known median, and the minutes after a replay had none, so a line with no median gets the mark.
+    """
+    return {"first_of_run": fields["median"] is None} | fields
+
+
 def upgraded_status(fields: dict[str, Any]) -> dict[str, Any]:
     """Return ``status.json`` with a sensitivity, which was fixed in 0.1."""
     return {"margin": 0.4, "fixed_threshold": False} | fields
