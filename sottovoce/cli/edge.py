@@ -297,11 +297,12 @@ def forget(
 ) -> None:
     """Erase the wearer's profile, history and flags, and the device's enrolment."""
     from sottovoce.edge.folder import Folder
+    from sottovoce.edge.hub_client import joining
 
     (folder := Folder(state)).require()
     if not yes:
         typer.confirm(f"Erase the wearer and the enrolment in {state}, for good?", abort=True, err=True)
-    if warning := folder.erase():
+    if warning := joining.forget(folder):
         _log(f"Warning: {warning}")
     typer.echo(f"Erased the wearer and the enrolment in {state}.")
 

@@ -138,16 +138,12 @@ class Folder:
 
     @property
     def being_erased(self) -> bool:
-        """Whether ``erase`` has begun and not finished. No loop runs meanwhile."""
+        """Whether ``erasing`` has begun and not finished. No loop runs meanwhile."""
         return self._erasing.exists()
 
-    def erase(self) -> str | None:
-        """Stop the loop, then delete all that the device knows of the wearer, and its enrolment.
-
-        Return a warning if the hub could not be asked to do the same.
-        """
-        from sottovoce.edge.hub_client.joining import leave  # the loop does without its memory
-
+    @contextmanager
+    def erasing(self) -> Iterator[None]:
+        """Stop the loop, and delete all that the device knows of the wearer. The block deletes the rest."""
         self._erasing.touch()
         with self.claimed(_STOP_SECONDS) as mine:
             if not mine:
@@ -157,10 +153,9 @@ class Folder:
                 )
             self.erase_records()
             self._pause.unlink(missing_ok=True)
-            warning = leave(self.path)
+            yield
             self._erasing.unlink()
             os.sync()
-        return warning
 
     def erase_records(self) -> None:
         """Delete the onboarding, the status, the history, the timeline and their key."""

@@ -20,7 +20,7 @@ import pytest
 from sottovoce.edge.hub_client import client, connection
 from sottovoce.edge.hub_client.connection import HubConnection, HubError, connect
 from sottovoce.edge.hub_client.enrolment import describe
-from sottovoce.edge.hub_client.joining import join
+from sottovoce.edge.hub_client.joining import forget, join
 from sottovoce.edge.hub_client.sync import run_in_child
 from sottovoce.edge.hub_client.updates import UpdateError
 from sottovoce.hub import flags, invitations, reports, wearers
@@ -289,7 +289,7 @@ def test_erasure_leaves_no_flag_in_the_hubs_files(served, device, by_device):
         hub.ask(Call.REPORT, report(FLAG))
     assert FLAG.id.encode() in on_disk(served)
     if by_device:
-        assert device.folder.erase() is None
+        assert forget(device.folder) is None
         assert (list(device.state.iterdir()), served.seen()["standing"]) == ([], "left")
     else:
         assert (
@@ -306,7 +306,7 @@ def test_erasure_leaves_no_flag_in_the_hubs_files(served, device, by_device):
 
 def test_leaving_a_dead_hub_erases_the_device_and_says_what_is_left(served, device):
     served.stop()
-    assert f"hub revoke {device.enrolment.device} --erase" in device.folder.erase()
+    assert f"hub revoke {device.enrolment.device} --erase" in forget(device.folder)
     assert (describe(device.state), list(device.state.iterdir())) == (None, [])
 
 

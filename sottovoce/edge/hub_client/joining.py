@@ -198,6 +198,12 @@ def _kept_key(path: Path) -> bytes:
     return key
 
 
+def forget(folder: Folder) -> str | None:
+    """Erase the wearer and the enrolment. Return a warning if the hub could not be asked to do the same."""
+    with folder.erasing():
+        return leave(folder.path)
+
+
 def leave(state: Path) -> str | None:
     """Ask the hub to erase the wearer's records, then erase the key, the enrolment and the models.
 
