@@ -1,7 +1,7 @@
 """Kills an update at each of its steps in turn. Run as a script, because it forks.
 
-Arguments: a device's folder, the hub's, and the steps to count: ``files`` or ``lines``. It prints the
-release that the device ran after each kill, or null where it had none.
+Arguments: a device's folder, the hub's, the steps to count (``files`` or ``lines``), and how many of them
+lie between two kills. It prints the release that the device ran after each kill, or null where it had none.
 """
 
 import itertools
@@ -22,7 +22,7 @@ FILE_CALLS = {"open", "write", "replace", "unlink", "remove", "symlink"}
 TRACED = (
     "edge/hub_client/",
     "edge/records.py",
-    "sottovoce/files.py",
+    "storage/files.py",
     "ngclient/updater.py",
     "ngclient/fetcher.py",
     "shutil.py",
@@ -70,12 +70,12 @@ def contents(state):
     )
 
 
-def main(original, hub, steps, broken=None):
+def main(original, hub, steps, stride, broken=None):
     smoke_test.failure_of, mirror, ran = failure_in_this_process, Mirror(Path(hub)), []
     if broken:
         records.write_record.__code__ = write_in_place.__code__
     device, before = Device(Path(original).with_name("killed")), None
-    for step in itertools.count():
+    for step in itertools.count(0, int(stride)):
         shutil.rmtree(device.state, ignore_errors=True)
         shutil.copytree(original, device.state, symlinks=True)
         updates = Updates(device.state, device.enrolment)

@@ -36,18 +36,22 @@ def after_each_kill(served, device, *options):
     return json.loads(done.stdout)
 
 
-@pytest.mark.parametrize("steps", ["files", pytest.param("lines", marks=pytest.mark.soak)])
-def test_a_kill_at_any_point_of_an_update_leaves_the_old_model_running(served, device, steps):
-    ran = after_each_kill(served, device, steps)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("steps", "stride"),
+    [("files", "7"), *(pytest.param(steps, "1", marks=pytest.mark.soak) for steps in ("files", "lines"))],
+)
+def test_a_kill_at_any_point_of_an_update_leaves_the_old_model_running(served, device, steps, stride):
+    ran = after_each_kill(served, device, steps, stride)
     print(f"{len(ran)} kills")
     assert set(ran) == {1, 2}
     assert ran == sorted(ran)
-    assert ran.count(1) > 20
+    assert ran.count(1) * int(stride) > 20
 
 
 @pytest.mark.soak
 def test_the_kills_catch_an_index_that_is_written_in_place(served, device):
-    assert None in after_each_kill(served, device, "files", "broken")
+    assert None in after_each_kill(served, device, "files", "1", "broken")
 
 
 def test_a_withdrawn_model_gives_way_to_the_last_good_one(served, device):
