@@ -17,7 +17,7 @@ from sottovoce.client.policy import Policy
 from sottovoce.client.prepare import People, site_of
 from sottovoce.client.site import Site
 from sottovoce.models.warm_start import with_earlier
-from sottovoce.privacy.budget import PrivacyFilter
+from sottovoce.privacy.budget import Charge, ChargeCounts, PrivacyFilter
 from sottovoce.privacy.memory_ledger import MemoryLedger
 from sottovoce.privacy.statement import SIMULATION, statement
 from sottovoce.progress import Progress
@@ -120,9 +120,7 @@ def train(
                 )
             ]
             trained = federate(study, sites, progress, on_round=on_round, checkpoints=checkpoints)
-        spent = {
-            folder.policy().cohort: earlier + Counter(folder.ledger.state().charges) for folder in folders
-        }
+        spent = {folder.policy().cohort: _charges_of(folder, earlier) for folder in folders}
     privacy = statement(
         SIMULATION,
         spent,
@@ -131,3 +129,9 @@ def train(
         sites_per_participant=study.privacy.max_sites_per_participant,
     )
     return trained, with_earlier(study, privacy)
+
+
+def _charges_of(folder: SiteFolder, earlier: Counter[Charge]) -> ChargeCounts:
+    """Return a site's charges in the order of the plan, whether or not the run was resumed."""
+    charges = earlier + Counter(folder.ledger.state().charges)
+    return {charge: charges[charge] for charge in sorted(charges, key=lambda charge: charge.part)}

@@ -1,6 +1,5 @@
 """The papers' presets and every option, from the command line to the report."""
 
-import json
 import re
 from pathlib import Path
 from unittest.mock import patch

@@ -10,6 +10,7 @@ from sottovoce.progress import SILENT
 from tests.support.cli import sottovoce
 from tests.support.clinic import groups_by_file, renamed
 from tests.support.manifests import rows_of, write_rows
+from tests.support.released import rig
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +39,9 @@ def released_groups(facts, site):
     return {id_: group for id_, group in facts["groups"][site].items() if id_ not in facts["withdrawn"][site]}
 
 
-@pytest.mark.parametrize("was_read", [True, False])
+@pytest.mark.parametrize(
+    ("release", "was_read"), [(rig.FIRST, True), (rig.SECOND, True), (rig.SECOND, False)]
+)
 def test_once_a_corpus_has_been_read_a_respelling_moves_nobody(root, facts, was_read):
     """Without that reading somebody does move, which is why upgrading asks for it."""
     for site in facts["groups"]:
@@ -53,7 +56,7 @@ def test_once_a_corpus_has_been_read_a_respelling_moves_nobody(root, facts, was_
 def test_a_withdrawal_survives_a_respelling_that_came_before_the_upgrade(root, facts):
     for site in facts["groups"]:
         respell(root / f"corpus/{site}.csv")
-        assert len(placement(root, site).withdrawn) == 1
+        assert len(placement(root, site).withdrawn) == len(facts["withdrawn"][site])
 
 
 def test_a_lost_mark_is_recovered_without_charging_a_released_study_twice(root, facts):
@@ -69,9 +72,9 @@ def test_a_lost_mark_is_recovered_without_charging_a_released_study_twice(root, 
 def test_a_released_mark_holds_no_withdrawals_so_they_must_be_listed(root, facts):
     (root / "north/ledger.sqlite").unlink()
     assert "--withdrawn" in sottovoce("site", "recover", "--site", "north").err
-    (root / "withdrawn.txt").write_text("002")
+    (root / "withdrawn.txt").write_text("\n".join(facts["withdrawn"]["north"]))
     assert sottovoce("site", "recover", "--site", "north", "--withdrawn", "withdrawn.txt").status == 0
     totals = json.loads(sottovoce("site", "ledger", "--site", "north", "--json").out)["total"]
     released = facts["ledgers"]["north"]["total"]["training"]["epsilon"]
     assert min(total["epsilon"] for total in totals.values()) >= released
-    assert [person.id for person in placement(root, "north").withdrawn] == ["002"]
+    assert [person.id for person in placement(root, "north").withdrawn] == facts["withdrawn"]["north"]

@@ -5,8 +5,6 @@ from contextlib import ExitStack
 
 import pytest
 
-from sottovoce.client.folder import SiteFolder
-from sottovoce.corpora.read import read_corpus
 from tests.support.released import rig
 from tests.support.released.ports import edit_coordinator
 from tests.support.released.rig import events, named, read_json
@@ -43,14 +41,6 @@ def test_a_ledger_opens_whole(today, root, facts, release):
     export = read_json(root / "ledger.json")
     assert export["chain"][: len(facts["chain"])] == facts["chain"]
     assert not lost_keys(release, "site ledger", export)
-
-
-def test_everyone_keeps_their_group_and_the_withdrawn_stay_out(root, facts):
-    for site, groups in facts["groups"].items():
-        people = read_corpus(root / f"corpus/{site}.csv").participants
-        split = SiteFolder(root / site, root / "state/marks").split(people)
-        now = {person.id: str(group) for group, members in split.items() for person in members}
-        assert now == {one: group for one, group in groups.items() if one not in facts["withdrawn"][site]}
 
 
 @pytest.mark.parametrize("release", [rig.SECOND])
@@ -91,6 +81,7 @@ def test_a_finished_study_cannot_be_submitted_again(today, facts):
         assert "already finished" in today.refusal(f"server submit {study}")
 
 
+@pytest.mark.parametrize("release", [pytest.param(rig.FIRST, marks=pytest.mark.soak), rig.SECOND])
 def test_unfinished_studies_finish_and_a_finished_one_never_spends_again(today, root, facts, release):
     """The parties take long to start, so they serve both halves."""
     sites = list(facts["groups"])
@@ -100,6 +91,8 @@ def test_unfinished_studies_finish_and_a_finished_one_never_spends_again(today, 
 
     with ExitStack() as services:
         for site in sites:
+            with (root / site / "policy.yaml").open("a") as policy:
+                policy.write("\nreply_time_scale: 0.001\n")
             services.enter_context(today.site(site))
         services.enter_context(today.coordinator())
         finish_what_the_release_began(today, facts, sites)

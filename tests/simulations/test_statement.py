@@ -91,7 +91,7 @@ def test_without_noise_private_evaluation_gives_the_exact_figures(small_cohort):
 @pytest.mark.parametrize("is_guarded", [True, False])
 def test_a_site_name_from_the_data_is_nowhere_in_the_bundle(small_cohort, monkeypatch, is_guarded):
     if not is_guarded:
-        monkeypatch.setattr("sottovoce.simulations.simulate._without_site_names", lambda privacy: privacy)
+        monkeypatch.setattr("sottovoce.simulations.simulate.without_site_names", lambda privacy: privacy)
     wards = ["Ward 9 forensic", "Ward 2"] * 2
     people = [replace(one, site=ward) for one, ward in zip(small_cohort.participants, wards, strict=False)]
     study = compact_study(holdout=0, privacy={"private_evaluation": True, "cohort_table": 0.1})

@@ -51,7 +51,7 @@ class Rig(LocalDeployment):
     def add_test_site(self, site, *joining):
         options = ["--size", PEOPLE_AT_A_SITE, "--holdout", 0, "--cap", "inf", "--test-data"]
         self.add_site(site, *options, joining=joining)
-        self.set_policy(site, minimum_cohort=1)
+        self.set_policy(site, minimum_cohort=1, reply_time_scale=0.001)
 
     def start_test_site(self, site, under=()):
         self.start_site(site, self.root / f"{site}.csv", "--plugin", FAULTS, under=under)
