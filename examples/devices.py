@@ -34,7 +34,7 @@ from sottovoce.net.supervision import stop
 
 _STEP_SECONDS = 600
 _REPORT_SECONDS = 5
-_MINUTES = 6  # a flag needs five minutes of speech
+_MINUTES = 5  # the shortest episode
 
 
 @dataclass(frozen=True)

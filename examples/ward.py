@@ -13,7 +13,7 @@ from sottovoce.hub.database import Hub
 from sottovoce.hub.reports import MONITORING, record
 from sottovoce.hub.repository import Repository
 from sottovoce.hub.times import DAY
-from sottovoce.protocol.devices import MARGIN, Condition, Consent, DeviceFlag, Health, Report
+from sottovoce.protocol.devices import EPISODE_MINUTES, MARGIN, Condition, Consent, DeviceFlag, Health, Report
 
 WARDS = ("North", "South", "Home visits")
 _GAPS = ("paused", "no_microphone", "stopped", None)
@@ -68,6 +68,7 @@ def populate(
                 software=__version__,
                 margin_in_use=MARGIN,
                 margin_taken_at=start,
+                episode_in_use=EPISODE_MINUTES,
             )
             spans, raised = _spans(start, now, rng), []
             for began, ended, state in spans:
@@ -95,7 +96,9 @@ def keep_reporting(hub: Hub, devices: list[str]) -> None:
         if wearer.device.id in devices and wearer.device.enrolled:
             model = wearer.device.model
             up = tuple(DeviceFlag(flag.id, flag.raised_at, None) for flag in flags.up_now(hub, wearer.id))
-            health = Health(Condition.MONITORING, model, up, margin=wearer.margin)
+            health = Health(
+                Condition.MONITORING, model, up, margin=wearer.margin, episode_minutes=wearer.episode_minutes
+            )
             consent = Consent(wearer.enrolled_at, wearer.trends_since)
             report = Report(
                 health=health, software=__version__, newest=model, update_fault=None, consent=consent

@@ -15,6 +15,7 @@ import typer
 
 from sottovoce.cli.options import TakesInvitation
 from sottovoce.errors import SottovoceError
+from sottovoce.protocol.devices import EPISODE_MINUTES, MAX_EPISODE_MINUTES, MIN_EPISODE_MINUTES
 
 State = Annotated[Path, typer.Option("--state", envvar="SOTTOVOCE_DEVICE", help="The device's folder.")]
 DEFAULT_STATE = Path("device")
@@ -125,6 +126,18 @@ def run(
         float | None,
         typer.Option(min=0, max=4, callback=_finite, help="A fixed threshold, such as the paper's 2.5."),
     ] = None,
+    rule: Annotated[
+        Literal["cusum", "median"] | None,
+        typer.Option(help="median is the paper's rule. Default: cusum, but median with --threshold."),
+    ] = None,
+    shortest_episode: Annotated[
+        int | None,
+        typer.Option(
+            min=MIN_EPISODE_MINUTES,
+            max=MAX_EPISODE_MINUTES,
+            help=f"In minutes, for cusum. Default: what staff set at the hub, or {EPISODE_MINUTES}.",
+        ),
+    ] = None,
     wearer_check: Annotated[
         bool,
         typer.Option("--wearer-check", help="Leave out other voices, even with a model from version 0.1."),
@@ -141,6 +154,10 @@ def run(
 
     if wearer_check and no_wearer_check:
         raise typer.BadParameter("cannot go with --wearer-check.", param_hint="--no-wearer-check")
+    rule = rule or ("cusum" if threshold is None else "median")
+    if shortest_episode and rule == "median":
+        raise typer.BadParameter("needs --rule cusum.", param_hint="--shortest-episode")
+    given = {"rule": rule, "fixed_threshold": threshold, "episode_minutes": shortest_episode}
     pcm = {name: one for name, one in {"rate": rate, "channels": channels, "format": format}.items() if one}
     if pcm and input != "-":
         raise typer.BadParameter(
@@ -165,7 +182,7 @@ def run(
         Folder(state),
         _source(input, microphone, pcm),
         named,
-        fixed_threshold=threshold,
+        overrides={name: value for name, value in given.items() if value is not None},
         wearer_check=False if no_wearer_check else wearer_check or None,
         keep_days=keep_days,
         show=show,

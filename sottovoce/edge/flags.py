@@ -1,67 +1,125 @@
-"""The last stage of a tick: from the wearer's scores to the review flag. There is no I/O here."""
+"""The last stage of a tick: from the wearer's scores to the review flag. There is no I/O here.
 
-import bisect
+The default rule is a Bernoulli CUSUM (Page, 1954; Reynolds and Stoumbos, 1999). A tick over the threshold
+adds one to a sum, and a tick under it takes one away. Only the side counts, so one shout or one misheard
+sound weighs no more than any other tick, and the test suits every model's scale.
+"""
+
+import statistics
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Literal
 
-from sottovoce.protocol.devices import MARGIN
+from sottovoce.edge.inference import TICK_SECONDS
+from sottovoce.protocol.devices import EPISODE_MINUTES, MARGIN
+
+Rule = Literal["cusum", "median"]
 
 WINDOW_SECONDS = 30 * 60
-ENOUGH_TICKS = 60  # five minutes with speech
+ENOUGH_TICKS = 60  # for a median: five minutes with speech
 HYSTERESIS = 0.15
+# The share of the shortest episode's ticks by which those over the threshold must outnumber the rest.
+_LEAD = 0.5
+# What a tick without the wearer's speech takes from the sum, so that scattered ticks do not add up.
+_UNSCORED_STEP = 1 / 6
 
 
 @dataclass(frozen=True, kw_only=True)
 class FlagRules:
     """The settings that decide when a flag is up. Every threshold on a device comes from here."""
 
+    rule: Rule = "cusum"
     margin: float = MARGIN  # the sensitivity, which staff set at the hub
+    episode_minutes: int = EPISODE_MINUTES  # the shortest episode that they want to hear of
     fixed_threshold: float | None = None  # the operator's, in place of the baseline and the margin
 
     @property
-    def margin_in_use(self) -> float | None:
-        """The margin, or ``None`` under a fixed threshold."""
-        return self.margin if self.fixed_threshold is None else None
+    def limit(self) -> float:
+        """The sum at which the CUSUM raises the flag."""
+        return _LEAD * self.episode_minutes * 60 / TICK_SECONDS
 
     def threshold(self, baseline: float) -> float:
-        """Return the score that the median must pass, for a wearer with this baseline."""
+        """Return the score above which a tick counts as agitated, for a wearer with this baseline."""
         return baseline + self.margin if self.fixed_threshold is None else self.fixed_threshold
+
+    def ticks_to_a_false_flag(self, share: float) -> float:
+        """Return the CUSUM's average run length, if each tick is over the threshold by this chance.
+
+        It holds for independent ticks of unbroken talk, and a share under one half.
+        """
+        odds = (1 - share) / share
+        drift = 1 - 2 * share
+        return ((1 - share) * (odds**self.limit - 1) / drift - self.limit) / drift
 
 
 class FlagDetector:
-    """Raises the flag when the median of half an hour passes the threshold, and lowers it well under that.
+    """Raises the flag when agitation lasts, and lowers it when the agitation ends or the wearer falls silent.
 
     Each score is kept as its excess over the threshold that held for it. So a new model, with its own scale
-    and baseline, can take over in the middle of an episode. Too little speech neither raises the flag nor
-    lowers it.
+    and baseline, can take over in the middle of an episode.
     """
 
     def __init__(self, rules: FlagRules) -> None:
         self.rules = rules
         self.raised = False
-        self.median_excess: float | None = None  # ``None`` where the window has too little speech
         self._window: deque[tuple[float, float]] = deque()  # each score's time and excess
-        self._ordered: list[float] = []
+        self._sum = 0.0
+        self._time: float | None = None
+        self._last_heard = 0.0
 
     def add(self, time: float, excess: float | None) -> None:
         """Move to a later time, in seconds, with that tick's score less its threshold if it had a score."""
         if excess is not None:
             self._window.append((time, excess))
-            bisect.insort(self._ordered, excess)
+            self._last_heard = time
         while self._window and self._window[0][0] <= time - WINDOW_SECONDS:
-            _, oldest = self._window.popleft()
-            del self._ordered[bisect.bisect_left(self._ordered, oldest)]
-        count = len(self._ordered)
-        if count < ENOUGH_TICKS:
-            self.median_excess = None
-            return
-        self.median_excess = (self._ordered[count // 2] + self._ordered[(count - 1) // 2]) / 2
-        self.raised = self.median_excess > (-HYSTERESIS if self.raised else 0)
+            self._window.popleft()
+        if self.rules.rule == "cusum":
+            self._follow_sum(time, excess)
+        else:
+            self._follow_median(time)
+        self._time = time
 
-    def set_margin(self, margin: float) -> None:
-        """Change the sensitivity. It applies to the whole window, so it takes effect at the next tick."""
-        if self.rules.margin_in_use is not None:
-            rise = margin - self.rules.margin
-            self._window = deque((time, excess - rise) for time, excess in self._window)
-            self._ordered = [excess - rise for excess in self._ordered]
-        self.rules = replace(self.rules, margin=margin)
+    @property
+    def median_excess(self) -> float | None:
+        """The median of the last half hour, or ``None`` if that has too little speech."""
+        return self._median() if len(self._window) >= ENOUGH_TICKS else None
+
+    def resume_flag(self, time: float) -> None:
+        """Take it that the flag was up at this time, as it was before a restart."""
+        self.raised = True
+        self._sum = self.rules.limit
+        self._time = time
+        self._last_heard = time
+
+    def set_rules(self, rules: FlagRules) -> None:
+        """Go on under other rules. A new margin applies to the median's whole window."""
+        rise = rules.threshold(0) - self.rules.threshold(0)
+        self._window = deque((time, excess - rise) for time, excess in self._window)
+        self.rules = rules
+
+    def _is_agitated(self, excess: float) -> bool:
+        """A raised flag needs less, so that a wearer who hovers at the threshold makes only one."""
+        return excess > (-HYSTERESIS if self.raised else 0)
+
+    def _follow_sum(self, time: float, excess: float | None) -> None:
+        elapsed_ticks = 1 if self._time is None else round((time - self._time) / TICK_SECONDS)
+        unscored_ticks = elapsed_ticks if excess is None else elapsed_ticks - 1
+        self._add_to_sum(-_UNSCORED_STEP * max(unscored_ticks, 0))
+        if excess is not None:
+            self._add_to_sum(1 if self._is_agitated(excess) else -1)
+
+    def _add_to_sum(self, step: float) -> None:
+        """The sum stops at the limit, so a flag ends as soon after a long episode as after a short one."""
+        self._sum = min(max(self._sum + step, 0), self.rules.limit)
+        self.raised = self._sum > 0 if self.raised else self._sum >= self.rules.limit
+
+    def _follow_median(self, time: float) -> None:
+        """The MP-IB paper's rule. With too little speech, it can lower a flag but not raise one."""
+        if not self._window:
+            self.raised = self.raised and time - self._last_heard < WINDOW_SECONDS
+        elif self.raised or len(self._window) >= ENOUGH_TICKS:
+            self.raised = self._is_agitated(self._median())
+
+    def _median(self) -> float:
+        return statistics.median(excess for _, excess in self._window)

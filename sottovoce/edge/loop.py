@@ -5,9 +5,11 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import Any
 
+from sottovoce.edge.flags import FlagRules
 from sottovoce.edge.folder import Folder
 from sottovoce.edge.hub_client.card_key import key_lent, unlock
 from sottovoce.edge.hub_client.client import HubClient
@@ -20,7 +22,7 @@ from sottovoce.edge.store import DeviceStore
 from sottovoce.edge.unlocking import Unlocker
 from sottovoce.edge.wearer import DRIFT_LIMIT, Drift
 from sottovoce.errors import SottovoceError
-from sottovoce.protocol.devices import Condition, Health
+from sottovoce.protocol.devices import Condition, Health, Reply
 from sottovoce.runtime.bundle import Bundle
 
 _PAUSED = HealthIssue(Condition.PAUSED, "Listening is paused. `sottovoce edge resume` ends the pause.")
@@ -46,7 +48,11 @@ _WELL = HealthIssue(Condition.MONITORING, "Monitoring.")
 
 
 class Loop:
-    """Call ``step`` until the source has ended, then ``close``."""
+    """Call ``step`` until the source has ended, then ``close``.
+
+    Args:
+        overrides: The fields of ``FlagRules`` that the operator has set. They hold whatever the hub says.
+    """
 
     def __init__(
         self,
@@ -56,7 +62,7 @@ class Loop:
         store: DeviceStore,
         log: Callable[[str], None],
         *,
-        fixed_threshold: float | None = None,
+        overrides: Mapping[str, Any] | None = None,
         wearer_check: bool | None = None,
     ) -> None:
         self.on_change: Callable[[], None] = lambda: None  # called when ``health`` has changed
@@ -65,9 +71,10 @@ class Loop:
         self._selector = selector
         self._store = store
         self._log = log
-        detector = store.resumed_detector(fixed_threshold)
+        self._overrides = overrides or {}
+        detector = store.resumed_detector(self._rules())
         self._pipeline = Pipeline(detector, Drift(store.status.drift), wearer_check)
-        self._requested_margin: float | None = None
+        self._reply: Reply | None = None
         self._paused = False
         self._scoring_issue: HealthIssue | None = None
         self._logged_issues: list[HealthIssue] = []
@@ -80,9 +87,9 @@ class Loop:
         """Return all that the hub may be told. Any thread may ask."""
         return self._store.health
 
-    def request_margin(self, margin: float) -> None:
+    def take_reply(self, reply: Reply) -> None:
         """Have the next step take the sensitivity that staff have set. Any thread may ask."""
-        self._requested_margin = margin
+        self._reply = reply
 
     def step(self) -> Tick | None:
         """Return the next tick, or ``None`` if it is not complete after a short wait."""
@@ -105,15 +112,25 @@ class Loop:
         """Follow the clock, a pause, a new sensitivity and a new model."""
         self._store.follow_clock(self._source.seconds)
         self._paused = self._folder.paused(self._store.clock.wall())
-        margin = self._requested_margin
-        if margin is not None and margin != self._pipeline.detector.rules.margin:
-            self._pipeline.detector.set_margin(margin)
+        reply = self._reply
+        status = self._store.status
+        if reply and (reply.margin, reply.episode_minutes) != (status.margin, status.episode_minutes):
+            self._store.note(margin=reply.margin, episode_minutes=reply.episode_minutes)
+            self._pipeline.detector.set_rules(self._rules())
             self._note_settings()
-            self._log(f"The hub set the sensitivity: a margin of {margin:g} over the baseline.")
+            self._log(
+                f"The hub set the sensitivity: a margin of {reply.margin:g} over the baseline, for episodes "
+                f"of {reply.episode_minutes} minutes or more."
+            )
         if self._selector.outdated():
             self._pipeline.use(None)
             self._selector.choose()
             self._take_model()
+
+    def _rules(self) -> FlagRules:
+        status = self._store.status
+        from_hub: dict[str, Any] = {"margin": status.margin, "episode_minutes": status.episode_minutes}
+        return FlagRules(**{**from_hub, **self._overrides})
 
     def _take_model(self) -> None:
         active = self._selector.active
@@ -132,8 +149,8 @@ class Loop:
             model=active.model.digest if active else None,
             baseline=rounded(active.wearer.baseline if active else None),
             threshold=rounded(self._pipeline.threshold),
-            margin=rules.margin,
-            fixed_threshold=rules.margin_in_use is None,
+            fixed_threshold=rules.fixed_threshold is not None,
+            episode_in_use=rules.episode_minutes if rules.rule == "cusum" else None,
         )
 
     def _tick(self, sound: Sound) -> Tick:
@@ -188,7 +205,7 @@ def serve(
     source: TickSource,
     named: Bundle | None,
     *,
-    fixed_threshold: float | None,
+    overrides: Mapping[str, Any],
     wearer_check: bool | None,
     keep_days: int,
     show: Callable[[Tick], None],
@@ -239,10 +256,8 @@ def serve(
             log(
                 f"{folder.path}: is in use by a wearer or another loop, so this replay is not stored or sent."
             )
-        loop = Loop(
-            folder, source, selector, store, log, fixed_threshold=fixed_threshold, wearer_check=wearer_check
-        )
-        client = HubClient(folder, loop.health, log, loop.request_margin)
+        loop = Loop(folder, source, selector, store, log, overrides=overrides, wearer_check=wearer_check)
+        client = HubClient(folder, loop.health, log, loop.take_reply)
         if store.writes and not named:
             loop.on_change = stack.enter_context(client).poke
         stack.enter_context(closing(loop))

@@ -45,7 +45,7 @@ class Pipeline:
 
     @property
     def threshold(self) -> float | None:
-        """The score that the median must pass, where there is a model."""
+        """The score above which a tick counts as agitated, where there is a model."""
         return self.detector.rules.threshold(self.active.wearer.baseline) if self.active else None
 
     @property

@@ -17,7 +17,16 @@ from sottovoce.edge.onboarding import load_onboarding
 from sottovoce.edge.unlocking import WAITING
 from sottovoce.edge.wearer import Drift
 from sottovoce.errors import SottovoceError
-from sottovoce.protocol.devices import MARGIN, MAX_FLAGS, Condition, DeviceFlag, Health, checked_margin
+from sottovoce.protocol.devices import (
+    EPISODE_MINUTES,
+    MARGIN,
+    MAX_FLAGS,
+    Condition,
+    DeviceFlag,
+    Health,
+    checked_episode,
+    checked_margin,
+)
 from sottovoce.storage.files import write_atomically
 from sottovoce.storage.formats import DamagedError, Format
 from sottovoce.storage.migrations import device_store
@@ -41,7 +50,10 @@ class Status:
     baseline: float | None = None
     threshold: float | None = None
     margin: float = MARGIN  # as the hub last set it
+    episode_minutes: int = EPISODE_MINUTES  # likewise
     fixed_threshold: bool = False
+    episode_in_use: int | None = None  # ``None`` under the median rule
+    dropped_percent: int | None = None  # of the last hour's speech, as not the wearer's
     median: float | None = None
     drift: tuple[float, ...] = ()
     flags: tuple[DeviceFlag, ...] = ()
@@ -55,7 +67,15 @@ class Status:
     def health(self) -> Health:
         """What the link may send."""
         margin = None if self.fixed_threshold else self.margin
-        return Health(self.condition, self.model, self.flags, self.replay, margin)
+        return Health(
+            self.condition,
+            self.model,
+            self.flags,
+            self.replay,
+            margin,
+            self.episode_in_use,
+            self.dropped_percent,
+        )
 
     def save(self, folder: Folder) -> None:
         """Replace the stored status."""
@@ -73,6 +93,7 @@ def load_status(folder: Folder, log: Callable[[str], None]) -> Status:
             DeviceFlag("updated", fields["updated"], None)  # raises for a time that is out of range
             fields["flags"] = tuple(DeviceFlag(**flag) for flag in fields["flags"])
             fields["margin"] = checked_margin(fields["margin"])
+            fields["episode_minutes"] = checked_episode(fields["episode_minutes"])
             fields["drift"] = tuple(map(float, fields["drift"]))
             fields["condition"] = Condition(fields["condition"])
             return Status(**fields)
@@ -124,7 +145,9 @@ def overview(folder: Folder) -> dict[str, Any]:
         "baseline": status.baseline if current else None,
         "threshold": status.threshold if current else None,
         "margin": None if folder.locked else status.health.margin,
+        "episode_minutes": status.episode_in_use,
         "median": status.median,
+        "dropped_percent": status.dropped_percent,
         "drift": status.drift[-1] if current and status.drift else None,
         "drifted": current and Drift(status.drift).lasting,
         "flag": None if folder.locked else status.open_flag is not None,
@@ -147,11 +170,13 @@ def in_words(seen: dict[str, Any]) -> str:
     flag = f"up since {spelled(raised or 0)}" if seen["flag"] else "none"
     if seen["locked"]:
         median = flag = "unknown while the card is locked"
+    dropped = seen["dropped_percent"]
     rows = [
         ("Loop", seen["detail"] + (" A pause is set." if seen["paused"] and not seen["running"] else "")),
         ("As of", seen["updated"] and spelled(seen["updated"]) + (", in a replay" if seen["replay"] else "")),
         ("Model", seen["model"] and seen["model"][:12]),
         ("Wearer", wearer),
+        ("Dropped", dropped is not None and f"{dropped}% of the last hour's speech, as not the wearer's"),
         ("Median", median),
         ("Review flag", flag),
         ("Card", "encrypted" if seen["encrypted"] else "not encrypted"),

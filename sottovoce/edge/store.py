@@ -2,6 +2,7 @@
 
 import errno
 import secrets
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -19,6 +20,8 @@ from sottovoce.edge.status import Status, load_status
 from sottovoce.protocol.devices import MAX_FLAGS, Condition, DeviceFlag, Health
 
 _TICKS_A_MINUTE = 60 // TICK_SECONDS
+# The dropped share is renewed this seldom, so that it does not show who spoke in which minute.
+_DROPPED_RENEWAL_TICKS = 5 * _TICKS_A_MINUTE
 
 
 class DeviceStore:
@@ -47,12 +50,14 @@ class DeviceStore:
         last = max(self._recent[-1].time + 60 if self._recent else 0, self.status.updated or 0)
         self.clock = Clock(last, live=live, wall=wall, elapsed=elapsed)
         self._ticks: list[Tick] = []
+        self._last_hour: deque[bool | None] = deque(maxlen=60 * _TICKS_A_MINUTE)  # each tick's ``wearer``
+        self._tick_count = 0
         self._baseline: float | None = None  # that of those ticks
         self._first_minute = True
         self._guessed: set[float] = set()  # the times given to flags while the clock was not set
         if self.status.replay or not live:  # a replay is no part of the wearer's day, nor of another replay
             self.status, self._recent = replace(self.status, drift=(), median=None, flags=()), []
-        self.status = replace(self.status, replay=not live)
+        self.status = replace(self.status, replay=not live, dropped_percent=None)
 
     @property
     def health(self) -> Health:
@@ -61,23 +66,25 @@ class DeviceStore:
         flags = (replace(f, raised_at=None) if f.raised_at in guessed else f for f in health.flags)
         return replace(health, flags=tuple(flags))
 
-    def resumed_detector(self, fixed_threshold: float | None) -> FlagDetector:
-        """Return the flag detector as it was before a restart, with the sensitivity that the hub last set.
+    def resumed_detector(self, rules: FlagRules) -> FlagDetector:
+        """Return the flag detector as it was before a restart. The time that it was off counts as silence.
 
-        With no clock there is no telling how long the device was off, so then only the flag is kept.
+        With no clock there is no telling how long that was, so then only the flag is kept.
         """
-        rules = FlagRules(margin=self.status.margin, fixed_threshold=fixed_threshold)
         detector = FlagDetector(rules)
         start = self.clock.at(0)
+        last_running = 0.0
         for minute in self._recent if self.clock.is_set else ():
             if minute.clock != "set" or minute.threshold is None or minute.time > start:
                 continue
-            threshold = minute.threshold
-            if minute.baseline is not None and fixed_threshold is None:  # the margin may have changed since
-                threshold = rules.threshold(minute.baseline)
-            for score in minute.scores:
-                detector.add(minute.time - start, score - threshold)
-        detector.raised = self.status.open_flag is not None
+            # The margin may have changed since.
+            threshold = minute.threshold if minute.baseline is None else rules.threshold(minute.baseline)
+            for number, score in enumerate(minute.scores):
+                detector.add(minute.time - start + number * TICK_SECONDS, score - threshold)
+            last_running = min(minute.time + 60 - start, 0)
+        detector.raised = False
+        if self.status.open_flag:
+            detector.resume_flag(last_running)
         return detector
 
     def follow_clock(self, seconds: float) -> None:
@@ -107,6 +114,7 @@ class DeviceStore:
         self._baseline = self.status.baseline
         self._set_flag(tick.flag, self.clock.happened(tick.time + TICK_SECONDS))
         self.note(median=tick.median)
+        self._count_dropped(tick)
         if len(self._ticks) >= _TICKS_A_MINUTE:
             self.save(tick.time + TICK_SECONDS, ending=True)
 
@@ -131,6 +139,16 @@ class DeviceStore:
                 f"{self._folder.path}: cannot be written ({error.strerror}). Monitoring goes on, and up to a "
                 f"day of history waits in memory. {'Free some space' if full else 'Check the card'}.",
             )
+
+    def _count_dropped(self, tick: Tick) -> None:
+        """Keep up the share of the last hour's speech that was dropped, where there was a minute of it."""
+        self._last_hour.append(tick.wearer)
+        self._tick_count += 1
+        if self._tick_count % _DROPPED_RENEWAL_TICKS:
+            return
+        dropped = self._last_hour.count(False)
+        heard = dropped + self._last_hour.count(True)
+        self.note(dropped_percent=round(100 * dropped / heard) if heard >= _TICKS_A_MINUTE else None)
 
     def _is_worn(self) -> bool:
         return (self.status.open_flag is not None and not self.status.replay) or any(

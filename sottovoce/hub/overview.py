@@ -170,10 +170,11 @@ def _release_facts(hub: Hub, release: ModelRelease, enrolled: list[WearerState])
 
 def _device_facts(state: WearerState) -> dict[str, Any]:
     wearer = state.wearer
-    of_wearer = ("label", "ward", "margin", "margin_set_at", "trends_since")
+    of_wearer = ("label", "ward", "margin", "margin_set_at", "episode_minutes", "trends_since")
     of_device = ("id", "standing", "enrolled_at", "seen_at", "condition", "software", "update_fault")
+    of_detection = ("margin_in_use", "margin_taken_at", "episode_in_use", "dropped_percent")
     return {
-        **{name: getattr(wearer.device, name) for name in (*of_device, "margin_in_use", "margin_taken_at")},
+        **{name: getattr(wearer.device, name) for name in (*of_device, *of_detection)},
         **{name: getattr(wearer, name) for name in of_wearer},
         **state._asdict(),
         "wearer": wearer.id,

@@ -55,12 +55,15 @@ def record(hub: Hub, wearer: Wearer, report: Report) -> Reply:
             update_fault=report.update_fault,
             margin_in_use=health.margin,
             margin_taken_at=device.margin_taken_at if health.margin == device.margin_in_use else now,
+            episode_in_use=health.episode_minutes,
+            dropped_percent=health.dropped_percent,
             refused_at=None,
             refused_protocol=None,
         )
         _record_flags(hub, wearer, health, now)
         _extend_span(hub, wearer.id, _state(report), health.model, now)
-    return Reply(wearer.margin, hub.value("SELECT max(date) FROM days WHERE wearer = ?", wearer.id))
+    last_day = hub.value("SELECT max(date) FROM days WHERE wearer = ?", wearer.id)
+    return Reply(wearer.margin, last_day, wearer.episode_minutes)
 
 
 def record_wrong_protocol(hub: Hub, wearer: Wearer, protocol: int) -> None:

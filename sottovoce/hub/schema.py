@@ -11,7 +11,7 @@ import zlib
 from typing import Any
 
 from sottovoce.net.pki.invitations import InvitationBook
-from sottovoce.protocol.devices import MARGIN
+from sottovoce.protocol.devices import EPISODE_MINUTES, MARGIN
 
 VERSION = 3
 _WEARER = "wearer TEXT NOT NULL REFERENCES wearers ON DELETE CASCADE"
@@ -22,12 +22,13 @@ CHECKSUMMED = {
     # ``device`` is the latest, and is NULL until the invitation is used.
     "wearers": f"""id TEXT PRIMARY KEY, label TEXT NOT NULL, ward TEXT, device TEXT, enrolled_at REAL,
         recorded_since REAL, consent INTEGER NOT NULL DEFAULT 0, trends_since REAL,
-        margin REAL NOT NULL DEFAULT {MARGIN}, margin_set_at REAL""",
+        margin REAL NOT NULL DEFAULT {MARGIN}, margin_set_at REAL,
+        episode_minutes INTEGER NOT NULL DEFAULT {EPISODE_MINUTES}""",
     "devices": f"""id TEXT PRIMARY KEY, {_WEARER}, standing TEXT NOT NULL, enrolled_at REAL NOT NULL,
         ended_at REAL, erased_open INTEGER NOT NULL DEFAULT 0, seen_at REAL, condition TEXT,
         condition_since REAL, set_up INTEGER NOT NULL DEFAULT 0, replay INTEGER NOT NULL DEFAULT 0,
         model TEXT, newest TEXT, software TEXT, update_fault TEXT, margin_in_use REAL, margin_taken_at REAL,
-        refused_at REAL, refused_protocol INTEGER""",
+        episode_in_use INTEGER, dropped_percent INTEGER, refused_at REAL, refused_protocol INTEGER""",
     "flags": f"""{_WEARER}, id TEXT NOT NULL, device TEXT NOT NULL, model TEXT, replay INTEGER NOT NULL,
         raised_at REAL, cleared_at REAL, received_at REAL NOT NULL, repeated_at REAL NOT NULL,
         began REAL NOT NULL, until REAL NOT NULL, acknowledged_at REAL, acknowledged_by TEXT, outcome TEXT,

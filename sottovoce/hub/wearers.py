@@ -12,7 +12,7 @@ from sottovoce.hub import audit, wards
 from sottovoce.hub.database import RETENTION_DAYS, Hub
 from sottovoce.hub.names import InputError, NotFoundError, checked_name, folded
 from sottovoce.hub.times import DAY
-from sottovoce.protocol.devices import MAX_MARGIN, MIN_MARGIN
+from sottovoce.protocol.devices import MAX_EPISODE_MINUTES, MAX_MARGIN, MIN_EPISODE_MINUTES, MIN_MARGIN
 
 # A device's standing. It is discharged when its bed gets a new patient, and has left after ``edge forget``.
 ENROLLED, REVOKED, DISCHARGED, LEFT = "enrolled", "revoked", "discharged", "left"
@@ -40,6 +40,8 @@ class Device(NamedTuple):
     update_fault: str | None
     margin_in_use: float | None  # ``None`` under a fixed threshold
     margin_taken_at: float | None
+    episode_in_use: int | None  # the shortest, in minutes; ``None`` under the median rule
+    dropped_percent: int | None  # of the last hour's speech, as not the wearer's
     refused_at: (
         float | None
     )  # when it last called with another protocol version, if it has not reported since
@@ -76,6 +78,7 @@ class Wearer(NamedTuple):
     trends_since: float | None  # of the consent to trends
     margin: float  # the sensitivity, as staff have set it
     margin_set_at: float | None
+    episode_minutes: int  # the shortest episode, as staff have set it
     device: Device
 
     @property
@@ -171,6 +174,18 @@ def set_margin(hub: Hub, wearer: str, margin: float) -> None:
         statement = "UPDATE wearers SET margin = ?1, margin_set_at = ?2 WHERE id = ?3 AND margin != ?1"
         if hub.change(statement, margin, time.time(), wearer):
             audit.record(hub, "set the sensitivity", wearer, f"margin {margin:g}")
+
+
+def set_shortest_episode(hub: Hub, wearer: str, minutes: int) -> None:
+    """Set the shortest episode that staff want to hear of. The device takes it with its next report."""
+    if not MIN_EPISODE_MINUTES <= minutes <= MAX_EPISODE_MINUTES:
+        raise InputError(
+            f"The shortest episode must be from {MIN_EPISODE_MINUTES} to {MAX_EPISODE_MINUTES} minutes."
+        )
+    with hub.changing():
+        statement = "UPDATE wearers SET episode_minutes = ?1 WHERE id = ?2 AND episode_minutes != ?1"
+        if hub.change(statement, minutes, wearer):
+            audit.record(hub, "set the shortest episode", wearer, f"{minutes} minutes")
 
 
 def revoke(hub: Hub, wearer: str, standing: str = REVOKED) -> None:

@@ -22,6 +22,10 @@ MAX_FLAGS = 100  # in one report
 MAX_TASKS = 200  # in one day's trends, counting each class of a task
 # How far above the wearer's baseline the threshold lies, on the scale of 0 to 4, and what staff may set.
 MARGIN, MIN_MARGIN, MAX_MARGIN = 0.4, 0.2, 0.8
+# The shortest episode that raises a flag, in minutes of talk, and what staff may set.
+EPISODE_MINUTES = 5
+MIN_EPISODE_MINUTES = 2
+MAX_EPISODE_MINUTES = 30
 _MAX_TASK_NAME, _MAX_SCORE, _MAX_HOURS = 200, 1e9, 26
 DIGEST = re.compile(r"[0-9a-f]{64}")
 FLAG_ID = re.compile(r"[0-9A-Za-z][0-9A-Za-z._:-]{0,63}")
@@ -77,6 +81,8 @@ class Health:
     flags: tuple[DeviceFlag, ...]
     replay: bool = False  # the input is a recording, so the flags are tests
     margin: float | None = None  # the one in use; ``None`` under a fixed threshold
+    episode_minutes: int | None = None  # the shortest episode in use; ``None`` under the median rule
+    dropped_percent: int | None = None  # of the last hour's speech, as not the wearer's; it goes with flags
 
 
 @dataclass(frozen=True)
@@ -122,6 +128,8 @@ class Report:
                     tuple(DeviceFlag(**flag) for flag in health["flags"]),
                     replay=health["replay"] is True,
                     margin=None if health["margin"] is None else checked_margin(health["margin"]),
+                    episode_minutes=_whole_or_none(health["episode_minutes"], MAX_EPISODE_MINUTES),
+                    dropped_percent=_whole_or_none(health["dropped_percent"], 100),
                 ),
                 software=fields["software"],
                 newest=_digest(fields["newest"]),
@@ -137,13 +145,16 @@ class Reply:
 
     margin: float  # what staff have set
     last_day: str | None  # the latest date that it has trends for
+    episode_minutes: int = EPISODE_MINUTES  # what staff have set
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
-        """Read an answer. Whatever margin the hub asks for, the one returned is within the bounds."""
+        """Read an answer. Whatever the hub asks for, the settings returned are within the bounds."""
         with _parsed(data) as fields:
             margin = min(max(_number(fields["margin"]), MIN_MARGIN), MAX_MARGIN)
-            return cls(margin, fields["last_day"] and date.fromisoformat(fields["last_day"]).isoformat())
+            minutes = round(_number(fields["episode_minutes"]))
+            last_day = fields["last_day"] and date.fromisoformat(fields["last_day"]).isoformat()
+            return cls(margin, last_day, min(max(minutes, MIN_EPISODE_MINUTES), MAX_EPISODE_MINUTES))
 
 
 @dataclass(frozen=True)
@@ -205,6 +216,19 @@ def checked_margin(margin: float) -> float:
     if not MIN_MARGIN <= margin <= MAX_MARGIN:
         raise ValueError("the margin is out of bounds")
     return float(margin)
+
+
+def checked_episode(minutes: int) -> int:
+    """Return a shortest episode, or raise ``ValueError`` if it is outside the bounds."""
+    if not MIN_EPISODE_MINUTES <= minutes <= MAX_EPISODE_MINUTES:
+        raise ValueError("the shortest episode is out of bounds")
+    return int(minutes)
+
+
+def _whole_or_none(value: Any, most: int) -> int | None:
+    if value is not None and not 0 <= value <= most:
+        raise ValueError("a number is out of range")
+    return None if value is None else int(value)
 
 
 @contextmanager

@@ -63,8 +63,8 @@ def answer(loop, samples):
 
 
 def test_a_replay_prints_a_line_a_tick_on_the_files_own_clock(replay, edge, tmp_path):
-    ticks = lines(replay(wav(tmp_path / "a.wav", SILENCE, *angry(59), voice(4)[:40_000])))
-    assert [tick["time"] for tick in ticks] == list(range(0, 305, 5))
+    ticks = lines(replay(wav(tmp_path / "a.wav", SILENCE, *angry(29), voice(4)[:40_000])))
+    assert [tick["time"] for tick in ticks] == list(range(0, 155, 5))
     assert [(t["speech"], t["agitation"], t["flag"]) for t in ticks[:1]] == [(False, None, False)]
     assert all(tick["speech"] is True and 1 < tick["agitation"] < 4 for tick in ticks[1:])
     assert [tick["flag"] for tick in ticks[-2:]] == [False, True]
@@ -75,6 +75,12 @@ def test_a_replay_prints_a_line_a_tick_on_the_files_own_clock(replay, edge, tmp_
         ticks[0]["threshold"],
     )
     assert "up since" in edge("status").out
+
+
+def test_the_papers_rule_and_a_shorter_episode_can_be_chosen(replay, tmp_path):
+    episode = wav(tmp_path / "a.wav", *angry(12))
+    assert lines(replay(episode, "--shortest-episode", 2))[-1]["flag"]
+    assert replay(episode, "--threshold", 2.5, "--shortest-episode", 2).status == 2
 
 
 def test_microphone_gain_changes_no_line(replay, tmp_path):

@@ -25,8 +25,8 @@ from tests.support.paths import SHARED_DATA
 
 def test_lasting_agitation_raises_one_flag_and_calm_clears_it(state, models):
     device = Device(state, models["first"])
-    raised = [tick.flag for tick in device.hears(calm(70) + angry(80) + calm(30))]
-    assert 135 <= raised.index(True) <= 141
+    raised = [tick.flag for tick in device.hears(calm(10) + angry(40) + calm(35))]
+    assert 39 <= raised.index(True) <= 42
     (flag,) = device.health.flags
     assert flag.raised_at == NOON + 5 * (raised.index(True) + 1)
     assert (raised[-1], flag.cleared_at > flag.raised_at) == (False, True)
@@ -49,7 +49,7 @@ def test_everyday_sounds_raise_no_flag(state, models):
 
 
 def test_a_fixed_threshold_takes_the_baselines_place(state, models):
-    last = Device(state, models["first"], fixed_threshold=0.05).hears(calm(60))[-1]
+    last = Device(state, models["first"], overrides={"fixed_threshold": 0.05}).hears(calm(30))[-1]
     assert (last.threshold, last.flag) == (0.05, True)
 
 
@@ -127,9 +127,9 @@ def test_drift_that_lasts_asks_for_onboarding_and_outlives_a_restart(state, mode
 def test_new_heads_renew_the_baseline_and_an_episode_goes_on_as_if_nothing_had_changed(state, models):
     store_models(state, models["first"])
     device = Device(state)
-    before = device.hears(angry(30))
+    before = device.hears(angry(15))
     _, newest = store_models(state, models["first"], models["new heads"])
-    after = device.hears(angry(30))
+    after = device.hears(angry(15))
     assert (device.health.model, ModelStore(state).in_use()[0]) == (newest, newest)
     assert after[0].threshold > before[-1].threshold + 0.4
     assert [tick.flag for tick in after[-2:]] == [False, True]

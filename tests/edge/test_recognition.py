@@ -117,7 +117,9 @@ def test_another_voice_in_the_same_tick_never_reaches_the_encoder(models, monkey
 
 def test_an_angry_stranger_is_neither_scored_nor_stored_unless_the_check_is_off(state, models):
     stranger = [voice(4, take, person=1) for take in range(3, 5)] * 30
-    ticks = Device(state, models["first"]).hears([None, *stranger])
+    device = Device(state, models["first"])
+    ticks = device.hears([None, *stranger])
+    assert device.health.dropped_percent == 100
     assert [(tick.wearer, tick.agitation, tick.flag) for tick in ticks] == [
         (None, None, False),
         *[(False, None, False)] * 60,

@@ -50,13 +50,15 @@ def test_the_store_has_room_for_no_audio_trait_or_code(state, start):
     assert not any(path.stat().st_mode & 0o077 for path in state.rglob("*"))
 
 
-def test_a_restart_keeps_the_window_and_the_flag(start):
-    start().hears(angry(48))  # and then the power fails
-    device = start(origin=NOON + 300)
-    assert [tick.flag for tick in device.hears(angry(12))[-2:]] == [False, True]
+def test_a_restart_keeps_the_sum_and_the_flag_but_a_day_without_power_ends_it(start):
+    start().hears(angry(24))  # and then the power fails
+    device = start(origin=NOON + 125)
+    assert [tick.flag for tick in device.hears(angry(7))[-2:]] == [False, True]
+    soon = start(origin=NOON + 300)
+    assert (soon.hears(calm(1))[0].flag, soon.health.flags) == (True, device.health.flags)
     later = start(origin=NOON + 86_400)
-    (tick,) = later.hears(calm(1))
-    assert (tick.flag, tick.median, later.health.flags) == (True, None, device.health.flags)
+    (tick,) = later.hears(angry(1))
+    assert (tick.flag, tick.median, later.health.flags[0].cleared_at) == (False, None, NOON + 86_405)
 
 
 def test_on_a_full_card_flags_still_rise_and_the_history_catches_up(state, start):
@@ -122,17 +124,17 @@ def test_a_clock_that_starts_in_1970_is_reported_and_flags_get_their_true_time_l
     device.hears(MINUTE)
     assert (device.health.condition, device.health.flags[0].raised_at) == (
         Condition.MONITORING,
-        NOON + 86_700,
+        NOON + 86_550,
     )
 
 
 @pytest.mark.parametrize("jump", [-NOON, -YEAR, 3600, 70 * YEAR, 9000 * YEAR])
 def test_a_jump_of_the_clock_neither_moves_a_flag_nor_erases_history(state, start, jump):
     device = start(keep_days=1)
-    ticks = device.hears(angry(30))
+    ticks = device.hears(angry(18))
     device.origin += jump
-    ticks += device.hears(angry(30))
-    assert ([tick.flag for tick in ticks].index(True), len(minutes(state))) == (59, 5)
+    ticks += device.hears(angry(18))
+    assert ([tick.flag for tick in ticks].index(True), len(minutes(state))) == (29, 3)
     assert device.said("The clock") == 1
 
 

@@ -4,12 +4,11 @@ from datetime import datetime
 
 import pytest
 
-from sottovoce.edge.flags import FlagDetector, FlagRules
 from sottovoce.edge.folder import Folder
 from sottovoce.edge.history import History, Minute
 from sottovoce.edge.hub_client.smoke_test import _try
 from sottovoce.edge.trends import summarised
-from sottovoce.protocol.devices import Condition, Day, Hour
+from sottovoce.protocol.devices import Condition, Day, Hour, Reply
 from tests.support.cli import sottovoce
 from tests.support.devices import NOON, Device, calm
 
@@ -64,27 +63,16 @@ def test_hub_and_device_refuse_a_bundle_that_cannot_raise_flags(
         assert (done.status, said in done.err) == (1, True)
 
 
-def test_a_new_margin_applies_to_the_whole_window_at_once():
-    detector = FlagDetector(FlagRules())
-    for tick in range(100):
-        detector.add(5 * tick, -0.1)
-    assert not detector.raised
-    detector.set_margin(0.2)
-    detector.add(500, None)
-    assert (detector.raised, detector.median_excess) == (True, pytest.approx(0.1))
-    detector.add(5000, None)
-    assert detector.median_excess is None
-
-
 def test_the_sensitivity_moves_the_threshold_and_outlasts_a_restart_but_yields_to_a_fixed_one(state, models):
     device = Device(state, models["first"])
     before = device.hears(calm(60))[-1]
-    device.loop.request_margin(0.2)
+    device.loop.take_reply(Reply(0.2, None, episode_minutes=10))
     (after,) = device.hears([None])
     assert (after.threshold, device.health.margin) == (pytest.approx(before.threshold - 0.2, abs=2e-4), 0.2)
-    (resumed,) = Device(state, models["first"], origin=NOON + 310).hears([None])
-    assert resumed.threshold == after.threshold
+    restarted = Device(state, models["first"], origin=NOON + 310)
+    (resumed,) = restarted.hears([None])
+    assert (resumed.threshold, restarted.health.episode_minutes) == (after.threshold, 10)
     assert [after.median, resumed.median] == pytest.approx([before.median] * 2, abs=0.01)
-    fixed = Device(state, models["first"], fixed_threshold=2.5)
-    fixed.loop.request_margin(0.8)
+    fixed = Device(state, models["first"], overrides={"fixed_threshold": 2.5})
+    fixed.loop.take_reply(Reply(0.8, None))
     assert (fixed.hears([None])[0].threshold, fixed.health.margin) == (2.5, None)

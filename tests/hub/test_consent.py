@@ -16,7 +16,7 @@ from sottovoce.edge.hub_client.connection import HubConnection, HubError, connec
 from sottovoce.edge.hub_client.joining import change_consent, join
 from sottovoce.hub import invitations
 from sottovoce.protocol.device_calls import Call
-from sottovoce.protocol.devices import Condition, Day, DeviceFlag, Hour, Reply, to_bytes
+from sottovoce.protocol.devices import Condition, Consent, Day, DeviceFlag, Health, Hour, Reply, to_bytes
 from tests.support.cli import sottovoce
 from tests.support.hub import eventually
 
@@ -159,6 +159,19 @@ def test_consent_cannot_be_given_under_an_unset_clock_or_with_no_hub(worn, tmp_p
 @pytest.mark.parametrize(("asked", "taken"), [(0.3, 0.3), (-5, 0.2), (4, 0.8)])
 def test_a_hub_cannot_move_the_margin_out_of_its_bounds(asked, taken):
     assert Reply.from_bytes(to_bytes(Reply(asked, None))).margin == taken
+
+
+@pytest.mark.parametrize(("asked", "taken"), [(10, 10), (0, 2), (600, 30)])
+def test_a_hub_cannot_move_the_shortest_episode_out_of_its_bounds(asked, taken):
+    assert Reply.from_bytes(to_bytes(Reply(0.4, None, asked))).episode_minutes == taken
+
+
+@pytest.mark.parametrize(("flags_since", "sent"), [(1.0, 40), (None, None)])
+def test_the_dropped_share_is_sent_only_with_consent_to_flags(tmp_path, flags_since, sent):
+    link = client.HubClient(
+        Folder(tmp_path), lambda: Health(Condition.MONITORING, None, (), dropped_percent=40), print
+    )
+    assert link._report(Consent(flags_since), stopped=False).health.dropped_percent == sent
 
 
 @pytest.mark.parametrize(

@@ -46,8 +46,9 @@ def test_the_loop_follows_its_hub_and_outlives_it(served, device, tmp_path):
             served.publish("new encoder", encoder=1)
             eventually(lambda: "Release 3 waits for those recordings." in served.seen()["notes"])
             assert served.seen()["release"] == 2
+            wearers.set_shortest_episode(served.hub, device.wearer, 10)
             wearers.set_margin(served.hub, device.wearer, 0.6)
-            eventually(lambda: served.seen()["margin_in_use"] == 0.6)
+            eventually(lambda: (served.seen()["margin_in_use"], served.seen()["episode_in_use"]) == (0.6, 10))
             releases.withdraw(served.hub, 2)
             eventually(lambda: served.seen()["release"] == 1)
             served.stop()

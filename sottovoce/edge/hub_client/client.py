@@ -59,14 +59,14 @@ class HubClient:
         folder: Folder,
         health: Callable[[], Health],
         log: Callable[[str], None],
-        set_margin: Callable[[float], None] = lambda _: None,
+        on_reply: Callable[[Reply], None] = lambda _: None,
     ) -> None:
         self.revoked = False  # the hub has said so
         self._folder = folder
         self._state = folder.path
         self._health = health
         self._log = log
-        self._set_margin = set_margin
+        self._on_reply = on_reply
         self._stop = threading.Event()
         self._wake = threading.Event()
         self._noting = threading.Lock()
@@ -145,7 +145,7 @@ class HubClient:
                         self._answered = True
                         sent = report
                         last_day = reply.last_day
-                        self._set_margin(reply.margin)
+                        self._on_reply(reply)
                         self._note(link_error=None, last_contact=time.time())
                     if last:
                         return
@@ -231,6 +231,8 @@ class HubClient:
             health = self._health()
         except Exception:  # the hub should hear of a loop that cannot describe itself
             health = Health(Condition.FAULT, None, ())
+        if consent.flags_since is None:  # the figure shows that people have been talking
+            health = replace(health, dropped_percent=None)
         return Report(
             health=replace(health, flags=_consented(health.flags, consent.flags_since)),
             software=__version__,

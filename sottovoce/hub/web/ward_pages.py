@@ -15,11 +15,19 @@ from sottovoce.hub.repository import Repository
 from sottovoce.hub.timeline import LEAST_GAP_MINUTES, Timeline
 from sottovoce.hub.times import Period
 from sottovoce.hub.web.pages import Page, PageRequest, download, redirect
-from sottovoce.protocol.devices import MARGIN, MAX_MARGIN, MIN_MARGIN
+from sottovoce.protocol.devices import (
+    EPISODE_MINUTES,
+    MARGIN,
+    MAX_EPISODE_MINUTES,
+    MAX_MARGIN,
+    MIN_EPISODE_MINUTES,
+    MIN_MARGIN,
+)
 
 RENEW_SECONDS = 15
 INVITATION_HOURS = 24
 _SENSITIVITIES = {MIN_MARGIN: "Highest", 0.3: "High", MARGIN: "Standard", 0.6: "Low", MAX_MARGIN: "Lowest"}
+_EPISODES = (MIN_EPISODE_MINUTES, 3, EPISODE_MINUTES, 10, 15, MAX_EPISODE_MINUTES)
 _PERIODS = {7: "1 week", 14: "2 weeks", 28: "4 weeks", RETENTION_DAYS: f"{RETENTION_DAYS} days"}
 _EXPORTS = {"flags.csv": ("csv", "text/csv"), "fhir.json": ("fhir", "application/fhir+json")}
 _FLAGS_A_PAGE = 50
@@ -95,6 +103,7 @@ def _wearer(visit: PageRequest) -> Response:
         timeline=Timeline(hub, wearer, days, visit.now),
         least_gap_minutes=LEAST_GAP_MINUTES,
         sensitivities=_SENSITIVITIES,
+        episodes=_EPISODES,
         wards=wards.names(hub) if visit.login.admin else [],
         renew_seconds=None if visit.text("paused") else RENEW_SECONDS,
     )
@@ -104,9 +113,12 @@ def _set_sensitivity(visit: PageRequest) -> Response:
     wearer = visit.wearer()
     try:
         margin = float(visit.text("margin"))
+        minutes = int(visit.text("episode") or wearer.episode_minutes)
     except ValueError as error:
         raise InputError("That is not a sensitivity. Choose one from the list.") from error
-    wearers.set_margin(visit.hub, wearer.id, margin)
+    with visit.hub.changing():
+        wearers.set_margin(visit.hub, wearer.id, margin)
+        wearers.set_shortest_episode(visit.hub, wearer.id, minutes)
     return redirect(f"/wearers/{wearer.id}#sensitivity")
 
 

@@ -94,8 +94,8 @@ def with_first_of_run(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgraded_status(fields: dict[str, Any]) -> dict[str, Any]:
-    """Return ``status.json`` with a sensitivity, which was fixed in 0.1."""
-    return {"margin": 0.4, "fixed_threshold": False} | fields
+    """Return ``status.json`` with a sensitivity, which was fixed in 0.1, and a shortest episode."""
+    return {"margin": 0.4, "episode_minutes": 5, "fixed_threshold": False} | fields
 
 
 def upgraded_contact(fields: dict[str, Any]) -> dict[str, Any]:
