@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from sottovoce.edge.folder import Folder
 from sottovoce.edge.history import History, Minute
 from sottovoce.edge.hub_client import client, joining
 from sottovoce.edge.hub_client.card_key import unlock
