@@ -2,8 +2,10 @@
 
 Two tests are made on each segment that the gate passed. A small network says whether its spectra are those of
 a voice. If they are, the rate at which the spectral envelope changes tells running speech from a held vowel.
-Both use only the telephone's band of the log-mels, so they work for any encoder and ignore microphone gain.
-``pretraining.sound_types`` fits the network and both thresholds to public and synthetic audio.
+A rate between the two thresholds could be an unsteady vowel or speech in an echoing room, so it has no type.
+Both tests use only the telephone's band of the log-mels, so they work for any encoder and ignore the
+microphone's gain. ``pretraining.sound_types`` fits the network and the thresholds to public and synthetic
+audio.
 """
 
 from collections import Counter
@@ -67,17 +69,18 @@ PASSED_BY_GATE: dict[Gate, tuple[SoundType, ...]] = {  # what each gate is meant
 
 @dataclass(frozen=True, eq=False)
 class SoundClassifier:
-    """A multilayer perceptron on one spectrum, and the two thresholds, by their names in the weights file."""
+    """A multilayer perceptron on one spectrum, and the thresholds, by their names in the weights file."""
 
     tensors: Mapping[str, Floats]
 
-    def classify(self, segment: Floats, front_end: FrontEnd) -> SoundType:
-        """Return the type of one of ``voiced_segments``."""
+    def classify(self, segment: Floats, front_end: FrontEnd) -> SoundType | None:
+        """Return the type of one of ``voiced_segments``, unless it is unclear."""
         if self.voice_logit(segment) < self.tensors["least voice logit"]:
             return SoundType.OTHER
-        if envelope_change(segment, front_end) < self.tensors["least speech change"]:
+        change = envelope_change(segment, front_end)
+        if change < self.tensors["most vowel change"]:
             return SoundType.VOWEL
-        return SoundType.SPEECH
+        return SoundType.SPEECH if change >= self.tensors["least speech change"] else None
 
     def voice_logit(self, segment: Floats) -> float:
         """Return the median log odds that a segment's loud frames are a voice's."""
@@ -93,11 +96,11 @@ class SoundClassifier:
 def sound_type_of(features: Features, front_end: FrontEnd) -> SoundType | None:
     """Return the type that fills most of the time that the gate passed.
 
-    It is ``None`` if the gate passed nothing, or if the front end is too coarse to tell.
+    It is ``None`` if the gate passed nothing, if most of that is unclear, or if the front end is too coarse to tell.
     """
     if not can_classify(front_end):
         return None
-    frames: Counter[SoundType] = Counter()
+    frames: Counter[SoundType | None] = Counter()
     for segment in voiced_segments(features, front_end):
         frames[_shipped_classifier().classify(segment, front_end)] += len(segment)
     return max(frames, key=frames.__getitem__, default=None)

@@ -145,11 +145,22 @@ def thresholds(network: dict[str, Floats], held_out: Sequence[Example]) -> dict[
     candidates = np.linspace(0, 10, 201)[:, None]
     missed_speech = (changes[SoundType.SPEECH] < candidates).mean(axis=1)
     missed_vowels = (changes[SoundType.VOWEL] >= candidates).mean(axis=1)
-    least_change = candidates[np.argmin(missed_speech + missed_vowels), 0]
+    best_cut = candidates[np.argmin(missed_speech + missed_vowels), 0]
     return {
         "least voice logit": np.array(least_logit, np.float32),
-        "least speech change": np.array(least_change, np.float32),
+        "most vowel change": np.array(best_cut, np.float32),
     }
+
+
+def least_speech_change(speech: Sequence[Floats]) -> Floats:
+    """Return the change that nearly all speech reaches as it was recorded.
+
+    A patient's vowel can be less steady than the synthetic ones, so nothing under this is called speech.
+    """
+    front_end = FrontEnd()
+    segments = [smoothed_bands(log_mel(sound[:_COUNT], front_end), front_end) for sound in speech]
+    changes = [envelope_change(segment, front_end) for segment in segments]
+    return np.array(np.percentile(changes, _VOICES_REFUSED_PERCENT), np.float32)
 
 
 def build_classifier(
@@ -169,7 +180,7 @@ def build_classifier(
                 (held_out if clip.speaker.id in held_out_ids else training).append(speech)
     network = trained_network([random_example(training, noises, rng) for _ in range(examples)], steps, rng)
     tested = [random_example(held_out, noises, rng) for _ in range(examples // _HELD_OUT_EVERY)]
-    return network | thresholds(network, tested)
+    return network | thresholds(network, tested) | {"least speech change": least_speech_change(held_out)}
 
 
 def _speech_in(samples: Floats) -> Floats:

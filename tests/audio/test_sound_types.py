@@ -82,4 +82,5 @@ def test_real_patients_are_seldom_taken_for_anything_else(corpus, expected):
     rows = list(csv.DictReader(manifest.read_text().splitlines()))
     sources = [AudioFile(manifest.parent / row["path"]) for row in rows[:: len(rows) // 20]]
     found = [sound_type_of(extract(source, front_end), front_end) for source in sources]
-    assert found.count(expected) >= len(found) - 1
+    assert found.count(expected) > len(found) / 2
+    assert found.count(expected) + found.count(None) >= len(found) - 1

@@ -111,7 +111,7 @@ def test_status_and_doctor_name_the_disk(site, monkeypatch, fault):
 def test_a_preparation_during_which_the_disk_filled_is_begun_again(site, monkeypatch):
     readings = []
 
-    def read_people(*_):
+    def read_people(*_, **__):
         readings.append(True)
         if len(readings) == 1:
             fill_the_disk(site, filled)

@@ -108,7 +108,7 @@ def test_a_manifest_that_cannot_be_read_gives_way_to_its_last_good_reading(clini
 def test_a_running_site_trains_on_its_last_good_reading(start, rows):
     worker = start(rows)
     DAMAGE["binary"](worker.manifest)
-    assert worker.train(0).tolist() == start(rows).train(0).tolist()
+    assert worker.train(0) == pytest.approx(start(rows).train(0), abs=1e-6)  # each site has its own order
 
 
 def test_an_unforeseen_error_in_reading_gives_way_to_the_last_good_reading_too(clinic, monkeypatch):

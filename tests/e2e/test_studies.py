@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -43,7 +44,7 @@ def simulate(tmp_path, few_people):
             tmp_path / "run",
             *flags,
         )
-        return done if done.status else done._replace(report=report_of(tmp_path / "run"))
+        return SimpleNamespace(**done._asdict(), report=None if done.status else report_of(tmp_path / "run"))
 
     return simulate
 

@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 import stat
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -54,8 +55,9 @@ def run(tmp_path_factory):
         "simulate", folder / "s.yaml", "--corpus", folder / "cohort/m.csv", "--out", folder / "run"
     )
     assert done.status == 0, done.err
-    done.inputs, done.folder, done.report = folder, folder / "run", report_of(folder / "run")
-    return done
+    return SimpleNamespace(
+        **done._asdict(), inputs=folder, folder=folder / "run", report=report_of(folder / "run")
+    )
 
 
 def predictions(folder, task):

@@ -17,7 +17,6 @@ class Done(NamedTuple):
     status: int
     out: str
     err: str
-    report: dict | None = None  # of a run, where a test has read it
 
     @property
     def rows(self):
