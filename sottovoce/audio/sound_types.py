@@ -96,7 +96,7 @@ class SoundClassifier:
 def sound_type_of(features: Features, front_end: FrontEnd) -> SoundType | None:
     """Return the type that fills most of the time that the gate passed.
 
-    It is ``None`` if the gate passed nothing, if most of that is unclear, or if the front end is too coarse to tell.
+    It is ``None`` if the gate passed nothing, if most of that is unclear, or if the front end is too coarse.
     """
     if not can_classify(front_end):
         return None
