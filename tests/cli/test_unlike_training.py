@@ -90,7 +90,9 @@ def test_a_study_learns_which_types_its_cohort_gave(sounds, tmp_path, with_speec
         soundfile.write(tmp_path / f"{person}.wav", vowels.held(vowels.Voice(), seed=person), vowels.RATE)
         lines.append(f"{person}.wav,{person},{person % 2}")
         if with_speech and person < 3:
-            lines.append(f"{SPEECH},{person},{person % 2}")
+            speech, rate = soundfile.read(SPEECH)
+            soundfile.write(tmp_path / f"{person}-speech.wav", speech[person:], rate)  # copies would merge
+            lines.append(f"{person}-speech.wav,{person},{person % 2}")
     (tmp_path / "manifest.csv").write_text("\n".join(lines))
     brief = {"sites": 1, "holdout": 0, "stages": [{"rounds": 1}], "privacy": {"epsilon": "inf"}}
     folder = api.simulate(api.load_study(STUDY | brief), tmp_path).save(tmp_path / "run")

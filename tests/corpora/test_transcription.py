@@ -50,7 +50,7 @@ def test_an_interrupted_run_carries_on(corpus):
 
 def test_without_transformers_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(SottovoceError, match=r"sottovoce\[text\]"):
+    with pytest.raises(SottovoceError, match=r"\.\[text\]"):
         load_whisper("openai/whisper-tiny")
 
 

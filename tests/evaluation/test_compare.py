@@ -2,6 +2,7 @@ import csv
 import math
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -70,8 +71,7 @@ def compared(tmp_path_factory, small_manifest):
         assert compare(folder, FILE, small_manifest).status == 130
         done = compare(folder, FILE, small_manifest)
     assert done.status == 0, done.err
-    done.folder, done.begun = folder, begun
-    return done
+    return SimpleNamespace(**done._asdict(), folder=folder, begun=begun)
 
 
 def test_a_stopped_comparison_repeats_only_the_run_that_it_was_in(compared):

@@ -6,6 +6,7 @@ import json
 import re
 import zipfile
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -81,8 +82,7 @@ def evaluate(run, tmp_path):
         done = sottovoce(
             "evaluate", run / "model.sottovoce", "--corpus", corpus, "--out", tmp_path / "e", *flags
         )
-        done.report = report_of(tmp_path / "e") if done.status == 0 else None
-        return done
+        return SimpleNamespace(**done._asdict(), report=None if done.status else report_of(tmp_path / "e"))
 
     return evaluate
 
@@ -175,7 +175,13 @@ def test_baselines_without_dp_change_nothing_in_the_bundle_or_the_statement(smal
         figures[0]["model"] == figures[1]["model"] != figures[1]["pooled_no_dp"] != figures[0]["pooled_no_dp"]
     )
     assert len(retrained.report["results"]["agitation"]["sites_alone"]) == 2
-    assert set(members(plain.bundle)[0]["about"]) == {"study", "simulation", "synthetic", "model"}
+    assert set(members(plain.bundle)[0]["about"]) == {
+        "study",
+        "simulation",
+        "synthetic",
+        "model",
+        "sound_types",
+    }
 
 
 @pytest.mark.parametrize(
