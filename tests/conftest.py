@@ -3,6 +3,8 @@ from functools import partial
 
 import pytest
 
+from sottovoce.evaluation.plots import Plot
+
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process that a test starts compiles the package
 
@@ -31,6 +33,15 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SOTTOVOCE_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("SOTTOVOCE_STATE", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def blank_plots(request):
+    """Drawing takes half the time of a small run, so only a module that sets ``DRAWS_PLOTS`` does it."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not getattr(request.module, "DRAWS_PLOTS", False):
+            patch.setattr(Plot, "files", lambda _, *kinds, heading="": dict.fromkeys(kinds, b""))
         yield
 
 
