@@ -17,7 +17,7 @@ from sottovoce.audio.frontend import FrontEnd
 from sottovoce.audio.sources import AudioFile
 from sottovoce.cli.data import cache_app
 from sottovoce.errors import SottovoceError, UnusableAudioError
-from tests.audio.helpers import quick, speech, write
+from tests.support.audio import quick, speech, write
 
 DEFAULT = FrontEnd()
 

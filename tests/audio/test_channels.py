@@ -7,7 +7,7 @@ from sottovoce.audio.decode import DC_OFFSET
 from sottovoce.audio.frontend import without_dc
 from sottovoce.audio.sources import AudioFile
 from sottovoce.errors import SottovoceError, UnusableAudioError
-from tests.audio.helpers import RATE, ffmpeg, likeness, needs_ffmpeg, noted, speech, tone, vowel, write
+from tests.support.audio import RATE, ffmpeg, likeness, needs_ffmpeg, noted, speech, tone, vowel, write
 
 VOICE, OTHER, PAUSE = speech(4), speech(4, seed=1), np.zeros(4 * RATE, np.float32)
 HISS = np.random.default_rng(0).normal(0, 1, (3, 8 * RATE)).astype(np.float32)

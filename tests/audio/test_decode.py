@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from sottovoce.audio import decode as decoding
 from sottovoce.audio.decode import audio_files, decode
 from sottovoce.errors import UnusableAudioError
-from tests.audio.helpers import RATE, ffmpeg, needs_ffmpeg, quick, share_at, shared, speech, tone, write
+from tests.support.audio import RATE, ffmpeg, needs_ffmpeg, quick, share_at, shared, speech, tone, write
 
 
 def whole(path, spans=()):

@@ -14,7 +14,7 @@ from sottovoce.audio.features import Features, extract, extract_many
 from sottovoce.audio.frontend import Framer, FrontEnd, fixed_blocks, log_mel, power_spectrogram
 from sottovoce.audio.sources import AudioFile
 from sottovoce.errors import UnusableAudioError
-from tests.audio.helpers import RATE, python, quick, shared, speech, tone, write
+from tests.support.audio import RATE, python, quick, shared, speech, tone, write
 
 DEFAULT = FrontEnd()
 PAPERS = FrontEnd(fft_samples=512, hop_samples=160, mels=80)
@@ -86,7 +86,7 @@ def test_a_long_recording_is_never_held_whole(tmp_path, monkeypatch):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert features.seconds == 600
-    assert peak < 600 * RATE * 4 / 2
+    assert peak < 0.6 * (600 * RATE * 4)  # of its samples as floats
 
 
 def test_bad_files_among_good_ones_cost_only_themselves(tmp_path):

@@ -10,7 +10,7 @@ import soundfile
 from sottovoce.audio import media
 from sottovoce.audio.decode import scan, stated_seconds
 from sottovoce.errors import UnusableAudioError
-from tests.audio.helpers import RATE, ffmpeg, likeness, needs_ffmpeg, noted, python, speech, tone, write
+from tests.support.audio import RATE, ffmpeg, likeness, needs_ffmpeg, noted, python, speech, tone, write
 
 VIDEO = "-f lavfi -i color=s=32x32:d=2 -c:v mpeg4"
 

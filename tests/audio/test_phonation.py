@@ -7,7 +7,7 @@ from sottovoce.audio.phonation import held_vowel, steady_pitch
 from sottovoce.audio.sources import AudioFile
 from sottovoce.audio.vad import voiced_frames
 from sottovoce.audio.windows import window_starts
-from tests.audio.helpers import heard, shared
+from tests.support.audio import heard, shared
 from tests.support.vowels import RATE, VOICES, backgrounds, held, whispered
 
 

@@ -5,8 +5,7 @@ import soxr
 from sottovoce.audio.features import extract
 from sottovoce.audio.frontend import FrontEnd
 from sottovoce.audio.sources import AudioFile
-from tests.audio.helpers import RATE, speech, vowel, write
-from tests.audio.test_vad import Spectrogram
+from tests.support.audio import RATE, Spectrogram, speech, vowel, write
 
 CLEAN = speech(6) / np.abs(speech(6)).max() / 2
 NOISE = np.random.default_rng(0).normal(0, CLEAN.std(), len(CLEAN))

@@ -1,4 +1,4 @@
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,26 +7,14 @@ from sottovoce.audio import cache, silero, vad
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.audio.decode import audio_files
 from sottovoce.audio.features import extract
-from sottovoce.audio.frontend import FrontEnd, power_spectrogram
+from sottovoce.audio.frontend import FrontEnd
 from sottovoce.audio.phonation import held_vowel, steady_pitch
-from sottovoce.audio.sources import AudioFile, Source
+from sottovoce.audio.sources import AudioFile
 from sottovoce.audio.windows import window_starts
-from tests.audio.helpers import RATE, shared, speech, tone, vowel, write
+from tests.support.audio import RATE, Spectrogram, shared, speech, tone, vowel, write
 from tests.support.vowels import VOICES, held
 
 SPEECH, VOICE, NONE = (FrontEnd(gate=gate) for gate in ("speech", "voice", "none"))
-
-
-@dataclass(frozen=True, eq=False)
-class Spectrogram(Source):
-    waveform: np.ndarray
-    has_waveform = False
-
-    def digest(self):
-        raise NotImplementedError
-
-    def power(self):
-        return power_spectrogram(self.waveform, SPEECH)
 
 
 def hum(hertz, harmonics, snr_db):

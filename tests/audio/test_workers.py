@@ -11,7 +11,7 @@ from sottovoce.audio.features import extract, extract_many
 from sottovoce.audio.frontend import FrontEnd
 from sottovoce.audio.sources import AudioFile
 from sottovoce.errors import SottovoceError, UnusableAudioError
-from tests.audio.helpers import python, speech, write
+from tests.support.audio import python, speech, write
 
 JOBS = """
 import atexit, os, pathlib, sys, time

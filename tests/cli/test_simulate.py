@@ -12,7 +12,7 @@ import pytest
 from sottovoce.corpora.read import read_corpus
 from sottovoce.corpora.synthetic.cohort import write_small_cohort
 from sottovoce.evaluation import run_folder
-from tests.audio.helpers import write
+from tests.support.audio import write
 from tests.support.cli import report_of, rewritten, sottovoce
 from tests.support.paths import SHARED_DATA
 

@@ -17,7 +17,7 @@ from sottovoce.protocol.sites import StudyOffer
 from sottovoce.resolver import resolve
 from sottovoce.study.schema import Study
 from sottovoce.tasks import Binary, DataSpec
-from tests.corpora.helpers import labels
+from tests.support.corpora import labels
 
 DICTIONARY = (
     "columns:\n  participant: MRN\n  disorder: {column: dx, codes: {1: no, 2: yes}}\n  hiv: Serology\n"

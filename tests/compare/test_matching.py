@@ -12,7 +12,7 @@ from sottovoce.compare.store import RunStore
 from sottovoce.compare.sweep import Sweep
 from sottovoce.errors import SottovoceError
 from sottovoce.progress import SILENT
-from tests.audio.helpers import write
+from tests.support.audio import write
 from tests.support.vowels import VOICES, backgrounds, held
 
 COMMON = """

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from sottovoce.corpora.read import read_corpus
 from sottovoce.corpora.survey import survey
-from tests.audio.helpers import RATE, heard, quick, share_at, tone, write
-from tests.corpora.helpers import FORMS, reasons, save
+from tests.support.audio import RATE, heard, quick, share_at, tone, write
+from tests.support.corpora import FORMS, reasons, save
 
 PARTICIPANT, INTERVIEWER = 440, 2000
 STEM = "07_PF40_3"

@@ -24,8 +24,8 @@ from sottovoce.corpora.read import read_corpus
 from sottovoce.corpora.spectrograms import SpectrogramRow
 from sottovoce.corpora.synthetic.bridge2ai import released_spectrogram, write_spectrograms
 from sottovoce.errors import SottovoceError, UnusableAudioError
-from tests.audio.helpers import RATE, heard, quick, shared, speech, tone, write
-from tests.corpora.helpers import FORMS, people, reasons, save
+from tests.support.audio import RATE, heard, quick, shared, speech, tone, write
+from tests.support.corpora import FORMS, people, reasons, save
 
 DEFAULT = FrontEnd()
 PARQUET = "features/torchaudio_spectrogram.parquet"

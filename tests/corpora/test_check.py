@@ -15,8 +15,8 @@ from sottovoce.corpora.read import read_corpus
 from sottovoce.corpora.summary import summary
 from sottovoce.corpora.survey import survey
 from sottovoce.errors import SottovoceError
-from tests.audio.helpers import shared, speech, tone, write
-from tests.corpora.helpers import read, save
+from tests.support.audio import shared, speech, tone, write
+from tests.support.corpora import read, save
 
 app = typer.Typer()
 app.command()(check)

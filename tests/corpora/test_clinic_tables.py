@@ -12,7 +12,7 @@ from sottovoce.corpora.speech import pass_on_warnings
 from sottovoce.errors import SottovoceError
 from sottovoce.progress import SILENT, Progress, Recorder
 from sottovoce.tasks import Binary, DataSpec
-from tests.corpora.helpers import labels, passed_over, read, read_with
+from tests.support.corpora import labels, passed_over, read, read_with
 
 THREE = "path,participant\na,1\nb,2\nc,3"
 

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from sottovoce.corpora.read import read_corpus
 from sottovoce.errors import SottovoceError
-from tests.audio.helpers import quick, shared, tone, write
-from tests.corpora.helpers import reasons, save
+from tests.support.audio import quick, shared, tone, write
+from tests.support.corpora import reasons, save
 
 CLIP = "1001_DFA_ANG_XX"
 

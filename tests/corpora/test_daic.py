@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from sottovoce.corpora.daic import PHQ8_ITEMS
 from sottovoce.corpora.read import read_corpus
 from sottovoce.errors import SottovoceError
-from tests.audio.helpers import RATE, heard, quick, share_at, tone, write
-from tests.corpora.helpers import FORMS, people, reasons, save
+from tests.support.audio import RATE, heard, quick, share_at, tone, write
+from tests.support.corpora import FORMS, people, reasons, save
 
 PARTICIPANT, ELLIE = 440, 2000
 HEADER = ["start_time", "stop_time", "speaker", "value"]

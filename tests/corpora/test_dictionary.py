@@ -14,8 +14,8 @@ from sottovoce.corpora.manifest import manifest_items, manifest_people
 from sottovoce.corpora.read import read_corpora, read_corpus
 from sottovoce.errors import SottovoceError
 from sottovoce.tasks import Attribute, Binary, DataSpec
-from tests.audio.helpers import tone, write
-from tests.corpora.helpers import labels, passed_over, read_with
+from tests.support.audio import tone, write
+from tests.support.corpora import labels, passed_over, read_with
 from tests.support.pages import blocks
 
 MANIFEST = "Archivo,Paciente,Visita,Sexo,channel\na.wav,1,inicio,H,phone\nb.wav,2,inicio,M,\nc.wav,3,fin,9,"

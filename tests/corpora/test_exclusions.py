@@ -25,7 +25,7 @@ from sottovoce.resolver import load_study
 from sottovoce.runtime.bundle import read_bundle
 from sottovoce.simulations.simulate import simulate
 from sottovoce.tasks import TASKS
-from tests.audio.helpers import write
+from tests.support.audio import write
 
 pytestmark = pytest.mark.usefixtures("brief_attackers")
 

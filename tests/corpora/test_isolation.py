@@ -15,8 +15,8 @@ from sottovoce.corpora.read import read_corpus
 from sottovoce.corpora.synthetic.bridge2ai import write_spectrograms
 from sottovoce.errors import SottovoceError
 from sottovoce.tasks import AGITATION, DEPRESSION, Attribute, DataSpec
-from tests.audio.helpers import tone, write
-from tests.corpora.helpers import labels, people, save
+from tests.support.audio import tone, write
+from tests.support.corpora import labels, people, save
 
 SPEC = DataSpec(
     tasks=(AGITATION, DEPRESSION),

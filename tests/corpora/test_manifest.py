@@ -11,8 +11,8 @@ from sottovoce.corpora.manifest import manifest_items
 from sottovoce.corpora.read import read_corpus
 from sottovoce.errors import SottovoceError
 from sottovoce.storage.files import read_text
-from tests.audio.helpers import quick
-from tests.corpora.helpers import FORMS, people, read, reasons, save
+from tests.support.audio import quick
+from tests.support.corpora import FORMS, people, read, reasons, save
 
 ROWS = [
     ["path", "participant", "site", "session", "start", "end", "agitation", "depression", "phq8",

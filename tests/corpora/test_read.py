@@ -5,8 +5,8 @@ import pytest
 from sottovoce.corpora.read import read_corpora, read_corpus
 from sottovoce.corpora.synthetic.bridge2ai import released_spectrogram, write_spectrograms
 from sottovoce.errors import SottovoceError
-from tests.audio.helpers import tone, write
-from tests.corpora.helpers import save
+from tests.support.audio import tone, write
+from tests.support.corpora import save
 
 
 def manifest(folder, person, hertz):

@@ -14,8 +14,8 @@ from sottovoce.corpora.speech import pass_on_warnings
 from sottovoce.corpora.survey import survey
 from sottovoce.errors import SottovoceError
 from sottovoce.progress import SILENT, Progress, Recorder
-from tests.audio.helpers import tone, write
-from tests.corpora.helpers import FORMS, labels, people, read, reasons, save
+from tests.support.audio import tone, write
+from tests.support.corpora import FORMS, labels, people, read, reasons, save
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,8 @@ from sottovoce.corpora.synthetic.bridge2ai import released_spectrogram, write_sp
 from sottovoce.errors import SottovoceError
 from sottovoce.progress import SILENT, Recorder
 from sottovoce.tasks import AGITATION, Attribute, Binary, Classes, DataSpec, Score
-from tests.audio.helpers import shared, tone, write
-from tests.corpora.helpers import FORMS, labels, people, read, reasons, save
+from tests.support.audio import shared, tone, write
+from tests.support.corpora import FORMS, labels, people, read, reasons, save
 
 DISORDER = Binary(name="disorder", column="disorder")
 VHI = Score(name="vhi", column="VHI total", range=(0, 120))

@@ -8,8 +8,8 @@ from sottovoce.audio.sources import AudioFile
 from sottovoce.corpora.read import read_corpus
 from sottovoce.corpora.transcripts import load_whisper, transcribe, transcripts_path
 from sottovoce.errors import SottovoceError
-from tests.audio.helpers import heard, shared, speech, tone, write
-from tests.corpora.helpers import save
+from tests.support.audio import heard, shared, speech, tone, write
+from tests.support.corpora import save
 
 
 @pytest.fixture

@@ -31,7 +31,7 @@ from sottovoce.protocol.sites import sha256
 from sottovoce.protocol.versions import PROTOCOL, RELEASE_HEADER, this_release
 from sottovoce.runtime.bundle import load_bundle
 from sottovoce.server.registry import SiteRegistry
-from tests.browser import browser_page
+from tests.support.browser import browser_page
 from tests.support.deployment import NOISELESS, Rig, largest_gap
 from tests.support.proxy import Proxy
 from tests.support.traffic import HEADERS, listening, unexpected_in

@@ -15,7 +15,7 @@ import soundfile
 
 from sottovoce.audio import decode
 from sottovoce.edge.folder import Folder
-from tests.browser import browser_page
+from tests.support.browser import browser_page
 from tests.support.cli import sottovoce
 from tests.support.devices import NOON, Device, angry, calm, voice, wav
 

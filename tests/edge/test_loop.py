@@ -17,7 +17,7 @@ from sottovoce.edge.folder import Folder
 from sottovoce.edge.hub_client.model_store import ModelStore
 from sottovoce.protocol.devices import Condition
 from sottovoce.runtime.bundle import StoredMember, bundle_bytes, load_bundle
-from tests.audio.helpers import vowel
+from tests.support.audio import vowel
 from tests.support.cli import sottovoce
 from tests.support.devices import NOON, Device, angry, calm, store_models, voice, wav
 from tests.support.paths import SHARED_DATA

@@ -21,7 +21,7 @@ from sottovoce.edge.speaker import Limits, Segment, input_power, speaker_model, 
 from sottovoce.protocol.devices import Condition
 from sottovoce.runtime.bundle import load_bundle
 from sottovoce.runtime.scorer import Scorer
-from tests.audio.helpers import shared
+from tests.support.audio import shared
 from tests.support.cli import sottovoce
 from tests.support.devices import Device, angry, calm, voice, wav
 

@@ -20,7 +20,7 @@ from sottovoce.evaluation.leakage.speakers import (
     mutual_information_bits,
 )
 from sottovoce.evaluation.leakage.views import View, crossed
-from tests.evaluation.helpers import attacked, halves, metadata, windows
+from tests.support.evaluation import attacked, halves, metadata, windows
 
 ROWS = metadata()
 TELLING = windows(ROWS, sex=8, age=8, voice=1.5, seed=5)

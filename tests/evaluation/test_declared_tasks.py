@@ -14,10 +14,11 @@ from sklearn.metrics import recall_score, roc_auc_score
 from sottovoce import api
 from sottovoce.corpora.synthetic.cohort import write_small_cohort
 from sottovoce.runtime.bundle import load_bundle
-from tests.browser import browser_page
+from tests.support.browser import browser_page
 from tests.support.cli import report_of, rewritten, sottovoce
 
 pytestmark = pytest.mark.usefixtures("brief_attackers")
+DRAWS_PLOTS = True
 
 STUDY = {
     "tasks": {

@@ -16,7 +16,7 @@ from sottovoce.evaluation.metrics import figures, shares_of, weighted_figures
 from sottovoce.evaluation.report import export_files, report_html
 from sottovoce.evaluation.summary import printed, summary_of
 from sottovoce.tasks import Binary, Classes, Score
-from tests.evaluation.helpers import attacked, halves, metadata, windows
+from tests.support.evaluation import attacked, halves, metadata, windows
 
 MOOD = Classes(name="mood", column="mood", classes=("calm", "cross", "glad", "never seen"))
 ILL = Binary(name="ill", column="ill")

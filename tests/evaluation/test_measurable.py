@@ -12,7 +12,7 @@ from sottovoce.evaluation.heldout import task_results
 from sottovoce.evaluation.summary import printed, summary_of
 from sottovoce.resolver import load_study
 from sottovoce.simulations.simulate import simulate
-from tests.evaluation.helpers import metadata
+from tests.support.evaluation import metadata
 
 OF_CASES = ("auc", "spearman", "macro_f1", "f1", "accuracy", "sensitivity", "ppv", "npv")
 

@@ -17,7 +17,7 @@ from sottovoce.evaluation.leakage.views import View, pca_grid
 from sottovoce.evaluation.metadata import visits_of
 from sottovoce.evaluation.metrics import figures, weighted_figures
 from sottovoce.tasks import AGITATION, BUILT_IN, DEPRESSION
-from tests.evaluation.helpers import halves, metadata, windows
+from tests.support.evaluation import halves, metadata, windows
 
 
 def scored(task, seed, count=200):

@@ -28,8 +28,8 @@ from sottovoce.runtime.bundle import load_bundle
 from sottovoce.simulations.simulate import simulate
 from sottovoce.study.schema import Study
 from sottovoce.tasks import DEPRESSION, DataSpec
-from tests.audio.helpers import write
-from tests.browser import browser_page
+from tests.support.audio import write
+from tests.support.browser import browser_page
 from tests.support.cli import report_of, rewritten, sottovoce
 
 pytestmark = pytest.mark.usefixtures("brief_attackers")

@@ -32,7 +32,7 @@ from sottovoce.hub.web import ward_pages
 from sottovoce.net.pki.certificates import Authority, new_key
 from sottovoce.net.supervision import stop
 from sottovoce.protocol.devices import PROTOCOL, Condition, Consent, DeviceFlag
-from tests.browser import chromium, new_page
+from tests.support.browser import chromium, new_page
 from tests.support.cli import sottovoce
 from tests.support.hub import eventually, write_bundle
 from tests.support.staff import PASSWORD, Client, call, sign_in

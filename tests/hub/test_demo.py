@@ -15,7 +15,7 @@ import soundfile
 from sottovoce.corpora.synthetic.voices import State, random_voice, speak
 from sottovoce.hub import releases, wearers
 from sottovoce.net.supervision import stop
-from tests.browser import browser_page
+from tests.support.browser import browser_page
 from tests.support.cli import sottovoce
 from tests.support.hub import eventually
 from tests.support.staff import sign_in

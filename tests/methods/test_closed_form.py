@@ -98,14 +98,14 @@ def test_padding_people_of_unlike_lengths_changes_nothing():
 def test_at_a_real_site_a_persons_row_is_bit_for_bit_independent_of_the_others(monkeypatch, is_real):
     """The padding is made to move a last bit, as real kernels may. A simulation's batches then fail."""
     study = linear_study(tasks=OWN_TASKS)
-    real_padded = closed_form._padded
+    real_padded = closed_form.padded
     rows = []
 
     def padded(people, tasks):
         embeddings, labels = real_padded(people, tasks)
         return embeddings * (1 + 2.0**-22 * (len(people) - 1)), labels
 
-    monkeypatch.setattr(closed_form, "_padded", padded)
+    monkeypatch.setattr(closed_form, "padded", padded)
     monkeypatch.setattr(closed_form, "add_clipped", lambda total, batch, norm: rows.extend(batch))
     site = site_for(study, shared_batches=not is_real)
     person = Person(study, 0)

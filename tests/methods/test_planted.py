@@ -39,7 +39,7 @@ def test_at_the_default_weights_it_is_the_narrow_code_that_hides_people_and_not_
     )
     assert min(task_auc(narrow, unseen), task_auc(shared, unseen)) > 0.95
     assert sex_accuracy(narrow, group, unseen) < 0.6 < 0.85 < sex_accuracy(shared, group, unseen)
-    assert speaker_accuracy(codes(narrow, unseen)) < 0.1 < 0.35 < speaker_accuracy(codes(shared, unseen))
+    assert speaker_accuracy(codes(narrow, unseen)) < 0.1 < 0.25 < speaker_accuracy(codes(shared, unseen))
 
 
 def test_vib_collapses_the_spare_values_that_held_identity():

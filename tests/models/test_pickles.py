@@ -149,7 +149,7 @@ def test_a_site_s_service_reads_only_what_was_converted_before(tmp_path, monkeyp
     monkeypatch.setattr(torch, "load", pytest.fail)
     monkeypatch.setattr(worker, "DeployedSite", first_use)
     with pytest.raises(SottovoceError, match="a site's service never opens"):
-        worker.serve("site", "corpus", "0", "secret")
+        worker.serve("site", "corpus", "socket")
 
 
 def test_ecapa_gives_what_speechbrain_s_own_parts_give(tmp_path):

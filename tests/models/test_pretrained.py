@@ -171,7 +171,7 @@ def test_score_embed_and_the_api_run_it_and_gain_changes_nothing(run, clip, tmp_
 def test_evaluate_runs_it_in_noise_too(run, small_manifest, tmp_path, monkeypatch):
     monkeypatch.setenv("SOTTOVOCE_WORKERS", "1")
     few = rewritten(small_manifest, tmp_path / "few.csv")
-    few.write_text("".join(few.read_text().splitlines(keepends=True)[:13]))  # too few for the slow attackers
+    few.write_text("".join(few.read_text().splitlines(keepends=True)[:17]))  # too few for the slow attackers
     flags = ("--corpus", few, "--snr", 80, "--json", "--out", tmp_path / "out")
     report = json.loads(sottovoce("evaluate", run / "model.sottovoce", *flags).out)
     clean, noisy = (one["tasks"]["agitation"]["figures"]["rmse"] for one in report["conditions"]["each"][:2])

@@ -1,6 +1,6 @@
 import numpy as np
 
-from sottovoce.pretraining.speaker import WIDTH, Segment, fitted
+from sottovoce.pretraining.speaker import WIDTH, PublicSegment, fitted
 
 
 def test_the_projection_keeps_what_tells_speakers_apart_and_drops_what_a_room_changes():
@@ -13,7 +13,7 @@ def test_the_projection_keeps_what_tells_speakers_apart_and_drops_what_a_room_ch
             ways = rng.normal(0, 0.3, (4, WIDTH))
             ways[:, voice] += own
             ways[:, room] += 3 * rng.normal(size=4)
-            segments.append(Segment(0, str(speaker), "female", "", ways))
+            segments.append(PublicSegment(0, str(speaker), "female", "", ways))
     strongest = fitted(segments)["projection"][:, -1]
     assert np.abs(strongest).argmax() == voice
     assert abs(strongest[room]) < 0.05 * abs(strongest[voice])

@@ -23,10 +23,11 @@ from sottovoce.privacy.budget import Group
 from sottovoce.simulations.partition import partition
 from sottovoce.strategies.plan import plan_of
 from sottovoce.study.schema import Study
-from tests.browser import browser_page
+from tests.support.browser import browser_page
 from tests.support.cli import report_of, rewritten, sottovoce
 
 pytestmark = pytest.mark.usefixtures("brief_attackers")
+DRAWS_PLOTS = True
 
 QUICK = "folds: 2\ntransformer: no\nset: {stages: {rounds: 2, objectives: {task: 1}}}\n"
 FORMULA = "=HYPERLINK(1);+2<b>"

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -12,6 +13,8 @@ import soundfile
 from hypothesis import HealthCheck, settings
 
 from sottovoce.audio.decode import decode
+from sottovoce.audio.frontend import FrontEnd, power_spectrogram
+from sottovoce.audio.sources import Source
 from sottovoce.corpora.synthetic.voices import State, random_voice, speak
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -88,3 +91,15 @@ def python(script: Path, *arguments: object, **options) -> subprocess.Popen:
     script.write_text(f"import sys; sys.path.insert(0, {str(ROOT)!r})\n{script.read_text()}")
     command = [sys.executable, str(script), *map(str, arguments)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+@dataclass(frozen=True, eq=False)
+class Spectrogram(Source):
+    waveform: np.ndarray
+    has_waveform = False
+
+    def digest(self):
+        raise NotImplementedError
+
+    def power(self):
+        return power_spectrogram(self.waveform, FrontEnd())
