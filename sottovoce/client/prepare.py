@@ -17,7 +17,7 @@ from sottovoce.corpora.exclusions import excluded_by_label, tell_exclusions
 from sottovoce.corpora.speech import Speaker, find_speech
 from sottovoce.methods.build import build_learner
 from sottovoce.methods.requirements import idle_objectives, missing_inputs
-from sottovoce.methods.site_data import PreparedPerson, Preparer, SiteData
+from sottovoce.methods.site_data import KeptWindows, PreparedPerson, Preparer, SiteData
 from sottovoce.models.inputs import study_input
 from sottovoce.privacy.budget import Group
 from sottovoce.progress import Progress
@@ -31,6 +31,7 @@ class People:
     training: Sequence[Speaker]
     held_out: Sequence[Speaker] = ()
     cache: FeatureCache
+    kept: KeptWindows | None = None
 
 
 def site_of(
@@ -44,7 +45,7 @@ def site_of(
 ) -> Site:
     """Return a site for people whose audio is read already, as in a simulation. A fault is raised."""
     card = folder.policy().card(study)
-    preparer = Preparer(study, card.tasks, people.cache, device)
+    preparer = Preparer(study, card.tasks, people.cache, device, people.kept)
     prepared = [preparer.prepared(speaker, Group.TRAINING) for speaker in people.training]
     prepared += [preparer.prepared(speaker, Group.HELD_OUT) for speaker in people.held_out]
     data = SiteData(study, tasks, card, prepared, people.cache, shared_batches=shared_batches, device=device)

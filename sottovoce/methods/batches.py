@@ -23,6 +23,7 @@ from sottovoce.study.schema import Stage
 Sample = dict[str, np.ndarray]
 
 _PEOPLE_AT_ONCE = 32
+_PEOPLE_AT_ONCE_WITHOUT_WINDOWS = 128  # a batch of embeddings costs mostly the calls that it makes
 _GRADIENT_VALUES_AT_ONCE = 8_000_000
 
 
@@ -66,7 +67,8 @@ def batch_limit(learner: Learner, stage: Stage, sample: Sample) -> int:
     cells = sample["windows"].size if stage.train.get("encoder") else 1
     by_activations = learner.model.encoder.cells_at_once // cells
     by_gradients = _GRADIENT_VALUES_AT_ONCE // trained
-    return max(1, min(_PEOPLE_AT_ONCE, by_activations, by_gradients))
+    most = _PEOPLE_AT_ONCE if sample["windows"].size else _PEOPLE_AT_ONCE_WITHOUT_WINDOWS
+    return max(1, min(most, by_activations, by_gradients))
 
 
 def drawn(person: PersonWindows, learner: Learner, stage: Stage, key: bytes) -> Sample:
@@ -75,7 +77,7 @@ def drawn(person: PersonWindows, learner: Learner, stage: Stage, key: bytes) -> 
     sizes = learner.noise_sizes(stage)
     noise = {f"noise/{name}": rng.standard_normal(size, np.float32) for name, size in sizes.items()}
     run_length = max(FUSION_SPANS) if learner.model.fusion else 2
-    return person.sample(stage, run_length, rng) | noise
+    return person.sample(stage, run_length, rng, learner.segments(stage)) | noise
 
 
 def stacked(rows: Sequence[Sample | None]) -> Tensors:

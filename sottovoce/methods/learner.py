@@ -10,6 +10,7 @@ from scipy.special import ndtri
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from sottovoce.methods.mine import Mine
 from sottovoce.methods.objective import Objective, Person
 from sottovoce.models.encoders.base import Encoded
 from sottovoce.models.quantize import rounded_weight
@@ -117,6 +118,17 @@ class Learner(nn.Module):
     def uses_steps(self) -> bool:
         """Whether any objective reads a person's input windows, or the encoder's steps before pooling."""
         return any(type(term).__dict__.get("uses_steps", True) for term in self.terms.values())
+
+    def segments(self, stage: Stage) -> int | None:
+        """Return into how many parts a window's steps can be pooled before this stage sees them.
+
+        It is 0 if the stage reads no steps, and ``None`` if it needs them all or the input as well.
+        """
+        terms = [self.terms[name] for name in stage.active]
+        readers = [term for term in terms if type(term).__dict__.get("uses_steps", True)]
+        if not readers:
+            return 0
+        return readers[0].settings.segments if list(map(type, readers)) == [Mine] else None
 
     def batched_encoder(self, stage: Stage) -> BatchedEncoder | None:
         """Return the encoder, for the step to run over many people at once, if this stage trains it."""

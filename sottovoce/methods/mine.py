@@ -84,6 +84,10 @@ class Mine(Objective):
         """Decay the critic's last layer."""
         return decayed(weights, "objectives.mine.critic.last", self.settings.decay)
 
+    def preparation(self) -> object:
+        """Return what chooses a person's sentences."""
+        return self.sources()
+
     def lacks(self, people: Sequence[Participant]) -> str | None:
         """Say that transcripts are missing, if the study asks for them."""
         if self.settings.source == "transcripts" and not has_transcripts(people):
@@ -111,8 +115,7 @@ class Mine(Objective):
         """Add up the estimates for the sentences and for each declared attribute."""
         steps = person.steps
         if self.settings.segments:
-            segments = min(self.settings.segments, steps.shape[1])
-            steps = functional.adaptive_avg_pool1d(steps.mT, segments).mT
+            steps = in_segments(steps, self.settings.segments)
         states = person.model.unfused_state(steps)
         if not frozen:
             states = states.detach()
@@ -122,6 +125,13 @@ class Mine(Objective):
         for bank, fitting in zip([self._bank, *self._classes.split(sizes)], marks, strict=True):
             total = total + self.critic.estimate(states, bank, fitting, frozen=frozen).mean()
         return total
+
+
+def in_segments(steps: Tensor, segments: int) -> Tensor:
+    """Return the mean of each of so many parts of (windows, time, width). Fewer steps stay as they are."""
+    if steps.shape[1] <= segments:
+        return steps
+    return functional.adaptive_avg_pool1d(steps.mT, segments).mT
 
 
 def has_transcripts(people: Sequence[Participant]) -> bool:

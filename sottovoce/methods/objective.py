@@ -146,6 +146,10 @@ class Objective(nn.Module):
         """Return a row of numbers for each of one person's recordings. It runs once, before training."""
         return np.empty((len(audio.participant.recordings), 0), np.float32)
 
+    def preparation(self) -> object:
+        """Return all of this objective's settings that can change how a person is prepared for it."""
+        return self.settings
+
     def lacks(self, people: Sequence[Participant]) -> str | None:
         """Say what a site is missing altogether, and how to correct that. The study is then refused."""
         return None

@@ -53,15 +53,28 @@ class PreparedPerson:
         return self.speech.all_embeddings()
 
 
+# By what they were read with and by person: what they were prepared for, and their windows.
+KeptWindows = dict[tuple[str, Participant], tuple[frozenset[str], PersonWindows]]
+
+
 class Preparer:
     """Does all the work on a person that no request changes, such as running a frozen encoder.
 
     Args:
         tasks: Those that the site trains. Another site's task has a head in the same model, so its labels
             are removed here, or they would reach the gradient.
+        kept: For a simulation that runs several studies: a frozen encoder's windows are put here, and taken
+            from here by any later study that needs no more of them.
     """
 
-    def __init__(self, study: Study, tasks: Sequence[str], cache: FeatureCache, device: str = "cpu") -> None:
+    def __init__(
+        self,
+        study: Study,
+        tasks: Sequence[str],
+        cache: FeatureCache,
+        device: str = "cpu",
+        kept: KeptWindows | None = None,
+    ) -> None:
         self._study = study
         self._cache = cache
         self._device = device
@@ -70,6 +83,12 @@ class Preparer:
         self._learners[0].model.encoder.to(device)
         self._model_input = study_input(study)
         self._disk_cache = DiskCache(cache.root)
+        self._kept = kept if study.has_frozen_encoder else None
+        model = study.model
+        encoder = (model.backbone, model.weights, model.pretrained, model.layer)
+        self._read_with = repr((study.front_end, encoder, study.data_spec()))
+        terms = self._learners[0].terms
+        self._needs = frozenset(repr((name, term.preparation())) for name, term in terms.items())
 
     def prepared(self, speaker: Speaker, group: Group, aliases: Collection[str] = ()) -> PreparedPerson:
         """Return one person, ready for any request."""
@@ -79,15 +98,28 @@ class Preparer:
         if group is Group.HELD_OUT:
             return PreparedPerson(speaker=speaker, group=group, aliases=aliases)
         study = self._study
+        speech = self._kept_or_new_windows(speaker)
+        text = None
+        if study.voting.text_model:
+            text = text_windows(speaker.participant, self._learners[-1], study.voting.text_model, self._cache)
+        return PreparedPerson(speaker=speaker, group=group, aliases=aliases, speech=speech, text=text)
+
+    def _kept_or_new_windows(self, speaker: Speaker) -> PersonWindows:
+        if self._kept is None:
+            return self._new_windows(speaker)
+        key = (self._read_with, speaker.participant)
+        if key not in self._kept or not self._needs <= self._kept[key][0]:
+            self._kept[key] = (self._needs, self._new_windows(speaker))
+        return self._kept[key][1]
+
+    def _new_windows(self, speaker: Speaker) -> PersonWindows:
+        study = self._study
         learner = self._learners[0]
         speech = speech_windows(speaker, learner, self._model_input, study.front_end.frames, self._cache)
         if study.has_frozen_encoder:
             key = frozen_encoder_key(study, 0, {})
             speech.encode(learner.model.encoder, self._disk_cache, self._device, key=key)
-        text = None
-        if study.voting.text_model:
-            text = text_windows(speaker.participant, self._learners[-1], study.voting.text_model, self._cache)
-        return PreparedPerson(speaker=speaker, group=group, aliases=aliases, speech=speech, text=text)
+        return speech
 
 
 class SiteData:

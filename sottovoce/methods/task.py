@@ -53,6 +53,9 @@ class TaskLoss(Objective):
             total = total + weight * (errors * known[task.name]).sum(dim=-1) / windows
         return total
 
+    def preparation(self) -> None:
+        """Return nothing, since every person's labels are read anyway."""
+
     def idle(self, people: Sequence[Participant]) -> str | None:
         """Say so if a site has no labels. It still serves the other objectives."""
         if labelled_tasks(people, tuple(self._declared or BUILT_IN)):

@@ -49,6 +49,10 @@ class Ussd(Objective):
             unit = (embedding - person.model.state.placed(bias)) / lengths
         return (unit @ own_voices.T).square().mean() + strangers.mean()
 
+    def preparation(self) -> object:
+        """Return what embeds a person's voice."""
+        return self.sources()
+
     def lacks(self, people: Sequence[Participant]) -> str | None:
         """Say that waveforms are missing, if the speaker model cannot take a spectrogram."""
         sources = [recording.source for person in people for recording in person.recordings]

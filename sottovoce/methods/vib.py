@@ -63,6 +63,9 @@ class Vib(Objective):
         shrunk = read + (rows - read) / (1 + self.settings.shrinkage * weight)
         return {_SHARED_WEIGHT: shrunk.astype(np.float32)}
 
+    def preparation(self) -> None:
+        """Return nothing, since it needs no fact about a person."""
+
     def _log_spread(self, embedding: Tensor) -> Tensor:
         return (self.log_spread + self.core(embedding)).clamp(*_LOG_SPREAD_LIMITS)
 

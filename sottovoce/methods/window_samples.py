@@ -16,6 +16,7 @@ from sottovoce.corpora.speech import Speaker
 from sottovoce.errors import SottovoceError
 from sottovoce.methods.disk_cache import DiskArray, DiskCache
 from sottovoce.methods.learner import Learner, detail_count
+from sottovoce.methods.mine import in_segments
 from sottovoce.methods.objective import ParticipantAudio
 from sottovoce.methods.tmae import Tmae
 from sottovoce.models.encoders.base import WIDTH, Backbone
@@ -33,6 +34,7 @@ _WINDOWS_WITH_STEPS = 8
 _WINDOWS_WITH_STEPS_IF_COSTLY = 2
 _ENCODED_AT_ONCE = 128
 _FIRST = np.zeros(1, np.int64)
+_NO_STEPS = {"windows": np.zeros((0, 1, 1), np.float32), "steps": np.zeros((0, 1, WIDTH), np.float32)}
 
 
 @dataclass(kw_only=True, eq=False)
@@ -95,21 +97,29 @@ class PersonWindows:
         """Return (windows, 128), once ``encode`` has run."""
         return self._encoded["embedding"][:]
 
-    def sample(self, stage: Stage, run: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
-        """Draw a few single windows, then runs of consecutive ones. Everyone gives the same number."""
+    def sample(
+        self, stage: Stage, run: int, rng: np.random.Generator, segments: int | None = None
+    ) -> dict[str, np.ndarray]:
+        """Draw a few single windows, then runs of consecutive ones. Everyone gives the same number.
+
+        Args:
+            segments: As ``Learner.segments`` gives it.
+        """
         count = len(self)
-        singles = np.resize(rng.permutation(len(self._windows_with_steps)), detail_count(stage))
+        singles = _cycled(rng.permutation(len(self._windows_with_steps)), detail_count(stage))
         rest = stage.windows_per_person - len(singles)
-        firsts = np.resize(rng.permutation(np.arange(0, count, run)), -(-rest // run)) + rng.integers(run)
+        firsts = _cycled(rng.permutation(np.arange(0, count, run)), -(-rest // run)) + rng.integers(run)
         runs = (firsts[:, None] + np.arange(run)).ravel()[:rest] % count
         picked = np.concatenate([self._windows_with_steps[singles], runs])
         recording = self.recording[picked]
         data = {name: values[recording] for name, values in self.rows.items()}
         data["recording"] = recording
-        data["follows"] = self.follows[picked] & (np.diff(picked, prepend=count) == 1)
+        data["follows"] = self.follows[picked]
+        data["follows"][0] = False
+        data["follows"][1:] &= picked[1:] == picked[:-1] + 1
         if stage.train.get("encoder"):
             return data | {"windows": self.read(picked)}
-        return data | self._steps_of(singles) | {"embedding": self._encoded["embedding"][picked]}
+        return data | self._steps_of(singles, segments) | {"embedding": self._encoded["embedding"][picked]}
 
     def _encoded_steps(self, steps_of: Callable[[Floats], Floats]) -> dict[str, np.ndarray]:
         """Return a few windows, their steps before pooling, and those of the first under T-MAE's mask."""
@@ -122,11 +132,13 @@ class PersonWindows:
         steps = self.cached_steps(rows, inputs, steps_of) if self.cached_steps else steps_of(inputs)
         return {"windows": windows, "steps": steps[: len(windows)], "masked_steps": steps[len(windows) :]}
 
-    def _steps_of(self, singles: Rows) -> dict[str, np.ndarray]:
-        if not self.needs_steps:
-            return {"windows": np.zeros((0, 1, 1), np.float32), "steps": np.zeros((0, 1, WIDTH), np.float32)}
+    def _steps_of(self, singles: Rows, segments: int | None = None) -> dict[str, np.ndarray]:
+        if not self.needs_steps or segments == 0:
+            return _NO_STEPS
         if self.embeddings:
             singles = singles[:_WINDOWS_WITH_STEPS_IF_COSTLY]  # the rest repeat these
+        if segments:
+            return _NO_STEPS | {"steps": self._in_segments(segments)[singles]}
         arrays = {name: self._encoded[name][singles] for name in ("windows", "steps")}
         if self.mask is not None:
             arrays["tmae/window"] = self._encoded["windows"][_FIRST]
@@ -134,10 +146,23 @@ class PersonWindows:
             arrays["tmae/steps"] = self._encoded["masked_steps"][_FIRST]
         return arrays
 
+    def _in_segments(self, segments: int) -> np.ndarray | DiskArray:
+        """Return the steps pooled into a few parts, which are kept for later rounds."""
+        name = f"steps in {segments} segments"
+        if name not in self._encoded:
+            steps = torch.tensor(self._encoded["steps"][:])
+            self._encoded[name] = in_segments(steps, segments).contiguous().numpy()
+        return self._encoded[name]
+
     @cached_property
     def _windows_with_steps(self) -> Rows:
         most = _WINDOWS_WITH_STEPS_IF_COSTLY if self.embeddings else _WINDOWS_WITH_STEPS
         return np.linspace(0, len(self) - 1, min(len(self), most)).round().astype(np.int64)
+
+
+def _cycled(values: Rows, count: int) -> Rows:
+    """Return what ``np.resize`` would, in a fraction of its time."""
+    return values[np.arange(count) % len(values)]
 
 
 # Bounds a person's memory and time however long they spoke. Windows are kept in runs, evenly spread.

@@ -160,7 +160,9 @@ def pooled(study: Study, sites: Sequence[Enrolled]) -> Enrolled:
 
 
 def as_one_site(name: str, tasks: Sequence[str], speakers: Sequence[Speaker]) -> Enrolled:
-    """Return a site that trains on these people. They get new ids, since two sites may use the same one."""
+    """Return a site that trains on these people. They get new ids if two sites have used the same one."""
+    if len({speaker.participant.id for speaker in speakers}) == len(speakers):
+        return Enrolled(name=name, tasks=tuple(tasks), training=list(speakers), held_out=[])
     renamed = [
         replace(speaker, participant=replace(speaker.participant, id=f"{number} {speaker.participant.id}"))
         for number, speaker in enumerate(speakers)

@@ -16,6 +16,7 @@ from sottovoce.client.peers import key_line, pin
 from sottovoce.client.policy import Policy
 from sottovoce.client.prepare import People, site_of
 from sottovoce.client.site import Site
+from sottovoce.methods.site_data import KeptWindows
 from sottovoce.models.warm_start import with_earlier
 from sottovoce.privacy.budget import Charge, ChargeCounts, PrivacyFilter
 from sottovoce.privacy.memory_ledger import MemoryLedger
@@ -82,6 +83,7 @@ def train(
     *,
     engine: Engine = LOCAL,
     checkpoints: CheckpointFile = NOT_KEPT,
+    kept: KeptWindows | None = None,
 ) -> tuple[Trained, dict[str, Any]]:
     """Return the models, and the privacy statement that the sites' ledgers bear out."""
     study = for_sites(study, len(enrolled))
@@ -95,7 +97,9 @@ def train(
     # Replies that a kill cut short were never used, and went with their throwaway ledgers.
     counts = {part.release.name: 1 for part in plan if part.release.phase is Phase.BEFORE_ROLL_CALL}
     earlier = Counter(charges_made(plan, counts | (resumed.steps_done if resumed else {})))
-    people = [People(training=site.training, held_out=site.held_out, cache=cache) for site in enrolled]
+    people = [
+        People(training=site.training, held_out=site.held_out, cache=cache, kept=kept) for site in enrolled
+    ]
     # The machines of a Ray cluster share the cache's folder, and may share no other.
     with TemporaryDirectory(prefix="sottovoce-ledgers-", dir=cache.root if engine.ray else None) as scratch:
         folders = [throwaway_folder(Path(scratch), study, card) for card in cards]

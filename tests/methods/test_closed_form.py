@@ -33,7 +33,7 @@ STUDIES = {
 class EveryWindow(PersonWindows):
     """Gives the general path each window once, as the closed form takes them."""
 
-    def sample(self, stage, run, rng):
+    def sample(self, stage, run, rng, segments):
         rows = {name: values[self.recording] for name, values in self.rows.items()}
         facts = {"recording": self.recording, "follows": self.follows, "embedding": self.all_embeddings()}
         return rows | facts | self._steps_of(self.recording)
