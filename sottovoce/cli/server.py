@@ -250,10 +250,10 @@ def _follow(folder: "CoordinatorFolder", digest: str) -> None:
 
 def _warnings(given: "Study", settings: "Study", sites: int) -> list[str]:
     """Return what the coordinator should know of a study, as it was given and as it was submitted."""
-    from sottovoce.strategies.federation import local_noise_cost
+    from sottovoce.strategies.federation import from_scratch_warnings, local_noise_cost
 
     privacy = settings.privacy
-    warnings = []
+    warnings = from_scratch_warnings(settings)
     if settings.model.weights not in ("public", "none"):
         from sottovoce.models.warm_start import study_warnings
 

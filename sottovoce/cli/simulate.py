@@ -96,6 +96,7 @@ def simulate(
     from sottovoce.simulations.folds import checked_folds
     from sottovoce.simulations.simulate import simulation
 
+    is_demo = not (study or corpus or sites)
     chosen = choose_engine(engine, device, tuple(plugin or ()))
     with (
         ConsoleProgress() as progress,
@@ -115,6 +116,7 @@ def simulate(
             private_report=private_report,
             retrain_baselines=retrain_baselines,
             attacks=attacks,
+            with_codes=attacks and is_demo,
             engine=chosen,
             resume=resume,
         ) as outcome,

@@ -62,6 +62,8 @@ false``, an empty ``results``, and none of the exact parts. ``private-report.jso
 - ``maps``: for ``code`` and ``unprotected``, cells with ``x``, ``y``, ``people``, and the mean ``label`` and
   share ``female``.
 - ``comparisons.kind``: how the rows without DP were made.
+- ``codes``: in the demo, for the plain and the private code, its ``name``, ``objectives`` and ``rounds``,
+  and the ``metric`` and ``figure`` of each of its ``tasks`` and ``attacks``.
 - ``conditions``, ``evaluation``: from ``evaluate``, ``each`` condition's ``coverage``, and each task's
   figures and ``coverage_by_label``; whether the training people were given, and whether the people tested are
   ``held_out``.
@@ -107,6 +109,7 @@ _OPTIONAL = (
     "maps",
     "curves",
     "comparisons",
+    "codes",
     "conditions",
 )
 

@@ -33,6 +33,8 @@ def tables_of(report: _Data) -> dict[str, Table]:
     for task, result in report.get("private_results", {}).items():
         tables[f"{task}-private"] = _private(result)
     tables["leakage"] = _leakage((report.get("leakage") or {}).get("attacks", {}))
+    if report.get("codes"):
+        tables["codes"] = _codes(report["codes"])
     tables["budget"] = _budget(report)
     return {name: table for name, table in tables.items() if table.rows}
 
@@ -240,6 +242,16 @@ def _conditions(task: str, kind: str, conditions: _Data) -> Table:
             Row(condition["name"], [found["figures"][main], change, *map(found["figures"].get, others)], note)
         )
     return Table("Condition", [FIGURES[main], "Change", *(FIGURES[key] for key in others)], rows)
+
+
+def _codes(codes: Sequence[_Data]) -> Table:
+    columns = [f"{title(name)}, {FIGURES[one['metric']]}" for name, one in codes[0]["tasks"].items()]
+    columns += [f"{title(name)}, {METRICS[one['metric']]}" for name, one in codes[0]["attacks"].items()]
+    rows = []
+    for code in codes:
+        cells = [one["figure"] for one in (*code["tasks"].values(), *code["attacks"].values())]
+        rows.append(Row(code["name"], cells, note=", ".join(code["objectives"])))
+    return Table("Preset", columns, rows)
 
 
 def _leakage(attacks: Mapping[str, _Data]) -> Table:

@@ -17,7 +17,9 @@ _PLOTS = ("roc", "calibration", "by-label", "confusion", "baselines", "joining",
 _FIGURES = [f"figures/*-{plot}.{kind}" for plot in _PLOTS for kind in ("svg", "png")]
 _TABLES = ("figures", "alternatives", "among-alike", "sites", "calibration", "confusion", "by-*", "groups")
 _TASK_TABLES = [f"*-{table}" for table in (*_TABLES, "conditions", "private")]
-_CSV_FILES = [f"tables/{table}.csv" for table in ("cohort", "flow", "leakage", "budget", *_TASK_TABLES)]
+_CSV_FILES = [
+    f"tables/{table}.csv" for table in ("cohort", "flow", "leakage", "codes", "budget", *_TASK_TABLES)
+]
 EXPORTS = (PREDICTIONS, METRICS, *_FIGURES, *_CSV_FILES)
 RUN_FILES = (
     MODEL,

@@ -106,7 +106,10 @@ def printed(report: _Data) -> Iterator[str]:
 
 
 def printed_briefly(report: _Data) -> Iterator[str]:
-    """Yield one line for each task: the model's main figure, beside that of pooling the data without DP."""
+    """Yield one line for each task: the model's main figure, beside that of pooling the data without DP.
+
+    If the plain and the private code were trained, one more line compares them.
+    """
     for task, result in report["results"].items():
         key = PRIMARY[result["task"]["kind"]]
         if key in result["not_measurable"]:
@@ -118,6 +121,13 @@ def printed_briefly(report: _Data) -> Iterator[str]:
         if "pooled_no_dp" in figures:
             line += f" Pooled data without DP gives {number(figures['pooled_no_dp'][key])}."
         yield line
+    codes = report.get("codes", ())
+    if codes and all("sex" in code["attacks"] for code in codes):
+        plain, private = (code["attacks"]["sex"]["figure"]["value"] for code in codes)
+        yield (
+            f"A wide code gives away sex with accuracy {plain:.2f} if it is plain, "
+            f"and {private:.2f} with VIB, TimeAwareMINE and USSD. Chance is 0.5."
+        )
 
 
 def _printed_figures(result: _Data) -> Iterator[str]:

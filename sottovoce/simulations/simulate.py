@@ -24,6 +24,7 @@ from sottovoce.evaluation.exports import Prediction
 from sottovoce.evaluation.report import export_files, preview_files, study_files
 from sottovoce.methods.build import build_learner, untrained_blocks
 from sottovoce.methods.learner import Learner
+from sottovoce.methods.site_data import KeptWindows
 from sottovoce.models.export import bundle_and_scorer, device_scorer, has_bundle
 from sottovoce.models.inputs import study_input
 from sottovoce.models.voice import VoiceModel
@@ -39,7 +40,7 @@ from sottovoce.simulations.partition import Enrolled, enrol, idle_warnings, part
 from sottovoce.simulations.preview import deployment_preview, without_site_names
 from sottovoce.simulations.resuming import kept_until_done
 from sottovoce.simulations.training import train
-from sottovoce.strategies.federation import for_sites, local_noise_cost
+from sottovoce.strategies.federation import for_sites, from_scratch_warnings, local_noise_cost
 from sottovoce.study.schema import Study
 from sottovoce.tasks import DataSpec
 
@@ -77,6 +78,7 @@ def simulation(
     private_report: bool = False,
     retrain_baselines: bool = False,
     attacks: bool = True,
+    with_codes: bool = False,
     engine: Engine = LOCAL,
     resume: bool = True,
 ) -> Iterator[Outcome]:
@@ -89,6 +91,8 @@ def simulation(
         private_report: Also make the report that a real deployment would have.
         retrain_baselines: Run the study again without DP, pooled and at each site alone, for the report.
         attacks: Train attackers, to measure what the model leaks.
+        with_codes: Also train the plain and the private code, for the report. Their budget is not counted,
+            so this is for synthetic data.
     """
     log = Recorder(progress)
     cache = FeatureCache()
@@ -104,8 +108,11 @@ def simulation(
     is_evaluated = bool(folds) or any(site.held_out for site in enrolled)
     snapshots = _snapshots(settled) if is_evaluated else None
     on_round = snapshots.on_round if snapshots and not folds else None
+    windows: KeptWindows | None = {} if with_codes else None
     with kept_until_done(cache.unfinished, settled, enrolled, log, resume=resume) as kept:
-        trained, privacy = train(settled, enrolled, cache, log, on_round, engine=engine, checkpoints=kept)
+        trained, privacy = train(
+            settled, enrolled, cache, log, on_round, engine=engine, checkpoints=kept, kept=windows
+        )
         for warning in threshold_warnings(trained):
             log.warn(warning)
         synthetic = any(cohort.synthetic for cohort in cohorts)
@@ -127,6 +134,10 @@ def simulation(
                 settled, enrolled, dataset, cache, log, retrain=retrain_baselines, attacks=attacks
             )
             figures, predictions = assessor.assess(runs, snapshots, scorer)
+        if windows is not None and any(site.held_out for site in enrolled):
+            from sottovoce.simulations.code_comparison import compare_codes  # it loads scikit-learn
+
+            figures["codes"] = compare_codes(settled, enrolled, dataset, cache, windows, log)
         if not folds:
             _suggest_folds(figures["results"], log)
         agreement = bundle and correlation_with_torch(trained.speech[0], scorer, dataset)
@@ -254,7 +265,7 @@ def _announce(study: Study, cohorts: Sequence[Cohort], learner: Learner, progres
     pass_on_warnings(cohorts, progress)
     if study.sites is not None and len(cohorts) > 1:
         progress.warn("The number of sites is ignored: with several corpora, each keeps its own.")
-    for warning in study_warnings(study):
+    for warning in (*from_scratch_warnings(study), *study_warnings(study)):
         progress.warn(warning)
     if not has_bundle(learner.model):
         progress.warn(

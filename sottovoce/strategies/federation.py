@@ -51,6 +51,18 @@ def for_real_sites(study: Study) -> Study:
     return study.with_privacy(site_counts=0.0)
 
 
+def from_scratch_warnings(study: Study) -> list[str]:
+    """Warn of a study that trains a whole encoder under DP, as the papers' presets do."""
+    is_from_scratch = study.model.weights == "none" and any(one.train.get("encoder") for one in study.stages)
+    if not is_from_scratch or math.isinf(study.privacy.epsilon):
+        return []
+    return [
+        "This study trains a whole encoder from scratch, which is for use without DP (epsilon inf). "
+        "At a clinic's size, it learns little or nothing through the noise. "
+        "Under DP, use the default study or private-code."
+    ]
+
+
 def local_noise_cost(sites: int, colluders: int = 1) -> str | None:
     """Say how much more noise so many sites have for not sharing it, if they could."""
     if not colluders + 2 <= sites <= MOST_SITES:

@@ -273,8 +273,12 @@ def test_with_no_corpus_it_trains_on_synthetic_data_and_replays_a_recording(
 
 
 @pytest.mark.soak
-def test_the_whole_demo_beats_the_constant_predictor_on_both_tasks(tmp_path):
-    assert sottovoce("simulate", "--out", tmp_path).status == 0
+def test_the_whole_demo_beats_the_constant_predictor_and_its_private_code_hides_sex(tmp_path):
+    done = sottovoce("simulate", "--out", tmp_path)
+    assert done.status == 0 and "A wide code gives away sex" in done.out
+    assert "What the methods hide" in (tmp_path / "report.html").read_text()
+    plain, private = (code["attacks"]["sex"]["figure"] for code in report_of(tmp_path)["codes"])
+    assert private["high"] < plain["low"]
     results = report_of(tmp_path)["results"]
     for task, error in (("agitation", "rmse"), ("depression", "brier")):
         assert results[task]["figures"]["model"][error] < results[task]["figures"]["constant"][error]

@@ -66,7 +66,8 @@ def test_mp_ib_trains_in_two_stages_and_runs_from_its_bundle(simulate, tmp_path,
     assert sum(release["steps"] for release in site["releases"] if release["sample_rate"] < 1) == 4
     assert site["epsilon"] <= 3
     assert report["bundle"]["bytes"] < 617_000
-    assert [text for text in report["warnings"] if "threshold" not in text] == []
+    (warning,) = [text for text in report["warnings"] if "threshold" not in text]
+    assert "is for use without DP" in warning
     codes = [
         row["code"]
         for row in sottovoce("score", tmp_path / "run" / "model.sottovoce", few_people, "--windows").rows
@@ -78,7 +79,7 @@ def test_infoshield_says_first_that_it_cannot_go_to_a_device_and_still_reports(
     simulate, tmp_path, text_model
 ):
     done = simulate(briefly("infoshield", methods={"mine": {"text_model": text_model}}), "--holdout", 0.6)
-    assert "cannot go to a device" in done.report["warnings"][0]
+    assert "cannot go to a device" in done.report["warnings"][1]
     assert done.report["results"]["agitation"]["figures"]["model"]["rmse"] > 0
     assert not (tmp_path / "run" / "model.sottovoce").exists()
 

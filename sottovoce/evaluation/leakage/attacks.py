@@ -1,6 +1,6 @@
 """Every attack on one model, beside the same attacks on less protected things, and what to conclude."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -47,11 +47,16 @@ def attack(
     useful: bool,
     beside: Mapping[str, View],
     transformer: bool = True,
+    only: Collection[str] | None = None,
+    observations: Sequence[str] = OBSERVATIONS,
     progress: Progress = SILENT,
 ) -> dict[str, Any]:
     """Return the leakage results, with an ``Estimate`` for each uncertain figure.
 
     The attackers also try the views ``beside``. Unless they succeed on ``raw``, failure proves nothing.
+
+    Args:
+        only: The attacks to run, of the attributes' names, ``speaker``, ``membership`` and ``similarity``.
     """
     metadata, split, everyone = target.metadata, target.split, np.arange(len(target.metadata.person))
     unseen = split.unseen if split else everyone
@@ -59,12 +64,14 @@ def attack(
         require_people(metadata.people(unseen), "people to test an attacker on")
     except NotMeasurableError as reason:
         return {"not_measurable": str(reason)}
-    run = _Attacks(target, {"code": View(target.outputs.shown()), **beside}, transformer)
+    run = _Attacks(target, {"code": View(target.outputs.shown()), **beside}, transformer, observations)
     jobs: dict[str, Callable[[], tuple[_Facts, dict[str, Findings]]]] = {
         **{name: partial(run.attribute, name) for name in metadata.attributes},
         "speaker": run.speaker,
         "membership": run.membership,
     }
+    wanted = [*jobs, "similarity"] if only is None else only
+    jobs = {name: job for name, job in jobs.items() if name in wanted}
     attacks: dict[str, dict[str, Any]] = {}
     with threadpool_limits(1):  # these fits are small, and more threads only wait for each other
         for name, job in progress.track(jobs.items(), "Training attackers", len(jobs)):
@@ -73,7 +80,8 @@ def attack(
                 attacks[name] = facts | {"observations": _verdicts(name, facts, findings, useful)}
             except NotMeasurableError as reason:
                 attacks[name] = {"not_measurable": str(reason)}
-        similarity = run.similarity() if "observations" in attacks["speaker"] else None
+        has_speakers = "observations" in attacks.get("speaker", {})
+        similarity = run.similarity() if has_speakers and "similarity" in wanted else None
     return {
         "people": metadata.people(unseen),
         "learnt_from": "training people" if split else "the other parts of this corpus",
@@ -97,25 +105,28 @@ def comparison_views(dataset: Dataset, embeddings: Sequence[np.ndarray]) -> dict
 
 
 class _Attacks:
-    def __init__(self, target: Target, views: dict[str, View], transformer: bool) -> None:
-        self._target, self._metadata, self._views, self._transformer = (
-            target,
-            target.metadata,
-            views,
-            transformer,
-        )
+    def __init__(
+        self, target: Target, views: dict[str, View], transformer: bool, observations: Sequence[str]
+    ) -> None:
+        self._target = target
+        self._metadata = target.metadata
+        self._views = views
+        self._transformer = transformer
+        self._observations = observations
 
     def attribute(self, name: str) -> tuple[_Facts, dict[str, Findings]]:
         few = len(np.unique(self._metadata.person)) < _FEW_PEOPLE
         job = AttributeAttack(self._metadata, name, self._splits(_PARTS_OF_FEW if few else 2))
         return job.facts, {
-            seen: job.run(view, transformer=self._transformer and seen == "code")
+            seen: job.run(
+                view, transformer=self._transformer and seen == "code", observations=self._observations
+            )
             for seen, view in self._views.items()
         }
 
     def speaker(self) -> tuple[_Facts, dict[str, Findings]]:
         job = SpeakerAttack(self._metadata, self._splits(2))
-        return job.facts, {seen: job.run(view) for seen, view in self._views.items()}
+        return job.facts, {seen: job.run(view, self._observations) for seen, view in self._views.items()}
 
     def membership(self) -> tuple[_Facts, dict[str, Findings]]:
         target = self._target
@@ -140,7 +151,7 @@ class _Attacks:
 
 
 def _verdicts(name: str, facts: _Facts, findings: dict[str, Findings], useful: bool) -> Findings:
-    views = {when: {seen: by_length[when] for seen, by_length in findings.items()} for when in OBSERVATIONS}
+    views = {when: {seen: found[when] for seen, found in findings.items()} for when in findings["code"]}
     return {
         when: _verdict(name, facts, by_view, useful) | {"views": by_view} for when, by_view in views.items()
     }

@@ -73,21 +73,26 @@ class AttributeAttack:
             "people": metadata.people(unseen[self._truth[unseen] >= 0]),
         }
 
-    def run(self, view: View, *, transformer: bool = False) -> dict[str, dict[str, Any]]:
+    def run(
+        self, view: View, *, transformer: bool = False, observations: Sequence[str] = OBSERVATIONS
+    ) -> dict[str, dict[str, Any]]:
         """Return the finding for each observation."""
-        guesses = [self._guess(view, split, transformer) for split in self._splits]
+        guesses = [self._guess(view, split, transformer, observations) for split in self._splits]
         findings = {}
-        for observation in OBSERVATIONS:
+        for observation in observations:
             bags = [bag for s in self._splits for bag in bags_to_test(self._metadata, s.unseen, observation)]
             each = [guess[observation] for guess in guesses]
             joined = {name: np.concatenate([guess[name] for guess in each]) for name in each[0]}
             findings[observation] = self._finding(first_rows(bags), joined)
         return findings
 
-    def _guess(self, view: View, split: Split, transformer: bool) -> dict[str, dict[str, Numbers]]:
+    def _guess(
+        self, view: View, split: Split, transformer: bool, observations: Sequence[str]
+    ) -> dict[str, dict[str, Numbers]]:
         """Return each attacker's probabilities, by observation."""
         guesses: dict[str, dict[str, Numbers]] = defaultdict(dict)
-        tested = {name: bags_to_test(self._metadata, split.unseen, name) for name in OBSERVATIONS}
+        needed = dict.fromkeys([*observations, "clip"])  # a long observation also pools the clips' guesses
+        tested = {name: bags_to_test(self._metadata, split.unseen, name) for name in needed}
         for observation, bags in tested.items():
             taught = bags_to_learn_from(self._metadata, split.known, observation)
             points, truth = view.points(observation, taught), self._truth[first_rows(taught)]

@@ -52,9 +52,9 @@ class SpeakerAttack:
             "chance_top5": sum(min(5, len(people)) for people in self._people) / tested,
         }
 
-    def run(self, view: View) -> dict[str, dict[str, Any]]:
+    def run(self, view: View, observations: Sequence[str] = OBSERVATIONS) -> dict[str, dict[str, Any]]:
         """Return the finding for each observation. Each figure is that of the best scoring."""
-        return {observation: self._finding(view, observation) for observation in OBSERVATIONS}
+        return {observation: self._finding(view, observation) for observation in observations}
 
     def _finding(self, view: View, observation: str) -> dict[str, Any]:
         trials = [
