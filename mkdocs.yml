@@ -20,7 +20,7 @@ nav:
   - index.md
   - tutorial.md
   - Researchers: [data.md, dictionary.md, audio.md, tasks.md, simulate.md, backbones.md, evaluate.md, python.md, consortium.md]
-  - Reviewers: [results.md, methods.md, pretraining.md, performance.md]
+  - Reviewers: [results.md, methods.md, ablations.md, pretraining.md, performance.md]
   - Privacy officers: [privacy.md, site.md, secure-aggregation.md]
   - Hospital IT: [deploy.md, deploy-server.md, deploy-site.md, hub.md, containers.md, pi.md, devices.md, licences.md]
   - To print: [ward.md, wearer.md]

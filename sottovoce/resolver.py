@@ -31,9 +31,14 @@ _TORCH_NAMES = """add_module apply bfloat16 buffers call_super_init children cle
     training type update values xpu zero_grad"""
 
 
-def load_study(source: str | Mapping[str, Any] | None, flags: Mapping[str, object] | None = None) -> Study:
+def load_study(
+    source: str | Mapping[str, Any] | None,
+    flags: Mapping[str, object] | None = None,
+    *,
+    beneath: str | None = None,
+) -> Study:
     """Read and resolve a preset, a file or a mapping. An error names its flag, or its file and line."""
-    file = read_study_file(source, flags)
+    file = read_study_file(source, flags, beneath=beneath)
     try:
         return resolve(parse_file(file))
     except SettingError as error:

@@ -161,7 +161,7 @@ def compare(
     from sottovoce.study.schema import Study
 
     source = comparison if isinstance(comparison, Mapping) else os.fspath(comparison)
-    base = study if study is None or isinstance(study, Study) else load_study(study)
+    base = study if study is None or isinstance(study, Study | Mapping) else os.fspath(study)
     flags = {"sites": sites, "epsilon": epsilon, "folds": folds, "split": split, "task": task}
     checked = load_comparison(source, flags, base)
     given = Arguments(audio_folder)

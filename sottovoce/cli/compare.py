@@ -21,8 +21,8 @@ def compare(
     file: Annotated[
         str,
         typer.Argument(
-            help="A YAML comparison file, or a preset: epsilon, ablation, infoshield, ussd, mp-ib-bits, "
-            "mp-ib-capacity, mp-ib-ablation or mp-ib-baselines."
+            help="A YAML comparison file, or a preset: epsilon, hiding, ablation, infoshield, ussd, mp-ib, "
+            "mp-ib-bits, mp-ib-capacity, mp-ib-ablation or mp-ib-baselines."
         ),
     ],
     corpus: Corpora = None,

@@ -25,6 +25,7 @@ _ERRORS = ("rmse", "calibration_error", "brier")
 _SAFER_IF_HIGHER = {
     name + suffix for name in ("speaker_eer", "deid", "deid_control") for suffix, _ in _SUFFIXES.values()
 }
+_UNBOUNDED = ("rmse", "calibration_slope", "calibration_intercept", "speaker_bits", "deid", "gvd_db")
 _NOT_OF_CLASSES = ("spearman", "rmse", "f1", "sensitivity", "specificity", "ppv")
 
 
@@ -51,12 +52,36 @@ def direction(column: str) -> int:
     return 1 if column in _SAFER_IF_HIGHER or (column in FIGURES and column not in _ERRORS) else -1
 
 
+def bounds_of(column: str) -> tuple[float, float]:
+    """Return the least and the most that a column's figure can be."""
+    if column == "spearman":
+        return -1.0, 1.0
+    is_share = not column.startswith(_UNBOUNDED)
+    return (0.0, 1.0) if is_share else (-np.inf, np.inf)
+
+
+def attacks_for(columns: Sequence[str], attributes: Iterable[str]) -> tuple[list[str], list[str]]:
+    """Return the attacks that these columns need, and for which observations."""
+    attacks = set()
+    observations = set()
+    for name, (_, source, _) in _leaks(attributes).items():
+        for observation, (suffix, _) in _SUFFIXES.items():
+            if name + suffix in columns:
+                attacks |= {"speaker", "similarity"} if source.startswith("voice ") else {source}
+                observations.add(observation)
+    return sorted(attacks), sorted(observations)
+
+
 def leakage_columns(leakage: Mapping[str, Any]) -> dict[str, Estimate]:
     """Pick the model's figures out of the attacks' results, with each attacker's as ``column: name``."""
     columns, attacks = {}, {n: a for n, a in leakage.get("attacks", {}).items() if "observations" in a}
     attributes = [name for name in attacks if name not in ("speaker", "membership")]
     for when, (suffix, _) in _SUFFIXES.items():
-        findings = {name: attack["observations"][when]["views"]["code"] for name, attack in attacks.items()}
+        findings = {
+            name: attack["observations"][when]["views"]["code"]
+            for name, attack in attacks.items()
+            if when in attack["observations"]
+        }
         if similarity := leakage.get("voice_similarity"):
             findings |= {"voice similarity": similarity[when], "voice control": similarity[when]["control"]}
         for name, (_, source, key) in _leaks(attributes).items():

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -17,8 +17,9 @@ from sottovoce.resolver import load_study, resolve, with_weights_found
 from sottovoce.storage.document import Document, Place, read_document
 from sottovoce.storage.formats import require_version
 from sottovoce.study.errors import SettingError, unknown, validated
+from sottovoce.study.load import presets as study_presets
 from sottovoce.study.schema import Study
-from sottovoce.study.section import Section, Whole
+from sottovoce.study.section import Number, Section, Whole
 
 COMPARISON_VERSION = 1
 _PRESETS = Path(__file__).parent / "presets"
@@ -33,7 +34,9 @@ class Entry(Section):
     """One row, as it is written."""
 
     name: str = Field(min_length=1, max_length=100)
-    """The row's name. Paired differences are from the first row."""
+    """The row's name."""
+    against: str | None = None
+    """The row from which its paired differences are taken; by default, the first."""
     set: dict[str, Any] = Field(default_factory=dict)
     """Study settings for this row, which beat the file's and the flags."""
     without: tuple[str, ...] = ()
@@ -82,11 +85,14 @@ class Settings(Section):
     """A sentence under the title."""
     study: str = "default"
     """A preset, or a study file beside this one."""
+    extends: str | None = None
+    """A preset that gives every setting that the study leaves out. The study then needs only its tasks."""
     set: dict[str, Any] = Field(default_factory=dict)
     """Study settings for every variant, nested or dotted. ``stages.rounds`` changes every stage, and
     ``stages.2.rounds`` the second. ``stages.objectives`` and ``stages.train`` replace the whole map."""
     sweep: dict[str, Any] = Field(default_factory=dict)
-    """Lists of settings. Every combination runs, and no flag or variant may set them."""
+    """Lists of settings. Every combination runs, and no flag or variant may set them. The plot shows a sweep
+    of one setting as a curve."""
     variants: tuple[Entry, ...] = ()
     """The rows. All have the same people, tasks and attributes."""
     differ_in: tuple[Literal["front_end", "encoder"], ...] = ()
@@ -97,7 +103,12 @@ class Settings(Section):
     """``people`` makes folds evenly by site, sex and class. ``official`` takes the corpus's own. ``visits``
     trains on first visits, tests on the same people's later ones, and attacks nothing."""
     folds: Whole = Field(default=5, ge=2, le=20)
-    """How many folds of people."""
+    """How many folds of people. Each is a run with its own random start and its own noise."""
+    labelled: Number = Field(default=1.0, gt=0, le=1)
+    """The share of a fold's training people whose labels a study is given. The rest give only their
+    speech."""
+    attacks: Literal["all", "shown"] = "all"
+    """``shown`` trains only the attackers of the ``columns``, which is quicker."""
     transformer: bool = True
     """Whether the Transformer attacker runs."""
     columns: tuple[str, ...] = Field(default=("auc", "spearman", "sex_accuracy", "speaker_eer"), min_length=1)
@@ -105,6 +116,12 @@ class Settings(Section):
     columns are the report's figures. Leakage columns are ``ATTRIBUTE_accuracy``, ``speaker_eer``,
     ``speaker_top1``, ``speaker_top5``, ``speaker_bits``, ``membership_auc``, ``deid``, ``deid_control`` and
     ``gvd_db``, for one clip unless you add ``_window`` or ``_long``."""
+
+    @model_validator(mode="after")
+    def _labels_fit(self) -> Self:
+        if self.labelled < 1 and any(entry.baseline != "none" for entry in self.variants):
+            raise SettingError(("labelled",), "a baseline is given every label. Remove it, or this setting.")
+        return self
 
 
 @dataclass(frozen=True)
@@ -114,6 +131,14 @@ class Variant:
     name: str
     entry: Entry
     study: Study | None
+    is_on_a_curve: bool = False  # it is one point of a sweep of a single setting
+
+    def in_fold(self, number: int) -> "Variant":
+        """Return the row with the random start of a fold, counted from 0. All rows share each fold's."""
+        if self.study is None:
+            return self
+        model = self.study.model
+        return replace(self, study=self.study.with_weights(model.weights, init_seed=model.init_seed + number))
 
     @property
     def is_private(self) -> bool:
@@ -139,7 +164,9 @@ def presets() -> dict[str, Path]:
 
 
 def load_comparison(
-    source: str | Mapping[str, Any], flags: Mapping[str, Any], study: Study | None = None
+    source: str | Mapping[str, Any],
+    flags: Mapping[str, Any],
+    study: Study | str | Mapping[str, Any] | None = None,
 ) -> Comparison:
     """Read a preset, a file or a mapping. Flags beat the file's own settings, and a variant's beat both.
 
@@ -156,9 +183,13 @@ def load_comparison(
     try:
         overrides = {flag: given[flag] for flag in given.keys() & Settings.model_fields.keys()}
         settings = validated(Settings, {"name": document.path.stem} | document.data | overrides)
+        if settings.extends and settings.extends.lower() not in study_presets():
+            raise unknown(("extends",), "preset", study_presets(), settings.extends)
         beside = document.path.parent / settings.study
         if study is None:
-            study = load_study(str(beside) if "study" not in given and beside.is_file() else settings.study)
+            study = str(beside) if "study" not in given and beside.is_file() else settings.study
+        if not isinstance(study, Study):
+            study = load_study(study, beneath=settings.extends)
         places = {"sites": "sites", "epsilon": "privacy.epsilon"}
         flagged: list[_Change] = [(places[f], given[f], (f,)) for f in places.keys() & given]
         _refuse_if_swept(flagged, settings)
@@ -218,11 +249,15 @@ def _variants(settings: Settings, base: Study, resolve: Callable[[Study], Study]
                 raise SettingError(
                     place, "every row must read the same tasks and attributes. Declare them under set."
                 )
-            swept = [f"{key.rpartition('.')[2]} {value}" for key, value, _ in point]
-            variants.append(Variant(", ".join([entry.name] * bool(settings.variants) + swept), entry, study))
+            words = [entry.name] if settings.variants else []
+            words += [f"{key.rpartition('.')[2]} {value}" for key, value, _ in point]
+            variants.append(Variant(", ".join(words), entry, study, is_on_a_curve=len(point) == 1))
     names = [variant.name for variant in variants]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise SettingError(("variants",), f"two rows would be named {twice}. Rename or remove one.")
+    for index, entry in enumerate(settings.variants):
+        if entry.against is not None and entry.against not in names:
+            raise unknown(("variants", index, "against"), "row", names, entry.against)
     return variants
 
 

@@ -1,6 +1,7 @@
 """One variant, trained without one fold and measured on it."""
 
 import hashlib
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +13,7 @@ import torch
 from sottovoce.audio.cache import FeatureCache
 from sottovoce.audio.sources import Source
 from sottovoce.compare.baselines import Baselines
-from sottovoce.compare.columns import leakage_columns
+from sottovoce.compare.columns import attacks_for, leakage_columns
 from sottovoce.compare.file import Settings, Variant
 from sottovoce.compare.matching import encoder_of, front_end_of
 from sottovoce.corpora.speech import Speaker
@@ -21,14 +22,16 @@ from sottovoce.evaluation.bootstrap import Bootstrap
 from sottovoce.evaluation.dataset import Dataset, Outputs
 from sottovoce.evaluation.estimates import Estimate
 from sottovoce.evaluation.leakage.attacks import Target, attack
+from sottovoce.evaluation.leakage.views import OBSERVATIONS
 from sottovoce.evaluation.measurable import Sample
 from sottovoce.evaluation.metadata import BySite, Split, each_recording
+from sottovoce.methods.site_data import KeptWindows
 from sottovoce.models.export import device_scorer
 from sottovoce.models.inputs import study_input
 from sottovoce.models.quantize import rounded_state
 from sottovoce.models.voice import VoiceModel
 from sottovoce.progress import Progress
-from sottovoce.simulations.partition import Enrolled, pooled
+from sottovoce.simulations.partition import Enrolled, pooled, shuffled
 from sottovoce.simulations.training import train
 from sottovoce.study.schema import Study
 
@@ -56,6 +59,13 @@ class Runner:
             everyone, spec, study.front_end.frames, study_input(study), self._cache, progress
         )
         self._baselines = Baselines(study, self._dataset, task)
+        self._kept: KeptWindows = {}
+        self._attacks: list[str] | None = None
+        self._observations: Sequence[str] = OBSERVATIONS
+        if settings.attacks == "shown":
+            self._attacks, self._observations = attacks_for(
+                settings.columns, self._dataset.metadata.attributes
+            )
 
     def identity(self, variant: Variant, fold: Fold) -> str:
         """Return all that decides a run's figures, but for its noise."""
@@ -63,9 +73,11 @@ class Runner:
             study = variant.study.model_copy(update={"name": "any"}).digest()
         else:
             study = ascii(front_end_of(self._study) | encoder_of(self._study))
-        entry = variant.entry.model_dump(exclude={"name", "set", "without"})
+        entry = variant.entry.model_dump(exclude={"name", "against", "set", "without"})
         tested = self._split(fold).unseen.tolist()
-        return f"{self._data_digest} {tested} {study} {entry} {self._task} {self._settings.transformer}"
+        settings = self._settings
+        measured = (self._task, settings.transformer, self._attacks, self._observations)
+        return f"{self._data_digest} {tested} {study} {entry} {measured} {settings.labelled}"
 
     def sample(self, fold: Fold) -> Sample:
         """Return how many people the figures on these recordings rest on."""
@@ -88,7 +100,14 @@ class Runner:
             scores, threshold = target.outputs.scores[self._task], target.outputs.thresholds.get(self._task)
             figures |= bootstrap.resampled(scores[split.unseen], threshold)
         if self._settings.split != "visits":  # there the attackers would know every speaker already
-            leakage = attack(target, useful=True, beside={}, transformer=self._settings.transformer)
+            leakage = attack(
+                target,
+                useful=True,
+                beside={},
+                transformer=self._settings.transformer,
+                only=self._attacks,
+                observations=self._observations,
+            )
             figures |= leakage_columns(leakage)
         return figures
 
@@ -115,9 +134,11 @@ class Runner:
                 metadata=dataset.metadata, outputs=outputs, split=split, embeddings=self._baselines.embeddings
             )
         sites = training_sites(study, self._sites, fold)
+        if self._settings.labelled < 1:
+            sites = with_fewer_labels(study, sites, self._settings.labelled)
         if variant.entry.pooled:
             study, sites = study.with_privacy(aggregation="local"), [pooled(study, sites)]
-        trained, _ = train(study, sites, self._cache, self._progress)
+        trained, _ = train(study, sites, self._cache, self._progress, kept=self._kept)
         scorer = device_scorer(study, trained.speech)
         outputs = dataset.outputs(scorer, dataset.everyone)
         embeddings = dataset.embeddings(scorer.members[0].encode, dataset.everyone)
@@ -152,6 +173,22 @@ def training_sites(study: Study, sites: Sequence[Enrolled], fold: Fold) -> list[
     """Return the sites without the fold's recordings. A site with nobody left takes no part."""
     left = [(site, [kept for one in site.training if (kept := _less(one, fold)).entries]) for site in sites]
     return [replace(site, training=rest, held_out=[]) for site, rest in left if rest]
+
+
+def with_fewer_labels(study: Study, sites: Sequence[Enrolled], share: float) -> list[Enrolled]:
+    """Return the sites with the labels of only a share of their people, the same ones in every row."""
+    people = [speaker.participant for site in sites for speaker in site.training]
+    labelled = set(shuffled(people, "labels", study)[: math.ceil(share * len(people))])
+    no_labels = dict.fromkeys(study.task_names)
+
+    def as_given(speaker: Speaker) -> Speaker:
+        person = speaker.participant
+        if person in labelled:
+            return speaker
+        recordings = tuple(recording.with_labels(no_labels) for recording in person.recordings)
+        return replace(speaker, participant=replace(person, recordings=recordings))
+
+    return [replace(site, training=list(map(as_given, site.training))) for site in sites]
 
 
 def _less(speaker: Speaker, fold: Fold) -> Speaker:

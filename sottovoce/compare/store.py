@@ -10,7 +10,7 @@ from sottovoce.evaluation.estimates import Estimate
 from sottovoce.storage.formats import DamagedError, Format
 
 _FORMAT = Format(version=2, cure="The run is done again.")
-_METHOD = "2"  # change it whenever the same data and settings would give other figures
+_METHOD = "3"  # change it whenever the same data and settings would give other figures
 _RUNS = "runs"
 
 

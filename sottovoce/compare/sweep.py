@@ -193,6 +193,7 @@ class Sweep:
             "task": self._task.name,
             "split": comparison.settings.split,
             "folds": len(self.folds),
+            "labelled": comparison.settings.labelled,
             "transformer": comparison.settings.transformer,
             "data": {
                 "corpora": [cohort.name for cohort in self._cohorts],
@@ -225,11 +226,12 @@ class Sweep:
     ) -> list[dict[str, Estimate]]:
         each = []
         for number, fold in enumerate(self.folds, 1):
-            identity = plugins + runner.identity(variant, fold)
+            own = variant.in_fold(number - 1)
+            identity = plugins + runner.identity(own, fold)
             figures, place = store.load(identity), f"{variant.name}, fold {number} of {len(self.folds)}"
             self._log.note(place if figures is None else f"{place}: done before")
             if figures is None:
-                store.save(identity, figures := runner.run(variant, fold))
+                store.save(identity, figures := runner.run(own, fold))
             each.append(figures)
         return each
 

@@ -253,11 +253,20 @@ def _curve(points: Sequence[_Data], key: str, axes: "Axes") -> None:
 
 
 def frontier(points: Sequence[_Data], x_label: str, y_label: str) -> Plot:
-    """Return numbered variants with their intervals, joining those that nothing beats on both axes."""
+    """Return numbered variants with their intervals.
+
+    A line joins each curve's points in order or, without a curve, those that nothing beats on both axes.
+    """
+    curves = dict.fromkeys(point["curve"] for point in points if point["curve"])
 
     def draw(axes: "Axes") -> None:
-        best = sorted((point["x"]["value"], point["y"]["value"]) for point in points if point["on_frontier"])
-        axes.plot(*zip(*best, strict=True), color=GREY, linestyle="--", linewidth=1)
+        for curve in curves:
+            own = [point for point in points if point["curve"] == curve]
+            places = [(point["x"]["value"], point["y"]["value"]) for point in own]
+            axes.plot(*zip(*places, strict=True), color=BLUE if own[0]["private"] else ORANGE, linewidth=1.4)
+        if not curves:
+            best = sorted((one["x"]["value"], one["y"]["value"]) for one in points if one["on_frontier"])
+            axes.plot(*zip(*best, strict=True), color=GREY, linestyle="--", linewidth=1)
         for point in points:
             x, y, colour = point["x"], point["y"], BLUE if point["private"] else ORANGE
             if x["low"] is not None:
@@ -269,8 +278,9 @@ def frontier(points: Sequence[_Data], x_label: str, y_label: str) -> Plot:
             axes.text(*place, point["number"], color="white", ha="center", va="center_baseline", size=7)
         axes.set(xlabel=x_label, ylabel=y_label)
 
-    caption = (
-        "Numbers are the rows above. Blue circles have DP and orange squares do not. "
-        "The dashed line joins the rows that no other beats on both axes."
-    )
+    caption = "Numbers are the rows above. Blue circles have DP and orange squares do not. "
+    if curves:
+        caption += "A line follows the swept setting."
+    else:
+        caption += "The dashed line joins the rows that no other beats on both axes."
     return Plot(draw, caption, (5.2, 3.6))

@@ -20,6 +20,7 @@ from sottovoce.study.objectives import MODEL_BLOCKS
 from sottovoce.study.schema import ModelSettings, Study
 
 SHARED_ROWS = "shared.model.state.rows.shared"  # what was trained beside a shared code is under "shared."
+_SEEDS_A_STUDY = 100  # more than it can have members
 _TEXT_MODEL = ModelSettings(state_width="fp16", code_values=1, head_gain=1)
 
 
@@ -41,7 +42,7 @@ def build_learner(
         attributes=study.data_spec().attributes,
     )
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(member)
+        torch.manual_seed(study.model.init_seed * _SEEDS_A_STUDY + member)
         if is_text:
             model = VoiceModel(Unchanged(), _TEXT_MODEL, tasks, study.task_list)
         else:

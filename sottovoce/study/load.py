@@ -79,9 +79,16 @@ def presets() -> dict[str, Path]:
 
 
 def read_study_file(
-    source: str | Mapping[str, Any] | None, flags: Mapping[str, object] | None = None
+    source: str | Mapping[str, Any] | None,
+    flags: Mapping[str, object] | None = None,
+    *,
+    beneath: str | None = None,
 ) -> StudyFile:
-    """Read a preset, a file or a mapping. Flags override the file, which overrides what it extends."""
+    """Read a preset, a file or a mapping. Flags override the file, which overrides what it extends.
+
+    Args:
+        beneath: A preset that gives whatever none of those does.
+    """
     if isinstance(source, Mapping):
         file = StudyFile(settings=dict(source))
     else:
@@ -89,6 +96,8 @@ def read_study_file(
         file = StudyFile(settings=document.data, documents=(document,))
     file = _with_parents(file)
     settings = file.settings
+    if beneath:
+        settings = _merged(read_study_file(beneath).settings, settings)
     flagged = {_FLAGS[flag]: value for flag, value in (flags or {}).items() if value is not None}
     for place, value in flagged.items():
         settings = _merged(settings, _nested(place, value))

@@ -96,6 +96,8 @@ class ModelSettings(Section):
     """A resolved study keeps the pretrained encoder's name here, if ``weights`` is a file."""
     layer: Whole | None = Field(default=None, ge=0, le=100)
     """The layer of a pretrained encoder; by default, a third of the way up."""
+    init_seed: Whole = Field(default=0, ge=0, le=1_000_000)
+    """Chooses the random start of the weights that have no public one. It has no part in the noise."""
     adapter_rank: Whole = Field(default=4, ge=1, le=128)
     """The rank of the linear adapter."""
     code: Literal["narrow", "shared"] = "narrow"

@@ -92,7 +92,7 @@ def test_the_report_has_paired_figures_a_frontier_and_the_cost(compared):
     assert wide["differences"]["rmse"]["value"] == pytest.approx(
         wide["figures"]["rmse"]["value"] - private["figures"]["rmse"]["value"]
     )
-    assert raw["figures"]["sex_accuracy"]["value"] > 0.8
+    assert raw["figures"]["speaker_eer"]["value"] < 0.4
     assert max(report["variants"], key=lambda r: (r["figures"]["auc"]["value"], r["on_frontier"]))[
         "on_frontier"
     ]
@@ -186,7 +186,8 @@ def test_every_preset_fills_its_table(name, small_manifest, tmp_path):
     flags = ["--study", study, "--folds", 2, "--sites", 1, "--out", tmp_path / "out"]
     assert sottovoce("compare", name, "--corpus", small_manifest, *flags).status == 0
     report = report_of(tmp_path / "out")
-    assert all(row["figures"]["speaker_eer"]["value"] is not None for row in report["variants"])
+    plotted = report["frontier"]["y" if name == "t-mae" else "x"]
+    assert all(row["figures"][plotted]["value"] is not None for row in report["variants"])
 
 
 def test_variants_beat_flags_which_beat_the_file(load):
@@ -233,6 +234,9 @@ sweep: {stages.objectives.opl: [0.5, 2]}
             "line 2: there is no task in the study named depresion. Did you",
         ),
         ("variants: [{name: a, set: {tasks.ill.kind: binary}}]", "every row must read the same tasks"),
+        ("variants: [{name: a}, {name: b, against: c}]", "there is no row named c"),
+        ("extends: plain\nvariants: [{name: a}]", "line 1: there is no preset named plain"),
+        ("labelled: 0.1\nvariants: [{name: a, baseline: vq}]", "line 1: a baseline is given every label"),
         ("variants: [{name: a, baseline: forest}]", "baseline must be"),
         ("variants: [{name: a, baseline: vq, bits: 2}]", "only with baseline: bottleneck"),
         ("variants: [{name: a, set: {stages.objectives.calm: 1}}]", "there is no objective named calm"),
@@ -313,9 +317,9 @@ def test_each_person_is_tested_once_whole_and_official_folds_are_kept(load, smal
 def test_no_tested_person_trains(small_manifest, tmp_path, monkeypatch):
     trained, tested, real = [], [], runs.train
 
-    def watched(study, sites, *rest):
+    def watched(study, sites, *rest, **options):
         trained.append({speaker.participant.id for site in sites for speaker in site.training})
-        return real(study, sites, *rest)
+        return real(study, sites, *rest, **options)
 
     monkeypatch.setattr(runs, "train", watched)
     monkeypatch.setattr(

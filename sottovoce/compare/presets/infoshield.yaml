@@ -1,17 +1,40 @@
 name: infoshield
 note: >-
-  The shape of InfoShield's Tables 1 and 2, on the public encoder. As in the paper, only the two DP rows
-  have noise, but here it protects whole participants.
-set:
-  model: {code: shared, state_width: fp16}
-  privacy.epsilon: inf
+  InfoShield's ablation: the plain code, with one method added in each row. The rows without DP train on
+  pooled data, as in the paper.
+extends: private-code
+set:  # a shorter stage than the preset's, since there are fifty runs
+  stages: {rounds: 30, sample_rate: 0.25, windows_per_person: 8, learning_rate: 6}
 variants:
-  - {name: Normal, set: {stages.objectives: {task: 1}}}
-  - {name: Raw features, baseline: raw-features}
-  - {name: DP at epsilon 1, set: {stages.objectives: {task: 1}, privacy.epsilon: 1}}
-  - {name: DP at epsilon 8, set: {stages.objectives: {task: 1}, privacy.epsilon: 8}}
-  - {name: VIB only, set: {stages.objectives: {task: 1, vib: 0.001}}}
-  - {name: Standard MINE, set: {stages.objectives: {task: 1, mine: 0.01}, methods.mine.time_aware: false}}
-  - {name: TimeAwareMINE, set: {stages.objectives: {task: 1, mine: 0.01}}}
-  - {name: InfoShield, set: {stages.objectives: {task: 1, vib: 0.001, mine: 0.01}}}
-columns: [f1, accuracy, ppv, sensitivity, sex_accuracy, age_accuracy]
+  - name: Plain
+    pooled: true
+    set: {privacy.epsilon: inf, stages.objectives: {task: 1}}
+  - name: VIB
+    pooled: true
+    set: {privacy.epsilon: inf, stages.objectives: {task: 1, vib: 0.003}}
+  - name: Standard MINE
+    pooled: true
+    set: {privacy.epsilon: inf, stages.objectives: {task: 1, mine: 1}, methods.mine.time_aware: false}
+  - name: TimeAwareMINE
+    pooled: true
+    set: {privacy.epsilon: inf, stages.objectives: {task: 1, mine: 1}}
+  - name: VIB and TimeAwareMINE
+    pooled: true
+    set: {privacy.epsilon: inf, stages.objectives: {task: 1, vib: 0.003, mine: 1}}
+  - name: Plain, with DP
+    set: {stages.objectives: {task: 1}}
+  - name: VIB, with DP
+    against: Plain, with DP
+    set: {stages.objectives: {task: 1, vib: 0.003}}
+  - name: Standard MINE, with DP
+    against: Plain, with DP
+    set: {stages.objectives: {task: 1, mine: 1}, methods.mine.time_aware: false}
+  - name: TimeAwareMINE, with DP
+    against: Plain, with DP
+    set: {stages.objectives: {task: 1, mine: 1}}
+  - name: VIB and TimeAwareMINE, with DP
+    against: Plain, with DP
+    set: {stages.objectives: {task: 1, vib: 0.003, mine: 1}}
+attacks: shown
+transformer: false
+columns: [auc, sex_accuracy, age_accuracy]

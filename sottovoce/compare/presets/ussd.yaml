@@ -1,14 +1,29 @@
 name: ussd
 note: >-
-  The shape of USSD's Table 1, on the public encoder. DeID and G_VD are against a random float state head.
-  The control is that head with another seed, so where its DeID is high too, DeID shows no privacy.
+  USSD's ablation: the plain code, the paper's adversarial baseline, and USSD. Each person needs several
+  recordings. The rows without DP train on pooled data, as in the paper.
+extends: plain-code
 set:
-  model: {code: shared, state_width: fp16}
-  privacy.epsilon: inf
+  stages: {rounds: 30, windows_per_person: 16, learning_rate: 6, noise_drift: 0.07}
+  stages.train.adversary: 0.4
+  methods.adversary.decay: 0.15
 variants:
-  - {name: No disentanglement, set: {stages.objectives: {task: 1}}}
-  - {name: Adversarial, set: {stages.objectives: {task: 1, adversary: 0.01}, stages.train.adversary: 1}}
-  - {name: USSD at the published weight, set: {stages.objectives: {task: 1, ussd: 0.000004}}}
-  - {name: USSD at weight 1, set: {stages.objectives: {task: 1, ussd: 1}}}
+  - name: Plain
+    pooled: true
+    set: {privacy.epsilon: inf}
+  - name: Adversarial
+    pooled: true
+    set: {privacy.epsilon: inf, stages.objectives.adversary: 0.3}
+  - name: USSD
+    pooled: true
+    set: {privacy.epsilon: inf, stages.objectives.ussd: 30}
+  - name: Plain, with DP
+  - name: Adversarial, with DP
+    against: Plain, with DP
+    set: {stages.objectives.adversary: 0.3}
+  - name: USSD, with DP
+    against: Plain, with DP
+    set: {stages.objectives.ussd: 10}
+attacks: shown
 transformer: false
-columns: [macro_f1, auc, speaker_eer, deid, deid_control, gvd_db]
+columns: [auc, speaker_eer]
