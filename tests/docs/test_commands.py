@@ -189,12 +189,12 @@ def test_the_two_roles_pages_lead_to_a_model(reader):
     *setting_up, finish = commands("deploy-server")
     for words in setting_up:
         reader.types(words)
-    assert "no round" in sottovoce(*finish[:2], "default").err.lower()
     for words in commands("deploy-site"):
         # Twelve synthetic people are too few for a real site's policy, with a fifth held out.
         shown = reader.types(words, *["--holdout", "0"] * (words[:2] == ["site", "init"]))
         if words[:2] == ["site", "init"]:
             set_rules(SiteFolder(reader.folder / "site"), reply_time_scale=0.001)
+    assert "no round" in sottovoce(*finish[:2], "default").err.lower()
     reader.types(re.search(r"To approve +sottovoce (.*)", shown)[1].split())
     reader.until(lambda: sottovoce("server", "status", "--json").out, lambda status: '"finished"' in status)
     assert len(list(reader.folder.glob("coordinator/studies/*/model.sottovoce"))) == 1

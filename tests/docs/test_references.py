@@ -93,7 +93,7 @@ def test_the_site_builds_with_its_generated_reference(manual, tmp_path):
         "python": [
             "Run.save(folder",
             "predictions_frame",
-            "Scorer.score(audio, rate=None)",
+            "Scorer.score(audio, rate=None, *, progress=True)",
         ],
         "study": ["noise_drift", "tasks.NAME", "DP-SGD steps"],
         "site": ["confirmed_ids"],

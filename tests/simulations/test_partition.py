@@ -45,8 +45,7 @@ def test_dealing_by_rank_would_move_others(small_cohort, people, monkeypatch):
         monkeypatch.setattr(partitioning, "draw", lambda person, *_: present.index(person) / len(present))
         return places(small_cohort, present)
 
-    everyone = by_rank(people).items()
-    assert any(not by_rank(people[:gone] + people[gone + 1 :]).items() < everyone for gone in range(5))
+    assert not by_rank(people[:-1]).items() < by_rank(people).items()
 
 
 def test_a_sites_size_has_the_noise_that_is_charged_and_one_label_does_not_decide_its_tasks(people):

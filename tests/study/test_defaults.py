@@ -138,6 +138,7 @@ def test_the_settings_of_an_objective_that_is_not_used_are_still_checked():
 
 def test_the_names_that_a_task_cannot_have_are_those_that_torch_refuses():
     taken = {name for name in dir(nn.ModuleDict()) if name[0].islower() and not name.startswith("register_")}
+    taken.discard("smart_apply")  # transformers adds it to every module
     assert taken <= set(resolver._TORCH_NAMES.split())
 
 
