@@ -240,8 +240,12 @@ def serve(
         while folder.locked and running():
             source.read(listening=False)
             unlocker.step()
+        if folder.locked and source.ended:
+            raise SottovoceError(
+                f"{folder.path}: was locked until the input ended, so nothing was monitored."
+            )
         if folder.locked:
-            raise SottovoceError(f"{folder.path}: stopped while it was locked, so nothing was monitored.")
+            return
         selector = _ready_selector(folder, named, log)
         store = DeviceStore(
             folder,

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -173,9 +174,9 @@ def test_a_device_moves_to_another_hub_with_its_wearer(served, worn, tmp_path):
         assert_whole(worn.state)
 
 
-@pytest.mark.parametrize("writes_before_the_cut", [0, 2, 99])
+@pytest.mark.parametrize(("step", "successes"), [("write_atomically", 0), ("flush", 2), ("flush", 99)])
 def test_enrolling_encrypts_a_card_and_overwrites_its_plaintext_wherever_it_is_cut_off(
-    served, tmp_path, monkeypatch, writes_before_the_cut
+    served, tmp_path, monkeypatch, step, successes
 ):
     folder = Folder(tmp_path / "pi")
     wear(folder)
@@ -183,9 +184,9 @@ def test_enrolling_encrypts_a_card_and_overwrites_its_plaintext_wherever_it_is_c
     (folder.path / ".status.json.0a0a0a0a.partial").write_bytes(folder.status.read_bytes())
     old_files = [path.open("rb", buffering=0) for path in folder.path.rglob("*") if path.is_file()]
     assert readable(on_card(folder.path)) == list(SECRETS)
-    writes = iter(range(writes_before_the_cut))
+    cut = mock.Mock(side_effect=[*[None] * successes, OSError("The power failed.")])
     with monkeypatch.context() as patch:
-        patch.setattr(device_store, "flush", lambda _: next(writes, None) is not None or os.close(-1))
+        patch.setattr(device_store, step, cut)
         edge("enroll", folder.path, served.command("invite", "Room 1").out)
     assert_whole(folder.path)
     protect(folder)  # as the loop does when it starts
