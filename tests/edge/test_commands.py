@@ -202,6 +202,7 @@ def test_bench_gives_the_duty_cycle_and_the_memory(edge, models):
     assert figures["peak_resident_mb"] > 20
 
 
+@pytest.mark.slow
 def test_the_timeline_shows_flags_and_pauses_on_a_phone_with_no_network(edge, state, models):
     assert "Nothing has been recorded" in Path(edge("report").out.strip()).read_text()
     Device(state, models["first"], origin=NOON - 86_400).hears(calm(12))

@@ -20,6 +20,7 @@ ARM = ROOT / ".venv" / "arm"
 # A last-bit difference can flip one window's code by a step, which moves a tick by 0.5 over its 5 windows.
 TOLERANCE, USUAL_TOLERANCE = 0.15, 0.001
 
+pytestmark = pytest.mark.slow
 needs_set_up = pytest.mark.skipif(not (ARM / "ready").exists(), reason="run .ci/arm to set up the emulator")
 
 

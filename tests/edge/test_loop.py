@@ -38,6 +38,7 @@ def test_a_burst_as_short_as_a_sneeze_is_not_speech(state, models):
     assert not any(tick.speech or tick.flag for tick in Device(state, models["first"]).hears([burst] * 70))
 
 
+@pytest.mark.slow
 def test_everyday_sounds_raise_no_flag(state, models):
     if not (SHARED_DATA / "noise").is_dir():
         pytest.skip("the everyday sounds are not here")
@@ -216,6 +217,7 @@ def test_a_tick_that_fails_is_reported_and_the_next_is_heard(state, models, monk
 
 
 @pytest.mark.parametrize("ticks", [400, pytest.param(17_280, marks=pytest.mark.soak)])
+@pytest.mark.slow
 def test_once_its_window_is_full_the_loop_keeps_nothing_more(state, models, ticks):
     device, sounds = Device(state, models["fusion"]), calm(3)
     tracemalloc.start()

@@ -70,6 +70,7 @@ def clinic(unserved, monkeypatch):
     stepped.dispatcher.close()
 
 
+@pytest.mark.slow
 def test_a_devices_flag_reaches_mail_and_webhook_once_through_a_restart_and_an_outage(
     ward, mail, hook, monkeypatch
 ):
@@ -277,6 +278,7 @@ def test_a_channel_that_cannot_be_tested_is_not_stored_and_its_secret_is_not_rep
     assert clinic.rig.status()["channels"] == []
 
 
+@pytest.mark.slow
 def test_receivers_that_take_five_seconds_get_each_alert_once(clinic, hook, mail):
     """Apprise gives up on a webhook after 4 s, and on mail after ``cto`` seconds, which is 15 by default."""
     clinic.channel(hook, url=hook.origin)

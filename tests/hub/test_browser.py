@@ -37,6 +37,8 @@ from tests.support.cli import sottovoce
 from tests.support.hub import eventually, write_bundle
 from tests.support.staff import PASSWORD, Client, call, sign_in
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = '"><img src=x onerror=alert(1)>{{7*7}}'
 BROKEN_WORDS = """() => {
     const broken = [], main = document.querySelector("main");

@@ -21,6 +21,7 @@ from tests.support.hub import eventually
 from tests.support.staff import sign_in
 
 
+@pytest.mark.slow
 def test_the_loop_follows_its_hub_and_outlives_it(served, device, tmp_path):
     rng = np.random.default_rng(0)
     voice, takes = random_voice(rng), [tmp_path / f"{take}.wav" for take in range(3)]

@@ -77,6 +77,7 @@ def test_one_hub_pushes_to_500_devices():
     assert re.search(r"Hub: .* all 500 after .* with 0 faults", done.stdout)
 
 
+@pytest.mark.slow
 def test_one_hub_pushes_to_many_devices(served, count=25):
     devices = [served.device(f"Device {index}") for index in range(count)]
     with ExitStack() as stack:
@@ -351,6 +352,7 @@ def test_a_child_that_is_killed_or_abandoned_is_a_fault_and_no_more(served, devi
     assert device.runs() == 1
 
 
+@pytest.mark.slow
 def test_a_running_link_keeps_tuf_out_of_the_loops_memory(served, device):
     served.publish("second")
     script = (

@@ -77,6 +77,7 @@ def test_a_caller_who_never_finishes_a_request_does_not_keep_a_connection(served
         assert line.recv(1) == b""  # waiting for ever would be a TimeoutError
 
 
+@pytest.mark.slow
 def test_connections_past_the_limit_are_turned_away_until_others_close(served, monkeypatch):
     monkeypatch.setattr(web, "_PATIENCE_SECONDS", 600)
     trust = ssl.create_default_context(cafile=served.hub.folder / AUTHORITY_CERTIFICATE)

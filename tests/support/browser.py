@@ -6,7 +6,20 @@ from dataclasses import dataclass, field
 
 import pytest
 
+# Chromium reads only the last list of these, so Playwright's own come first.
+_DISABLED_FEATURES = """
+    AvoidUnnecessaryBeforeUnloadCheckSync DestroyProfileOnBrowserClose HttpsUpgrades PreconnectToSearch
+    HttpsFirstBalancedModeAutoEnable LensOverlay MediaRouter PaintHolding ThirdPartyStoragePartitioning
+    OptimizationHints NetworkTimeServiceQuerying AimEnabled AvoidCorsURLLoaderRestartOnRedirect Translate
+    SkipListAccountsWithoutGaiaCookies
+"""
+# These draw the browser's own toolbar in each new window, or start renderers, for a third of a test's time.
+_COSTLY_FEATURES = """
+    WebUIOmniboxPopup WebUIOmniboxAimPopup WebUIOmniboxFullPopup InitialWebUI WebUIReloadButton
+    PreloadTopChromeWebUI SpareRendererForSitePerProcess RenderDocument
+"""
 _QUIET = [
+    f"--disable-features={','.join((_DISABLED_FEATURES + _COSTLY_FEATURES).split())}",
     "--disable-gpu",
     "--disable-quic",
     "--no-first-run",
