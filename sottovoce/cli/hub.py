@@ -270,7 +270,8 @@ def revoke(
             _note(f"Warning: open flags that were deleted with it: {lost}.")
         if erase and not hub.scrub(SCRUB_SECONDS):
             raise SottovoceError(f"{UNSCRUBBED} So does `sottovoce hub status`, which warns until then.")
-    done = f"Revoked {label}{' and erased its records' if erase else ''}. The device itself is not erased."
+    also = " and erased its records" if erase else ""
+    done = f"Revoked {label}{also}. The hub will no longer unlock its card. The device itself is not erased."
     typer.echo(done if found else f"Cancelled the invitation for {label}.")
 
 

@@ -33,13 +33,16 @@ def encrypt_in_place(state: Path, encrypt: Callable[[bytes, int], bytes]) -> Non
     _shred_leftovers(history)
     if (state / "timeline.html").exists():  # `edge report` makes it again
         _shred(state / "timeline.html")
-    for name, padding in (("onboarding.safetensors", 1), ("status.json", STATUS_PADDING)):
-        if _is_in_the_clear(state / name):
-            _replace(state / name, encrypt((state / name).read_bytes(), padding))
+    onboarding = state / "onboarding.safetensors"
+    if _is_in_the_clear(onboarding):
+        _replace(onboarding, encrypt(onboarding.read_bytes(), 1))
     for day in filter(_is_in_the_clear, sorted(history.glob("*.jsonl"))):
         lines = filter(bytes.strip, day.read_bytes().split(b"\n"))
         encrypted = (one if one.startswith(_ENCRYPTED) else encrypt(one, MINUTE_PADDING) for one in lines)
         _replace(day, b"".join(line + b"\n" for line in encrypted))
+    status = state / "status.json"  # last, because upgrade.sh takes a new one to mean that the loop runs
+    if _is_in_the_clear(status):
+        _replace(status, encrypt(status.read_bytes(), STATUS_PADDING))
 
 
 def _is_in_the_clear(path: Path) -> bool:
