@@ -201,6 +201,7 @@ def test_the_two_roles_pages_lead_to_a_model(reader):
 
 
 def test_the_hubs_and_the_devices_pages_lead_to_a_timeline(reader, monkeypatch, request):
+    monkeypatch.setattr("sottovoce.edge.folder._MEMORY", reader.folder)  # where an enrolled device reports
     shutil.copytree(FIRST / "run", "run")
     shutil.copy(FIRST / "run/model.sottovoce", ".")
     calm = [wav(reader.folder / f"calm{take}.wav", voice(0, take)) for take in (1, 2, 3)]
@@ -222,7 +223,7 @@ def test_the_hubs_and_the_devices_pages_lead_to_a_timeline(reader, monkeypatch, 
         *setting_up, withdrawal = commands("hub")
         for words in [*setting_up, *commands("devices"), withdrawal]:
             reader.types(words, *more.get(tuple(words[:3]), ()))
-    assert (reader.folder / "device/timeline.html").exists() and hook.messages and mail.messages
+    assert len(list(reader.folder.glob("sottovoce-*.html"))) == 1 and hook.messages and mail.messages
 
 
 @pytest.mark.slow

@@ -214,7 +214,7 @@ class Device:
 
     def link(self):
         return HubClient(
-            self.folder, self.health, self.log.append, lambda margin: setattr(self, "margin", margin)
+            self.folder, self.health, self.log.append, lambda reply: setattr(self, "margin", reply.margin)
         )
 
     def described(self, field):

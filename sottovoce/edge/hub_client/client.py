@@ -160,9 +160,8 @@ class HubClient:
                         self._start_trends(self._hub, enrolment, consent.trends_since, last_day)
                     self._wake.wait(min(_LOOK_SECONDS, self._report_at - time.monotonic()))
         except RevokedError:
-            with locked(
-                self._state
-            ):  # enrolling again revokes the old enrolment before it stores the new one
+            # Enrolling again holds this lock from revoking the old enrolment to storing the new one.
+            with locked(self._state):
                 self.revoked = read_enrolment(self._state) == enrolment
             raise
         finally:
