@@ -1,229 +1,173 @@
-"""Review flags and the wearer check, on CREMA-D actors whom the model has never heard.
+"""Review flags and the wearer check, on actors whom the model has never heard.
 
-    python benchmarks/replays.py CREMA-D SOUNDS WORK [--folds 2 3 4]
+    python benchmarks/replays.py CREMA-D SOUNDS WORK [--studio MANIFEST] [--plot FILE]
 
-The model is trained on folds 0 and 1. Each actor is onboarded from three neutral clips that no replay
-uses. Hearing is the slow part, so each actor has pools of distinct ticks that are heard once, and a replay
-strings them together through the loop's own pipeline. WORK keeps the model and the pools between runs.
+Three models are trained on CREMA-D's folds 0 and 1. The actors are those of the other folds, or of another
+studio. Each is onboarded from three neutral clips that no replay uses. A replay strings an actor's pools of
+ticks together, through the loop's own speaker filter, heads and flag detector. WORK keeps the models and the
+pools between runs.
 """
 
 import argparse
-from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from itertools import islice
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import joblib
 import numpy as np
 import scenes
-from scenes import ANGRY, CALM, HAPPY, Room, clips_of, samples_of, talking
+from replay_pools import SEXES, Heard, Pools, heard, partners
 
 from sottovoce.audio.frontend import Floats
-from sottovoce.audio.vad import voiced_chunks
-from sottovoce.corpora.cohort import Participant
 from sottovoce.edge.flags import FlagDetector, FlagRules
-from sottovoce.edge.inference import TICK_SECONDS, Inference, TickSpeech, enough_speech
-from sottovoce.edge.model_selector import ActiveModel, load_model
-from sottovoce.edge.onboarding import RECORDINGS, encode_recording, profile_of
-from sottovoce.edge.pipeline import Pipeline
-from sottovoce.edge.speaker import Segment, speaker_model
-from sottovoce.edge.wearer import Drift, WearerProfile
-from sottovoce.errors import UnusableAudioError
+from sottovoce.edge.inference import TICK_SECONDS, run_heads
+from sottovoce.edge.model_selector import load_model
+from sottovoce.edge.onboarding import profile_of
+from sottovoce.edge.recognition import Recogniser
+from sottovoce.edge.speaker import speaker_model
+from sottovoce.edge.wearer import WearerProfile
+from sottovoce.protocol.devices import MARGIN
 from sottovoce.runtime.bundle import Bundle
-from sottovoce.runtime.scorer import Scorer
 
-CALM_TICKS, ANGRY_TICKS = 120 * 60 // TICK_SECONDS, 45 * 60 // TICK_SECONDS
-SPELLS_A_WEEK = 14  # of two hours, so four hours of talk a day
-SEXES = ("same", "other")
+TICKS_A_MINUTE = 60 // TICK_SECONDS
+MARGINS = (0.2, 0.3, 0.4, 0.6, 0.8)  # the steps that staff can choose
 
 
 @dataclass(frozen=True)
 class Scene:
     """Each part draws evenly on some pools. A flag in ``calm`` is false, and ``angry`` should raise one."""
 
+    before: tuple[str, ...] = ()  # ten minutes that come first
     calm: tuple[str, ...] = ()
     angry: tuple[str, ...] = ()
-    before: tuple[str, ...] = ()  # ten minutes that come first
+    calm_minutes: int = 40
+    angry_minutes: int = 20
     onboarding: str = "near"
 
 
 def beside(theirs: str) -> Scene:
     """Another voice talks half the time: a tick is the wearer's, theirs, or both in turn."""
-    return Scene(*((own, theirs, f"{own} and {theirs}") for own in ("calm", "angry")))
+    calm, angry = ((own, theirs, f"{own} and {theirs}") for own in ("calm", "angry"))
+    return Scene(calm=calm, angry=angry)
 
 
+ALONE = "Alone: two calm hours, then eight angry minutes"
+FAR = "In noise and a room, onboarded there"
+HAPPY = "Happy for two hours"
 SCENES = {
-    "The wearer alone": Scene(("calm",), ("angry",)),
-    "In noise and a room, onboarded there": Scene(("far calm",), ("far angry",), onboarding="room"),
-    "In noise and a room, onboarded elsewhere": Scene(("far calm",), ("far angry",)),
+    ALONE: Scene(calm=("calm",), angry=("angry",), calm_minutes=120, angry_minutes=8),
+    FAR: Scene(calm=("far calm",), angry=("far angry",), calm_minutes=120, onboarding="room"),
+    "In noise and a room, onboarded elsewhere": Scene(calm=("far calm",), angry=("far angry",)),
     **{f"A calm voice half the time, {sex} sex": beside(f"{sex} calm") for sex in SEXES},
     **{f"An angry voice half the time, {sex} sex": beside(f"{sex} angry") for sex in SEXES},
-    **{f"Angry television, wearer out, {sex} sex": Scene((f"{sex} television",)) for sex in SEXES},
+    "An angry television while the wearer is out, same sex": Scene(calm=("same television",)),
     **{
-        f"The same, as they leave, {sex} sex": Scene((f"{sex} television",), before=("calm",))
+        f"An angry television as the wearer leaves, {sex} sex": Scene(("calm",), (f"{sex} television",))
         for sex in SEXES
     },
-    **{f"The wearer {does}": Scene((does,), before=("calm",)) for does in ("whispers", "laughs", "is happy")},
-    "Angry, with no calm talk before": Scene((), ("angry",)),
-    "Angry three ticks in four, else calm": Scene((), ("angry", "angry", "angry", "calm"), before=("calm",)),
+    HAPPY: Scene(("calm",), ("is happy",), calm_minutes=120),
+    "Whispering": Scene(("calm",), ("whispers",), calm_minutes=20),
+    "Laughing": Scene(("calm",), ("laughs",), calm_minutes=20),
+    "Angry, with no calm talk before": Scene(angry=("angry",)),
+    "Angry three ticks in four": Scene(("calm",), angry=("angry", "angry", "angry", "calm")),
 }
 
 
 @dataclass(frozen=True, eq=False)
-class Pooled(TickSpeech):
-    """Speech that is filtered and scored once for each choice of its segments."""
+class Replay:
+    """One actor in one scene, after the speaker filter, which is the same for every model."""
 
-    results: dict[object, Any] = field(default_factory=dict, init=False)
-
-    def only(self, own: tuple[Segment, ...]) -> TickSpeech | None:
-        """Return what ``TickSpeech`` does."""
-        if own not in self.results:
-            self.results[own] = super().only(own)
-        return self.results[own]
-
-    def scored(self, scorer: Scorer, context: Floats | None = None) -> Inference | None:
-        """Return what ``TickSpeech`` does. The default model has no fusion, so it needs no context."""
-        if "scores" not in self.results:
-            self.results["scores"] = super().scored(scorer)
-        return self.results["scores"]
+    ticks: list[Floats | None]  # the encoder's outputs for the wearer's speech
+    angry_from: int
+    onboarding: list[Floats]
 
 
-Pools = dict[str, list[TickSpeech | None]]
+def filtered(actor: Heard, pools: Pools, scene: Scene, model: Bundle, rng: np.random.Generator) -> Replay:
+    """Draw a scene's ticks, and keep what the speaker filter takes for the wearer's."""
+    takes = actor.onboardings[scene.onboarding]
+    recogniser = Recogniser(speaker_model(), profile_of([take[speaker_model().digest] for take in takes]))
+    ticks: list[Floats | None] = []
+    angry_from = 0
+    parts = (scene.before, 10), (scene.calm, scene.calm_minutes), (scene.angry, scene.angry_minutes)
+    for names, minutes in parts:
+        angry_from = len(ticks)
+        for which, place in rng.random((minutes * TICKS_A_MINUTE if names else 0, 2)).tolist():
+            pool = pools[names[int(which * len(names))]]
+            tick = pool[int(place * len(pool))]
+            if tick is None:
+                ticks.append(None)
+                continue
+            own = recogniser.own_segments(len(ticks) * TICK_SECONDS, tick.speech.talk)
+            ticks.append(tick.encoded(own, model.scorer))
+    return Replay(ticks, angry_from, [take[model.encoder_digest] for take in takes])
 
 
-def split(person: Participant) -> tuple[list[Path], list[Path]]:
-    """Return an actor's neutral clips: those for onboarding, and the rest."""
-    clips = np.random.default_rng(int(person.id)).permutation(np.array(clips_of(person, CALM))).tolist()
-    return clips[:RECORDINGS], clips[RECORDINGS:]
+def outcome(replay: Replay, model: Bundle, rules: FlagRules) -> tuple[bool, float]:
+    """Return whether a false flag rose, and the minutes of anger until a new flag, or NaN if none rose."""
+    threshold = rules.threshold(WearerProfile.of(model.scorer, replay.onboarding).baseline)
+    distinct = {id(tick): tick for tick in replay.ticks if tick is not None}
+    excesses = {key: run_heads(model.scorer, tick).agitation - threshold for key, tick in distinct.items()}
+    detector = FlagDetector(rules)
+    false = False
+    for number, tick in enumerate(replay.ticks):
+        was_up = detector.raised
+        detector.add(number * TICK_SECONDS, excesses.get(id(tick)))
+        if detector.raised and not was_up:
+            if number >= replay.angry_from:
+                return false, (number + 1 - replay.angry_from) / TICKS_A_MINUTE
+            false = True
+    return false, np.nan
 
 
-def room_of(person: Participant) -> Room:
-    """Return an actor's own room."""
-    return Room.drawn(np.random.default_rng(int(person.id)))
+@dataclass(frozen=True, eq=False)
+class Result:
+    """One scene under some rules."""
+
+    flagged: np.ndarray  # each model's percentage of the actors
+    false: np.ndarray
+    minutes: float  # the median, over all that were flagged
+
+    @classmethod
+    def of(cls, replays: Sequence[Replay], models: Sequence[Bundle], rules: FlagRules) -> "Result":
+        """Run every replay with every model."""
+        outcomes = np.array([[outcome(replay, model, rules) for replay in replays] for model in models])
+        false, minutes = outcomes.transpose(2, 0, 1)
+        found = np.isfinite(minutes)
+        median = float(np.median(minutes[found])) if found.any() else np.nan
+        return cls(100 * found.mean(axis=1), 100 * false.mean(axis=1), median)
 
 
-def pools_of(person: Participant, others: Sequence[Participant], sounds: Path, model: Bundle) -> dict:
-    """Hear an actor's ticks, and those that they share with two others."""
-    rng, room = np.random.default_rng([int(person.id), 1]), room_of(person)
-    own = {"calm": split(person)[1], "angry": clips_of(person, ANGRY)}
-
-    def far(tick: Floats) -> Floats:
-        return scenes.in_noise(room.heard(tick, rng.uniform(1, 3), rng), scenes.sounds_of(sounds), rng)
-
-    def broadcast(tick: Floats) -> Floats:
-        return room.heard(scenes.by_microphone(tick, np.random.default_rng(int(person.id))), 1, rng)
-
-    ticks = {
-        **{name: islice(talking(clips, rng), 12) for name, clips in own.items()},
-        **{f"far {name}": islice(map(far, talking(clips, rng)), 12) for name, clips in own.items()},
-        "television": islice(map(broadcast, talking(own["angry"], rng)), 9),
-        "is happy": islice(talking(clips_of(person, HAPPY), rng), 9),
-        "whispers": islice(talking(own["calm"], rng, scenes.whispered), 4),
-        "laughs": islice(talking(clips_of(person, HAPPY), rng, scenes.laughed), 4),
-    }
-    for sex, other in zip(SEXES, others, strict=True):
-        for theirs, emotions in (("calm", CALM), ("angry", ANGRY)):
-            for name, clips in own.items():
-                turns = [
-                    clip for pair in zip(clips, clips_of(other, emotions), strict=False) for clip in pair
-                ]
-                start = 2 * rng.integers(len(turns) // 2 - 1)
-                ticks[f"{name} and {sex} {theirs}"] = islice(talking(turns[start : start + 4], rng), 3)
-    return {name: [embedded(tick, model) for tick in pool] for name, pool in ticks.items()}
+def spread(percentages: np.ndarray) -> str:
+    """Write the models' mean, and their range if they differ."""
+    low, high = percentages.min(), percentages.max()
+    return f"{percentages.mean():.0f}%" + (f" ({low:.0f} to {high:.0f})" if low < high else "")
 
 
-def embedded(tick: Floats, model: Bundle) -> tuple[TickSpeech, list[Segment]] | None:
-    """Do the part of a tick that does not depend on earlier ones. The samples are not kept."""
-    chunks = voiced_chunks(tick)
-    if not enough_speech(chunks):
-        return None
-    speech = TickSpeech.of(tick, chunks, model.scorer.front_end)
-    return replace(speech, samples=tick[:0].copy()), speech.segments
-
-
-def pooled(speech: TickSpeech, segments: list[Segment]) -> Pooled:
-    """Return stored speech, ready for the pipeline."""
-    ready = Pooled(**vars(speech))
-    vars(ready)["segments"] = segments
-    return ready
-
-
-def onboarded(person: Participant, model: Bundle) -> dict[str, ActiveModel]:
-    """Onboard an actor at the studio's microphone, and a metre away in their room."""
-    rng, near, active = np.random.default_rng(0), [samples_of(clip) for clip in split(person)[0]], {}
-    for name, clips in {"near": near, "room": [room_of(person).heard(clip, 1, rng) for clip in near]}.items():
-        takes = []
-        for clip in clips:
-            with suppress(UnusableAudioError):  # a clinic would record it again; here there is one fewer
-                takes.append(encode_recording([clip], [model]).embeddings)
-        wearer = WearerProfile.of(model.scorer, [take[model.encoder_digest] for take in takes])
-        active[name] = ActiveModel(
-            model, wearer, "", profile_of([take[speaker_model().digest] for take in takes])
-        )
-    return active
-
-
-def partners(person: Participant, people: list[Participant]) -> list[Participant]:
-    """Return the next actor of the same sex, and the next of the other."""
-    after = people[people.index(person) + 1 :] + people
-    return [next(one for one in after if (one.sex == person.sex) == same) for same in (True, False)]
-
-
-def replayed(
-    active: ActiveModel, pools: Pools, scene: Scene, rng: np.random.Generator
-) -> tuple[int, float | None]:
-    """Return the false flags in two calm hours, and the minutes of anger until a new flag, if one rose."""
-    pipeline, raised, count = Pipeline(FlagDetector(FlagRules()), Drift()), defaultdict(list), 0
-    pipeline.use(active)
-    for part, length in {"before": 120, "calm": CALM_TICKS, "angry": ANGRY_TICKS}.items():
-        names = getattr(scene, part)
-        for number, (which, place) in enumerate(rng.random((length * bool(names), 2)).tolist(), 1):
-            pool, was_up, count = pools[names[int(which * len(names))]], pipeline.detector.raised, count + 1
-            if pipeline.process(count * TICK_SECONDS, pool[int(place * len(pool))]).flag and not was_up:
-                raised[part].append(number * TICK_SECONDS / 60)
-            if raised["angry"]:
-                break
-    return len(raised["before"] + raised["calm"]), next(iter(raised["angry"]), None)
-
-
-def row(name: str, scene: Scene, outcomes: list[tuple[int, float | None]]) -> str:
+def row(name: str, scene: Scene, result: Result) -> str:
     """Return one line of the table."""
-    false, minutes = np.array([one[0] for one in outcomes]), [one[1] for one in outcomes if one[1]]
-    cells = [
-        f"{len(minutes) / len(outcomes):.0%}" * bool(scene.angry),
-        f"{np.mean(false > 0):.0%}" * bool(scene.calm),
-        f"{false.mean() * SPELLS_A_WEEK:.1f}" * bool(scene.calm),
-        f"{np.median(minutes):.0f}" if minutes else "",
-    ]
-    return f"| {name} | {' | '.join(cells)} |"
+    flagged = spread(result.flagged) if scene.angry else ""
+    false = spread(result.false) if scene.calm else ""
+    minutes = f"{result.minutes:.1f}" if scene.angry else ""
+    return f"| {name} | {flagged} | {false} | {minutes} |"
 
 
-def trials_of(people: list[Participant], model: Bundle, sounds: Path, work: Path) -> list[tuple[dict, Pools]]:
-    """Return each actor's onboardings, and the pools that their replays draw on."""
-    pools = {}
-    for person in people:
-        others = partners(person, people)
-        kept = work / "-".join([speaker_model().digest[:8], *(one.id for one in (person, *others))])
-        if not kept.exists():
-            joblib.dump(pools_of(person, others, sounds, model), kept)
-        pools[person.id] = {
-            name: [one and pooled(*one) for one in pool] for name, pool in joblib.load(kept).items()
-        }
-    return [
-        (
-            onboarded(person, model),
-            pools[person.id]
-            | {
-                f"{sex} {name}": pool
-                for sex, other in zip(SEXES, partners(person, people), strict=True)
-                for name, pool in pools[other.id].items()
-            },
-        )
-        for person in people
-    ]
+def plot_trade_off(results: dict[str, list[Result]], path: Path) -> None:
+    """Draw the episodes that are flagged against the happy wearers who are, with a point for each margin."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6, 3.8), layout="constrained")
+    axes = figure.subplots()
+    happy = [result.false.mean() for result in results[HAPPY]]
+    for name, label, marker in ((ALONE, "Eight minutes, near", "o"), (FAR, "In noise and a room", "s")):
+        flagged = [result.flagged.mean() for result in results[name]]
+        axes.plot(happy, flagged, marker=marker, label=label)
+    for margin, across in zip(MARGINS, happy, strict=True):
+        axes.axvline(across, color="0.3" if margin == MARGIN else "0.85", linestyle=":", zorder=0)
+    margins = axes.secondary_xaxis("top")
+    margins.set_xticks(happy, [f"{margin:g}" for margin in MARGINS])
+    margins.set_xlabel(f"Margin (the default is {MARGIN:g})")
+    axes.set(xlabel="Happy wearers flagged (%)", ylabel="Angry wearers flagged (%)", ylim=(0, 102))
+    axes.legend(loc="lower right")
+    figure.savefig(path, dpi=110)
 
 
 def main() -> None:
@@ -232,18 +176,34 @@ def main() -> None:
     for name in ("corpus", "sounds", "work"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--folds", type=int, nargs="+", default=[2, 3, 4])
+    parser.add_argument("--studio", type=Path, help="a manifest of actors, in place of the folds")
+    parser.add_argument("--models", type=Path, nargs="+", help="bundles, in place of the three")
+    parser.add_argument("--plot", type=Path, help="where to draw the trade-off")
     options = parser.parse_args()
     options.work.mkdir(exist_ok=True)
-    folds, rng = scenes.folds_of(options.corpus), np.random.default_rng(0)
-    model = load_model(scenes.model_on(scenes.TRAINING_FOLDS, folds, options.work))
-    people = [person for fold in options.folds for person in folds[fold]]
-    trials = trials_of(people, model, options.sounds, options.work)
-    print(
-        f"{len(people)} actors.\n\n| Replay | Flagged | False | False flags a wearer-week | Minutes to flag |"
-    )
+    folds = scenes.folds_of(options.corpus)
+    trained = (scenes.model_on(scenes.TRAINING_FOLDS, folds, options.work, draw) for draw in range(3))
+    models = [load_model(path) for path in options.models or trained]
+    actors = scenes.actors_in([person for fold in options.folds for person in folds[fold]])
+    if options.studio:
+        actors = scenes.actors_of(options.studio)
+    every = {
+        one: heard(one, partners(one, actors), options.sounds, models[0], options.work) for one in actors
+    }
+    pools = {one: dict(every[one].pools) for one in actors}
+    for one in actors:
+        for sex, other in zip(SEXES, partners(one, actors), strict=True):
+            pools[one] |= {f"{sex} {name}": pool for name, pool in every[other].pools.items()}
+    print(f"{len(actors)} actors.\n\n| Replay | Flagged | False | Minutes to flag |\n|---|---|---|---|")
+    rng = np.random.default_rng(0)
+    by_margin = {}
     for name, scene in SCENES.items():
-        outcomes = [replayed(active[scene.onboarding], pools, scene, rng) for active, pools in trials]
-        print(row(name, scene, outcomes), flush=True)
+        replays = [filtered(every[one], pools[one], scene, models[0], rng) for one in actors]
+        print(row(name, scene, Result.of(replays, models, FlagRules())), flush=True)
+        if options.plot and name in (ALONE, FAR, HAPPY):
+            by_margin[name] = [Result.of(replays, models, FlagRules(margin=margin)) for margin in MARGINS]
+    if options.plot:
+        plot_trade_off(by_margin, options.plot)
 
 
 if __name__ == "__main__":

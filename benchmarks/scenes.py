@@ -37,10 +37,14 @@ def folds_of(corpus: Path) -> list[list[Participant]]:
     return [[people[name] for name in order[fold::FOLDS]] for fold in range(FOLDS)]
 
 
-def model_on(chosen: Sequence[int], folds: list[list[Participant]], work: Path) -> Path:
-    """Return the default study's model, trained at epsilon 8 on some folds unless it is there."""
+def model_on(chosen: Sequence[int], folds: list[list[Participant]], work: Path, draw: int = 0) -> Path:
+    """Return the default study's model, trained at epsilon 8 on some folds unless it is there.
+
+    Each ``draw`` is a model of its own, with fresh noise.
+    """
     name = "folds" + "".join(map(str, chosen))
-    out, manifest = work / name, work / f"{name}.csv"
+    out = work / f"{name}-{draw}"
+    manifest = work / f"{name}.csv"
     if not (out / "model.sottovoce").exists():
         with manifest.open("w", newline="") as file:
             rows = csv.writer(file)
@@ -61,6 +65,40 @@ def clips_of(person: Participant, emotions: tuple[str, ...]) -> list[Path]:
     return [path for path in paths if path.stem.split("_")[2] in emotions and path.stem != "1076_MTI_SAD_XX"]
 
 
+@dataclass(frozen=True, eq=False)
+class Actor:
+    """One speaker's neutral, angry and happy clips."""
+
+    id: str
+    sex: str
+    calm: list[Path]
+    angry: list[Path]
+    happy: list[Path]
+
+    @property
+    def seed(self) -> int:
+        """The number in their id."""
+        return int(self.id.rpartition("-")[2])
+
+
+def actors_in(people: Sequence[Participant]) -> list[Actor]:
+    """Return some of CREMA-D's people as actors."""
+    return [
+        Actor(one.id, str(one.sex), clips_of(one, CALM), clips_of(one, ANGRY), clips_of(one, HAPPY))
+        for one in people
+    ]
+
+
+def actors_of(manifest: Path) -> list[Actor]:
+    """Return the actors of a manifest with an ``emotion`` column who have enough clips of each kind."""
+    actors: dict[str, Actor] = {}
+    for row in csv.DictReader(manifest.read_text().splitlines()):
+        actor = actors.setdefault(row["participant"], Actor(row["participant"], row["sex"], [], [], []))
+        kinds = {"neutral": actor.calm, "anger": actor.angry, "happiness": actor.happy}
+        kinds.get(row["emotion"], []).append(manifest.parent / row["path"])
+    return [one for one in actors.values() if len(one.calm) > 4 and one.angry and one.happy]
+
+
 @lru_cache(maxsize=256)
 def samples_of(path: Path) -> Floats:
     """Decode a short file."""
@@ -77,6 +115,8 @@ def talking(
     clips: Sequence[Path], rng: np.random.Generator, change: Change | None = None
 ) -> Iterator[Floats]:
     """Yield ticks for ever, from the clips in shuffled order. A tick may hold parts of three."""
+    if not clips:
+        raise ValueError("There are no clips to talk with.")
     pending = np.empty(0, np.float32)
     while True:
         for index in rng.permutation(len(clips)):

@@ -18,6 +18,7 @@ from sottovoce.study.load import PINNED_WEIGHTS, StudyFile, read_study_file, typ
 from sottovoce.study.objectives import KNOWN_OBJECTIVES, MODEL_BLOCKS
 from sottovoce.study.schema import Stage, Study
 from sottovoce.study.section import MOST_WEIGHT
+from sottovoce.tasks import AGITATION
 
 _HUB_NAME = re.compile(r"(?!.*\.(sottovoce|safetensors)$)(\w[\w.-]*/)?\w[\w.-]*")
 _NO_FILE = ("public", "none")
@@ -78,6 +79,7 @@ def resolve(study: Study) -> Study:
         study = _with_encoder(study)
         study = _with_centring(study)
         study = _with_sound_types(study)
+        study = _with_rooms(study)
         study = _with_objective_settings(study)
         _check_encoder(study)
         _check_shrinkage(study)
@@ -262,6 +264,17 @@ def _with_sound_types(study: Study) -> Study:
         return study
     is_needed = study.front_end.gate != "speech"
     return study.with_privacy(sound_types=study.privacy.sound_types if is_needed else 0.0)
+
+
+def _with_rooms(study: Study) -> Study:
+    """Choose whether to train on far speech too. The model that is meant for a device does."""
+    if study.is_auto("rooms"):
+        is_for_devices = study.model.backbone == "whisper-tiny" and study.model.code == "narrow"
+        is_needed = is_for_devices and AGITATION.name in study.task_names
+        return study.model_copy(update={"rooms": study.rooms if is_needed else 0.0})
+    if study.rooms and (study.front_end.input != "mel" or study.model.backbone == "pretrained"):
+        raise SettingError(("rooms",), "rooms needs an encoder of log-mels. Set it to 0.")
+    return study
 
 
 def _with_objective_settings(study: Study) -> Study:

@@ -7,7 +7,7 @@ from sottovoce.audio.frontend import Floats, FrontEnd
 
 _LONGEST_PAUSE_SECONDS = 0.4
 _SHORTEST_SPEECH_SECONDS = 0.25
-_UNIT_DB = 20.0
+UNIT_DB = 20.0
 
 
 def speech_stretches(voiced: NDArray[np.bool_], front_end: FrontEnd) -> list[tuple[int, int]]:
@@ -53,4 +53,4 @@ def levelled(windows: Floats, front_end: FrontEnd) -> Floats:
     The peak becomes 2, and one unit is 20 dB.
     """
     under_peak = windows - windows.max(axis=(1, 2), keepdims=True)
-    return (np.maximum(under_peak, -front_end.floor_db) / _UNIT_DB + 2).astype(np.float32, copy=False)
+    return (np.maximum(under_peak, -front_end.floor_db) / UNIT_DB + 2).astype(np.float32, copy=False)

@@ -41,6 +41,7 @@ class Segment:
     voice: Floats  # the speaker embedding, of unit length
     periodicity: float  # about 0 to 1; a whisper has little
     pitch: float  # in hertz
+    raw: Floats  # the embedding before the projection, which still holds the room and the microphone
 
     @property
     def seconds(self) -> float:
@@ -77,8 +78,9 @@ class SpeakerEncoder:
         """Cut the speech that the VAD passed into segments, and describe each."""
         segments = []
         for first, end in spans(chunks, len(samples)):
-            voice = self.projected(self.raw(input_power(samples[first:end])))
-            segments.append(Segment(first, end, voice, *_voicing(samples[first:end])))
+            raw = self.raw(input_power(samples[first:end]))
+            periodicity, pitch = _voicing(samples[first:end])
+            segments.append(Segment(first, end, self.projected(raw), periodicity, pitch, raw))
         return segments
 
     def raw(self, power: Floats) -> Floats:

@@ -86,7 +86,7 @@ class Preparer:
         self._kept = kept if study.has_frozen_encoder else None
         model = study.model
         encoder = (model.backbone, model.weights, model.pretrained, model.layer)
-        self._read_with = repr((study.front_end, encoder, study.data_spec()))
+        self._read_with = repr((study.front_end, encoder, study.data_spec(), study.rooms))
         terms = self._learners[0].terms
         self._needs = frozenset(repr((name, term.preparation())) for name, term in terms.items())
 
@@ -115,7 +115,9 @@ class Preparer:
     def _new_windows(self, speaker: Speaker) -> PersonWindows:
         study = self._study
         learner = self._learners[0]
-        speech = speech_windows(speaker, learner, self._model_input, study.front_end.frames, self._cache)
+        speech = speech_windows(
+            speaker, learner, self._model_input, study.front_end.frames, self._cache, study.rooms
+        )
         if study.has_frozen_encoder:
             key = frozen_encoder_key(study, 0, {})
             speech.encode(learner.model.encoder, self._disk_cache, self._device, key=key)

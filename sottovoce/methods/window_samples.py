@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from sottovoce.audio.cache import FeatureCache
+from sottovoce.audio.cache import CacheEntry, FeatureCache
 from sottovoce.audio.frontend import Floats, FrontEnd
+from sottovoce.audio.rooms import across_a_room
 from sottovoce.audio.windows import cut, window_starts
 from sottovoce.corpora.cohort import Participant, Recording
 from sottovoce.corpora.speech import Speaker
@@ -25,7 +26,7 @@ from sottovoce.models.inputs.mel import EncodedMel
 from sottovoce.models.text import text_features
 from sottovoce.privacy.randomness import generator_for
 from sottovoce.study.schema import Stage
-from sottovoce.tasks import Task
+from sottovoce.tasks import AGITATION, Task
 
 Rows = NDArray[np.int64]
 
@@ -176,8 +177,9 @@ def speech_windows(
     model_input: Input,
     front_end: FrontEnd,
     cache: FeatureCache,
+    rooms: float = 0,
 ) -> PersonWindows:
-    """Return a person's windows of speech."""
+    """Return a person's windows of speech. ``rooms`` is the study's setting of that name."""
     each = [window_starts(entry.load().voiced, front_end) for entry in speaker.entries]
     recording = np.repeat(np.arange(len(each)), [len(found) for found in each])
     starts = np.concatenate(each)
@@ -209,15 +211,52 @@ def speech_windows(
         rows=_rows(person, learner, cache),
         needs_steps=learner.uses_steps,
     )
-    if isinstance(model_input, EncodedMel):
-        windows.mask = fixed_mask(learner, person.id)
-        windows.cached_steps = lambda rows, inputs, steps_of: model_input.steps(
-            [entries[index] for index in recording[rows]], inputs, steps_of, cache
-        )
-        windows.embeddings = lambda: np.concatenate(
-            [model_input.embeddings(entry, cache)[places[recording == n]] for n, entry in enumerate(entries)]
-        )
+    if rooms:
+        windows = _with_rooms(windows, rooms, front_end)
+    if not isinstance(model_input, EncodedMel):
+        return windows
+    every_recording = windows.recording
+    read_any = windows.read
+
+    def entries_of(rows: Rows) -> list[CacheEntry]:
+        return [entries[index] for index in every_recording[rows]]
+
+    def embeddings() -> Floats:
+        near = [
+            model_input.embeddings(entry, cache)[places[recording == n]] for n, entry in enumerate(entries)
+        ]
+        far = np.arange(len(recording), len(every_recording))
+        return np.concatenate([*near, model_input.embeddings_of(entries_of(far), read_any(far), cache)])
+
+    windows.mask = fixed_mask(learner, person.id)
+    windows.cached_steps = lambda rows, inputs, steps_of: model_input.steps(
+        entries_of(rows), inputs, steps_of, cache
+    )
+    windows.embeddings = embeddings
     return windows
+
+
+def _with_rooms(person: PersonWindows, share: float, front_end: FrontEnd) -> PersonWindows:
+    """Append a share of the windows that have an agitation label, each as heard across a room.
+
+    The room is drawn from the window's own values, so it depends on nobody else and can be cached.
+    """
+    labels = person.rows.get(AGITATION.name)
+    if labels is None:
+        return person
+    labelled = np.flatnonzero(np.isfinite(labels[person.recording]))
+    count = round(share * len(labelled))
+    chosen = labelled[np.linspace(0, len(labelled), count, endpoint=False).astype(np.int64)]
+    origins = np.concatenate([np.arange(len(person)), chosen])
+
+    def read(rows: Rows) -> Floats:
+        windows = person.read(origins[rows])
+        for at in np.flatnonzero(rows >= len(person)):
+            windows[at] = across_a_room(windows[at], front_end, generator_for(windows[at].tobytes(), "room"))
+        return windows
+
+    follows = np.concatenate([person.follows, np.zeros(count, bool)])
+    return replace(person, read=read, recording=person.recording[origins], follows=follows)
 
 
 def fixed_mask(learner: Learner, person: str) -> NDArray[np.uint8] | None:

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from sottovoce.audio.frontend import FrontEnd
 from sottovoce.errors import SottovoceError
-from sottovoce.models.encoders.registry import COMPACT, ENCODERS, ShippedFile
+from sottovoce.models.encoders.registry import AGITATION_HEAD, COMPACT, ENCODERS, ShippedFile
 from sottovoce.models.quantize import weight_levels
 from sottovoce.runtime.bundle import is_bundle
 from sottovoce.storage.formats import Format
 from sottovoce.study.schema import Study
+from sottovoce.tasks import AGITATION
 
 # Version 2 adds INT8 tensors.
 _FORMAT = Format(version=2, cure="Or it is not a weights file. Give one that sottovoce pretrain wrote.")
@@ -73,7 +74,20 @@ def study_weights(study: Study) -> PublicWeights:
     shipped = setting not in ("public", "none") and (
         study.model.backbone == "pretrained" or is_bundle(Path(setting))
     )
-    return public_weights("public" if shipped else setting, study.model.backbone)
+    weights = public_weights("public" if shipped else setting, study.model.backbone)
+    return _with_agitation_head(weights) if uses_agitation_head(study) else weights
+
+
+def uses_agitation_head(study: Study) -> bool:
+    """Say whether a study starts from the agitation head that ships in a file of its own."""
+    model = study.model
+    fits = (model.backbone, model.weights, model.code) == ("whisper-tiny", "public", "narrow")
+    return fits and model.agitation_head == "emodb-banglaser" and AGITATION.name in study.task_names
+
+
+@cache
+def _with_agitation_head(weights: PublicWeights) -> PublicWeights:
+    return replace(weights, tensors=weights.tensors | _read_shipped(AGITATION_HEAD).tensors)
 
 
 @cache

@@ -21,7 +21,7 @@ PROTOCOL = 2  # raise it with any change to a call or a message
 MAX_FLAGS = 100  # in one report
 MAX_TASKS = 200  # in one day's trends, counting each class of a task
 # How far above the wearer's baseline the threshold lies, on the scale of 0 to 4, and what staff may set.
-MARGIN, MIN_MARGIN, MAX_MARGIN = 0.4, 0.2, 0.8
+MARGIN, MIN_MARGIN, MAX_MARGIN = 0.3, 0.2, 0.8
 # The shortest episode that raises a flag, in minutes of talk, and what staff may set.
 EPISODE_MINUTES = 5
 MIN_EPISODE_MINUTES = 2

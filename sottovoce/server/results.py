@@ -9,9 +9,9 @@ from sottovoce.evaluation.report import export_files, private_json, study_files
 from sottovoce.methods.build import build_learner
 from sottovoce.methods.learner import Learner
 from sottovoce.models import warm_start
-from sottovoce.models.encoders.registry import ENCODERS
+from sottovoce.models.encoders.registry import AGITATION_HEAD, ENCODERS
 from sottovoce.models.export import bundle_and_scorer
-from sottovoce.models.public import study_weights
+from sottovoce.models.public import study_weights, uses_agitation_head
 from sottovoce.privacy.statement import DEPLOYMENT, statement
 from sottovoce.server.checkpoints import Checkpoint
 from sottovoce.server.run import Trained
@@ -35,6 +35,8 @@ def model_facts(study: Study, learner: Learner) -> dict[str, Any]:
         origin = "shipped" if study.model.weights == "public" else "from a file"
         sources["public weights"] = f"{origin}, SHA-256 {study_weights(study).digest[:16]}"
     shipped = ENCODERS[study.model.backbone].weights if study.model.weights != "none" else ()
+    if uses_agitation_head(study):
+        shipped = (*shipped, AGITATION_HEAD)
     return {
         "backbone": study.model.backbone,
         "trained_weights": sum(weight.numel() for weight in learner.weights(study.stages).values()),

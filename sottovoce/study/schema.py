@@ -98,6 +98,9 @@ class ModelSettings(Section):
     """The layer of a pretrained encoder; by default, a third of the way up."""
     init_seed: Whole = Field(default=0, ge=0, le=1_000_000)
     """Chooses the random start of the weights that have no public one. It has no part in the noise."""
+    agitation_head: Literal["emodb-banglaser", "emodb"] = "emodb-banglaser"
+    """The [public head](pretraining.md#the-agitation-head) that agitation starts from, in a narrow code on
+    the shipped ``whisper-tiny``."""
     adapter_rank: Whole = Field(default=4, ge=1, le=128)
     """The rank of the linear adapter."""
     code: Literal["narrow", "shared"] = "narrow"
@@ -331,6 +334,9 @@ class Study(Section):
     """Trades accuracy for a code that says less about the speaker. It multiplies the weights of ``vib``,
     ``mine``, ``ussd``, ``adversary`` and ``opl``, so 0 turns them off. A resolved study holds the products,
     and 1 here."""
+    rooms: Annotated[Number, AUTO] = Field(default=0.1, ge=0, le=1)
+    """The share of a person's windows with an agitation label that they also train on as heard across a
+    noisy room. It costs no privacy. ``auto`` is 0.1 for a narrow code on ``whisper-tiny``, and else 0."""
     methods: dict[str, dict[str, Any]] = {}
     """Each [objective's](methods.md) own settings, by its name."""
     voting: Voting = Voting()

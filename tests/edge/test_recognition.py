@@ -32,7 +32,7 @@ AXES = np.eye(8, dtype=np.float32)
 
 
 def made_up(cosine, axis):
-    return Segment(0, 32_000, cosine * AXES[0] + (1 - cosine**2) ** 0.5 * AXES[axis], 0.6, 120)
+    return Segment(0, 32_000, cosine * AXES[0] + (1 - cosine**2) ** 0.5 * AXES[axis], 0.6, 120, AXES[0])
 
 
 WEARER, SHOUTING, SIMILAR, STRANGER = made_up(0.95, 1), made_up(0.4, 2), made_up(0.45, 3), made_up(0, 4)

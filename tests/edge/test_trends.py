@@ -68,7 +68,7 @@ def test_the_sensitivity_moves_the_threshold_and_outlasts_a_restart_but_yields_t
     before = device.hears(calm(60))[-1]
     device.loop.take_reply(Reply(0.2, None, episode_minutes=10))
     (after,) = device.hears([None])
-    assert (after.threshold, device.health.margin) == (pytest.approx(before.threshold - 0.2, abs=2e-4), 0.2)
+    assert (after.threshold, device.health.margin) == (pytest.approx(before.threshold - 0.1, abs=2e-4), 0.2)
     restarted = Device(state, models["first"], origin=NOON + 310)
     (resumed,) = restarted.hears([None])
     assert (resumed.threshold, restarted.health.episode_minutes) == (after.threshold, 10)

@@ -359,10 +359,10 @@ def test_staff_set_a_sensitivity_and_see_when_the_device_has_taken_it(ward, page
         page.reload()
         return page.inner_text("#sensitivity")
 
-    choose("High (margin 0.3)")
+    choose("Low (margin 0.4)")
     assert "has not taken it yet" in said()
     with device.link():
-        eventually(lambda: "High. The device took it on" in said())
+        eventually(lambda: "Low. The device took it on" in said())
         choose("Lowest (margin 0.8)")
         eventually(lambda: "Lowest. The device took it on" in said())
         assert device.margin == 0.8
@@ -551,7 +551,7 @@ def test_a_nurse_starts_a_new_patient_in_a_bed_with_one_action(ward, page, tmp_p
     assert sottovoce("edge", "enroll", invitation, "--consent", "--state", tmp_path / "pi").status == 0
     new, old = ward.status()["devices"]
     assert (old["wearer"], old["standing"]) == (ward.flagged, "discharged")
-    assert (new["label"], new["ward"], new["standing"], new["margin"]) == ("Room 1", "North", "enrolled", 0.4)
+    assert (new["label"], new["ward"], new["standing"], new["margin"]) == ("Room 1", "North", "enrolled", 0.3)
     page.goto(f"{ward.url}/wearers/{new['wearer']}")
     assert page.locator("#flags").count() == 0 and "Acknowledged flags (0)" in page.inner_text("main")
 

@@ -26,7 +26,7 @@ from sottovoce.protocol.devices import (
 
 RENEW_SECONDS = 15
 INVITATION_HOURS = 24
-_SENSITIVITIES = {MIN_MARGIN: "Highest", 0.3: "High", MARGIN: "Standard", 0.6: "Low", MAX_MARGIN: "Lowest"}
+_SENSITIVITIES = {MIN_MARGIN: "Highest", MARGIN: "Standard", 0.4: "Low", 0.6: "Lower", MAX_MARGIN: "Lowest"}
 _EPISODES = (MIN_EPISODE_MINUTES, 3, EPISODE_MINUTES, 10, 15, MAX_EPISODE_MINUTES)
 _PERIODS = {7: "1 week", 14: "2 weeks", 28: "4 weeks", RETENTION_DAYS: f"{RETENTION_DAYS} days"}
 _EXPORTS = {"flags.csv": ("csv", "text/csv"), "fhir.json": ("fhir", "application/fhir+json")}

@@ -86,6 +86,12 @@ _WHISPER_TINY = ShippedFile(
 _CLINICAL_READOUT = ShippedFile(
     "whisper-clinical.safetensors", "2a11b3e126ea018980dedbc85d246e057d6b8103429f59b9c1f36655be9e191b"
 )
+# It reads the output of whisper-tiny, in place of the agitation head in that file.
+AGITATION_HEAD = ShippedFile(
+    "agitation-head.safetensors",
+    "4fd02418cbc50b6cdf45530bffed891f120d504ad2c698ba8c1111cee8ff980a",
+    ("BanglaSER, by Das, Islam, Ahmed, Islam, Shatabda and Islam (2022), CC BY 4.0",),
+)
 
 _FRAMES = ("mel", "wav2vec2", "compare16")
 ENCODERS = {

@@ -57,6 +57,14 @@ class EncodedMel(Mel):
 
         return _derived(cache, entry, self._name, compute)
 
+    def embeddings_of(self, entries: Sequence[CacheEntry], windows: Floats, cache: FeatureCache) -> Floats:
+        """Return (windows, 128) for windows that were made from recordings, each cached with its own."""
+        each = []
+        for entry, window in zip(entries, windows, strict=True):
+            name = f"{self._name} of {hashlib.sha256(window.tobytes()).hexdigest()}"
+            each.append(_derived(cache, entry, name, functools.partial(self.encode, window[None])))
+        return np.array(each, np.float32).reshape(-1, WIDTH)
+
     def steps(
         self,
         entries: Sequence[CacheEntry],

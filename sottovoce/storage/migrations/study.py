@@ -80,8 +80,8 @@ _STUDY: dict[str, Any] = {
 }
 # The settings that came after version 1, by section, each with the value that means what version 1 did.
 _LATER: dict[str, dict[str, Any]] = {
-    "study": {"report_by": (), "hiding": 1},
-    "model": {"head_gain": 1, "init_seed": 0},
+    "study": {"report_by": (), "hiding": 1, "rooms": 0},
+    "model": {"head_gain": 1, "agitation_head": "emodb", "init_seed": 0},
     "methods.task": {"per_person": 0.11, "pooled": False},
     "methods.vib": {"shrinkage": 0},
     "methods.mine": {"decay": 0, "segments": None},
