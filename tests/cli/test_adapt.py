@@ -12,6 +12,8 @@ from sottovoce.methods.build import build_learner
 from sottovoce.models.export import exported
 from tests.support.cli import rewritten, sottovoce
 
+pytestmark = pytest.mark.usefixtures("brief_attackers")
+
 
 def by_sex(row):
     """A label of this site's own, of which the federation knows nothing."""

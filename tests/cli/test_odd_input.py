@@ -6,6 +6,8 @@ from sottovoce.net.pki.certificates import Authority
 from sottovoce.net.pki.invitations import Invitation, read_invitation
 from tests.support.cli import sottovoce
 
+pytestmark = pytest.mark.usefixtures("brief_attackers")
+
 AUTHORITY = Authority.create("test").certificate
 
 

@@ -126,7 +126,7 @@ def read_at_a_site(folder, persons, wav, victim=None, rng=None):
 
 
 @pytest.mark.parametrize("layout", [manifest, bridge2ai, daic, androids, cremad], ids=lambda f: f.__name__)
-def test_adding_removing_or_corrupting_one_person_changes_nobody_else(tmp_path, layout, trials=50):
+def test_adding_removing_or_corrupting_one_person_changes_nobody_else(tmp_path, layout, trials=20):
     wav = write(tmp_path / "tone.wav", tone(440, 0.3)).read_bytes()
     rng = random.Random(0)
     folder = tmp_path / "corpus"

@@ -132,6 +132,7 @@ def test_the_notebook_runs(reader):
     assert (reader.folder / "first-run/report.html").exists()
 
 
+@pytest.mark.soak
 def test_the_pretraining_page_rebuilds_the_default_weights_alike_and_resumes(reader, monkeypatch):
     save_tiny("whisper", reader.folder / "whisper", **WHISPER_TINY)
     (reader.folder / "SOUNDS").mkdir()

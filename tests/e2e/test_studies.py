@@ -75,6 +75,7 @@ def test_mp_ib_trains_in_two_stages_and_runs_from_its_bundle(simulate, tmp_path,
     assert all(set(code[2:]) != {"0"} for code in codes)
 
 
+@pytest.mark.soak
 def test_infoshield_says_first_that_it_cannot_go_to_a_device_and_still_reports(
     simulate, tmp_path, text_model
 ):

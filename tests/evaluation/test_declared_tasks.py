@@ -111,7 +111,7 @@ def test_the_page_leads_with_the_confound_and_keeps_class_names_as_text(run):
         seen.page.goto((run.folder / "report.html").as_uri())
         text = seen.page.inner_text("body")
         assert (seen.errors, seen.scrolls_sideways()) == ([], False)
-    assert text.index("ill is confounded with age") < text.index("Does the model work?")
+    assert text.index("Ill is confounded with age") < text.index("The cohort")
     assert "<b>$tense$" in text and "Smoker: =yes" in text and not {"nan", "None"} & set(text.split())
     assert re.search(r"model +auc \S+ +sensitivity \S+ +specificity", run.out) and "confounded" in run.out
 

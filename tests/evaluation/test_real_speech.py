@@ -10,6 +10,7 @@ from tests.support.paths import SHARED_DATA
 CREMA_D = SHARED_DATA / "cremad"
 
 
+@pytest.mark.soak
 @pytest.mark.skipif(not CREMA_D.is_dir(), reason="CREMA-D is not here")
 def test_the_default_study_learns_what_its_public_start_does_not_know(tmp_path):
     """Acted fear against neutral speech: the public weights have no such head, so any gain is the sites'."""

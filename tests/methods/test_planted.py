@@ -23,6 +23,7 @@ def off_and_on(name, weight, pools, blocks, *, methods=None, prepare=lambda mode
         yield train(learner, pools, objectives, STATE_AND_HEADS | blocks, **settings)
 
 
+@pytest.mark.soak
 def test_at_the_default_weights_it_is_the_narrow_code_that_hides_people_and_not_the_objectives():
     group, unseen = (people(seed=seed, sex=2, identity=3, hiss=1) for seed in (0, 1))
     voices = np.zeros((32, 128))
@@ -87,6 +88,7 @@ def test_ussd_takes_the_speaker_models_directions_out_of_the_code():
     assert task_auc(on, unseen) > 0.95
 
 
+@pytest.mark.soak
 def test_the_adversary_takes_its_classes_out_of_the_code():
     group, unseen = people(sex=2, hiss=1), people(seed=1, sex=2, hiss=1)
     pools, methods = group.pools({"adversary": group.male[:, None]}), {"adversary": {"classes": 2}}

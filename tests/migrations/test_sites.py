@@ -81,7 +81,7 @@ def test_a_finished_study_cannot_be_submitted_again(today, facts):
         assert "already finished" in today.refusal(f"server submit {study}")
 
 
-@pytest.mark.parametrize("release", [pytest.param(rig.FIRST, marks=pytest.mark.soak), rig.SECOND])
+@pytest.mark.soak
 def test_unfinished_studies_finish_and_a_finished_one_never_spends_again(today, root, facts, release):
     """The parties take long to start, so they serve both halves."""
     sites = list(facts["groups"])

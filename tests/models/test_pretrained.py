@@ -33,6 +33,8 @@ from tests.support.cli import rewritten, sottovoce
 from tests.support.offers import approve, joined_site, offer_of
 from tests.support.tiny_models import FAMILIES, save_tiny
 
+pytestmark = pytest.mark.usefixtures("brief_attackers")
+
 RULES = QuorumRules(quorum=1, deadline_seconds=60, wait_seconds=60)
 SOUND = np.random.default_rng(0).normal(0, 0.1, (2, 96 * 320)).astype(np.float32)
 

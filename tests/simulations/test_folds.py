@@ -16,6 +16,8 @@ from sottovoce.simulations import simulate as simulation
 from sottovoce.simulations.folds import checked_folds, folds_of
 from sottovoce.simulations.partition import Enrolled
 
+pytestmark = pytest.mark.usefixtures("brief_attackers")
+
 STUDY = load_study({"tasks": {"depression": {"kind": "binary"}}})
 
 
@@ -69,7 +71,7 @@ def test_folds_that_cannot_be_made_are_refused_with_the_cure():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("folds", [3, "site"])
+@pytest.mark.parametrize("folds", [pytest.param(3, marks=pytest.mark.soak), "site"])
 def test_the_report_covers_everyone_out_of_fold(folds, small_cohort, monkeypatch):
     trained_on = []
     train = simulation.train

@@ -18,6 +18,8 @@ from tests.support.cli import sottovoce
 from tests.support.ledgers import independent_epsilon
 from tests.support.studies import NOISELESS, compact_study, quick_study
 
+pytestmark = pytest.mark.usefixtures("brief_attackers")
+
 ASSUMPTION = "The trusted epsilon assumes that at most 1 other site colludes with the coordinator."
 
 

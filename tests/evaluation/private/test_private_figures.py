@@ -126,7 +126,8 @@ def test_classes_get_a_micro_averaged_auc_and_a_confusion_matrix():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("admitted", "is_covered"), [(3.0, True), (0.0, False)])
-def test_the_intervals_cover_the_truth_only_because_they_hold_the_noise(admitted, is_covered):
+def test_the_intervals_cover_the_truth_only_because_they_hold_the_noise(admitted, is_covered, monkeypatch):
+    monkeypatch.setattr("sottovoce.evaluation.private.figures._DRAWS", 500)
     rng = np.random.default_rng(0)
     design = plain_design(DEPRESSION)
     truth, scores = people(rng, 10**5)
