@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
@@ -12,6 +13,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from sottovoce.cli import edge as cli
 from sottovoce.edge import folder as folder_module
 from sottovoce.edge.folder import Folder, LockedError
 from sottovoce.edge.history import History, Minute
@@ -26,7 +28,7 @@ from sottovoce.net.supervision import stop
 from sottovoce.protocol.devices import MAX_FLAGS, Condition, DeviceFlag
 from sottovoce.storage.migrations import device_store
 from tests.support.cli import sottovoce
-from tests.support.devices import NOON, voice, wav
+from tests.support.devices import NOON, Fed, voice, wav
 from tests.support.hub import eventually, new_hub
 
 VOICE = np.random.default_rng(0).normal(size=(1, 2, 128)).astype(np.float32)
@@ -195,6 +197,31 @@ def test_enrolling_encrypts_a_card_and_overwrites_its_plaintext_wherever_it_is_c
     for file in old_files:
         with file:
             assert set(file.read()) == {0}
+
+
+def test_a_card_from_before_encryption_runs_without_its_hub_and_is_encrypted_when_that_answers(
+    served, monkeypatch
+):
+    state = served.device().state
+    folder = Folder(state)
+    folder.key_file.unlink()
+    wear(folder)
+    served.stop()
+    deadline = time.monotonic() + 60
+
+    class Source(Fed):
+        def read(self, *, listening):
+            if served.starts == 1:
+                assert readable(on_card(state))
+                served.start()
+            time.sleep(0.05)
+            self.ended = folder.key_file.exists() or time.monotonic() > deadline
+
+    monkeypatch.setattr(cli, "_source", lambda *_: Source())
+    done = edge("run", state)
+    assert (done.status, "not encrypted yet" in done.err, readable(on_card(state))) == (0, True, [])
+    unlock(folder)
+    assert list(History(folder).minutes()) == [SILENT, SPOKEN]
 
 
 @contextmanager
