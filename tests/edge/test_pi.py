@@ -34,7 +34,7 @@ def kernel(monkeypatch, tmp_path):
 
 def test_after_three_days_off_a_flag_is_undated_until_the_clock_is_synchronised(state, models, kernel):
     device = Device(state, models["first"])
-    assert device.hears(angry(60))[-1].flag
+    assert device.hears(angry(30))[-1].flag
     assert (device.health.condition, device.health.flags[0].raised_at) == (Condition.CLOCK_UNSET, None)
     assert "the clock is not set" in sottovoce("edge", "pause", "--minutes", 5, "--state", state).out
     sottovoce("edge", "resume", "--state", state)
@@ -43,7 +43,7 @@ def test_after_three_days_off_a_flag_is_undated_until_the_clock_is_synchronised(
         kernel.append(error)
         device.hears([None])
         health = device.health
-        assert (health.condition, health.flags[0].raised_at) == (Condition.MONITORING, NOON + DAYS_OFF + 300)
+        assert (health.condition, health.flags[0].raised_at) == (Condition.MONITORING, NOON + DAYS_OFF + 150)
 
 
 def test_timesyncds_marker_outlasts_the_kernels_confidence(kernel, tmp_path):

@@ -168,6 +168,7 @@ def test_a_report_holds_these_fields_and_no_others(served, device, sent):
     digest = device.models.usable()[0].digest
     flag = {"id": FLAG.id, "raised_at": FLAG.raised_at, "cleared_at": None, "model": None}
     health = {"condition": "monitoring", "model": digest, "flags": [flag], "replay": False, "margin": 0.4}
+    health |= {"episode_minutes": None, "dropped_percent": None}
     consent = {"flags_since": device.enrolment.enrolled_at, "trends_since": None}
     updates = {"software": client.__version__, "newest": digest, "update_fault": None}
     assert body == {"health": health, "consent": consent, "stopped": False, **updates}
