@@ -47,9 +47,9 @@ def main() -> None:
     arguments = parser.parse_args()
     for path in arguments.paths:
         for channel, counter in types_in(path, FrontEnd(gate=arguments.gate), arguments.most).items():
-            passed = counter.total() - counter[None]
+            typed = counter.total() - counter[None]
             found = ", ".join(f"{one} {counter[one]}" for one in SoundType)
-            print(f"{path}, {channel}: {passed} of {counter.total()} pass the gate: {found}", flush=True)
+            print(f"{path}, {channel}: {typed} of {counter.total()} have a type: {found}", flush=True)
 
 
 if __name__ == "__main__":
