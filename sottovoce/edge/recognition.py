@@ -10,15 +10,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from sottovoce.audio.frontend import Floats
-from sottovoce.edge.speaker import Segment, SpeakerEncoder, unit
+from sottovoce.edge.speaker import WIDTH, Segment, SpeakerEncoder, unit
 
 _MEMORY_SECONDS, _MEMORY_SEGMENTS = 30 * 60, 600
 _POOL_SECONDS = 180  # a segment's weight in a pool falls by e in this time
 _TURN_SECONDS = 30  # a voice heard this soon before the wearer's is talking in turn with them
-_IN_TURN_SHARE = 0.3
+_IN_TURN_SHARE = 0.45
 _PRESENT_SECONDS = 30 * 60
 _SURE_SECONDS = 4  # of pooled speech
 _FOLLOW_SECONDS = 600  # of sure speech. The onboarding always keeps at least half of the profile.
+_RECENT_SECONDS = 120  # of sure speech, which says how the wearer sounds where they now are
+_CLEAR = 0.77  # the length of its mean embedding, above which the wearer is near and the room quiet
+_SAME_CHANNEL = 0.74  # the raw cosine above which a voice seems to come from where theirs did
 _VOICED = 0.21  # the periodicity that 98% of synthetic whispers of EmoDB stay under
 _LOST_SECONDS = 8 * 3600
 
@@ -29,9 +32,13 @@ class Recogniser:
     def __init__(self, model: SpeakerEncoder, onboarded: Floats) -> None:
         """``onboarded`` is (profiles, values), and a voice is compared with the nearest."""
         self._model = model
-        self._onboarded = onboarded
+        self._onboarded = model.adapted(onboarded)
         self._followed = np.zeros_like(onboarded[0])
-        self._profile = onboarded
+        self._profile = self._onboarded
+        self._recent_voice = np.zeros_like(onboarded[0])
+        self._recent_raw = np.zeros(WIDTH, np.float32)
+        self._recent_weight = 0.0
+        self._raws = np.zeros((_MEMORY_SEGMENTS, WIDTH), np.float32)
         self._voices = np.zeros((_MEMORY_SEGMENTS, onboarded.shape[1]), np.float32)
         self._times = np.full(_MEMORY_SEGMENTS, -np.inf)
         self._seconds, self._periodicities = np.zeros((2, _MEMORY_SEGMENTS), np.float32)
@@ -54,7 +61,8 @@ class Recogniser:
         place = self._remember(time, segment)
         ages = (time - self._times).astype(np.float32)
         seconds = self._seconds * (ages < _MEMORY_SECONDS)
-        weights, voice = seconds * np.exp(ages / -_POOL_SECONDS), segment.voice
+        weights = seconds * np.exp(ages / -_POOL_SECONDS)
+        voice = self._voices[place]
         for least in (limits.alike, limits.alike_pool):
             alike = self._voices @ voice > least
             alike[place] = True
@@ -64,28 +72,49 @@ class Recogniser:
         cohort_score = self._model.cohort_score(voice)
         # Only the onboarding can make a voice sure, so following cannot lead step by step to someone else.
         if (self._onboarded @ voice).max() - cohort_score > limits.sure and weights @ alike >= _SURE_SECONDS:
-            self._in_turn |= self._doubtful & (ages <= _TURN_SECONDS)
-            self._last_sure, self._unsure_seconds = time, 0
-            self._follow(segment)
+            # An angry wearer is sure only now and then. That is not talking in turn with someone else.
+            another_voice = self._doubtful & (self._voices @ voice < limits.alike)
+            self._in_turn |= another_voice & (ages <= _TURN_SECONDS)
+            self._last_sure = time
+            self._unsure_seconds = 0
+            self._follow(place)
             return True
         self._unsure_seconds += segment.seconds
         normalised_score = float((self._profile @ voice).max()) - cohort_score
         self._doubtful[place] = normalised_score <= limits.strict
+        if normalised_score > limits.strict:
+            return True
         in_turn = seconds @ (alike & self._in_turn) > _IN_TURN_SHARE * (seconds @ alike)
-        alone = time - self._last_sure < _PRESENT_SECONDS and not in_turn
-        return normalised_score > (limits.lenient if alone else limits.strict)
+        if in_turn or time - self._last_sure >= _PRESENT_SECONDS:
+            return False
+        if normalised_score > limits.moderate:
+            return True
+        return normalised_score > limits.lenient and not self._is_from_elsewhere(weights * alike)
+
+    def _is_from_elsewhere(self, weights: Floats) -> bool:
+        """Say whether a pool has another channel than a clearly heard wearer has, as a television does."""
+        is_clear = np.linalg.norm(self._recent_voice) > _CLEAR * self._recent_weight
+        return bool(is_clear and unit(weights @ self._raws) @ unit(self._recent_raw) < _SAME_CHANNEL)
 
     def _remember(self, time: float, segment: Segment) -> int:
         """Store a segment in place of the oldest, and return its index."""
         place = self._count % _MEMORY_SEGMENTS
         self._count += 1
-        self._voices[place] = segment.voice
+        self._voices[place] = self._model.adapted(segment.voice)
+        self._raws[place] = segment.raw
         self._times[place] = time
         self._seconds[place] = segment.seconds
         self._periodicities[place] = segment.periodicity
         self._doubtful[place] = self._in_turn[place] = False
         return place
 
-    def _follow(self, segment: Segment) -> None:
-        self._followed += (segment.voice - self._followed) * (segment.seconds / _FOLLOW_SECONDS)
+    def _follow(self, place: int) -> None:
+        """Move the profile, and the wearer's recent sound, towards a segment that is surely theirs."""
+        voice = self._voices[place]
+        seconds = float(self._seconds[place])
+        self._followed += (voice - self._followed) * (seconds / _FOLLOW_SECONDS)
         self._profile = unit(self._onboarded + self._followed)
+        share = seconds / _RECENT_SECONDS
+        self._recent_voice += (voice - self._recent_voice) * share
+        self._recent_raw += (self._raws[place] - self._recent_raw) * share
+        self._recent_weight += (1 - self._recent_weight) * share

@@ -1,7 +1,8 @@
 """The device's speaker model: a speaker embedding for each short segment of speech.
 
 It is Resemblyzer's LSTM (Resemble AI, Apache-2.0) with INT8 weights, then a projection that takes out most
-of what a room or anger does to a voice. ``pretraining.speaker`` builds the file.
+of what a room or anger does to a voice. ``pretraining.speaker`` builds that file.
+A second file, from ``pretraining.raised_voices``, adapts the comparison of two embeddings to raised voices.
 """
 
 import hashlib
@@ -22,6 +23,7 @@ from sottovoce.audio.windows import speech_stretches
 from sottovoce.runtime.litert import LiteEncoder
 
 WEIGHTS = Path(__file__).with_name("speaker.safetensors")
+ADAPTATION = Path(__file__).with_name("raised-voices.safetensors")
 FRAMING = FrontEnd(hop_samples=160, mels=40)
 WIDTH, LAYERS = 256, 3
 _LONGEST_FRAMES = 260  # so that a tick of unbroken talk makes two segments
@@ -54,24 +56,32 @@ class Limits(NamedTuple):
 
     alike: float  # the cosine above which two segments are pooled
     alike_pool: float  # and a segment stays in the pool
-    sure: float  # a normalised score that next to no one else reaches
+    sure: float  # a normalised score that others rarely reach
     strict: float  # one that few others reach
-    lenient: float  # one that the wearer nearly always reaches
+    moderate: float  # one that the wearer usually reaches
+    lenient: float  # one that they nearly always reach
 
 
 class SpeakerEncoder:
-    """Runs the tensors of a weights file."""
+    """Runs the tensors of a weights file.
 
-    def __init__(self, tensors: dict[str, np.ndarray]) -> None:
+    Args:
+        adaptation: A whitening and its thresholds. It changes no stored embedding, so ``digest`` omits it.
+    """
+
+    def __init__(
+        self, tensors: dict[str, np.ndarray], adaptation: dict[str, np.ndarray] | None = None
+    ) -> None:
         self._step = LiteEncoder(tensors["step"].tobytes())
         self._tensors = {name: values for name, values in tensors.items() if name != "step"}
+        self._tensors |= adaptation or {}
         self.digest = hashlib.sha256(
             b"".join(tensors[name].tobytes() for name in sorted(tensors))
         ).hexdigest()
 
     @cached_property
     def limits(self) -> Limits:
-        """The thresholds that go with the projection."""
+        """The thresholds that go with the adaptation."""
         return Limits(*self._tensors["limits"].tolist())
 
     def segments(self, samples: Floats, chunks: NDArray[np.bool_]) -> list[Segment]:
@@ -101,15 +111,23 @@ class SpeakerEncoder:
         """Turn Resemblyzer's embeddings into ours."""
         return unit((raw - self._tensors["mean"]) @ self._tensors["projection"])
 
+    def adapted(self, voices: Floats) -> Floats:
+        """Return our embeddings as they are compared, with less of what raising a voice changes."""
+        return unit(voices @ self._tensors["whitening"]) if "whitening" in self._tensors else voices
+
     def cohort_score(self, voice: Floats) -> float:
-        """Return a voice's mean cosine with the nearest public voices, for score normalisation."""
-        return float(np.partition(self._tensors["cohort"] @ voice, -_NEAREST)[-_NEAREST:].sum()) / _NEAREST
+        """Return an adapted voice's mean cosine with the nearest public voices, for score normalisation."""
+        return float(np.partition(self._cohort @ voice, -_NEAREST)[-_NEAREST:].sum()) / _NEAREST
+
+    @cached_property
+    def _cohort(self) -> Floats:
+        return self.adapted(self._tensors["cohort"])
 
 
 @cache
 def speaker_model() -> SpeakerEncoder:
     """Load the model that comes with the package."""
-    return SpeakerEncoder(safetensors.load_file(WEIGHTS))
+    return SpeakerEncoder(safetensors.load_file(WEIGHTS), safetensors.load_file(ADAPTATION))
 
 
 def reverberant(sound: Floats, rng: np.random.Generator) -> Floats:

@@ -7,7 +7,7 @@ import argparse
 import csv
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,7 +25,6 @@ from sottovoce.edge.speaker import (
     LAYERS,
     WEIGHTS,
     WIDTH,
-    Limits,
     SpeakerEncoder,
     input_power,
     reverberant,
@@ -41,13 +40,6 @@ _ADULT_YEARS = 18
 _SEGMENTS_A_SPEAKER = 6  # of one who acts no emotions
 _SHORTEST_SAMPLES = SAMPLE_RATE
 _AXES, _SHRINKAGE = 40, 10
-_PERCENTILES = {
-    "alike": ("segment", 95),
-    "alike_pool": ("pool", 98),
-    "sure": ("other", 98),
-    "strict": ("other", 95),
-    "lenient": ("own", 5),
-}
 _CREDIT = (
     "The network is Resemblyzer's (Resemble AI, Apache-2.0), with its weights rounded to INT8. The rest was "
     "fitted on EmoDB (CC0), speechocean762 and LibriSpeech (CC BY 4.0), with sounds from ESC-10 (CC0 clips)."
@@ -62,7 +54,7 @@ class PublicSegment:
     speaker: str
     sex: str
     emotion: str  # empty unless the corpus is acted
-    ways: Floats  # (4, 256): as recorded; in a room; with a raised voice; and with both
+    ways: Floats  # (ways, 256): as recorded; in a room; and, if there are four, each with a raised voice
 
 
 def network_tensors() -> dict[str, np.ndarray]:
@@ -136,6 +128,21 @@ def public_segments(
                 )
 
 
+def acted_segments(
+    manifests: Sequence[Path], sounds: Path, model: SpeakerEncoder, emotions: Collection[str]
+) -> Iterator[PublicSegment]:
+    """Embed the speech of some emotions, as recorded and in a room."""
+    rng = np.random.default_rng(0)
+    noises = [np.concatenate(list(decode(path))) for path in audio_files(sounds)]
+    for corpus, manifest in enumerate(manifests):
+        for row in csv.DictReader(manifest.read_text().splitlines()):
+            if row["emotion"] not in emotions:
+                continue
+            for samples in _segments_of(manifest.parent / row["path"]):
+                ways = [model.raw(input_power(way)) for way in (samples, _in_a_room(samples, noises, rng))]
+                yield PublicSegment(corpus, row["participant"], row["sex"], row["emotion"], np.array(ways))
+
+
 def _segments_of(path: Path) -> Iterator[Floats]:
     samples = np.concatenate(list(decode(path)))
     for at in range(0, len(samples), TICK_SAMPLES):
@@ -184,42 +191,10 @@ def fitted(segments: Sequence[PublicSegment]) -> dict[str, Floats]:
     return {name: np.ascontiguousarray(values, np.float32) for name, values in tensors.items()}
 
 
-def trial_scores(segments: Sequence[PublicSegment], model: SpeakerEncoder) -> dict[str, list[float]]:
-    """Onboard each actor from three neutral segments, and try all of their sex, calm and angry."""
-    acted: dict[tuple[str, str, str], list[Floats]] = {}
-    for one in (one for one in segments if one.emotion in ("neutral", "anger")):
-        acted.setdefault((one.speaker, one.sex, one.emotion), []).append(model.projected(one.ways[:2]))
-    found: dict[str, list[float]] = {"own": [], "other": [], "segment": [], "pool": []}
-    for (wearer, sex, emotion), onboarding in acted.items():
-        for first in range(0, len(onboarding) - 2, 3) if emotion == "neutral" else ():
-            profiles = unit(np.sum(onboarding[first : first + 3], axis=0))
-            for (speaker, their_sex, their_emotion), rows in acted.items():
-                if their_sex == sex and (speaker, their_emotion) != (wearer, emotion):
-                    voices = unit(np.sum(rows, axis=0))
-                    kind = "own" if speaker == wearer else "other"
-                    found[kind] += [(profiles @ voice).max() - model.cohort_score(voice) for voice in voices]
-                    if speaker != wearer:
-                        found["segment"] += (
-                            np.sum(np.array(rows) * onboarding[first], axis=2).ravel().tolist()
-                        )
-                        found["pool"] += np.sum(np.array(rows) * profiles, axis=2).ravel().tolist()
-    return found
-
-
-def whole_model(segments: Sequence[PublicSegment], network: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Add the projection to the network, and then the wearer check's thresholds."""
-    tensors = network | fitted(segments)
-    found = trial_scores(segments, SpeakerEncoder(tensors))
-    limits = [
-        np.percentile(found[kind], share) for kind, share in (_PERCENTILES[name] for name in Limits._fields)
-    ]
-    return tensors | {"limits": np.array(limits, np.float32)}
-
-
-def write(tensors: dict[str, np.ndarray], out: Path) -> None:
+def write(tensors: dict[str, np.ndarray], out: Path, credit: str = _CREDIT) -> None:
     """Store the model, with its credits."""
     write_atomically(
-        out, safetensors.save(tensors, {"sottovoce": json.dumps({"version": 1, "credit": _CREDIT})})
+        out, safetensors.save(tensors, {"sottovoce": json.dumps({"version": 1, "credit": credit})})
     )
 
 
@@ -231,7 +206,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=WEIGHTS)
     arguments, network = parser.parse_args(), network_tensors()
     segments = list(public_segments(arguments.manifests, arguments.sounds, SpeakerEncoder(network)))
-    write(whole_model(segments, network), arguments.out)
+    write(network | fitted(segments), arguments.out)
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ def test_the_wheel_has_the_command_and_the_page_and_no_weights_for_training(ligh
     (about,) = light.glob("*.dist-info")
     assert "sottovoce = sottovoce.cli.main:main" in (about / "entry_points.txt").read_text()
     assert (light / "sottovoce/edge/templates/timeline.html").exists()
-    assert {path.stem for path in light.rglob("*.safetensors")} == {"speaker", "sound_types"}
+    assert {path.stem for path in light.rglob("*.safetensors")} == {"speaker", "raised-voices", "sound_types"}
 
 
 @needs_set_up

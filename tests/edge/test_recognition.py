@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from sottovoce.audio.decode import decode
 from sottovoce.audio.vad import voiced_chunks
@@ -17,7 +18,7 @@ from sottovoce.edge.history import History
 from sottovoce.edge.inference import TickSpeech
 from sottovoce.edge.onboarding import encode_recording, save_onboarding
 from sottovoce.edge.recognition import Recogniser
-from sottovoce.edge.speaker import Limits, Segment, input_power, speaker_model, unit
+from sottovoce.edge.speaker import WEIGHTS, Limits, Segment, SpeakerEncoder, input_power, speaker_model, unit
 from sottovoce.protocol.devices import Condition
 from sottovoce.runtime.bundle import load_bundle
 from sottovoce.runtime.scorer import Scorer
@@ -26,13 +27,16 @@ from tests.support.cli import sottovoce
 from tests.support.devices import Device, angry, calm, voice, wav
 
 MODEL = SimpleNamespace(
-    limits=Limits(0.48, 0.58, sure=0.2, strict=0.14, lenient=-0.2), cohort_score=lambda _: 0.5
+    limits=Limits(0.48, 0.58, sure=0.2, strict=0.14, moderate=-0.03, lenient=-0.2),
+    cohort_score=lambda _: 0.5,
+    adapted=lambda voices: voices,
 )
 AXES = np.eye(8, dtype=np.float32)
+HERE, ELSEWHERE = np.eye(2, 256, dtype=np.float32)
 
 
 def made_up(cosine, axis):
-    return Segment(0, 32_000, cosine * AXES[0] + (1 - cosine**2) ** 0.5 * AXES[axis], 0.6, 120, AXES[0])
+    return Segment(0, 32_000, cosine * AXES[0] + (1 - cosine**2) ** 0.5 * AXES[axis], 0.6, 120, HERE)
 
 
 WEARER, SHOUTING, SIMILAR, STRANGER = made_up(0.95, 1), made_up(0.4, 2), made_up(0.45, 3), made_up(0, 4)
@@ -64,6 +68,24 @@ def test_a_voice_that_talks_in_turn_with_the_wearer_is_someone_elses_even_when_t
     ears = Ears()
     assert ears.hear(*[WEARER, SIMILAR] * 20)[10:] == [True, False] * 15
     assert ears.hear(*[SHOUTING, SIMILAR] * 20) == [True, False] * 20
+
+
+def test_a_distant_match_counts_only_if_it_comes_from_where_the_wearer_was():
+    for channel, kept in ((HERE, True), (ELSEWHERE, False)):
+        ears = Ears()
+        ears.hear(*[WEARER] * 5)
+        assert ears.hear(*[replace(SHOUTING, raw=channel)] * 5) == [kept] * 5
+
+
+def test_a_raised_voice_that_is_sure_now_and_then_is_not_talking_in_turn_with_itself():
+    ears = Ears()
+    ears.hear(*[WEARER] * 5)
+    ears.time += 600
+    assert all(ears.hear(*[made_up(0.5, 2)] * 4, *[made_up(0.9, 2)] * 6, *[made_up(0.3, 2)] * 60))
+
+
+def test_the_adaptation_leaves_the_digest_that_onboardings_are_stored_under():
+    assert speaker_model().digest == SpeakerEncoder(load_file(WEIGHTS)).digest
 
 
 def test_pooling_recognises_a_voice_that_no_one_stretch_shows():

@@ -1,5 +1,8 @@
+from types import SimpleNamespace
+
 import numpy as np
 
+from sottovoce.pretraining.raised_voices import whitening
 from sottovoce.pretraining.speaker import WIDTH, PublicSegment, fitted
 
 
@@ -17,3 +20,13 @@ def test_the_projection_keeps_what_tells_speakers_apart_and_drops_what_a_room_ch
     strongest = fitted(segments)["projection"][:, -1]
     assert np.abs(strongest).argmax() == voice
     assert abs(strongest[room]) < 0.05 * abs(strongest[voice])
+
+
+def test_the_adaptation_shrinks_only_the_direction_in_which_anger_moves_a_voice():
+    axes = np.eye(8)
+    segments = []
+    for speaker in range(1, 8):
+        for emotion, voice in (("neutral", axes[speaker]), ("anger", axes[speaker] + 0.5 * axes[0])):
+            segments.append(PublicSegment(0, str(speaker), "female", emotion, voice[None]))
+    scales = whitening(segments, SimpleNamespace(projected=lambda ways: ways)).diagonal()
+    assert scales[0] < 0.5 and scales[1:].min() > 0.95
