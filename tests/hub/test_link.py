@@ -29,7 +29,7 @@ from sottovoce.hub.repository import Repository
 from sottovoce.hub.times import DAY
 from sottovoce.net.pki.certificates import Authority, signing_request
 from sottovoce.protocol.device_calls import Call
-from sottovoce.protocol.devices import Condition, Consent, DeviceFlag, Health, Report, to_bytes
+from sottovoce.protocol.devices import MARGIN, Condition, Consent, DeviceFlag, Health, Report, to_bytes
 from tests.support.cli import sottovoce
 from tests.support.hub import SAMPLE, SHARES_FLAGS, eventually
 
@@ -167,7 +167,7 @@ def test_a_report_holds_these_fields_and_no_others(served, device, sent):
         body = json.loads(eventually(lambda: sent)[0])
     digest = device.models.usable()[0].digest
     flag = {"id": FLAG.id, "raised_at": FLAG.raised_at, "cleared_at": None, "model": None}
-    health = {"condition": "monitoring", "model": digest, "flags": [flag], "replay": False, "margin": 0.4}
+    health = {"condition": "monitoring", "model": digest, "flags": [flag], "replay": False, "margin": MARGIN}
     health |= {"episode_minutes": None, "dropped_percent": None}
     consent = {"flags_since": device.enrolment.enrolled_at, "trends_since": None}
     updates = {"software": client.__version__, "newest": digest, "update_fault": None}
