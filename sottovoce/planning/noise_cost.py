@@ -152,8 +152,8 @@ def cost_warnings(costs: Sequence[dict[str, Any]]) -> list[str]:
             outlook = "is unlikely to learn" if kept < _HOPELESS else "may learn little"
             warnings.append(
                 f"The task {cost['task']} {outlook}: with {rarest:,} people in its rarest class, the noise "
-                f"would typically leave {kept:.0%} of its AUC above chance. Bring more people of that class, "
-                "raise epsilon, or use secure aggregation."
+                f"would typically leave {kept:.0%} of its AUC above chance. Bring more people of that class "
+                "or raise epsilon. If the sites do not yet share the noise, have them pin each other."
             )
     return warnings
 
