@@ -22,7 +22,7 @@ def compare(
         str,
         typer.Argument(
             help="A YAML comparison file, or a preset: epsilon, hiding, ablation, infoshield, ussd, mp-ib, "
-            "mp-ib-bits, mp-ib-capacity, mp-ib-ablation or mp-ib-baselines."
+            "t-mae, mp-ib-bits, mp-ib-capacity, mp-ib-ablation or mp-ib-baselines."
         ),
     ],
     corpus: Corpora = None,

@@ -17,6 +17,7 @@ from sottovoce.methods.build import build_learners
 from sottovoce.methods.closed_form import closed_form_sum, has_closed_form
 from sottovoce.methods.disk_cache import DiskCache
 from sottovoce.methods.learner import Learner, block_of
+from sottovoce.methods.task import TaskLoss
 from sottovoce.methods.window_samples import PersonWindows
 from sottovoce.models.warm_start import earlier_model
 from sottovoce.privacy.step import Tensors, clipped_sum
@@ -94,6 +95,9 @@ class SiteGradients:
             with self._on_device():
                 alone = self._batch_slots is not None
                 return closed_form_sum(learner, stage, self._card.tasks, windows, alone=alone).cpu().numpy()
+        if self._batch_slots is None and stage.active.keys() == {TaskLoss.name}:
+            # The others' gradients are zero. Only a simulation skips them, since it changes a round's time.
+            windows = [one for one in windows if one.has_label(learner.model.tasks)]
         data = batches(windows, learner, stage, key, slots=self._slots_for(stage_run))
         return self._summed(learner, round_number / stage.rounds, stage, tensors, data).numpy()
 

@@ -94,6 +94,10 @@ class PersonWindows:
         }
         self.encoded_by = key
 
+    def has_label(self, tasks: Sequence[str]) -> bool:
+        """Say whether any recording has a label for one of these tasks."""
+        return any(np.isfinite(self.rows[task]).any() for task in tasks)
+
     def all_embeddings(self) -> Floats:
         """Return (windows, 128), once ``encode`` has run."""
         return self._encoded["embedding"][:]
