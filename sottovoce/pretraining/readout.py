@@ -5,7 +5,7 @@ common to a crop's clean and degraded views, whitened by how voices differ. Its 
 by LDA on the stem.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -215,9 +215,8 @@ def whisper_weights(
     steps: int,
     rng: np.random.Generator,
     progress: Progress,
-    without: Collection[str] = (),
 ) -> PublicWeights:
-    """Fit the readout. Then train a narrow code and a shared one, on all objectives but ``without``."""
+    """Fit the readout. Then train a narrow code and a shared one."""
     torch.manual_seed(int(rng.integers(2**31)))
     embeddings, unwhitening = fit_readout(encoder, voices)
     spread = Spread(embeddings, voices)
@@ -248,7 +247,7 @@ def whisper_weights(
                 person.encode(encoder)
         _start(learner.model, probes, spread, embeddings)
         # T-MAE's decoder and the trait head serve both codes, so only the first trains them.
-        idle = {*without, *(("tmae", "stability") if code == "shared" else ())}
+        idle = ("tmae", "stability") if code == "shared" else ()
         blocks = {"trait": 0.1, "tmae.core": 0.5} if code == "narrow" else {}
         stage = Stage(
             windows_per_person=32,

@@ -55,6 +55,7 @@ def _short_study(preset: str, like: Study) -> Study:
         "extends": preset,
         "model": {"backbone": like.model.backbone},
         "privacy": budget | _NO_OTHER_RELEASES,
+        "rooms": like.rooms,  # so that the windows that the main study prepared serve this one too
         "seed": like.seed,
     }
     study = load_study(settings)

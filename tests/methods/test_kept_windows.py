@@ -13,6 +13,7 @@ from sottovoce.privacy.budget import Group
 from sottovoce.progress import SILENT
 from sottovoce.protocol.messages import SiteCard
 from sottovoce.resolver import load_study
+from sottovoce.simulations import code_comparison
 
 COMPACT = {"model": {"backbone": "compact"}}
 PRIVATE = COMPACT | {"extends": "private-code"}
@@ -48,6 +49,14 @@ def test_the_default_studys_windows_serve_the_private_code(speaker):
     reused = prepared(PRIVATE, speaker, kept)
     assert reused.speech is first.speech
     np.testing.assert_array_equal(gradient(reused), gradient(prepared(PRIVATE, speaker)))
+
+
+@pytest.mark.parametrize("preset", code_comparison.PRESETS)
+def test_the_demo_prepares_nobody_again_for_its_two_codes(preset):
+    default = load_study(None)
+    studies = (default, code_comparison._short_study(preset, default))
+    first, later = (Preparer(study, study.task_names, FeatureCache(), kept={}) for study in studies)
+    assert later._read_with == first._read_with and later._needs <= first._needs
 
 
 def test_windows_are_made_again_for_other_objectives_or_other_labels(speaker):

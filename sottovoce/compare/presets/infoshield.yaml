@@ -14,13 +14,14 @@ variants:
     set: {privacy.epsilon: inf, stages.objectives: {task: 1, vib: 0.003}}
   - name: Standard MINE
     pooled: true
-    set: {privacy.epsilon: inf, stages.objectives: {task: 1, mine: 1}, methods.mine.time_aware: false}
+    set: {privacy.epsilon: inf, stages.objectives: {task: 1, mine: 0.3}, methods.mine.time_aware: false}
   - name: TimeAwareMINE
     pooled: true
-    set: {privacy.epsilon: inf, stages.objectives: {task: 1, mine: 1}}
+    set: {privacy.epsilon: inf, stages.objectives: {task: 1, mine: 0.3}}
   - name: VIB and TimeAwareMINE
     pooled: true
-    set: {privacy.epsilon: inf, stages.objectives: {task: 1, vib: 0.003, mine: 1}}
+    set: {privacy.epsilon: inf, stages.objectives: {task: 1, vib: 0.003, mine: 0.3}}
+  # The noise lowers the learning rate, so MINE can have more weight before the model overshoots.
   - name: Plain, with DP
     set: {stages.objectives: {task: 1}}
   - name: VIB, with DP
