@@ -8,6 +8,7 @@ cache and its own default settings. One JSON line is printed for each command.
 
 import argparse
 import json
+import socket
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
@@ -78,10 +79,9 @@ def commands(checkout: Checkout, options: argparse.Namespace) -> Rows:
         return Cost(**{name: statistics.median(cost[name] for cost in costs) for name in costs[0]})
 
     with deployment:
-        # The other checkout's coordinator may not pass this one's checks, so its log says when it is ready.
+        # The other checkout's coordinator may not pass this one's checks, so only its port is tried.
         deployment.start(COORDINATOR, "server", "start", "--listen", deployment.host, "--status-port", 0)
-        log = checkout.folder / f"{COORDINATOR}.log"
-        deployment.until(lambda: "Serving sites" in log.read_text(), "the coordinator to start")
+        deployment.until(lambda: _listens(deployment.host, deployment.port), "the coordinator to start")
         for site in SITES:
             deployment.add_site(site, "--size", 100)
         costs = []
@@ -93,6 +93,11 @@ def commands(checkout: Checkout, options: argparse.Namespace) -> Rows:
         yield "site approve", median_cost("site", "approve", study, "--site", SITES[0])
         yield "site status", median_cost("site", "status", "--site", SITES[0])
         yield "server status", median_cost("server", "status")
+
+
+def _listens(host: str, port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((host, port)) == 0
 
 
 BENCHMARKS: dict[str, Callable[[Checkout, argparse.Namespace], Rows]] = {
