@@ -10,6 +10,8 @@ import argparse
 import json
 import socket
 import statistics
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -67,9 +69,18 @@ def score(checkout: Checkout, options: argparse.Namespace) -> Rows:
     yield "score", checkout.cost("score", "run/model.sottovoce", "hour.wav")
 
 
+class _DeploymentOfCheckout(LocalDeployment):
+    """Runs even short commands as processes, so that each checkout writes its own files."""
+
+    def run(self, *arguments: object) -> str:
+        """Run a command that must succeed, and return its output."""
+        command = [sys.executable, "-m", "sottovoce", *map(str, arguments)]
+        return subprocess.check_output(command, env=self.environment, text=True, stderr=subprocess.DEVNULL)
+
+
 def commands(checkout: Checkout, options: argparse.Namespace) -> Rows:
     """Submit the default study to three sites that have joined, approve it, and ask for each status."""
-    deployment = LocalDeployment(checkout.folder)
+    deployment = _DeploymentOfCheckout(checkout.folder)
     deployment.environment["PYTHONPATH"] = str(checkout.source)
     deployment.environment["PYTHONSAFEPATH"] = "1"  # or the working folder's checkout would come first
     settings = {name: value for name, value in deployment.environment.items() if name.startswith("SOTTOVOCE")}

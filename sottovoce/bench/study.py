@@ -57,15 +57,20 @@ class Federation:
                 rows.append((name, f"synthetic-{person}", level, person % 2, voice.sex, voice.age))
         columns = ("path", "participant", "agitation", "depression", "sex", "age")
         write_table(self.folder / "manifest.csv", [columns, *rows])
+        if voices:  # or those who share a recording would count as one person
+            ids = [f"synthetic-{person}" for person in range(people)]
+            (self.folder / "dictionary.yaml").write_text(yaml.safe_dump({"distinct_ids": ids}))
         participants = read_corpus(self.folder / "manifest.csv").participants
         return find_speech(participants, FrontEnd(), FeatureCache(self.folder / "cache"), SILENT)[0]
 
     def write_study(self, *, most_rounds: int | None = None) -> None:
         """Write the default study, perhaps with each of its stages cut short.
 
-        It has a seed and no noise, so that two programs can be checked against each other.
+        It has a seed and no noise, so that two programs can be checked against each other. It has no room
+        augmentation either, which the peer lacks.
         """
         study: dict[str, Any] = {"sites": SITES, "holdout": 0, "seed": 0, "privacy": {"epsilon": "inf"}}
+        study["rooms"] = 0
         if most_rounds:
             study["stages"] = [
                 stage.model_dump() | {"rounds": min(stage.rounds, most_rounds)}
