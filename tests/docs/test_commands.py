@@ -44,6 +44,8 @@ ALONE = [
     "tasks",
     "audio",
     "consortium",
+    "methods",
+    "ablations",
 ]
 
 
@@ -107,6 +109,12 @@ def test_a_pages_commands_run(reader, page):
         for name, layout in (("DAIC-WOZ", daic), ("Androids-Corpus", androids)):
             layout.write(reader.folder / name, 0, 0.03, SILENT)
             reader.names[f"/data/{name}"] = name
+    if page in ("methods", "ablations"):
+        corpora = ["manifest.csv", "SAARBRUECKEN", "CREMA-D.csv"]
+        reader.names |= dict.fromkeys(corpora, reader.names["CORPUS"])
+        reader.names |= {"recordings": reader.names["some.wav"], "7": 2, "5": 2}
+        (reader.folder / "disorder.yaml").write_text("tasks: {disorder: {kind: binary, column: depression}}")
+        (reader.folder / "study.yaml").write_text("extends: private-code")
     if page in ("audio", "evaluate"):
         shutil.copytree(FIRST / "run", "run")
     for words in commands(page):
@@ -195,7 +203,7 @@ def test_the_two_roles_pages_lead_to_a_model(reader):
         shown = reader.types(words, *["--holdout", "0"] * (words[:2] == ["site", "init"]))
         if words[:2] == ["site", "init"]:
             set_rules(SiteFolder(reader.folder / "site"), reply_time_scale=0.001)
-    assert "no round" in sottovoce(*finish[:2], "default").err.lower()
+    assert "has not begun" in sottovoce(*finish[:2], "default").err.lower()
     reader.types(re.search(r"To approve +sottovoce (.*)", shown)[1].split())
     reader.until(lambda: sottovoce("server", "status", "--json").out, lambda status: '"finished"' in status)
     assert len(list(reader.folder.glob("coordinator/studies/*/model.sottovoce"))) == 1

@@ -19,8 +19,6 @@ import numpy as np
 from sottovoce.api import Scorer, SottovoceError, load_study, simulate
 from sottovoce.methods import Objective, Person, Settings
 
-pytestmark = pytest.mark.usefixtures("brief_attackers")
-
 shapes = {}
 
 class CalmSettings(Settings):
