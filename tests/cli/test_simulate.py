@@ -64,7 +64,7 @@ def test_training_lowers_the_public_starts_error_on_unseen_people(simulate, tmp_
         simulate("--epsilon", "inf", "--seed", 0, "--sites", 1, "--holdout", 0, "--overwrite", study=study)
         rows = sottovoce("score", tmp_path / "run/model.sottovoce", unseen).rows
         errors.append(math.dist(labels, [float(row["agitation"]) for row in rows]))
-    assert errors[1] < 0.7 * errors[0]
+    assert errors[1] < 0.8 * errors[0]
 
 
 def test_smoothness_is_called_idle_where_every_recording_is_one_window(

@@ -778,7 +778,7 @@ def test_a_device_of_another_release_is_refused_in_plain_sight(
             assert re.search("another release.*Room 2", admin.inner_text("[role=alert]"), re.S)
             eventually(lambda: "Device refused, so its flags do not arrive: Room 2" in hook.titles())
         eventually(lambda: "New flag: Room 2" in hook.titles())
-    assert not ward.seen("Room 2")["wrong_protocol"]
+        eventually(lambda: not ward.seen("Room 2")["wrong_protocol"])
 
 
 def test_with_the_disk_full_the_page_the_alerts_and_the_status_all_say_so_at_once(ward, seen, hook):
