@@ -44,7 +44,6 @@ ALONE = [
     "tasks",
     "audio",
     "consortium",
-    "methods",
     "ablations",
 ]
 
@@ -100,10 +99,16 @@ def reader(tmp_path, monkeypatch, small_manifest):
 def test_no_page_with_commands_is_left_out():
     together = {"tutorial", "pretraining", "deploy-server", "deploy-site", "hub", "devices", "pi"}
     elsewhere = {"backbones", "licences"}  # tests/models/test_pickles.py and tests/test_sbom.py run theirs
-    assert {page for page in PAGES if commands(page)} <= {*ALONE, *together, *elsewhere}
+    assert {page for page in PAGES if commands(page)} <= {*ALONE, "methods", *together, *elsewhere}
 
 
-@pytest.mark.parametrize("page", [page for page in ALONE if page in PAGES and commands(page)])
+@pytest.mark.parametrize(
+    "page",
+    [
+        *(page for page in ALONE if page in PAGES and commands(page)),
+        pytest.param("methods", marks=pytest.mark.soak),
+    ],
+)
 def test_a_pages_commands_run(reader, page):
     if page == "data":
         for name, layout in (("DAIC-WOZ", daic), ("Androids-Corpus", androids)):
@@ -235,7 +240,7 @@ def test_the_hubs_and_the_devices_pages_lead_to_a_timeline(reader, monkeypatch, 
     assert len(list(reader.folder.glob("sottovoce-*.html"))) == 1 and hook.messages and mail.messages
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_the_python_example_runs(reader, capsys, small_manifest):
     (example,) = blocks("python", "python")
     example = example.replace("clinic", str(small_manifest.parent)).replace("folds=5", "folds=2")

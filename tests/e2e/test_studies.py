@@ -85,6 +85,7 @@ def test_infoshield_says_first_that_it_cannot_go_to_a_device_and_still_reports(
     assert not (tmp_path / "run" / "model.sottovoce").exists()
 
 
+@pytest.mark.soak
 def test_ussd_charges_every_speech_and_text_voter(simulate, text_model):
     voting = {"seeds": 2, "rule": "mean", "text_model": text_model}  # text members need not move a median
     report = simulate(briefly("ussd", voting=voting), "--holdout", 0.6).report

@@ -87,7 +87,7 @@ def test_a_new_margin_applies_to_the_medians_whole_window_at_once():
     for tick in range(100):
         detector.add(5 * tick, -0.1)
     assert not detector.raised
-    detector.set_rules(FlagRules(rule="median", margin=0.2))
+    detector.set_rules(FlagRules(rule="median", margin=FlagRules().margin - 0.2))
     detector.add(500, None)
     assert (detector.raised, detector.median_excess) == (True, pytest.approx(0.1))
 

@@ -33,6 +33,7 @@ from tests.support.browser import browser_page
 from tests.support.cli import report_of, rewritten, sottovoce
 
 pytestmark = pytest.mark.usefixtures("brief_attackers")
+DRAWS_PLOTS = True
 
 HOSTILE = "<img src=//x.invalid/a onerror=alert(1)>$\\frac{" + "w" * 60
 QUICK = {"rounds": 3, "objectives": {"task": 1}}
