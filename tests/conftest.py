@@ -17,13 +17,30 @@ LONGEST = (
     "audit/",
     "hub/",
 )
+# The tests in these folders run whole commands or studies, so all of them count as slow.
+WHOLE_RUNS = (
+    "api",
+    "audit",
+    "bench",
+    "cli",
+    "compare",
+    "docs",
+    "e2e",
+    "migrations",
+    "pretraining",
+    "simulations",
+)
 
 
 def pytest_configure(config):
     config.option.loadscopereorder = False  # or xdist would sort the files by their number of tests
 
 
+@pytest.hookimpl(tryfirst=True)  # before tests are selected by their marks
 def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.split("/")[1] in WHOLE_RUNS:
+            item.add_marker(pytest.mark.slow)
     items.sort(key=lambda item: [not item.nodeid.startswith(f"tests/{start}") for start in LONGEST])
 
 

@@ -31,6 +31,7 @@ def printed():
     return done.stdout
 
 
+@pytest.mark.slow
 def test_it_fits_the_schema(printed):
     validator = JsonStrictValidator(SchemaVersion.V1_6)
     assert validator.validate_str(printed) is None

@@ -76,6 +76,7 @@ def test_the_vad_takes_real_speech_and_leaves_real_noise():
     assert voiced("noise", 8) < 0.05
 
 
+@pytest.mark.slow
 def test_a_long_recording_is_never_held_whole(tmp_path, monkeypatch):
     monkeypatch.setattr(vad, "voiced_chunks", lambda block, _: np.ones(len(block) // 512 + 1, bool))
     with soundfile.SoundFile(tmp_path / "long.wav", "w", RATE, 1, "PCM_16") as file:
@@ -127,6 +128,7 @@ print(features.seconds, dict(os.environ) == before, heavy)
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
 def test_beside_torch_the_vad_starts_no_threads_and_limits_none(tmp_path):
     (tmp_path / "script.py").write_text("""

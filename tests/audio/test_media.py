@@ -24,6 +24,7 @@ def loudness(samples):
     return samples[: len(samples) // 1600 * 1600].reshape(-1, 1600).std(axis=1)
 
 
+@pytest.mark.slow
 @needs_ffmpeg
 @pytest.mark.parametrize(
     ("name", "options"),
@@ -115,6 +116,7 @@ def test_a_truncated_file_keeps_what_it_has_and_is_noted(tmp_path, capfd, kind):
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.slow
 @needs_ffmpeg
 @pytest.mark.parametrize("suffix", ["wav", "flac", "mp3", "ogg", "opus", "m4a", "aac", "webm"])
 @pytest.mark.parametrize("second", ["", "-ar 48000 -ac 2"])
@@ -200,6 +202,7 @@ def matroska(path, seconds_apart, count=3):
             container.mux(stream.encode(frame))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hours", [0, pytest.param(13, marks=pytest.mark.soak)])
 def test_each_limit_is_met_within_a_cap_on_memory_and_time(tmp_path, hours):
     def patched(name, at, value):

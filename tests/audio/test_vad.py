@@ -23,6 +23,7 @@ def hum(hertz, harmonics, snr_db):
     return (0.05 * (sound / sound.std() + rng.normal(0, 10 ** (-snr_db / 20), len(phase)))).astype("f")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pitch", [85, 100, 120, 200, 330])
 def test_a_held_vowel_passes_at_any_pitch_and_gain_and_as_a_spectrogram(pitch):
     passed = held_vowel(vowel(pitch))
@@ -72,6 +73,7 @@ def test_voice_passes_all_that_speech_does():
     assert spoken.any() and vad.voiced_chunks(speech(), "voice")[spoken].all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("folder", "step"), [("voiced", 8), ("parkinsons", 4)])
 def test_real_vowels_pass(folder, step):
     found = [extract(AudioFile(path), VOICE) for path in audio_files(shared(folder))[1::step]]

@@ -40,6 +40,7 @@ def test_the_description_says_what_is_used_done_sent_and_spent(site):
     assert "\x1b" not in described(site, offer_of(name="\x1b[2Jharmless\u202e"), settings=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("offer", "said"),
     [
@@ -152,6 +153,7 @@ def test_an_offer_pins_the_weights_of_the_encoder_that_it_uses(site):
     approve(site, whisper)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("allowed", "cause"),
     [("depression", "The policy does not allow disorder"), ("disorder", "No recording of")],

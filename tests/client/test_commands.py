@@ -90,6 +90,7 @@ def test_another_cohorts_ledger_cannot_stand_in(command):
     assert "the ledger beside it is for Other" in command("site", "ledger")[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "said"),
     [
@@ -164,6 +165,7 @@ def test_an_argument_a_declared_size_and_peers_have_limits(command):
         Policy(cohort="a", declared_size=10, peers=[f"site-{n}=key" for n in range(1001)])
 
 
+@pytest.mark.slow
 def test_plan_reads_the_ledger_and_spends_nothing(command):
     command(*INIT)
     spend("first", 3)
@@ -182,6 +184,7 @@ def test_plan_reads_the_ledger_and_spends_nothing(command):
     assert Path("site/ledger.sqlite").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_plan_weighs_noise_against_signal(command):
     Path("heads.yaml").write_text(
         "privacy: {calibration: 0, cohort_table: 0}\nstages: [{train: {state: 1}, objectives: {task: 1}}]"
@@ -210,6 +213,7 @@ def test_plan_takes_sites_from_a_corpus_as_simulate_would(command, small_manifes
     ]
 
 
+@pytest.mark.slow
 def test_a_sampled_study_needs_a_renyi_ledger(command):
     Path("sampled.yaml").write_text("stages: [{sample_rate: 0.2}]")
     command(*INIT)

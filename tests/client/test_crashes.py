@@ -76,6 +76,7 @@ def wait_for(child):
         os.close(child)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kills", [12, pytest.param(200, marks=pytest.mark.soak)])
 def test_a_site_killed_at_random_points_never_releases_more_than_it_recorded(spawner, tmp_path, kills):
     clinic = Clinic(spawner, tmp_path, lifetime_epsilon=2.0)
@@ -100,6 +101,7 @@ def test_a_site_that_charges_after_sending_is_caught_by_the_same_count(spawner, 
     assert len(clinic.received()[0]) > clinic.recorded()
 
 
+@pytest.mark.slow
 def test_two_processes_on_one_ledger_stop_at_the_cap_together(spawner, tmp_path):
     clinic = Clinic(spawner, tmp_path, lifetime_epsilon=4.0)  # either study fits, and both do not
     for name in ("one", "other"):
@@ -114,6 +116,7 @@ def test_two_processes_on_one_ledger_stop_at_the_cap_together(spawner, tmp_path)
     assert 3.97 < clinic.epsilon() <= 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spare_bytes", [-8192, 0, 4096, 12_288])
 def test_a_full_disk_means_no_release(spawner, tmp_path, spare_bytes):
     clinic = Clinic(spawner, tmp_path)

@@ -38,6 +38,7 @@ def test_the_command_counts_units_and_names_those_who_are_merged_or_unusable(cli
     assert "'001' and 'sub-001' count as one person" in text and "'lost' has no recording" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "second"),
     [
@@ -115,6 +116,7 @@ RESPELLINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("respelling", RESPELLINGS)
 def test_a_respelling_moves_nobody_to_the_other_group(clinic, respelling):
     before = clinic.groups()

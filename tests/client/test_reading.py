@@ -98,6 +98,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_manifest_that_cannot_be_read_gives_way_to_its_last_good_reading(clinic, damage):
     before = clinic.groups()

@@ -49,6 +49,7 @@ def epsilons(clinic):
     return [round(total["epsilon"], 2) for total in clinic.ledger()["total"].values()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lost", [["ledger"], ["mark"], ["ledger", "mark"]], ids=" and ".join)
 def test_an_approved_study_is_charged_in_full_and_groups_and_withdrawals_are_kept(clinic, groups, lost):
     key = clinic.run("key")
@@ -89,6 +90,7 @@ def test_a_study_that_was_approved_and_then_declined_is_charged_but_one_never_ap
     assert "Charged in full: default." in clinic.run("recover")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", ["lost", "damaged", "an older copy"])
 def test_without_the_latest_register_nobody_is_placed_until_each_group_has_paid_for_both(
     clinic, groups, harm

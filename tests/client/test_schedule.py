@@ -79,6 +79,7 @@ def reply_times(tmp_path, small_manifest, monkeypatch):
     return timed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_scheduled", [True, False])
 def test_one_more_person_does_not_change_when_the_replies_come(reply_times, monkeypatch, is_scheduled):
     if not is_scheduled:

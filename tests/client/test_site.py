@@ -75,6 +75,7 @@ def test_a_study_outside_policy_is_refused_before_any_audio_is_read(
         opened(new_folder(tmp_path, **rules), quick_study(**settings), cohort)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "code", "logged"),
     [
@@ -143,6 +144,7 @@ def exact_reply(parent, cohort, number=0, **rules):
     return flat(probe.train(nudged_weights(EXACT), number))
 
 
+@pytest.mark.slow
 def test_labels_of_a_task_that_the_site_does_not_allow_never_reach_a_gradient(tmp_path, cohort):
     shared = quick_study(privacy={"epsilon": math.inf}, seed=0, stage={"train": {"adapter": 1, "heads": 1}})
 
@@ -159,6 +161,7 @@ def test_labels_of_a_task_that_the_site_does_not_allow_never_reach_a_gradient(tm
     assert reply("c", 0, ["agitation", "depression"]) != reply("d", 1, ["agitation", "depression"])
 
 
+@pytest.mark.slow
 def test_later_rounds_are_as_if_a_withdrawn_person_had_never_been_there(tmp_path, cohort):
     gone, *rest = cohort.participants
     probe, weights = opened(new_folder(tmp_path, test_data=True), EXACT, cohort), nudged_weights(EXACT)
@@ -212,6 +215,7 @@ def test_a_person_whose_gradient_raises_adds_zero_and_causes_no_refusal(
     assert "patient-0042.wav" in caplog.text
 
 
+@pytest.mark.slow
 def test_evaluation_is_charged_to_the_held_out_alone_once_and_exact_figures_stay_home(tmp_path, small_cohort):
     study = quick_study(privacy={"private_evaluation": True})
     folder, people = new_folder(tmp_path, holdout=0.5), []

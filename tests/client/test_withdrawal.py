@@ -19,6 +19,7 @@ def withdrawn_files(clinic):
     return sorted(name for name, group in clinic.groups().items() if group == "withdrawn")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("listed", "typed"),
     [
@@ -36,6 +37,7 @@ def test_an_id_may_be_typed_in_any_usual_spelling(clinic, listed, typed):
     assert withdrawn_files(clinic) == ["2-1.wav", "2-2.wav"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("typed", ["041", "OO2", ""])
 def test_an_unknown_id_is_refused(clinic, typed):
     assert "Give the site's corpus with --corpus" in clinic.refusal("withdraw", typed)
@@ -63,6 +65,7 @@ def test_someone_whose_rows_are_gone_stays_out_if_they_come_back(clinic, was_rea
     assert withdrawn_files(clinic) == ["1-1.wav", "1-2.wav"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("respell", [without_zeros, lambda id_: f"patient {id_}"])
 @pytest.mark.parametrize("order", ["withdraw, then save", "save, then the old id", "save, then the new id"])
 def test_a_withdrawal_survives_a_respelling_before_or_after_it(clinic, respell, order):

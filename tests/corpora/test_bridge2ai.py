@@ -241,6 +241,7 @@ def test_rows_can_be_read_in_any_order(tmp_path_factory, rows_a_group, order):
     assert [len(SpectrogramRow(path, row).power()) - 10 for row in order] == order
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows_a_group", [5, 1000])
 def test_memory_does_not_grow_with_the_file(tmp_path, rows_a_group):
     def peak(rows):

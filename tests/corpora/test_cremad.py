@@ -14,6 +14,7 @@ def votes(folder, *rows):
     save(folder / "processedResults/tabulatedVotes.csv", [["", "A", "fileName", "numResponses"], *rows])
 
 
+@pytest.mark.slow
 def test_the_real_corpus_agrees_with_its_manifest():
     native, listed = read_corpus(shared("cremad")), read_corpus(shared("cremad") / "agitation.csv")
 

@@ -82,6 +82,7 @@ def test_a_whole_corpus_has_nothing_to_report(small_cohort):
     assert survey([replace(small_cohort, participants=small_cohort.participants[:2])])["excluded"] == {}
 
 
+@pytest.mark.slow
 def test_a_simulation_tells_the_terminal_and_the_report_but_not_the_bundle(outcome, expected):
     report = outcome.report
     assert report["data"]["excluded"]["depression"] == expected
@@ -98,6 +99,7 @@ def test_a_simulation_tells_the_terminal_and_the_report_but_not_the_bundle(outco
     assert b"xclu" not in stored
 
 
+@pytest.mark.slow
 def test_an_evaluation_counts_them_and_names_nobody(outcome, cohort, expected):
     bundle = read_bundle(io.BytesIO(outcome.bundle), "model")
     report, _ = evaluate(bundle, [cohort], conditions=Conditions(snrs_db=[-5]))
@@ -111,6 +113,7 @@ def test_an_evaluation_counts_them_and_names_nobody(outcome, cohort, expected):
     assert noisy["coverage"] < 1
 
 
+@pytest.mark.slow
 def test_a_site_tells_its_own_log(cohort):
     log = Log()
     placement = Placement(training=list(cohort.participants), aliases={p.id: [] for p in cohort.participants})

@@ -125,6 +125,7 @@ def read_at_a_site(folder, persons, wav, victim=None, rng=None):
         return people(read_corpus(folder, spec=spec, sites=extra["sites"], needed=()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [manifest, bridge2ai, daic, androids, cremad], ids=lambda f: f.__name__)
 def test_adding_removing_or_corrupting_one_person_changes_nobody_else(tmp_path, layout, trials=20):
     wav = write(tmp_path / "tone.wav", tone(440, 0.3)).read_bytes()

@@ -11,6 +11,8 @@ import pytest
 
 from sottovoce.corpora import delimited, tables, workbooks
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("resource")
 
 HEADER = "path,participant\n"

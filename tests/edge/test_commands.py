@@ -62,6 +62,7 @@ def answer(loop, samples):
     return json.loads(loop.stdout.readline())
 
 
+@pytest.mark.slow
 def test_a_replay_prints_a_line_a_tick_on_the_files_own_clock(replay, edge, tmp_path):
     ticks = lines(replay(wav(tmp_path / "a.wav", SILENCE, *angry(29), voice(4)[:40_000])))
     assert [tick["time"] for tick in ticks] == list(range(0, 155, 5))
@@ -142,6 +143,7 @@ def test_a_threshold_off_the_scale_is_wrong_usage(replay, recordings, threshold)
     assert replay(recordings[0], "--threshold", threshold).status == 2
 
 
+@pytest.mark.slow
 def test_a_pipe_is_answered_tick_by_tick_and_no_second_loop_shares_the_folder(
     piped, edge, replay, models, recordings
 ):
@@ -173,6 +175,7 @@ def test_it_feeds_systemds_watchdog_and_stops_tidily_when_asked(piped, state):
     assert json.loads((state / "history/000001.jsonl").read_text())["scores"] == [round(score, 2)]
 
 
+@pytest.mark.slow
 def test_forget_stops_a_running_loop_and_leaves_only_what_is_not_ours(piped, edge, state):
     (state / "notes.txt").write_text("the clinic's own")
     (state / ".onboarding.safetensors.0a0a0a0a.partial").write_text("left by a power cut")

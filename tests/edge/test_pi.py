@@ -169,6 +169,7 @@ pcm.default {{ type plug  slave.pcm absent }}
 """
 
 
+@pytest.mark.slow
 def test_the_loop_hears_a_virtual_i2s_microphone_through_portaudio_and_alsa(state, models, tmp_path):
     pytest.importorskip("sounddevice", exc_type=OSError)
     (tmp_path / "raw").write_bytes(raw(voice(4), Pcm(48_000, 2, "S32_LE")))

@@ -95,6 +95,7 @@ def test_damage_costs_only_the_lines_that_it_touches(state, start, rubbish):
     assert device.said("damaged lines") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rubbish", [b"", b"\0" * 99, b"[]", b'{"version":1,"flags":3}'])
 def test_a_damaged_status_gets_its_flags_back_from_the_history(state, start, rubbish):
     first = start()
@@ -128,6 +129,7 @@ def test_a_clock_that_starts_in_1970_is_reported_and_flags_get_their_true_time_l
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jump", [-NOON, -YEAR, 3600, 70 * YEAR, 9000 * YEAR])
 def test_a_jump_of_the_clock_neither_moves_a_flag_nor_erases_history(state, start, jump):
     device = start(keep_days=1)

@@ -22,6 +22,8 @@ from sottovoce.evaluation.leakage.speakers import (
 from sottovoce.evaluation.leakage.views import View, crossed
 from tests.support.evaluation import attacked, halves, metadata, windows
 
+pytestmark = pytest.mark.slow
+
 ROWS = metadata()
 TELLING = windows(ROWS, sex=8, age=8, voice=1.5, seed=5)
 

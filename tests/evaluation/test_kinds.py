@@ -99,6 +99,7 @@ def test_a_score_with_no_positive_case_is_still_summarised():
     assert b"On 48 people, Spearman is 1.00" in report_html(report, "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", [MOOD, ILL, SHIFT], ids=lambda task: task.kind)
 @pytest.mark.parametrize("people", [1, 5])
 @pytest.mark.parametrize("alike", [True, False])
@@ -144,6 +145,7 @@ def test_membership_is_found_from_the_error_on_classes():
     assert MembershipAttack(rows, halves(rows), ["mood"]).run(None, model)["clip"]["figure"].value > 0.9
 
 
+@pytest.mark.slow
 def test_the_summary_quotes_no_figure_that_is_inconclusive():
     rows = metadata(people=32)
     leakage = attacked(rows, windows(rows, age=4), raw=windows(rows, sex=8, age=8))

@@ -26,6 +26,7 @@ def figures_in(data):
             yield from figures_in(inner)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("brief_attackers")
 def test_two_cases_give_no_auc_or_sensitivity_anywhere(small_cohort):
     people = []
@@ -57,6 +58,7 @@ def test_two_cases_give_no_auc_or_sensitivity_anywhere(small_cohort):
     assert not {"figures/depression-roc.svg", "figures/depression-training-auc.svg"} & files.keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("task", ["agitation", "depression"])
 def test_a_figure_has_an_interval_that_holds_it_or_else_no_value(task, seed):

@@ -27,6 +27,7 @@ def alarms(cohorts, **design):
     return count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cohorts", [20, pytest.param(600, marks=pytest.mark.soak)])
 @pytest.mark.parametrize("design", [ONE_LABEL, MANY_LABELS], ids=["one label", "many labels"])
 def test_a_model_that_leaks_nothing_raises_the_alarm_once_in_a_hundred(design, cohorts):
@@ -39,6 +40,7 @@ def test_without_matching_the_same_cohorts_raise_false_alarms(monkeypatch):
     assert alarms(5, **ONE_LABEL) >= 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("design", [ONE_LABEL, MANY_LABELS], ids=["one label", "many labels"])
 def test_a_model_that_fits_its_members_more_closely_is_caught(design):
     assert alarms(4, leak=1.5, **design | {"people": 200}) == 4

@@ -176,6 +176,7 @@ def test_a_device_moves_to_another_hub_with_its_wearer(served, worn, tmp_path):
         assert_whole(worn.state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("step", "successes"), [("write_atomically", 0), ("flush", 2), ("flush", 99)])
 def test_enrolling_encrypts_a_card_and_overwrites_its_plaintext_wherever_it_is_cut_off(
     served, tmp_path, monkeypatch, step, successes
@@ -199,6 +200,7 @@ def test_enrolling_encrypts_a_card_and_overwrites_its_plaintext_wherever_it_is_c
             assert set(file.read()) == {0}
 
 
+@pytest.mark.slow
 def test_a_card_from_before_encryption_runs_without_its_hub_and_is_encrypted_when_that_answers(
     served, monkeypatch
 ):

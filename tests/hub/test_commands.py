@@ -152,6 +152,7 @@ def test_nothing_but_enrolment_is_open_without_this_hubs_certificate(served, dev
     assert served.seen()["standing"] == "enrolled"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "body", [b"", b"[]", b'{"request": 1}', b'{"request": "", "secret": "", "root": ""}']
 )
@@ -164,6 +165,7 @@ def test_a_malformed_enrolment_is_refused_in_words(served, body):
         caller.ask(Call.ENROL, body)
 
 
+@pytest.mark.slow
 def test_enrolments_from_one_address_are_limited(served):
     authority = Authority.load(served.hub.folder).certificate
     with closing(HubConnection("127.0.0.1", served.address.enrolment, authority)) as caller:
@@ -172,6 +174,7 @@ def test_enrolments_from_one_address_are_limited(served):
                 caller.ask(Call.ENROL, b"")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("claims", "needed"),
     [
@@ -229,6 +232,7 @@ def test_an_epsilon_that_rests_on_trust_needs_a_flag_and_is_never_shown_alone(hu
     assert words in hub("status").out and "[trusted-epsilon]" in hub("status").out
 
 
+@pytest.mark.slow
 def test_a_logins_access_and_its_password_change_apart(unserved, hub, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("a long enough one\nanother long one\n"))
     assert "Access: North, Süd." in hub("staff", "Élodie", "--ward", "Süd", "--ward", "North").out
@@ -349,6 +353,7 @@ def test_a_root_key_that_is_in_the_hub_unencrypted_is_pointed_out_and_can_be_rep
     assert "unencrypted" not in hub("status").err
 
 
+@pytest.mark.slow
 def test_a_mistyped_ward_is_refused_by_every_command(served, hub, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("a long enough one\n" * 3))
     assert hub("invite", "Room 1", "--ward", "North").status == 0
@@ -404,6 +409,7 @@ def test_a_replacement_device_carries_on_the_same_wearers_record(served, hub, en
     assert (device["margin"], len(served.status()["flags"])) == (0.6, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_device", [False, True])
 def test_an_erasure_that_a_reader_holds_up_says_so_and_is_finished_later(served, hub, monkeypatch, by_device):
     monkeypatch.setattr("sottovoce.hub.database.SCRUB_SECONDS", 0.1)

@@ -133,6 +133,7 @@ def test_a_dead_hub_is_reported_once_and_everything_is_caught_up_on_its_return(s
     assert (device.log[1:], device.runs()) == (["The hub answers again."], 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("now", "said"), [(60, "says 1970-01-01"), (4e9, "certificate ended")])
 def test_under_a_wrong_clock_nothing_is_trusted_until_it_is_set(served, device, monkeypatch, now, said):
     served.publish("second")

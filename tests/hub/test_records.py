@@ -164,6 +164,7 @@ def test_a_hub_with_no_flags_exports_a_header_and_an_empty_bundle(unserved, tmp_
     assert "folder that exists" in unserved.command("export", "--out", tmp_path / "no" / "file").err
 
 
+@pytest.mark.slow
 def test_the_audit_log_has_who_did_what_and_outlives_the_wearer(ward, tmp_path):
     start = len(rows_of(exported(ward, tmp_path, "audit")))
     call(ward, "/sign-in", {"name": PASSWORD, "password": "typed in the wrong box"})
@@ -327,6 +328,7 @@ def test_lengths_of_time_are_given_to_the_minute():
     assert [lasting(60 * count) for count in minutes] == expected
 
 
+@pytest.mark.slow
 def test_the_audit_log_has_every_kind_of_refusal_and_nothing_that_was_typed(ward, tmp_path):
     other = ward.add("Room 9", DeviceFlag("nine", None, None), ward="South")
     nurse = Client(ward, "nurse")

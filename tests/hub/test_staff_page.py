@@ -65,6 +65,7 @@ def test_guessing_is_slowed_and_does_not_reveal_names(ward, monkeypatch):
     assert call(ward, "/sign-in", {"name": "nurse ", "password": PASSWORD}).status == 429
 
 
+@pytest.mark.slow
 def test_a_caller_who_never_finishes_a_request_does_not_keep_a_connection(served, monkeypatch):
     monkeypatch.setattr(web, "_PATIENCE_SECONDS", 1)
     trust = ssl.create_default_context(cafile=served.hub.folder / AUTHORITY_CERTIFICATE)
@@ -116,6 +117,7 @@ def test_the_clinics_own_certificate_is_used_and_outlasts_a_bad_renewal(unserved
     assert "Sign in" in call(unserved, authority=tmp_path / AUTHORITY_CERTIFICATE).text
 
 
+@pytest.mark.slow
 def test_staff_neither_see_nor_change_anything_of_another_ward(ward):
     other = ward.add(
         "Room 9", DeviceFlag("nine", time.time(), None), DeviceFlag("old", None, time.time()), ward="South"
@@ -145,6 +147,7 @@ def test_staff_neither_see_nor_change_anything_of_another_ward(ward):
     assert "Room 9" in (text := nurse.get("/").text) and "Room 1" not in text
 
 
+@pytest.mark.slow
 def test_every_administrators_page_refuses_other_staff_and_strangers(ward):
     nurse, before = Client(ward, "nurse"), ward.status()
     form = {"name": "nurse", "role": "admin", "label": "x", "ward": "x", "sure": "on", "password": PASSWORD}
@@ -157,6 +160,7 @@ def test_every_administrators_page_refuses_other_staff_and_strangers(ward):
     assert "nurse,signed in" in Client(ward, "admin").get("/audit.csv").text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("path", "form", "said"),
     [
@@ -238,6 +242,7 @@ def test_more_open_flags_than_fit_a_page_can_all_be_reached(ward):
     assert len(set(re.findall(r'name="flag" value="(\w+)"', first + second))) == 71
 
 
+@pytest.mark.slow
 def test_an_address_that_tries_many_names_is_slowed_and_locks_nobody_out(ward, monkeypatch):
     monkeypatch.setattr(staff, "_ATTEMPTS", 1)  # so that each name uses up all its attempts at once
     monkeypatch.setattr(staff, "_TURN_SECONDS", 0.01)
@@ -279,6 +284,7 @@ def test_a_ticked_ward_limits_a_login_even_where_no_script_runs(ward):
     assert accounts.find_login(ward.hub, "nurse").wards == ("North",)
 
 
+@pytest.mark.slow
 def test_a_wall_screen_can_read_the_ward_page_and_nothing_else(ward):
     screen = Client(ward, "admin")
     screen.post("/wall")

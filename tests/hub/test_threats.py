@@ -124,6 +124,7 @@ def test_mix_and_match(served, device):
     refuses(device, UpdateFault.UNTRUSTED, "length|hash")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["2.root.json", "timestamp.json", "targets.json", CATALOGUE, ".sottovoce"])
 def test_endless_data(served, device, monkeypatch, ending):
     served.publish("second")
@@ -157,6 +158,7 @@ def test_extraneous_dependencies(served, device, monkeypatch):
     assert (device.numbers(), len(list(device.models.folder.iterdir()))) == ([3, 1], 2)
 
 
+@pytest.mark.slow
 def test_malicious_mirror(served, device, monkeypatch):
     """A server that stalls cannot hold the device for ever, or hide that it has."""
     served.publish("second")

@@ -156,6 +156,7 @@ def test_a_runtime_that_crashes_on_a_model_does_not_end_the_caller(tmp_path, mon
     assert "crashed" in failure_of(write_bundle(tmp_path / "model.sottovoce"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("room", range(0, 24, 3))
 def test_a_full_card_leaves_the_old_model_and_the_update_finishes_later(served, device, monkeypatch, room):
     served.publish("second")
@@ -179,6 +180,7 @@ def test_a_full_card_leaves_the_old_model_and_the_update_finishes_later(served, 
     assert device.runs() == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("junk", [b"", b"[]", b'{"version": 1, "releases": 3, "digests": 3}'])
 def test_damage_to_any_file_but_the_enrolment_is_repaired(served, device, junk):
     served.rotate("root")
@@ -207,6 +209,7 @@ def test_a_device_that_slept_through_several_rotations_catches_up(served, device
     assert len(list(served.scratch.rglob("*-key/*"))) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("missed", [0, 1])
 def test_after_a_restore_from_backup_rotating_the_online_key_wins_devices_back(served, device, missed):
     backup = served.files()

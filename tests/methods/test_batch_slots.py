@@ -36,6 +36,7 @@ def largest_move(cohort, *, shared_batches):
     return max(norm(total(person, newcomer) - total(person)) for person in others)
 
 
+@pytest.mark.slow
 def test_a_real_site_keeps_the_bound_that_dense_batches_break(small_cohort, four_threads, monkeypatch):
     rounding_by(shape_and_slot, monkeypatch)
     monkeypatch.setattr(site_gradients, "safe_batch_slots", lambda *_: [1])  # an LSTM takes long to try
@@ -43,6 +44,7 @@ def test_a_real_site_keeps_the_bound_that_dense_batches_break(small_cohort, four
     assert largest_move(small_cohort, shared_batches=True) > 1.001
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("moves", "shapes"),
     [
@@ -68,6 +70,7 @@ def test_a_real_site_uses_slots_only_where_they_do_not_touch(
     assert sizes == shapes
 
 
+@pytest.mark.slow
 def test_padding_adds_nothing(small_cohort):
     study = resolve(Study())
     people = prepared_people(study, small_cohort.participants)

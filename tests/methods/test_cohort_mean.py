@@ -23,6 +23,7 @@ CENTRING = {
 }
 
 
+@pytest.mark.slow
 def test_a_stored_study_of_vowels_centres_the_embeddings_on_its_cohorts_mean(small_manifest):
     study = load_study(
         {

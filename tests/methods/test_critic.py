@@ -41,6 +41,7 @@ def estimated(draw, *, time_aware, bilinear=False):
     return estimate(20_000).item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("time_aware", "bilinear"), [(True, False), (False, False), (True, True)])
 @pytest.mark.parametrize("shift", [0, 0.5, 1.5])
 def test_it_finds_the_known_information(shift, time_aware, bilinear):
@@ -53,6 +54,7 @@ def test_it_finds_the_known_information(shift, time_aware, bilinear):
     assert found == pytest.approx(true_information(2 * shift), abs=0.03)
 
 
+@pytest.mark.slow
 def test_attention_finds_one_telling_frame_that_the_mean_loses():
     def draw(signs):
         sequences = torch.randn(len(signs), 32, WIDTH)

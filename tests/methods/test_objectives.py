@@ -156,6 +156,7 @@ def test_features_that_are_purged_in_mid_study_are_computed_again(small_cohort, 
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["core", "mask", "unmasked", "masked_steps", "weight", "task", "tmae"])
 def test_a_task_that_shares_its_name_with_a_part_of_the_model_trains_like_any_other(small_cohort, name):
     def total(task):

@@ -77,6 +77,7 @@ class OneDevice(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("study", STUDIES)
 @pytest.mark.filterwarnings("ignore:.*meta")
 def test_no_tensor_is_left_behind_on_another_device(total, study):

@@ -43,6 +43,7 @@ def test_at_the_default_weights_it_is_the_narrow_code_that_hides_people_and_not_
     assert speaker_accuracy(codes(narrow, unseen)) < 0.1 < 0.25 < speaker_accuracy(codes(shared, unseen))
 
 
+@pytest.mark.slow
 def test_vib_collapses_the_spare_values_that_held_identity():
     group, unseen = people(identity=3), people(seed=1, identity=3)
     off, on = off_and_on("vib", 0.05, group.pools(), {"vib": 1})
@@ -51,6 +52,7 @@ def test_vib_collapses_the_spare_values_that_held_identity():
     assert task_auc(on, unseen) > 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("time_aware", [True, pytest.param(False, marks=pytest.mark.soak)])
 def test_mine_takes_sex_out_of_the_code(time_aware):
     group, unseen = people(sex=2, hiss=1), people(seed=1, sex=2, hiss=1)
@@ -63,6 +65,7 @@ def test_mine_takes_sex_out_of_the_code(time_aware):
     assert task_auc(on, unseen) > 0.95
 
 
+@pytest.mark.slow
 def test_ussd_takes_the_speaker_models_directions_out_of_the_code():
     group, unseen = people(identity=3, hiss=1), people(seed=1, identity=3, hiss=1)
     voices = np.zeros((32, 128))
@@ -99,6 +102,7 @@ def test_the_adversary_takes_its_classes_out_of_the_code():
     assert task_auc(on, unseen) > 0.95
 
 
+@pytest.mark.slow
 def test_opl_takes_what_the_trait_holds_out_of_the_code():
     group, unseen = people(identity=3, hiss=0.3), people(seed=1, identity=3, hiss=0.3)
 
@@ -123,6 +127,7 @@ def test_opl_takes_what_the_trait_holds_out_of_the_code():
     assert task_auc(on, unseen) > 0.95
 
 
+@pytest.mark.slow
 def test_smoothness_takes_out_what_flickers_between_windows():
     group = people(flicker=4)
     off, on = (codes(model, group) for model in off_and_on("smoothness", 0.05, group.pools(), {}))
@@ -131,6 +136,7 @@ def test_smoothness_takes_out_what_flickers_between_windows():
     assert np.square(on[:, 0] - on[:, 2]).sum(axis=-1).mean() > 3 * flicker_on  # the state still moves it
 
 
+@pytest.mark.slow
 def test_stability_makes_the_trait_outlast_a_change_of_channel():
     group, unseen = people(identity=1, channel=2), people(seed=1, identity=1, channel=2)
 
@@ -153,6 +159,7 @@ def test_stability_makes_the_trait_outlast_a_change_of_channel():
     assert torch.cosine_similarity(traits[1:, 0], traits[:-1, -1], dim=-1).mean() < 0.6  # it did not collapse
 
 
+@pytest.mark.slow
 def test_tmae_learns_from_unlabelled_people_to_fill_in_what_is_hidden():
     rng = np.random.default_rng(0)
     stripes = np.float32(np.sin(np.arange(32) / 2) * np.ones((32, 1)))

@@ -29,6 +29,8 @@ from sottovoce.server.results import model_facts
 from sottovoce.tasks import TASKS
 from tests.support.paths import SHARED_DATA
 
+pytestmark = pytest.mark.slow
+
 FRONT_END = FrontEnd()
 SHIPPED_FILES = {name: spec.weights[-1].path for name, spec in ENCODERS.items() if spec.weights}
 EMBEDDINGS = np.random.default_rng(0).normal(size=(500, 128)).astype(np.float32)

@@ -146,6 +146,7 @@ def test_outputs_are_cached_compactly_and_never_served_for_another_layer(
     np.testing.assert_array_equal(heard.frames(clip, entry, cache), first)
 
 
+@pytest.mark.slow
 def test_a_run_names_its_encoder_by_hash_and_its_study_means_the_same_again(run, whisper):
     digest = sha256((whisper / "model.safetensors").read_bytes())
     written = yaml.safe_load((run / "study.yaml").read_text())
@@ -170,6 +171,7 @@ def test_score_embed_and_the_api_run_it_and_gain_changes_nothing(run, clip, tmp_
     np.testing.assert_allclose(first, second, atol=0.01)
 
 
+@pytest.mark.slow
 def test_evaluate_runs_it_in_noise_too(run, small_manifest, tmp_path, monkeypatch):
     monkeypatch.setenv("SOTTOVOCE_WORKERS", "1")
     few = rewritten(small_manifest, tmp_path / "few.csv")

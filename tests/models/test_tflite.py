@@ -59,6 +59,7 @@ def rounded(net):
     return net
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXPORTED)
 @pytest.mark.parametrize("shape", [(64, 64), (64, 96), (37, 41), (120, 80), (8, 16)])
 def test_the_file_equals_torch_with_the_same_rounded_weights(name, shape):

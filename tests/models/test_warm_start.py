@@ -157,6 +157,7 @@ def test_a_released_bundle_is_taken_whole():
     assert_same_weights(RELEASED, continued(RELEASED))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -174,6 +175,7 @@ def test_the_earlier_models_shape_need_not_be_written_again(tmp_path, settings):
     assert_same_weights(path, continued(path, voting=settings.get("voting", {})))
 
 
+@pytest.mark.slow
 def test_a_shared_task_scores_as_before_wherever_it_now_stands_and_a_new_one_starts_blank(tmp_path):
     path = stored(tmp_path, {"tasks": {"depression": {}, **VHI, **MOOD}}, ["vhi", "mood"])
     again = continued(path, tasks=MOOD | {"agitation": {}})
@@ -186,6 +188,7 @@ def test_a_shared_task_scores_as_before_wherever_it_now_stands_and_a_new_one_sta
     assert old["mood.low"].std() > 0.05 and (new["agitation"] == 2).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "said"),
     [
@@ -210,6 +213,7 @@ def test_a_damaged_one_is_refused_before_anything_is_spent(tmp_path, part):
         load_study({"model": {"weights": str(path)}})
 
 
+@pytest.mark.slow
 def test_a_simulation_reports_both_studies(tmp_path, small_manifest):
     about = {"study": "first", "simulation": True, "synthetic": True}
     path = stored(

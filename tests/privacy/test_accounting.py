@@ -14,6 +14,7 @@ def parts(*listed):
     return [Spending(share=share, sample_rate=rate, steps=steps) for share, rate, steps in listed]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("plan", "epsilon", "delta"),
     [

@@ -76,6 +76,7 @@ def setting(backbone="mobilenetv3", objectives=("task",), **model):
     return learner, total
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -93,6 +94,7 @@ def test_the_batched_encoder_changes_no_result(settings):
     assert (total() - total(quick=False)).norm() < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backbone", ["mobilenetv3", "cnn-lstm"])
 def test_batches_that_overlap_change_no_result(four_threads, backbone):
     _, total = setting(backbone)

@@ -57,6 +57,7 @@ def answer_or_none(site, request):
         return None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_broken", [False, True])
 def test_a_given_up_round_is_never_answered_in_a_second_way(federation, monkeypatch, is_broken):
     sites = with_a_lost_round(federation(3))
@@ -97,6 +98,7 @@ def test_no_two_replies_share_a_mask_although_a_round_follows_with_the_same_weig
     assert all(looks_masked(one - other) for one, other in combinations(replies, 2)) != is_broken
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_broken", [False, True])
 def test_the_replies_to_a_given_up_round_open_no_sum(federation, monkeypatch, is_broken):
     if is_broken:  # masks that leave out the site which then dies
@@ -113,6 +115,7 @@ def test_the_replies_to_a_given_up_round_open_no_sum(federation, monkeypatch, is
     assert all(map(looks_masked, sums)) != is_broken
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_broken", [False, True])
 def test_the_smaller_roster_that_follows_has_the_full_noise_without_a_colluders_share(
     federation, monkeypatch, is_broken
@@ -128,6 +131,7 @@ def test_the_smaller_roster_that_follows_has_the_full_noise_without_a_colluders_
     assert (honest_noise > 0.92 * plan_of(sites.study)[0].noise_multiplier) != is_broken
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_broken", [False, True])
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_site_refuses_to_mask_among_fewer_than_three(federation, monkeypatch, size, is_broken):

@@ -66,6 +66,7 @@ def test_a_late_reply_is_asked_for_again_at_no_cost(federation):
     assert sites.report()["warnings"] == []
 
 
+@pytest.mark.slow
 def test_a_round_is_given_up_for_a_site_that_was_dropped_earlier_and_has_recovered(federation):
     sites = federation(10)
 
@@ -160,6 +161,7 @@ def test_lost_rounds_are_in_the_report_of_a_run_that_was_restarted(federation):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("standing", [{"can_work": False}, {"approved": False}])
 def test_a_site_that_cannot_work_or_declines_is_in_no_further_roster_and_costs_no_round(federation, standing):
     sites = federation(3)
@@ -339,6 +341,7 @@ def test_with_local_noise_a_site_that_lost_its_reply_sits_the_round_out_and_pays
     assert sites.charges() == each("abc", 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("aggregation", ["local", "secure"])
 def test_a_coordinator_restored_from_an_old_backup_makes_nobody_pay_again(federation, aggregation):
     sites = federation(7, names="abc", privacy={"aggregation": aggregation})

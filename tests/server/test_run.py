@@ -34,6 +34,8 @@ from sottovoce.simulations.training import throwaway_sites
 from sottovoce.tasks import TASKS
 from tests.support.studies import compact_study
 
+pytestmark = pytest.mark.slow
+
 STUDY = compact_study()
 EXACT = compact_study(privacy={"epsilon": math.inf}, seed=0)
 SECRET = "patient-0042.wav"

@@ -67,6 +67,7 @@ def too_new(source):
     return found
 
 
+@pytest.mark.slow
 def test_no_module_uses_sql_from_after_3_34():
     package = Path(sottovoce.__file__).parent
     found = {path.relative_to(package): too_new(path.read_text()) for path in package.rglob("*.py")}

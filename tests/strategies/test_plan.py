@@ -69,6 +69,7 @@ def test_stages_and_calibration_add_up_to_the_trusted_epsilon():
     assert_both_agree_with_dp_accounting(site)
 
 
+@pytest.mark.slow
 def test_a_sampled_share_is_accounted_for_by_itself():
     study = secure(7, 2, stages=[{"rounds": 60, "sample_rate": 0.1}], no_trust_epsilon=math.inf)
     (site, *_) = stated(study)["sites"]

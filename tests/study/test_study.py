@@ -56,6 +56,7 @@ def test_it_reads_the_same_however_it_was_saved(load, change, encoding):
     assert load(change(STUDY), encoding) == load(STUDY)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -14,6 +14,8 @@ from sottovoce.corpora.synthetic.federation import write_federation
 from sottovoce.corpora.synthetic.people import scaled
 from sottovoce.errors import SottovoceError
 
+pytestmark = pytest.mark.slow
+
 app = typer.Typer()
 app.command()(check)
 app.command()(synth)

@@ -18,6 +18,7 @@ def slow_fallback_is_an_error():
     torch._C._functorch._set_vmap_fallback_enabled(True)
 
 
+@pytest.mark.slow
 @every_architecture
 @pytest.mark.usefixtures("slow_fallback_is_an_error")
 def test_batched_gradients_equal_those_of_each_person_alone(name, kind):
