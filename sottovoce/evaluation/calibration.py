@@ -17,6 +17,9 @@ KNOTS = np.array([-6, -4.5, -3.5, -2.75, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 
 _GRID = np.linspace(KNOTS[0], KNOTS[-1], 601)
 # Prior deviations of the log of the slope and of the offset. Pure noise so leaves the scores as they are.
 _SLOPE_PRIOR, _OFFSET_PRIOR = 1.0, 2.0
+# A device's margin is on a score's own scale, which noise must not move. So the less the counts can be
+# trusted, the nearer a score's priors come to this share of those.
+_NARROWEST_PRIOR = 0.2
 _CHANCE_PEOPLE = 2  # noise alone can pass for a sample of this size
 _MISFIT = 0.25  # how far a knot's true count may be from a binormal one, as a share of it
 _LEAST_SPREAD = 0.05
@@ -120,13 +123,17 @@ def fit_calibration(task: Task, counts: Numbers, noise: float, target: str) -> C
     # The noise leaves as much doubt as a smaller sample would, so the prior counts for more.
     trust = max(0, people / (people + counts.size * noise**2 + 1e-9) - _CHANCE_PEOPLE / people)
 
+    priors = np.array([_SLOPE_PRIOR, _OFFSET_PRIOR])
+    if isinstance(task, Score):
+        priors *= max(trust, _NARROWEST_PRIOR)
+
     def offset_of(fitted: Numbers) -> float:
         return -_chance(task) if isinstance(task, Classes) else float(fitted[1])
 
     def loss(fitted: Numbers) -> float:
         logits = np.exp(fitted[0]) * _GRID + offset_of(fitted)
         surprise = yes @ np.logaddexp(0, -logits) + no @ np.logaddexp(0, logits)
-        return trust * surprise + ((fitted / (_SLOPE_PRIOR, _OFFSET_PRIOR)) ** 2).sum() / 2
+        return trust * surprise + ((fitted / priors) ** 2).sum() / 2
 
     fitted = minimize(loss, np.zeros(2), bounds=[(-3, 3), (-30, 30)]).x
     slope, offset = float(np.exp(fitted[0])), offset_of(fitted)

@@ -53,6 +53,17 @@ def test_a_score_is_brought_back_to_its_scale():
     assert task.threshold == 2
 
 
+def test_the_noise_of_a_small_cohort_hardly_changes_a_rise_in_score():
+    rng = np.random.default_rng(5)
+    calm_and_raised = np.array([[0.25], [1.0]])
+    rises = []
+    for _ in range(25):
+        scores = 4 * expit(rng.normal(-2, 1.2, (37, 1)))
+        task = fitted(AGITATION, scores[:, 0], scores, 8, rng)
+        rises.append(np.ptp(task.calibrated(calm_and_raised)) / np.ptp(calm_and_raised))
+    assert 0.75 < min(rises) < max(rises) < 1.33
+
+
 def test_classes_get_a_temperature():
     rng, task = np.random.default_rng(3), Classes(name="a", column="a", classes=tuple("wxyz"))
     logits = rng.normal(0, 1.5, (5000, 4))
