@@ -19,8 +19,8 @@ _PEOPLE = 118
 _PATIENTS = 64
 _RATE = 44_100
 _SITE = 5
-_READING_SECONDS = 4.0
-_TURN_SECONDS = (2.5, 2.0, 2.5)
+_READING_SECONDS = 2.8
+_TURN_SECONDS = (1.9, 1.5)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,8 @@ from sottovoce.progress import Progress
 Take = tuple[str, str, str, NDArray[np.float16]]  # participant, session, task, spectrogram
 
 _SPEECH_TASKS = ("rainbow-passage", "picture-description")
-_TASK_SECONDS = 3.0
+_TASK_SECONDS = 1.9  # one window of the model, which keeps the demo quick
+_LONGER_TASK_SECONDS = 2.8  # for a few people, so that every site has consecutive windows
 _DEPRESSED_SHARE = 0.25
 _ROWS_A_GROUP = 100
 _SCHEMA = pa.schema(
@@ -111,9 +112,10 @@ def _person(number: int, site: int, seed: int) -> _Person:
 
 def _takes(person: _Person) -> list[Take]:
     rng = np.random.default_rng([person.seed, 2, person.number])
+    seconds = _LONGER_TASK_SECONDS if person.number % 12 == 1 else _TASK_SECONDS
     takes = []
     for visit in person.visits:
-        sounds = {task: speak(person.voice, visit.state, _TASK_SECONDS, rng) for task in _SPEECH_TASKS}
+        sounds = {task: speak(person.voice, visit.state, seconds, rng) for task in _SPEECH_TASKS}
         sounds["Respiration-and-cough-Breath-1"] = 20 * room_noise(SAMPLE_RATE // 4, rng)
         takes += [
             (person.id, visit.id, task, released_spectrogram(microphone(samples, person.site)))

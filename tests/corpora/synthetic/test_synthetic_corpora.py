@@ -86,7 +86,7 @@ def test_the_readers_undo_the_quirks(federation):
     assert all(person.sex and person.age for person in bridge2ai.participants)
     for person in daic.participants:
         assert sum(end - start for r in person.recordings for start, end in r.source.spans) == pytest.approx(
-            10.4, abs=0.01
+            4.8, abs=0.01
         )
     people = [*androids.participants[:2], *bridge2ai.participants[:3], *daic.participants]
     for features in extract_many([person.recordings[-1].source for person in people], FrontEnd()):
