@@ -22,19 +22,27 @@ from sottovoce.runtime.scorer import Scorer
 SEXES = ("same", "other")
 
 
+@dataclass(frozen=True, eq=False)
+class OwnSpeech:
+    """The wearer's part of a tick."""
+
+    embeddings: Floats
+    modulation_db: float
+
+
 @dataclass(eq=False)
 class PooledTick:
     """A tick with speech, less its samples. It is encoded once for each choice of its segments."""
 
     speech: TickSpeech
-    embeddings: dict[tuple[Segment, ...], Floats | None] = field(default_factory=dict)
+    parts: dict[tuple[Segment, ...], OwnSpeech | None] = field(default_factory=dict)
 
-    def encoded(self, own: tuple[Segment, ...], scorer: Scorer) -> Floats | None:
-        """Return the encoder's outputs for the wearer's segments, or ``None`` if they come to too little."""
-        if own not in self.embeddings:
+    def encoded(self, own: tuple[Segment, ...], scorer: Scorer) -> OwnSpeech | None:
+        """Encode the wearer's segments, or return ``None`` if they come to too little."""
+        if own not in self.parts:
             kept = self.speech.only(own)
-            self.embeddings[own] = None if kept is None else scorer.embed(kept.frames, kept.starts)
-        return self.embeddings[own]
+            self.parts[own] = kept and OwnSpeech(scorer.embed(kept.frames, kept.starts), kept.modulation_db)
+        return self.parts[own]
 
 
 Pools = dict[str, list[PooledTick | None]]

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import scenes
-from replay_pools import SEXES, Heard, Pools, heard, partners
+from replay_pools import SEXES, Heard, OwnSpeech, Pools, heard, partners
 
 from sottovoce.audio.frontend import Floats
 from sottovoce.edge.flags import FlagDetector, FlagRules
@@ -76,7 +76,7 @@ SCENES = {
 class Replay:
     """One actor in one scene, after the speaker filter, which is the same for every model."""
 
-    ticks: list[Floats | None]  # the encoder's outputs for the wearer's speech
+    ticks: list[OwnSpeech | None]
     angry_from: int
     onboarding: list[Floats]
 
@@ -85,7 +85,7 @@ def filtered(actor: Heard, pools: Pools, scene: Scene, model: Bundle, rng: np.ra
     """Draw a scene's ticks, and keep what the speaker filter takes for the wearer's."""
     takes = actor.onboardings[scene.onboarding]
     recogniser = Recogniser(speaker_model(), profile_of([take[speaker_model().digest] for take in takes]))
-    ticks: list[Floats | None] = []
+    ticks: list[OwnSpeech | None] = []
     angry_from = 0
     parts = (scene.before, 10), (scene.calm, scene.calm_minutes), (scene.angry, scene.angry_minutes)
     for names, minutes in parts:
@@ -96,7 +96,8 @@ def filtered(actor: Heard, pools: Pools, scene: Scene, model: Bundle, rng: np.ra
             if tick is None:
                 ticks.append(None)
                 continue
-            own = recogniser.own_segments(len(ticks) * TICK_SECONDS, tick.speech.talk)
+            time = len(ticks) * TICK_SECONDS
+            own = recogniser.own_segments(time, tick.speech.talk, tick.speech.modulation_db)
             ticks.append(tick.encoded(own, model.scorer))
     return Replay(ticks, angry_from, [take[model.encoder_digest] for take in takes])
 
@@ -104,13 +105,13 @@ def filtered(actor: Heard, pools: Pools, scene: Scene, model: Bundle, rng: np.ra
 def outcome(replay: Replay, model: Bundle, rules: FlagRules) -> tuple[bool, float]:
     """Return whether a false flag rose, and the minutes of anger until a new flag, or NaN if none rose."""
     threshold = rules.threshold(WearerProfile.of(model.scorer, replay.onboarding).baseline)
-    distinct = {id(tick): tick for tick in replay.ticks if tick is not None}
-    excesses = {key: run_heads(model.scorer, tick).agitation - threshold for key, tick in distinct.items()}
+    distinct = {tick for tick in replay.ticks if tick is not None}
+    excesses = {tick: run_heads(model.scorer, tick.embeddings).agitation - threshold for tick in distinct}
     detector = FlagDetector(rules)
     false = False
     for number, tick in enumerate(replay.ticks):
         was_up = detector.raised
-        detector.add(number * TICK_SECONDS, excesses.get(id(tick)))
+        detector.add(number * TICK_SECONDS, excesses.get(tick), tick and tick.modulation_db)
         if detector.raised and not was_up:
             if number >= replay.angry_from:
                 return false, (number + 1 - replay.angry_from) / TICKS_A_MINUTE

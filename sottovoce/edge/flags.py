@@ -1,14 +1,16 @@
 """The last stage of a tick: from the wearer's scores to the review flag. There is no I/O here.
 
 The default rule is a Bernoulli CUSUM (Page, 1954; Reynolds and Stoumbos, 1999). A tick over the threshold
-adds one to a sum, and a tick under it takes one away. Only the side counts, so one shout or one misheard
-sound weighs no more than any other tick, and the test suits every model's scale.
+adds one to a sum, and a tick under it takes one away. No tick adds more, so a few shouts or misheard sounds
+cannot raise a flag. A tick far over the threshold only spares the sum one later subtraction.
 """
 
 import statistics
 from collections import deque
 from dataclasses import dataclass
 from typing import Literal
+
+import numpy as np
 
 from sottovoce.edge.inference import TICK_SECONDS
 from sottovoce.protocol.devices import EPISODE_MINUTES, MARGIN
@@ -22,6 +24,13 @@ HYSTERESIS = 0.15
 _LEAD = 0.5
 # What a tick without the wearer's speech takes from the sum, so that scattered ticks do not add up.
 _UNSCORED_STEP = 1 / 6
+# A tick this far over the threshold is strong, and cancels a later calm one. That may well be someone else's.
+_STRONG_EXCESS = 0.8
+_MOST_STRONG_TICKS = 4
+# Distance shrinks every rise in score. These are the modulation depths of far and near speech, and the share
+# of a rise that is taken to be left at each.
+_FAR_AND_NEAR_DB = (18, 25)
+_SHARE_OF_A_RISE = (0.7, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,10 +51,17 @@ class FlagRules:
         """Return the score above which a tick counts as agitated, for a wearer with this baseline."""
         return baseline + self.margin if self.fixed_threshold is None else self.fixed_threshold
 
+    def as_if_near(self, excess: float, modulation_db: float) -> float:
+        """Return a tick's excess over the threshold, corrected for its distance from the microphone."""
+        if self.fixed_threshold is not None:
+            return excess
+        rise = excess + self.margin
+        return rise / float(np.interp(modulation_db, _FAR_AND_NEAR_DB, _SHARE_OF_A_RISE)) - self.margin
+
     def ticks_to_a_false_flag(self, share: float) -> float:
         """Return the CUSUM's average run length, if each tick is over the threshold by this chance.
 
-        It holds for independent ticks of unbroken talk, and a share under one half.
+        It holds for independent ticks of unbroken talk, none of them strong, and a share under one half.
         """
         odds = (1 - share) / share
         drift = 1 - 2 * share
@@ -64,17 +80,24 @@ class FlagDetector:
         self.raised = False
         self._window: deque[tuple[float, float]] = deque()  # each score's time and excess
         self._sum = 0.0
+        self._strong_ticks = 0  # that have not yet cancelled a calm one
         self._time: float | None = None
         self._last_heard = 0.0
 
-    def add(self, time: float, excess: float | None) -> None:
-        """Move to a later time, in seconds, with that tick's score less its threshold if it had a score."""
+    def add(self, time: float, excess: float | None, modulation_db: float | None = None) -> None:
+        """Move to a later time, in seconds, with that tick's score less its threshold if it had a score.
+
+        Args:
+            modulation_db: The speech's modulation depth, with which the CUSUM allows for distance.
+        """
         if excess is not None:
             self._window.append((time, excess))
             self._last_heard = time
         while self._window and self._window[0][0] <= time - WINDOW_SECONDS:
             self._window.popleft()
         if self.rules.rule == "cusum":
+            if excess is not None and modulation_db is not None:
+                excess = self.rules.as_if_near(excess, modulation_db)
             self._follow_sum(time, excess)
         else:
             self._follow_median(time)
@@ -106,8 +129,18 @@ class FlagDetector:
         elapsed_ticks = 1 if self._time is None else round((time - self._time) / TICK_SECONDS)
         unscored_ticks = elapsed_ticks if excess is None else elapsed_ticks - 1
         self._add_to_sum(-_UNSCORED_STEP * max(unscored_ticks, 0))
-        if excess is not None:
-            self._add_to_sum(1 if self._is_agitated(excess) else -1)
+        if self._sum == 0:
+            self._strong_ticks = 0
+        if excess is None:
+            return
+        if excess > _STRONG_EXCESS:
+            self._strong_ticks = min(self._strong_ticks + 1, _MOST_STRONG_TICKS)
+        if self._is_agitated(excess):
+            self._add_to_sum(1)
+        elif self._strong_ticks:
+            self._strong_ticks -= 1
+        else:
+            self._add_to_sum(-1)
 
     def _add_to_sum(self, step: float) -> None:
         """The sum stops at the limit, so a flag ends as soon after a long episode as after a short one."""

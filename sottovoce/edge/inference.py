@@ -15,10 +15,11 @@ from sottovoce.audio.frontend import (
     fixed_blocks,
     log_mel,
     mel_decibels,
+    mel_edges,
     without_dc,
 )
 from sottovoce.audio.vad import CHUNK_SAMPLES, voiced_chunks, voiced_frames
-from sottovoce.audio.windows import window_starts
+from sottovoce.audio.windows import speech_stretches, window_starts
 from sottovoce.edge.speaker import Segment, speaker_model
 from sottovoce.runtime.heads import FUSION_SPANS
 from sottovoce.runtime.scorer import Scorer
@@ -31,6 +32,8 @@ _LEAST_SPEECH_SECONDS = 0.9
 _MOST_WINDOWS = 3  # in a tick under the wearer check
 _QUIET_SHARE = 0.1
 _CALL_SECONDS, _CALL_DB = (0.14, 0.32), 40
+_VOICE_HERTZ = (280, 3900)
+_DIP_AND_PEAK = (20, 90)  # percentiles of a band's level
 _REPEATED = 0.45  # a rise in autocorrelation; 99% of EmoDB's speech stays under 0.4
 
 
@@ -70,6 +73,21 @@ class TickSpeech:
     def talk(self) -> list[Segment]:
         """The segments that are not laughter."""
         return [segment for segment in self.segments if not self._is_laughter(segment)]
+
+    @cached_property
+    def modulation_db(self) -> float:
+        """The modulation depth: how far each band's level swings within the speech.
+
+        Echo and noise fill the dips between syllables, so it falls with distance from the microphone.
+        """
+        voiced = voiced_frames(self.chunks, len(self.frames), self.front_end.hop_samples)
+        stretches = speech_stretches(voiced, self.front_end) or [(0, len(self.frames))]
+        centres = mel_edges(self.front_end.mels)[1:-1]
+        bands = (centres > _VOICE_HERTZ[0]) & (centres < _VOICE_HERTZ[1])
+        levels = np.concatenate([self.frames[first:end, bands] for first, end in stretches])
+        levels = np.maximum(levels, levels.max() - self.front_end.floor_db)
+        dips, peaks = np.percentile(levels, _DIP_AND_PEAK, axis=0)
+        return float((peaks - dips).mean())
 
     def only(self, own: tuple[Segment, ...]) -> "TickSpeech | None":
         """Return the speech with a window on each of these segments, or ``None`` if they come to too little.

@@ -83,7 +83,7 @@ class Pipeline:
         scores = self._score(own_speech)
         threshold = self.threshold
         excess = None if scores is None or threshold is None else scores.agitation - threshold
-        self.detector.add(time, excess)
+        self.detector.add(time, excess, own_speech.modulation_db if own_speech else None)
         median_excess = self.detector.median_excess
         return Tick(
             time=round(time, 1),
@@ -100,7 +100,7 @@ class Pipeline:
         """Return the wearer's part of the speech, or ``None`` if it is too little to score."""
         if speech is None or self.speaker_filter is None:
             return speech
-        return speech.only(self.speaker_filter.own_segments(time, speech.talk))
+        return speech.only(self.speaker_filter.own_segments(time, speech.talk, speech.modulation_db))
 
     def _score(self, speech: TickSpeech | None) -> Inference | None:
         """Score the speech. Without a speaker filter, the drift and any trait check then read the result."""

@@ -20,7 +20,7 @@ _PRESENT_SECONDS = 30 * 60
 _SURE_SECONDS = 4  # of pooled speech
 _FOLLOW_SECONDS = 600  # of sure speech. The onboarding always keeps at least half of the profile.
 _RECENT_SECONDS = 120  # of sure speech, which says how the wearer sounds where they now are
-_CLEAR = 0.77  # the length of its mean embedding, above which the wearer is near and the room quiet
+_NEAR_DB = 21  # its modulation depth, above which the wearer is near and the room quiet
 _SAME_CHANNEL = 0.74  # the raw cosine above which a voice seems to come from where theirs did
 _VOICED = 0.21  # the periodicity that 98% of synthetic whispers of EmoDB stay under
 _LOST_SECONDS = 8 * 3600
@@ -35,7 +35,7 @@ class Recogniser:
         self._onboarded = model.adapted(onboarded)
         self._followed = np.zeros_like(onboarded[0])
         self._profile = self._onboarded
-        self._recent_voice = np.zeros_like(onboarded[0])
+        self._recent_modulation = 0.0
         self._recent_raw = np.zeros(WIDTH, np.float32)
         self._recent_weight = 0.0
         self._raws = np.zeros((_MEMORY_SEGMENTS, WIDTH), np.float32)
@@ -52,11 +52,14 @@ class Recogniser:
         """Whether hours of speech have passed in which the wearer was never surely heard."""
         return self._unsure_seconds >= _LOST_SECONDS
 
-    def own_segments(self, time: float, segments: Sequence[Segment]) -> tuple[Segment, ...]:
+    def own_segments(
+        self, time: float, segments: Sequence[Segment], modulation_db: float
+    ) -> tuple[Segment, ...]:
         """Return those of a tick's segments that are the wearer's. A whisper has no voice to tell by."""
-        return tuple(one for one in segments if self._judged(time, one) and one.periodicity >= _VOICED)
+        judged = [one for one in segments if self._judged(time, one, modulation_db)]
+        return tuple(one for one in judged if one.periodicity >= _VOICED)
 
-    def _judged(self, time: float, segment: Segment) -> bool:
+    def _judged(self, time: float, segment: Segment, modulation_db: float) -> bool:
         limits = self._model.limits
         place = self._remember(time, segment)
         ages = (time - self._times).astype(np.float32)
@@ -77,7 +80,7 @@ class Recogniser:
             self._in_turn |= another_voice & (ages <= _TURN_SECONDS)
             self._last_sure = time
             self._unsure_seconds = 0
-            self._follow(place)
+            self._follow(place, modulation_db)
             return True
         self._unsure_seconds += segment.seconds
         normalised_score = float((self._profile @ voice).max()) - cohort_score
@@ -93,8 +96,8 @@ class Recogniser:
 
     def _is_from_elsewhere(self, weights: Floats) -> bool:
         """Say whether a pool has another channel than a clearly heard wearer has, as a television does."""
-        is_clear = np.linalg.norm(self._recent_voice) > _CLEAR * self._recent_weight
-        return bool(is_clear and unit(weights @ self._raws) @ unit(self._recent_raw) < _SAME_CHANNEL)
+        is_near = self._recent_modulation > _NEAR_DB * self._recent_weight
+        return bool(is_near and unit(weights @ self._raws) @ unit(self._recent_raw) < _SAME_CHANNEL)
 
     def _remember(self, time: float, segment: Segment) -> int:
         """Store a segment in place of the oldest, and return its index."""
@@ -108,13 +111,13 @@ class Recogniser:
         self._doubtful[place] = self._in_turn[place] = False
         return place
 
-    def _follow(self, place: int) -> None:
+    def _follow(self, place: int, modulation_db: float) -> None:
         """Move the profile, and the wearer's recent sound, towards a segment that is surely theirs."""
         voice = self._voices[place]
         seconds = float(self._seconds[place])
         self._followed += (voice - self._followed) * (seconds / _FOLLOW_SECONDS)
         self._profile = unit(self._onboarded + self._followed)
         share = seconds / _RECENT_SECONDS
-        self._recent_voice += (voice - self._recent_voice) * share
+        self._recent_modulation += (modulation_db - self._recent_modulation) * share
         self._recent_raw += (self._raws[place] - self._recent_raw) * share
         self._recent_weight += (1 - self._recent_weight) * share

@@ -12,11 +12,11 @@ CALM, ANGRY, SILENT = [-0.4], [0.4], [None]
 both_rules = pytest.mark.parametrize("rule", ["cusum", "median"])
 
 
-def flags(excesses, **rules):
+def flags(excesses, modulation_db=None, **rules):
     detector = FlagDetector(FlagRules(**rules))
     raised = []
     for tick, excess in enumerate(excesses):
-        detector.add(5 * tick, excess)
+        detector.add(5 * tick, excess, modulation_db)
         raised.append(detector.raised)
     return raised
 
@@ -35,6 +35,24 @@ def test_the_shortest_episode_is_flagged_however_long_the_calm_before_it(minutes
 
 def test_a_short_outburst_raises_nothing_however_loud():
     assert not any(flags((CALM * 100 + [3.0] * 2 * MINUTE) * 5))
+
+
+def test_strong_ticks_outweigh_as_many_calm_ones_but_never_hasten_a_flag():
+    strong = [2.0]
+    assert not any(flags((ANGRY + CALM) * 500))
+    assert flags((strong + CALM) * 500).index(True) == 2 * 29
+    assert flags(strong * 100).index(True) == flags(ANGRY * 100).index(True)
+    assert not any(flags((strong + SILENT * 7) * 300))
+    assert not flags(strong * 2000 + CALM * 34)[-1]
+
+
+def test_a_smaller_rise_counts_across_a_room_but_not_under_the_papers_rule_or_a_fixed_threshold():
+    just_under = [-0.05] * 400
+    assert any(flags(just_under, modulation_db=17))
+    assert not any(flags(just_under, modulation_db=25))
+    assert not any(flags([-0.15] * 400, modulation_db=5))
+    assert not any(flags(just_under, modulation_db=17, rule="median"))
+    assert not any(flags(just_under, modulation_db=17, fixed_threshold=2.5))
 
 
 def test_pauses_slow_a_flag_and_scattered_ticks_never_add_up_to_one():

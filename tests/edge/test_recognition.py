@@ -11,6 +11,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from sottovoce.audio.decode import decode
+from sottovoce.audio.frontend import FrontEnd
 from sottovoce.audio.vad import voiced_chunks
 from sottovoce.edge import inference, recognition
 from sottovoce.edge.folder import Folder
@@ -18,7 +19,16 @@ from sottovoce.edge.history import History
 from sottovoce.edge.inference import TickSpeech
 from sottovoce.edge.onboarding import encode_recording, save_onboarding
 from sottovoce.edge.recognition import Recogniser
-from sottovoce.edge.speaker import WEIGHTS, Limits, Segment, SpeakerEncoder, input_power, speaker_model, unit
+from sottovoce.edge.speaker import (
+    WEIGHTS,
+    Limits,
+    Segment,
+    SpeakerEncoder,
+    input_power,
+    reverberant,
+    speaker_model,
+    unit,
+)
 from sottovoce.protocol.devices import Condition
 from sottovoce.runtime.bundle import load_bundle
 from sottovoce.runtime.scorer import Scorer
@@ -31,6 +41,7 @@ MODEL = SimpleNamespace(
     cohort_score=lambda _: 0.5,
     adapted=lambda voices: voices,
 )
+NEAR_DB, FAR_DB = 25, 17
 AXES = np.eye(8, dtype=np.float32)
 HERE, ELSEWHERE = np.eye(2, 256, dtype=np.float32)
 
@@ -46,11 +57,11 @@ class Ears:
     def __init__(self):
         self.recogniser, self.time = Recogniser(MODEL, AXES[:1]), 0
 
-    def hear(self, *segments):
+    def hear(self, *segments, modulation_db=NEAR_DB):
         taken = []
         for segment in segments:
             self.time += 5
-            taken.append(bool(self.recogniser.own_segments(self.time, [segment])))
+            taken.append(bool(self.recogniser.own_segments(self.time, [segment], modulation_db)))
         return taken
 
 
@@ -75,6 +86,24 @@ def test_a_distant_match_counts_only_if_it_comes_from_where_the_wearer_was():
         ears = Ears()
         ears.hear(*[WEARER] * 5)
         assert ears.hear(*[replace(SHOUTING, raw=channel)] * 5) == [kept] * 5
+
+
+def test_a_wearer_who_is_across_the_room_has_no_one_place_to_come_from():
+    ears = Ears()
+    ears.hear(*[WEARER] * 5, modulation_db=FAR_DB)
+    assert all(ears.hear(*[replace(SHOUTING, raw=ELSEWHERE)] * 5))
+
+
+def test_echo_and_noise_lower_the_modulation_depth_and_gain_does_not():
+    def depth(sound):
+        return TickSpeech.of(sound, voiced_chunks(near), FrontEnd()).modulation_db
+
+    near = np.concatenate(list(decode(shared("emodb/audio/03a01Nc.flac"))))
+    rng = np.random.default_rng(0)
+    far = reverberant(near, rng)
+    far += rng.standard_normal(len(far), np.float32) * far.std() * 0.2
+    assert depth(near) > 25 > 20 > depth(far)
+    assert depth(near / 30) == pytest.approx(depth(near), abs=0.01)
 
 
 def test_a_raised_voice_that_is_sure_now_and_then_is_not_talking_in_turn_with_itself():
@@ -182,7 +211,7 @@ def test_a_sound_repeated_as_in_laughter_is_not_scored(state, models, monkeypatc
         "f"
     )
     monkeypatch.setattr(inference, "voiced_chunks", lambda *_: np.ones(157, bool))
-    monkeypatch.setattr(Recogniser, "own_segments", lambda self, time, segments: tuple(segments))
+    monkeypatch.setattr(Recogniser, "own_segments", lambda self, time, segments, depth: tuple(segments))
     assert [tick.wearer for tick in Device(state, models["first"]).hears([voice(4), laugh])] == [True, False]
 
 
@@ -218,6 +247,8 @@ def test_most_speech_of_another_real_woman_in_the_same_studio_is_dropped():
         profile = unit(sum(one.seconds * one.voice for clip in own[:3] for one in clip))
         recogniser = Recogniser(speaker_model(), profile[None])
         for number, turn in enumerate(zip(own[3:] * 4, other * 4, strict=False)):
-            shares.append([len(recogniser.own_segments(5 * number, clip)) / len(clip) for clip in turn])
+            shares.append(
+                [len(recogniser.own_segments(5 * number, clip, NEAR_DB)) / len(clip) for clip in turn]
+            )
     kept, let_in = np.mean(shares, axis=0)
     assert kept > 0.95 and let_in < 0.5
