@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from itertools import combinations
 from math import inf
 from typing import NamedTuple
@@ -93,9 +94,10 @@ def digest_of(recording: Recording) -> str | None:
 
 def _links_by_recording(people: Sequence[Participant]) -> Iterator[Link]:
     """Link the participants who list the same speech, unless the file is a silent placeholder."""
+    is_audible = cache(has_sound)
     for listings in _listings_of_one_file(people):
         for first, second in _pairs_with_the_same_speech(listings):
-            if has_sound(first.file):
+            if is_audible(first.file):
                 yield first.owner, second.owner
 
 
