@@ -119,7 +119,10 @@ def _cost_with(people: int) -> Cost:
 
 
 _COMPARED = ("adapter.down", "state.bias")  # what a bundle holds unrounded
-_TOLERANCE = 0.05  # a last-bit difference can flip a rounded weight or code in some round
+# A last-bit difference can flip a rounded weight or code, and later rounds widen the gap. So the two sides
+# are compared on a run with only a few rounds in each stage.
+_CHECKED_ROUNDS = 3
+_TOLERANCE = 0.05
 _PEERS = {"study_vs_flower_opacus": "features", "study_vs_flower_opacus_cached_encoder": "embeddings"}
 
 
@@ -130,21 +133,28 @@ def measure_study(*, people_a_site: int = 10, most_rounds: int | None = None) ->
         require_network_namespace()
     except SottovoceError as error:
         raise NoPeerError(str(error)) from error
+    people = SITES * people_a_site
+    seconds = _seconds_of_each_side(people, min(most_rounds or _CHECKED_ROUNDS, _CHECKED_ROUNDS), check=True)
+    if most_rounds is None or most_rounds > _CHECKED_ROUNDS:
+        seconds = _seconds_of_each_side(people, most_rounds, check=False)
+    ratios = {
+        name: seconds[f"caching_{cached}_seconds"] / seconds["ours_seconds"]
+        for name, cached in _PEERS.items()
+    }
+    return Measured(ratios, seconds)
+
+
+def _seconds_of_each_side(people: int, most_rounds: int | None, *, check: bool) -> dict[str, float]:
     with TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True) as scratch:
         federation = Federation(Path(scratch))
-        federation.write_people(people=SITES * people_a_site, seconds=_SECONDS_A_PERSON)
+        federation.write_people(people=people, seconds=_SECONDS_A_PERSON)
         federation.write_study(most_rounds=most_rounds)
-        ours = federation.simulate().seconds
-        with zipfile.ZipFile(federation.folder / "run/model.sottovoce") as bundle:
-            learnt = safetensors.load(bundle.read("heads-0.safetensors"))
-        ratios = {}
-        details = {"ours_seconds": ours}
-        for name, cached in reversed(_PEERS.items()):
-            theirs = _run_peer(federation.folder, cached)
-            _check_peer(federation.folder, learnt)
-            ratios[name] = theirs / ours
-            details[f"caching_{cached}_seconds"] = theirs
-    return Measured(ratios, details)
+        seconds = {"ours_seconds": federation.simulate().seconds}
+        for cached in reversed(_PEERS.values()):
+            seconds[f"caching_{cached}_seconds"] = _run_peer(federation.folder, cached)
+            if check:
+                _check_peer(federation.folder)
+    return seconds
 
 
 def _run_peer(folder: Path, cached: str) -> float:
@@ -161,8 +171,10 @@ def _run_peer(folder: Path, cached: str) -> float:
     return seconds
 
 
-def _check_peer(folder: Path, learnt: dict[str, np.ndarray]) -> None:
+def _check_peer(folder: Path) -> None:
     """Raise unless the script moved the weights as we did. Both start from the same public ones."""
+    with zipfile.ZipFile(folder / "run/model.sottovoce") as bundle:
+        learnt = safetensors.load(bundle.read("heads-0.safetensors"))
     start = safetensors.load_file(folder / "start.safetensors")
     end = safetensors.load_file(folder / "end.safetensors")
     for name in _COMPARED:
