@@ -1,4 +1,4 @@
-"""Process-wide settings that speed up starting and training. Only a command applies them."""
+"""Process-wide settings that speed up starting and training. Only a command changes them."""
 
 import atexit
 import ctypes
@@ -29,3 +29,9 @@ def tune_for_training() -> None:
         libc.mallopt(_MMAP_THRESHOLD, _LARGEST_BLOCK_BYTES)
         libc.mallopt(_TRIM_THRESHOLD, _KEPT_BYTES)
         libc.mallopt(_ARENAS, 1)  # a thread's own arena would hand them back regardless
+
+
+def trim_heap() -> None:
+    """Hand free memory back to the system. Small lasting objects among large buffers fragment the heap."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -21,6 +21,9 @@ from sottovoce.privacy.budget import Group
 from sottovoce.protocol.messages import SiteCard
 from sottovoce.runtime.scorer import Scorer
 from sottovoce.study.schema import Study
+from sottovoce.tuning import trim_heap
+
+_PEOPLE_BETWEEN_TRIMS = 100
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -83,6 +86,7 @@ class Preparer:
         self._learners[0].model.encoder.to(device)
         self._model_input = study_input(study)
         self._disk_cache = DiskCache(cache.root)
+        self._encoded_people = 0
         self._kept = kept if study.has_frozen_encoder else None
         model = study.model
         encoder = (model.backbone, model.weights, model.pretrained, model.layer)
@@ -121,6 +125,9 @@ class Preparer:
         if study.has_frozen_encoder:
             key = frozen_encoder_key(study, 0, {})
             speech.encode(learner.model.encoder, self._disk_cache, self._device, key=key)
+            self._encoded_people += 1
+            if self._encoded_people % _PEOPLE_BETWEEN_TRIMS == 0:
+                trim_heap()
         return speech
 
 
