@@ -39,7 +39,8 @@ class Prior:
 _SPEECH = Prior(radii=(13.0,), offset=0.6, vowel_offset=0.0, spread=9.0)
 _VOWELS = Prior(radii=(40.0, 22.0), offset=1.5, vowel_offset=25.0, spread=13.0)
 _LOG_SPREAD_DEVIATION = 0.3
-_TARGET_SPREAD = 8.0  # at which the default learning rate suits a head that starts from nothing
+# At this spread the default learning rate suits a new head, and the bias takes little of the clip norm.
+_TARGET_SPREAD = 12.0
 _OFFSET_PART = 0.95  # of a contribution's length
 _SPREAD_PART = 0.3
 # In running speech, the axes of voice quality bring less signal for their noise than the others do. So their
