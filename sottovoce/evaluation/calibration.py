@@ -8,6 +8,7 @@ from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 from scipy.optimize import least_squares, minimize
+from scipy.special import ndtr, softmax
 
 from sottovoce.protocol.messages import Arrays
 from sottovoce.tasks import Binary, Calibration, Classes, Numbers, Score, Task, logit, sigmoid
@@ -15,6 +16,7 @@ from sottovoce.tasks import Binary, Calibration, Classes, Numbers, Score, Task, 
 # A logit is shared between the two knots beside it, so a mean is kept however close the scores lie.
 KNOTS = np.array([-6, -4.5, -3.5, -2.75, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 2.75, 3.5, 4.5, 6])
 _GRID = np.linspace(KNOTS[0], KNOTS[-1], 601)
+_CELL_EDGES = np.concatenate([[-np.inf], (_GRID[1:] + _GRID[:-1]) / 2, [np.inf]])
 # Prior deviations of the log of the slope and of the offset. Pure noise so leaves the scores as they are.
 _SLOPE_PRIOR, _OFFSET_PRIOR = 1.0, 2.0
 # A device's margin is on a score's own scale, which noise must not move. So the less the counts can be
@@ -170,25 +172,30 @@ def _denoised(counts: Numbers, noise: float) -> Numbers:
     """Return (2, grid) counts: a binormal fit, corrected wherever the noise lets better show."""
     spread, people = _spread(_GRID), max(float(counts.sum()), noise, 1.0)
 
-    def binormal(guess: Numbers) -> Numbers:
+    def binormal(guess: Numbers, censored: bool) -> Numbers:
+        """Logits beyond the grid are piled on its ends if it is censored, and otherwise there are none."""
         total, middle, width, slope, offset = guess
         width, slope = _LEAST_SPREAD + np.exp(width), np.exp(slope)
-        logs = -0.5 * ((_GRID - middle + np.array([[0.5], [-0.5]]) * slope * width**2) / width) ** 2
-        shapes, share = np.exp(logs - logs.max(axis=1, keepdims=True)), sigmoid(slope * middle + offset)
-        return (
-            people * np.exp(total) * np.array([[1 - share], [share]]) * shapes / shapes.sum(axis=1)[:, None]
-        )
+        means = middle + np.array([[-0.5], [0.5]]) * slope * width**2
+        if censored:
+            shapes = np.diff(ndtr((_CELL_EDGES - means) / width))
+        else:
+            shapes = softmax(-0.5 * ((_GRID - means) / width) ** 2, axis=1)
+        share = sigmoid(slope * middle + offset)
+        return people * np.exp(total) * np.array([[1 - share], [share]]) * shapes
 
-    def misfit(guess: Numbers) -> Numbers:
-        errors = (binormal(guess) @ spread - counts) / np.sqrt(noise**2 + 1 + people / len(KNOTS))
+    def misfit(guess: Numbers, censored: bool) -> Numbers:
+        errors = (binormal(guess, censored) @ spread - counts) / np.sqrt(noise**2 + 1 + people / len(KNOTS))
         return np.append(errors, guess / (1, 3, 1, _SLOPE_PRIOR, _OFFSET_PRIOR))
 
+    def fitted(start: Sequence[float], *, censored: bool) -> tuple[float, Numbers]:
+        fit = least_squares(misfit, start, bounds=([-5, -7, -5, -3, -30], [5, 7, 2, 3, 30]), args=(censored,))
+        return fit.cost, binormal(fit.x, censored)
+
     fullest = KNOTS[np.convolve(counts.sum(axis=0), [1, 2, 1], "same").argmax()]
-    starts = [np.array([0, fullest, width, 0, 0]) for width in (-1.0, 0.0)]
-    fits = [
-        least_squares(misfit, start, bounds=([-5, -7, -5, -3, -30], [5, 7, 2, 3, 30])) for start in starts
-    ]
-    smooth = binormal(min(fits, key=lambda fit: fit.cost).x) + 1e-9
+    fits = [fitted([0, fullest, log_width, 0, 0], censored=False) for log_width in (-1.0, 0.0)]
+    fits.append(fitted([0, 0, 1, -1, 0], censored=True))
+    smooth = min(fits, key=lambda fit: fit[0])[1] + 1e-9
     expected = smooth @ spread
     doubt = expected + (_MISFIT * expected) ** 2
     ratios = 1 + doubt / (doubt + noise**2) * (counts.clip(min=0) / expected - 1).clip(max=100)

@@ -35,6 +35,16 @@ def test_the_stored_threshold_meets_its_target_on_other_people(target, sensitivi
     assert found == pytest.approx([sensitivity, specificity], abs=0.05)
 
 
+@pytest.mark.parametrize("scale", [3, 6])
+def test_the_threshold_is_balanced_when_many_scores_lie_beyond_the_histograms_ends(scale):
+    rng = np.random.default_rng(0)
+    labels = (rng.random(2000) < 0.35).astype(float)
+    scores = expit(scale * rng.normal(1.6 * labels - 1.3))[:, None]
+    task = fitted(DEPRESSION, labels, scores, 6, rng)
+    called = task.calibrated(scores)[:, 0] > task.threshold
+    assert called[labels == 1].mean() == pytest.approx(1 - called[labels == 0].mean(), abs=0.08)
+
+
 def test_calibrated_scores_are_probabilities():
     rng = np.random.default_rng(1)
     task = fitted(DEPRESSION, *timid_head(rng, 5000), 10, rng)
