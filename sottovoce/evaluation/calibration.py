@@ -199,7 +199,7 @@ def _denoised(counts: Numbers, noise: float) -> Numbers:
     expected = smooth @ spread
     doubt = expected + (_MISFIT * expected) ** 2
     ratios = 1 + doubt / (doubt + noise**2) * (counts.clip(min=0) / expected - 1).clip(max=100)
-    return smooth * (ratios @ spread.T)
+    return smooth * (ratios @ spread.T) + 1e-12  # a class with nobody in it must still have a distribution
 
 
 def cut_for(no: Numbers, yes: Numbers, logits: Numbers, target: str) -> float:

@@ -95,6 +95,7 @@ def test_a_site_killed_at_random_points_never_releases_more_than_it_recorded(spa
     assert 1.95 < clinic.epsilon() <= 2
 
 
+@pytest.mark.slow
 def test_a_site_that_charges_after_sending_is_caught_by_the_same_count(spawner, tmp_path):
     clinic = Clinic(spawner, tmp_path)
     clinic.run(study="late", rounds=5, late_charge=True)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.special import expit, softmax
 
-from sottovoce.evaluation.calibration import KNOTS, calibration_counts, fit_calibration
+from sottovoce.evaluation.calibration import KNOTS, calibration_counts, fit_calibration, score_distribution
 from sottovoce.tasks import AGITATION, DEPRESSION, Classes, Score
 
 
@@ -63,6 +63,7 @@ def test_a_score_is_brought_back_to_its_scale():
     assert task.threshold == 2
 
 
+@pytest.mark.slow
 def test_the_noise_of_a_small_cohort_hardly_changes_a_rise_in_score():
     rng = np.random.default_rng(5)
     calm_and_raised = np.array([[0.25], [1.0]])
@@ -72,6 +73,11 @@ def test_the_noise_of_a_small_cohort_hardly_changes_a_rise_in_score():
         task = fitted(AGITATION, scores[:, 0], scores, 8, rng)
         rises.append(np.ptp(task.calibrated(calm_and_raised)) / np.ptp(calm_and_raised))
     assert 0.75 < min(rises) < max(rises) < 1.33
+
+
+def test_a_class_with_nobody_in_it_leaves_the_quantiles_finite():
+    counts = calibration_counts(DEPRESSION, np.zeros(20), np.linspace(0.1, 0.6, 20)[:, None])
+    assert np.isfinite(score_distribution(counts, 0).quantiles(DEPRESSION, np.array([0.25, 0.75]))).all()
 
 
 def test_classes_get_a_temperature():

@@ -17,7 +17,7 @@ from sottovoce.runtime.bundle import load_bundle
 from tests.support.browser import browser_page
 from tests.support.cli import report_of, rewritten, sottovoce
 
-pytestmark = pytest.mark.usefixtures("brief_attackers")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("brief_attackers")]
 DRAWS_PLOTS = True
 
 STUDY = {
@@ -66,7 +66,6 @@ def predictions(folder, task):
         return [row for row in csv.DictReader(file) if row["task"] == task]
 
 
-@pytest.mark.slow
 def test_the_predictions_give_back_the_reports_figures(run):
     results, people = run.report["results"], {}
     for row in predictions(run.folder, "ill"):
@@ -107,7 +106,6 @@ def test_each_kind_has_its_plots_in_both_formats_and_its_lines_of_metrics(run):
     assert ("leakage", "smoker", "code", "clip", None, "balanced_accuracy") in found
 
 
-@pytest.mark.slow
 def test_the_page_leads_with_the_confound_and_keeps_class_names_as_text(run):
     with browser_page(width=380) as seen:
         seen.page.goto((run.folder / "report.html").as_uri())
@@ -118,7 +116,6 @@ def test_the_page_leads_with_the_confound_and_keeps_class_names_as_text(run):
     assert re.search(r"model +auc \S+ +sensitivity \S+ +specificity", run.out) and "confounded" in run.out
 
 
-@pytest.mark.slow
 def test_evaluate_takes_tasks_and_attributes_from_the_bundle_and_labels_from_a_table(run, tmp_path):
     audio = rewritten(run.inputs / "cohort/m.csv", tmp_path / "audio.csv", ["path", "participant"])
     with (run.inputs / "cohort/m.csv").open() as file:
@@ -134,7 +131,6 @@ def test_evaluate_takes_tasks_and_attributes_from_the_bundle_and_labels_from_a_t
     assert all(scores[row["path"]] == row["score"] for row in predictions(run.folder, "strain"))
 
 
-@pytest.mark.slow
 def test_classes_are_measured_in_noise_where_some_recordings_lose_their_speech(run, tmp_path):
     lines = (run.inputs / "cohort/m.csv").read_text().splitlines()
     (tmp_path / "few.csv").write_text("\n".join(lines[:33]))
@@ -145,7 +141,6 @@ def test_classes_are_measured_in_noise_where_some_recordings_lose_their_speech(r
     assert telephone["tasks"]["manner"]["figures"]["balanced_accuracy"]["value"] is not None
 
 
-@pytest.mark.slow
 def test_the_api_gives_the_predictions_and_a_label_that_varies_in_a_visit_is_warned_of(
     small_manifest, tmp_path
 ):
@@ -162,7 +157,6 @@ def test_the_api_gives_the_predictions_and_a_label_that_varies_in_a_visit_is_war
     assert any("per: recording" in warning for warning in done.report["warnings"])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "rows", "shown"),
     [

@@ -32,7 +32,7 @@ from tests.support.audio import write
 from tests.support.browser import browser_page
 from tests.support.cli import report_of, rewritten, sottovoce
 
-pytestmark = pytest.mark.usefixtures("brief_attackers")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("brief_attackers")]
 DRAWS_PLOTS = True
 
 HOSTILE = "<img src=//x.invalid/a onerror=alert(1)>$\\frac{" + "w" * 60
@@ -88,7 +88,6 @@ def evaluate(run, tmp_path):
     return evaluate
 
 
-@pytest.mark.slow
 def test_the_report_sets_the_model_beside_every_alternative(run):
     report = report_of(run)
     result = report["results"]["agitation"]
@@ -107,7 +106,6 @@ def test_the_report_sets_the_model_beside_every_alternative(run):
     assert sex["clip"]["views"]["raw"]["found"]
 
 
-@pytest.mark.slow
 def test_the_page_works_offline_on_a_phone_and_keeps_names_as_text(run):
     with browser_page(width=380) as seen:
         seen.page.goto((run / "report.html").as_uri())
@@ -142,14 +140,12 @@ def test_no_id_or_file_name_is_in_a_report(run):
         assert not [word for word in ("synthetic-0", ".wav", ".csv") if word in text]
 
 
-@pytest.mark.slow
 def test_the_page_names_a_weights_file_by_its_hash(run, tmp_path):
     (weights := tmp_path / "someones-weights").write_bytes(b"")
     files = study_files(Study().with_weights(str(weights)), report_of(run), None)
     assert b"someones-weights" in files["study.yaml"] and b"someones-weights" not in files["report.html"]
 
 
-@pytest.mark.slow
 def test_the_same_audio_under_two_ids_is_one_person(small_cohort):
     first, *others = small_cohort.participants[:3]
     for people, warnings in [((first, *others), 0), ((first, replace(first, id="twin"), *others), 1)]:
@@ -170,7 +166,6 @@ def test_the_figures_come_from_what_a_device_computes(run, small_cohort):
         assert {task: own[row] for task, own in found.scores.items()} == pytest.approx(expected.scores)
 
 
-@pytest.mark.slow
 def test_baselines_without_dp_change_nothing_in_the_bundle_or_the_statement(small_cohort):
     study = Study(stages=[QUICK], sites=2, holdout=0.34, seed=1)
     plain, retrained = (simulate(study, [small_cohort], retrain_baselines=flag) for flag in (False, True))
@@ -190,7 +185,6 @@ def test_baselines_without_dp_change_nothing_in_the_bundle_or_the_statement(smal
     }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "noised"), [({}, True), ({"seed": 0}, False), ({"epsilon": "inf"}, False)]
 )
@@ -210,14 +204,12 @@ def test_the_card_keeps_names_as_text(run):
     assert card.count("\\<img") == card.count("<img") == 1  # the study's name; no site's is in it
 
 
-@pytest.mark.slow
 def test_holdout_0_measures_nothing(small_cohort):
     report = simulate(Study(stages=[QUICK | {"rounds": 1}], sites=1, holdout=0), [small_cohort]).report
     assert (report["results"], report.keys() & {"leakage", "curves", "maps"}) == ({}, set())
     assert b"Nobody with a label was held out" in report_html(report, "")
 
 
-@pytest.mark.slow
 def test_a_preview_holds_the_cohort_and_an_auc_but_no_sites_name(manifest):
     study = Study(stages=[QUICK | {"rounds": 1}], holdout=0.5, seed=0, privacy={"epsilon": "inf"})
     outcome = simulate(study, [read_corpus(manifest)], private_report=True)
@@ -263,7 +255,6 @@ def test_a_real_deployments_report_has_only_private_figures(run, people):
     assert json.loads(report_json(report))["simulation"] is False
 
 
-@pytest.mark.slow
 def test_evaluate_measures_a_bundle_in_noise_and_by_telephone(evaluate, run, small_manifest, tmp_path):
     done = evaluate(small_manifest, "--snr", 0, "--json")
     report = done.report
@@ -290,7 +281,6 @@ def test_evaluate_measures_a_bundle_in_noise_and_by_telephone(evaluate, run, sma
     assert not re.search("held.out|no part in training", page + "\n".join(printed(report)), re.IGNORECASE)
 
 
-@pytest.mark.slow
 def test_evaluate_learns_from_the_training_people_and_refuses_an_overlap(evaluate, manifest, tmp_path):
     bare = ["path", "participant", "agitation"]
     known, unseen = (
@@ -322,7 +312,6 @@ def test_three_speakers_of_one_class_give_reasons_and_no_crash(evaluate, manifes
     assert "Depression: not measurable.</b> That is because fewer than 4 people were tested." in page
 
 
-@pytest.mark.slow
 def test_a_corpus_without_labels_still_gets_attacked_but_inconclusively(evaluate, small_manifest, tmp_path):
     report = evaluate(rewritten(small_manifest, tmp_path / "m.csv", ["path", "participant"])).report
     assert (report["results"], "only leakage is measured" in report["warnings"][-1]) == ({}, True)
