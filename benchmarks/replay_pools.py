@@ -41,7 +41,10 @@ class PooledTick:
         """Encode the wearer's segments, or return ``None`` if they come to too little."""
         if own not in self.parts:
             kept = self.speech.only(own)
-            self.parts[own] = kept and OwnSpeech(scorer.embed(kept.frames, kept.starts), kept.modulation_db)
+            if kept is None:
+                self.parts[own] = None
+            else:
+                self.parts[own] = OwnSpeech(scorer.embed(kept.frames, kept.starts), kept.modulation_db)
         return self.parts[own]
 
 

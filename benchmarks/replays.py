@@ -111,7 +111,7 @@ def outcome(replay: Replay, model: Bundle, rules: FlagRules) -> tuple[bool, floa
     false = False
     for number, tick in enumerate(replay.ticks):
         was_up = detector.raised
-        detector.add(number * TICK_SECONDS, excesses.get(tick), tick and tick.modulation_db)
+        detector.add(number * TICK_SECONDS, excesses.get(tick), tick.modulation_db if tick else None)
         if detector.raised and not was_up:
             if number >= replay.angry_from:
                 return false, (number + 1 - replay.angry_from) / TICKS_A_MINUTE

@@ -134,9 +134,10 @@ def measure_study(*, people_a_site: int = 10, most_rounds: int | None = None) ->
     except SottovoceError as error:
         raise NoPeerError(str(error)) from error
     people = SITES * people_a_site
-    seconds = _seconds_of_each_side(people, min(most_rounds or _CHECKED_ROUNDS, _CHECKED_ROUNDS), check=True)
-    if most_rounds is None or most_rounds > _CHECKED_ROUNDS:
-        seconds = _seconds_of_each_side(people, most_rounds, check=False)
+    is_short = most_rounds is not None and most_rounds <= _CHECKED_ROUNDS
+    if not is_short:
+        _seconds_of_each_side(people, _CHECKED_ROUNDS, check=True)
+    seconds = _seconds_of_each_side(people, most_rounds, check=is_short)
     ratios = {
         name: seconds[f"caching_{cached}_seconds"] / seconds["ours_seconds"]
         for name, cached in _PEERS.items()
@@ -145,6 +146,7 @@ def measure_study(*, people_a_site: int = 10, most_rounds: int | None = None) ->
 
 
 def _seconds_of_each_side(people: int, most_rounds: int | None, *, check: bool) -> dict[str, float]:
+    """Time our run and each peer's. With ``check``, raise unless their results agree."""
     with TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True) as scratch:
         federation = Federation(Path(scratch))
         federation.write_people(people=people, seconds=_SECONDS_A_PERSON)

@@ -81,9 +81,8 @@ def _scored(model: Bundle, samples: Floats, chunks: NDArray[np.bool_]) -> bool:
     """Any speaker filter does all its work, and then every segment is scored, which costs the most."""
     speech = TickSpeech.of(samples, chunks, model.scorer.front_end)
     if model.wearer_check and speech.talk:
-        Recogniser(speaker_model(), speech.talk[0].voice[None]).own_segments(
-            0, speech.talk, speech.modulation_db
-        )
+        recogniser = Recogniser(speaker_model(), speech.talk[0].voice[None])
+        recogniser.own_segments(0, speech.talk, speech.modulation_db)
     kept = speech.only(tuple(speech.segments)) if model.wearer_check else speech
     return kept is not None and kept.scored(model.scorer) is not None
 

@@ -2,7 +2,7 @@
 
 The default rule is a Bernoulli CUSUM (Page, 1954; Reynolds and Stoumbos, 1999). A tick over the threshold
 adds one to a sum, and a tick under it takes one away. No tick adds more, so a few shouts or misheard sounds
-cannot raise a flag. A tick far over the threshold only spares the sum one later subtraction.
+cannot raise a flag. But after a tick far over the threshold, one calm tick takes nothing away.
 """
 
 import statistics
@@ -24,7 +24,8 @@ HYSTERESIS = 0.15
 _LEAD = 0.5
 # What a tick without the wearer's speech takes from the sum, so that scattered ticks do not add up.
 _UNSCORED_STEP = 1 / 6
-# A tick this far over the threshold is strong, and cancels a later calm one. That may well be someone else's.
+# A tick this far over the threshold is strong. It cancels a later calm tick, which may be another person's
+# speech that the speaker filter let in.
 _STRONG_EXCESS = 0.8
 _MOST_STRONG_TICKS = 4
 # Distance shrinks every rise in score. These are the modulation depths of far and near speech, and the share
@@ -55,8 +56,9 @@ class FlagRules:
         """Return a tick's excess over the threshold, corrected for its distance from the microphone."""
         if self.fixed_threshold is not None:
             return excess
-        rise = excess + self.margin
-        return rise / float(np.interp(modulation_db, _FAR_AND_NEAR_DB, _SHARE_OF_A_RISE)) - self.margin
+        share_left = float(np.interp(modulation_db, _FAR_AND_NEAR_DB, _SHARE_OF_A_RISE))
+        rise_over_baseline = excess + self.margin
+        return rise_over_baseline / share_left - self.margin
 
     def ticks_to_a_false_flag(self, share: float) -> float:
         """Return the CUSUM's average run length, if each tick is over the threshold by this chance.

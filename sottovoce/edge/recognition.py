@@ -95,7 +95,7 @@ class Recogniser:
         return normalised_score > limits.lenient and not self._is_from_elsewhere(weights * alike)
 
     def _is_from_elsewhere(self, weights: Floats) -> bool:
-        """Say whether a pool has another channel than a clearly heard wearer has, as a television does."""
+        """Say whether a pool has another channel than a nearby wearer has, as a television does."""
         is_near = self._recent_modulation > _NEAR_DB * self._recent_weight
         return bool(is_near and unit(weights @ self._raws) @ unit(self._recent_raw) < _SAME_CHANNEL)
 

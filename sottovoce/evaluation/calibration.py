@@ -16,11 +16,12 @@ from sottovoce.tasks import Binary, Calibration, Classes, Numbers, Score, Task, 
 # A logit is shared between the two knots beside it, so a mean is kept however close the scores lie.
 KNOTS = np.array([-6, -4.5, -3.5, -2.75, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 2.75, 3.5, 4.5, 6])
 _GRID = np.linspace(KNOTS[0], KNOTS[-1], 601)
+# The end cells reach to infinity, so that they hold the tails of a distribution.
 _CELL_EDGES = np.concatenate([[-np.inf], (_GRID[1:] + _GRID[:-1]) / 2, [np.inf]])
 # Prior deviations of the log of the slope and of the offset. Pure noise so leaves the scores as they are.
 _SLOPE_PRIOR, _OFFSET_PRIOR = 1.0, 2.0
-# A device's margin is on a score's own scale, which noise must not move. So the less the counts can be
-# trusted, the nearer a score's priors come to this share of those.
+# A device's margin is measured on a score's own scale, which noise must not move. So a score's priors are
+# multiplied by the trust in its counts, but by no less than this.
 _NARROWEST_PRIOR = 0.2
 _CHANCE_PEOPLE = 2  # noise alone can pass for a sample of this size
 _MISFIT = 0.25  # how far a knot's true count may be from a binormal one, as a share of it
@@ -168,12 +169,18 @@ def _spread(logits: Numbers) -> Numbers:
     return np.stack([np.interp(logits, KNOTS, one) for one in np.eye(len(KNOTS))], axis=1)
 
 
+@dataclass(frozen=True, eq=False)
+class _BinormalFit:
+    cost: float
+    counts: Numbers  # (2, grid)
+
+
 def _denoised(counts: Numbers, noise: float) -> Numbers:
     """Return (2, grid) counts: a binormal fit, corrected wherever the noise lets better show."""
     spread, people = _spread(_GRID), max(float(counts.sum()), noise, 1.0)
 
     def binormal(guess: Numbers, censored: bool) -> Numbers:
-        """Logits beyond the grid are piled on its ends if it is censored, and otherwise there are none."""
+        """A censored fit counts the tails at the grid's ends. Any other is truncated there."""
         total, middle, width, slope, offset = guess
         width, slope = _LEAST_SPREAD + np.exp(width), np.exp(slope)
         means = middle + np.array([[-0.5], [0.5]]) * slope * width**2
@@ -188,14 +195,19 @@ def _denoised(counts: Numbers, noise: float) -> Numbers:
         errors = (binormal(guess, censored) @ spread - counts) / np.sqrt(noise**2 + 1 + people / len(KNOTS))
         return np.append(errors, guess / (1, 3, 1, _SLOPE_PRIOR, _OFFSET_PRIOR))
 
-    def fitted(start: Sequence[float], *, censored: bool) -> tuple[float, Numbers]:
+    def fitted(middle: float, log_width: float, log_slope: float, *, censored: bool) -> _BinormalFit:
+        start = [0, middle, log_width, log_slope, 0]
         fit = least_squares(misfit, start, bounds=([-5, -7, -5, -3, -30], [5, 7, 2, 3, 30]), args=(censored,))
-        return fit.cost, binormal(fit.x, censored)
+        return _BinormalFit(fit.cost, binormal(fit.x, censored))
 
     fullest = KNOTS[np.convolve(counts.sum(axis=0), [1, 2, 1], "same").argmax()]
-    fits = [fitted([0, fullest, log_width, 0, 0], censored=False) for log_width in (-1.0, 0.0)]
-    fits.append(fitted([0, 0, 1, -1, 0], censored=True))
-    smooth = min(fits, key=lambda fit: fit[0])[1] + 1e-9
+    fits = [
+        fitted(fullest, log_width=-1, log_slope=0, censored=False),
+        fitted(fullest, log_width=0, log_slope=0, censored=False),
+        fitted(0, log_width=1, log_slope=-1, censored=True),  # for scores that fill the whole range
+    ]
+    best = min(fits, key=lambda fit: fit.cost)
+    smooth = best.counts + 1e-9
     expected = smooth @ spread
     doubt = expected + (_MISFIT * expected) ** 2
     ratios = 1 + doubt / (doubt + noise**2) * (counts.clip(min=0) / expected - 1).clip(max=100)

@@ -23,7 +23,9 @@ Take = tuple[str, str, str, NDArray[np.float16]]  # participant, session, task, 
 
 _SPEECH_TASKS = ("rainbow-passage", "picture-description")
 _TASK_SECONDS = 1.9  # one window of the model, which keeps the demo quick
-_LONGER_TASK_SECONDS = 2.8  # for a few people, so that every site has consecutive windows
+# A few people speak for longer, so that every site has consecutive windows.
+_LONGER_TASK_SECONDS = 2.8
+_LONGER_EVERY = 12
 _DEPRESSED_SHARE = 0.25
 _ROWS_A_GROUP = 100
 _SCHEMA = pa.schema(
@@ -112,7 +114,7 @@ def _person(number: int, site: int, seed: int) -> _Person:
 
 def _takes(person: _Person) -> list[Take]:
     rng = np.random.default_rng([person.seed, 2, person.number])
-    seconds = _LONGER_TASK_SECONDS if person.number % 12 == 1 else _TASK_SECONDS
+    seconds = _LONGER_TASK_SECONDS if person.number % _LONGER_EVERY == 1 else _TASK_SECONDS
     takes = []
     for visit in person.visits:
         sounds = {task: speak(person.voice, visit.state, seconds, rng) for task in _SPEECH_TASKS}
