@@ -250,7 +250,8 @@ def test_neither_code_nor_a_pickle_is_taken_from_a_folder(copied, whisper):
         ({"outside_models": {"another": "abc"}}, "64 hexadecimal digits"),
     ],
 )
-def test_a_wrong_study_is_refused_with_the_cure(whisper, changes, said):
+def test_a_wrong_study_is_refused_with_the_cure(whisper, changes, said, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # the checkout has a run/model.sottovoce after `make demo`
     with pytest.raises(SottovoceError, match=said):
         study_with(whisper, **changes)
 
